@@ -1,0 +1,3 @@
+from kvfabric.cli.main import main
+
+main()

@@ -1,0 +1,53 @@
+"""Addresses and listening sockets."""
+
+import errno
+import ipaddress
+import socket
+
+from kvfabric.base.errors import UsageError
+
+LOOPBACK = "127.0.0.1"
+
+
+def resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot resolve the host {host!r}: {error}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def reachable_address(host: str) -> str:
+    """The IP address behind `host`, which must be one that a peer can be told to connect to."""
+    address = resolve(host)
+    if ipaddress.ip_address(address).is_unspecified:
+        raise UsageError(f"peers cannot connect to {host}. Give this machine's own address.")
+    return address
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(resolve(host)).is_loopback
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise UsageError(f"{address!r} is not an address. Write it like 127.0.0.1:8001.")
+    return host.strip("[]"), int(port)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    address = resolve(host)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        return socket.create_server((address, port), family=family, backlog=1024)
+    except OSError as error:
+        cause = {
+            errno.EADDRINUSE: f"port {port} is already in use. Choose another.",
+            errno.EADDRNOTAVAIL: f"{host} is not an address of this machine.",
+        }.get(error.errno or 0, str(error))
+        raise UsageError(f"cannot listen on {join_address(host, port)}: {cause}") from None

@@ -1,0 +1,1 @@
+"""Typed MessagePack messages over ZeroMQ."""

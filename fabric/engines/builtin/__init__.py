@@ -1,0 +1,1 @@
+"""A small engine on torch and transformers."""

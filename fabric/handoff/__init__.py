@@ -1,0 +1,1 @@
+"""Lending blocks under a lease, and pulling them."""

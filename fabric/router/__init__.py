@@ -1,0 +1,1 @@
+"""Membership, the request flow and the OpenAI API."""

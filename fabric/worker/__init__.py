@@ -1,0 +1,1 @@
+"""What every engine shares: joining a router, reporting, serving tickets."""

@@ -1,0 +1,92 @@
+"""A process that serves a region of known bytes. Imports no torch: it also runs under emulation."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+from kvfabric.transports import Endpoint, allocate
+
+
+def pattern(size, seed=0):
+    """No two words are alike, so a span from the wrong place cannot pass for the right one."""
+    words = np.arange(seed << 40, (seed << 40) + (size + 7) // 8, dtype=np.uint64)
+    words += np.uint64(1)
+    words *= np.uint64(0x9E3779B97F4A7C15)
+    return words.view(np.uint8)[:size]
+
+
+def pool_of(contents, device):
+    if device == "cuda":
+        import cupy
+
+        pool = cupy.asarray(contents)
+        cupy.cuda.get_current_stream().synchronize()
+        return pool
+    if device == "private":
+        return contents.copy()
+    pool = allocate(contents.size)
+    pool[:] = contents
+    return pool
+
+
+class Peer:
+    def __init__(self, transport, size, *, seed=0, device="shared", host="127.0.0.1", env=None):
+        self.contents = pattern(size, seed)
+        arguments = [transport, str(size), str(seed), device, host]
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.transports.peer", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **(env or {})},
+        )
+        self.descriptor = bytes.fromhex(self._answer("descriptor"))
+
+    def _answer(self, word):
+        for line in self.process.stdout:  # UCX logs to standard output too
+            if line.startswith(word):
+                return line.removeprefix(word).strip()
+        raise RuntimeError(f"the peer ended with status {self.process.wait()}")
+
+    def close_endpoint(self):
+        self.process.stdin.write("close\n")
+        self.process.stdin.flush()
+        self._answer("closed")
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        while psutil.Process(self.process.pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def main(transport, size, seed, device, host):
+    with Endpoint(transport, host=host) as endpoint:
+        region = endpoint.register(pool_of(pattern(int(size), int(seed)), device))
+        print("descriptor", region.descriptor.hex(), flush=True)
+        sys.stdin.readline()
+    print("closed", flush=True)
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

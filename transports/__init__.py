@@ -1,0 +1,34 @@
+"""Moves bytes between registered regions, and knows nothing of KV. See docs/transports.md."""
+
+from kvfabric.base.errors import (
+    LaneUnavailable,
+    TransferCancelled,
+    TransferError,
+    TransferTimeout,
+    UsageError,
+)
+from kvfabric.transports.blocking import BlockingLink
+from kvfabric.transports.connection import Connection, Read
+from kvfabric.transports.endpoint import Endpoint, Region
+from kvfabric.transports.interface import Link, Transfer, Transport
+from kvfabric.transports.memory import Memory, allocate
+from kvfabric.transports.spans import Spans
+
+__all__ = [
+    "BlockingLink",
+    "Connection",
+    "Endpoint",
+    "LaneUnavailable",
+    "Link",
+    "Memory",
+    "Read",
+    "Region",
+    "Spans",
+    "Transfer",
+    "TransferCancelled",
+    "TransferError",
+    "TransferTimeout",
+    "Transport",
+    "UsageError",
+    "allocate",
+]

@@ -1,0 +1,39 @@
+"""The C core. It trusts its callers with addresses: `Connection` checks every span first."""
+
+from socket import socket
+from typing import NewType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfabric.transports.interface import Transfer
+
+Table = NewType("Table", object)
+Reader = NewType("Reader", object)
+Lane = NewType("Lane", object)
+
+def pack(
+    remote: NDArray[np.int64], local: NDArray[np.int64], length: NDArray[np.int64], /
+) -> tuple[Table, int, int, int, int]:
+    """Checks and merges spans. Also returns their count, bytes, remote end and local end."""
+
+def unpack(table: Table, /) -> bytes: ...
+def read(reader: Reader, table: Table, local: int, handle: int, timeout: float, /) -> Transfer: ...
+def close_reader(reader: Reader, /) -> None: ...
+def shm_reader(remote: int, pid: int, lifeline: int, threads: int, keep: object, /) -> Reader:
+    """`keep`, here and below, is held until the native threads have ended."""
+
+def stream_reader(sockets: list[socket], keep: object, /) -> Reader: ...
+def stream_serve(socket: int, address: int, size: int, /) -> None: ...
+def choose_copy(instruction_set: str | None = None, /) -> str | None: ...
+def ucx_load(path: str, /) -> tuple[int, int, int]: ...
+def ucx_open(one_sided: bool, settings: dict[str, str], keep: object, /) -> tuple[Lane, bytes]:
+    """Returns the lane and its worker address."""
+
+def ucx_register(
+    lane: Lane, address: int, size: int, on_gpu: bool, token: bytes, /
+) -> tuple[bytes, int]:
+    """Returns the key for peers, and the handle for our own reads into this memory."""
+
+def ucx_connect(lane: Lane, address: bytes, key: bytes, remote_base: int, /) -> Reader: ...
+def ucx_close(lane: Lane, /) -> None: ...

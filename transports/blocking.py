@@ -1,0 +1,128 @@
+"""Transfers written in Python, for transports whose own calls block."""
+
+import os
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfabric.base.errors import TransferTimeout, describe
+from kvfabric.base.sizes import MIB
+from kvfabric.transports.interface import Fault, Link, Transfer
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.spans import Spans, cut
+
+CANCELLED: Fault = ("cancelled", "the read was cancelled")
+CLOSED: Fault = ("cancelled", "the connection was closed")
+LATE: Fault = ("timeout", "the peer did not deliver before the deadline")
+
+
+def fault_of(error: Exception) -> Fault:
+    if isinstance(error, TimeoutError | TransferTimeout):
+        return LATE
+    return "failed", describe(error)
+
+
+class Pending:
+    """A `Transfer` that some thread will `finish`."""
+
+    def __init__(self, timeout: float) -> None:
+        self.deadline = time.monotonic() + timeout
+        self.cancelled = False
+        self._fault: Fault | None = None
+        self._finished = threading.Event()
+        self._lock = threading.Lock()
+        self._descriptor: int | None = None
+
+    def reason_to_stop(self) -> Fault | None:
+        if self.cancelled:
+            return CANCELLED
+        return LATE if time.monotonic() > self.deadline else None
+
+    def time_left(self) -> float:
+        return max(self.deadline - time.monotonic(), 1e-3)
+
+    def finish(self, fault: Fault | None) -> None:
+        with self._lock:
+            self._fault = fault
+            self._finished.set()
+            if self._descriptor is not None:
+                os.eventfd_write(self._descriptor, 1)
+
+    def done(self) -> bool:
+        return self._finished.is_set()
+
+    def wait(self) -> None:
+        self._finished.wait()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    def fileno(self) -> int:
+        with self._lock:
+            if self._descriptor is None:
+                self._descriptor = os.eventfd(self.done())
+            return self._descriptor
+
+    def fault(self) -> Fault | None:
+        return self._fault
+
+    def __del__(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+
+class BlockingLink(Link):
+    """A link made from one blocking method. Reads take turns on a thread, slice by slice."""
+
+    slice_bytes = 4 * MIB
+    slice_spans = 4096
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "kvfabric-read")
+        self._broken: Fault | None = None
+
+    @abstractmethod
+    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+        """Copies each (remote, local, length) row, or raises: TimeoutError when time runs out.
+
+        Nothing may write after it has returned or raised. Once it raises, it is not called again.
+        """
+
+    def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
+        pending = Pending(timeout)
+        slices = cut(spans.rows(), self.slice_bytes, self.slice_spans)
+        self._queue(pending, next(slices, None), slices, into)
+        return pending
+
+    def _queue(
+        self,
+        pending: Pending,
+        rows: NDArray[np.int64] | None,
+        rest: Iterator[NDArray[np.int64]],
+        into: Memory,
+    ) -> None:
+        def take_turn(rows: NDArray[np.int64]) -> None:
+            if fault := self._broken or pending.reason_to_stop():
+                return pending.finish(fault)
+            try:
+                self.copy(rows, into, pending.time_left())
+            except Exception as error:
+                self._broken = self._broken or fault_of(error)
+                return pending.finish(self._broken)
+            self._queue(pending, next(rest, None), rest, into)
+
+        if rows is None:
+            return pending.finish(None)
+        try:
+            self._thread.submit(take_turn, rows)
+        except RuntimeError:
+            pending.finish(CLOSED)
+
+    def close(self) -> None:
+        self._broken = self._broken or CLOSED
+        self._thread.shutdown()

@@ -1,0 +1,212 @@
+"""Reads from one peer region, and what happens when their lane breaks."""
+
+import asyncio
+import logging
+import select
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, Self
+
+from kvfabric.base.errors import (
+    TransferCancelled,
+    TransferError,
+    TransferTimeout,
+    UsageError,
+    describe,
+)
+from kvfabric.transports.blocking import Pending
+from kvfabric.transports.interface import Fault, Link, Transfer
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.registry import Route
+from kvfabric.transports.spans import Spans
+
+log = logging.getLogger(__name__)
+
+_ERRORS = {"cancelled": TransferCancelled, "timeout": TransferTimeout, "failed": TransferError}
+
+
+class Opened(NamedTuple):
+    route: Route
+    link: Link
+    skipped: list[str]
+
+
+class Connection:
+    """From `Endpoint.connect`. Any thread may read; reads share the link fairly."""
+
+    def __init__(
+        self,
+        open_link: Callable[[float], Opened],
+        remote_size: int,
+        into: Memory,
+        timeout: float,
+        siblings: set["Connection"],
+    ) -> None:
+        self._open_link = open_link
+        self._remote_size = remote_size
+        self._into = into
+        self._connect_timeout = timeout
+        self._siblings = siblings
+        self._reopening = threading.Lock()
+        self._closed = False
+        self._current = open_link(timeout)
+        self._broken: Opened | None = None
+        siblings.add(self)
+
+    @property
+    def transport(self) -> str:
+        return self._current.route.transport
+
+    @property
+    def lane(self) -> str:
+        return self._current.route.lane
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """Each faster lane that should have worked, and why it did not."""
+        return list(self._current.skipped)
+
+    def read(self, spans: Spans, *, timeout: float = 30.0) -> "Read":
+        """Starts copying. Spans must not overlap in our region."""
+        if spans._remote_end > self._remote_size or spans._local_end > self._into.size:
+            side, end, size = (
+                ("the peer's", spans._remote_end, self._remote_size)
+                if spans._remote_end > self._remote_size
+                else ("our", spans._local_end, self._into.size)
+            )
+            raise UsageError(f"a span ends at byte {end}, but {side} region has only {size}")
+        if self._closed:
+            raise UsageError("the connection is closed")
+        if not timeout > 0:
+            raise UsageError(f"the timeout must be positive, not {timeout}")
+        return Read(self, spans, timeout)
+
+    def _reopen(self, broken: Opened, timeout: float) -> Opened:
+        with self._reopening:
+            if self._closed:
+                raise TransferCancelled("the connection was closed")
+            if self._current is broken:
+                broken.link.close()
+                self._current = self._open_link(min(timeout, self._connect_timeout))
+                log.warning("%s broke; reconnected over %s", broken.route, self._current.route)
+            return self._current
+
+    def close(self) -> None:
+        """Ends its reads, and returns once none of them can write."""
+        self._closed = True
+        with self._reopening:
+            self._current.link.close()
+        self._siblings.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Read:
+    """A read under way. Until it is done, whatever the outcome, its destination may be written.
+
+    If its lane breaks it is made once more, on the best lane that still works.
+    """
+
+    __slots__ = ("_connection", "_deadline", "_may_retry", "_opened", "_spans", "_transfer")
+
+    def __init__(self, connection: Connection, spans: Spans, timeout: float) -> None:
+        self._connection = connection
+        self._spans = spans
+        self._deadline = time.monotonic() + timeout
+        self._opened = opened = connection._current
+        self._may_retry: bool | None = True  # None once it has been retried
+        self._transfer: Transfer
+        if opened is connection._broken:
+            self._retry("the link had broken")
+        else:
+            self._transfer = opened.link.read(spans, connection._into, timeout)
+
+    @property
+    def transport(self) -> str:
+        return self._opened.route.transport
+
+    @property
+    def lane(self) -> str:
+        return self._opened.route.lane
+
+    @property
+    def retried(self) -> bool:
+        return self._may_retry is None
+
+    def done(self) -> bool:
+        if not self._transfer.done():
+            return False
+        fault = self._transfer.fault()
+        if fault and fault[0] != "cancelled":
+            self._connection._broken = self._opened
+            if self._may_retry and time.monotonic() < self._deadline:
+                self._retry(fault[1])
+                return False
+        return True
+
+    def cancel(self) -> None:
+        """Stops issuing. What is in flight cannot be recalled, so still wait for the read."""
+        self._may_retry = self._may_retry and False
+        self._transfer.cancel()
+
+    def wait(self) -> None:
+        """Blocks until it is done. Raises TransferError unless every byte arrived."""
+        while not self.done():
+            self._transfer.wait()
+        if fault := self._transfer.fault():
+            raise _ERRORS[fault[0]](f"a read over {self._opened.route} ended: {fault[1]}")
+
+    def __await__(self) -> Generator[Any, None, None]:
+        """As `wait`. Cancelling the task cancels the read, and takes effect once it is done."""
+        return self._finish().__await__()
+
+    async def _finish(self) -> None:
+        interruption: asyncio.CancelledError | None = None
+        while not self.done():
+            try:
+                await _readable(self._transfer.fileno())
+            except asyncio.CancelledError as error:
+                interruption = error
+                self.cancel()
+        if interruption:
+            raise interruption
+        self.wait()
+
+    def _retry(self, cause: str) -> None:
+        self._may_retry = None
+        self._transfer = pending = Pending(self._deadline - time.monotonic())
+
+        def run() -> None:
+            try:
+                pending.finish(self._read_again(pending))
+            except Exception as error:
+                pending.finish(("failed", f"{cause}. Since then, {describe(error)}"))
+
+        threading.Thread(target=run, name="kvfabric-reconnect", daemon=True).start()
+
+    def _read_again(self, pending: Pending) -> Fault | None:
+        self._opened = self._connection._reopen(self._opened, pending.time_left())
+        if fault := pending.reason_to_stop():
+            return fault
+        again = self._opened.link.read(self._spans, self._connection._into, pending.time_left())
+        finished = select.poll()
+        finished.register(again.fileno(), select.POLLIN)
+        while not finished.poll(20):
+            if pending.cancelled:
+                again.cancel()
+        return again.fault()
+
+
+async def _readable(descriptor: int) -> None:
+    loop = asyncio.get_running_loop()
+    ready = asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -1,0 +1,164 @@
+/* A request is a header and its extents. The reply is a status word and the extents' bytes. */
+#include "core.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+
+#define MAGIC 0x3146564bu /* "KVF1" */
+#define SERVED 1
+#define REFUSED 2
+
+typedef struct { uint32_t magic, count; extent_t extents[SLICE_SPANS]; } request_t;
+#define HEADER_BYTES offsetof(request_t, extents)
+
+static void consume(struct msghdr *message, size_t bytes)
+{
+    while (message->msg_iovlen && bytes >= message->msg_iov->iov_len) {
+        bytes -= message->msg_iov->iov_len;
+        message->msg_iov++;
+        message->msg_iovlen--;
+    }
+    if (bytes) {
+        message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + bytes;
+        message->msg_iov->iov_len -= bytes;
+    }
+}
+
+/* ---- the reading side ---- */
+
+typedef struct {
+    int socket;
+    size_t sent;
+    uint64_t status;
+    request_t request;
+    struct msghdr reply;
+    struct iovec pieces[SLICE_SPANS + 1];
+} channel_t;
+
+static void prepare(channel_t *channel, const slice_t *slice)
+{
+    channel->request.magic = MAGIC;
+    channel->request.count = slice->count;
+    channel->sent = channel->status = 0;
+    channel->pieces[0] = (struct iovec){&channel->status, sizeof channel->status};
+    for (size_t i = 0; i < slice->count; i++) {
+        span_t span = slice_span(slice, i);
+        channel->request.extents[i] = (extent_t){span.remote, span.length};
+        channel->pieces[i + 1] = (struct iovec){slice->job->local + span.local, span.length};
+    }
+    channel->reply = (struct msghdr){.msg_iov = channel->pieces, .msg_iovlen = slice->count + 1};
+}
+
+static step_t stalled(ssize_t result, fault_t *fault)
+{
+    if (result < 0 && (errno == EAGAIN || errno == EINTR))
+        return PENDING;
+    fail(fault, FAILED, "%s", result < 0 ? strerror(errno) : "the peer closed the connection");
+    return BROKEN;
+}
+
+static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient,
+                   fault_t *fault)
+{
+    channel_t *channel = (channel_t *)state + index;
+    if (first)
+        prepare(channel, slice);
+    size_t request_bytes = HEADER_BYTES + slice->count * sizeof(extent_t);
+    if (channel->sent < request_bytes) {
+        ssize_t sent = send(channel->socket, (char *)&channel->request + channel->sent,
+                            request_bytes - channel->sent,
+                            MSG_NOSIGNAL | (patient ? 0 : MSG_DONTWAIT));
+        if (sent <= 0)
+            return stalled(sent, fault);
+        if ((channel->sent += sent) < request_bytes)
+            return PENDING;
+    }
+    ssize_t got = recvmsg(channel->socket, &channel->reply, patient ? MSG_WAITALL : MSG_DONTWAIT);
+    if (got <= 0)
+        return stalled(got, fault);
+    consume(&channel->reply, got);
+    if (channel->reply.msg_iov != channel->pieces && channel->status != SERVED) {
+        fail(fault, FAILED, "the peer refused the read: a span lies outside its region");
+        return BROKEN;
+    }
+    return channel->reply.msg_iovlen ? PENDING : MOVED;
+}
+
+reader_t *stream_reader(const int *sockets, int count, fault_t *fault)
+{
+    static const mover_t mover = {step, free, 2 * MIB};
+    channel_t *channels = calloc(count, sizeof *channels);
+    for (int i = 0; channels && i < count; i++) {
+        struct timeval tick = {.tv_usec = TICK_MS * 1000};
+        setsockopt(sockets[i], SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick);
+        setsockopt(sockets[i], SOL_SOCKET, SO_SNDTIMEO, &tick, sizeof tick);
+        channels[i].socket = sockets[i];
+    }
+    return crew_start(&mover, channels, count, fault);
+}
+
+/* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */
+
+static bool receive(int socket, void *into, size_t bytes, int64_t poll_until)
+{
+    while (bytes) {
+        bool polling = poll_until && now_ns() < poll_until;
+        ssize_t got = recv(socket, into, bytes, polling ? MSG_DONTWAIT : MSG_WAITALL);
+        if (got > 0) {
+            into = (char *)into + got;
+            bytes -= got;
+        } else if (got < 0 && (errno == EINTR || (polling && errno == EAGAIN))) {
+            sched_yield();
+        } else {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool send_all(int socket, struct iovec *pieces, size_t count)
+{
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
+    while (message.msg_iovlen) {
+        ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+        if (sent < 0 && errno != EINTR)
+            return false;
+        if (sent > 0)
+            consume(&message, sent);
+    }
+    return true;
+}
+
+bool stream_serve(int socket, const char *memory, uint64_t size, fault_t *fault)
+{
+    request_t request;
+    struct iovec pieces[SLICE_SPANS + 1];
+    int64_t poll_until = 0;
+    while (receive(socket, &request, HEADER_BYTES, poll_until)) {
+        if (request.magic != MAGIC || request.count == 0 || request.count > SLICE_SPANS)
+            return fail(fault, FAILED, "it sent something that is not a read request");
+        if (!receive(socket, request.extents, request.count * sizeof(extent_t), 0))
+            break;
+        uint64_t status = SERVED, bytes = 0;
+        pieces[0] = (struct iovec){&status, sizeof status};
+        for (size_t i = 0; i < request.count; i++) {
+            extent_t extent = request.extents[i];
+            if (!extent_fits(extent, size)) {
+                status = REFUSED;
+                send_all(socket, pieces, 1);
+                return fail(fault, FAILED, "it asked for a span outside the region");
+            }
+            pieces[i + 1] = (struct iovec){(char *)memory + extent.offset, extent.length};
+            bytes += extent.length;
+        }
+        if (!send_all(socket, pieces, request.count + 1))
+            break;
+        /* Small reads come in runs, and waking up would cost as much as serving one. */
+        poll_until = bytes <= SMALL_READ ? now_ns() + PATIENCE_NS : 0;
+    }
+    return true;
+}

@@ -1,0 +1,109 @@
+/* The thread behind a UCX worker. It sleeps on the worker's descriptor instead of spinning. */
+#include "ucx.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+/* An idle client ignores its descriptor, so that a caller's small read does not wake it. UCX's
+   keep-alives still want some progress. */
+#define IDLE_MS 1000
+
+void driver_lock(driver_t *driver)
+{
+    atomic_fetch_add(&driver->lock_waiters, 1);
+    pthread_mutex_lock(&driver->lock);
+    atomic_fetch_sub(&driver->lock_waiters, 1);
+}
+
+void driver_unlock(driver_t *driver) { pthread_mutex_unlock(&driver->lock); }
+
+void driver_wake(driver_t *driver) { eventfd_write(driver->wake_fd, 1); }
+
+static void sleep_until_needed(driver_t *driver, bool expecting)
+{
+    struct pollfd events[] = {{driver->wake_fd, POLLIN, 0}, {driver->worker_fd, POLLIN, 0}};
+    bool is_server = !driver->pump;
+    poll(events, expecting || is_server ? 2 : 1, expecting ? TICK_MS : IDLE_MS);
+    eventfd_t ignored;
+    if (events[0].revents)
+        eventfd_read(driver->wake_fd, &ignored);
+}
+
+static void *drive(void *argument)
+{
+    driver_t *driver = argument;
+    int64_t last_event = 0;
+    for (;;) {
+        while (driver->lock_waiters) /* a mutex is not fair, and this loop would always win it */
+            sched_yield();
+        pthread_mutex_lock(&driver->lock);
+        if (!driver->running)
+            break;
+        bool expecting = driver->pump && driver->pump(driver);
+        bool progressed = ucx.ucp_worker_progress(driver->worker);
+        int64_t now = now_ns();
+        if (progressed)
+            last_event = now;
+        bool lingering = (expecting || !driver->pump) && now < last_event + PATIENCE_NS;
+        bool may_sleep = !progressed && !lingering && ucx.ucp_worker_arm(driver->worker) == UCS_OK;
+        /* Callbacks can run in a progress that reports no event. */
+        if (may_sleep && driver->pump && driver->pump(driver) != expecting)
+            may_sleep = false;
+        pthread_mutex_unlock(&driver->lock);
+        if (may_sleep)
+            sleep_until_needed(driver, expecting);
+        else if (!progressed)
+            sched_yield();
+    }
+    pthread_mutex_unlock(&driver->lock);
+    return NULL;
+}
+
+bool driver_start(driver_t *driver, ucp_context_h context, unsigned message,
+                  ucp_am_recv_callback_t on_message, void *argument, fault_t *fault)
+{
+    ucp_worker_params_t params = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+        .thread_mode = UCS_THREAD_MODE_SERIALIZED,
+    };
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = message,
+        .cb = on_message,
+        .arg = argument,
+    };
+    driver->wake_fd = -1;
+    if (!ucx_check(ucx.ucp_worker_create(context, &params, &driver->worker), "create a worker", fault) ||
+        !ucx_check(ucx.ucp_worker_get_efd(driver->worker, &driver->worker_fd), "wait for events", fault))
+        return false;
+    if (on_message && !ucx_check(ucx.ucp_worker_set_am_recv_handler(driver->worker, &handler),
+                                 "receive messages", fault))
+        return false;
+    driver->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    driver->running = true;
+    if (driver->wake_fd >= 0 && start_thread(&driver->thread, "kvfabric-ucx", drive, driver))
+        return true;
+    driver->running = false;
+    return fail(fault, FAILED, "cannot start a thread for UCX");
+}
+
+void driver_stop(driver_t *driver)
+{
+    if (!driver->worker)
+        return;
+    driver_lock(driver);
+    bool was_running = driver->running;
+    driver->running = false;
+    driver_unlock(driver);
+    if (was_running) {
+        driver_wake(driver);
+        pthread_join(driver->thread, NULL);
+    }
+    if (driver->wake_fd >= 0)
+        close(driver->wake_fd);
+    ucx.ucp_worker_destroy(driver->worker);
+    driver->worker = NULL;
+}

@@ -1,0 +1,84 @@
+"""UCX: one-sided gets, except on TCP, where vectored messages are safer and faster."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvfabric.base.errors import LaneUnavailable
+from kvfabric.transports import _core
+from kvfabric.transports.interface import Link, Transfer, Transport
+from kvfabric.transports.listener import TOKEN_BYTES
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.native_link import NativeLink
+from kvfabric.transports.spans import Spans
+from kvfabric.transports.ucx_library import load_ucx
+from kvfabric.transports.ucx_settings import settings_for
+
+
+class Address(msgspec.Struct, frozen=True):
+    worker: bytes
+    key: bytes
+    base: int
+
+
+@dataclass
+class _Lane:
+    native: "_core.Lane"
+    worker_address: bytes
+    handles: dict[Memory, int] = field(repr=False)
+
+
+class _UcxLink(NativeLink):
+    def __init__(self, reader: "_core.Reader", handles: dict[Memory, int]) -> None:
+        super().__init__(reader)
+        self._handles = handles
+
+    def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
+        if (handle := self._handles.get(into)) is None:
+            raise LaneUnavailable("the destination is not registered with UCX")
+        return _core.read(self._reader, spans._table, into.address, handle, timeout)
+
+
+class UcxTransport(Transport):
+    lanes = ("cma", "tcp")
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._lanes: dict[str, _Lane | LaneUnavailable] = {}
+
+    def _lane(self, name: str) -> _Lane:
+        if name not in self._lanes:
+            handles: dict[Memory, int] = {}
+            try:
+                settings = settings_for(name, self.host, load_ucx())
+                self._lanes[name] = _Lane(*_core.ucx_open(name != "tcp", settings, handles), handles)
+            except LaneUnavailable as refusal:
+                self._lanes[name] = refusal
+            except OSError as error:
+                self._lanes[name] = LaneUnavailable(str(error))
+        if isinstance(lane := self._lanes[name], LaneUnavailable):
+            raise lane
+        return lane
+
+    def register(self, memory: Memory, lane: str) -> bytes:
+        opened = self._lane(lane)
+        key, opened.handles[memory] = _core.ucx_register(
+            opened.native,
+            memory.address,
+            memory.size,
+            memory.gpu is not None,
+            secrets.token_bytes(TOKEN_BYTES),
+        )
+        return msgspec.msgpack.encode(Address(opened.worker_address, key, memory.address))
+
+    def connect(self, address: bytes, lane: str, timeout: float) -> Link:
+        peer = msgspec.msgpack.decode(address, type=Address)
+        opened = self._lane(lane)
+        reader = _core.ucx_connect(opened.native, peer.worker, peer.key, peer.base)
+        return _UcxLink(reader, opened.handles)
+
+    def close(self) -> None:
+        while self._lanes:
+            if isinstance(lane := self._lanes.popitem()[1], _Lane):
+                _core.ucx_close(lane.native)

@@ -39,7 +39,7 @@ class Memory:
         """Host memory as a NumPy array of bytes. It is valid while this object lives."""
         if self.gpu is not None:
             raise UsageError("GPU memory has no NumPy view")
-        return np.frombuffer((ctypes.c_uint8 * self.size).from_address(self.address), np.uint8)
+        return np.asarray((ctypes.c_uint8 * self.size).from_address(self.address))
 
 
 def memory_of(data: Any) -> Memory:

@@ -52,7 +52,9 @@ class UcxTransport(Transport):
             handles: dict[Memory, int] = {}
             try:
                 settings = settings_for(name, self.host, load_ucx())
-                self._lanes[name] = _Lane(*_core.ucx_open(name != "tcp", settings, handles), handles)
+                self._lanes[name] = _Lane(
+                    *_core.ucx_open(name != "tcp", settings, handles), handles
+                )
             except LaneUnavailable as refusal:
                 self._lanes[name] = refusal
             except OSError as error:

@@ -1,0 +1,41 @@
+"""Running a long-lived process: its log, and stopping on a signal."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+from kvfabric.base.errors import UsageError
+
+Work = Coroutine[Any, Any, object]
+
+
+def start_logging(name: str) -> None:
+    level = os.environ.get("KVFABRIC_LOG_LEVEL", "INFO").upper()
+    if level not in logging.getLevelNamesMapping():
+        raise UsageError(f"KVFABRIC_LOG_LEVEL is {level!r}. Use DEBUG, INFO, WARNING or ERROR.")
+    prefix = name.replace("%", "%%")
+    logging.basicConfig(format=f"%(asctime)s {prefix} %(levelname)s %(message)s", datefmt="%X")
+    logging.getLogger("kvfabric").setLevel(level)
+
+
+async def run_together(*parts: Work) -> None:
+    """Runs until the first part ends, then stops the others. Its error comes out unwrapped."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+async def stop_signal() -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await stop.wait()

@@ -1,0 +1,26 @@
+"""The command's entry point."""
+
+import sys
+
+import typer
+
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.cli import demo, serving, status
+
+app = typer.Typer(
+    help="A KV-cache transfer fabric for LLM serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, serving.up, serving.router, serving.worker, status.status):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvfabric")
+    except KVFabricError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,174 @@
+"""Continuous batching. All bookkeeping is on the event loop; only the model runs on a thread."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
+from kvfabric.control.messages import Ready
+from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
+from kvfabric.engines.builtin.sampler import sample
+from kvfabric.engines.builtin.sequence import Sequence
+from kvfabric.kv.pool import BlockPool
+
+log = logging.getLogger(__name__)
+
+CHUNK_TOKENS = 256
+MAX_BATCH = 64
+
+
+class Engine:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._work = asyncio.Event()
+        self.pool = BlockPool(runner.layout.blocks, on_release=self._work.set)
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []
+        self._thread = ThreadPoolExecutor(1, "kvfabric-model")
+
+    async def admit(self, sequence: Sequence) -> None:
+        """Waits in line until all its tokens have blocks, reusing what is cached."""
+        if not sequence.blocks and sequence not in self._waiting:
+            self._waiting.append(sequence)
+            self._admit_waiting()
+        await sequence.admitted.wait()
+
+    async def complete(self, sequence: Sequence) -> None:
+        await self.admit(sequence)
+        if sequence.computed < len(sequence.tokens):
+            self._running.append(sequence)
+            self._work.set()
+            await sequence.ended
+
+    def drop(self, sequence: Sequence) -> None:
+        """Every sequence ends here, at any point of its life."""
+        for line in (self._waiting, self._running):
+            with contextlib.suppress(ValueError):
+                line.remove(sequence)
+        if sequence.blocks:
+            sequence.blocks.release()
+            sequence.blocks = None
+        self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        while self._waiting:
+            sequence = self._waiting[0]
+            count = self.runner.layout.blocks_for(len(sequence.tokens))
+            if (blocks := self.pool.reserve(count, sequence.reusable_keys())) is None:
+                return
+            self._waiting.popleft()
+            sequence.blocks, sequence.computed = blocks, blocks.reused * BLOCK_TOKENS
+            sequence.admitted.set()
+            if sequence.preemptions:
+                self._running.append(sequence)
+                self._work.set()
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._work.wait()
+                self._work.clear()
+                self._admit_waiting()
+                if batch := self._decode_batch():
+                    await self._step(batch, 1)
+                if filling := next((s for s in self._running if not s.is_decoding), None):
+                    left = len(filling.tokens) - filling.computed
+                    await self._step([filling], min(left, CHUNK_TOKENS))
+                if self._running:
+                    self._work.set()
+        finally:
+            self._thread.shutdown()
+
+    def _decode_batch(self) -> list[Sequence]:
+        batch: list[Sequence] = []
+        for sequence in list(self._running):
+            if len(batch) == MAX_BATCH:
+                break
+            needed = self.runner.layout.blocks_for(len(sequence.tokens))
+            while sequence.blocks and not sequence.blocks.grow(needed):
+                self._preempt(self._youngest_generator())
+            if sequence.blocks and sequence.is_decoding:
+                batch.append(sequence)
+        return batch
+
+    def _youngest_generator(self) -> Sequence:
+        return next(s for s in reversed(self._running) if s.sampling)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        assert sequence.blocks
+        log.warning("the pool is full: preempted a request of %d tokens", len(sequence.tokens))
+        self._running.remove(sequence)
+        sequence.blocks.release()
+        sequence.blocks = None
+        sequence.preemptions += 1
+        self._waiting.appendleft(sequence)
+
+    async def _step(self, batch: list[Sequence], count: int) -> None:
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as stack:
+            # A sequence may be dropped while the model writes to its blocks.
+            held = [stack.enter_context(s.blocks.share()) for s in batch if s.blocks]
+            pieces = [
+                Piece(s.tokens[s.computed : s.computed + count], s.computed, blocks.ids)
+                for s, blocks in zip(batch, held, strict=True)
+            ]
+            try:
+                tokens = await loop.run_in_executor(
+                    self._thread, self._compute, loop, batch, pieces
+                )
+            except Exception as error:
+                for sequence in batch:
+                    self._end(sequence, error)
+                return
+            for sequence, blocks in zip(batch, held, strict=True):
+                # A decoder can finish reading, and so end the prefill, before the step returns.
+                if not sequence.blocks:
+                    blocks.publish(sequence.keys(sequence.computed + count))
+        for sequence, token in zip(batch, tokens, strict=True):
+            if sequence.blocks:
+                self._advance(sequence, count, token)
+
+    def _compute(
+        self, loop: asyncio.AbstractEventLoop, batch: list[Sequence], pieces: list[Piece]
+    ) -> list[int | None]:
+        start, stop = pieces[0].start, pieces[0].start + len(pieces[0].tokens)
+        on_ready = batch[0].on_ready
+
+        def on_layer(layers: int) -> None:
+            assert on_ready
+            loop.call_soon_threadsafe(on_ready, Ready(start, layers, stop))
+
+        logits = self.runner.run(pieces, on_layer if on_ready else None)
+        return [
+            sample(row, sequence.sampling, len(sequence.tokens))
+            if sequence.sampling and piece.start + len(piece.tokens) == len(sequence.tokens)
+            else None
+            for sequence, piece, row in zip(batch, pieces, logits, strict=True)
+        ]
+
+    def _advance(self, sequence: Sequence, count: int, token: int | None) -> None:
+        start = sequence.computed
+        sequence.prompt_tokens_run += max(min(start + count, sequence.prompt_length) - start, 0)
+        sequence.mark_computed(start + count)
+        if sequence.on_ready:
+            sequence.on_ready(Ready(sequence.computed))
+        if token is not None and sequence.sampling:
+            sequence.tokens.append(token)
+            length = len(sequence.tokens)
+            if token in self.runner.stop_tokens and not sequence.sampling.ignore_eos:
+                sequence.finish = "stop"
+            elif length - sequence.prompt_length >= sequence.sampling.max_tokens:
+                sequence.finish = "length"
+            sequence.on_token(token)
+        if sequence.finish or sequence.computed == len(sequence.tokens):
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence, error: Exception | None = None) -> None:
+        self.drop(sequence)
+        if sequence.ended.done():
+            return
+        if error:
+            sequence.ended.set_exception(error)
+        else:
+            sequence.ended.set_result(None)

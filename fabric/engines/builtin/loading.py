@@ -1,0 +1,91 @@
+"""Loading a model, naming its weights, and refusing one that the engine would get wrong."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils.hub import cached_file
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.hub import loading
+
+_WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin")
+
+
+def refuse(model: str, reason: str) -> UsageError:
+    return UsageError(f"the built-in engine cannot serve {model}: {reason}")
+
+
+def pick_device(name: str, slot: int) -> torch.device:
+    """Workers of one machine have a slot each, which deals them the GPUs in turn."""
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind not in ("auto", "cuda") or not (index.isdecimal() or not index):
+        raise UsageError(f"unknown --device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    if int(index or 0) >= gpus:
+        raise UsageError(f"cannot use --device {name}: torch sees {gpus} GPUs")
+    return torch.device("cuda", int(index) if index else slot % gpus)
+
+
+def load_model(name: str, dtype: str, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()
+    with loading(name, "configuration"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if getattr(config, "is_encoder_decoder", False):
+        raise refuse(name, "it is an encoder-decoder model")
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or (
+        is_masked and not getattr(config, "is_decoder", False)
+    ):
+        raise refuse(name, f"{config.model_type} is not a causal language model")
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise refuse(name, f"it has layers that are not full attention: {', '.join(others)}")
+    if dtype == "auto" and device.type == "cpu":
+        dtype = "float32"
+    with loading(name, "weights"):
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise refuse(name, f"its checkpoint lacks {len(missing)} weights, such as {missing[0]}")
+    return model.to(device).eval()
+
+
+def context_length(name: str, model: Any, limit: int | None) -> int:
+    config = model.config.get_text_config()
+    fields = ("max_position_embeddings", "max_seq_len")
+    native = next((n for field in fields if (n := getattr(config, field, None))), None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length every position is encoded anew, so no earlier KV could be reused.
+        native = rope.get("original_max_position_embeddings", native)
+    if limit and native and limit > native:
+        raise UsageError(f"--max-model-len is {limit}, but {name} takes at most {native} tokens")
+    context = int(limit or native or 2048)
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if window and window < context and (not kinds or "sliding_attention" in kinds):
+        raise refuse(
+            name,
+            f"it has sliding-window attention. With --max-model-len {window} the window never "
+            "slides, and it can be served.",
+        )
+    return context
+
+
+def identity(name: str, model: Any) -> tuple[str, str]:
+    """The model and revision for keys. A folder is named by its contents, wherever it lies."""
+    if not Path(name).is_dir():
+        config_file = cached_file(name, "config.json", local_files_only=True)
+        return name, Path(str(config_file)).parent.name  # the snapshot's commit
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _WEIGHT_FILES for path in Path(name).glob(pattern)):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return model.config.model_type, digest.hexdigest()

@@ -1,0 +1,154 @@
+"""The model and the pool's bytes: runs one step. The engine decides what is in it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers.cache_utils import DynamicCache
+
+from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.sizes import GIB, format_size
+from kvfabric.engines.builtin.loading import context_length, identity, load_model, refuse
+from kvfabric.engines.builtin.paged_cache import paged_cache
+from kvfabric.kv.layout import Layout, dense_layout
+from kvfabric.transports import allocate
+from kvfabric.worker.options import WorkerOptions
+
+BLOCK_TOKENS = 16
+_CHECK_TOKENS = 7
+
+
+class Piece(NamedTuple):
+    """Tokens to run from position `start`, and the block table that reaches past them."""
+
+    tokens: Sequence[int]
+    start: int
+    table: Sequence[int]
+
+
+class Runner:
+    def __init__(self, options: WorkerOptions, device: torch.device) -> None:
+        self.device = device
+        self._model = load_model(options.model, options.dtype, device)
+        self._arguments = inspect.signature(self._model.forward).parameters
+        # transformers renamed it within version 5.
+        self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
+        self.name, self.revision = identity(options.model, self._model)
+        self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
+        stops = self._model.generation_config.eos_token_id
+        self.stop_tokens = frozenset(stops if isinstance(stops, list) else [stops])
+        context = context_length(options.model, self._model, options.max_model_len)
+        try:
+            sample = [index % self.vocabulary for index in range(5, 5 + _CHECK_TOKENS)]
+            expected, shape = self._run_unpaged(options.model, sample)
+            self.layout, self.memory = self._make_pool(shape, context, options.kv_memory)
+            self._pool = self.memory.view(self._model.dtype).view(shape[0], -1, *shape[1:])
+            self._check_against(options.model, sample, expected)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise refuse(options.model, f"a trial run failed: {describe(error)}") from error
+        self.context = min(context, self.layout.blocks * BLOCK_TOKENS)
+
+    @torch.inference_mode()
+    def _run_unpaged(self, name: str, tokens: list[int]) -> tuple[torch.Tensor, tuple[int, ...]]:
+        """The model's own logits, and the layers, heads and row size of what it caches."""
+        if self._cache_argument not in self._arguments:
+            raise refuse(name, "it keeps no KV cache")
+        cache: Any = DynamicCache()
+        ids = torch.tensor([tokens], device=self.device)
+        logits = self._model(ids, use_cache=True, **{self._cache_argument: cache}).logits[0, -1]
+        rows = {
+            (layer.keys.shape[1], layer.keys.shape[3] + layer.values.shape[3])
+            for layer in cache.layers
+        }
+        if len(rows) != 1:
+            raise refuse(name, "its layers do not all cache KV of one shape")
+        return logits.float(), (len(cache.layers), *rows.pop())
+
+    def _make_pool(
+        self, shape: tuple[int, ...], context: int, budget: int | None
+    ) -> tuple[Layout, torch.Tensor]:
+        layers, heads, row = shape
+        block_bytes = layers * heads * row * self._model.dtype.itemsize * BLOCK_TOKENS
+        if budget is None:
+            on_gpu = self.device.type == "cuda"
+            most = torch.cuda.mem_get_info(self.device)[0] // 3 if on_gpu else GIB
+            budget = min(most, 8 * -(-context // BLOCK_TOKENS) * block_bytes)
+        if budget < 2 * block_bytes:
+            raise UsageError(
+                f"--kv-memory is {format_size(budget)}, but this model needs at least "
+                f"{format_size(2 * block_bytes)}"
+            )
+        layout = dense_layout(
+            dtype=str(self._model.dtype).removeprefix("torch."),
+            layers=layers,
+            heads=heads,
+            head_size=row,
+            parts=1,
+            blocks=budget // block_bytes,
+            block_tokens=BLOCK_TOKENS,
+            order=("layer", "block", "token", "part", "head"),
+        )
+        size = layout.blocks * block_bytes
+        if self.device.type == "cpu":
+            return layout, torch.from_numpy(allocate(size))
+        return layout, torch.zeros(size, dtype=torch.uint8, device=self.device)
+
+    def _check_against(self, name: str, tokens: list[int], expected: torch.Tensor) -> None:
+        """Any state that the model keeps outside the pool shows up as other logits."""
+        self.run([Piece(tokens[:3], 0, [1])])
+        self.run([Piece(tokens[3:-1], 3, [1])])
+        self.run([Piece([0] * 12, 0, [0])])
+        logits = self.run([Piece([0], 12, [0]), Piece(tokens[-1:], len(tokens) - 1, [1])])[1]
+        tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.2
+        if not (logits - expected).norm() <= tolerance * expected.norm():
+            raise refuse(name, "its results change when its KV is paged, chunked or batched")
+
+    @torch.inference_mode()
+    def run(
+        self, pieces: Sequence[Piece], on_layer: Callable[[int], None] | None = None
+    ) -> torch.Tensor:
+        """Each piece's last logits. Pieces have equal lengths. On return their KV is in the pool.
+
+        `on_layer` is told how many layers' KV is there already.
+        """
+        new = len(pieces[0].tokens)
+        ends = torch.tensor([piece.start + new for piece in pieces])
+        longest = int(ends.max())
+        # Shorter sequences are padded on the left. The masked slots repeat their first token,
+        # because a stale slot could hold a NaN, which a mask does not remove.
+        positions = torch.arange(longest) - (longest - ends)[:, None]
+        mask, positions = positions >= 0, positions.clamp(min=0)
+        tables = torch.nn.utils.rnn.pad_sequence(
+            [torch.tensor(piece.table) for piece in pieces], batch_first=True
+        )
+        slots = tables.gather(1, positions // BLOCK_TOKENS) * BLOCK_TOKENS
+        slots += positions % BLOCK_TOKENS
+
+        def layer_written(layers: int) -> None:
+            if on_layer:
+                self._wait_for_device()
+                on_layer(layers)
+
+        optional = {
+            self._cache_argument: paged_cache(
+                self._pool, slots.to(self.device), new, layer_written
+            ),
+            "position_ids": positions[:, -new:].to(self.device),
+            "logits_to_keep": 1,
+        }
+        output = self._model(
+            input_ids=torch.tensor([piece.tokens for piece in pieces], device=self.device),
+            attention_mask=mask.long().to(self.device),
+            use_cache=True,
+            **{name: value for name, value in optional.items() if name in self._arguments},
+        )
+        logits: torch.Tensor = output.logits[:, -1].float()
+        self._wait_for_device()
+        return logits
+
+    def _wait_for_device(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).record_event().synchronize()

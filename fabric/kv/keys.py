@@ -1,0 +1,50 @@
+"""Names for KV. Equal keys mean interchangeable bytes, in every process."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NewType
+
+import msgspec
+import numpy as np
+
+Key = NewType("Key", bytes)
+
+
+class Scope(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything but the tokens that changes the KV, or who may share it."""
+
+    model: str
+    revision: str
+    dtype: str
+    adapter: str | None = None
+    media: tuple[str, ...] = ()
+    tenant: str | None = None
+    salt: str | None = None
+    lossy: bool = False
+
+    def root(self) -> Key:
+        # A map of named, length-prefixed values: a salt can never pass for an adapter.
+        return _hash(b"scope", msgspec.msgpack.encode(self, order="sorted"))
+
+
+def _hash(tag: bytes, *parts: bytes) -> Key:
+    return Key(hashlib.sha256(b"".join([b"kvfabric/1/", tag, b"\0", *parts])).digest())
+
+
+def _pack(tokens: Sequence[int]) -> bytes:
+    return np.asarray(tokens, "<u4").tobytes()
+
+
+def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Key]:
+    """A key for each full block, chained so that it names the whole prefix."""
+    packed, step = _pack(tokens), 4 * block_tokens
+    keys = []
+    for end in range(step, len(packed) + 1, step):
+        parent = _hash(b"block", parent, packed[end - step : end])
+        keys.append(parent)
+    return keys
+
+
+def prompt_key(root: Key, tokens: Sequence[int]) -> Key:
+    """Names exactly these tokens, whatever the block size."""
+    return _hash(b"prompt", root, _pack(tokens))

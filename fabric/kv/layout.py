@@ -1,0 +1,117 @@
+"""Where each byte of KV lies in a pool. Model families and axis orders differ only in this data."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+
+from kvfabric.base.errors import HandoffError, UsageError
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+AXES = ("layer", "block", "part", "head", "token")
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's share of layers that use the same block table. Offsets and strides are bytes.
+
+    A row is the contiguous run for one token of one head of one part. K and V are two parts, or
+    one part whose rows hold both. MLA is one part with one head.
+    """
+
+    dtype: str
+    row_bytes: int
+    parts: int
+    heads: int
+    first_head: int
+    total_heads: int
+    block_tokens: int
+    blocks: int
+    layer_offsets: tuple[int, ...]
+    block_stride: int
+    part_stride: int
+    head_stride: int
+    token_stride: int
+    packing: str = ""
+    """Names a kernel's private arrangement of each head's block, which is then moved whole."""
+
+    def __post_init__(self) -> None:
+        counts = (self.row_bytes, self.parts, self.heads, self.block_tokens, self.blocks)
+        strides = (self.block_stride, self.part_stride, self.head_stride, self.token_stride)
+        if min(counts) < 1 or not self.layer_offsets or min(*strides, *self.layer_offsets) < 0:
+            raise UsageError("a layout needs positive counts, and no negative stride or offset")
+        if not 0 <= self.first_head <= self.total_heads - self.heads:
+            raise UsageError("a layout's heads must be among the model's")
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_offsets)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * self.parts * self.heads * self.row_bytes
+
+    @property
+    def head_range(self) -> range:
+        return range(self.first_head, self.first_head + self.heads)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+
+def dense_layout(
+    *,
+    dtype: str,
+    layers: int,
+    heads: int,
+    head_size: int,
+    blocks: int,
+    block_tokens: int,
+    parts: int = 2,
+    order: Sequence[str] = AXES,
+    first_head: int = 0,
+    total_heads: int | None = None,
+) -> Layout:
+    """The layout of one gapless array whose axes come in `order`, with the rows innermost."""
+    if dtype not in DTYPE_BYTES:
+        raise UsageError(f"unknown KV dtype {dtype!r}. Choose from: {', '.join(DTYPE_BYTES)}.")
+    sizes = dict(zip(AXES, (layers, blocks, parts, heads, block_tokens), strict=True))
+    row_bytes = head_size * DTYPE_BYTES[dtype]
+    stride = {
+        axis: row_bytes * math.prod(sizes[inner] for inner in order[place + 1 :])
+        for place, axis in enumerate(order)
+    }
+    return Layout(
+        dtype=dtype,
+        row_bytes=row_bytes,
+        parts=parts,
+        heads=heads,
+        first_head=first_head,
+        total_heads=total_heads or heads,
+        block_tokens=block_tokens,
+        blocks=blocks,
+        layer_offsets=tuple(layer * stride["layer"] for layer in range(layers)),
+        block_stride=stride["block"],
+        part_stride=stride["part"],
+        head_stride=stride["head"],
+        token_stride=stride["token"],
+    )
+
+
+def check_compatible(theirs: Layout, ours: Layout) -> None:
+    """Axis order, head split and block size are converted. Anything else is refused by name."""
+    fields = {
+        "dtype": ("KV dtype", "the same --dtype"),
+        "layers": ("layer count", "the same model"),
+        "total_heads": ("KV head count", "the same model"),
+        "parts": ("number of K and V parts", "the same attention backend"),
+        "row_bytes": ("head size in bytes", "the same model and attention backend"),
+        "packing": ("packing", "the same attention backend, on the same kind of processor"),
+    }
+    if ours.packing:
+        fields["block_tokens"] = ("block size", "the same block size")
+    for field, (name, remedy) in fields.items():
+        if (other := getattr(theirs, field)) != (own := getattr(ours, field)):
+            raise HandoffError(
+                f"its {name} is {other or 'none'}, ours is {own or 'none'}. "
+                f"Start both with {remedy}."
+            )

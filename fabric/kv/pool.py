@@ -1,0 +1,123 @@
+"""Who holds each block. Ids and keys only: the bytes live elsewhere. For use on one thread."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import msgspec
+
+from kvfabric.kv.keys import Key
+
+
+class BlockCounts(msgspec.Struct, frozen=True):
+    total: int
+    free: int
+    cached: int
+    in_use: int
+
+
+class BlockPool:
+    """A block is free, in use, or cached: held by nobody, but findable until its room is needed."""
+
+    def __init__(self, total: int, on_release: Callable[[], None] = lambda: None) -> None:
+        self.total = total
+        self._on_release = on_release
+        self._free = list(reversed(range(total)))
+        self._holders: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._block_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
+
+    def counts(self) -> BlockCounts:
+        return BlockCounts(self.total, len(self._free), len(self._cached), len(self._holders))
+
+    def match(self, keys: Sequence[Key]) -> list[int]:
+        """The blocks of the longest prefix of `keys` that is here."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def reserve(self, count: int, keys: Sequence[Key] = ()) -> "Blocks | None":
+        """`count` blocks or none. They begin with what is here of `keys`, which is read-only."""
+        reused = self.match(keys[:count])
+        spare = len(self._free) + len(self._cached) - sum(b in self._cached for b in reused)
+        if count - len(reused) > spare:
+            return None
+        blocks = Blocks(self, reused)
+        blocks.grow(count)
+        return blocks
+
+    def _hold(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1
+
+    def _take(self, count: int) -> list[int] | None:
+        if count > len(self._free) + len(self._cached):
+            return None
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self._hold(blocks)
+        return blocks
+
+    def _evict(self) -> int:
+        block, _ = self._cached.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        return block
+
+    def _name(self, block: int, key: Key) -> None:
+        if key not in self._block_of and block not in self._key_of:
+            self._block_of[key], self._key_of[block] = block, key
+
+    def _release(self, blocks: Sequence[int]) -> None:
+        # Last first, so that a prefix loses its tail before its head.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            del self._holders[block]
+            if block in self._key_of:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+        self._on_release()
+
+
+class Blocks:
+    """One holder's references to a sequence's blocks, in order."""
+
+    def __init__(self, pool: BlockPool, ids: Sequence[int]) -> None:
+        pool._hold(ids)
+        self._pool = pool
+        self.ids = list(ids)
+        self.reused = self._published = len(ids)
+
+    def grow(self, count: int) -> bool:
+        """Extends to `count` blocks, or leaves things as they are and returns False."""
+        more = self._pool._take(max(count - len(self.ids), 0))
+        self.ids += more or []
+        return more is not None
+
+    def share(self) -> "Blocks":
+        """References of its own, for a holder that may outlive this one."""
+        shared = Blocks(self._pool, self.ids)
+        shared._published = self._published
+        return shared
+
+    def publish(self, keys: Sequence[Key]) -> None:
+        """Lets others reuse the first blocks. Their KV must be complete, and known to be right."""
+        for index in range(self._published, len(keys)):
+            self._pool._name(self.ids[index], keys[index])
+        self._published = max(self._published, len(keys))
+
+    def release(self) -> None:
+        ids, self.ids = self.ids, []
+        self._pool._release(ids)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

@@ -1,0 +1,48 @@
+"""Child processes that cannot outlive us."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
+    """Call from the main thread: the kernel kills the child when the calling thread ends."""
+    parent = os.getpid()
+
+    def die_with_parent() -> None:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    options.setdefault("stdin", subprocess.DEVNULL)
+    # In a session of its own it misses the terminal's Ctrl-C, so that we can stop it in order.
+    return subprocess.Popen(command, preexec_fn=die_with_parent, start_new_session=True, **options)
+
+
+def stop(processes: "Iterable[subprocess.Popen[Any]]", grace_s: float = 5.0) -> None:
+    running = [process for process in processes if process.poll() is None]
+    try:
+        for process in running:
+            process.terminate()
+        deadline = time.monotonic() + grace_s
+        for process in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+    finally:
+        for process in running:
+            process.kill()
+            process.wait()
+
+
+def exit_cause(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -1,0 +1,70 @@
+"""Sending an answer as JSON or as server-sent events, and dropping it when the client leaves."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from kvfabric.base.lifecycle import run_together
+from kvfabric.router.errors import ApiError
+
+CLIENT_LEFT = 499
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+class Answer(Response):
+    """Headers wait for the first chunk, so an early failure still gets its own status."""
+
+    def __init__(
+        self, chunks: AsyncGenerator[Any, None], stream: bool, on_end: Callable[[int], None]
+    ) -> None:
+        super().__init__()
+        self._chunks, self._stream, self._on_end = chunks, stream, on_end
+        self._outcome = CLIENT_LEFT
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        try:
+            async with contextlib.aclosing(self._chunks):
+                await run_together(self._send(scope, receive, send), client_leaves())
+        finally:
+            self._on_end(self._outcome)
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            first = await anext(self._chunks)
+        except ApiError as error:
+            self._outcome = error.status
+            return await json_response(error.body(), error.status)(scope, receive, send)
+        if self._stream:
+            headers = {"Cache-Control": "no-cache"}
+            events = StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+            await events.stream_response(send)
+        else:
+            self._outcome = 200
+            await json_response(first)(scope, receive, send)
+
+    async def _events(self, first: Any) -> AsyncGenerator[bytes, None]:
+        yield _event(first)
+        try:
+            async for chunk in self._chunks:
+                yield _event(chunk)
+            self._outcome = 200
+        except ApiError as error:
+            self._outcome = error.status
+            yield _event(error.body())
+        yield b"data: [DONE]\n\n"
+
+
+def _event(content: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"

@@ -1,0 +1,71 @@
+"""Real kvfabric processes, and a client for them."""
+
+import os
+import subprocess
+import tempfile
+
+import httpx
+import openai
+
+from kvfabric.launch.children import spawn, stop
+from tests.support import KVFABRIC, eventually, free_port
+
+
+class Command:
+    def __init__(self, *arguments, env=None):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = spawn(
+            [*KVFABRIC, *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},
+        )
+
+    def output(self):
+        with open(self._log.name, errors="replace") as log:
+            return log.read()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        stop([self.process], grace_s=30)
+        print(self.output())
+        self._log.close()
+
+
+class Client:
+    def __init__(self, port, model):
+        self.url, self.model = f"http://127.0.0.1:{port}", model
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    def workers(self):
+        try:
+            return {w["id"]: w for w in self.http.get("/status", timeout=2).json()["workers"]}
+        except httpx.TransportError:
+            return {}
+
+    def wait_for(self, *names, timeout=120):
+        eventually(lambda: set(self.workers()) == set(names), timeout)
+
+    def wait_until_idle(self):
+        eventually(lambda: not any(w["blocks"]["in_use"] for w in self.workers().values()), 8)
+
+    def complete(self, prompt, max_tokens=8, **more):
+        """Greedy. Returns the tokens, the receipt and the cached token count."""
+        body = {"model": self.model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        response = self.http.post("/v1/completions", json=body | {"return_token_ids": True} | more)
+        assert response.status_code == 200, response.text
+        answer = response.json()
+        cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return answer["choices"][0]["token_ids"], answer["kvfabric"], cached
+
+
+class Up(Command, Client):
+    def __init__(self, model, *arguments, env=None, timeout=180):
+        port = free_port()
+        Command.__init__(self, "up", "--model", model, "--port", port, *arguments, env=env)
+        Client.__init__(self, port, model)
+        eventually(lambda: "Ready" in self.output() or self.process.poll() is not None, timeout)
+        assert "Ready" in self.output(), self.output()

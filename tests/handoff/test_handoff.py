@@ -1,0 +1,192 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from kvfabric.base.errors import HandoffError
+from kvfabric.control.messages import Ready, Receipt
+from kvfabric.kv.layout import AXES
+from tests.handoff.pair import KEY, pair_of
+from tests.kv.pools import ArrayPool
+from tests.support import until
+
+
+class Case:
+    """One prompt's KV, between two pools."""
+
+    def __init__(self, tokens=50, **target_geometry):
+        self.source, self.target = ArrayPool(), ArrayPool(**target_geometry)
+        self.tokens, self.kv = range(tokens), self.source.random_kv(tokens)
+        self.theirs = self.source.random_table(tokens, 1)
+        self.ours = self.target.random_table(tokens, 2)
+
+    def pair(self, **options):
+        return pair_of([self.source], [self.target], **options)
+
+    def offer(self, pair, computed=True):
+        ticket, lease = pair.lease()
+        lease.offer(KEY, len(self.tokens), [self.theirs])
+        if computed:
+            self.source.put(self.theirs, self.tokens, self.kv)
+            lease.announce(Ready(len(self.tokens)))
+        return ticket, lease
+
+    def received(self):
+        return self.target.get(self.ours, self.tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 15, 16, 17, 100])
+@pytest.mark.parametrize("transport", ["ucx:tcp", "ucx:cma", "auto"])
+async def test_the_bytes_arrive_and_the_lease_ends(transport, tokens):
+    case = Case(tokens)
+    async with case.pair(transport=transport) as pair:
+        ticket, lease = case.offer(pair)
+        receipt = await pair.receive(ticket, case.ours, case.tokens)
+    assert np.array_equal(case.received(), case.kv)
+    assert receipt.bytes == case.kv.size == np.count_nonzero(case.target.bytes)
+    assert lease.ended
+
+
+async def test_blocks_that_the_decoder_has_are_not_touched():
+    case = Case()
+    async with case.pair() as pair:
+        receipt = await pair.receive(case.offer(pair)[0], case.ours, range(32, 50))
+    assert not case.received()[:32].any()
+    assert np.array_equal(case.received()[32:], case.kv[32:])
+    assert receipt.bytes == case.kv[32:].size
+
+
+async def test_layers_and_chunks_are_read_as_they_are_announced_and_no_sooner():
+    case = Case()
+    case.source.bytes[:] = 255
+    async with case.pair() as pair:
+        ticket, lease = case.offer(pair, computed=False)
+        receipt = Receipt()
+        pull = asyncio.create_task(pair.receive(ticket, case.ours, case.tokens, receipt=receipt))
+        moved = 0
+        for chunk in (range(20), range(20, 50)):
+            kv = case.kv[chunk.start : chunk.stop]
+            for layer in range(3):
+                case.source.put(case.theirs, chunk, kv, slice(layer, layer + 1))
+                lease.announce(Ready(chunk.start, layer + 1, chunk.stop))
+                moved += kv[:, layer].size
+                await until(lambda moved=moved: receipt.bytes >= moved)
+                assert np.count_nonzero(case.target.bytes) == moved
+        await pull
+    assert np.array_equal(case.received(), case.kv)
+
+
+async def test_a_lease_that_ends_unannounced_is_caught_by_the_release():
+    """The refusal is lost and the reads succeed, on another request's KV."""
+    case = Case()
+    async with case.pair() as pair:
+        ticket, lease = case.offer(pair)
+
+        async def reuse_the_blocks():
+            lease._readers.clear()
+            lease.revoke("preempted")
+            case.source.bytes[:] = 7
+
+        with pytest.raises(HandoffError, match=r"lapsed during the transfer|preempted"):
+            await pair.receive(ticket, case.ours, case.tokens, before=reuse_the_blocks)
+
+
+async def test_a_decoder_waiting_for_room_keeps_the_lease_alive():
+    case = Case()
+    async with case.pair(lease_ticks=3) as pair:
+        ticket, _ = case.offer(pair)
+        await pair.receive(ticket, case.ours, case.tokens, before=lambda: asyncio.sleep(2.5))
+    assert np.array_equal(case.received(), case.kv)
+
+
+async def test_a_revocation_interrupts_a_decoder_that_waits_for_room():
+    case = Case()
+    async with case.pair() as pair:
+        ticket, lease = case.offer(pair)
+
+        async def never():
+            lease.revoke("preempted")
+            await asyncio.Future()
+
+        with pytest.raises(HandoffError, match="decode-0 cannot read from prefill-0: preempted"):
+            await pair.receive(ticket, case.ours, case.tokens, before=never)
+
+
+@pytest.mark.parametrize(
+    ("geometry", "key", "cause"),
+    [
+        ({}, b"other", "another prompt"),
+        ({"dtype": "bfloat16"}, KEY, "its KV dtype is float16, ours is bfloat16"),
+    ],
+)
+async def test_a_refused_offer_moves_nothing_and_frees_the_lease(geometry, key, cause):
+    case = Case(**geometry)
+    async with case.pair() as pair:
+        ticket, lease = case.offer(pair)
+        with pytest.raises(HandoffError, match=cause):
+            await pair.receive(ticket, case.ours, case.tokens, key=key)
+        await until(lambda: lease.ended, timeout=5)
+    assert not case.target.bytes.any()
+
+
+async def test_a_decoder_that_is_cancelled_frees_the_lease():
+    case = Case()
+    async with case.pair() as pair:
+        ticket, lease = case.offer(pair, computed=False)
+        pull = asyncio.create_task(pair.receive(ticket, case.ours, case.tokens))
+        await until(lambda: lease._readers)
+        pull.cancel()
+        await until(lambda: lease.ended, timeout=5)
+
+
+async def test_no_answer_to_the_release_means_not_held():
+    case = Case()
+    async with case.pair() as pair:
+
+        async def lose_the_lender():
+            pair.stop_lender()
+
+        with pytest.raises(HandoffError, match="has not answered"):
+            await pair.receive(case.offer(pair)[0], case.ours, case.tokens, before=lose_the_lender)
+
+
+async def test_an_offer_of_a_block_outside_the_pool_is_refused():
+    case = Case()
+    async with case.pair() as pair:
+        ticket, lease = pair.lease()
+        lease.announce(Ready(50))
+        lease.offer(KEY, 50, [[0, 1, 2, 40]])
+        with pytest.raises(HandoffError, match="does not have"):
+            await pair.receive(ticket, case.ours, case.tokens)
+
+
+def ranks(size, total_heads, rng):
+    heads = max(total_heads // size, 1)
+    geometry = {
+        "order": tuple(rng.permutation(AXES)),
+        "block_tokens": int(rng.choice([8, 16, 32])),
+        "heads": heads,
+        "total_heads": total_heads,
+    }
+    return [ArrayPool(first_head=rank * total_heads // size, **geometry) for rank in range(size)]
+
+
+@pytest.mark.parametrize("total_heads", [1, 2, 8])
+@pytest.mark.parametrize("ours", [1, 2, 4])
+@pytest.mark.parametrize("theirs", [1, 2, 4])
+async def test_heads_are_resharded_between_any_parallel_sizes(theirs, ours, total_heads):
+    rng = np.random.default_rng([theirs, ours, total_heads])
+    sources, targets = ranks(theirs, total_heads, rng), ranks(ours, total_heads, rng)
+    kv, tokens = ArrayPool(heads=total_heads).random_kv(70), range(70)
+    their_table, our_table = sources[0].random_table(70, 1), targets[0].random_table(70, 2)
+    for pool in sources:
+        pool.put(their_table, tokens, kv[:, :, :, pool.layout.head_range])
+    async with pair_of(sources, targets, "shm") as pair:
+        ticket, lease = pair.lease()
+        lease.announce(Ready(70))
+        lease.offer(KEY, 70, [their_table])
+        for rank, pool in enumerate(targets):
+            assert not lease.ended
+            await pair.receive(ticket, our_table, tokens, rank=rank)
+            assert np.array_equal(pool.get(our_table, tokens), kv[:, :, :, pool.layout.head_range])
+        assert lease.ended

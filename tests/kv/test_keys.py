@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from kvfabric.kv.keys import Scope, block_keys, prompt_key
+
+BASE = Scope(model="m", revision="r", dtype="float16")
+TOKENS = list(range(40))
+
+
+def keys(scope=BASE, tokens=TOKENS):
+    return block_keys(scope.root(), tokens, 16)
+
+
+@pytest.mark.parametrize("field", Scope.__struct_fields__)
+def test_every_field_of_the_scope_changes_every_key(field):
+    value = {"media": ("image",), "lossy": True}.get(field, "other")
+    assert not set(keys()) & set(keys(msgspec.structs.replace(BASE, **{field: value})))
+
+
+def test_a_salt_spelled_like_an_adapter_is_another_scope():
+    roots = {
+        msgspec.structs.replace(BASE, **{f: "x"}).root() for f in ("salt", "adapter", "tenant")
+    }
+    assert len(roots) == 3
+
+
+def test_a_key_names_the_whole_prefix_and_only_full_blocks_have_one():
+    assert len(keys()) == 2
+    assert keys(tokens=TOKENS[:31]) == keys()[:1]
+    assert not set(keys(tokens=[99, *TOKENS[1:]])) & set(keys())
+    assert block_keys(keys()[0], TOKENS[16:], 16) == keys()[1:]
+
+
+def test_a_prompt_key_is_no_block_key():
+    assert prompt_key(BASE.root(), TOKENS[:16]) not in keys()
+
+
+def test_keys_are_the_same_in_every_process():
+    code = "from tests.kv.test_keys import keys; print(keys()[-1].hex())"
+    for seed in ("1", "2"):
+        environment = {**os.environ, "PYTHONHASHSEED": seed}
+        printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+        assert printed.strip() == keys()[-1].hex()

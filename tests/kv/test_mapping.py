@@ -1,0 +1,76 @@
+import msgspec
+import numpy as np
+import pytest
+
+from kvfabric.base.errors import HandoffError
+from kvfabric.kv.layout import AXES, DTYPE_BYTES, check_compatible
+from kvfabric.kv.mapping import Placed, spans_between
+from tests.kv.pools import ArrayPool
+
+FAMILIES = {"mha": {"heads": 8}, "gqa": {"heads": 2}, "mla": {"heads": 1, "parts": 1}}
+
+
+def copy(source, source_table, target, target_table, layers, tokens):
+    spans = spans_between(
+        Placed(source.layout, np.array(source_table)),
+        Placed(target.layout, np.array(target_table)),
+        layers,
+        target.layout.head_range,
+        tokens,
+    )
+    for remote, local, length in spans.rows():
+        target.bytes[local : local + length] = source.bytes[remote : remote + length]
+    return spans
+
+
+@pytest.mark.parametrize("dtype", DTYPE_BYTES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_axis_order_and_block_size_converts_byte_for_byte(family, dtype):
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        source, target = (
+            ArrayPool(
+                order=tuple(rng.permutation(AXES)),
+                dtype=dtype,
+                block_tokens=int(rng.choice([4, 6, 16, 32])),
+                **FAMILIES[family],
+            )
+            for _ in range(2)
+        )
+        start, stop = sorted(rng.integers(0, 100, 2))
+        tables = source.random_table(100, seed), target.random_table(100, seed + 1)
+        kv = source.random_kv(100)
+        source.put(tables[0], range(100), kv)
+        spans = copy(source, tables[0], target, tables[1], range(1, 3), range(start, stop))
+        wanted = kv[start:stop, 1:]
+        assert np.array_equal(target.get(tables[1], range(start, stop))[:, 1:], wanted)
+        assert spans.nbytes == np.count_nonzero(target.bytes) == wanted.size
+
+
+def test_like_layouts_need_one_span_a_page_and_neighbours_merge():
+    source, target = ArrayPool(), ArrayPool()
+    assert len(copy(source, [5, 2, 9], target, [1, 7, 3], range(3), range(48))) == 9
+    assert len(copy(source, [5, 6, 7], target, [1, 2, 3], range(3), range(48))) == 3
+
+
+def test_a_packed_block_is_moved_whole():
+    source, target = ArrayPool(), ArrayPool()
+    for pool in (source, target):
+        pool.layout = msgspec.structs.replace(pool.layout, packing="tiles")
+    spans = copy(source, [5, 2], target, [1, 7], range(3), range(17))
+    assert spans.nbytes == 32 * source.layout.token_bytes
+
+
+@pytest.mark.parametrize(
+    ("difference", "named"),
+    [
+        ({"dtype": "bfloat16"}, "its KV dtype is bfloat16, ours is float16"),
+        ({"layers": 4}, "its layer count is 4, ours is 3"),
+        ({"heads": 4}, "KV head count"),
+        ({"head_size": 16}, "head size"),
+        ({"parts": 1}, "parts"),
+    ],
+)
+def test_a_mismatch_is_refused_with_the_field_named(difference, named):
+    with pytest.raises(HandoffError, match=named):
+        check_compatible(ArrayPool(**difference).layout, ArrayPool().layout)

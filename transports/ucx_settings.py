@@ -26,7 +26,7 @@ def settings_for(lane: str, host: str, library: Library) -> dict[str, str]:
         transports = "posix,cma"
     else:
         ours = {
-            "NET_DEVICES": _interface_of(host),
+            "NET_DEVICES": interface_of(host),
             "TCP_AF_PRIO": "inet6" if ":" in host else "inet",
             "TCP_TX_SEG_SIZE": "1M",
             "TCP_RX_SEG_SIZE": "1M",
@@ -44,7 +44,7 @@ def _check_allowed(lane: str) -> None:
         raise LaneNotApplicable(f"UCX_TLS={given} leaves it out")
 
 
-def _interface_of(host: str) -> str:
+def interface_of(host: str) -> str:
     wanted = ipaddress.ip_address(host.partition("%")[0])
     if wanted.is_loopback:
         return "lo"

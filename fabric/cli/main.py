@@ -5,7 +5,7 @@ import sys
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.cli import demo, serving, status
+from kvfabric.cli import bench_transfer, demo, serving, status
 
 app = typer.Typer(
     help="A KV-cache transfer fabric for LLM serving.",
@@ -16,6 +16,10 @@ app = typer.Typer(
 )
 for command in (demo.demo, serving.up, serving.router, serving.worker, status.status):
     app.command()(command)
+
+bench = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
+bench.command()(bench_transfer.transfer)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

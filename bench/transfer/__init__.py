@@ -1,0 +1,1 @@
+"""`kvfabric bench transfer`: every contender moves the same pages, in processes of its own."""

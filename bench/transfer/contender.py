@@ -1,0 +1,50 @@
+"""One way to move pages, as each of its two processes sees it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import msgspec
+
+from kvfabric.bench.transfer.workload import Pages
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """Entries with one name and lane are settings of one row, and the best is reported."""
+
+    name: str
+    lane: str
+    setting: str = ""
+    pushes: bool = False
+    """The source starts each transfer, and times it."""
+
+
+class Setup(msgspec.Struct, frozen=True):
+    entry: Entry
+    is_source: bool
+    pool_bytes: int
+    device: str
+
+
+class Contender(ABC):
+    needs_polling = False
+
+    def __init__(self, setup: Setup, pool: Any, host: str) -> None:
+        self.setup, self.pool, self.host = setup, pool, host
+        self.entry = setup.entry
+
+    @abstractmethod
+    def start(self) -> bytes:
+        """Returns what the other side's `connect` needs."""
+
+    @abstractmethod
+    def connect(self, other: bytes) -> None: ...
+
+    def prepare(self, page_bytes: int) -> None:  # noqa: B027
+        """Untimed work that a deployment would do once."""
+
+    @abstractmethod
+    def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
+        """Timed: from page numbers to the last byte in place."""
+
+    def poll(self) -> None:  # noqa: B027
+        """Called in a loop on the passive side during a turn, if `needs_polling`."""

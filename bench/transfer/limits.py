@@ -1,0 +1,97 @@
+"""What the machine can do on each lane, measured with bare C loops."""
+
+import ctypes
+import os
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+
+import msgspec
+import numpy as np
+
+from kvfabric.base.net import listen
+from kvfabric.bench.transfer.contender import Contender, Entry
+from kvfabric.bench.transfer.workload import Pages
+from kvfabric.transports.listener import receive_exactly
+from kvfabric.transports.memory import backing_file, map_file, memory_of
+from kvfabric.transports.native_link import reader_threads
+
+ONE_STREAM = "one stream"
+_REQUEST = struct.Struct("<QQ")
+
+
+def limit_entries(lane: str) -> list[Entry]:
+    settings = {"mapped": [""], "cma": [""], "tcp": [ONE_STREAM, "a stream a core"]}
+    return [Entry("limit", lane, setting) for setting in settings.get(lane, [])]
+
+
+class Limit(Contender):
+    def start(self) -> bytes:
+        module = import_module("kvfabric.bench.transfer._limits")
+        self._loops = ctypes.CDLL(module.__file__, use_errno=True)
+        self._memory = memory_of(self.pool)
+        self._count = 1 if self.entry.setting == ONE_STREAM else reader_threads()
+        self._threads = ThreadPoolExecutor(self._count)
+        if not self.setup.is_source:
+            return b""
+        listening = listen(self.host, 0)
+        threading.Thread(target=self._accept, args=[listening], daemon=True).start()
+        file, _ = backing_file(self._memory) or (-1, 0)
+        place = os.getpid(), self._memory.address, file, self.host, listening.getsockname()[1]
+        return msgspec.msgpack.encode(place)
+
+    def connect(self, other: bytes) -> None:
+        if self.setup.is_source:
+            return
+        self._pid, self._source, file, host, port = msgspec.msgpack.decode(other)
+        if self.entry.lane == "mapped":
+            opened = os.open(f"/proc/{self._pid}/fd/{file}", os.O_RDONLY)
+            self._mapping = map_file(opened, os.fstat(opened).st_size, writable=False)
+            self._source = self._mapping.ctypes.data
+        elif self.entry.lane == "tcp":
+            self._streams = [socket.create_connection((host, port)) for _ in range(self._count)]
+            for stream in self._streams:
+                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _call(self, loop: str, *arguments: int | Pages) -> None:
+        words = (each if isinstance(each, int) else each.ctypes.data for each in arguments)
+        if getattr(self._loops, loop)(*map(ctypes.c_size_t, words)):
+            raise OSError(f"{loop}: {os.strerror(ctypes.get_errno())}")
+
+    def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
+        def move_share(index: int, theirs: Pages, ours: Pages) -> None:
+            into, pages = self._memory.address, len(ours)
+            if self.entry.lane == "tcp":
+                stream = self._streams[index]
+                stream.sendall(_REQUEST.pack(pages, page_bytes) + theirs.tobytes())
+                self._call("limit_socket", into, ours, pages, page_bytes, stream.fileno(), 0)
+            elif self.entry.lane == "cma":
+                source = self._source
+                self._call("limit_cma", into, ours, source, theirs, pages, page_bytes, self._pid)
+            else:
+                self._call("limit_copy", into, ours, self._source, theirs, pages, page_bytes)
+
+        shares = (np.array_split(pages * page_bytes, self._count) for pages in (remote, local))
+        first, *rest = zip(range(self._count), *shares, strict=True)
+        others = [self._threads.submit(move_share, *share) for share in rest]
+        move_share(*first)
+        for other in others:
+            other.result()
+
+    def _accept(self, listening: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._send, args=listening.accept()[:1], daemon=True).start()
+
+    def _send(self, stream: socket.socket) -> None:
+        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        size = self._memory.size
+        while stream.recv(1, socket.MSG_PEEK):
+            pages, page = _REQUEST.unpack(receive_exactly(stream, _REQUEST.size))
+            if not 8 <= page <= size // max(pages, 1):
+                return
+            offsets = np.frombuffer(receive_exactly(stream, 8 * pages), np.int64)
+            if ((offsets < 0) | (offsets > size - page)).any():
+                return
+            self._call("limit_socket", self._memory.address, offsets, pages, page, stream.fileno(), 1)

@@ -1,0 +1,160 @@
+"""bench transfer."""
+
+import contextlib
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+from rich.progress import Progress
+
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.sizes import format_size, parse_size
+from kvfabric.cli import options
+from kvfabric.cli.output import err, new_table, out, print_json, print_table
+
+if TYPE_CHECKING:
+    from kvfabric.bench.transfer.report import Row
+    from kvfabric.bench.transfer.workload import Workload
+
+_BLOCK_TOKENS = 16
+
+
+def transfer(
+    transport: Annotated[
+        str, typer.Option(help="Names (shm,tcp) or lanes (ucx:tcp). auto is all that are built in.")
+    ] = "auto",
+    page_size: Annotated[str, typer.Option(help="Page sizes.")] = "4KiB,32KiB,1MiB",
+    size: Annotated[str, typer.Option(help="Bytes in each transfer; may be a list.")] = "256MiB",
+    model: Annotated[
+        str | None, typer.Option(help="Take the page size and the size from this model's KV.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="With --model: the prompt's length.", min=1)] = 2048,
+    peers: Annotated[str, typer.Option(help="Also run these: nixl,mooncake.")] = "",
+    runs: Annotated[int, typer.Option(help="Timed runs, after two warm-ups.", min=1)] = 7,
+    device: Annotated[str, typer.Option(help="Where the pools are: cpu or cuda.")] = "cpu",
+    listen: Annotated[
+        str | None, typer.Option(help="Be the source for another host.", metavar="HOST:PORT")
+    ] = None,
+    connect: Annotated[
+        str | None, typer.Option(help="Read from a host that listens.", metavar="HOST:PORT")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure each lane on shuffled pages, between two processes or two hosts."""
+    from kvfabric.bench.transfer import report
+    from kvfabric.bench.transfer.race import Plan, race
+
+    if listen and connect:
+        raise UsageError("give --listen on one host and --connect on the other, not both")
+    if listen:
+        return _listen(listen)
+    if device not in ("cpu", "cuda"):
+        raise UsageError(f"unknown --device {device!r}. Use cpu or cuda.")
+    if plot:
+        _check_plot(plot)
+    workloads = _model_workloads(model, tokens) if model else _workloads(page_size, size)
+    plan = Plan(workloads, transport, _items(peers), runs, device, connect)
+    # Redrawn only between turns, so that drawing takes no time from a contender.
+    hidden = not err.is_terminal
+    with Progress(console=err, transient=True, auto_refresh=False, disable=hidden) as progress:
+        bar = progress.add_task("", total=None)
+        results = race(
+            plan,
+            lambda what, steps: progress.update(
+                bar, description=f"{what:<28}", total=steps, advance=1, refresh=True
+            ),
+        )
+    rows = report.rows_of(results)
+    skipped = [
+        {"name": entry.name, "lane": entry.lane, "setting": entry.setting, "reason": reason}
+        for entry, reason in results.skipped.items()
+    ]
+    for each in skipped:
+        who = " ".join(filter(None, (each["name"], each["lane"], each["setting"])))
+        err.print(f"Skipped {who}: {each['reason']}")
+    if as_json:
+        print_json({"rows": msgspec.to_builtins(rows), "skipped": skipped})
+    elif rows:
+        _print_rows(rows, runs)
+    if plot and rows:
+        report.plot(rows, plot)
+    if not any(row.name != "limit" for row in rows):
+        raise KVFabricError("no lane worked. `kvfabric doctor` says how to mend them.")
+    if not all(row.verified for row in rows):
+        raise KVFabricError("wrong bytes arrived in the rows that are not marked verified")
+
+
+def _items(text: str) -> list[str]:
+    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+def _workloads(page_sizes: str, sizes: str) -> list["Workload"]:
+    from kvfabric.bench.transfer.workload import WORD, Workload
+    from kvfabric.transports.spans import MAX_SPANS
+
+    workloads = []
+    for page in map(parse_size, _items(page_sizes) or [""]):
+        for size in map(parse_size, _items(sizes) or [""]):
+            if page % WORD:
+                raise UsageError(f"a --page-size must be a multiple of {WORD} bytes, not {page}")
+            if not 1 <= size // page <= MAX_SPANS:
+                raise UsageError(
+                    f"--size {format_size(size)} must hold from 1 to {MAX_SPANS} pages "
+                    f"of --page-size {format_size(page)}"
+                )
+            workloads.append(Workload(page, size // page))
+    return list(dict.fromkeys(workloads))
+
+
+def _model_workloads(model: str, tokens: int) -> list["Workload"]:
+    from kvfabric.bench.transfer.workload import Workload
+    from kvfabric.kv.geometry import geometry_of
+
+    geometry = geometry_of(model)
+    blocks = -(-tokens // _BLOCK_TOKENS)
+    return [Workload(_BLOCK_TOKENS * geometry.layer_token_bytes, geometry.layers * blocks)]
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--plot {path} must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise UsageError(f"--plot {path}: there is no folder {path.parent}")
+    if not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+
+
+def _listen(address: str) -> None:
+    from kvfabric.bench.transfer.sides import serve_sources
+
+    def announce(bound: str) -> None:
+        err.print(f"Listening. On the other host: kvfabric bench transfer --connect {bound}")
+
+    with contextlib.suppress(KeyboardInterrupt):
+        serve_sources(address, announce)
+
+
+def _print_rows(rows: list["Row"], runs: int) -> None:
+    numbers = ["GB/s", "spread", "of limit", "CPU s/GB", "p50 µs", "p99 µs", "verified"]
+    for heat in dict.fromkeys(row.heat for row in rows):
+        out.print(f"\n{format_size(heat[0])} in shuffled {format_size(heat[1])} pages", style="bold")
+        table = new_table(["name", "lane"], numbers)
+        for row in (row for row in rows if row.heat == heat):
+            table.add_row(
+                row.name,
+                row.lane,
+                f"{row.gb_per_s:.2f}" if row.gb_per_s >= 1 else f"{row.gb_per_s:.3f}",
+                f"{(row.gb_per_s_max - row.gb_per_s_min) / row.gb_per_s:.0%}",
+                f"{row.share_of_limit:.0%}",
+                f"{row.cpu_s_per_gb:.2f}",
+                *(f"{us:.1f}" if us else "" for us in (row.latency_p50_us, row.latency_p99_us)),
+                "yes" if row.verified else "NO",
+            )
+        print_table(table)
+    out.print(
+        f"\nMedians of {runs} interleaved runs; spread is (highest - lowest) / median. "
+        "Latency is that of one 64 KiB read."
+    )

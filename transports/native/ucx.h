@@ -47,7 +47,6 @@ typedef struct driver {
     /* Called before each progress. Returns whether there is work that waits for the network. */
     bool (*pump)(struct driver *);
     struct link *links;
-    uint64_t flights_started;
 } driver_t;
 
 bool driver_start(driver_t *driver, ucp_context_h context, unsigned message,
@@ -63,6 +62,8 @@ typedef struct {
     /* Apart, so that UCX never merges our endpoint to a peer with that peer's endpoint to us. */
     driver_t server, client;
     region_t *regions; /* guarded by the server's lock */
+    pthread_mutex_t links_lock;
+    struct link *open_links;
     ucp_address_t *address;
     size_t address_bytes;
 } lane_t;

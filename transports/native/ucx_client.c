@@ -22,7 +22,11 @@ typedef struct {
 struct link {
     reader_t reader;
     lane_t *lane;
-    link_t *next;
+    /* One-sided links share the lane's worker, whose NIC queues are costly. A TCP link has its
+       own: UCX keeps a socket of each closed endpoint until its worker ends. */
+    driver_t *client, own_client;
+    link_t *next, *next_open;
+    uint64_t flights_started;
     ucp_ep_h endpoint;
     void *closing; /* UCX's request to close the endpoint */
     ucp_rkey_h key;
@@ -130,26 +134,25 @@ static void send_request(link_t *link, flight_t *flight)
     }
 }
 
-static flight_t *find_flight(const driver_t *client, uint64_t id)
+static flight_t *find_flight(link_t *link, uint64_t id)
 {
-    for (link_t *link = client->links; link; link = link->next)
-        for (int i = 0; link->in_flight && i < FLIGHTS; i++)
-            if (link->flights[i].slice.job && link->flights[i].id == id)
-                return &link->flights[i];
+    for (int i = 0; i < FLIGHTS; i++)
+        if (link->flights[i].slice.job && link->flights[i].id == id)
+            return &link->flights[i];
     return NULL;
 }
 
-static ucs_status_t on_reply(void *client, const void *header_bytes, size_t header_length,
+static ucs_status_t on_reply(void *argument, const void *header_bytes, size_t header_length,
                              void *data, size_t length, const ucp_am_recv_param_t *received)
 {
+    link_t *link = argument;
     reply_header_t header;
     if (header_length != sizeof header || (received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     memcpy(&header, header_bytes, sizeof header);
-    flight_t *flight = find_flight(client, header.flight);
+    flight_t *flight = find_flight(link, header.flight);
     if (!flight)
         return UCS_OK;
-    link_t *link = flight->link;
     if (!header.served || length != flight->slice.bytes) {
         fail(&link->broken, FAILED,
              "the peer refused the read: it has no such region, or a span lies outside it");
@@ -182,7 +185,7 @@ static void fill_window(link_t *link)
         if (!queue_take(&link->queue, &flight->slice, one_sided ? GET_BYTES : REPLY_BYTES,
                         one_sided ? GET_SPANS : SLICE_SPANS))
             return;
-        flight->id = ++link->lane->client.flights_started;
+        flight->id = ++link->flights_started;
         link->in_flight++;
         (one_sided ? issue_gets : send_request)(link, flight);
     }
@@ -238,7 +241,7 @@ static bool pump(driver_t *client)
 static void link_submit(reader_t *reader, job_t *job)
 {
     link_t *link = (link_t *)reader;
-    driver_t *client = &link->lane->client;
+    driver_t *client = link->client;
     driver_lock(client);
     if (link->broken.outcome != OK) {
         job_stop(job, &link->broken);
@@ -258,29 +261,38 @@ static void link_submit(reader_t *reader, job_t *job)
     driver_unlock(client);
 }
 
-static void close_locked(link_t *link)
+/* Needs the lane's links_lock. */
+static void close_link(link_t *link)
 {
-    driver_t *client = &link->lane->client;
-    link_t **place = &client->links;
+    link_t **place = &link->lane->open_links;
     while (*place && *place != link)
-        place = &(*place)->next;
+        place = &(*place)->next_open;
     if (!*place)
         return;
+    *place = link->next_open;
+    driver_t *client = link->client;
+    driver_lock(client);
     if (link->broken.outcome == OK)
         link->broken = FAULT_CLOSED;
     while (pump_link(link))
         if (!ucx.ucp_worker_progress(client->worker))
             sched_yield();
+    for (place = &client->links; *place != link;)
+        place = &(*place)->next;
     *place = link->next;
-    driver_wake(client);
+    driver_unlock(client);
+    if (client == &link->own_client)
+        driver_stop(client);
+    else
+        driver_wake(client);
 }
 
 static void link_close(reader_t *reader)
 {
     link_t *link = (link_t *)reader;
-    driver_lock(&link->lane->client);
-    close_locked(link);
-    driver_unlock(&link->lane->client);
+    pthread_mutex_lock(&link->lane->links_lock);
+    close_link(link);
+    pthread_mutex_unlock(&link->lane->links_lock);
 }
 
 static void link_destroy(reader_t *reader)
@@ -291,10 +303,10 @@ static void link_destroy(reader_t *reader)
 
 void client_close_links(lane_t *lane)
 {
-    driver_lock(&lane->client);
-    while (lane->client.links)
-        close_locked(lane->client.links);
-    driver_unlock(&lane->client);
+    pthread_mutex_lock(&lane->links_lock);
+    while (lane->open_links)
+        close_link(lane->open_links);
+    pthread_mutex_unlock(&lane->links_lock);
 }
 
 static bool open_endpoint(link_t *link, const void *address, const void *key, fault_t *fault)
@@ -306,7 +318,7 @@ static bool open_endpoint(link_t *link, const void *address, const void *key, fa
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {on_peer_failure, link},
     };
-    if (!ucx_check(ucx.ucp_ep_create(link->lane->client.worker, &params, &link->endpoint),
+    if (!ucx_check(ucx.ucp_ep_create(link->client->worker, &params, &link->endpoint),
                    "reach the peer", fault))
         return false;
     if (link->lane->one_sided)
@@ -325,14 +337,22 @@ reader_t *client_connect(lane_t *lane, const void *address, const void *key, uin
         return NULL;
     }
     *link = (link_t){.reader = {link_submit, link_close, link_destroy},
-                     .lane = lane, .remote_base = remote_base};
+                     .lane = lane, .remote_base = remote_base, .own_client.pump = pump};
     for (int i = 0; i < FLIGHTS; i++)
         link->flights[i].link = link;
-    driver_lock(&lane->client);
-    link->next = lane->client.links;
-    lane->client.links = link;
-    bool opened = open_endpoint(link, address, key, fault);
-    driver_unlock(&lane->client);
+    pthread_mutex_init(&link->own_client.lock, NULL);
+    driver_t *client = link->client = lane->one_sided ? &lane->client : &link->own_client;
+    pthread_mutex_lock(&lane->links_lock);
+    link->next_open = lane->open_links;
+    lane->open_links = link;
+    bool opened = lane->one_sided ||
+                  driver_start(client, lane->context, MESSAGE_REPLY, on_reply, link, fault);
+    driver_lock(client);
+    link->next = client->links;
+    client->links = link;
+    opened = opened && open_endpoint(link, address, key, fault);
+    driver_unlock(client);
+    pthread_mutex_unlock(&lane->links_lock);
     if (opened)
         return &link->reader;
     link_destroy(&link->reader);
@@ -342,6 +362,5 @@ reader_t *client_connect(lane_t *lane, const void *address, const void *key, uin
 bool client_start(lane_t *lane, fault_t *fault)
 {
     lane->client.pump = pump;
-    return driver_start(&lane->client, lane->context, MESSAGE_REPLY,
-                        lane->one_sided ? NULL : on_reply, &lane->client, fault);
+    return !lane->one_sided || driver_start(&lane->client, lane->context, 0, NULL, NULL, fault);
 }

@@ -61,6 +61,7 @@ lane_t *lane_open(bool one_sided, const char **settings, fault_t *fault)
     lane->one_sided = one_sided;
     pthread_mutex_init(&lane->server.lock, NULL);
     pthread_mutex_init(&lane->client.lock, NULL);
+    pthread_mutex_init(&lane->links_lock, NULL);
     if (create_context(lane, settings, fault) && server_start(lane, fault) &&
         client_start(lane, fault))
         return lane;

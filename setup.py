@@ -28,7 +28,9 @@ def extension(name, sources):
 setup(
     ext_modules=[
         extension("kvfabric.transports._core", NATIVE.glob("*.c")),
-        extension("kvfabric.bench.transfer._limits", ["bench/transfer/limits.c", NATIVE / "copy.c"]),
+        extension(
+            "kvfabric.bench.transfer._limits", ["bench/transfer/limits.c", NATIVE / "copy.c"]
+        ),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

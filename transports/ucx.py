@@ -1,6 +1,8 @@
 """UCX: one-sided gets, except on TCP, where vectored messages are safer and faster."""
 
 import secrets
+import threading
+import weakref
 from dataclasses import dataclass, field
 
 import msgspec
@@ -10,14 +12,14 @@ from kvfabric.transports import _core
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.listener import TOKEN_BYTES
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.native_link import NativeLink
+from kvfabric.transports.native_link import NativeLink, reader_threads
 from kvfabric.transports.spans import Spans
 from kvfabric.transports.ucx_library import load_ucx
 from kvfabric.transports.ucx_settings import settings_for
 
 
 class Address(msgspec.Struct, frozen=True):
-    worker: bytes
+    workers: tuple[bytes, ...]
     key: bytes
     base: int
 
@@ -25,7 +27,7 @@ class Address(msgspec.Struct, frozen=True):
 @dataclass
 class _Lane:
     native: "_core.Lane"
-    worker_address: bytes
+    workers: tuple[bytes, ...]
     handles: dict[Memory, int] = field(repr=False)
 
 
@@ -46,6 +48,9 @@ class UcxTransport(Transport):
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._lanes: dict[str, _Lane | LaneUnavailable] = {}
+        # No link may outlive its lane, not even one that is being made as we close.
+        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._lock = threading.Lock()
 
     def _lane(self, name: str) -> _Lane:
         if name not in self._lanes:
@@ -53,7 +58,7 @@ class UcxTransport(Transport):
             try:
                 settings = settings_for(name, self.host, load_ucx())
                 self._lanes[name] = _Lane(
-                    *_core.ucx_open(name != "tcp", settings, handles), handles
+                    *_core.ucx_open(name != "tcp", reader_threads(), settings, handles), handles
                 )
             except LaneUnavailable as refusal:
                 self._lanes[name] = refusal
@@ -72,15 +77,21 @@ class UcxTransport(Transport):
             memory.gpu is not None,
             secrets.token_bytes(TOKEN_BYTES),
         )
-        return msgspec.msgpack.encode(Address(opened.worker_address, key, memory.address))
+        return msgspec.msgpack.encode(Address(opened.workers, key, memory.address))
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
-        opened = self._lane(lane)
-        reader = _core.ucx_connect(opened.native, peer.worker, peer.key, peer.base)
-        return _UcxLink(reader, opened.handles)
+        with self._lock:
+            opened = self._lane(lane)
+            reader = _core.ucx_connect(opened.native, peer.workers, peer.key, peer.base)
+            self._links.add(link := _UcxLink(reader, opened.handles))
+        return link
 
     def close(self) -> None:
-        while self._lanes:
-            if isinstance(lane := self._lanes.popitem()[1], _Lane):
-                _core.ucx_close(lane.native)
+        with self._lock:
+            for link in list(self._links):
+                link.close()
+            for lane in self._lanes.values():
+                if isinstance(lane, _Lane):
+                    _core.ucx_close(lane.native)
+            self._lanes = dict.fromkeys(self.lanes, LaneUnavailable("the transport is closed"))

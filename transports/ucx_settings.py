@@ -28,8 +28,12 @@ def settings_for(lane: str, host: str, library: Library) -> dict[str, str]:
         ours = {
             "NET_DEVICES": interface_of(host),
             "TCP_AF_PRIO": "inet6" if ":" in host else "inet",
-            "TCP_TX_SEG_SIZE": "1M",
-            "TCP_RX_SEG_SIZE": "1M",
+            # One reply (see native/ucx_server.c) and UCX's headers, in one vectored send.
+            "TCP_TX_SEG_SIZE": "516K",
+            "TCP_RX_SEG_SIZE": "516K",
+            "TCP_MAX_IOV": "136",
+            "TCP_TX_BUFS_GROW": "2",
+            "TCP_RX_BUFS_GROW": "2",
             "TCP_CONN_NB": "y",  # a blocking connect would ignore our deadline
         }
         transports = "tcp"

@@ -18,12 +18,13 @@ from kvfabric.bench.transfer import workload
 from kvfabric.bench.transfer.contender import Contender, Setup
 from kvfabric.bench.transfer.limits import Limit
 from kvfabric.bench.transfer.ours import Ours
-from kvfabric.bench.transfer.peers import Mooncake, Nixl
+from kvfabric.bench.transfer.peers import PACKAGES, Mooncake, Nixl
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports import allocate
 from kvfabric.transports.listener import receive_exactly
 
 _LENGTH = struct.Struct("<I")
+_ALIGNMENT = 4096  # as an engine's pool has, and NumPy's arrays do not
 _CONTENDERS: dict[str, type[Contender]] = {"limit": Limit, "nixl": Nixl, "mooncake": Mooncake}
 
 
@@ -59,7 +60,7 @@ class Agent:
     def run(self) -> None:
         while True:
             while self._polling and not select.select([self._connection], [], [], 0)[0]:
-                for _ in range(50):
+                for _ in range(20):
                     self._contender.poll()
             command, argument = receive(self._connection)
             try:
@@ -69,6 +70,8 @@ class Agent:
 
     def on_start(self, argument: Any) -> bytes:
         self._setup = setup = msgspec.convert(argument, Setup)
+        if setup.entry.name in PACKAGES and os.environ.get("KVFABRIC_LOG_LEVEL") != "DEBUG":
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # they log errors in a healthy run too
         self._pool = self._make_pool(setup)
         workload.fill(self._pool)  # the reader's too, so that no turn pays for first touches
         self._memory_at_start = _private_memory()
@@ -80,7 +83,8 @@ class Agent:
             return allocate(setup.pool_bytes)
         if setup.pool_bytes > psutil.virtual_memory().available:
             raise UsageError(f"no memory for another pool of {format_size(setup.pool_bytes)}")
-        return np.empty(setup.pool_bytes, np.uint8)
+        unaligned = np.empty(setup.pool_bytes + _ALIGNMENT, np.uint8)
+        return unaligned[-unaligned.ctypes.data % _ALIGNMENT :][: setup.pool_bytes]
 
     def on_connect(self, other: bytes) -> None:
         self._contender.connect(other)

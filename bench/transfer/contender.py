@@ -7,6 +7,8 @@ import msgspec
 
 from kvfabric.bench.transfer.workload import Pages
 
+TURN_TIMEOUT_S = 300
+
 
 class Entry(msgspec.Struct, frozen=True):
     """Entries with one name and lane are settings of one row, and the best is reported."""

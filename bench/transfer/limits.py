@@ -17,6 +17,7 @@ from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports.listener import receive_exactly
 from kvfabric.transports.memory import backing_file, map_file, memory_of
 from kvfabric.transports.native_link import reader_threads
+from kvfabric.transports.tcp import tune
 
 ONE_STREAM = "one stream"
 _REQUEST = struct.Struct("<QQ")
@@ -53,7 +54,7 @@ class Limit(Contender):
         elif self.entry.lane == "tcp":
             self._streams = [socket.create_connection((host, port)) for _ in range(self._count)]
             for stream in self._streams:
-                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                tune(stream)
 
     def _call(self, loop: str, *arguments: int | Pages) -> None:
         words = (each if isinstance(each, int) else each.ctypes.data for each in arguments)
@@ -85,7 +86,7 @@ class Limit(Contender):
             threading.Thread(target=self._send, args=listening.accept()[:1], daemon=True).start()
 
     def _send(self, stream: socket.socket) -> None:
-        stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(stream)
         size = self._memory.size
         while stream.recv(1, socket.MSG_PEEK):
             pages, page = _REQUEST.unpack(receive_exactly(stream, _REQUEST.size))
@@ -94,4 +95,6 @@ class Limit(Contender):
             offsets = np.frombuffer(receive_exactly(stream, 8 * pages), np.int64)
             if ((offsets < 0) | (offsets > size - page)).any():
                 return
-            self._call("limit_socket", self._memory.address, offsets, pages, page, stream.fileno(), 1)
+            self._call(
+                "limit_socket", self._memory.address, offsets, pages, page, stream.fileno(), 1
+            )

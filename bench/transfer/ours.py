@@ -1,6 +1,6 @@
 """Our transports, through the public API."""
 
-from kvfabric.bench.transfer.contender import Contender
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender
 from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports import Endpoint, Spans
 
@@ -17,4 +17,4 @@ class Ours(Contender):
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
         spans = Spans(remote * page_bytes, local * page_bytes, page_bytes)
-        self._connection.read(spans, timeout=600).wait()
+        self._connection.read(spans, timeout=TURN_TIMEOUT_S).wait()

@@ -1,6 +1,7 @@
 """NIXL and Mooncake, each in several settings, so that they are measured at their best."""
 
 import os
+import time
 from importlib import import_module
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.net import join_address
-from kvfabric.bench.transfer.contender import Contender, Entry
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender, Entry
 from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.ucx_settings import interface_of
@@ -58,8 +59,6 @@ class Nixl(Contender):
         self._address = memory_of(self.pool).address
         self._agent.register_memory([(self._address, self.setup.pool_bytes, 0, "")], self._kind)
         self._lists: dict[int, tuple[Any, Any]] = {}
-        # Where the source's CPU has no part, its spinning would only take a core from NIXL.
-        self.needs_polling = self.entry.lane == "tcp" or _THREADS not in self.entry.setting
         return msgspec.msgpack.encode((self._agent.get_agent_metadata(), self._address))
 
     def device_is_host(self) -> bool:
@@ -81,19 +80,23 @@ class Nixl(Contender):
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
         ours, theirs = self._lists[page_bytes]
-        verb, here, there = ("WRITE", remote, local) if self.entry.pushes else ("READ", local, remote)
+        verb, here, there = (
+            ("WRITE", remote, local) if self.entry.pushes else ("READ", local, remote)
+        )
         request = self._agent.make_prepped_xfer(
             verb, ours, here.astype(np.int32), theirs, there.astype(np.int32)
         )
-        state = self._agent.transfer(request)
-        while state == "PROC":
+        state, deadline = self._agent.transfer(request), time.monotonic() + TURN_TIMEOUT_S
+        while state == "PROC" and time.monotonic() < deadline:
             state = self._agent.check_xfer_state(request)
         self._agent.release_xfer_handle(request)
         if state != "DONE":
-            raise OSError("NIXL reported a failed transfer")
+            raise OSError(f"NIXL's transfer ended in the state {state}")
 
     def poll(self) -> None:
         self._agent.get_new_notifs()
+        if _THREADS in self.entry.setting:
+            time.sleep(50e-6)  # spinning would take a core from the reader's threads
 
 
 class Mooncake(Contender):

@@ -1,5 +1,6 @@
 """Starting agents, here or on the listening host, and talking to them."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -10,9 +11,10 @@ from typing import Any
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.net import join_address, listen, reachable_address, split_address
 from kvfabric.bench.transfer.agent import receive, send
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S
 from kvfabric.launch.children import spawn, stop
 
-ANSWER_TIMEOUT_S = 900
+ANSWER_TIMEOUT_S = TURN_TIMEOUT_S + 30
 MAX_AGENTS = 32
 
 
@@ -24,8 +26,12 @@ def _spawn_agent(connection: socket.socket, host: str) -> "subprocess.Popen[byte
     module = "kvfabric.bench.transfer.agent"
     command = [sys.executable, "-P", "-m", module, str(connection.fileno()), host]
     with connection:
-        # Peers log to standard output, where the report goes.
-        return spawn(command, pass_fds=[connection.fileno()], stdout=subprocess.DEVNULL)
+        return spawn(
+            command,
+            pass_fds=[connection.fileno()],
+            stdout=subprocess.DEVNULL,  # peers log there, and it is where the report goes
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads spin
+        )
 
 
 class Side:

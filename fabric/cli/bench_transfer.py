@@ -140,7 +140,9 @@ def _listen(address: str) -> None:
 def _print_rows(rows: list["Row"], runs: int) -> None:
     numbers = ["GB/s", "spread", "of limit", "CPU s/GB", "p50 µs", "p99 µs", "verified"]
     for heat in dict.fromkeys(row.heat for row in rows):
-        out.print(f"\n{format_size(heat[0])} in shuffled {format_size(heat[1])} pages", style="bold")
+        out.print(
+            f"\n{format_size(heat[0])} in shuffled {format_size(heat[1])} pages", style="bold"
+        )
         table = new_table(["name", "lane"], numbers)
         for row in (row for row in rows if row.heat == heat):
             table.add_row(

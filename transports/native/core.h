@@ -119,7 +119,7 @@ typedef enum { MOVED, PENDING, BROKEN } step_t;
 typedef struct {
     /* `first` is set on a slice's first step. A patient step may block for one tick. */
     step_t (*step)(void *state, int channel, const slice_t *, bool first, bool patient, fault_t *);
-    void (*release)(void *state);
+    void (*release)(void *state_or_null);
     uint64_t slice_bytes;
 } mover_t;
 

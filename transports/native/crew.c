@@ -18,7 +18,7 @@ struct crew {
     fault_t broken;   /* a half-moved slice leaves its channel unusable, so one fault ends all */
     bool express_busy;
     slice_t overdue;  /* a small read that outlasted its caller's patience */
-    int hands;
+    int hands, bulk_hands;
     hand_t hand[];
 };
 
@@ -66,6 +66,14 @@ static void see_through(crew_t *crew, int channel, slice_t *slice, bool first)
     end_slice(crew, channel, slice, step == MOVED ? NULL : &fault);
 }
 
+/* A read too short to give each thread a full slice is still shared among them. */
+static uint64_t next_slice_bytes(const crew_t *crew)
+{
+    uint64_t share = crew->queue.head ? crew->queue.head->table->bytes / crew->bulk_hands + 1 : 0;
+    share = (share + SMALL_READ - 1) / SMALL_READ * SMALL_READ;
+    return share < crew->mover->slice_bytes ? share : crew->mover->slice_bytes;
+}
+
 static void *run_bulk(void *argument)
 {
     hand_t *hand = argument;
@@ -73,7 +81,7 @@ static void *run_bulk(void *argument)
     pthread_mutex_lock(&crew->lock);
     while (crew->broken.outcome == OK) {
         slice_t slice;
-        if (!queue_take(&crew->queue, &slice, crew->mover->slice_bytes, SLICE_SPANS)) {
+        if (!queue_take(&crew->queue, &slice, next_slice_bytes(crew), SLICE_SPANS)) {
             pthread_cond_wait(&crew->work, &crew->lock);
             continue;
         }
@@ -151,15 +159,15 @@ static void crew_close(reader_t *reader)
     pthread_mutex_lock(&crew->closing);
     while (crew->hands)
         pthread_join(crew->hand[--crew->hands].thread, NULL);
+    crew->mover->release(crew->state);
+    crew->state = NULL;
     pthread_mutex_unlock(&crew->closing);
 }
 
 static void crew_destroy(reader_t *reader)
 {
-    crew_t *crew = (crew_t *)reader;
     crew_close(reader);
-    crew->mover->release(crew->state);
-    free(crew);
+    free(reader);
 }
 
 reader_t *crew_start(const mover_t *mover, void *state, int channels, fault_t *fault)
@@ -173,6 +181,7 @@ reader_t *crew_start(const mover_t *mover, void *state, int channels, fault_t *f
     crew->reader = (reader_t){crew_submit, crew_close, crew_destroy};
     crew->mover = mover;
     crew->state = state;
+    crew->bulk_hands = channels - 1;
     pthread_mutex_init(&crew->lock, NULL);
     pthread_mutex_init(&crew->closing, NULL);
     pthread_cond_init(&crew->work, NULL);

@@ -249,9 +249,9 @@ static int to_token(PyObject *bytes, const uint8_t **token)
 
 static PyObject *ucx_open(PyObject *module, PyObject *args)
 {
-    int one_sided, count = 0;
+    int one_sided, streams, count = 0;
     PyObject *wanted, *keep, *name, *value;
-    if (!PyArg_ParseTuple(args, "pO!O", &one_sided, &PyDict_Type, &wanted, &keep))
+    if (!PyArg_ParseTuple(args, "piO!O", &one_sided, &streams, &PyDict_Type, &wanted, &keep))
         return NULL;
     if (!ucx.ucp_init_version || PyDict_Size(wanted) > MAX_SETTINGS)
         return PyErr_Format(PyExc_ValueError, "load UCX first; give at most %d settings", MAX_SETTINGS);
@@ -262,13 +262,19 @@ static PyObject *ucx_open(PyObject *module, PyObject *args)
             return NULL;
     fault_t fault;
     lane_t *lane;
-    WITHOUT_GIL(lane = lane_open(one_sided, settings, &fault));
+    WITHOUT_GIL(lane = lane_open(one_sided, streams, settings, &fault));
     if (!lane)
         return raise_fault(PyExc_OSError, &fault);
     PyObject *capsule = PyCapsule_New(lane, "lane", drop_lane);
     if (capsule)
         PyCapsule_SetContext(capsule, Py_NewRef(keep));
-    return Py_BuildValue("Ny#", capsule, lane->address, (Py_ssize_t)lane->address_bytes);
+    PyObject *addresses = PyTuple_New(lane->streams);
+    for (int i = 0; addresses && i < lane->streams; i++) {
+        const driver_t *server = &lane->servers[i];
+        PyTuple_SetItem(addresses, i,
+                        PyBytes_FromStringAndSize((char *)server->address, server->address_bytes));
+    }
+    return Py_BuildValue("NN", capsule, addresses);
 }
 
 static PyObject *ucx_register(PyObject *module, PyObject *args)
@@ -293,17 +299,28 @@ static PyObject *ucx_register(PyObject *module, PyObject *args)
 static PyObject *ucx_connect(PyObject *module, PyObject *args)
 {
     lane_t *lane;
-    const char *address, *key;
-    Py_ssize_t address_bytes, key_bytes;
+    PyObject *workers;
+    const char *addresses[MAX_STREAMS], *key;
+    Py_ssize_t key_bytes;
     unsigned long remote_base;
-    if (!PyArg_ParseTuple(args, "O&y#y#k", to_open_lane, &lane, &address, &address_bytes, &key,
+    if (!PyArg_ParseTuple(args, "O&O!y#k", to_open_lane, &lane, &PyTuple_Type, &workers, &key,
                           &key_bytes, &remote_base))
         return NULL;
-    if (!address_bytes || (lane->one_sided ? key_bytes < 8 : key_bytes != TOKEN_BYTES))
+    Py_ssize_t count = PyTuple_Size(workers);
+    bool whole = count > 0 && count <= MAX_STREAMS &&
+                 (lane->one_sided ? key_bytes >= 8 : key_bytes == TOKEN_BYTES);
+    for (int i = 0; whole && i < count; i++) {
+        if (!(addresses[i] = PyBytes_AsString(PyTuple_GetItem(workers, i))))
+            return NULL;
+        whole = PyBytes_Size(PyTuple_GetItem(workers, i)) > 0;
+    }
+    if (!whole)
         return PyErr_Format(PyExc_OSError, "the peer's UCX address or key is cut short");
     fault_t fault;
     reader_t *reader;
-    WITHOUT_GIL(reader = client_connect(lane, address, key, remote_base, &fault));
+    WITHOUT_GIL(reader = lane->one_sided
+                             ? gets_reader(lane, addresses[0], key, remote_base, &fault)
+                             : messages_reader(lane, addresses, count, (uint8_t *)key, &fault));
     return wrap_reader(reader, args, &fault);
 }
 

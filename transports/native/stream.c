@@ -1,19 +1,28 @@
-/* A request is a header and its extents. The reply is a status word and the extents' bytes. */
+/* A request is a header and its extents. The reply is a status and the extents' bytes. */
 #include "core.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #define MAGIC 0x3146564bu /* "KVF1" */
 #define SERVED 1
 #define REFUSED 2
+/* Below this, pinning a page costs more than copying from it. */
+#define LENT_SPAN_BYTES (3 * KIB)
 
 typedef struct { uint32_t magic, count; extent_t extents[SLICE_SPANS]; } request_t;
 #define HEADER_BYTES offsetof(request_t, extents)
+/* A whole cache line: bytes that lie askew in the kernel's buffers are copied at half the speed. */
+typedef struct { _Alignas(64) uint64_t code; } status_t;
 
 static void consume(struct msghdr *message, size_t bytes)
 {
@@ -33,7 +42,7 @@ static void consume(struct msghdr *message, size_t bytes)
 typedef struct {
     int socket;
     size_t sent;
-    uint64_t status;
+    uint64_t status[sizeof(status_t) / sizeof(uint64_t)];
     request_t request;
     struct msghdr reply;
     struct iovec pieces[SLICE_SPANS + 1];
@@ -43,8 +52,8 @@ static void prepare(channel_t *channel, const slice_t *slice)
 {
     channel->request.magic = MAGIC;
     channel->request.count = slice->count;
-    channel->sent = channel->status = 0;
-    channel->pieces[0] = (struct iovec){&channel->status, sizeof channel->status};
+    channel->sent = channel->status[0] = 0;
+    channel->pieces[0] = (struct iovec){channel->status, sizeof channel->status};
     for (size_t i = 0; i < slice->count; i++) {
         span_t span = slice_span(slice, i);
         channel->request.extents[i] = (extent_t){span.remote, span.length};
@@ -81,16 +90,21 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     if (got <= 0)
         return stalled(got, fault);
     consume(&channel->reply, got);
-    if (channel->reply.msg_iov != channel->pieces && channel->status != SERVED) {
+    if (channel->reply.msg_iov != channel->pieces && channel->status[0] != SERVED) {
         fail(fault, FAILED, "the peer refused the read: a span lies outside its region");
         return BROKEN;
     }
-    return channel->reply.msg_iovlen ? PENDING : MOVED;
+    if (channel->reply.msg_iovlen)
+        return PENDING;
+    /* Lent pages (see lend()) may change once the peer has closed. On the socket for small reads,
+       word of that does not queue behind them. */
+    struct pollfd lifeline = {((channel_t *)state)->socket, POLLRDHUP, 0};
+    return slice->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? stalled(0, fault) : MOVED;
 }
 
 reader_t *stream_reader(const int *sockets, int count, fault_t *fault)
 {
-    static const mover_t mover = {step, free, 2 * MIB};
+    static const mover_t mover = {step, free, 4 * MIB};
     channel_t *channels = calloc(count, sizeof *channels);
     for (int i = 0; channels && i < count; i++) {
         struct timeval tick = {.tv_usec = TICK_MS * 1000};
@@ -120,21 +134,65 @@ static bool receive(int socket, void *into, size_t bytes, int64_t poll_until)
     return true;
 }
 
-static bool send_all(int socket, struct iovec *pieces, size_t count)
+static bool send_all(int socket, struct msghdr *message)
 {
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
-    while (message.msg_iovlen) {
-        ssize_t sent = sendmsg(socket, &message, MSG_NOSIGNAL);
+    while (message->msg_iovlen) {
+        ssize_t sent = sendmsg(socket, message, MSG_NOSIGNAL);
         if (sent < 0 && errno != EINTR)
             return false;
         if (sent > 0)
-            consume(&message, sent);
+            consume(message, sent);
     }
     return true;
 }
 
-bool stream_serve(int socket, const char *memory, uint64_t size, fault_t *fault)
+typedef struct { int ends[2]; enum { UNOPENED, OPEN, UNUSABLE } state; } pipe_t;
+
+static void close_pipe(pipe_t *pipe)
 {
+    if (pipe->state == OPEN) {
+        close(pipe->ends[0]);
+        close(pipe->ends[1]);
+    }
+    pipe->state = UNUSABLE;
+}
+
+static void open_pipe(pipe_t *pipe)
+{
+    sigset_t broken_pipe; /* splice() has no MSG_NOSIGNAL */
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
+    pipe->state = pipe2(pipe->ends, O_CLOEXEC) == 0 ? OPEN : UNUSABLE;
+    if (pipe->state == OPEN && fcntl(pipe->ends[0], F_SETPIPE_SZ, (int)MIB) < 0)
+        close_pipe(pipe);
+}
+
+/* Hands the socket our pages instead of a copy of them. Where a sandbox or the kind of memory
+   forbids that, it leaves the rest of the message to be sent. False: the socket has failed. */
+static bool lend(int socket, pipe_t *pipe, struct msghdr *message)
+{
+    if (pipe->state == UNOPENED)
+        open_pipe(pipe);
+    while (pipe->state == OPEN && message->msg_iovlen) {
+        ssize_t lent = vmsplice(pipe->ends[1], message->msg_iov, message->msg_iovlen, SPLICE_F_NONBLOCK);
+        if (lent <= 0) {
+            close_pipe(pipe);
+            break;
+        }
+        consume(message, lent);
+        for (ssize_t sent; lent; lent -= sent > 0 ? sent : 0) {
+            sent = splice(pipe->ends[0], NULL, socket, NULL, lent, message->msg_iovlen ? SPLICE_F_MORE : 0);
+            if (sent == 0 || (sent < 0 && errno != EINTR))
+                return false;
+        }
+    }
+    return true;
+}
+
+static bool answer_requests(int socket, pipe_t *pipe, const char *memory, uint64_t size, fault_t *fault)
+{
+    static const status_t served = {SERVED}, refused = {REFUSED};
     request_t request;
     struct iovec pieces[SLICE_SPANS + 1];
     int64_t poll_until = 0;
@@ -143,22 +201,31 @@ bool stream_serve(int socket, const char *memory, uint64_t size, fault_t *fault)
             return fail(fault, FAILED, "it sent something that is not a read request");
         if (!receive(socket, request.extents, request.count * sizeof(extent_t), 0))
             break;
-        uint64_t status = SERVED, bytes = 0;
-        pieces[0] = (struct iovec){&status, sizeof status};
+        uint64_t bytes = 0;
+        pieces[0] = (struct iovec){(void *)&served, sizeof served};
         for (size_t i = 0; i < request.count; i++) {
             extent_t extent = request.extents[i];
             if (!extent_fits(extent, size)) {
-                status = REFUSED;
-                send_all(socket, pieces, 1);
+                send(socket, &refused, sizeof refused, MSG_NOSIGNAL);
                 return fail(fault, FAILED, "it asked for a span outside the region");
             }
             pieces[i + 1] = (struct iovec){(char *)memory + extent.offset, extent.length};
             bytes += extent.length;
         }
-        if (!send_all(socket, pieces, request.count + 1))
+        struct msghdr reply = {.msg_iov = pieces, .msg_iovlen = request.count + 1};
+        bool worth_lending = bytes > SMALL_READ && bytes / request.count >= LENT_SPAN_BYTES;
+        if ((worth_lending && !lend(socket, pipe, &reply)) || !send_all(socket, &reply))
             break;
         /* Small reads come in runs, and waking up would cost as much as serving one. */
         poll_until = bytes <= SMALL_READ ? now_ns() + PATIENCE_NS : 0;
     }
     return true;
+}
+
+bool stream_serve(int socket, const char *memory, uint64_t size, fault_t *fault)
+{
+    pipe_t pipe = {.state = UNOPENED};
+    bool ok = answer_requests(socket, &pipe, memory, size, fault);
+    close_pipe(&pipe);
+    return ok;
 }

@@ -34,7 +34,6 @@ static void sleep_until_needed(driver_t *driver, bool expecting)
 static void *drive(void *argument)
 {
     driver_t *driver = argument;
-    int64_t last_event = 0;
     for (;;) {
         while (driver->lock_waiters) /* a mutex is not fair, and this loop would always win it */
             sched_yield();
@@ -44,9 +43,9 @@ static void *drive(void *argument)
         bool expecting = driver->pump && driver->pump(driver);
         bool progressed = ucx.ucp_worker_progress(driver->worker);
         int64_t now = now_ns();
-        if (progressed)
-            last_event = now;
-        bool lingering = (expecting || !driver->pump) && now < last_event + PATIENCE_NS;
+        if (progressed && expecting)
+            driver->poll_until = now + PATIENCE_NS;
+        bool lingering = (expecting || !driver->pump) && now < driver->poll_until;
         bool may_sleep = !progressed && !lingering && ucx.ucp_worker_arm(driver->worker) == UCS_OK;
         /* Callbacks can run in a progress that reports no event. */
         if (may_sleep && driver->pump && driver->pump(driver) != expecting)
@@ -61,26 +60,14 @@ static void *drive(void *argument)
     return NULL;
 }
 
-bool driver_start(driver_t *driver, ucp_context_h context, unsigned message,
-                  ucp_am_recv_callback_t on_message, void *argument, fault_t *fault)
+bool driver_start(driver_t *driver, lane_t *lane, ucp_am_recv_callback_t on_request, fault_t *fault)
 {
-    ucp_worker_params_t params = {
-        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-        .thread_mode = UCS_THREAD_MODE_SERIALIZED,
-    };
-    ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
-        .id = message,
-        .cb = on_message,
-        .arg = argument,
-    };
+    driver->lane = lane;
     driver->wake_fd = -1;
-    if (!ucx_check(ucx.ucp_worker_create(context, &params, &driver->worker), "create a worker", fault) ||
-        !ucx_check(ucx.ucp_worker_get_efd(driver->worker, &driver->worker_fd), "wait for events", fault))
-        return false;
-    if (on_message && !ucx_check(ucx.ucp_worker_set_am_recv_handler(driver->worker, &handler),
-                                 "receive messages", fault))
+    if (!ucx_worker(lane, MESSAGE_REQUEST, on_request, driver, &driver->worker, &driver->worker_fd,
+                    fault) ||
+        !ucx_check(ucx.ucp_worker_get_address(driver->worker, &driver->address, &driver->address_bytes),
+                   "tell its address", fault))
         return false;
     driver->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     driver->running = true;
@@ -104,6 +91,8 @@ void driver_stop(driver_t *driver)
     }
     if (driver->wake_fd >= 0)
         close(driver->wake_fd);
+    if (driver->address)
+        ucx.ucp_worker_release_address(driver->worker, driver->address);
     ucx.ucp_worker_destroy(driver->worker);
     driver->worker = NULL;
 }

@@ -1,4 +1,4 @@
-/* Loading libucp, and a lane's context and registered memory. */
+/* Loading libucp, and a lane's context, workers and registered memory. */
 #include "ucx.h"
 
 #include <dlfcn.h>
@@ -28,6 +28,47 @@ bool ucx_load(const char *path, unsigned version[3], fault_t *fault)
     return true;
 }
 
+bool ucx_worker(lane_t *lane, unsigned message, ucp_am_recv_callback_t on_message, void *argument,
+                ucp_worker_h *worker, int *events, fault_t *fault)
+{
+    ucp_worker_params_t params = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+        .thread_mode = UCS_THREAD_MODE_SERIALIZED,
+    };
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = message,
+        .cb = on_message,
+        .arg = argument,
+    };
+    return ucx_check(ucx.ucp_worker_create(lane->context, &params, worker), "create a worker", fault) &&
+           ucx_check(ucx.ucp_worker_get_efd(*worker, events), "wait for events", fault) &&
+           (!on_message ||
+            ucx_check(ucx.ucp_worker_set_am_recv_handler(*worker, &handler), "receive messages", fault));
+}
+
+bool ucx_dial(ucp_worker_h worker, const void *address, ucp_err_handler_cb_t on_failure,
+              void *argument, ucp_ep_h *endpoint, fault_t *fault)
+{
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = address,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {on_failure, argument},
+    };
+    return ucx_check(ucx.ucp_ep_create(worker, &params, endpoint), "reach the peer", fault);
+}
+
+void *ucx_hang_up(ucp_ep_h endpoint)
+{
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucs_status_ptr_t request = ucx.ucp_ep_close_nbx(endpoint, &params);
+    return UCS_PTR_IS_PTR(request) ? request : NULL;
+}
+
 static bool create_context(lane_t *lane, const char **settings, fault_t *fault)
 {
     ucp_config_t *config;
@@ -51,7 +92,7 @@ static bool create_context(lane_t *lane, const char **settings, fault_t *fault)
     return ok;
 }
 
-lane_t *lane_open(bool one_sided, const char **settings, fault_t *fault)
+lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *fault)
 {
     lane_t *lane = calloc(1, sizeof *lane);
     if (!lane) {
@@ -59,11 +100,15 @@ lane_t *lane_open(bool one_sided, const char **settings, fault_t *fault)
         return NULL;
     }
     lane->one_sided = one_sided;
-    pthread_mutex_init(&lane->server.lock, NULL);
+    lane->streams = one_sided || streams < 1 ? 1 : streams < MAX_STREAMS ? streams : MAX_STREAMS;
     pthread_mutex_init(&lane->client.lock, NULL);
-    pthread_mutex_init(&lane->links_lock, NULL);
-    if (create_context(lane, settings, fault) && server_start(lane, fault) &&
-        client_start(lane, fault))
+    bool ok = create_context(lane, settings, fault) && (!one_sided || gets_start(lane, fault));
+    /* On a one-sided lane the server only accepts connections. */
+    for (int i = 0; ok && i < lane->streams; i++) {
+        pthread_mutex_init(&lane->servers[i].lock, NULL);
+        ok = driver_start(&lane->servers[i], lane, one_sided ? NULL : serve_request, fault);
+    }
+    if (ok)
         return lane;
     lane_close(lane);
     free(lane);
@@ -109,10 +154,7 @@ region_t *lane_register(lane_t *lane, char *base, uint64_t size, bool on_gpu, co
         free_region(lane, region);
         return NULL;
     }
-    driver_lock(&lane->server);
-    region->next = lane->regions;
-    lane->regions = region;
-    driver_unlock(&lane->server);
+    while (!atomic_compare_exchange_weak(&lane->regions, &region->next, region)) {}
     return region;
 }
 
@@ -120,11 +162,10 @@ void lane_close(lane_t *lane)
 {
     if (!lane->context)
         return;
-    client_close_links(lane);
+    gets_close_links(lane);
     driver_stop(&lane->client);
-    if (lane->address)
-        ucx.ucp_worker_release_address(lane->server.worker, lane->address);
-    driver_stop(&lane->server);
+    for (int i = 0; i < lane->streams; i++)
+        driver_stop(&lane->servers[i]);
     for (region_t *region; (region = lane->regions);) {
         lane->regions = region->next;
         free_region(lane, region);

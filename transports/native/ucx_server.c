@@ -1,16 +1,16 @@
-/* Answers read requests on the TCP lane. On one-sided lanes it only accepts connections. */
+/* Answers read requests on the TCP lane. */
 #include "ucx.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct { reply_header_t header; ucp_dt_iov_t pieces[]; } reply_t;
+/* A reply fits one of UCX's TCP segments and one of its vectored sends (see ucx_settings.py), so
+   UCX neither gathers nor reassembles it. */
+#define REPLY_BYTES (512 * KIB)
+#define REPLY_PIECES 128
+#define LARGEST_REQUEST (16 * MIB)
 
-static void on_sent(void *request, ucs_status_t status, void *reply)
-{
-    free(reply);
-    ucx.ucp_request_free(request);
-}
+typedef struct { reply_header_t header; size_t count; ucp_dt_iov_t pieces[REPLY_PIECES]; } reply_t;
 
 static const region_t *find_region(const lane_t *lane, const uint8_t *token)
 {
@@ -24,62 +24,72 @@ static const region_t *find_region(const lane_t *lane, const uint8_t *token)
     return NULL;
 }
 
-static bool gather(reply_t *reply, const region_t *region, const char *extents, size_t count)
+static void on_sent(void *request, ucs_status_t status, void *reply)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < count; i++) {
-        extent_t extent;
-        memcpy(&extent, extents + i * sizeof extent, sizeof extent); /* UCX does not align data */
-        if (!extent_fits(extent, region->size) || (bytes += extent.length) > REPLY_BYTES)
-            return false;
-        reply->pieces[i] = (ucp_dt_iov_t){region->base + extent.offset, extent.length};
-    }
-    return true;
+    free(reply);
+    ucx.ucp_request_free(request);
 }
 
-static ucs_status_t on_request(void *lane, const void *header_bytes, size_t header_length,
-                               void *data, size_t length, const ucp_am_recv_param_t *received)
+static void send_reply(ucp_ep_h reader, reply_t *reply)
 {
-    request_header_t header;
-    size_t count = length / sizeof(extent_t);
-    if (header_length != sizeof header || count > SLICE_SPANS ||
-        !(received->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) ||
-        (received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
-        return UCS_OK;
-    memcpy(&header, header_bytes, sizeof header);
-    reply_t *reply = malloc(sizeof *reply + count * sizeof(ucp_dt_iov_t));
-    if (!reply)
-        return UCS_OK; /* the reader's deadline reports it */
-    const region_t *region = find_region(lane, header.token);
-    bool served = region && count && gather(reply, region, data, count);
-    reply->header = (reply_header_t){header.flight, served};
     ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_FLAGS |
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE,
         .cb.send = on_sent,
         .user_data = reply,
-        .datatype = served ? ucp_dt_make_iov() : ucp_dt_make_contig(1),
+        .datatype = ucp_dt_make_iov(),
         .flags = UCP_AM_SEND_FLAG_EAGER,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
-    ucs_status_ptr_t request =
-        ucx.ucp_am_send_nbx(received->reply_ep, MESSAGE_REPLY, &reply->header, sizeof reply->header,
-                            reply->pieces, served ? count : 0, &params);
+    ucs_status_ptr_t request = ucx.ucp_am_send_nbx(
+        reader, MESSAGE_REPLY, &reply->header, sizeof reply->header, reply->pieces, reply->count, &params);
     if (!UCS_PTR_IS_PTR(request))
         free(reply);
-    return UCS_OK;
 }
 
-bool server_start(lane_t *lane, fault_t *fault)
+/* Their bytes in all, or 0 if they are not to be served. */
+static uint64_t measure(const region_t *region, const extent_t *extents, size_t count)
 {
-    driver_t *server = &lane->server;
-    if (!driver_start(server, lane->context, MESSAGE_REQUEST, lane->one_sided ? NULL : on_request,
-                      lane, fault))
-        return false;
-    driver_lock(server);
-    ucs_status_t status =
-        ucx.ucp_worker_get_address(server->worker, &lane->address, &lane->address_bytes);
-    driver_unlock(server);
-    return ucx_check(status, "tell its address", fault);
+    uint64_t bytes = 0;
+    for (size_t i = 0; region && i < count; i++)
+        if (!extent_fits(extents[i], region->size) || (bytes += extents[i].length) > LARGEST_REQUEST)
+            return 0;
+    return bytes;
+}
+
+ucs_status_t serve_request(void *argument, const void *token, size_t token_bytes, void *data,
+                           size_t length, const ucp_am_recv_param_t *received)
+{
+    static char lead[REPLY_LEAD_BYTES];
+    driver_t *driver = argument;
+    extent_t extents[SLICE_SPANS], *next = extents;
+    if (token_bytes != TOKEN_BYTES || length > sizeof extents ||
+        !(received->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) ||
+        (received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    memcpy(extents, data, length); /* UCX does not align data */
+    const region_t *region = find_region(driver->lane, token);
+    uint64_t total = measure(region, extents, length / sizeof(extent_t)), sent = 0;
+    do {
+        reply_t *reply = malloc(sizeof *reply);
+        if (!reply)
+            return UCS_OK; /* the reader's deadline reports it */
+        reply->header = (reply_header_t){total > 0, sent};
+        reply->pieces[0] = (ucp_dt_iov_t){lead, sizeof lead};
+        reply->count = 1;
+        for (uint64_t room = REPLY_BYTES; room && sent < total && reply->count < REPLY_PIECES;) {
+            uint64_t taken = next->length < room ? next->length : room;
+            reply->pieces[reply->count++] = (ucp_dt_iov_t){region->base + next->offset, taken};
+            room -= taken;
+            sent += taken;
+            next->offset += taken;
+            if (!(next->length -= taken))
+                next++;
+        }
+        send_reply(received->reply_ep, reply);
+    } while (sent < total);
+    /* Small reads come in runs, and waking up would cost as much as serving one. */
+    driver->poll_until = total <= SMALL_READ ? now_ns() + PATIENCE_NS : 0;
+    return UCS_OK;
 }

@@ -9,9 +9,10 @@ from kvfabric.base.errors import (
 )
 from kvfabric.transports.blocking import BlockingLink
 from kvfabric.transports.connection import Connection, Read
-from kvfabric.transports.endpoint import Endpoint, Region
+from kvfabric.transports.endpoint import Endpoint
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.memory import Memory, allocate
+from kvfabric.transports.region import Region
 from kvfabric.transports.spans import Spans
 
 __all__ = [

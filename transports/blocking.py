@@ -93,6 +93,9 @@ class BlockingLink(Link):
         Nothing may write after it has returned or raised. Once it raises, it is not called again.
         """
 
+    def interrupt(self) -> None:
+        """Called by `close`, from another thread. Override it to make a `copy` give up early."""
+
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         pending = Pending(timeout)
         slices = cut(spans.rows(), self.slice_bytes, self.slice_spans)
@@ -125,4 +128,5 @@ class BlockingLink(Link):
 
     def close(self) -> None:
         self._broken = self._broken or CLOSED
+        self.interrupt()
         self._thread.shutdown()

@@ -30,6 +30,7 @@ class Opened(NamedTuple):
     route: Route
     link: Link
     skipped: list[str]
+    staged: bool
 
 
 class Connection:
@@ -61,6 +62,11 @@ class Connection:
     @property
     def lane(self) -> str:
         return self._current.route.lane
+
+    @property
+    def staged(self) -> bool:
+        """Whether GPU memory is reached through pinned host memory."""
+        return self._current.staged
 
     @property
     def fallbacks(self) -> list[str]:

@@ -1,11 +1,10 @@
 """A process's door to the transports: it registers memory and finds the best way to a peer's."""
 
 import atexit
+import contextlib
 import logging
 import threading
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import msgspec
@@ -13,47 +12,34 @@ import msgspec
 from kvfabric.base.errors import (
     LaneNotApplicable,
     LaneUnavailable,
+    ProtocolError,
     TransferError,
     UsageError,
     describe,
 )
 from kvfabric.base.net import LOOPBACK, reachable_address
+from kvfabric.base.sizes import MIB
+from kvfabric.transports import tcp
 from kvfabric.transports.connection import Connection, Opened
+from kvfabric.transports.frames import receive_frame
+from kvfabric.transports.gpu.device import device
+from kvfabric.transports.gpu.staging import StagedLink, Stager
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.region import (
+    DESCRIPTOR_VERSION,
+    Descriptor,
+    Region,
+    Staging,
+    decode_descriptor,
+    this_machine,
+)
 from kvfabric.transports.registry import SAME_HOST_LANES, Route, routes_for, transport_class
 from kvfabric.transports.spans import Spans
 
 log = logging.getLogger(__name__)
 
-DESCRIPTOR_VERSION = 1
 PROBE_BYTES = 4096
-
-
-class Descriptor(msgspec.Struct, frozen=True):
-    version: int
-    machine: str
-    size: int
-    on_gpu: bool
-    addresses: dict[str, bytes]
-    """By route, as each transport's `register` gave it."""
-    broken: dict[str, str]
-    """Why a route that should be among the addresses is not."""
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    """Registered memory. It stays registered, and alive, until its endpoint closes."""
-
-    descriptor: bytes = field(repr=False)
-    """Give it to a peer, by any means. Whoever holds it can read the region."""
-    memory: Memory
-    _served: tuple[Route, ...]
-    _refusals: dict[Route, LaneUnavailable] = field(repr=False)
-
-
-def _machine() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Endpoint:
@@ -73,6 +59,7 @@ class Endpoint:
         self._transports: dict[str, Transport] = {}
         self._regions: list[Region] = []
         self._probe_targets: dict[int | None, Region] = {}
+        self._stager: Stager | None = None
         self._connections: set[Connection] = set()
         self._lock = threading.RLock()
         self._closed = False
@@ -95,24 +82,37 @@ class Endpoint:
         refusals: dict[Route, LaneUnavailable] = {}
         with self._lock:
             self._check_open()
+            if memory.gpu is not None:
+                device(memory.gpu)  # without CuPy no lane can work, and this says so once
             for route in self._routes:
                 try:
                     addresses[route] = self._serve(route, memory)
                 except LaneUnavailable as refusal:
                     refusals[route] = refusal
-                except OSError as error:
+                except (TransferError, OSError) as error:
                     refusals[route] = LaneUnavailable(describe(error))
+            served, staging = [*addresses], None
+            if memory.gpu is not None:
+                with self._rings().ring(memory.gpu) as ring:
+                    served += ring.region._served
+                    staging = Staging(self._rings().share(memory), [*map(str, ring.region._served)])
             descriptor = Descriptor(
                 DESCRIPTOR_VERSION,
-                _machine(),
+                this_machine(),
                 memory.size,
-                memory.gpu is not None,
                 {str(route): address for route, address in addresses.items() if address},
                 {str(route): str(refusal) for route, refusal in _unexpected(refusals).items()},
+                staging,
             )
-            region = Region(msgspec.msgpack.encode(descriptor), memory, (*addresses,), refusals)
+            region = Region(msgspec.msgpack.encode(descriptor), memory, (*served,), refusals)
             self._regions.append(region)
         return region
+
+    def _rings(self) -> Stager:
+        with self._lock:
+            self._check_open()
+            self._stager = self._stager or Stager(self._host, self._register)
+            return self._stager
 
     def _serve(self, route: Route, memory: Memory) -> bytes | None:
         transport = self._transport(route)
@@ -132,7 +132,7 @@ class Endpoint:
 
         It blocks, for at most `timeout` seconds a lane.
         """
-        peer = _decode(descriptor)
+        peer = decode_descriptor(descriptor)
         if into not in self._regions:
             self._check_open()
             raise UsageError("`into` must be a region that this endpoint's register() returned")
@@ -147,32 +147,53 @@ class Endpoint:
         return connection
 
     def _open(self, peer: Descriptor, into: Region, timeout: float) -> Opened:
-        failures: dict[Route, Exception] = {}
-        for route in self._routes:
+        ways = [(route, False) for route in self._routes]
+        if peer.staging or into.memory.gpu is not None:
+            ways += [(route, True) for route in self._routes]
+        failures: dict[str, Exception] = {}
+        for route, staged in ways:
+            name = f"{route}, staged" if staged else str(route)
             try:
-                link = self._probed_link(route, peer, into, timeout)
-            except (TransferError, OSError, msgspec.DecodeError) as error:
-                failures[route] = error
+                link = (self._staged_link if staged else self._link)(route, peer, into, timeout)
+                self._probe(link, peer, into, timeout)
+            except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
+                failures[name] = error
                 continue
             skipped = [f"{r}: {describe(error)}" for r, error in _unexpected(failures).items()]
             if skipped:
-                log.warning("falling back to %s, because %s", route, "; ".join(skipped))
-            return Opened(route, link, skipped)
+                log.warning("falling back to %s, because %s", name, "; ".join(skipped))
+            return Opened(route, link, skipped, staged)
         required = f"lane as fast as {self._required}" if self._required else "lane"
         raise TransferError(f"no {required} reaches the peer. {_explain(failures)}")
 
-    def _probed_link(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
-        if route.lane in SAME_HOST_LANES and peer.machine != _machine():
-            raise LaneNotApplicable("the peer is on another host")
+    def _link(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
+        _check_in_reach(route, peer)
         if str(route) in peer.broken:
             raise LaneUnavailable(f"at the peer, {peer.broken[str(route)]}")
+        if route in into._refusals:
+            raise into._refusals[route]
         if str(route) not in peer.addresses:
             offered = ", ".join(peer.addresses) or "no lane"
             raise LaneNotApplicable(f"the peer offers {offered} for this memory")
-        transport = self._transport(route)
-        if route in into._refusals:
-            raise into._refusals[route]
-        link = transport.connect(peer.addresses[str(route)], route.lane, timeout)
+        return self._transport(route).connect(peer.addresses[str(route)], route.lane, timeout)
+
+    def _staged_link(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
+        _check_in_reach(route, peer)
+        if str(route) not in (peer.staging.routes if peer.staging else peer.addresses):
+            raise LaneNotApplicable("the peer does not offer it for host memory")
+        gatherer = ring = None
+        with contextlib.ExitStack() as resources:
+            if peer.staging:
+                gatherer = resources.enter_context(tcp.dial(peer.staging.address, timeout))
+                peer = decode_descriptor(receive_frame(gatherer, MIB))
+            if into.memory.gpu is not None:
+                ring = resources.enter_context(self._rings().ring(into.memory.gpu))
+                into = ring.region
+            inner = self._link(route, peer, into, timeout)
+            resources.callback(inner.close)
+            return StagedLink(inner, gatherer, ring, resources)
+
+    def _probe(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> None:
         try:
             spans = Spans(0, 0, min(PROBE_BYTES, peer.size))
             probe = link.read(spans, self._probe_target(into.memory.gpu), timeout)
@@ -182,12 +203,14 @@ class Endpoint:
         except BaseException:
             link.close()
             raise
-        return link
 
     def _probe_target(self, gpu: int | None) -> Memory:
         with self._lock:
             if gpu not in self._probe_targets:
-                self._probe_targets[gpu] = self._register(memory_of(bytearray(PROBE_BYTES)))
+                target = (
+                    bytearray(PROBE_BYTES) if gpu is None else device(gpu).allocate(PROBE_BYTES)
+                )
+                self._probe_targets[gpu] = self._register(memory_of(target))
             return self._probe_targets[gpu].memory
 
     def _check_open(self) -> None:
@@ -201,8 +224,12 @@ class Endpoint:
             transports, self._transports = self._transports, {}
         for connection in list(self._connections):
             connection.close()
+        if self._stager:
+            self._stager.stop_serving()
         for transport in transports.values():
             transport.close()
+        if self._stager:
+            self._stager.unpin()
         self._regions.clear()
         self._probe_targets.clear()
         atexit.unregister(self.close)
@@ -214,22 +241,14 @@ class Endpoint:
         self.close()
 
 
-def _decode(descriptor: bytes) -> Descriptor:
-    try:
-        peer = msgspec.msgpack.decode(descriptor, type=Descriptor)
-    except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
-        raise UsageError(f"that is not a region's descriptor: {error}") from None
-    if peer.version != DESCRIPTOR_VERSION:
-        raise UsageError(
-            f"the descriptor has version {peer.version}, ours is {DESCRIPTOR_VERSION}. "
-            "Run the same kvfabric on both sides."
-        )
-    return peer
+def _check_in_reach(route: Route, peer: Descriptor) -> None:
+    if route.lane in SAME_HOST_LANES and peer.machine != this_machine():
+        raise LaneNotApplicable("the peer is on another host")
 
 
-def _unexpected(errors: dict[Route, Any]) -> dict[Route, Exception]:
-    return {route: e for route, e in errors.items() if not isinstance(e, LaneNotApplicable)}
+def _unexpected(errors: dict[Any, Any]) -> dict[Any, Exception]:
+    return {way: e for way, e in errors.items() if not isinstance(e, LaneNotApplicable)}
 
 
-def _explain(errors: dict[Route, Any]) -> str:
-    return "; ".join(f"{route}: {describe(error)}" for route, error in errors.items())
+def _explain(errors: dict[Any, Any]) -> str:
+    return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())

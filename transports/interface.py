@@ -46,7 +46,7 @@ class Transport(ABC):
     """Fastest first."""
 
     gpu_lanes: ClassVar[tuple[str, ...]] = ()
-    """The lanes that take GPU memory directly. The others only ever see host memory."""
+    """The lanes that take GPU memory directly. The others reach it through staging."""
 
     def __init__(self, host: str) -> None:
         self.host = host

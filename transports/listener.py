@@ -1,6 +1,5 @@
 """A thread for each connection, and the greeting that says which region a connection may read."""
 
-import contextlib
 import hmac
 import logging
 import secrets
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from kvfabric.base.errors import LaneUnavailable, describe
+from kvfabric.transports.frames import receive_exactly, shut_down
 
 log = logging.getLogger(__name__)
 
@@ -20,16 +20,6 @@ GREETING_TIMEOUT_S = 5.0
 _WELCOME = b"+"
 
 Shared = TypeVar("Shared")
-
-
-def receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
-    while rest:
-        if not (count := connection.recv_into(rest)):
-            raise ConnectionError("the peer closed the connection")
-        rest = rest[count:]
-    return data
 
 
 def greet(connection: socket.socket, token: bytes) -> None:
@@ -101,18 +91,13 @@ class Listener(Generic[Shared]):
     def close(self) -> None:
         """Returns once no thread touches what was shared."""
         self._closed = True
-        _shut_down(self._listening)
+        shut_down(self._listening)
         self._acceptor.join()
         self._listening.close()
         with self._lock:
             threads = list(self._threads.values())
             for connection in self._threads:
-                _shut_down(connection)
+                shut_down(connection)
         for thread in threads:
             thread.join()
         self._shared.clear()
-
-
-def _shut_down(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

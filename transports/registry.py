@@ -11,7 +11,7 @@ GROUP = "kvfabric.transports"
 LANES_BY_SPEED = ("cuda-ipc", "mapped", "rdma", "cma", "tcp")
 SAME_HOST_LANES = frozenset({"cuda-ipc", "mapped", "cma"})
 # Where two have the same lane, the earlier one is the faster on it.
-_AUTO = ("shm", "tcp", "ucx")
+_AUTO = ("cuda", "shm", "tcp", "ucx")
 
 
 class Route(NamedTuple):

@@ -52,9 +52,17 @@ def _column(values: ArrayLike) -> NDArray[np.int64]:
     return array.astype(np.int64)
 
 
+def packed_offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Where each span starts when they are laid end to end."""
+    return np.cumsum(lengths) - lengths
+
+
 def cut(rows: NDArray[np.int64], max_bytes: int, max_spans: int) -> Iterator[NDArray[np.int64]]:
     """The same bytes in order, as runs of rows no larger than the limits."""
     ends = np.cumsum(rows[:, 2])
+    if 0 < len(rows) <= max_spans and ends[-1] <= max_bytes:
+        yield rows
+        return
     start = 0
     while len(ends) and start < ends[-1]:
         first = int(np.searchsorted(ends, start, side="right"))

@@ -1,5 +1,6 @@
 """UCX: one-sided gets, except on TCP, where vectored messages are safer and faster."""
 
+import contextlib
 import secrets
 import threading
 import weakref
@@ -7,15 +8,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvfabric.base.errors import LaneUnavailable
+from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
 from kvfabric.transports import _core
+from kvfabric.transports.gpu.device import device
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.listener import TOKEN_BYTES
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.native_link import NativeLink, reader_threads
 from kvfabric.transports.spans import Spans
 from kvfabric.transports.ucx_library import load_ucx
-from kvfabric.transports.ucx_settings import settings_for
+from kvfabric.transports.ucx_settings import memlock_advice, settings_for
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -43,7 +45,8 @@ class _UcxLink(NativeLink):
 
 
 class UcxTransport(Transport):
-    lanes = ("cma", "tcp")
+    lanes = ("cuda-ipc", "rdma", "cma", "tcp")
+    gpu_lanes = ("cuda-ipc", "rdma")
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -52,11 +55,12 @@ class UcxTransport(Transport):
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def _lane(self, name: str) -> _Lane:
+    def _lane(self, name: str, gpu: int | None = None) -> _Lane:
+        """The first memory to be registered decides which NICs the lane uses."""
         if name not in self._lanes:
             handles: dict[Memory, int] = {}
             try:
-                settings = settings_for(name, self.host, load_ucx())
+                settings = settings_for(name, self.host, gpu, load_ucx)
                 self._lanes[name] = _Lane(
                     *_core.ucx_open(name != "tcp", reader_threads(), settings, handles), handles
                 )
@@ -69,14 +73,18 @@ class UcxTransport(Transport):
         return lane
 
     def register(self, memory: Memory, lane: str) -> bytes:
-        opened = self._lane(lane)
-        key, opened.handles[memory] = _core.ucx_register(
-            opened.native,
-            memory.address,
-            memory.size,
-            memory.gpu is not None,
-            secrets.token_bytes(TOKEN_BYTES),
-        )
+        on_gpu, token = memory.gpu is not None, secrets.token_bytes(TOKEN_BYTES)
+        if lane == "cuda-ipc" and not on_gpu:
+            raise LaneNotApplicable("it is for GPU memory")
+        try:
+            with contextlib.nullcontext() if memory.gpu is None else device(memory.gpu).current():
+                opened = self._lane(lane, memory.gpu)
+                key, opened.handles[memory] = _core.ucx_register(
+                    opened.native, memory.address, memory.size, on_gpu, token
+                )
+        except OSError as error:
+            advice = memlock_advice() if lane == "rdma" and not on_gpu else None
+            raise LaneUnavailable(f"{error}. {advice}" if advice else str(error)) from None
         return msgspec.msgpack.encode(Address(opened.workers, key, memory.address))
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:

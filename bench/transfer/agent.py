@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import struct
 import sys
 import time
 from typing import Any
@@ -12,18 +11,18 @@ import msgspec
 import numpy as np
 import psutil
 
-from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.errors import ProtocolError, UsageError, describe
 from kvfabric.base.sizes import MIB, format_size
 from kvfabric.bench.transfer import workload
 from kvfabric.bench.transfer.contender import Contender, Setup
-from kvfabric.bench.transfer.limits import Limit
+from kvfabric.bench.transfer.limits import GpuLimit, Limit
 from kvfabric.bench.transfer.ours import Ours
 from kvfabric.bench.transfer.peers import PACKAGES, Mooncake, Nixl
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports import allocate
-from kvfabric.transports.listener import receive_exactly
+from kvfabric.transports.frames import receive_frame, send_frame
+from kvfabric.transports.gpu.device import gpu_package
 
-_LENGTH = struct.Struct("<I")
 _ALIGNMENT = 4096  # as an engine's pool has, and NumPy's arrays do not
 _CONTENDERS: dict[str, type[Contender]] = {"limit": Limit, "nixl": Nixl, "mooncake": Mooncake}
 
@@ -36,15 +35,14 @@ class Turn(msgspec.Struct, frozen=True):
 
 
 def send(connection: socket.socket, content: Any) -> None:
-    data = msgspec.msgpack.encode(content)
-    connection.sendall(_LENGTH.pack(len(data)) + data)
+    send_frame(connection, msgspec.msgpack.encode(content))
 
 
 def receive(connection: socket.socket) -> Any:
-    (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
-    if length > MIB:
-        raise ConnectionError("the other side is not a kvfabric benchmark")
-    return msgspec.msgpack.decode(receive_exactly(connection, length))
+    try:
+        return msgspec.msgpack.decode(receive_frame(connection, MIB))
+    except (ProtocolError, msgspec.DecodeError):
+        raise ConnectionError("the other side is not a kvfabric benchmark") from None
 
 
 def _private_memory() -> int:
@@ -75,10 +73,15 @@ class Agent:
         self._pool = self._make_pool(setup)
         workload.fill(self._pool)  # the reader's too, so that no turn pays for first touches
         self._memory_at_start = _private_memory()
-        self._contender = _CONTENDERS.get(setup.entry.name, Ours)(setup, self._pool, self._host)
+        self._wait_for_gpu()
+        kind = _CONTENDERS.get(setup.entry.name, Ours)
+        kind = GpuLimit if kind is Limit and setup.device == "cuda" else kind
+        self._contender = kind(setup, self._pool, self._host)
         return self._contender.start()
 
     def _make_pool(self, setup: Setup) -> Any:
+        if setup.device == "cuda":
+            return gpu_package("cupy").empty(setup.pool_bytes, np.uint8)
         if setup.entry.lane == "mapped":
             return allocate(setup.pool_bytes)
         if setup.pool_bytes > psutil.virtual_memory().available:
@@ -86,16 +89,23 @@ class Agent:
         unaligned = np.empty(setup.pool_bytes + _ALIGNMENT, np.uint8)
         return unaligned[-unaligned.ctypes.data % _ALIGNMENT :][: setup.pool_bytes]
 
+    def _wait_for_gpu(self) -> None:
+        if self._setup.device == "cuda":
+            gpu_package("cupy").cuda.runtime.deviceSynchronize()
+
     def on_connect(self, other: bytes) -> None:
         self._contender.connect(other)
 
     def on_prepare(self, argument: Any) -> None:
         self._turn = turn = msgspec.convert(argument, Turn)
         self._remote, self._local = turn.workload.shuffle(self._setup.pool_bytes, turn.seed)
+        if not self._contender.scatters:
+            self._remote = self._local = np.arange(turn.workload.pages)
         if self._setup.is_source == self._setup.entry.pushes:
             self._contender.prepare(turn.workload.page_bytes)
         if not self._setup.is_source:
             self._pool[:] = 0
+            self._wait_for_gpu()
 
     def on_stand_by(self, _: None) -> None:
         self._polling = self._contender.needs_polling

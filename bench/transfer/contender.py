@@ -29,6 +29,7 @@ class Setup(msgspec.Struct, frozen=True):
 
 class Contender(ABC):
     needs_polling = False
+    scatters = True
 
     def __init__(self, setup: Setup, pool: Any, host: str) -> None:
         self.setup, self.pool, self.host = setup, pool, host

@@ -1,4 +1,4 @@
-"""What the machine can do on each lane, measured with bare C loops."""
+"""What the machine can do on each lane, measured with bare C loops or one cudaMemcpy."""
 
 import ctypes
 import os
@@ -14,7 +14,8 @@ import numpy as np
 from kvfabric.base.net import listen
 from kvfabric.bench.transfer.contender import Contender, Entry
 from kvfabric.bench.transfer.workload import Pages
-from kvfabric.transports.listener import receive_exactly
+from kvfabric.transports.frames import receive_exactly
+from kvfabric.transports.gpu.device import gpu_package
 from kvfabric.transports.memory import backing_file, map_file, memory_of
 from kvfabric.transports.native_link import reader_threads
 from kvfabric.transports.tcp import tune
@@ -23,9 +24,36 @@ ONE_STREAM = "one stream"
 _REQUEST = struct.Struct("<QQ")
 
 
-def limit_entries(lane: str) -> list[Entry]:
+def limit_entries(lane: str, device: str) -> list[Entry]:
+    if device == "cuda":
+        copies = {"cuda-ipc": "one device copy", "mapped": "one pinned copy"}
+        return [Entry("limit", lane, copies[lane])] if lane in copies else []
     settings = {"mapped": [""], "cma": [""], "tcp": [ONE_STREAM, "a stream a core"]}
     return [Entry("limit", lane, setting) for setting in settings.get(lane, [])]
+
+
+class GpuLimit(Contender):
+    """One contiguous cudaMemcpy, from the GPU or from pinned memory, within the reader."""
+
+    scatters = False
+
+    def start(self) -> bytes:
+        self._runtime = gpu_package("cupy").cuda.runtime
+        if self.entry.lane == "cuda-ipc":
+            self._source = self.pool.copy()
+        else:
+            self._source = gpu_package("cupyx").empty_pinned(len(self.pool), np.uint8)
+            self.pool.get(out=self._source)
+        return b""
+
+    def connect(self, other: bytes) -> None:
+        self._addresses = memory_of(self.pool).address, memory_of(self._source).address
+
+    def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
+        self._runtime.memcpy(
+            *self._addresses, len(remote) * page_bytes, self._runtime.memcpyDefault
+        )
+        self._runtime.deviceSynchronize()
 
 
 class Limit(Contender):

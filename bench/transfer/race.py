@@ -35,6 +35,8 @@ class Plan:
     runs: int
     device: str = "cpu"
     connect: str | None = None
+    host: str = LOOPBACK
+    limits: bool = True
 
     @property
     def pool_bytes(self) -> int:
@@ -50,6 +52,8 @@ class Samples:
 
 @dataclass
 class Results:
+    same_host_lane: str = "cma"
+    """How peers copy within a host."""
     samples: dict[tuple[Entry, Workload | None], Samples] = field(
         default_factory=lambda: defaultdict(Samples)
     )
@@ -61,9 +65,9 @@ class Results:
 class _Pair:
     def __init__(self, entry: Entry, plan: Plan, exits: contextlib.ExitStack) -> None:
         self.entry = entry
-        self.source = Side.at(plan.connect) if plan.connect else Side.here(LOOPBACK)
+        self.source = Side.at(plan.connect) if plan.connect else Side.here(plan.host)
         exits.callback(self.source.close)
-        self.reader = Side.here(self.source.our_address if plan.connect else LOOPBACK)
+        self.reader = Side.here(self.source.our_address if plan.connect else plan.host)
         exits.callback(self.reader.close)
 
     def start(self, plan: Plan) -> None:
@@ -110,8 +114,10 @@ class _Pair:
 
 def _entries(plan: Plan, results: Results) -> list[Entry]:
     entries = [Entry(*route) for route in routes_for(plan.transports)]
-    for lane in dict.fromkeys(entry.lane for entry in entries):
-        entries += limit_entries(lane)
+    if plan.device == "cpu":
+        entries = [entry for entry in entries if entry.lane != "cuda-ipc"] or entries
+    for lane in dict.fromkeys(entry.lane for entry in entries if plan.limits):
+        entries += limit_entries(lane, plan.device)
     for name in plan.peers:
         if name not in peers.ENTRIES:
             raise UsageError(f"unknown peer {name!r}. Choose from: {', '.join(peers.ENTRIES)}.")
@@ -127,7 +133,7 @@ def _entries(plan: Plan, results: Results) -> list[Entry]:
 
 def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
     """`on_step` gets what is about to run, and the number of steps in all."""
-    results = Results()
+    results = Results("cma" if plan.device == "cpu" else "cuda-ipc")
     entries = _entries(plan, results)
     needed = len(entries) * plan.pool_bytes * (1 if plan.connect else 2)
     if plan.device == "cpu" and needed > 0.9 * psutil.virtual_memory().available:

@@ -28,14 +28,12 @@ class Row(msgspec.Struct, kw_only=True):
     latency_p99_us: float | None
     extra_memory_bytes: int
     verified: bool
+    limit_lane: str
+    """The lane whose fastest row is the limit."""
 
     @property
     def heat(self) -> tuple[int, int]:
         return self.total_bytes, self.page_bytes
-
-    @property
-    def limit_lane(self) -> str:
-        return "cma" if self.lane == "same-host" else self.lane  # how peers copy host memory
 
 
 def rows_of(results: Results) -> list[Row]:
@@ -73,6 +71,7 @@ def _row(
         latency_p99_us=p99,
         extra_memory_bytes=results.extra_memory[entry],
         verified=samples.verified and (probe is None or probe.verified),
+        limit_lane=results.same_host_lane if entry.lane == "same-host" else entry.lane,
     )
 
 

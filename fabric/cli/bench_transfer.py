@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
-from rich.progress import Progress
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.sizes import format_size, parse_size
 from kvfabric.cli import options
-from kvfabric.cli.output import err, new_table, out, print_json, print_table
+from kvfabric.cli.output import err, new_table, out, print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
     from kvfabric.bench.transfer.report import Row
@@ -34,6 +34,9 @@ def transfer(
     peers: Annotated[str, typer.Option(help="Also run these: nixl,mooncake.")] = "",
     runs: Annotated[int, typer.Option(help="Timed runs, after two warm-ups.", min=1)] = 7,
     device: Annotated[str, typer.Option(help="Where the pools are: cpu or cuda.")] = "cpu",
+    host: Annotated[
+        str, typer.Option(help="The address to use between two processes. RDMA needs an outer one.")
+    ] = LOOPBACK,
     listen: Annotated[
         str | None, typer.Option(help="Be the source for another host.", metavar="HOST:PORT")
     ] = None,
@@ -46,6 +49,7 @@ def transfer(
     """Measure each lane on shuffled pages, between two processes or two hosts."""
     from kvfabric.bench.transfer import report
     from kvfabric.bench.transfer.race import Plan, race
+    from kvfabric.transports.gpu.device import has_gpu
 
     if listen and connect:
         raise UsageError("give --listen on one host and --connect on the other, not both")
@@ -53,20 +57,14 @@ def transfer(
         return _listen(listen)
     if device not in ("cpu", "cuda"):
         raise UsageError(f"unknown --device {device!r}. Use cpu or cuda.")
+    if device == "cuda" and not has_gpu():
+        raise UsageError("--device cuda needs an NVIDIA GPU, and this host has none")
     if plot:
         _check_plot(plot)
     workloads = _model_workloads(model, tokens) if model else _workloads(page_size, size)
-    plan = Plan(workloads, transport, _items(peers), runs, device, connect)
-    # Redrawn only between turns, so that drawing takes no time from a contender.
-    hidden = not err.is_terminal
-    with Progress(console=err, transient=True, auto_refresh=False, disable=hidden) as progress:
-        bar = progress.add_task("", total=None)
-        results = race(
-            plan,
-            lambda what, steps: progress.update(
-                bar, description=f"{what:<28}", total=steps, advance=1, refresh=True
-            ),
-        )
+    plan = Plan(workloads, transport, _items(peers), runs, device, connect, reachable_address(host))
+    with progress_bar() as on_step:
+        results = race(plan, on_step)
     rows = report.rows_of(results)
     skipped = [
         {"name": entry.name, "lane": entry.lane, "setting": entry.setting, "reason": reason}

@@ -5,7 +5,7 @@ import sys
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.cli import bench_transfer, demo, serving, status
+from kvfabric.cli import bench_transfer, demo, doctor, serving, status
 
 app = typer.Typer(
     help="A KV-cache transfer fabric for LLM serving.",
@@ -14,7 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, serving.up, serving.router, serving.worker, status.status):
+for command in (
+    demo.demo,
+    serving.up,
+    serving.router,
+    serving.worker,
+    status.status,
+    doctor.doctor,
+):
     app.command()(command)
 
 bench = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)

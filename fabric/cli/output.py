@@ -1,9 +1,13 @@
 """The terminal. Markup is off, so that nobody's text is taken for formatting."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
 from rich.table import Table
 
 out = Console(markup=False, emoji=False, highlight=False)
@@ -27,6 +31,18 @@ def print_table(table: Table) -> None:
     # A file or a pipe has no width to fit.
     console = out if out.is_terminal else Console(markup=False, emoji=False, width=200)
     console.print(table)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int], None]]:
+    """Yields a function of what comes next and the number of steps. Only its calls redraw the
+    bar, so that drawing takes no time from a measurement."""
+    hidden = not err.is_terminal
+    with Progress(console=err, transient=True, auto_refresh=False, disable=hidden) as progress:
+        bar = progress.add_task("", total=None)
+        yield lambda what, steps: progress.update(
+            bar, description=escape(f"{what:<28}"), total=steps, advance=1, refresh=True
+        )
 
 
 def printable(text: str) -> str:

@@ -14,6 +14,7 @@ from kvfabric.router.cluster import Cluster
 from kvfabric.router.completions import Completions
 from kvfabric.router.errors import ApiError
 from kvfabric.router.metrics import Metrics
+from kvfabric.router.probe import probe_links
 from kvfabric.router.requests import ChatBody, CompletionBody, parse_body, parse_json
 from kvfabric.router.responses import CLIENT_LEFT, Answer, json_response
 
@@ -53,6 +54,7 @@ class Routes:
         app.get("/v1/models/{name:path}")(self.model)
         app.get("/health")(self.health)
         app.get("/status")(self.status)
+        app.post("/links/probe")(self.probe)
         app.get("/metrics")(self.metrics)
         for kind in (ApiError, HTTPException, Exception):
             app.exception_handler(kind)(_on_error)
@@ -133,6 +135,9 @@ class Routes:
         return json_response(
             {"model": cluster.model, "router": cluster.address, "workers": workers}
         )
+
+    async def probe(self) -> Response:
+        return json_response({"links": await probe_links(self._cluster)})
 
     async def metrics(self) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)

@@ -44,6 +44,11 @@ def fetch_status(url: str, timeout: float = 10.0) -> dict[str, Any]:
     return status
 
 
+def probe_links(url: str) -> list[dict[str, Any]]:
+    fetch_status(url)
+    return list(json.loads(b"".join(_lines(url, "/links/probe", {}, timeout=3600)))["links"])
+
+
 def stream(url: str, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     for line in _lines(url, path, {**body, "stream": True}, timeout=600):
         if line.startswith(b"data: {"):

@@ -36,8 +36,8 @@ class Pair:
 
 
 @contextlib.asynccontextmanager
-async def pair_of(sources, targets, transport="ucx:tcp", **lender_options):
-    with Endpoint(transport) as theirs, Endpoint(transport) as ours:
+async def pair_of(sources, targets, transport="ucx:tcp", host="127.0.0.1", **lender_options):
+    with Endpoint(transport, host=host) as theirs, Endpoint(transport, host=host) as ours:
         shards = [Shard([pool.layout], theirs.register(pool.bytes).descriptor) for pool in sources]
         lender = Lender("127.0.0.1", "life", shards, **lender_options)
         borrowers = [

@@ -21,11 +21,24 @@ def pattern(size, seed=0):
 
 
 def pool_of(contents, device):
-    if device == "cuda":
+    if device.startswith("emulated"):
+        from tests.transports.gpu import emulated
+
+        emulated.install()
+        pool = emulated.Array(contents.size, device.partition("-")[2] or "legacy")
+        pool[:] = contents
+        return pool
+    if device.startswith("cuda"):
         import cupy
 
-        pool = cupy.asarray(contents)
-        cupy.cuda.get_current_stream().synchronize()
+        if device == "cuda-vmm":
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+            import torch
+
+            pool = cupy.asarray(torch.from_numpy(contents).cuda())
+        else:
+            pool = cupy.asarray(contents)
+        cupy.cuda.runtime.deviceSynchronize()
         return pool
     if device == "private":
         return contents.copy()

@@ -1,13 +1,15 @@
 """What every lane of every transport must do, against a peer in another process.
 
 By default it covers each installed transport. CONFORMANCE_ROUTES (`ucx:rdma,mine`) picks some,
-and then a lane that does not work here fails instead of being skipped.
+and then a lane that does not work here fails instead of being skipped. CONFORMANCE_MEMORY
+(`cuda>private`) says where the peer's pool and ours lie.
 """
 
 import asyncio
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -26,25 +28,46 @@ from kvfabric.transports.registry import routes_for, transport_names
 from tests.transports.peer import Peer, pool_of
 
 CHOSEN = os.environ.get("CONFORMANCE_ROUTES")
-ROUTES = [str(route) for route in routes_for(CHOSEN or ",".join(transport_names()))]
 SIZE = int(os.environ.get("CONFORMANCE_MIB", 64)) << 20
 HOST = os.environ.get("CONFORMANCE_HOST", "127.0.0.1")
-PEER_DEVICE = os.environ.get("CONFORMANCE_PEER_DEVICE", "shared")
-OUR_DEVICE = os.environ.get("CONFORMANCE_OUR_DEVICE", "private")
 PAGE = 4096
 
 
+class Case(NamedTuple):
+    route: str
+    theirs: str
+    ours: str
+
+    def __str__(self):
+        return f"{self.route} {self.theirs}>{self.ours}"
+
+
+CASES = [
+    Case(str(route), *memory.split(">"))
+    for route in routes_for(CHOSEN or ",".join(transport_names()))
+    for memory in os.environ.get("CONFORMANCE_MEMORY", "shared>private").split(",")
+    if CHOSEN or route.lane != "cuda-ipc"
+]
+if not CHOSEN:
+    CASES += [
+        Case("cuda:cuda-ipc", "emulated-file", "emulated"),
+        Case("tcp:tcp", "emulated", "emulated"),
+        Case("shm:mapped", "emulated", "private"),
+        Case("ucx:tcp", "private", "emulated"),
+    ]
+
+
 class Reader:
-    def __init__(self, route, peer):
+    def __init__(self, case, peer):
         self.peer = peer
-        self.endpoint = Endpoint(route, host=HOST)
-        self.pool = pool_of(np.zeros(SIZE, np.uint8), OUR_DEVICE)
+        self.endpoint = Endpoint(case.route, host=HOST)
+        self.pool = pool_of(np.zeros(SIZE, np.uint8), case.ours)
         self.region = self.endpoint.register(self.pool)
         self.connection = self.endpoint.connect(peer.descriptor, self.region, timeout=30)
         self.read = self.connection.read
 
     def contents(self):
-        return self.pool.get() if OUR_DEVICE == "cuda" else self.pool
+        return self.pool if isinstance(self.pool, np.ndarray) else self.pool.get()
 
     def assert_holds(self, *span_lists):
         """The spans' bytes are the peer's, and every other byte is untouched."""
@@ -54,21 +77,25 @@ class Reader:
                 expected[local : local + length] = self.peer.contents[remote : remote + length]
         assert np.array_equal(self.contents(), expected)
 
-    def assert_nothing_writes(self):
+    def clear(self):
         self.pool[:] = 0
+        self.contents()  # waits for a GPU
+
+    def assert_nothing_writes(self):
+        self.clear()
         time.sleep(0.3)
         assert not self.contents().any()
 
 
-def start_peer(route, **options):
-    return Peer(route, SIZE, device=PEER_DEVICE, host=HOST, **options)
+def start_peer(case, **options):
+    return Peer(case.route, SIZE, device=case.theirs, host=HOST, **options)
 
 
-@pytest.fixture(scope="module", params=ROUTES)
-def route(request):
+@pytest.fixture(scope="module", params=CASES, ids=str)
+def case(request):
     try:
-        with Endpoint(request.param, host=HOST) as endpoint:
-            endpoint.register(pool_of(np.zeros(PAGE, np.uint8), PEER_DEVICE))
+        with Endpoint(request.param.route, host=HOST) as endpoint:
+            endpoint.register(pool_of(np.zeros(PAGE, np.uint8), request.param.theirs))
     except LaneUnavailable as error:
         if CHOSEN:
             raise
@@ -77,23 +104,23 @@ def route(request):
 
 
 @pytest.fixture(scope="module")
-def peer(route):
-    with start_peer(route) as peer:
+def peer(case):
+    with start_peer(case) as peer:
         yield peer
 
 
 @pytest.fixture
-def reader(route, peer):
-    reader = Reader(route, peer)
+def reader(case, peer):
+    reader = Reader(case, peer)
     with reader.endpoint:
         yield reader
 
 
 @pytest.fixture
-def lone_reader(route):
+def lone_reader(case):
     """With a peer of its own, to kill or freeze."""
-    with start_peer(route) as peer:
-        reader = Reader(route, peer)
+    with start_peer(case) as peer:
+        reader = Reader(case, peer)
         with reader.endpoint:
             yield reader
 
@@ -111,12 +138,12 @@ def outcome(read):
     return None
 
 
-def test_scattered_pages_arrive_on_the_named_lane(route, reader):
+def test_scattered_pages_arrive_on_the_named_lane(case, reader):
     spans = shuffled()
     read = reader.read(spans)
     read.wait()
     reader.assert_holds(spans)
-    assert f"{read.transport}:{read.lane}" == route
+    assert f"{read.transport}:{read.lane}" == case.route
     assert not read.retried
 
 
@@ -233,7 +260,7 @@ def test_a_frozen_peer_gives_the_right_bytes_or_a_timeout(lone_reader, size):
         lone_reader.assert_holds(spans)
         return
     assert result is TransferTimeout
-    lone_reader.pool[:] = 0
+    lone_reader.clear()
     lone_reader.peer.thaw()  # its late reply must land nowhere
     time.sleep(0.3)
     lone_reader.assert_holds()
@@ -241,19 +268,19 @@ def test_a_frozen_peer_gives_the_right_bytes_or_a_timeout(lone_reader, size):
     lone_reader.assert_holds(spans)
 
 
-def test_a_reader_that_leaves_mid_read_does_not_harm_the_peer(route, peer):
+def test_a_reader_that_leaves_mid_read_does_not_harm_the_peer(case, peer):
     for _ in range(3):
-        leaver = Reader(route, peer)
+        leaver = Reader(case, peer)
         leaver.read(endless())
         leaver.endpoint.close()
-    stayer = Reader(route, peer)
+    stayer = Reader(case, peer)
     with stayer.endpoint:
         stayer.read(Spans(0, 0, PAGE)).wait()
         stayer.assert_holds(Spans(0, 0, PAGE))
 
 
-def test_two_peers_are_not_confused(route, reader):
-    with start_peer(route, seed=7) as other:
+def test_two_peers_are_not_confused(case, reader):
+    with start_peer(case, seed=7) as other:
         second = reader.endpoint.connect(other.descriptor, reader.region, timeout=30)
         reads = [reader.read(Spans(0, 0, SIZE // 4)), second.read(Spans(0, SIZE // 2, SIZE // 4))]
         assert [outcome(read) for read in reads] == [None, None]

@@ -5,6 +5,7 @@
 #include "ucx.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define WITHOUT_GIL(statement) \
     do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
@@ -53,6 +54,25 @@ static PyObject *unpack(PyObject *module, PyObject *capsule)
     table_t *table = PyCapsule_GetPointer(capsule, "table");
     return table ? PyBytes_FromStringAndSize((char *)table->spans, table->count * sizeof(span_t))
                  : NULL;
+}
+
+static void copy_table(const table_t *table, const char *from, char *to)
+{
+    for (const span_t *span = table->spans; span < table->spans + table->count; span++)
+        memcpy(to + span->local, from + span->remote, span->length);
+}
+
+static PyObject *copy_spans(PyObject *module, PyObject *args)
+{
+    PyObject *capsule;
+    unsigned long from, to;
+    if (!PyArg_ParseTuple(args, "Okk", &capsule, &from, &to))
+        return NULL;
+    table_t *table = PyCapsule_GetPointer(capsule, "table");
+    if (!table)
+        return NULL;
+    WITHOUT_GIL(copy_table(table, (char *)from, (char *)to));
+    Py_RETURN_NONE;
 }
 
 /* ---- transfers ---- */
@@ -336,6 +356,7 @@ static PyObject *ucx_close(PyObject *module, PyObject *capsule)
 static PyMethodDef functions[] = {
     {"pack", pack, METH_VARARGS, NULL},
     {"unpack", unpack, METH_O, NULL},
+    {"copy", copy_spans, METH_VARARGS, NULL},
     {"read", start_read, METH_VARARGS, NULL},
     {"close_reader", close_reader, METH_O, NULL},
     {"shm_reader", py_shm_reader, METH_VARARGS, NULL},

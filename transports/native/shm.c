@@ -34,6 +34,10 @@ static bool copy_through_kernel(const peer_t *peer, const slice_t *slice, fault_
     ssize_t copied = process_vm_readv(peer->pid, ours, slice->count, theirs, slice->count, 0);
     if (copied == (ssize_t)slice->bytes)
         return true;
+    if (copied < 0 && (errno == EPERM || errno == ENOSYS))
+        return fail(fault, FAILED,
+                    "process_vm_readv is forbidden. Run both as one user with "
+                    "kernel.yama.ptrace_scope=0, and in a container add the capability SYS_PTRACE");
     return fail(fault, FAILED, "process_vm_readv: %s", strerror(copied < 0 ? errno : EFAULT));
 }
 

@@ -1,6 +1,8 @@
 """Loading a model, naming its weights, and refusing one that the engine would get wrong."""
 
 import hashlib
+import logging
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from transformers.utils.hub import cached_file
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.hub import loading
+
+log = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin")
 
@@ -22,6 +26,9 @@ def pick_device(name: str, slot: int) -> torch.device:
     """Workers of one machine have a slot each, which deals them the GPUs in turn."""
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if name == "auto" and not find_spec("cupy"):
+        log.warning("running on the CPU: a pool on the GPU needs CuPy (pip install cupy-cuda13x)")
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or not (index.isdecimal() or not index):

@@ -1,0 +1,1 @@
+"""GPU memory: the copy kernel, CUDA IPC, and staging through pinned host memory."""

@@ -1,0 +1,62 @@
+"""Registered memory, and what a peer is told of it."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from kvfabric.base.errors import LaneUnavailable, UsageError
+from kvfabric.transports import tcp
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.registry import Route
+
+DESCRIPTOR_VERSION = 1
+
+
+class Staging(msgspec.Struct, frozen=True):
+    """Where to ask for GPU memory to be gathered into a host ring, and the routes to that ring."""
+
+    address: tcp.Address
+    routes: list[str]
+
+
+class Descriptor(msgspec.Struct, frozen=True):
+    version: int
+    machine: str
+    size: int
+    addresses: dict[str, bytes]
+    """By route, as each transport's `register` gave it."""
+    broken: dict[str, str]
+    """Why a route that should be among the addresses is not."""
+    staging: Staging | None
+    """There if, and only if, the memory is on a GPU."""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Registered memory. It stays registered, and alive, until its endpoint closes."""
+
+    descriptor: bytes = field(repr=False)
+    """Give it to a peer, by any means. Whoever holds it can read the region."""
+    memory: Memory
+    _served: tuple[Route, ...]
+    _refusals: dict[Route, LaneUnavailable] = field(repr=False)
+
+
+@cache
+def this_machine() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def decode_descriptor(descriptor: bytes) -> Descriptor:
+    try:
+        peer = msgspec.msgpack.decode(descriptor, type=Descriptor)
+    except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+        raise UsageError(f"that is not a region's descriptor: {error}") from None
+    if peer.version != DESCRIPTOR_VERSION:
+        raise UsageError(
+            f"the descriptor has version {peer.version}, ours is {DESCRIPTOR_VERSION}. "
+            "Run the same kvfabric on both sides."
+        )
+    return peer

@@ -1,0 +1,160 @@
+"""UCX through UCXX, the continuation of ucx-py.
+
+Its Python API has no gets and no vectored sends, so pages are gathered into one tagged message
+and scattered again. Requests go over a socket, because UCXX's listeners bind every interface.
+"""
+
+import socket
+import time
+from importlib import import_module
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfabric.base.errors import LaneUnavailable, TransferError, describe
+from kvfabric.base.net import listen
+from kvfabric.base.sizes import KIB, MIB
+from kvfabric.transports import _core, tcp
+from kvfabric.transports.blocking import BlockingLink
+from kvfabric.transports.frames import (
+    check_connected,
+    receive_extents,
+    receive_frame,
+    send_frame,
+    shut_down,
+)
+from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.listener import Listener
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.spans import Spans, packed_offsets
+from kvfabric.transports.ucx_library import load_ucx
+from kvfabric.transports.ucx_settings import settings_for
+
+MESSAGE_BYTES = 4 * MIB
+MESSAGE_SPANS = 4096
+_ADDRESS_BYTES = 64 * KIB
+_TICK_MS = 20
+_SEND_TIMEOUT_S = 600.0
+
+
+class _Channel:
+    """A UCXX worker and endpoint for one connection. UCX only ever touches `buffer`."""
+
+    def __init__(self, context: Any, control: socket.socket) -> None:
+        api = import_module("ucxx._lib.libucxx")
+        self.buffer = np.empty(MESSAGE_BYTES, np.uint8)
+        self._array, self._tag = import_module("ucxx._lib.arr").Array, api.UCXXTag(0)
+        self._control = control
+        self._worker = api.UCXWorker(context)
+        self._worker.init_blocking_progress_mode()
+        send_frame(control, bytes(self._worker.address))
+        address = api.UCXAddress.create_from_buffer(receive_frame(control, _ADDRESS_BYTES))
+        self._endpoint = api.UCXEndpoint.create_from_worker_address(self._worker, address, True)
+
+    def move(self, size: int, timeout: float, *, sending: bool) -> None:
+        start = self._endpoint.tag_send if sending else self._endpoint.tag_recv
+        request = start(self._array(self.buffer[:size]), self._tag)
+        deadline = time.monotonic() + timeout
+        while not request.completed:
+            check_connected(self._control)
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            self._worker.progress_worker_event(_TICK_MS)
+        request.check_error()
+
+    def close(self) -> None:
+        self._endpoint.close_blocking()
+        self._worker.cancel_inflight_requests()
+        del self._endpoint, self._worker
+
+
+def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
+    context, memory = shared
+    tcp.tune(control)
+    channel = _Channel(context, control)
+    try:
+        while True:
+            offsets, lengths = receive_extents(control, memory.size, MESSAGE_SPANS, MESSAGE_BYTES).T
+            spans = Spans(offsets, packed_offsets(lengths), lengths)
+            _core.copy(spans._table, memory.address, channel.buffer.ctypes.data)
+            channel.move(spans.nbytes, _SEND_TIMEOUT_S, sending=True)
+    finally:
+        channel.close()
+
+
+class _UcxxLink(BlockingLink):
+    slice_bytes = MESSAGE_BYTES
+    slice_spans = MESSAGE_SPANS
+
+    def __init__(self, context: Any, control: socket.socket) -> None:
+        super().__init__()
+        self._control = control
+        self._channel: _Channel | None = _Channel(context, control)
+
+    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+        assert self._channel
+        self._control.settimeout(timeout)
+        send_frame(self._control, rows[:, ::2].tobytes())
+        spans = Spans(packed_offsets(rows[:, 2]), rows[:, 1], rows[:, 2])
+        self._channel.move(spans.nbytes, timeout, sending=False)
+        _core.copy(spans._table, self._channel.buffer.ctypes.data, into.address)
+
+    def interrupt(self) -> None:
+        shut_down(self._control)
+
+    def close(self) -> None:
+        super().close()
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+        self._control.close()
+
+
+class UcxxTransport(Transport):
+    lanes = ("rdma", "tcp")
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._contexts: dict[str, Any] = {}
+        self._listener: Listener[tuple[Any, Memory]] | None = None
+
+    def _context(self, lane: str) -> Any:
+        if lane not in self._contexts:
+            try:
+                api = import_module("ucxx._lib.libucxx")  # first, so that its libucp is the one
+            except ImportError as error:
+                raise LaneUnavailable(
+                    f"UCXX does not load ({describe(error)}). Install it: pip install ucxx-cu13"
+                ) from None
+            ours = settings_for(lane, self.host, None, load_ucx)
+            # The rest tune our own C core's way of using UCX.
+            names = ("TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+            settings = {name: ours[name] for name in names if name in ours}
+            try:
+                features = api.Feature.TAG, api.Feature.WAKEUP
+                self._contexts[lane] = api.UCXContext(settings, features)
+            except Exception as error:
+                raise LaneUnavailable(f"UCXX could not start: {describe(error)}") from None
+        return self._contexts[lane]
+
+    def register(self, memory: Memory, lane: str) -> bytes:
+        shared = self._context(lane), memory
+        self._listener = self._listener or Listener(listen(self.host, 0), _serve)
+        address = tcp.Address(self.host, self._listener.address[1], self._listener.share(shared))
+        return msgspec.msgpack.encode(address)
+
+    def connect(self, address: bytes, lane: str, timeout: float) -> Link:
+        context = self._context(lane)
+        control = tcp.dial(msgspec.msgpack.decode(address, type=tcp.Address), timeout)
+        try:
+            return _UcxxLink(context, control)
+        except Exception as error:
+            control.close()
+            raise TransferError(f"UCXX could not reach the peer: {describe(error)}") from None
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._contexts.clear()

@@ -5,7 +5,6 @@ import pytest
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
-from kvfabric.scheduler.placement import Candidate, LeastLoaded, Placement, Request
 
 
 @pytest.mark.parametrize(
@@ -20,13 +19,6 @@ def test_sizes_take_units(text, size):
 def test_other_sizes_are_refused(text):
     with pytest.raises(UsageError):
         parse_size(text)
-
-
-def test_least_loaded_picks_the_shortest_queue_and_the_smallest_batch():
-    prefillers = [Candidate("p0", 900, 0), Candidate("p1", 100, 0)]
-    decoders = [Candidate("d0", 0, 3), Candidate("d1", 0, 2)]
-    assert LeastLoaded().place(Request(9, 9), prefillers, decoders) == Placement("p1", "d1")
-    assert LeastLoaded().place(Request(9, 9), [], decoders) == Placement(None, "d1")
 
 
 def test_the_handoff_and_the_command_load_neither_torch_nor_cupy():

@@ -1,5 +1,7 @@
 """Every error that kvfabric raises on purpose."""
 
+from collections.abc import Collection
+
 
 class KVFabricError(Exception):
     """The base of them all. The message is fit to show to a user."""
@@ -35,6 +37,11 @@ class HandoffError(KVFabricError):
 
 class ProtocolError(KVFabricError):
     """A peer sent something that is not a message of this version."""
+
+
+def check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"unknown --{option} {value!r}. Choose from: {', '.join(choices)}.")
 
 
 def describe(error: BaseException) -> str:

@@ -1,11 +1,15 @@
 """Loading from the Hugging Face hub or a folder, with errors that say what to do."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvfabric.base.errors import UsageError, describe
+
+_WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 
 @contextlib.contextmanager
@@ -23,3 +27,20 @@ def loading(model: str, what: str) -> Iterator[None]:
             f"cannot load the {what} of {model!r}. Give a hub name or a folder with a "
             f"config.json. The cause: {describe(error)[:400]}"
         ) from error
+
+
+def identity(model: str, revision: str | None = None) -> tuple[str, str]:
+    """A loaded model's name and revision for keys. A folder is named by its contents alone."""
+    if not (place := Path(model)).exists():
+        from transformers.utils.hub import cached_file
+
+        config_file = cached_file(model, "config.json", revision=revision, local_files_only=True)
+        return model, Path(str(config_file)).parent.name  # the snapshot's commit
+    files = [path for pattern in _WEIGHT_FILES for path in place.glob(pattern)] or [place]
+    with ThreadPoolExecutor() as threads:
+        return "folder", hashlib.sha256(b"".join(threads.map(_digest, sorted(files)))).hexdigest()
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from kvfabric.base.errors import UsageError
@@ -34,8 +34,10 @@ async def run_together(*parts: Work) -> None:
         task.result()
 
 
-async def stop_signal() -> None:
-    stop = asyncio.Event()
+async def stop_signal(drain: Callable[[], Work] | None = None) -> None:
+    """Returns on SIGINT, and on SIGTERM once `drain` is done or another signal has come."""
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await stop.wait()
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    if await signals.get() == signal.SIGTERM and drain:
+        await run_together(drain(), signals.get())

@@ -25,6 +25,21 @@ def reachable_address(host: str) -> str:
     return address
 
 
+def address_towards(host: str) -> str:
+    """Of this machine's addresses, the one on the route to `host`. Nothing is sent."""
+    address = resolve(host)
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))
+        except OSError as error:
+            raise UsageError(f"this machine has no route to {host}: {error}") from None
+        return str(probe.getsockname()[0])
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
 def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_loopback
 
@@ -42,9 +57,8 @@ def split_address(address: str) -> tuple[str, int]:
 
 def listen(host: str, port: int) -> socket.socket:
     address = resolve(host)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((address, port), family=family, backlog=1024)
+        return socket.create_server((address, port), family=_family(address), backlog=1024)
     except OSError as error:
         cause = {
             errno.EADDRINUSE: f"port {port} is already in use. Choose another.",

@@ -30,13 +30,17 @@ def demo(
     transport: options.Transport = "ucx",
 ) -> None:
     """Start a small cluster, ask it a few questions, and show how the KV moved."""
+    from kvfabric.launch.commands import Workers
     from kvfabric.launch.local import LocalCluster
+    from kvfabric.router.options import RouterOptions
     from kvfabric.worker.options import WorkerOptions
 
     start_logging("demo")
     err.print(f"Starting a router, a prefill worker and a decode worker for {model}.")
-    each = WorkerOptions(model, transport=transport)
-    cluster = LocalCluster(each, prefill=1, decode=1, host=LOOPBACK, port=0, on_line=err.print)
+    each = Workers(WorkerOptions(model, transport=transport))
+    cluster = LocalCluster(
+        each, RouterOptions(), prefill=1, decode=1, host=LOOPBACK, port=0, on_line=err.print
+    )
     with started(cluster):
         for title, prompt in _PROMPTS:
             out.print(f"\n> {title}", style="bold")

@@ -8,9 +8,11 @@ from typing import NewType
 
 import zmq
 import zmq.asyncio
+from zmq.utils import z85
 
 from kvfabric.base.errors import ProtocolError
 from kvfabric.base.net import join_address, resolve, split_address
+from kvfabric.base.secret import check_may_listen, cluster_secret, derive_key
 from kvfabric.base.sizes import MIB
 from kvfabric.control.messages import Message, decode, encode
 
@@ -33,6 +35,17 @@ class _Channel:
         # TCP alone takes many minutes to give up a connection that a partition has cut.
         self._socket.setsockopt(zmq.HEARTBEAT_IVL, 2_000)
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 10_000)
+        if secret := cluster_secret():
+            self._secure(z85.encode(derive_key(secret, "zeromq")), listens=kind == zmq.ROUTER)
+
+    def _secure(self, private_key: bytes, *, listens: bool) -> None:
+        """CURVE never sends the server's public key, and a client cannot say hello without it.
+        As that key comes from the secret, the handshake proves both sides."""
+        if listens:
+            self._socket.curve_server, self._socket.curve_secretkey = True, private_key
+        else:
+            self._socket.curve_serverkey = zmq.curve_public(private_key)
+            self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
 
     def _send(self, *route: bytes, message: Message) -> None:
         if self._socket.closed:
@@ -62,6 +75,7 @@ class Hub(_Channel):
 
     def __init__(self, listening: socket.socket) -> None:
         host, port = listening.getsockname()[:2]
+        check_may_listen(host)
         super().__init__(zmq.ROUTER, host)
         self.address = join_address(host, port)
         listening.setblocking(False)

@@ -1,14 +1,18 @@
 """Every message, and how it goes on the wire: the MessagePack array [version, message]."""
 
+import hashlib
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from kvfabric.base.errors import ProtocolError
+from kvfabric.kv.keys import Scope
 from kvfabric.kv.layout import Layout
 from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.scheduler import Load
 
 VERSION = 1
+HOLE = (1 << 32) - 1
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Role = Literal["prefill", "decode", "both"]
@@ -34,6 +38,17 @@ class Ticket(Record, frozen=True):
 class Prompt(Record, frozen=True):
     tokens: list[Count]
     salt: str | None = None
+    tenant: str | None = None
+    lossy: bool = False
+
+    def scope(self, base: Scope) -> Scope:
+        return msgspec.structs.replace(base, salt=self.salt, tenant=self.tenant, lossy=self.lossy)
+
+    def folded_salt(self) -> str | None:
+        """For an engine whose own prefix cache knows only a salt."""
+        if not (self.tenant or self.lossy):
+            return self.salt
+        return hashlib.sha256(msgspec.json.encode([self.tenant, self.lossy, self.salt])).hexdigest()
 
 
 class Sampling(Record, frozen=True):
@@ -57,6 +72,10 @@ class Receipt(msgspec.Struct):
     transfer_ms: float = 0.0
     retries: int = 0
     fallbacks: list[str] = []
+    hits: dict[str, int] = {}
+    """The cached tokens, by where they were found: a tier, or `peer`."""
+    timeline_ms: dict[str, float] = {}
+    """When the decoder saw each step of the handoff, counted from its asking."""
 
 
 # ---- router to worker ----
@@ -66,6 +85,25 @@ class Prefill(Tagged, frozen=True):
     job: str
     ticket: Ticket
     prompt: Prompt
+    fetch: Ticket | None = None
+    """For a prefix that a peer lends."""
+
+
+class Lend(Tagged, frozen=True):
+    """Offer what you hold of this prompt, and compute nothing."""
+
+    job: str
+    ticket: Ticket
+    prompt: Prompt
+
+
+class Expect(Tagged, frozen=True):
+    """For an engine with its own HTTP server: a request of this name is on its way there."""
+
+    job: str
+    tokens: Count
+    """Those that it is likely to compute."""
+    lends: bool
 
 
 class Decode(Tagged, frozen=True):
@@ -75,10 +113,15 @@ class Decode(Tagged, frozen=True):
     sampling: Sampling
     generated: list[Count] = []
     """What the client already has from an earlier attempt."""
+    fetch: Ticket | None = None
 
 
 class Cancel(Tagged, frozen=True):
     job: str
+
+
+class Resync(Tagged, frozen=True):
+    """A report was missed, so the next must list every prefix."""
 
 
 class Rejected(Tagged, frozen=True):
@@ -96,11 +139,26 @@ class Profile(Record, frozen=True):
     role: Role
     pid: int
     model: str
-    revision: str
-    dtype: str
+    scope: Scope
     context: Count
     vocabulary: Count
     handoff_address: str
+    block_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    token_bytes: Count
+    lends: bool = False
+    url: str | None = None
+    """Of an engine that answers HTTP itself."""
+    aliases: list[str] = []
+
+    def ticket(self, name: str) -> Ticket:
+        return Ticket(name, self.id, self.incarnation, self.handoff_address)
+
+
+class Change(Record, frozen=True):
+    """Hints of prefixes, as little-endian 64-bit numbers."""
+
+    added: bytes
+    removed: bytes
 
 
 class Report(Tagged, frozen=True):
@@ -109,6 +167,12 @@ class Report(Tagged, frozen=True):
     profile: Profile
     blocks: BlockCounts
     jobs: list[str]
+    load: Load
+    number: int
+    prefixes: dict[str, Change]
+    """By tier: since the report before this one, or all of them if `complete`."""
+    complete: bool
+    draining: bool = False
 
 
 class Output(Tagged, frozen=True):
@@ -118,11 +182,21 @@ class Output(Tagged, frozen=True):
     finish: Literal["stop", "length"] | None
     receipt: Receipt | None
     """Sent when it has changed."""
-    cached_tokens: Count
 
 
-class Prefilled(Tagged, frozen=True):
+class Loaded(Tagged, frozen=True):
+    """The answer to `Expect`, once the decoder has the prompt's KV or starts to compute it."""
+
     job: str
+    receipt: Receipt
+
+
+class Measured(Tagged, frozen=True):
+    """A read from the worker `source`."""
+
+    source: str
+    bytes: int
+    seconds: float
 
 
 class Failed(Tagged, frozen=True):
@@ -152,6 +226,13 @@ class Ready(Record, frozen=True):
     ahead: Count = 0
 
 
+class Origin(Record, frozen=True):
+    """What the lender knows that belongs on the receipt."""
+
+    hits: dict[str, Count] = {}
+    fallbacks: list[str] = []
+
+
 class Want(Tagged, frozen=True):
     """Asks for the offer and renews the lease. It is repeated, so a lost message only delays."""
 
@@ -172,9 +253,9 @@ class Offer(Tagged, frozen=True):
     lease: str
     prompt_key: bytes
     tokens: Count
-    cached_tokens: Count
+    origin: Origin
     blocks: list[list[Count]]
-    """A block table for each KV group."""
+    """A block table for each KV group. `HOLE` stands for a block that is no longer kept."""
     ready: Ready
     shards: list[Shard] | None
 
@@ -204,10 +285,19 @@ class Released(Tagged, frozen=True):
     held: bool
 
 
+class Written(Tagged, frozen=True):
+    """From one of the lender's own ranks. It announces what all of them have written."""
+
+    ticket: str
+    rank: Count
+    ready: Ready
+
+
+Job = Prefill | Decode | Lend | Expect
 Message = (
-    Prefill | Decode | Cancel | Rejected
-    | Report | Output | Prefilled | Failed | Leaving
-    | Want | Waiting | Offer | Progress | Refusal | Release | Released
+    Job | Cancel | Resync | Rejected
+    | Report | Output | Loaded | Measured | Failed | Leaving
+    | Want | Waiting | Offer | Progress | Refusal | Release | Released | Written
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 

@@ -14,6 +14,7 @@ from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
     Message,
     Offer,
+    Origin,
     Progress,
     Ready,
     Refusal,
@@ -22,6 +23,7 @@ from kvfabric.control.messages import (
     Shard,
     Waiting,
     Want,
+    Written,
 )
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,7 @@ MAX_TICKETS = 16_384
 class _Terms:
     prompt_key: bytes
     tokens: int
-    cached_tokens: int
+    origin: Origin
     blocks: list[list[int]]
 
 
@@ -50,15 +52,16 @@ class Lease:
     _on_end: Callable[[], None] | None = None
     _terms: _Terms | None = None
     _ready: Ready = field(default_factory=Ready)
+    _written: dict[int, Ready] = field(default_factory=dict)
     _ticks_left: int = 0
     _readers: dict[str, tuple[Sender, bool]] = field(default_factory=dict)
     _released: set[str] = field(default_factory=set)
 
     def offer(
-        self, prompt_key: bytes, tokens: int, blocks: list[list[int]], cached_tokens: int = 0
+        self, prompt_key: bytes, tokens: int, blocks: list[list[int]], origin: Origin | None = None
     ) -> None:
         """Names the blocks. An engine that allocates as it goes offers again with longer tables."""
-        self._terms = _Terms(prompt_key, tokens, cached_tokens, blocks)
+        self._terms = _Terms(prompt_key, tokens, origin or Origin(), blocks)
         self._ticks_left = self._table.lease_ticks
         for sender, needs_shards in self._readers.values():
             self._table.send(sender, self._state(needs_shards))
@@ -67,6 +70,13 @@ class Lease:
         """Call only once the step that wrote this KV has completed."""
         self._ready = ready
         self._tell_readers(Progress(self.ticket, self.id, ready))
+
+    def _note_written(self, rank: int, ready: Ready) -> None:
+        self._written[rank] = ready
+        if len(self._written) == len(self._table.shards):
+            slowest = min(self._written.values(), key=_progress)
+            if _progress(slowest) > _progress(self._ready):
+                self.announce(slowest)
 
     def revoke(self, reason: str) -> None:
         if self.ended:
@@ -90,11 +100,15 @@ class Lease:
             self.id,
             terms.prompt_key,
             terms.tokens,
-            terms.cached_tokens,
+            terms.origin,
             terms.blocks,
             self._ready,
             self._table.shards if needs_shards else None,
         )
+
+
+def _progress(ready: Ready) -> tuple[int, int]:
+    return ready.tokens, ready.layers
 
 
 class Leases:
@@ -143,6 +157,8 @@ class Leases:
         elif isinstance(message, Release):
             held = self._release(message)
             self.send(sender, Released(message.ticket, message.lease, message.reader, held))
+        elif isinstance(message, Written) and (lease := self._live.get(message.ticket)):
+            lease._note_written(message.rank, message.ready)
 
     def _answer_want(self, sender: Sender, want: Want) -> Message:
         if want.incarnation != self.incarnation:

@@ -1,6 +1,7 @@
 """The decoder's view of one lease: it asks, follows announcements, and learns if the lease held."""
 
 import asyncio
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -20,7 +21,7 @@ from kvfabric.control.messages import (
 )
 from kvfabric.handoff.leases import TICK_S
 
-SILENT_TICKS = 6
+SILENT_TICKS = 5
 UNKNOWN_TICKS = 20
 STALLED_TICKS = 1200
 
@@ -39,6 +40,8 @@ class Loan:
         self.needs_shards = True
         self.ready = np.zeros(layers, np.int64)
         """For each layer, the tokens that may be read."""
+        self.timeline_ms: dict[str, float] = {}
+        self._asked = time.perf_counter()
         self.failure: str | None = None
         self.on_failure: Callable[[], None] = lambda: None
         self._reader, self._readers = reader, readers
@@ -51,6 +54,9 @@ class Loan:
     @property
     def went_silent(self) -> bool:
         return self._silent > SILENT_TICKS
+
+    def note(self, step: str) -> None:
+        self.timeline_ms[step] = round((time.perf_counter() - self._asked) * 1e3, 3)
 
     def ask(self) -> None:
         ticket = self.ticket
@@ -83,6 +89,7 @@ class Loan:
                     self.fail("it never got the request")
             case Offer() if lease is None:
                 self.offer = message
+                self.note("offered")
                 self._advance(message.ready)
             case Offer() if self.offer and message.lease == lease:
                 if sum(map(len, message.blocks)) > sum(map(len, self.offer.blocks)):
@@ -101,6 +108,7 @@ class Loan:
         announced[: ready.layers] = max(ready.ahead, ready.tokens)
         if (announced > self.ready).any():
             self._stalled = 0
+            self.note("prefilled")
             self.ready = np.maximum(self.ready, announced)
 
     def fail(self, reason: str) -> None:

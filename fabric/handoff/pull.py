@@ -113,7 +113,8 @@ class Pull:
         assert self._loan.offer
         for group, rank, layout, heads in self._shares:
             source = Placed(layout, np.array(self._loan.offer.blocks[group], np.int64))
-            if source.table.size and source.table.max() >= layout.blocks:
+            needed = source.table[self._wanted[group].tokens.start // layout.block_tokens :]
+            if needed.size and needed.max() >= layout.blocks:
                 raise HandoffError("it offered a block that its pool does not have")
             for layers, tokens in _runs(self._have[group], readable[group]):
                 yield rank, spans_between(source, self._targets[group], layers, heads, tokens)
@@ -121,6 +122,8 @@ class Pull:
     async def _read(self, batch: list[tuple[int, Spans]], receipt: Receipt) -> None:
         size = sum(spans.nbytes for _, spans in batch)
         timeout = READ_TIMEOUT_S + size / SLOWEST_BYTES_PER_S
+        if "first_read" not in self._loan.timeline_ms:
+            self._loan.note("first_read")
         reads: list[Read] = []
         started = time.perf_counter()
         try:

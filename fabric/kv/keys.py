@@ -9,6 +9,9 @@ import numpy as np
 
 Key = NewType("Key", bytes)
 
+CHUNK_TOKENS = 256
+"""In one entry of a cache tier."""
+
 
 class Scope(msgspec.Struct, frozen=True, kw_only=True):
     """Everything but the tokens that changes the KV, or who may share it."""
@@ -43,6 +46,11 @@ def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Ke
         parent = _hash(b"block", parent, packed[end - step : end])
         keys.append(parent)
     return keys
+
+
+def hint_of(key: Key) -> int:
+    """A key cut short for the router's index, where a collision only misplaces a request."""
+    return int.from_bytes(key[:8], "little", signed=True)
 
 
 def prompt_key(root: Key, tokens: Sequence[int]) -> Key:

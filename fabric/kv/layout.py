@@ -33,6 +33,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     token_stride: int
     packing: str = ""
     """Names a kernel's private arrangement of each head's block, which is then moved whole."""
+    backend: str = ""
+    """The attention kernel, where an engine has several that may order a row differently."""
 
     def __post_init__(self) -> None:
         counts = (self.row_bytes, self.parts, self.heads, self.block_tokens, self.blocks)
@@ -102,10 +104,11 @@ def check_compatible(theirs: Layout, ours: Layout) -> None:
     fields = {
         "dtype": ("KV dtype", "the same --dtype"),
         "layers": ("layer count", "the same model"),
+        "backend": ("attention backend", "the same one"),
+        "packing": ("packing", "the same cache settings, on the same kind of processor"),
         "total_heads": ("KV head count", "the same model"),
         "parts": ("number of K and V parts", "the same attention backend"),
         "row_bytes": ("head size in bytes", "the same model and attention backend"),
-        "packing": ("packing", "the same attention backend, on the same kind of processor"),
     }
     if ours.packing:
         fields["block_tokens"] = ("block size", "the same block size")

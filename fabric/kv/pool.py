@@ -1,12 +1,12 @@
 """Who holds each block. Ids and keys only: the bytes live elsewhere. For use on one thread."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Self
 
 import msgspec
 
 from kvfabric.kv.keys import Key
+from kvfabric.scheduler.eviction import Eviction
 
 
 class BlockCounts(msgspec.Struct, frozen=True):
@@ -19,12 +19,17 @@ class BlockCounts(msgspec.Struct, frozen=True):
 class BlockPool:
     """A block is free, in use, or cached: held by nobody, but findable until its room is needed."""
 
-    def __init__(self, total: int, on_release: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        total: int,
+        on_release: Callable[[], None] = lambda: None,
+        on_findable: Callable[[Key, bool], None] = lambda key, is_findable: None,
+    ) -> None:
         self.total = total
-        self._on_release = on_release
+        self._on_release, self._on_findable = on_release, on_findable
         self._free = list(reversed(range(total)))
         self._holders: dict[int, int] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._cached: Eviction[Key] = Eviction(total)
         self._block_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
 
@@ -43,16 +48,17 @@ class BlockPool:
     def reserve(self, count: int, keys: Sequence[Key] = ()) -> "Blocks | None":
         """`count` blocks or none. They begin with what is here of `keys`, which is read-only."""
         reused = self.match(keys[:count])
-        spare = len(self._free) + len(self._cached) - sum(b in self._cached for b in reused)
+        spare = self.total - len(self._holders) - sum(b not in self._holders for b in reused)
         if count - len(reused) > spare:
             return None
+        for key in keys[: len(reused)]:
+            self._cached.hit(key)
         blocks = Blocks(self, reused)
         blocks.grow(count)
         return blocks
 
     def _hold(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            self._cached.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
 
     def _take(self, count: int) -> list[int] | None:
@@ -63,13 +69,18 @@ class BlockPool:
         return blocks
 
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        return self._unname(self._cached.evict())
+
+    def _unname(self, key: Key) -> int:
+        del self._key_of[block := self._block_of.pop(key)]
+        self._on_findable(key, False)
         return block
 
     def _name(self, block: int, key: Key) -> None:
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key], self._key_of[block] = block, key
+            self._cached.stored(key)
+            self._on_findable(key, True)
 
     def _release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix loses its tail before its head.
@@ -79,7 +90,7 @@ class BlockPool:
                 continue
             del self._holders[block]
             if block in self._key_of:
-                self._cached[block] = None
+                self._cached.offer(self._key_of[block])
             else:
                 self._free.append(block)
         self._on_release()

@@ -13,12 +13,14 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[Any]":
-    """Call from the main thread: the kernel kills the child when the calling thread ends."""
+def spawn(
+    command: Sequence[str], *, orphaned: int = signal.SIGKILL, **options: Any
+) -> "subprocess.Popen[Any]":
+    """Call from the main thread: when the calling thread ends, the child gets `orphaned`."""
     parent = os.getpid()
 
     def die_with_parent() -> None:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _prctl(_PR_SET_PDEATHSIG, orphaned)
         if os.getppid() != parent:
             os._exit(1)
 
@@ -38,8 +40,14 @@ def stop(processes: "Iterable[subprocess.Popen[Any]]", grace_s: float = 5.0) -> 
                 process.wait(max(deadline - time.monotonic(), 0))
     finally:
         for process in running:
-            process.kill()
-            process.wait()
+            kill(process)
+
+
+def kill(process: "subprocess.Popen[Any]") -> None:
+    """With whatever it started: `spawn` made it the leader of a group."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 def exit_cause(status: int) -> str:

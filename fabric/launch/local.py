@@ -1,90 +1,25 @@
 """A router and its pools, as processes on this machine."""
 
 import contextlib
-import dataclasses
-import logging
 import os
+import shutil
 import subprocess
-import sys
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
-from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.errors import KVFabricError
 from kvfabric.base.net import LOOPBACK, join_address, listen
-from kvfabric.launch.children import exit_cause, spawn, stop
+from kvfabric.base.secret import check_may_listen
+from kvfabric.launch.children import stop
+from kvfabric.launch.commands import Command, Workers, router_command
+from kvfabric.launch.supervised import Child
 from kvfabric.router.client import Unreachable, fetch_status
-from kvfabric.worker.options import WorkerOptions
+from kvfabric.router.options import RouterOptions
 
-log = logging.getLogger(__name__)
-
-ERROR_PREFIX = "error: "
-LONGEST_BACKOFF_S = 30.0
 START_TIMEOUT_S = 3600.0
-
-
-class _Child:
-    def __init__(
-        self,
-        name: str,
-        arguments: Sequence[str],
-        environment: dict[str, str],
-        on_line: Callable[[str], None],
-        files: Sequence[int] = (),
-    ) -> None:
-        self.name = name
-        self.error: str | None = None
-        # -P: a folder named like one of our modules may lie in the user's working directory.
-        self._command = [sys.executable, "-P", "-m", "kvfabric", *arguments]
-        self._environment, self._files, self._on_line = environment, files, on_line
-        self._backoff_s = 0.5
-        self._restart_at: float | None = None
-        self._start()
-
-    def _start(self) -> None:
-        self._started = time.monotonic()
-        self.process = spawn(
-            self._command,
-            env=self._environment,
-            pass_fds=self._files,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        self._relay = threading.Thread(target=self._relay_output, args=[self.process], daemon=True)
-        self._relay.start()
-
-    def _relay_output(self, process: "subprocess.Popen[str]") -> None:
-        assert process.stdout
-        with process.stdout:
-            for line in map(str.rstrip, process.stdout):
-                if line.startswith(ERROR_PREFIX):
-                    self.error = line.removeprefix(ERROR_PREFIX)
-                else:
-                    self._on_line(line)
-
-    def failure(self) -> KVFabricError | None:
-        if (status := self.process.poll()) is None:
-            return None
-        self._relay.join(2)
-        kind = UsageError if status == 2 else KVFabricError
-        return kind(
-            f"{self.name}: {self.error}" if self.error else f"{self.name} {exit_cause(status)}"
-        )
-
-    def restart_if_crashed(self) -> None:
-        now = time.monotonic()
-        if self._restart_at is not None:
-            if now >= self._restart_at:
-                self._restart_at = self.error = None
-                self._start()
-        elif self.process.poll() != 0 and (failure := self.failure()):
-            ran_well = now - self._started > 2 * LONGEST_BACKOFF_S
-            self._backoff_s = 1.0 if ran_well else min(2 * self._backoff_s, LONGEST_BACKOFF_S)
-            self._restart_at = now + self._backoff_s
-            log.warning("%s; starting it again in %g s", failure, self._backoff_s)
+STOP_GRACE_S = 15.0
 
 
 class LocalCluster:
@@ -92,7 +27,8 @@ class LocalCluster:
 
     def __init__(
         self,
-        options: WorkerOptions,
+        workers: Workers,
+        routing: RouterOptions,
         *,
         prefill: int,
         decode: int,
@@ -100,11 +36,12 @@ class LocalCluster:
         port: int,
         on_line: Callable[[str], None],
     ) -> None:
-        self._on_line = on_line
-        self._children: list[_Child] = []
+        self._workers, self._on_line = workers, on_line
+        self._children: list[Child] = []
         roles = {f"prefill-{index}": "prefill" for index in range(prefill)}
         roles |= {f"decode-{index}": "decode" if prefill else "both" for index in range(decode)}
         self.names = list(roles)
+        check_may_listen(host)
         with contextlib.ExitStack() as stack:
             # Bound here, so that a port in use is reported before any model loads, and so that
             # a restarted router finds its ports waiting.
@@ -114,23 +51,26 @@ class LocalCluster:
             address, port = http.getsockname()[:2]
             address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address)
             self.url = f"http://{join_address(address, port)}"
-            self._start_router(options.model, [http.fileno(), control.fileno()])
-            self._start_workers(roles, options, join_address(*control.getsockname()))
+            self._router = join_address(*control.getsockname())
+            files = [http.fileno(), control.fileno()]
+            command = partial(router_command, workers.options.model, routing, files, len(roles))
+            self._children.append(Child("router", command, _threads(1), on_line, files))
+            for slot, (name, role) in enumerate(roles.items()):
+                self._start_worker(name, role, slot)
             self._exit = stack.pop_all()
 
-    def _start_router(self, model: str, files: list[int]) -> None:
-        flags = _flags(model=model, sockets=",".join(map(str, files)), wait_for=len(self.names))
-        self._children.append(
-            _Child("router", ["router", *flags], _environment(1), self._on_line, files)
-        )
-
-    def _start_workers(self, roles: dict[str, str], options: WorkerOptions, router: str) -> None:
-        environment = _environment(max(len(os.sched_getaffinity(0)) // len(roles), 1))
-        for slot, (name, role) in enumerate(roles.items()):
-            flags = _flags(
-                id=name, role=role, router=router, slot=slot, **dataclasses.asdict(options)
+    def _start_worker(self, name: str, role: str, slot: int) -> None:
+        def command() -> Command:
+            plain = self._workers.command(name, role, self._router, LOOPBACK, slot)
+            is_vllm = self._workers.engine == "vllm"
+            return (
+                _on_gpus(plain, slot, self._workers.gpus_each, len(self.names))
+                if is_vllm
+                else plain
             )
-            self._children.append(_Child(name, ["worker", *flags], environment, self._on_line))
+
+        environment = _threads(max(len(os.sched_getaffinity(0)) // len(self.names), 1))
+        self._children.append(Child(name, command, environment, self._on_line))
 
     def wait_until_ready(self, on_progress: Callable[[list[str]], None]) -> None:
         """`on_progress` is told which workers are still loading."""
@@ -155,7 +95,7 @@ class LocalCluster:
                 child.restart_if_crashed()
 
     def _stop_children(self) -> None:
-        stop(child.process for child in self._children)
+        stop((child.process for child in self._children), STOP_GRACE_S)
 
     def __enter__(self) -> Self:
         return self
@@ -164,10 +104,32 @@ class LocalCluster:
         self._exit.close()
 
 
-def _flags(**values: object) -> list[str]:
-    return [f"--{name.replace('_', '-')}={v}" for name, v in values.items() if v is not None]
+def _threads(count: int) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": str(count),
+        "TOKENIZERS_PARALLELISM": "false",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each engine would take every core
+    }
 
 
-def _environment(threads: int) -> dict[str, str]:
-    ours = {"OMP_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "false"}
-    return {**ours, **os.environ, "PYTHONUNBUFFERED": "1"}
+def _on_gpus(command: Command, slot: int, each: int, workers: int) -> Command:
+    """Deals a vLLM worker its GPUs. Workers that have to share one share its memory."""
+    if not (gpus := _visible_gpus()):
+        return command
+    ours = ",".join(gpus[(slot * each + rank) % len(gpus)] for rank in range(each))
+    sharers = -(-workers * each // len(gpus))
+    # Before the user's own arguments, which then win.
+    at = command.arguments.index("serve") + 2
+    share = [f"--gpu-memory-utilization={0.85 / sharers:.3f}"] if sharers > 1 else []
+    arguments = command.arguments[:at] + share + command.arguments[at:]
+    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ours})
+
+
+def _visible_gpus() -> list[str]:
+    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in given.split(",") if gpu.strip()]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []

@@ -3,27 +3,32 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Self
 
+import numpy as np
+
+from kvfabric import scheduler as scheduling
 from kvfabric.base.lifecycle import run_together
+from kvfabric.control import messages
 from kvfabric.control.channel import Hub, Sender
 from kvfabric.control.messages import (
     Cancel,
-    Decode,
     Failed,
     Leaving,
+    Loaded,
+    Measured,
     Message,
     Output,
-    Prefill,
-    Prefilled,
     Profile,
     Rejected,
     Report,
+    Resync,
 )
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.scheduler.placement import Candidate
+from kvfabric.scheduler.scheduler import Load, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -31,33 +36,29 @@ TICK_S = 0.5
 SILENT_TICKS = 5
 UNLISTED_TICKS = 10
 
+Event = Output | Loaded | Failed
+
 
 @dataclass(eq=False)
 class Worker:
     profile: Profile
     sender: Sender
     blocks: BlockCounts
+    load: Load
     listed: set[str] = field(default_factory=set)
     jobs: dict[str, "Job"] = field(default_factory=dict)
     silent_ticks: int = 0
-
-    def candidate(self) -> Candidate:
-        jobs = self.jobs.values()
-        return Candidate(
-            self.profile.id,
-            sum(job.queued_tokens for job in jobs),
-            sum(job.decodes for job in jobs),
-        )
+    next_report: int | None = None
+    """None while our view of its prefixes has a gap."""
+    draining: bool = False
 
 
 class Job:
     """Work given to one worker. Leaving the `with` block cancels whatever is left of it."""
 
-    def __init__(self, hub: Hub, worker: Worker, message: Prefill | Decode) -> None:
+    def __init__(self, hub: Hub, worker: Worker, message: messages.Job) -> None:
         self._hub, self._worker, self._id = hub, worker, message.job
-        self.decodes = isinstance(message, Decode)
-        self.queued_tokens = 0 if self.decodes and message.ticket else len(message.prompt.tokens)
-        self.events: asyncio.Queue[Output | Failed] = asyncio.Queue()  # max_tokens bounds it
+        self.events: asyncio.Queue[Event] = asyncio.Queue()  # max_tokens bounds it
         self.unlisted_ticks = 0
         worker.jobs[self._id] = self
         hub.send(worker.sender, message)
@@ -66,23 +67,36 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
-        del self._worker.jobs[self._id]
-        self._hub.send(self._worker.sender, Cancel(self._id))
+        self.cancel()
+
+    def cancel(self) -> None:
+        if self._worker.jobs.pop(self._id, None):
+            self._hub.send(self._worker.sender, Cancel(self._id))
 
 
 class Cluster:
-    def __init__(self, listening: socket.socket, model: str) -> None:
-        self.model = model
+    def __init__(self, listening: socket.socket, model: str, scheduler: Scheduler) -> None:
+        self.model, self.scheduler = model, scheduler
         self._hub = Hub(listening)
         self.address = self._hub.address
         self._workers: dict[Sender, Worker] = {}
+        self._by_id: dict[str, Worker] = {}
         self._replaced: deque[Sender] = deque(maxlen=1024)
 
     def workers(self, *roles: str) -> list[Worker]:
-        chosen = (w for w in self._workers.values() if not roles or w.profile.role in roles)
-        return sorted(chosen, key=lambda worker: worker.profile.id)
+        """By id. With roles, only those that take new work."""
+        everyone = self._by_id.values()
+        return [w for w in everyone if not roles or (w.profile.role in roles and not w.draining)]
 
-    def assign(self, worker: Worker, message: Prefill | Decode) -> Job:
+    def named(self, name: str) -> Worker:
+        return self._by_id[name]
+
+    @property
+    def any_profile(self) -> Profile | None:
+        """For what all workers have in common: the engine, the scope and the vocabulary."""
+        return next((worker.profile for worker in self._by_id.values()), None)
+
+    def assign(self, worker: Worker, message: messages.Job) -> Job:
         return Job(self._hub, worker, message)
 
     async def run(self) -> None:
@@ -103,9 +117,28 @@ class Cluster:
         if worker is None:
             return
         worker.blocks, worker.listed, worker.silent_ticks = report.blocks, set(report.jobs), 0
+        worker.load = report.load
         # Its client is gone: a cancellation was lost, or an earlier router gave the job.
         for orphan in worker.listed - worker.jobs.keys():
             self._hub.send(sender, Cancel(orphan))
+        if report.draining and not worker.draining:
+            log.info("%s is draining", worker.profile.id)
+            worker.draining = True
+            self.scheduler.leave(worker.profile.id)
+        if not worker.draining:
+            self.scheduler.report(worker.profile.id, report.load, worker.listed)
+            self._follow_prefixes(worker, report)
+
+    def _follow_prefixes(self, worker: Worker, report: Report) -> None:
+        name = worker.profile.id
+        if report.complete:
+            self.scheduler.forget_prefixes(name)
+        elif report.number != worker.next_report:
+            worker.next_report = None
+            return self._hub.send(worker.sender, Resync())
+        worker.next_report = report.number + 1
+        for tier, change in report.prefixes.items():
+            self.scheduler.hold(name, tier, _hints(change.added), _hints(change.removed))
 
     def _admit(self, sender: Sender, report: Report) -> Worker | None:
         profile = report.profile
@@ -113,21 +146,26 @@ class Cluster:
             log.warning("turned %s away: %s", profile.id, reason)
             self._hub.send(sender, Rejected(reason))
             return None
-        for namesake in [w for w in self.workers() if w.profile.id == profile.id]:
+        if namesake := self._by_id.get(profile.id):
             self._replaced.append(namesake.sender)
             self._remove(namesake, "was replaced")
         log.info("%s joined as %s", profile.id, profile.role)
-        self._workers[sender] = Worker(profile, sender, report.blocks)
-        return self._workers[sender]
+        self._workers[sender] = worker = Worker(profile, sender, report.blocks, report.load)
+        self._by_id = dict(sorted({**self._by_id, profile.id: worker}.items()))
+        names = "id", "role", "context", "block_tokens", "token_bytes", "lends"
+        self.scheduler.join(scheduling.Worker(**{name: getattr(profile, name) for name in names}))
+        return worker
 
     def _objection(self, sender: Sender, profile: Profile) -> str | None:
         if sender in self._replaced:
             return f"a newer worker took the id {profile.id}. Give each worker its own --id."
-        if profile.model != self.model:
+        if self.model not in (profile.model, *profile.aliases):
             return f"it serves {profile.model}, and the router {self.model}. Use one --model."
-        for other in (w.profile for w in self.workers() if w.profile.id != profile.id):
+        if other := next((w.profile for w in self.workers() if w.profile.id != profile.id), None):
+            if bool(profile.url) != bool(other.url):
+                return f"its engine is not that of {other.id}."
             for name in ("dtype", "revision"):
-                if (new := getattr(profile, name)) != (old := getattr(other, name)):
+                if (new := getattr(profile.scope, name)) != (old := getattr(other.scope, name)):
                     return f"its {name} is {new}, but that of {other.id} is {old}."
         return None
 
@@ -135,17 +173,18 @@ class Cluster:
         worker.silent_ticks = 0
         if isinstance(message, Leaving):
             self._remove(worker, "left")
-        elif isinstance(message, Output | Prefilled | Failed) and (
-            job := worker.jobs.get(message.job)
-        ):
-            job.queued_tokens = 0
-            if not isinstance(message, Prefilled):
-                job.events.put_nowait(message)
+        elif isinstance(message, Measured):
+            link = message.source, worker.profile.id
+            self.scheduler.measure_link(*link, message.bytes, message.seconds, time.monotonic())
+        elif isinstance(message, Event) and (job := worker.jobs.get(message.job)):
+            job.events.put_nowait(message)
 
     def _remove(self, worker: Worker, what_happened: str) -> None:
         level = logging.INFO if what_happened == "left" else logging.WARNING
         log.log(level, "%s %s", worker.profile.id, what_happened)
-        del self._workers[worker.sender]
+        del self._workers[worker.sender], self._by_id[worker.profile.id]
+        if not worker.draining:
+            self.scheduler.leave(worker.profile.id)
         for name, job in worker.jobs.items():
             job.events.put_nowait(Failed(name, f"it {what_happened}"))
 
@@ -153,6 +192,7 @@ class Cluster:
         """Counts ticks and not seconds, so that a stall of our own condemns nobody."""
         while True:
             await asyncio.sleep(TICK_S)
+            self.scheduler.age_links(time.monotonic())
             for worker in self.workers():
                 worker.silent_ticks += 1
                 if worker.silent_ticks > SILENT_TICKS:
@@ -161,5 +201,8 @@ class Cluster:
                 for name, job in worker.jobs.items():
                     job.unlisted_ticks = 0 if name in worker.listed else job.unlisted_ticks + 1
                     if job.unlisted_ticks == UNLISTED_TICKS:
-                        job.queued_tokens = 0
                         job.events.put_nowait(Failed(name, "it lost the request"))
+
+
+def _hints(packed: bytes) -> list[int]:
+    return list(np.frombuffer(packed, "<i8", len(packed) // 8).tolist())

@@ -11,8 +11,8 @@ import msgspec
 from kvfabric.control.messages import Prompt, Sampling
 from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, invalid
-from kvfabric.router.flow import Flow, Generation
-from kvfabric.router.metrics import Metrics
+from kvfabric.router.flow import Flow
+from kvfabric.router.generation import Generation
 from kvfabric.router.requests import ChatBody, CompletionBody
 from kvfabric.router.text import TextStream, Tokenizer, too_long
 
@@ -22,31 +22,32 @@ Json = dict[str, Any]
 
 
 class Completions:
-    def __init__(
-        self, cluster: Cluster, flow: Flow, tokenizer: Tokenizer, metrics: Metrics
-    ) -> None:
-        self._cluster, self._flow = cluster, flow
-        self._tokenizer, self._metrics = tokenizer, metrics
+    def __init__(self, cluster: Cluster, flow: Flow, tokenizer: Tokenizer | None) -> None:
+        self._cluster, self._flow, self._loaded_tokenizer = cluster, flow, tokenizer
 
-    async def answer(self, body: CompletionBody | ChatBody) -> AsyncGenerator[Json, None]:
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._loaded_tokenizer is None:
+            raise ApiError(503, "The router has no tokenizer, and waits for vLLM workers.")
+        return self._loaded_tokenizer
+
+    async def answer(
+        self, body: CompletionBody | ChatBody, generation: Generation
+    ) -> AsyncGenerator[Json, None]:
         """The chunks of a stream, or else the one whole response."""
-        generation = await self._prepare(body)
         shape = _Shape(body, generation, self._cluster.model)
         before = generation.prompt.tokens if isinstance(body, CompletionBody) else []
         stream = TextStream(self._tokenizer, before, body.stops)
         pieces = []
-        try:
-            async with contextlib.aclosing(self._flow.generate(generation)) as tokens:
-                async for token in tokens:
-                    pieces.append(stream.push(token, last=generation.finish is not None))
-                    if stream.stopped:
-                        generation.finish = "stop"
-                    if generation.finish:
-                        break
-                    if body.stream:
-                        yield shape.response(pieces[-1], [token])
-        finally:
-            self._metrics.count(generation.receipt())
+        async with contextlib.aclosing(self._flow.generate(generation)) as tokens:
+            async for token in tokens:
+                pieces.append(stream.push(token, last=generation.finish is not None))
+                if stream.stopped:
+                    generation.finish = "stop"
+                if generation.finish:
+                    break
+                if body.stream:
+                    yield shape.response(pieces[-1], [token])
         if not body.stream:
             yield shape.response("".join(pieces), generation.tokens) | shape.totals()
         elif body.stream_options and body.stream_options.include_usage:
@@ -55,7 +56,7 @@ class Completions:
         else:
             yield shape.response(pieces[-1], generation.tokens[-1:]) | shape.totals()
 
-    async def _prepare(self, body: CompletionBody | ChatBody) -> Generation:
+    async def prepare(self, body: CompletionBody | ChatBody, tenant: str | None) -> Generation:
         decoders = [worker.profile for worker in self._cluster.workers("decode", "both")]
         if not decoders:
             raise ApiError(503, "No decode worker has joined the router yet.")
@@ -82,7 +83,7 @@ class Completions:
         seed = secrets.randbits(63) if body.seed is None else body.seed
         return Generation(
             f"{'chatcmpl' if isinstance(body, ChatBody) else 'cmpl'}-{secrets.token_hex(12)}",
-            Prompt(tokens, body.cache_salt),
+            Prompt(tokens, body.cache_salt, tenant, body.allow_lossy_cache),
             Sampling(max_tokens, body.temperature, body.top_p, seed, body.ignore_eos),
         )
 

@@ -4,13 +4,22 @@ from typing import Any
 
 from kvfabric.base.errors import KVFabricError
 
+CLIENT_LEFT = 499
+
 
 class ApiError(KVFabricError):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        retry_after: int = 1,
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.retry_after = retry_after
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter
 
-from kvfabric.control.messages import Receipt
+from kvfabric.router.generation import Generation
 
 
 class Metrics:
@@ -18,7 +18,9 @@ class Metrics:
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvfabric_{name}", meaning, labels, registry=self.registry)
 
-    def count(self, receipt: Receipt) -> None:
+    def count(self, status: int, generation: Generation) -> None:
+        self.responses.labels(status).inc()
+        receipt = generation.receipt()
         if receipt.lane:
             self._bytes.labels(receipt.transport, receipt.lane).inc(receipt.bytes)
         self._transferred.inc(receipt.transferred_tokens)

@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
+from starlette.requests import ClientDisconnect, Request
 
-from kvfabric.router.errors import invalid
+from kvfabric.base.sizes import MIB, format_size
+from kvfabric.router.errors import CLIENT_LEFT, ApiError, invalid
 
 MAX_STOPS = 16
+MAX_BODY_BYTES = 16 * MIB
 
 Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
 StopText = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -70,6 +73,7 @@ class Body(Strict, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    allow_lossy_cache: bool = False
     ignore_eos: bool = False
     return_token_ids: bool = False
     user: str | None = None
@@ -100,6 +104,21 @@ class ChatBody(Body, kw_only=True):
 
 
 BodyType = TypeVar("BodyType", bound=Body)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request body is over {format_size(MAX_BODY_BYTES)}.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(CLIENT_LEFT, "The client left.") from None
+    return bytes(body)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:

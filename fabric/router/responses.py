@@ -9,23 +9,33 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from kvfabric.base.lifecycle import run_together
-from kvfabric.router.errors import ApiError
-
-CLIENT_LEFT = 499
+from kvfabric.router.errors import CLIENT_LEFT, ApiError
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    response = json_response(error.body(), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
 
 
 class Answer(Response):
     """Headers wait for the first chunk, so an early failure still gets its own status."""
 
     def __init__(
-        self, chunks: AsyncGenerator[Any, None], stream: bool, on_end: Callable[[int], None]
+        self,
+        chunks: AsyncGenerator[Any, None],
+        stream: bool,
+        on_end: Callable[[int], None],
+        *,
+        says_done: bool,
     ) -> None:
         super().__init__()
+        self._says_done = says_done
         self._chunks, self._stream, self._on_end = chunks, stream, on_end
         self._outcome = CLIENT_LEFT
 
@@ -45,7 +55,7 @@ class Answer(Response):
             first = await anext(self._chunks)
         except ApiError as error:
             self._outcome = error.status
-            return await json_response(error.body(), error.status)(scope, receive, send)
+            return await error_response(error)(scope, receive, send)
         if self._stream:
             headers = {"Cache-Control": "no-cache"}
             events = StreamingResponse(self._events(first), 200, headers, "text/event-stream")
@@ -63,8 +73,11 @@ class Answer(Response):
         except ApiError as error:
             self._outcome = error.status
             yield _event(error.body())
-        yield b"data: [DONE]\n\n"
+        if self._says_done:
+            yield b"data: [DONE]\n\n"
 
 
 def _event(content: Any) -> bytes:
+    if isinstance(content, bytes):
+        return content
     return b"data: " + msgspec.json.encode(content) + b"\n\n"

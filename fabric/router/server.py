@@ -7,7 +7,9 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
+from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_together, stop_signal
 from kvfabric.base.net import join_address
 from kvfabric.router.app import Routes
@@ -15,8 +17,12 @@ from kvfabric.router.cluster import Cluster
 from kvfabric.router.completions import Completions
 from kvfabric.router.flow import Flow
 from kvfabric.router.metrics import Metrics
+from kvfabric.router.options import RouterOptions
+from kvfabric.router.placer import Placer
+from kvfabric.router.proxy import Proxy
+from kvfabric.router.serving import Serving
 from kvfabric.router.text import Tokenizer
-from kvfabric.scheduler.placement import LeastLoaded
+from kvfabric.router.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +35,30 @@ class _HttpServer(uvicorn.Server):
         yield  # uvicorn would raise the signal again after its shutdown, and skip ours
 
 
-def serve(model: str, http: socket.socket, control: socket.socket, wait_for: int) -> None:
-    asyncio.run(_serve(model, Tokenizer(model), http, control, wait_for))
-
-
-async def _serve(
-    model: str, tokenizer: Tokenizer, http: socket.socket, control: socket.socket, wait_for: int
+def serve(
+    model: str, options: RouterOptions, http: socket.socket, control: socket.socket, wait_for: int
 ) -> None:
-    cluster, metrics = Cluster(control, model), Metrics()
-    completions = Completions(cluster, Flow(cluster, LeastLoaded()), tokenizer, metrics)
-    app = Routes(cluster, completions, metrics, wait_for).app()
+    tokenizer = None
+    try:
+        tokenizer = Tokenizer(model)
+    except UsageError as error:
+        if options.engine != "vllm":
+            raise
+        log.warning("requests are placed without regard to their prefixes: %s", error)
+
+    async def main() -> None:
+        cluster = Cluster(control, model, options.scheduler())
+        placer, metrics, upstream = Placer(cluster), Metrics(), Upstream()
+        completions = Completions(cluster, Flow(cluster, placer), tokenizer)
+        proxy = Proxy(cluster, placer, tokenizer, upstream)
+        serving = Serving(cluster, completions, proxy, upstream, metrics)
+        async with contextlib.aclosing(upstream):
+            await _serve(Routes(cluster, placer, serving, metrics, wait_for).app(), cluster, http)
+
+    asyncio.run(main())
+
+
+async def _serve(app: FastAPI, cluster: Cluster, http: socket.socket) -> None:
     server = _HttpServer(
         uvicorn.Config(
             app,

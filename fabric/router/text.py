@@ -32,23 +32,25 @@ class Tokenizer:
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._thread = ThreadPoolExecutor(1, "kvfabric-tokenize")
 
-    async def encode(self, prompt: str | list[dict[str, Any]], context: int) -> list[int]:
+    async def encode(
+        self, prompt: str | list[dict[str, Any]], context: int, tools: Any = None
+    ) -> list[int]:
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._encode, prompt, context)
+        return await loop.run_in_executor(self._thread, self._encode, prompt, context, tools)
 
-    def _encode(self, prompt: str | list[dict[str, Any]], context: int) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+    def _encode(self, prompt: str | list[dict[str, Any]], context: int, tools: Any) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt, tools)
         if len(text) > context * self._longest_token:
             raise too_long(f"the prompt has {len(text)} characters", context)
         # A chat template writes the special tokens itself.
         return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)))
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _render(self, messages: list[dict[str, Any]], tools: Any) -> str:
         if not self._tokenizer.chat_template:
             raise invalid("This model has no chat template. Use /v1/completions.", "messages")
         try:
             render = self._tokenizer.apply_chat_template
-            return str(render(messages, tokenize=False, add_generation_prompt=True))
+            return str(render(messages, tools, tokenize=False, add_generation_prompt=True))
         except Exception as error:
             cause = describe(error)
             raise invalid(f"The chat template refused the messages: {cause}", "messages") from None

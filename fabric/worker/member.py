@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 from typing import Protocol
@@ -10,36 +11,42 @@ from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.control.channel import Spoke
 from kvfabric.control.messages import (
     Cancel,
-    Decode,
     Failed,
+    Job,
     Leaving,
     Message,
-    Prefill,
     Profile,
     Rejected,
     Report,
+    Resync,
 )
 from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.scheduler import Load
+from kvfabric.worker.holdings import Holdings
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 0.5
 MAX_JOBS = 4096
+DRAIN_S = 120.0
 
 Send = Callable[[Message], None]
 
 
 class Service(Protocol):
-    """What an engine does for a router. Cancelling a job's task must free what it holds."""
+    """What an engine does for a router."""
 
     profile: Profile
+    holdings: Holdings
+    changed: asyncio.Event
+    """Set it to have a report sent soon."""
 
     def blocks(self) -> BlockCounts: ...
 
-    async def prefill(self, job: Prefill, send: Send) -> None:
-        """Lasts until the lease has ended."""
+    def load(self) -> Load: ...
 
-    async def decode(self, job: Decode, send: Send) -> None: ...
+    async def serve(self, job: Job, send: Send) -> None:
+        """Cancelling it must free what the job holds. One that lends lasts as long as its lease."""
 
 
 class Member:
@@ -47,7 +54,9 @@ class Member:
         self._service = service
         self._spoke = Spoke(router, service.profile.incarnation)
         self._jobs: dict[str, asyncio.Task[None]] = {}
-        self._changed = asyncio.Event()
+        self._numbers = itertools.count()
+        self._router_is_behind = True
+        self._draining = False
 
     async def run(self) -> None:
         reporter = asyncio.create_task(self._keep_reporting())
@@ -62,12 +71,32 @@ class Member:
                 task.cancel()
             await asyncio.gather(*self._jobs.values(), return_exceptions=True)
 
-    def report_soon(self) -> None:
-        self._changed.set()
+    async def drain(self) -> None:
+        """Asks for no more work, and returns when what it has is done."""
+        self._draining = True
+        self._report()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                await asyncio.sleep(0.1)  # for jobs that are on their way
+                while self._jobs:
+                    await asyncio.sleep(0.05)
 
     def _report(self) -> None:
-        self._changed.clear()
-        self._spoke.send(Report(self._service.profile, self._service.blocks(), list(self._jobs)))
+        service, complete = self._service, self._router_is_behind
+        service.changed.clear()
+        self._router_is_behind = False
+        self._spoke.send(
+            Report(
+                service.profile,
+                service.blocks(),
+                list(self._jobs),
+                service.load(),
+                next(self._numbers),
+                service.holdings.changes(everything=complete),
+                complete,
+                self._draining,
+            )
+        )
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -75,31 +104,34 @@ class Member:
             await asyncio.sleep(0.01)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
-                    await self._changed.wait()
+                    await self._service.changed.wait()
 
     def _handle(self, message: Message) -> None:
-        match message:
-            case Prefill() | Decode() if len(self._jobs) >= MAX_JOBS:
-                self._spoke.send(Failed(message.job, f"it has {MAX_JOBS} jobs already"))
-            case Prefill(job=job) | Decode(job=job) if job not in self._jobs:
-                self._jobs[job] = asyncio.create_task(self._serve(message))
-                self._jobs[job].add_done_callback(lambda _: self._forget(job))
-                self.report_soon()
-            case Cancel() if message.job in self._jobs:
-                self._jobs[message.job].cancel()
-            case Rejected():
-                raise UsageError(f"the router turned this worker away: {message.reason}")
+        if isinstance(message, Job):
+            self._start(message)
+        elif isinstance(message, Cancel) and message.job in self._jobs:
+            self._jobs[message.job].cancel()
+        elif isinstance(message, Resync):
+            self._router_is_behind = True
+            self._service.changed.set()
+        elif isinstance(message, Rejected):
+            raise UsageError(f"the router turned this worker away: {message.reason}")
+
+    def _start(self, job: Job) -> None:
+        if len(self._jobs) >= MAX_JOBS:
+            self._spoke.send(Failed(job.job, f"it has {MAX_JOBS} jobs already"))
+        elif job.job not in self._jobs:
+            self._jobs[job.job] = task = asyncio.create_task(self._serve(job))
+            task.add_done_callback(lambda _: self._forget(job.job))
 
     def _forget(self, job: str) -> None:
         del self._jobs[job]
         self._report()
 
-    async def _serve(self, job: Prefill | Decode) -> None:
+    async def _serve(self, job: Job) -> None:
+        self._service.changed.set()
         try:
-            if isinstance(job, Prefill):
-                await self._service.prefill(job, self._spoke.send)
-            else:
-                await self._service.decode(job, self._spoke.send)
+            await self._service.serve(job, self._spoke.send)
         except Exception as error:
             expected = isinstance(error, KVFabricError)
             log.error("%s failed: %s", job.job, describe(error), exc_info=not expected)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import check_choice
 from kvfabric.base.net import LOOPBACK, reachable_address
+from kvfabric.base.secret import check_may_listen
 from kvfabric.transports.registry import routes_for
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -19,9 +20,9 @@ class WorkerOptions:
     device: str = "auto"
     kv_memory: int | None = None
     max_model_len: int | None = None
+    streaming: bool = True
 
     def __post_init__(self) -> None:
-        if self.dtype not in DTYPES:
-            raise UsageError(f"unknown --dtype {self.dtype!r}. Choose from: {', '.join(DTYPES)}.")
+        check_choice("dtype", self.dtype, DTYPES)
         routes_for(self.transport, self.require_lane)
-        reachable_address(self.host)
+        check_may_listen(reachable_address(self.host))

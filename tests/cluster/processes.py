@@ -12,10 +12,10 @@ from tests.support import KVFABRIC, eventually, free_port
 
 
 class Command:
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, program=KVFABRIC):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = spawn(
-            [*KVFABRIC, *map(str, arguments)],
+            [*map(str, (*program, *arguments))],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env={**os.environ, "OMP_NUM_THREADS": "1", **(env or {})},

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from kvfabric.control.messages import Decode, Prefill, Prompt, Sampling, Ticket
+from kvfabric.control.messages import Decode, Output, Prefill, Prompt, Sampling, Ticket
 from kvfabric.engines.builtin.loading import pick_device
 from kvfabric.engines.builtin.runner import Runner
 from kvfabric.engines.builtin.service import BuiltinService
@@ -39,4 +39,9 @@ async def generate(decoder, tokens, count, prefiller=None, salt=None, **sampling
             jobs.create_task(prefiller.prefill(Prefill(name, ticket, prompt), lambda _: None))
         job = Decode(name, ticket, prompt, Sampling(count, **sampling))
         jobs.create_task(decoder.decode(job, outputs.append))
-    return [output.token for output in outputs], outputs[0].receipt, outputs[-1].cached_tokens
+    outputs = [each for each in outputs if isinstance(each, Output)]
+    return (
+        [output.token for output in outputs],
+        outputs[0].receipt,
+        sum(outputs[0].receipt.hits.values()),
+    )

@@ -23,7 +23,7 @@ class Pair:
         return ticket, self.lender.leases.expect(ticket.id, lambda: None)
 
     async def receive(self, ticket, table, tokens, *, rank=0, key=KEY, before=None, receipt=None):
-        async def reserve():
+        async def reserve(offer):
             if before:
                 await before()
             return [Wanted(table, tokens)]

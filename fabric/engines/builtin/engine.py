@@ -3,26 +3,38 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from kvfabric.control.messages import Ready
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.engines.builtin.sequence import Sequence
+from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool
+from kvfabric.scheduler.rate import Rate
+from kvfabric.scheduler.scheduler import POOL
+from kvfabric.worker.holdings import Holdings
 
 log = logging.getLogger(__name__)
 
-CHUNK_TOKENS = 256
+STEP_TOKENS = 256
 MAX_BATCH = 64
+MEASURED_TOKENS = 32  # a shorter step is mostly overhead
 
 
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._work = asyncio.Event()
-        self.pool = BlockPool(runner.layout.blocks, on_release=self._work.set)
+        self.holdings = Holdings()
+        self.pool = BlockPool(
+            runner.layout.blocks, self._work.set, partial(self.holdings.note, POOL)
+        )
+        self.prefill_rate = Rate()
+        self.changed = asyncio.Event()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._thread = ThreadPoolExecutor(1, "kvfabric-model")
@@ -55,7 +67,8 @@ class Engine:
         while self._waiting:
             sequence = self._waiting[0]
             count = self.runner.layout.blocks_for(len(sequence.tokens))
-            if (blocks := self.pool.reserve(count, sequence.reusable_keys())) is None:
+            keys = sequence.reusable_keys()
+            if self._is_being_computed(keys) or not (blocks := self.pool.reserve(count, keys)):
                 return
             self._waiting.popleft()
             sequence.blocks, sequence.computed = blocks, blocks.reused * BLOCK_TOKENS
@@ -63,6 +76,15 @@ class Engine:
             if sequence.preemptions:
                 self._running.append(sequence)
                 self._work.set()
+
+    def _is_being_computed(self, keys: list[Key]) -> bool:
+        """Whether the first block that is missing will be here after some more steps."""
+        held = len(self.pool.match(keys))
+        return held < len(keys) and any(
+            other.computed < (held + 1) * BLOCK_TOKENS <= other.prompt_length
+            and other.keys((held + 1) * BLOCK_TOKENS)[held] == keys[held]
+            for other in self._running
+        )
 
     async def run(self) -> None:
         try:
@@ -74,8 +96,12 @@ class Engine:
                     await self._step(batch, 1)
                 if filling := next((s for s in self._running if not s.is_decoding), None):
                     left = len(filling.tokens) - filling.computed
-                    await self._step([filling], min(left, CHUNK_TOKENS))
-                if self._running:
+                    count, started = min(left, STEP_TOKENS), time.perf_counter()
+                    await self._step([filling], count)
+                    if count >= MEASURED_TOKENS:
+                        self.prefill_rate.add(count, time.perf_counter() - started)
+                    self.changed.set()
+                if self._running or batch or filling:
                     self._work.set()
         finally:
             self._thread.shutdown()

@@ -1,21 +1,16 @@
-"""Loading a model, naming its weights, and refusing one that the engine would get wrong."""
+"""Loading a model, and refusing one that the engine would get wrong."""
 
-import hashlib
 import logging
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.utils.hub import cached_file
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.hub import loading
 
 log = logging.getLogger(__name__)
-
-_WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin")
 
 
 def refuse(model: str, reason: str) -> UsageError:
@@ -84,15 +79,3 @@ def context_length(name: str, model: Any, limit: int | None) -> int:
             "slides, and it can be served.",
         )
     return context
-
-
-def identity(name: str, model: Any) -> tuple[str, str]:
-    """The model and revision for keys. A folder is named by its contents, wherever it lies."""
-    if not Path(name).is_dir():
-        config_file = cached_file(name, "config.json", local_files_only=True)
-        return name, Path(str(config_file)).parent.name  # the snapshot's commit
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in _WEIGHT_FILES for path in Path(name).glob(pattern)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return model.config.model_type, digest.hexdigest()

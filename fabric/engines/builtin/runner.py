@@ -8,8 +8,9 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.hub import identity
 from kvfabric.base.sizes import GIB, format_size
-from kvfabric.engines.builtin.loading import context_length, identity, load_model, refuse
+from kvfabric.engines.builtin.loading import context_length, load_model, refuse
 from kvfabric.engines.builtin.paged_cache import paged_cache
 from kvfabric.kv.layout import Layout, dense_layout
 from kvfabric.transports import allocate
@@ -34,7 +35,7 @@ class Runner:
         self._arguments = inspect.signature(self._model.forward).parameters
         # transformers renamed it within version 5.
         self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
-        self.name, self.revision = identity(options.model, self._model)
+        self.name, self.revision = identity(options.model)
         self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         stops = self._model.generation_config.eos_token_id
         self.stop_tokens = frozenset(stops if isinstance(stops, list) else [stops])

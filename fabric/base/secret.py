@@ -1,0 +1,48 @@
+"""The cluster's shared secret. It comes from the environment, and so never shows in arguments."""
+
+import hashlib
+import hmac
+import os
+from functools import cache
+from pathlib import Path
+
+from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.net import is_loopback
+
+SHORTEST = 16
+_HOW = "Make one with `openssl rand -hex 32`"
+
+
+def cluster_secret() -> str | None:
+    secret = os.environ.get("KVFABRIC_SECRET") or None
+    if path := os.environ.get("KVFABRIC_SECRET_FILE"):
+        try:
+            with Path(path).open(encoding="utf-8-sig") as file:
+                secret = file.read(1 << 16)
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"cannot read the secret from {path}: {describe(error)}") from None
+    if secret is not None and len(secret.strip()) < SHORTEST:
+        raise UsageError(f"the cluster secret has fewer than {SHORTEST} characters. {_HOW}.")
+    return secret and secret.strip()
+
+
+@cache
+def _stretched(secret: str) -> bytes:
+    return hashlib.scrypt(os.fsencode(secret), salt=b"kvfabric", n=1 << 14, r=8, p=1, dklen=32)
+
+
+def derive_key(secret: str, purpose: str) -> bytes:
+    return hmac.digest(_stretched(secret), purpose.encode(), "sha256")
+
+
+def is_insecure() -> bool:
+    return os.environ.get("KVFABRIC_INSECURE", "").lower() in ("1", "true", "yes")
+
+
+def check_may_listen(host: str) -> None:
+    if not (cluster_secret() or is_loopback(host) or is_insecure()):
+        raise UsageError(
+            f"listening on {host} needs a cluster secret. {_HOW}, and give it to every process "
+            "in KVFABRIC_SECRET or KVFABRIC_SECRET_FILE. On a network that you trust, "
+            "--insecure (KVFABRIC_INSECURE=1) does without."
+        )

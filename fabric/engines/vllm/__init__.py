@@ -1,0 +1,13 @@
+"""KVFabricConnector, for vLLM. See docs/vllm.md."""
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, through the entry point `vllm.general_plugins`."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    try:
+        KVConnectorFactory.register_connector(
+            "KVFabricConnector", "kvfabric.engines.vllm.connector", "KVFabricConnector"
+        )
+    except ValueError:
+        return  # a forked process has inherited it

@@ -1,0 +1,163 @@
+"""A vLLM engine as a member of our router: its load, its prefixes and its receipts."""
+
+import asyncio
+import logging
+import os
+import time
+from typing import Any
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.lifecycle import run_together
+from kvfabric.control.messages import Expect, Job, Loaded, Measured, Profile, Receipt
+from kvfabric.engines.vllm.engine import Engine
+from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_of, root_of
+from kvfabric.engines.vllm.lending import Lending
+from kvfabric.engines.vllm.server import find_server, server_exit
+from kvfabric.kv.keys import Key, block_keys
+from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.rate import Rate
+from kvfabric.scheduler.scheduler import POOL, Load
+from kvfabric.worker.holdings import Holdings
+from kvfabric.worker.member import Member, Send
+
+log = logging.getLogger(__name__)
+
+MEASURED_TOKENS = 32
+SWEEP_SHARE = 0.01
+"""Of the time, the most that goes on looking through vLLM's blocks."""
+MAX_EARLY_RECEIPTS = 4096
+
+
+class VllmService:
+    profile: Profile
+
+    def __init__(self, engine: Engine, lending: Lending) -> None:
+        self._engine, self._lending, self._background = engine, lending, engine.background
+        self._pool = engine.manager.block_pool
+        self._block_tokens = engine.strands[0][0].spec.block_size
+        self.holdings, self.changed = Holdings(), asyncio.Event()
+        self._requests: dict[str, Any] = {}
+        self._rate, self._last_step = Rate(), (0, 0.0)
+        self._expected: dict[str, int] = {}
+        self._receipts: dict[str, asyncio.Future[Receipt]] = {}
+        self._named: dict[int, tuple[object, Key]] = {}
+        self._cached_blocks, self._next_sweep, self._stepped = 0, 0.0, False
+        self._background.post(self._background.start, self._run())
+
+    # ---- on vLLM's thread ----
+
+    def on_new_request(self, request: Any) -> None:
+        self._requests[request.request_id] = request
+        self._background.post(self._expected.pop, job_of(request), None)
+
+    def on_step(self, scheduled: dict[str, int]) -> None:
+        (tokens, started), now = self._last_step, time.monotonic()
+        if tokens >= MEASURED_TOKENS:
+            self._rate.add(tokens, now - started)
+        self._last_step = (
+            sum(count for count in scheduled.values() if count >= MEASURED_TOKENS),
+            now,
+        )
+        self._stepped = True
+        if tokens:
+            self._background.post(self.changed.set)
+
+    def on_receipt(self, request: Any, receipt: Receipt) -> None:
+        if job := job_of(request):
+            self._background.post(self._deliver, job, receipt)
+
+    def on_finished(self, request: Any) -> None:
+        self._requests.pop(request.request_id, None)
+        if has_tokens(request):
+            blocks = [(b.block_id, b.block_hash) for b in self._engine.blocks_of(request)[0]]
+            root = root_of(request, self._engine.scope)
+            self._background.post(self._name, root, list(request.all_token_ids), blocks)
+
+    # ---- on the loop ----
+
+    async def _run(self) -> None:
+        engine, model = self._engine, self._engine.config.model_config
+        assert engine.settings.router
+        self.profile = Profile(
+            id=engine.name,
+            incarnation=engine.incarnation,
+            role=engine.role,
+            pid=os.getppid(),
+            model=model.model,
+            aliases=[model.served_model_name],
+            scope=engine.scope,
+            context=model.max_model_len,
+            vocabulary=model.get_vocab_size(),
+            handoff_address=self._lending.address,
+            block_tokens=self._block_tokens,
+            token_bytes=len(engine.shards)
+            * sum(layout.token_bytes for strand, layout in engine.strands if strand.kind == "full"),
+            url=await find_server(engine.settings.url, engine.settings.host),
+        )
+        log.info("joining the router at %s as %s", engine.settings.router, self.profile.url)
+        await run_together(Member(engine.settings.router, self).run(), server_exit())
+
+    def blocks(self) -> BlockCounts:
+        if self._stepped and (started := time.monotonic()) > self._next_sweep:
+            self._sweep()
+            self._next_sweep = started + (time.monotonic() - started) / SWEEP_SHARE
+        total, spare = len(self._pool.blocks) - 1, self._pool.get_num_free_blocks()
+        cached = min(self._cached_blocks, spare)
+        return BlockCounts(total, spare - cached, cached, total - spare)
+
+    def _sweep(self) -> None:
+        """vLLM tells connectors nothing of evictions, but its blocks show them."""
+        self._stepped, blocks = False, self._pool.blocks
+        self._cached_blocks = sum(not b.ref_cnt and b.block_hash is not None for b in blocks)
+        for block in [b for b, (was, _) in self._named.items() if blocks[b].block_hash != was]:
+            self.holdings.note(POOL, self._named.pop(block)[1], False)
+
+    def _name(self, root: Key, tokens: list[int], blocks: list[tuple[int, object]]) -> None:
+        keys = block_keys(root, tokens, self._block_tokens)
+        for key, (block, their_hash) in zip(keys, blocks, strict=False):
+            if their_hash is not None:
+                if block in self._named:
+                    self.holdings.note(POOL, self._named[block][1], False)
+                self._named[block] = their_hash, key
+                self.holdings.note(POOL, key, True)
+        self.changed.set()
+
+    def load(self) -> Load:
+        requests = list(self._requests.values())
+        queued = sum(self._expected.values()) + sum(
+            max(request.num_prompt_tokens - request.num_computed_tokens, 0)
+            for request in requests
+            if not has_flag(request, "do_remote_prefill")
+        )
+        room = self._pool.get_num_free_blocks() * self._block_tokens
+        return Load(queued, room, self._rate.value, sum(not job_of(each) for each in requests))
+
+    def _receipt(self, job: str) -> "asyncio.Future[Receipt]":
+        """The HTTP request can overtake the message that announces it."""
+        if len(self._receipts) >= MAX_EARLY_RECEIPTS * 2:
+            self._receipts = dict(list(self._receipts.items())[MAX_EARLY_RECEIPTS:])
+        return self._receipts.setdefault(job, asyncio.Future())
+
+    def _deliver(self, job: str, receipt: Receipt) -> None:
+        if not (future := self._receipt(job)).done():
+            future.set_result(receipt)
+
+    async def serve(self, job: Job, send: Send) -> None:
+        if not isinstance(job, Expect):
+            raise UsageError(f"vLLM takes no job of the kind {type(job).__name__}")
+        if not any(job_of(request) == job.job for request in list(self._requests.values())):
+            self._expected[job.job] = job.tokens
+        try:
+            if job.lends:
+                await self._lending.lease(job.job)[1].wait()
+                return
+            receipt = await self._receipt(job.job)
+            if receipt.prefill:
+                send(Measured(receipt.prefill, receipt.bytes, receipt.transfer_ms / 1e3))
+            send(Loaded(job.job, receipt))
+            await asyncio.Future()
+        finally:
+            self._expected.pop(job.job, None)
+            self._receipts.pop(job.job, None)
+            if job.lends:
+                self._lending.revoke(job.job, "its job was cancelled or failed")

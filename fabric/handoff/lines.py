@@ -1,0 +1,87 @@
+"""A reader's lines to lenders, and the loans that run over them."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from kvfabric.control.channel import Spoke
+from kvfabric.control.messages import Offer, Shard, Ticket
+from kvfabric.handoff.leases import TICK_S
+from kvfabric.handoff.loan import Loan
+
+IDLE_TICKS = 1200
+
+
+class Line:
+    """Everything we have open to one life of one lender."""
+
+    def __init__(self, address: str) -> None:
+        self.spoke = Spoke(address, secrets.token_hex(8))
+        self.loans: dict[Loan, None] = {}
+        self.shards: list[Shard] | None = None
+        self.route: asyncio.Task[Any] | None = None
+        self.on_close: Callable[[], Awaitable[None]] | None = None
+        self.idle_ticks = 0
+        self._listener = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        async for message in self.spoke:
+            if isinstance(message, Offer) and message.shards:
+                self.shards = self.shards or message.shards
+            for loan in list(self.loans):
+                if loan.ticket.id == getattr(message, "ticket", None):
+                    loan.handle(message)
+
+    async def close(self) -> None:
+        self._listener.cancel()
+        self.spoke.close(linger_ms=200)  # a last release may still be queued
+        if self.on_close:
+            await self.on_close()
+
+
+class Lines:
+    """`run` must be running."""
+
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, str], Line] = {}
+
+    async def run(self) -> None:
+        closing: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                await asyncio.sleep(TICK_S)
+                for key, line in list(self._lines.items()):
+                    for loan in list(line.loans):
+                        loan.tick()
+                    line.idle_ticks += 1
+                    if not line.loans and line.idle_ticks > IDLE_TICKS:
+                        closing.add(task := asyncio.create_task(self._lines.pop(key).close()))
+                        task.add_done_callback(closing.discard)
+        finally:
+            while self._lines:
+                await self._lines.popitem()[1].close()
+
+    @contextlib.contextmanager
+    def borrow(
+        self, ticket: Ticket, reader: str, readers: int, layers: int, *, needs_shards: bool = True
+    ) -> Iterator[tuple[Line, Loan]]:
+        """Asks for the lease, and renews it. An exception gives it up."""
+        key = ticket.address, ticket.incarnation
+        if key not in self._lines:
+            self._lines[key] = Line(ticket.address)
+        line = self._lines[key]
+        loan = Loan(ticket, reader, readers, layers, line.spoke.send)
+        loan.needs_shards = needs_shards and line.shards is None
+        line.loans[loan] = None
+        try:
+            loan.ask()
+            yield line, loan
+        except BaseException:
+            loan.give_up()
+            raise
+        finally:
+            del line.loans[loan]
+            # A lender that went silent is probably dead, and its mapped pool is worth freeing.
+            line.idle_ticks = IDLE_TICKS if loan.went_silent else 0

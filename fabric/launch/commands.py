@@ -1,0 +1,98 @@
+"""The command and environment that start a router or a worker."""
+
+import dataclasses
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.net import listen
+from kvfabric.router.options import RouterOptions
+from kvfabric.worker.options import WorkerOptions
+
+# -P: a folder named like one of our modules may lie in the user's working directory.
+_KVFABRIC = [sys.executable, "-P", "-m", "kvfabric"]
+_KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
+_OURS_IN_VLLM = ("--host", "--port", "--kv-transfer-config", "--uds")
+
+
+class Command(NamedTuple):
+    arguments: list[str]
+    environment: dict[str, str]
+    """Options travel here, because some hold passwords and anyone can read arguments."""
+
+
+def _variables(options: Any) -> dict[str, str]:
+    values = dataclasses.asdict(options).items()
+    return {f"KVFABRIC_{name.upper()}": str(value) for name, value in values if value is not None}
+
+
+def router_command(
+    model: str, options: RouterOptions, sockets: Sequence[int], wait_for: int
+) -> Command:
+    flags = f"--model={model}", f"--sockets={','.join(map(str, sockets))}", f"--wait-for={wait_for}"
+    return Command([*_KVFABRIC, "router", *flags], _variables(options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Workers:
+    """What all of a cluster's workers have in common."""
+
+    options: WorkerOptions
+    engine: str = "builtin"
+    engine_arguments: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.engine_arguments and self.engine != "vllm":
+            raise UsageError(f"only --engine vllm takes more arguments: {self.engine_arguments[0]}")
+        for argument in self.engine_arguments:
+            if (flag := argument.partition("=")[0].replace("_", "-")) in _OURS_IN_VLLM:
+                raise UsageError(f"kvfabric sets vLLM's {flag} itself")
+
+    @property
+    def gpus_each(self) -> int:
+        words = [word for argument in self.engine_arguments for word in argument.split("=", 1)]
+        for flag, value in pairwise(words):
+            if flag.replace("_", "-") in ("-tp", "--tensor-parallel-size") and value.isdecimal():
+                return int(value)
+        return 1
+
+    def command(self, name: str, role: str, router: str, host: str, slot: int = 0) -> Command:
+        options = dataclasses.replace(self.options, host=host)
+        if self.engine == "vllm":
+            return self._vllm(name, role, router, options)
+        flags = f"--id={name}", f"--role={role}", f"--router={router}", f"--slot={slot}"
+        return Command([*_KVFABRIC, "worker", *flags], _variables(options))
+
+    def _vllm(self, name: str, role: str, router: str, options: WorkerOptions) -> Command:
+        with listen(options.host, 0) as probe:
+            port = probe.getsockname()[1]
+        connector = {
+            "kv_connector": "KVFabricConnector",
+            "kv_role": _KV_ROLES[role],
+            "kv_connector_extra_config": {"id": name, "router": router},
+        }
+        flags = {
+            "host": options.host,
+            "port": port,
+            "kv-transfer-config": json.dumps(connector),
+            "dtype": options.dtype,
+            "kv-cache-memory-bytes": options.kv_memory,
+            "max-model-len": options.max_model_len,
+        }
+        ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+        arguments = [*_vllm_program(), "serve", options.model, *ours, *self.engine_arguments]
+        quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": options.host}
+        return Command(arguments, _variables(options) | quiet)
+
+
+def _vllm_program() -> list[str]:
+    if find_spec("vllm"):
+        return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
+    if program := shutil.which("vllm"):
+        return [program]
+    raise UsageError("--engine vllm needs vLLM. Install kvfabric into vLLM's environment.")

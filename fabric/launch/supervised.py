@@ -1,0 +1,86 @@
+"""A process whose output we relay, and that we start again when it crashes."""
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.launch.children import exit_cause, kill, spawn
+from kvfabric.launch.commands import Command
+
+log = logging.getLogger(__name__)
+
+ERROR_PREFIX = "error: "
+LONGEST_BACKOFF_S = 30.0
+
+
+class Child:
+    def __init__(
+        self,
+        name: str,
+        command: Callable[[], Command],
+        environment: dict[str, str],
+        on_line: Callable[[str], None],
+        files: Sequence[int] = (),
+    ) -> None:
+        """`environment` holds defaults, which the user's own variables override."""
+        self.name = name
+        self.error: str | None = None
+        self._command, self._environment = command, environment
+        self._files, self._on_line = files, on_line
+        self._backoff_s = 0.5
+        self._restart_at: float | None = None
+        self._start()
+
+    def _start(self) -> None:
+        self._started = time.monotonic()
+        arguments, variables = self._command()
+        self._is_ours = "kvfabric" in arguments
+        self.process = spawn(
+            arguments,
+            # vLLM has children of its own, which only it can stop.
+            orphaned=signal.SIGKILL if self._is_ours else signal.SIGTERM,
+            env={**self._environment, **os.environ, **variables, "PYTHONUNBUFFERED": "1"},
+            pass_fds=self._files,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+        )
+        self._relay = threading.Thread(target=self._relay_output, args=[self.process], daemon=True)
+        self._relay.start()
+
+    def _relay_output(self, process: "subprocess.Popen[str]") -> None:
+        assert process.stdout
+        with process.stdout:
+            for line in map(str.rstrip, process.stdout):
+                if line.startswith(ERROR_PREFIX):
+                    self.error = line.removeprefix(ERROR_PREFIX)
+                else:
+                    self._on_line(line if self._is_ours else f"{self.name} {line}")
+
+    def failure(self) -> KVFabricError | None:
+        if (status := self.process.poll()) is None:
+            return None
+        kill(self.process)
+        self._relay.join(2)
+        kind = UsageError if status == 2 else KVFabricError
+        return kind(
+            f"{self.name}: {self.error}" if self.error else f"{self.name} {exit_cause(status)}"
+        )
+
+    def restart_if_crashed(self) -> None:
+        now = time.monotonic()
+        if self._restart_at is not None:
+            if now >= self._restart_at:
+                self._restart_at = self.error = None
+                self._start()
+        elif self.process.poll() != 0 and (failure := self.failure()):
+            ran_well = now - self._started > 2 * LONGEST_BACKOFF_S
+            self._backoff_s = 1.0 if ran_well else min(2 * self._backoff_s, LONGEST_BACKOFF_S)
+            self._restart_at = now + self._backoff_s
+            log.warning("%s; starting it again in %g s", failure, self._backoff_s)

@@ -1,0 +1,27 @@
+"""What a router is started with, and checking it before anything slow happens."""
+
+from dataclasses import dataclass
+
+from kvfabric.base.errors import check_choice
+from kvfabric.scheduler.policies import policy_named
+from kvfabric.scheduler.scheduler import Scheduler
+
+
+@dataclass(frozen=True)
+class RouterOptions:
+    engine: str = "builtin"
+    policy: str = "cost"
+    disaggregate: str = "always"
+    ttft_target: float | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("engine", self.engine, ("builtin", "vllm"))
+        check_choice("disaggregate", self.disaggregate, ("auto", "always"))
+        policy_named(self.policy)
+
+    def scheduler(self) -> Scheduler:
+        return Scheduler(
+            policy_named(self.policy),
+            always_hand_off=self.disaggregate == "always",
+            ttft_target=self.ttft_target,
+        )

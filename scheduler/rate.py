@@ -1,0 +1,19 @@
+"""A measured rate."""
+
+_KEPT = 0.8
+
+
+class Rate:
+    """Recent work over its time, so that large samples count for more than small ones."""
+
+    def __init__(self) -> None:
+        self._amount = self._seconds = 0.0
+
+    def add(self, amount: float, seconds: float) -> None:
+        self._amount = self._amount * _KEPT + amount
+        self._seconds = self._seconds * _KEPT + seconds
+
+    @property
+    def value(self) -> float:
+        """0 until something has been measured."""
+        return self._amount / self._seconds if self._seconds else 0.0

@@ -60,7 +60,7 @@ def decode_time(request: Request, decoder: Worker) -> float:
     """Its first step. Room that it lacks costs as much as recomputing what is pushed out."""
     lacking = request.prompt_tokens - decoder.free_tokens
     work = (decoder.decoding + 1) * DECODE_TOKENS + (lacking if lacking > 0 else 0)
-    return work / decoder.prefill_rate
+    return work / request.usual_rate
 
 
 def estimate(

@@ -6,7 +6,8 @@ just after their eviction, and shrinks when the others are, so at worst this is 
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from itertools import islice
 from typing import Generic, TypeVar
 
 REMEMBERED = 8
@@ -66,6 +67,21 @@ class Eviction(Generic[Key]):
             not once or next(iter(again.values())) + self._grace < next(iter(once.values()))
         )
         key, _ = self._queues[returned].popitem(last=False)
+        return self._evicted(key, returned)
+
+    def evict_among(self, may_go: Callable[[Key], bool]) -> Key | None:
+        firsts = [
+            (queue[key] + returned * self._grace, bool(returned), key)
+            for returned, queue in enumerate(self._queues)
+            for key in islice(filter(may_go, queue), 1)
+        ]
+        if not firsts:
+            return None
+        _, returned, key = min(firsts)
+        self.withdraw(key)
+        return self._evicted(key, returned)
+
+    def _evicted(self, key: Key, returned: bool) -> Key:
         self._returned.discard(key)
         self._evictions[returned] += 1
         if self._evictions[0] + self._evictions[1] > 4 * self.capacity:

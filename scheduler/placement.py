@@ -47,6 +47,8 @@ class Request:
     peer: Peer | None = None
     """The worker with the longest prefix to lend."""
     may_skip_handoff: bool = False
+    usual_rate: float = UNMEASURED_RATE
+    """The mean of the measured prefill rates. A decoder seldom has one of its own."""
 
 
 class Placement(NamedTuple):

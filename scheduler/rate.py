@@ -8,8 +8,12 @@ class Rate:
 
     def __init__(self) -> None:
         self._amount = self._seconds = 0.0
+        self._samples = 0
 
     def add(self, amount: float, seconds: float) -> None:
+        self._samples += 1
+        if self._samples == 2:  # the first one includes warming up
+            self._amount = self._seconds = 0.0
         self._amount = self._amount * _KEPT + amount
         self._seconds = self._seconds * _KEPT + seconds
 

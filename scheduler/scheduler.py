@@ -8,12 +8,12 @@ from typing import NamedTuple
 from kvfabric.base.errors import KVFabricError
 from kvfabric.scheduler.estimate import Estimate, estimate
 from kvfabric.scheduler.index import PrefixIndex
-from kvfabric.scheduler.placement import Peer, Policy, Request, Worker
+from kvfabric.scheduler.placement import UNMEASURED_RATE, Peer, Policy, Request, Worker
 from kvfabric.scheduler.rate import Rate
 
 POOL = "pool"
-LINK_MEMORY_S = 60.0
-"""After this long a link is tried afresh, in case it has recovered."""
+MEMORY_S = 60.0
+"""After this long a slow link or worker is tried afresh, in case it has recovered."""
 
 
 class NoDecoder(KVFabricError):
@@ -35,6 +35,7 @@ class Load(NamedTuple):
     other_requests: int = 0
     """Those that did not come through the router."""
     tier_rates: dict[str, float] = {}  # noqa: RUF012
+    gpu_utilization: float | None = None
 
 
 class Hints(NamedTuple):
@@ -60,6 +61,7 @@ class Decision:
 @dataclass
 class _Books:
     load: Load = field(default_factory=Load)
+    measured: float = 0.0
     decoding: int = 0
     unlisted: dict[str, tuple[int, int]] = field(default_factory=dict)
     """By job: the tokens to compute, and those to make room for."""
@@ -75,6 +77,7 @@ class Scheduler:
         self._prefillers: list[Worker] = []
         self._decoders: list[Worker] = []
         self._shortest_context = 0
+        self._now, self.usual_rate = 0.0, UNMEASURED_RATE
         self.block_sizes: set[int] = set()
         self._pools: PrefixIndex[str] = PrefixIndex()
         self._tiers: PrefixIndex[tuple[str, str]] = PrefixIndex()
@@ -83,8 +86,7 @@ class Scheduler:
     # ---- what workers tell us ----
 
     def join(self, worker: Worker) -> None:
-        if measured := [b.load.prefill_rate for b in self._books.values() if b.load.prefill_rate]:
-            worker.prefill_rate = sum(measured) / len(measured)
+        worker.prefill_rate = self.usual_rate
         self.workers[worker.id], self._books[worker.id] = worker, _Books()
         self._sort()
 
@@ -104,20 +106,20 @@ class Scheduler:
     def report(self, name: str, load: Load, jobs: Container[str]) -> None:
         """`jobs` are those that the load includes."""
         books = self._books[name]
-        first_rate = load.prefill_rate and not books.load.prefill_rate
+        is_news = load.prefill_rate != books.load.prefill_rate
         books.load = load
         books.unlisted = {job: work for job, work in books.unlisted.items() if job not in jobs}
         self._tally(self.workers[name])
-        for other in self.workers.values() if first_rate else ():
-            if not self._books[other.id].load.prefill_rate:
-                other.prefill_rate = load.prefill_rate  # the best guess, until it has its own
+        if is_news and load.prefill_rate:
+            self.workers[name].prefill_rate, books.measured = load.prefill_rate, self._now
+            if self.usual_rate == UNMEASURED_RATE:
+                self.tick(self._now)
 
     def _tally(self, worker: Worker) -> None:
         load, unlisted = (books := self._books[worker.id]).load, books.unlisted.values()
         worker.queued_tokens = load.queued_tokens + sum(tokens for tokens, _ in unlisted)
         worker.free_tokens = load.free_tokens - sum(room for _, room in unlisted)
         worker.decoding = load.other_requests + books.decoding
-        worker.prefill_rate = load.prefill_rate or worker.prefill_rate
         worker.tier_rates = load.tier_rates
 
     def hold(self, name: str, tier: str, added: Iterable[int], removed: Iterable[int]) -> None:
@@ -134,16 +136,22 @@ class Scheduler:
             if holder[0] == name:
                 self._tiers.drop(holder)
 
-    def measure_link(self, source: str, reader: str, size: int, seconds: float, now: float) -> None:
+    def measure_link(self, source: str, reader: str, size: int, seconds: float) -> None:
         if size and seconds and source in self.workers and reader in self.workers:
-            rate, _ = self._links.get((source, reader)) or (Rate(), now)
+            rate, _ = self._links.get((source, reader)) or (Rate(), 0)
             rate.add(size, seconds)
-            self._links[source, reader] = rate, now
+            self._links[source, reader] = rate, self._now
             self.workers[reader].links[source] = rate.value
 
-    def age_links(self, now: float) -> None:
-        links = self._links.items()
-        self._forget_links([link for link, (_, when) in links if now - when > LINK_MEMORY_S])
+    def tick(self, now: float) -> None:
+        """Tells the time, in seconds from any start. Call it about once a second."""
+        self._now, links = now, self._links.items()
+        self._forget_links([link for link, (_, when) in links if now - when > MEMORY_S])
+        if rates := [b.load.prefill_rate for b in self._books.values() if b.load.prefill_rate]:
+            self.usual_rate = sum(rates) / len(rates)
+        for name, books in self._books.items():
+            if not books.load.prefill_rate or now - books.measured > MEMORY_S:
+                self.workers[name].prefill_rate = max(self.usual_rate, books.load.prefill_rate)
 
     def _forget_links(self, links: list[tuple[str, str]]) -> None:
         for source, reader in links:
@@ -173,7 +181,15 @@ class Scheduler:
             if tokens > peer.tokens and workers[name].lends:
                 peer = Peer(name, tokens)
         lender = peer if peer.tokens else None
-        return Request(prompt_tokens, max_tokens, pooled, stored, lender, not self._always_hand_off)
+        return Request(
+            prompt_tokens,
+            max_tokens,
+            pooled,
+            stored,
+            lender,
+            not self._always_hand_off,
+            self.usual_rate,
+        )
 
     def place(
         self,

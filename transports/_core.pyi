@@ -18,7 +18,12 @@ def pack(
     """Checks and merges spans. Also returns their count, bytes, remote end and local end."""
 
 def unpack(table: Table, /) -> bytes: ...
-def copy(table: Table, source: int, target: int, /) -> None: ...
+def gather(table: Table, source: int, buffer: int, start: int, size: int, /) -> None:
+    """The local side of the spans lies end to end, and `buffer` gets that stretch of it."""
+
+def scatter(table: Table, buffer: int, target: int, start: int, size: int, /) -> None:
+    """The other way round: `buffer` holds that stretch of their remote side."""
+
 def read(reader: Reader, table: Table, local: int, handle: int, timeout: float, /) -> Transfer: ...
 def close_reader(reader: Reader, /) -> None: ...
 def shm_reader(remote: int, pid: int, lifeline: int, threads: int, keep: object, /) -> Reader:

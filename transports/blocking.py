@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfabric.base.errors import TransferTimeout, describe
+from kvfabric.base.errors import TransferError, TransferTimeout, describe
 from kvfabric.base.sizes import MIB
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
@@ -25,6 +25,14 @@ def fault_of(error: Exception) -> Fault:
     if isinstance(error, TimeoutError | TransferTimeout):
         return LATE
     return "failed", describe(error)
+
+
+def read_through(link: Link, spans: Spans, into: Memory, timeout: float) -> None:
+    """For a `copy` that is built on another link."""
+    transfer = link.read(spans, into, timeout)
+    transfer.wait()
+    if fault := transfer.fault():
+        raise TimeoutError if fault[0] == "timeout" else TransferError(fault[1])
 
 
 class Pending:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import threading
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -17,14 +18,16 @@ from kvfabric.base.errors import (
     UsageError,
     describe,
 )
-from kvfabric.base.net import LOOPBACK, reachable_address
+from kvfabric.base.net import LOOPBACK, listen, reachable_address
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import tcp
 from kvfabric.transports.connection import Connection, Opened
+from kvfabric.transports.encrypted import open_once
 from kvfabric.transports.frames import receive_frame
 from kvfabric.transports.gpu.device import device
-from kvfabric.transports.gpu.staging import StagedLink, Stager
+from kvfabric.transports.gpu.staging import Ring, StagedLink, Stager
 from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
@@ -36,6 +39,7 @@ from kvfabric.transports.region import (
 )
 from kvfabric.transports.registry import SAME_HOST_LANES, Route, routes_for, transport_class
 from kvfabric.transports.spans import Spans
+from kvfabric.transports.verifying import VerifiedLink, serve_checksums
 
 log = logging.getLogger(__name__)
 
@@ -47,19 +51,30 @@ class Endpoint:
 
     `transport` is `auto`, a name such as `ucx`, one lane such as `ucx:tcp`, or a comma-separated
     list of those in order of preference. `host` is the address that peers reach us at. With
-    `require_lane`, that lane must work here, and no slower one is ever used.
+    `require_lane`, that lane must work here, and no slower one is ever used. With
+    `encrypt`, bytes leave the host only encrypted. With `verify`, on both sides, each read is
+    compared with the source's checksum.
     """
 
     def __init__(
-        self, transport: str = "auto", *, host: str = LOOPBACK, require_lane: str | None = None
+        self,
+        transport: str = "auto",
+        *,
+        host: str = LOOPBACK,
+        require_lane: str | None = None,
+        encrypt: bool = False,
+        verify: bool = False,
     ) -> None:
-        self._routes = routes_for(transport, require_lane)
+        self._routes = routes_for(transport, require_lane, encrypt)
         self._required = require_lane
         self._host = reachable_address(host)
         self._transports: dict[str, Transport] = {}
         self._regions: list[Region] = []
         self._probe_targets: dict[int | None, Region] = {}
         self._stager: Stager | None = None
+        self._checker: Listener[tuple[Memory, bytes]] | None = None
+        if verify:
+            self._checker = Listener(listen(self._host, 0), partial(serve_checksums, self._ring))
         self._connections: set[Connection] = set()
         self._lock = threading.RLock()
         self._closed = False
@@ -93,7 +108,7 @@ class Endpoint:
                     refusals[route] = LaneUnavailable(describe(error))
             served, staging = [*addresses], None
             if memory.gpu is not None:
-                with self._rings().ring(memory.gpu) as ring:
+                with self._ring(memory.gpu) as ring:
                     served += ring.region._served
                     staging = Staging(self._rings().share(memory), [*map(str, ring.region._served)])
             descriptor = Descriptor(
@@ -103,6 +118,7 @@ class Endpoint:
                 {str(route): address for route, address in addresses.items() if address},
                 {str(route): str(refusal) for route, refusal in _unexpected(refusals).items()},
                 staging,
+                self._checker and tcp.share(self._checker, self._host, memory),
             )
             region = Region(msgspec.msgpack.encode(descriptor), memory, (*served,), refusals)
             self._regions.append(region)
@@ -113,6 +129,9 @@ class Endpoint:
             self._check_open()
             self._stager = self._stager or Stager(self._host, self._register)
             return self._stager
+
+    def _ring(self, gpu: int) -> AbstractContextManager[Ring]:
+        return self._rings().ring(gpu)
 
     def _serve(self, route: Route, memory: Memory) -> bytes | None:
         transport = self._transport(route)
@@ -155,6 +174,7 @@ class Endpoint:
             name = f"{route}, staged" if staged else str(route)
             try:
                 link = (self._staged_link if staged else self._link)(route, peer, into, timeout)
+                link = self._verified(link, peer, timeout) if self._checker else link
                 self._probe(link, peer, into, timeout)
             except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
                 failures[name] = error
@@ -185,13 +205,24 @@ class Endpoint:
         with contextlib.ExitStack() as resources:
             if peer.staging:
                 gatherer = resources.enter_context(tcp.dial(peer.staging.address, timeout))
-                peer = decode_descriptor(receive_frame(gatherer, MIB))
+                peer = decode_descriptor(
+                    open_once(peer.staging.address.key, receive_frame(gatherer, MIB))
+                )
             if into.memory.gpu is not None:
-                ring = resources.enter_context(self._rings().ring(into.memory.gpu))
+                ring = resources.enter_context(self._ring(into.memory.gpu))
                 into = ring.region
             inner = self._link(route, peer, into, timeout)
             resources.callback(inner.close)
             return StagedLink(inner, gatherer, ring, resources)
+
+    def _verified(self, link: Link, peer: Descriptor, timeout: float) -> Link:
+        try:
+            if peer.checker is None:
+                raise LaneUnavailable("the peer gives no checksums. Start it with --verify too")
+            return VerifiedLink(link, tcp.dial(peer.checker, timeout), peer.checker.key, self._ring)
+        except BaseException:
+            link.close()
+            raise
 
     def _probe(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> None:
         try:
@@ -224,6 +255,8 @@ class Endpoint:
             transports, self._transports = self._transports, {}
         for connection in list(self._connections):
             connection.close()
+        if self._checker:
+            self._checker.close()
         if self._stager:
             self._stager.stop_serving()
         for transport in transports.values():

@@ -11,17 +11,19 @@ from numpy.typing import NDArray
 from kvfabric.base.errors import ProtocolError
 
 _LENGTH = struct.Struct("<I")
-_EXTENT_BYTES = 16
+EXTENT_BYTES = 16
 
 
 def receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    data = bytearray(size)
-    rest = memoryview(data)
+    receive_into(connection, memoryview(data := bytearray(size)))
+    return data
+
+
+def receive_into(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         if not (count := connection.recv_into(rest)):
             raise ConnectionError("the peer closed the connection")
         rest = rest[count:]
-    return data
 
 
 def send_frame(connection: socket.socket, data: bytes) -> None:
@@ -38,9 +40,12 @@ def receive_frame(connection: socket.socket, limit: int) -> bytes:
 def receive_extents(
     connection: socket.socket, size: int, max_count: int, max_bytes: int
 ) -> NDArray[np.int64]:
-    """A frame of (offset, length) rows, checked to lie within `size` bytes."""
-    frame = receive_frame(connection, max_count * _EXTENT_BYTES)
-    if len(frame) % _EXTENT_BYTES:
+    return checked_extents(receive_frame(connection, max_count * EXTENT_BYTES), size, max_bytes)
+
+
+def checked_extents(frame: bytes, size: int, max_bytes: int) -> NDArray[np.int64]:
+    """(offset, length) rows that lie within `size` bytes."""
+    if len(frame) % EXTENT_BYTES:
         raise ProtocolError("the peer sent something that is not a read request")
     extents = np.frombuffer(frame, np.int64).reshape(-1, 2)
     offsets, lengths = extents.T

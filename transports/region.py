@@ -31,6 +31,8 @@ class Descriptor(msgspec.Struct, frozen=True):
     """Why a route that should be among the addresses is not."""
     staging: Staging | None
     """There if, and only if, the memory is on a GPU."""
+    checker: tcp.Address | None
+    """Where to ask for checksums, if its endpoint verifies."""
 
 
 @dataclass(frozen=True, eq=False)

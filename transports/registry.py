@@ -8,7 +8,7 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.transports.interface import Transport
 
 GROUP = "kvfabric.transports"
-LANES_BY_SPEED = ("cuda-ipc", "mapped", "rdma", "cma", "tcp")
+LANES_BY_SPEED = ("cuda-ipc", "mapped", "rdma", "cma", "tcp", "tcp-encrypted")
 SAME_HOST_LANES = frozenset({"cuda-ipc", "mapped", "cma"})
 # Where two have the same lane, the earlier one is the faster on it.
 _AUTO = ("cuda", "shm", "tcp", "ucx")
@@ -45,9 +45,13 @@ def slowness(lane: str) -> int:
     return LANES_BY_SPEED.index(lane) if lane in LANES_BY_SPEED else len(LANES_BY_SPEED)
 
 
-def routes_for(choice: str, require_lane: str | None = None) -> list[Route]:
+def routes_for(choice: str, require_lane: str | None = None, encrypt: bool = False) -> list[Route]:
     """The routes to try, in order, for `auto`, `ucx`, `ucx:tcp`, or a list such as `shm,tcp`."""
     routes = [route for item in choice.split(",") for route in _expand(item.strip())]
+    if encrypt:
+        routes = [route for route in routes if route.lane in {*SAME_HOST_LANES, "tcp-encrypted"}]
+        if not routes:
+            raise UsageError(f"the transport {choice!r} has no lane that --encrypt allows")
     if require_lane is not None:
         if require_lane not in (lanes := dict.fromkeys(route.lane for route in routes)):
             raise UsageError(

@@ -1,12 +1,14 @@
 """Vectored sockets: the kernel gathers from the peer's pages and scatters into ours."""
 
 import contextlib
+import secrets
 import socket
+from functools import partial
 
 import msgspec
 
 from kvfabric.base.net import listen
-from kvfabric.transports import _core
+from kvfabric.transports import _core, encrypted
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.listener import Listener, greet
 from kvfabric.transports.memory import Memory
@@ -17,6 +19,8 @@ class Address(msgspec.Struct, frozen=True):
     host: str
     port: int
     token: bytes
+    key: bytes = b""
+    """Unlike the token, it never crosses the connection."""
 
 
 def tune(connection: socket.socket) -> None:
@@ -42,34 +46,52 @@ def dial(address: Address, timeout: float) -> socket.socket:
     return connection
 
 
-def _serve(connection: socket.socket, memory: Memory) -> None:
+def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -> Address:
+    key = secrets.token_bytes(encrypted.KEY_BYTES)
+    return Address(host, listener.address[1], listener.share((memory, key)), key)
+
+
+def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
+    memory, key = shared
     tune(connection)
-    _core.stream_serve(connection.fileno(), memory.address, memory.size)
+    if lane == "tcp":
+        _core.stream_serve(connection.fileno(), memory.address, memory.size)
+    else:
+        encrypted.serve(connection, memory, key)
 
 
 class TcpTransport(Transport):
-    lanes = ("tcp",)
-    _listener: Listener[Memory] | None = None
+    lanes = ("tcp", "tcp-encrypted")
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._listeners: dict[str, Listener[tuple[Memory, bytes]]] = {}
 
     def register(self, memory: Memory, lane: str) -> bytes:
-        if self._listener is None:
-            self._listener = Listener(listen(self.host, 0), _serve)
-        port = self._listener.address[1]
-        return msgspec.msgpack.encode(Address(self.host, port, self._listener.share(memory)))
+        if lane not in self._listeners:
+            self._listeners[lane] = Listener(listen(self.host, 0), partial(_serve, lane))
+        return msgspec.msgpack.encode(share(self._listeners[lane], self.host, memory))
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
         with contextlib.ExitStack() as on_failure:
             # One more than the threads: small reads have a stream of their own.
-            streams = [
-                on_failure.enter_context(dial(peer, timeout)) for _ in range(reader_threads() + 1)
-            ]
-            for stream in streams:
-                stream.settimeout(None)
-            link = NativeLink(_core.stream_reader(streams, None), streams)
+            count = reader_threads() + 1 if lane == "tcp" else 1
+            streams = [on_failure.enter_context(dial(peer, timeout)) for _ in range(count)]
+            link = (
+                _plain_link(streams)
+                if lane == "tcp"
+                else encrypted.EncryptedLink(streams[0], peer.key)
+            )
             on_failure.pop_all()
         return link
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.close()
+        for listener in self._listeners.values():
+            listener.close()
+
+
+def _plain_link(streams: list[socket.socket]) -> Link:
+    for stream in streams:
+        stream.settimeout(None)
+    return NativeLink(_core.stream_reader(streams, None), streams)

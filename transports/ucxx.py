@@ -78,7 +78,7 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
         while True:
             offsets, lengths = receive_extents(control, memory.size, MESSAGE_SPANS, MESSAGE_BYTES).T
             spans = Spans(offsets, packed_offsets(lengths), lengths)
-            _core.copy(spans._table, memory.address, channel.buffer.ctypes.data)
+            _core.gather(spans._table, memory.address, channel.buffer.ctypes.data, 0, spans.nbytes)
             channel.move(spans.nbytes, _SEND_TIMEOUT_S, sending=True)
     finally:
         channel.close()
@@ -99,7 +99,7 @@ class _UcxxLink(BlockingLink):
         send_frame(self._control, rows[:, ::2].tobytes())
         spans = Spans(packed_offsets(rows[:, 2]), rows[:, 1], rows[:, 2])
         self._channel.move(spans.nbytes, timeout, sending=False)
-        _core.copy(spans._table, self._channel.buffer.ctypes.data, into.address)
+        _core.scatter(spans._table, self._channel.buffer.ctypes.data, into.address, 0, spans.nbytes)
 
     def interrupt(self) -> None:
         shut_down(self._control)

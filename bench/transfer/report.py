@@ -71,7 +71,9 @@ def _row(
         latency_p99_us=p99,
         extra_memory_bytes=results.extra_memory[entry],
         verified=samples.verified and (probe is None or probe.verified),
-        limit_lane=results.same_host_lane if entry.lane == "same-host" else entry.lane,
+        limit_lane={"same-host": results.same_host_lane, "tcp-encrypted": "tcp"}.get(
+            entry.lane, entry.lane
+        ),
     )
 
 

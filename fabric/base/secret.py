@@ -39,10 +39,11 @@ def is_insecure() -> bool:
     return os.environ.get("KVFABRIC_INSECURE", "").lower() in ("1", "true", "yes")
 
 
-def check_may_listen(host: str) -> None:
-    if not (cluster_secret() or is_loopback(host) or is_insecure()):
+def check_may_listen(host: str, *, insists: bool = False) -> None:
+    """Whoever encrypts `insists`: the keys travel over ZeroMQ, which the secret protects."""
+    if not (cluster_secret() or is_loopback(host) or (is_insecure() and not insists)):
         raise UsageError(
             f"listening on {host} needs a cluster secret. {_HOW}, and give it to every process "
             "in KVFABRIC_SECRET or KVFABRIC_SECRET_FILE. On a network that you trust, "
-            "--insecure (KVFABRIC_INSECURE=1) does without."
+            "--insecure (KVFABRIC_INSECURE=1) does without, but not with --encrypt."
         )

@@ -1,17 +1,16 @@
 """bench transfer."""
 
 import contextlib
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
-from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.errors import KVFabricError, UsageError, check_choice
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.sizes import format_size, parse_size
 from kvfabric.cli import options
+from kvfabric.cli.options import items
 from kvfabric.cli.output import err, new_table, out, print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
@@ -43,7 +42,7 @@ def transfer(
     connect: Annotated[
         str | None, typer.Option(help="Read from a host that listens.", metavar="HOST:PORT")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
+    plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure each lane on shuffled pages, between two processes or two hosts."""
@@ -55,14 +54,11 @@ def transfer(
         raise UsageError("give --listen on one host and --connect on the other, not both")
     if listen:
         return _listen(listen)
-    if device not in ("cpu", "cuda"):
-        raise UsageError(f"unknown --device {device!r}. Use cpu or cuda.")
+    check_choice("device", device, ("cpu", "cuda"))
     if device == "cuda" and not has_gpu():
         raise UsageError("--device cuda needs an NVIDIA GPU, and this host has none")
-    if plot:
-        _check_plot(plot)
     workloads = _model_workloads(model, tokens) if model else _workloads(page_size, size)
-    plan = Plan(workloads, transport, _items(peers), runs, device, connect, reachable_address(host))
+    plan = Plan(workloads, transport, items(peers), runs, device, connect, reachable_address(host))
     with progress_bar() as on_step:
         results = race(plan, on_step)
     rows = report.rows_of(results)
@@ -85,17 +81,13 @@ def transfer(
         raise KVFabricError("wrong bytes arrived in the rows that are not marked verified")
 
 
-def _items(text: str) -> list[str]:
-    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
-
-
 def _workloads(page_sizes: str, sizes: str) -> list["Workload"]:
     from kvfabric.bench.transfer.workload import WORD, Workload
     from kvfabric.transports.spans import MAX_SPANS
 
     workloads = []
-    for page in map(parse_size, _items(page_sizes) or [""]):
-        for size in map(parse_size, _items(sizes) or [""]):
+    for page in map(parse_size, items(page_sizes) or [""]):
+        for size in map(parse_size, items(sizes) or [""]):
             if page % WORD:
                 raise UsageError(f"a --page-size must be a multiple of {WORD} bytes, not {page}")
             if not 1 <= size // page <= MAX_SPANS:
@@ -113,16 +105,9 @@ def _model_workloads(model: str, tokens: int) -> list["Workload"]:
 
     geometry = geometry_of(model)
     blocks = -(-tokens // _BLOCK_TOKENS)
-    return [Workload(_BLOCK_TOKENS * geometry.layer_token_bytes, geometry.layers * blocks)]
-
-
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UsageError(f"--plot {path} must end in .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise UsageError(f"--plot {path}: there is no folder {path.parent}")
-    if not find_spec("matplotlib"):
-        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    return [
+        Workload(_BLOCK_TOKENS * geometry.values * geometry.value_bytes, geometry.layers * blocks)
+    ]
 
 
 def _listen(address: str) -> None:

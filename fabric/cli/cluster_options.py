@@ -1,11 +1,14 @@
 """The groups of options that `up` shares with `router` and `worker`."""
 
 import os
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from kvfabric.base.secret import cluster_secret
+from kvfabric.base.sizes import GIB
 from kvfabric.cli import options
+from kvfabric.cli.config import Config
 from kvfabric.cli.options import option
 
 if TYPE_CHECKING:
@@ -30,12 +33,40 @@ def worker_options(
     max_model_len: Annotated[
         int | None, option("max-model-len", "The longest prompt plus answer, in tokens.", min=2)
     ] = None,
+    encrypt: Annotated[
+        bool, option("encrypt", "Use only same-host lanes and tcp-encrypted.")
+    ] = False,
+    verify: Annotated[bool, option("verify", "Checksum every transfer, end to end.")] = False,
+    host_cache: Annotated[
+        int, options.size_option("host-cache", "Each worker's cache in host memory; 0 for none.", 0)
+    ] = GIB,
+    disk_cache: Annotated[
+        str | None, option("disk-cache", "A folder to cache in.", metavar="DIR")
+    ] = None,
+    disk_cache_size: Annotated[int, options.size_option("disk-cache-size", "Its budget.")] = 16
+    * GIB,
+    redis: Annotated[
+        str | None, option("redis", "A Redis or Valkey to cache in.", metavar="URL")
+    ] = None,
+    redis_size: Annotated[int, options.size_option("redis-size", "Its budget.")] = 4 * GIB,
+    plugin_cache: Annotated[
+        str | None, option("plugin-cache", "A tier from a plug-in.", metavar="NAME:PLACE")
+    ] = None,
+    plugin_cache_size: Annotated[int, options.size_option("plugin-cache-size", "Its budget.")] = 16
+    * GIB,
+    chunk_tokens: Annotated[int, option("chunk-tokens", "Tokens in one cache entry.")] = 256,
+    tenant_quota: Annotated[
+        float, option("tenant-quota", "The share of a tier that one tenant may fill.")
+    ] = 1.0,
     streaming: Annotated[bool, options.switch("streaming", "For benchmarks.", hidden=True)] = True,
 ) -> "WorkerOptions":
-    given = locals()
+    given = dict(locals())
+    from kvfabric.cache.options import CacheOptions
     from kvfabric.worker.options import WorkerOptions
 
-    return WorkerOptions(**given)
+    cache = CacheOptions(**{field.name: given.pop(field.name) for field in fields(CacheOptions)})
+    cache.check()
+    return WorkerOptions(**given, cache=cache)
 
 
 def router_options(
@@ -50,14 +81,25 @@ def router_options(
         float | None,
         option("ttft-target", "Answer 429 if the first token would take more seconds.", min=1e-6),
     ] = None,
+    max_requests: Annotated[
+        int, option("max-requests", "Answer 429 while this many are in progress.", min=1)
+    ] = 4096,
+    api_keys: Annotated[
+        str | None, option("api-keys", "A TOML file of tenants' and admins' keys.", metavar="FILE")
+    ] = None,
+    canonicalize: Annotated[
+        bool,
+        option("canonicalize", "Sort JSON keys, tools and documents, and even out whitespace."),
+    ] = False,
 ) -> "RouterOptions":
-    given = locals()
+    given = dict(locals())
     from kvfabric.router.options import RouterOptions
 
     return RouterOptions(**given)
 
 
 def access_options(
+    config: Config = None,
     secret_file: Annotated[
         Path | None, option("secret-file", "Holds the cluster's secret. Or set KVFABRIC_SECRET.")
     ] = None,

@@ -1,11 +1,11 @@
 """demo."""
 
+import os
 import time
 from typing import Any
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.lifecycle import start_logging
-from kvfabric.base.net import LOOPBACK
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.output import err, out, printable
@@ -31,16 +31,16 @@ def demo(
 ) -> None:
     """Start a small cluster, ask it a few questions, and show how the KV moved."""
     from kvfabric.launch.commands import Workers
-    from kvfabric.launch.local import LocalCluster
+    from kvfabric.launch.launcher import Deployment
+    from kvfabric.launch.local import LocalLauncher
     from kvfabric.router.options import RouterOptions
     from kvfabric.worker.options import WorkerOptions
 
     start_logging("demo")
     err.print(f"Starting a router, a prefill worker and a decode worker for {model}.")
     each = Workers(WorkerOptions(model, transport=transport))
-    cluster = LocalCluster(
-        each, RouterOptions(), prefill=1, decode=1, host=LOOPBACK, port=0, on_line=err.print
-    )
+    os.environ.setdefault("KVFABRIC_LOG_LEVEL", "WARNING")
+    cluster = LocalLauncher(Deployment(each, RouterOptions()), err.print)
     with started(cluster):
         for title, prompt in _PROMPTS:
             out.print(f"\n> {title}", style="bold")
@@ -49,12 +49,12 @@ def demo(
 
 
 def _ask(url: str, prompt: str) -> None:
-    from kvfabric.router.client import stream
+    from kvfabric.router.client import RouterClient
 
     body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 32}
     asked, ttft = time.perf_counter(), 0.0
     chunk: dict[str, Any] = {}
-    for chunk in stream(url, "/v1/chat/completions", body):
+    for chunk in RouterClient(url).stream("/v1/chat/completions", body):
         ttft = ttft or time.perf_counter() - asked
         out.print(printable(chunk["choices"][0]["delta"]["content"]), end="", soft_wrap=True)
     receipt, usage = chunk["kvfabric"], chunk["usage"]

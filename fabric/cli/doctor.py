@@ -26,10 +26,10 @@ def doctor(
 ) -> None:
     """Say which lanes work here, why the others do not, and how to mend them."""
     from kvfabric.bench.doctor import advice, examine_lanes, examine_ucx
-    from kvfabric.router.client import probe_links
+    from kvfabric.router.client import RouterClient
 
     host = reachable_address(host)
-    links = probe_links(url) if url else []
+    links = RouterClient(url).ask("/links/probe", {})["links"] if url else []
     with progress_bar() as on_step:
         lanes = examine_lanes(host, on_step)
     ucx = examine_ucx()

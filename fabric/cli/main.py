@@ -5,7 +5,17 @@ import sys
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.cli import bench_transfer, demo, doctor, serving, status
+from kvfabric.cli import (
+    bench_serve,
+    bench_trace,
+    bench_transfer,
+    cache,
+    demo,
+    doctor,
+    plan,
+    serving,
+    status,
+)
 
 app = typer.Typer(
     help="A KV-cache transfer fabric for LLM serving.",
@@ -20,13 +30,17 @@ for command in (
     serving.router,
     serving.worker,
     status.status,
+    status.scale,
     doctor.doctor,
+    plan.plan,
 ):
     app.command()(command)
 
 bench = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
-bench.command()(bench_transfer.transfer)
+for command in (bench_transfer.transfer, bench_trace.trace, bench_serve.serve):
+    bench.command()(command)
 app.add_typer(bench, name="bench")
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 """Options that several commands share. Each can also be set by its KVFABRIC_* variable."""
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
+from kvfabric.router import client
 
 
 def option(name: str, meaning: str, **more: Any) -> Any:
@@ -17,17 +20,45 @@ def switch(name: str, meaning: str, **more: Any) -> Any:
     return option(f"{name}/--no-{name}", meaning, **more)
 
 
-def size_option(name: str, meaning: str) -> Any:
+def size_option(name: str, meaning: str, least: int = 1) -> Any:
+    def size(text: str) -> int:
+        try:
+            return parse_size(str(text), least)
+        except UsageError as error:
+            raise typer.BadParameter(str(error)) from None
+
     return option(name, meaning, parser=size, metavar="SIZE")
 
 
-def size(text: str) -> int:
+def items(text: str) -> list[str]:
+    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+def count(text: str, flag: str, least: int = 1, most: int = 1 << 60) -> int:
+    """A whole number, which may be written like 3M or 3e6."""
+    scale = {"k": 10**3, "m": 10**6, "g": 10**9}.get(text.strip()[-1:].lower(), 1)
     try:
-        return parse_size(str(text))
-    except UsageError as error:
-        raise typer.BadParameter(str(error)) from None
+        value = float(text.strip()[: -1 if scale > 1 else None]) * scale
+    except ValueError:
+        value = -1
+    if not least <= value <= most or value % 1:
+        raise UsageError(f"{flag} takes a whole number from {least} to {most}, not {text!r}")
+    return int(value)
 
 
+def _plot_file(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--plot {path} must end in .png, .svg or .pdf")
+    if path and not path.parent.is_dir():
+        raise UsageError(f"--plot {path}: there is no folder {path.parent}")
+    if path and not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib")
+    return path
+
+
+Plot = Annotated[
+    Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.", callback=_plot_file)
+]
 Model = Annotated[str, option("model", "A Hugging Face name, or a folder.")]
 HttpHost = Annotated[str, option("host", "The address that the HTTP API listens on.")]
 Port = Annotated[int, option("port", "The HTTP port; 0 picks a free one.", min=0, max=65535)]
@@ -37,4 +68,4 @@ Transport = Annotated[
 Url = Annotated[str, option("url", "The router's HTTP address.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-DEFAULT_URL = "http://127.0.0.1:8000"
+DEFAULT_URL = client.DEFAULT_URL

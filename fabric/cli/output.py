@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
@@ -14,8 +15,8 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def print_json(content: Any) -> None:
-    print(json.dumps(content, indent=2))
+def print_json(content: Any, *, on_one_line: bool = False) -> None:
+    print(json.dumps(content, indent=None if on_one_line else 2), file=sys.__stdout__, flush=True)
 
 
 def new_table(text_columns: list[str], number_columns: list[str]) -> Table:
@@ -27,7 +28,7 @@ def new_table(text_columns: list[str], number_columns: list[str]) -> Table:
     return table
 
 
-def print_table(table: Table) -> None:
+def print_table(table: RenderableType) -> None:
     # A file or a pipe has no width to fit.
     console = out if out.is_terminal else Console(markup=False, emoji=False, width=200)
     console.print(table)

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.text import Text
 
+from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.lifecycle import start_logging
 from kvfabric.base.net import LOOPBACK, address_towards, listen, split_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cli import options
 from kvfabric.cli.cluster_options import access_options, router_options, worker_options
 from kvfabric.cli.groups import takes
-from kvfabric.cli.options import option
+from kvfabric.cli.options import items, option
 from kvfabric.cli.output import err, out
 
 if TYPE_CHECKING:
-    from kvfabric.launch.local import LocalCluster
+    from kvfabric.launch.launcher import Launcher
     from kvfabric.router.options import RouterOptions
     from kvfabric.worker.options import WorkerOptions
 
@@ -34,7 +35,7 @@ class Role(StrEnum):
 
 
 @contextlib.contextmanager
-def started(cluster: "LocalCluster") -> Iterator["LocalCluster"]:
+def started(cluster: "Launcher") -> Iterator["Launcher"]:
     """Shows progress until it is ready, and stops it at the end, on SIGTERM too."""
     with cluster:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -49,7 +50,7 @@ def started(cluster: "LocalCluster") -> Iterator["LocalCluster"]:
         yield cluster
 
 
-@takes(each=worker_options, routing=router_options, _access=access_options)
+@takes(_access=access_options, each=worker_options, routing=router_options)
 def up(
     each: "WorkerOptions",
     routing: "RouterOptions",
@@ -60,22 +61,48 @@ def up(
     decode: Annotated[int, option("decode", "Decode workers.", min=1, max=256)] = 1,
     host: options.HttpHost = LOOPBACK,
     port: options.Port = 8000,
+    launcher: Annotated[
+        str, option("launcher", "local, or ray for an existing Ray cluster.")
+    ] = "local",
+    prefill_resources: Annotated[
+        str, option("prefill-resources", "On Ray, each worker's, such as GPU=1,fast_node=1.")
+    ] = "",
+    decode_resources: Annotated[str, option("decode-resources", "The same for decoders.")] = "",
     engine_arguments: Annotated[
         list[str] | None, typer.Argument(help="For vLLM.", metavar="[-- ENGINE ARGS]")
     ] = None,
 ) -> None:
-    """Start a router, a prefill pool and a decode pool on this machine."""
+    """Start a router, a prefill pool and a decode pool, on this machine or on Ray."""
     from kvfabric.launch.commands import Workers
-    from kvfabric.launch.local import LocalCluster
+    from kvfabric.launch.launcher import Deployment, Launcher
+    from kvfabric.launch.local import LocalLauncher
+    from kvfabric.launch.ray import RayLauncher
 
     start_logging("up")
+    check_choice("launcher", launcher, ("local", "ray"))
     workers = Workers(each, routing.engine, engine_arguments or ())
-    cluster = LocalCluster(
-        workers, routing, prefill=prefill, decode=decode, host=host, port=port, on_line=err.print
-    )
+    deployment = Deployment(workers, routing, prefill, decode, host, port)
+    resources = {"prefill": _resources(prefill_resources), "decode": _resources(decode_resources)}
+    cluster: Launcher
+    if launcher == "ray":
+        cluster = RayLauncher(deployment, err.print, resources)
+    elif any(resources.values()):
+        raise UsageError("--prefill-resources and --decode-resources need --launcher ray")
+    else:
+        cluster = LocalLauncher(deployment, err.print)
     with contextlib.suppress(KeyboardInterrupt), started(cluster):
         out.print(f"Ready: {each.model} is served at {cluster.url}/v1", soft_wrap=True)
         cluster.supervise()
+
+
+def _resources(text: str) -> dict[str, float]:
+    try:
+        return {
+            name.strip(): float(amount)
+            for name, amount in (each.split("=") for each in items(text))
+        }
+    except ValueError:
+        raise UsageError(f"{text!r} does not name resources. Write it like GPU=1,CPU=4.") from None
 
 
 @takes(routing=router_options, _access=access_options)
@@ -85,6 +112,9 @@ def router(
     _access: None,
     host: Annotated[str, option("host", "The address for clients and workers.")] = LOOPBACK,
     port: options.Port = 8000,
+    control_host: Annotated[
+        str | None, option("control-host", "The address that workers join at. Default: --host.")
+    ] = None,
     control_port: Annotated[
         int, option("control-port", "The port that workers join at.", min=0, max=65535)
     ] = 8001,
@@ -99,13 +129,14 @@ def router(
         http, control = (socket.socket(fileno=int(each)) for each in sockets.split(","))
     else:
         check_may_listen(host)
-        http, control = listen(host, port), listen(host, control_port)
+        check_may_listen(control_host or host)
+        http, control = listen(host, port), listen(control_host or host, control_port)
     from kvfabric.router.server import serve
 
     serve(model, routing, http, control, wait_for)
 
 
-@takes(ours=worker_options, _access=access_options)
+@takes(_access=access_options, ours=worker_options)
 def worker(
     ours: "WorkerOptions",
     _access: None,

@@ -1,20 +1,123 @@
-"""status."""
+"""status and scale."""
 
+import contextlib
+import time
+from typing import Annotated, Any
+
+import typer
+from rich.console import Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
-from kvfabric.cli.output import new_table, out, print_json, print_table, printable
+from kvfabric.cli.config import Config
+from kvfabric.cli.output import err, new_table, out, print_json, print_table, printable
+from kvfabric.router.client import RouterClient
+
+WATCH_S = 1.0
+SCALE_TIMEOUT_S = 1800
+
+Json = dict[str, Any]
 
 
-def status(url: options.Url = options.DEFAULT_URL, as_json: options.Json = False) -> None:
+def status(
+    url: options.Url = options.DEFAULT_URL,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    decisions: Annotated[
+        bool, typer.Option("--decisions", help="Show the latest placements, term by term.")
+    ] = False,
+    as_json: options.Json = False,
+    config: Config = None,
+) -> None:
     """Show a running cluster's workers and their blocks."""
-    from kvfabric.router.client import fetch_status
+    router, (path, draw) = (
+        RouterClient(url),
+        ("/decisions", _decisions) if decisions else ("/status", _workers),
+    )
+    if not watch:
+        answer = router.ask(path, timeout=10)
+        return print_json(answer) if as_json else print_table(draw(answer))
+    with contextlib.suppress(KeyboardInterrupt), Live(console=out, auto_refresh=False) as live:
+        while True:
+            try:
+                answer = router.ask(path, timeout=10)
+            except UsageError:
+                raise
+            except KVFabricError as error:
+                live.update(Text(str(error)), refresh=True)
+            else:
+                if as_json:
+                    print_json(answer, on_one_line=True)
+                elif out.is_terminal:
+                    live.update(draw(answer), refresh=True)
+                else:
+                    print_table(draw(answer))
+            time.sleep(WATCH_S)
 
-    cluster = fetch_status(url)
-    if as_json:
-        return print_json(cluster)
-    out.print(f"{cluster['model']}; workers join at {cluster['router']}", soft_wrap=True)
-    table = new_table(["worker", "role"], ["pid", "requests", "blocks", "free", "cached", "in use"])
+
+def _workers(cluster: Json) -> Group:
+    table = new_table(
+        ["worker", "role"], ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"]
+    )
     for worker in cluster["workers"]:
         blocks = [worker["blocks"][name] for name in ("total", "free", "cached", "in_use")]
+        tiers = ", ".join(
+            f"{name} {format_size(use['used'])}" for name, use in worker["tiers"].items()
+        )
+        role = "draining" if worker["draining"] else worker["role"]
         numbers = map(str, [worker["pid"], worker["requests"], *blocks])
-        table.add_row(printable(worker["id"]), worker["role"], *numbers)
-    print_table(table)
+        table.add_row(printable(worker["id"]), role, *numbers, printable(tiers))
+    return Group(Text(printable(f"{cluster['model']}; workers join at {cluster['router']}")), table)
+
+
+def _decisions(answer: Json) -> Table:
+    terms = ["queue", "load", "fetch", "prefill", "transfer", "decode"]
+    table = new_table(
+        ["request", "placed on", "prefix from"], ["tokens", "cached", *terms, "TTFT ms"]
+    )
+    for each in answer["decisions"][-20:]:
+        seconds = [*(each["terms_s"][term] for term in terms), each["ttft_s"]]
+        table.add_row(
+            each["request"][-10:],
+            printable(" > ".join(filter(None, (each["prefill"], each["decode"])))),
+            printable(each["fetch_from"] or ""),
+            str(each["prompt_tokens"]),
+            str(each["cached_tokens"]),
+            *(f"{term * 1e3:.1f}" for term in seconds),
+        )
+    return table
+
+
+def scale(
+    url: options.Url = options.DEFAULT_URL,
+    prefill: Annotated[int | None, typer.Option(help="The pool's new size.", min=0)] = None,
+    decode: Annotated[int | None, typer.Option(help="The pool's new size.", min=1)] = None,
+    wait: Annotated[bool, typer.Option(help="Return once it has that size.")] = True,
+    config: Config = None,
+) -> None:
+    """Grow or drain a pool of `kvfabric up` while it serves."""
+    wanted = {
+        pool: n for pool, n in {"prefill": prefill, "decode": decode}.items() if n is not None
+    }
+    if not wanted:
+        raise UsageError("give --prefill, --decode or both")
+    router, deadline = RouterClient(url), time.monotonic() + SCALE_TIMEOUT_S
+    router.ask("/pools", wanted)
+    with err.status("scaling"):
+        while wait:
+            pools = [
+                "prefill" if w["role"] == "prefill" else "decode"
+                for w in router.status()["workers"]
+            ]
+            if all(pools.count(pool) == count for pool, count in wanted.items()):
+                return out.print(
+                    f"{pools.count('prefill')} prefill and {pools.count('decode')} decode workers."
+                )
+            if time.monotonic() > deadline:
+                raise KVFabricError(
+                    "the pools have not reached that size. The launcher's log says why."
+                )
+            time.sleep(0.3)

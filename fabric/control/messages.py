@@ -1,7 +1,7 @@
 """Every message, and how it goes on the wire: the MessagePack array [version, message]."""
 
 import hashlib
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -116,6 +116,26 @@ class Decode(Tagged, frozen=True):
     fetch: Ticket | None = None
 
 
+class Manage(Tagged, frozen=True):
+    """From the cache's controller. Fields that are None select everything."""
+
+    job: str
+    action: Literal[
+        "lookup", "resolve", "list", "explain", "pins", "pin", "unpin",
+        "compress", "copy", "drop", "clear",
+    ]  # fmt: skip
+    prompt: Prompt | None = None
+    key: str | None = None
+    tier: str | None = None
+    tenant: str | None = None
+    model: str | None = None
+    older_than: float | None = None
+    name: str | None = None
+    ttl: float | None = None
+    codec: Literal["none", "lossless", "int8"] | None = None
+    fetch: Ticket | None = None
+
+
 class Cancel(Tagged, frozen=True):
     job: str
 
@@ -145,6 +165,7 @@ class Profile(Record, frozen=True):
     handoff_address: str
     block_tokens: Annotated[int, msgspec.Meta(ge=1)]
     token_bytes: Count
+    chunk_tokens: Annotated[int, msgspec.Meta(ge=1)]
     lends: bool = False
     url: str | None = None
     """Of an engine that answers HTTP itself."""
@@ -161,6 +182,13 @@ class Change(Record, frozen=True):
     removed: bytes
 
 
+class TierUse(Record, frozen=True):
+    budget: int
+    used: int
+    entries: int
+    counters: dict[str, int]
+
+
 class Report(Tagged, frozen=True):
     """Registration and heartbeat in one, so that a new router needs to ask nothing."""
 
@@ -168,6 +196,7 @@ class Report(Tagged, frozen=True):
     blocks: BlockCounts
     jobs: list[str]
     load: Load
+    tiers: dict[str, TierUse]
     number: int
     prefixes: dict[str, Change]
     """By tier: since the report before this one, or all of them if `complete`."""
@@ -189,6 +218,12 @@ class Loaded(Tagged, frozen=True):
 
     job: str
     receipt: Receipt
+
+
+class Managed(Tagged, frozen=True):
+    job: str
+    rows: list[dict[str, Any]]
+    refusal: str | None = None
 
 
 class Measured(Tagged, frozen=True):
@@ -293,10 +328,10 @@ class Written(Tagged, frozen=True):
     ready: Ready
 
 
-Job = Prefill | Decode | Lend | Expect
+Job = Prefill | Decode | Lend | Expect | Manage
 Message = (
     Job | Cancel | Resync | Rejected
-    | Report | Output | Loaded | Measured | Failed | Leaving
+    | Report | Output | Loaded | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Written
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())

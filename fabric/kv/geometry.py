@@ -6,10 +6,23 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.hub import loading
 from kvfabric.kv.layout import DTYPE_BYTES
 
+_WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+
 
 class Geometry(NamedTuple):
     layers: int
-    layer_token_bytes: int
+    """Those that keep KV. Recurrent state, which does not grow with the prompt, is left out."""
+    values: int
+    """For one token in one layer."""
+    value_bytes: int
+    windows: tuple[int, ...] = ()
+    """For each of the layers that keeps only its last tokens: how many."""
+
+    def bytes_for(self, tokens: int) -> int:
+        kept = (self.layers - len(self.windows)) * tokens + sum(
+            min(w, tokens) for w in self.windows
+        )
+        return kept * self.values * self.value_bytes
 
 
 def geometry_of(model: str) -> Geometry:
@@ -24,6 +37,20 @@ def geometry_of(model: str) -> Geometry:
         values = latent + config.qk_rope_head_dim
     else:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        values = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        shared = getattr(config, "multi_query", False) and not getattr(
+            config, "new_decoder_architecture", False
+        )
+        named = getattr(config, "num_key_value_heads", None) or getattr(
+            config, "num_kv_heads", None
+        )
+        values = 2 * (1 if shared else named or heads) * head_size
+    slides = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
+    every = ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
+    kinds = [
+        k
+        for k in getattr(config, "layer_types", None) or every
+        if k.endswith("attention") and "linear" not in k
+    ]
+    windows = tuple(getattr(config, _WINDOWS[kind]) for kind in kinds if kind in _WINDOWS)
     dtype = str(config.dtype).removeprefix("torch.")
-    return Geometry(config.num_hidden_layers, values * DTYPE_BYTES.get(dtype, 2))
+    return Geometry(len(kinds), values, DTYPE_BYTES.get(dtype, 2), windows)

@@ -9,9 +9,6 @@ import numpy as np
 
 Key = NewType("Key", bytes)
 
-CHUNK_TOKENS = 256
-"""In one entry of a cache tier."""
-
 
 class Scope(msgspec.Struct, frozen=True, kw_only=True):
     """Everything but the tokens that changes the KV, or who may share it."""
@@ -48,6 +45,11 @@ def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Ke
     return keys
 
 
+def bound_key(key: Key, layout: str) -> Key:
+    """Names the same KV in one arrangement of its bytes."""
+    return _hash(b"layout", key, layout.encode()) if layout else key
+
+
 def hint_of(key: Key) -> int:
     """A key cut short for the router's index, where a collision only misplaces a request."""
     return int.from_bytes(key[:8], "little", signed=True)
@@ -56,3 +58,8 @@ def hint_of(key: Key) -> int:
 def prompt_key(root: Key, tokens: Sequence[int]) -> Key:
     """Names exactly these tokens, whatever the block size."""
     return _hash(b"prompt", root, _pack(tokens))
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -57,6 +57,29 @@ class BlockPool:
         blocks.grow(count)
         return blocks
 
+    def lend(self, keys: Sequence[Key]) -> "Blocks":
+        """What is here of `keys`, for a peer to copy. That is no sign that it is wanted here."""
+        found = self.match(keys)
+        for key in keys[: len(found)]:
+            self._cached.withdraw(key)
+        return Blocks(self, found)
+
+    def credit(self, keys: Sequence[Key]) -> None:
+        """These blocks, which are in use, came from a peer or a tier: that is a hit too."""
+        for key in keys:
+            if self._block_of.get(key) in self._holders:
+                self._cached.hit(key)
+
+    def forget(self, key: Key) -> None:
+        """Its block is free as soon as nobody holds it."""
+        if key in self._block_of:
+            self._cached.forget(key)
+            if (block := self._unname(key)) not in self._holders:
+                self._free.append(block)
+
+    def was_evicted(self, key: Key) -> bool:
+        return self._cached.was_evicted(key)
+
     def _hold(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
@@ -76,11 +99,13 @@ class BlockPool:
         self._on_findable(key, False)
         return block
 
-    def _name(self, block: int, key: Key) -> None:
-        if key not in self._block_of and block not in self._key_of:
-            self._block_of[key], self._key_of[block] = block, key
-            self._cached.stored(key)
-            self._on_findable(key, True)
+    def _name(self, block: int, key: Key) -> bool:
+        if key in self._block_of or block in self._key_of:
+            return False
+        self._block_of[key], self._key_of[block] = block, key
+        self._cached.stored(key)
+        self._on_findable(key, True)
+        return True
 
     def _release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix loses its tail before its head.
@@ -117,11 +142,14 @@ class Blocks:
         shared._published = self._published
         return shared
 
-    def publish(self, keys: Sequence[Key]) -> None:
-        """Lets others reuse the first blocks. Their KV must be complete, and known to be right."""
-        for index in range(self._published, len(keys)):
-            self._pool._name(self.ids[index], keys[index])
+    def publish(self, keys: Sequence[Key]) -> list[int]:
+        """Lets others reuse the first blocks, whose KV must be complete and known to be right.
+
+        Returns the places of those that the pool did not have yet.
+        """
+        places = range(self._published, len(keys))
         self._published = max(self._published, len(keys))
+        return [at for at in places if self._pool._name(self.ids[at], keys[at])]
 
     def release(self) -> None:
         ids, self.ids = self.ids, []

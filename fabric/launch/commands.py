@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import listen
+from kvfabric.router.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
+from kvfabric.worker.member import DRAIN_S
 from kvfabric.worker.options import WorkerOptions
 
 # -P: a folder named like one of our modules may lie in the user's working directory.
@@ -27,15 +29,22 @@ class Command(NamedTuple):
 
 
 def _variables(options: Any) -> dict[str, str]:
-    values = dataclasses.asdict(options).items()
-    return {f"KVFABRIC_{name.upper()}": str(value) for name, value in values if value is not None}
+    values = dataclasses.asdict(options)
+    values |= values.pop("cache", {})
+    return {f"KVFABRIC_{name.upper()}": str(v) for name, v in values.items() if v is not None}
 
 
-def router_command(
-    model: str, options: RouterOptions, sockets: Sequence[int], wait_for: int
-) -> Command:
-    flags = f"--model={model}", f"--sockets={','.join(map(str, sockets))}", f"--wait-for={wait_for}"
-    return Command([*_KVFABRIC, "router", *flags], _variables(options))
+def router_command(model: str, options: RouterOptions, key: str, flags: dict[str, Any]) -> Command:
+    arguments = [f"--{flag}={value}" for flag, value in {"model": model, **flags}.items()]
+    return Command([*_KVFABRIC, "router", *arguments], _variables(options) | {LAUNCHER_KEY: key})
+
+
+def thread_limits(count: int) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": str(max(count, 1)),
+        "TOKENIZERS_PARALLELISM": "false",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each engine would take every core
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +92,7 @@ class Workers:
             "dtype": options.dtype,
             "kv-cache-memory-bytes": options.kv_memory,
             "max-model-len": options.max_model_len,
+            "shutdown-timeout": int(DRAIN_S),
         }
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         arguments = [*_vllm_program(), "serve", options.model, *ours, *self.engine_arguments]

@@ -19,6 +19,7 @@ from kvfabric.control.messages import (
     Failed,
     Leaving,
     Loaded,
+    Managed,
     Measured,
     Message,
     Output,
@@ -26,6 +27,7 @@ from kvfabric.control.messages import (
     Rejected,
     Report,
     Resync,
+    TierUse,
 )
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load, Scheduler
@@ -36,7 +38,7 @@ TICK_S = 0.5
 SILENT_TICKS = 5
 UNLISTED_TICKS = 10
 
-Event = Output | Loaded | Failed
+Event = Output | Loaded | Managed | Failed
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class Worker:
     sender: Sender
     blocks: BlockCounts
     load: Load
+    tiers: dict[str, TierUse] = field(default_factory=dict)
     listed: set[str] = field(default_factory=set)
     jobs: dict[str, "Job"] = field(default_factory=dict)
     silent_ticks: int = 0
@@ -117,7 +120,7 @@ class Cluster:
         if worker is None:
             return
         worker.blocks, worker.listed, worker.silent_ticks = report.blocks, set(report.jobs), 0
-        worker.load = report.load
+        worker.load, worker.tiers = report.load, report.tiers
         # Its client is gone: a cancellation was lost, or an earlier router gave the job.
         for orphan in worker.listed - worker.jobs.keys():
             self._hub.send(sender, Cancel(orphan))
@@ -175,7 +178,7 @@ class Cluster:
             self._remove(worker, "left")
         elif isinstance(message, Measured):
             link = message.source, worker.profile.id
-            self.scheduler.measure_link(*link, message.bytes, message.seconds, time.monotonic())
+            self.scheduler.measure_link(*link, message.bytes, message.seconds)
         elif isinstance(message, Event) and (job := worker.jobs.get(message.job)):
             job.events.put_nowait(message)
 
@@ -190,9 +193,10 @@ class Cluster:
 
     async def _watch(self) -> None:
         """Counts ticks and not seconds, so that a stall of our own condemns nobody."""
+        started = time.monotonic()
         while True:
             await asyncio.sleep(TICK_S)
-            self.scheduler.age_links(time.monotonic())
+            self.scheduler.tick(time.monotonic() - started)
             for worker in self.workers():
                 worker.silent_ticks += 1
                 if worker.silent_ticks > SILENT_TICKS:

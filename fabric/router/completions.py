@@ -13,8 +13,9 @@ from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, invalid
 from kvfabric.router.flow import Flow
 from kvfabric.router.generation import Generation
+from kvfabric.router.prompts import Prompts
 from kvfabric.router.requests import ChatBody, CompletionBody
-from kvfabric.router.text import TextStream, Tokenizer, too_long
+from kvfabric.router.text import TextStream, too_long
 
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -22,14 +23,8 @@ Json = dict[str, Any]
 
 
 class Completions:
-    def __init__(self, cluster: Cluster, flow: Flow, tokenizer: Tokenizer | None) -> None:
-        self._cluster, self._flow, self._loaded_tokenizer = cluster, flow, tokenizer
-
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if self._loaded_tokenizer is None:
-            raise ApiError(503, "The router has no tokenizer, and waits for vLLM workers.")
-        return self._loaded_tokenizer
+    def __init__(self, cluster: Cluster, flow: Flow, prompts: Prompts) -> None:
+        self._cluster, self._flow, self._prompts = cluster, flow, prompts
 
     async def answer(
         self, body: CompletionBody | ChatBody, generation: Generation
@@ -37,7 +32,7 @@ class Completions:
         """The chunks of a stream, or else the one whole response."""
         shape = _Shape(body, generation, self._cluster.model)
         before = generation.prompt.tokens if isinstance(body, CompletionBody) else []
-        stream = TextStream(self._tokenizer, before, body.stops)
+        stream = TextStream(self._prompts.tokenizer, before, body.stops)
         pieces = []
         async with contextlib.aclosing(self._flow.generate(generation)) as tokens:
             async for token in tokens:
@@ -63,13 +58,13 @@ class Completions:
         context = max(profile.context for profile in decoders)
         if isinstance(body, ChatBody):
             messages = [message.for_template() for message in body.messages]
-            tokens = await self._tokenizer.encode(messages, context)
+            tokens = await self._prompts.tokenizer.encode(messages, context)
             max_tokens = body.max_completion_tokens or body.max_tokens
         else:
             if not (prompt := body.single_prompt()):
                 raise invalid("The prompt is empty.", "prompt")
             if isinstance(prompt, str):
-                prompt = await self._tokenizer.encode(prompt, context)
+                prompt = await self._prompts.tokenizer.encode(prompt, context)
             tokens = prompt
             max_tokens = body.max_tokens or min(DEFAULT_COMPLETION_TOKENS, context - len(tokens))
         max_tokens = max(max_tokens or context - len(tokens), 1)

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
+import msgspec
+
 from kvfabric.control.messages import Decode, Failed, Lend, Output, Prefill
 from kvfabric.router.cluster import Cluster, Job
 from kvfabric.router.generation import Generation
@@ -40,7 +42,8 @@ class Flow:
         ticket = fetch = None
         if route.peer:
             fetch = route.peer.profile.ticket(f"{name}/prefix")
-            attempt.enter_context(assign(route.peer, Lend(fetch.id, fetch, prompt)))
+            lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
+            attempt.enter_context(assign(route.peer, Lend(fetch.id, fetch, lent)))
         if route.prefiller:
             ticket = route.prefiller.profile.ticket(name)
             attempt.enter_context(assign(route.prefiller, Prefill(name, ticket, prompt, fetch)))

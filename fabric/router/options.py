@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvfabric.base.errors import check_choice
+from kvfabric.router.access import Access
 from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import Scheduler
 
@@ -13,11 +14,15 @@ class RouterOptions:
     policy: str = "cost"
     disaggregate: str = "always"
     ttft_target: float | None = None
+    max_requests: int = 4096
+    api_keys: str | None = None
+    canonicalize: bool = False
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ("builtin", "vllm"))
         check_choice("disaggregate", self.disaggregate, ("auto", "always"))
         policy_named(self.policy)
+        Access(self.api_keys)
 
     def scheduler(self) -> Scheduler:
         return Scheduler(

@@ -12,7 +12,7 @@ import msgspec
 
 from kvfabric.base.errors import describe
 from kvfabric.control.messages import Prompt
-from kvfabric.kv.keys import CHUNK_TOKENS, block_keys, hint_of
+from kvfabric.kv.keys import block_keys, hint_of
 from kvfabric.router.cluster import Cluster, Worker
 from kvfabric.router.errors import ApiError
 from kvfabric.router.generation import Generation
@@ -42,11 +42,13 @@ class Placer:
             return Hints()
         root, sizes = prompt.scope(profile.scope).root(), self._scheduler.block_sizes
 
+        chunk = profile.chunk_tokens
+
         def chain(size: int) -> list[int]:
             return [hint_of(key) for key in block_keys(root, prompt.tokens, size)]
 
         def derive() -> Hints:
-            return Hints({size: chain(size) for size in sizes}, chain(CHUNK_TOKENS), CHUNK_TOKENS)
+            return Hints({size: chain(size) for size in sizes}, chain(chunk), chunk)
 
         short = len(prompt.tokens) <= _HASHED_IN_LINE
         return derive() if short else await asyncio.to_thread(derive)
@@ -84,10 +86,13 @@ class Placer:
     def _avoided(self, generation: Generation) -> set[str]:
         if not (generation.failed or generation.only or generation.alone):
             return set()
+        # One that failed it earlier may have recovered, and is better than none.
+        decoders = {w.profile.incarnation for w in self._cluster.workers("decode", "both")}
+        failed = generation.failed if decoders - set(generation.failed) else generation.failed[-1:]
         return {
             profile.id
             for profile in (worker.profile for worker in self._cluster.workers())
-            if profile.incarnation in generation.failed
+            if profile.incarnation in failed
             or (generation.only and profile.id not in generation.only)
             or (generation.alone and profile.role == "prefill")
         }

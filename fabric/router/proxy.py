@@ -13,8 +13,8 @@ from kvfabric.router.cluster import Cluster, Job
 from kvfabric.router.errors import ApiError, invalid
 from kvfabric.router.generation import Generation
 from kvfabric.router.placer import Placer, Route
+from kvfabric.router.prompts import Prompts
 from kvfabric.router.relay import Relay, add_totals, is_batch
-from kvfabric.router.text import Tokenizer
 from kvfabric.router.upstream import EngineFailed, EngineRefused, Json, Upstream
 
 COMPLETIONS = ("/v1/completions", "/v1/chat/completions")
@@ -71,10 +71,10 @@ class _Attempt:
 
 class Proxy:
     def __init__(
-        self, cluster: Cluster, placer: Placer, tokenizer: Tokenizer | None, upstream: Upstream
+        self, cluster: Cluster, placer: Placer, prompts: Prompts, upstream: Upstream
     ) -> None:
         self._cluster, self._placer = cluster, placer
-        self._tokenizer, self._upstream = tokenizer, upstream
+        self._prompts, self._upstream = prompts, upstream
 
     async def prepare(self, fields: Json, tenant: str | None) -> Generation:
         """vLLM checks the request and tokenizes it. Our tokens only help to place it."""
@@ -88,15 +88,11 @@ class Proxy:
         return Generation(secrets.token_hex(12), prompt, Sampling(1))
 
     async def _guess_tokens(self, fields: Json) -> list[int]:
-        context = max((w.profile.context for w in self._cluster.workers()), default=1)
-        prompt = fields.get("prompt", fields.get("messages"))
-        with contextlib.suppress(msgspec.ValidationError):
-            return msgspec.convert({"tokens": prompt}, Prompt).tokens[: context - 1]
-        if self._tokenizer and isinstance(prompt, str | list) and not is_batch(fields):
-            with contextlib.suppress(ApiError):
-                tokens = await self._tokenizer.encode(prompt, context, fields.get("tools"))
-                return tokens[: context - 1]
-        return []
+        context = max((worker.profile.context for worker in self._cluster.workers()), default=1)
+        try:
+            return (await self._prompts.tokens_of(fields))[: context - 1]
+        except ApiError:
+            return []
 
     async def answer(
         self, path: str, fields: Json, headers: dict[str, str], generation: Generation

@@ -1,5 +1,6 @@
 """The bodies of OpenAI requests. What we cannot honour is refused, never ignored."""
 
+import asyncio
 import codecs
 import re
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,6 +14,8 @@ from kvfabric.router.errors import CLIENT_LEFT, ApiError, invalid
 
 MAX_STOPS = 16
 MAX_BODY_BYTES = 16 * MIB
+BODY_TIMEOUT_S = 60
+MAX_NESTING = 100
 
 Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
 StopText = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -112,10 +115,13 @@ async def read_body(request: Request) -> bytes:
         raise too_large
     body = bytearray()
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The request body did not arrive in {BODY_TIMEOUT_S} s.") from None
     except ClientDisconnect:
         raise ApiError(CLIENT_LEFT, "The client left.") from None
     return bytes(body)
@@ -128,7 +134,18 @@ def parse_json(data: bytes) -> dict[str, Any]:
         raise invalid(f"The request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise invalid("The request body must be a JSON object.")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _is_too_deep(fields):
+        raise invalid(f"The request body nests deeper than {MAX_NESTING} levels.")
     return fields
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [v for values in inner for v in values if isinstance(v, dict | list)]):
+            return False
+    return True
 
 
 def parse_body(fields: dict[str, Any], kind: type[BodyType]) -> BodyType:

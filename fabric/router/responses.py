@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from kvfabric.base.lifecycle import run_together
 from kvfabric.router.errors import CLIENT_LEFT, ApiError
@@ -29,13 +29,14 @@ class Answer(Response):
     def __init__(
         self,
         chunks: AsyncGenerator[Any, None],
-        stream: bool,
+        request_id: str,
         on_end: Callable[[int], None],
         *,
+        stream: bool,
         says_done: bool,
     ) -> None:
         super().__init__()
-        self._says_done = says_done
+        self._says_done, self._id = says_done, (b"x-request-id", request_id.encode())
         self._chunks, self._stream, self._on_end = chunks, stream, on_end
         self._outcome = CLIENT_LEFT
 
@@ -44,9 +45,16 @@ class Answer(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
+        async def send_with_id(message: Message) -> None:
+            await send(
+                {**message, "headers": [*message["headers"], self._id]}
+                if "headers" in message
+                else message
+            )
+
         try:
             async with contextlib.aclosing(self._chunks):
-                await run_together(self._send(scope, receive, send), client_leaves())
+                await run_together(self._send(scope, receive, send_with_id), client_leaves())
         finally:
             self._on_end(self._outcome)
 

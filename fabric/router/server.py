@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import socket
 from collections.abc import Iterator
 
@@ -12,13 +13,16 @@ from fastapi import FastAPI
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_together, stop_signal
 from kvfabric.base.net import join_address
+from kvfabric.router.access import Access
 from kvfabric.router.app import Routes
 from kvfabric.router.cluster import Cluster
 from kvfabric.router.completions import Completions
+from kvfabric.router.controller import Controller
 from kvfabric.router.flow import Flow
 from kvfabric.router.metrics import Metrics
 from kvfabric.router.options import RouterOptions
 from kvfabric.router.placer import Placer
+from kvfabric.router.prompts import Prompts
 from kvfabric.router.proxy import Proxy
 from kvfabric.router.serving import Serving
 from kvfabric.router.text import Tokenizer
@@ -27,6 +31,7 @@ from kvfabric.router.upstream import Upstream
 log = logging.getLogger(__name__)
 
 GRACE_S = 2
+SPARE_CONNECTIONS = 4096
 
 
 class _HttpServer(uvicorn.Server):
@@ -48,23 +53,35 @@ def serve(
 
     async def main() -> None:
         cluster = Cluster(control, model, options.scheduler())
-        placer, metrics, upstream = Placer(cluster), Metrics(), Upstream()
-        completions = Completions(cluster, Flow(cluster, placer), tokenizer)
-        proxy = Proxy(cluster, placer, tokenizer, upstream)
-        serving = Serving(cluster, completions, proxy, upstream, metrics)
+        placer, metrics, upstream = Placer(cluster), Metrics(cluster), Upstream()
+        prompts, access = (
+            Prompts(cluster, tokenizer, options.canonicalize),
+            Access(options.api_keys),
+        )
+        completions = Completions(cluster, Flow(cluster, placer), prompts)
+        proxy = Proxy(cluster, placer, prompts, upstream)
+        serving = Serving(
+            cluster, completions, proxy, upstream, metrics, prompts, access, options.max_requests
+        )
+        routes = Routes(
+            cluster, placer, serving, Controller(cluster, prompts), access, metrics, wait_for
+        )
         async with contextlib.aclosing(upstream):
-            await _serve(Routes(cluster, placer, serving, metrics, wait_for).app(), cluster, http)
+            await _serve(routes.app(), cluster, http, options.max_requests + SPARE_CONNECTIONS)
 
+    # Each request takes a connection, and two more to vLLM.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(main())
 
 
-async def _serve(app: FastAPI, cluster: Cluster, http: socket.socket) -> None:
+async def _serve(app: FastAPI, cluster: Cluster, http: socket.socket, connections: int) -> None:
     server = _HttpServer(
         uvicorn.Config(
             app,
             log_config=None,
             access_log=False,
             lifespan="off",
+            limit_concurrency=connections,
             timeout_graceful_shutdown=GRACE_S,
         )
     )

@@ -55,9 +55,11 @@ class Tokenizer:
             cause = describe(error)
             raise invalid(f"The chat template refused the messages: {cause}", "messages") from None
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         decode = self._tokenizer.decode
-        return str(decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(
+            decode(tokens, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        )
 
 
 class TextStream:

@@ -8,12 +8,16 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.keeper import Keeper
 from kvfabric.control.channel import Spoke
 from kvfabric.control.messages import (
     Cancel,
     Failed,
     Job,
     Leaving,
+    Manage,
+    Managed,
     Message,
     Profile,
     Rejected,
@@ -38,6 +42,8 @@ class Service(Protocol):
 
     profile: Profile
     holdings: Holdings
+    cache: Cache
+    keeper: Keeper
     changed: asyncio.Event
     """Set it to have a report sent soon."""
 
@@ -80,6 +86,7 @@ class Member:
                 await asyncio.sleep(0.1)  # for jobs that are on their way
                 while self._jobs:
                     await asyncio.sleep(0.05)
+                await self._service.cache.flush()
 
     def _report(self) -> None:
         service, complete = self._service, self._router_is_behind
@@ -90,7 +97,8 @@ class Member:
                 service.profile,
                 service.blocks(),
                 list(self._jobs),
-                service.load(),
+                service.load()._replace(tier_rates=service.cache.rates()),
+                service.cache.use(),
                 next(self._numbers),
                 service.holdings.changes(everything=complete),
                 complete,
@@ -130,9 +138,27 @@ class Member:
 
     async def _serve(self, job: Job) -> None:
         self._service.changed.set()
+        log.log(
+            logging.DEBUG if isinstance(job, Manage) else logging.INFO,
+            "%s: %s",
+            job.job,
+            type(job).__name__.lower(),
+        )
         try:
-            await self._service.serve(job, self._spoke.send)
+            if isinstance(job, Manage):
+                await self._manage(job)
+            else:
+                await self._service.serve(job, self._spoke.send)
         except Exception as error:
             expected = isinstance(error, KVFabricError)
             log.error("%s failed: %s", job.job, describe(error), exc_info=not expected)
             self._spoke.send(Failed(job.job, describe(error)))
+
+    async def _manage(self, job: Manage) -> None:
+        try:
+            answer = Managed(job.job, await self._service.keeper.handle(job))
+        except UsageError as error:
+            answer = Managed(job.job, [], str(error))
+        await asyncio.sleep(0)  # lets the tiers' last changes reach the holdings
+        self._report()
+        self._spoke.send(answer)

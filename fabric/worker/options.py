@@ -1,10 +1,12 @@
 """What a worker is started with, and checking it before anything slow happens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvfabric.base.errors import check_choice
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
+from kvfabric.cache.options import CacheOptions
+from kvfabric.transports import Endpoint
 from kvfabric.transports.registry import routes_for
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -20,9 +22,16 @@ class WorkerOptions:
     device: str = "auto"
     kv_memory: int | None = None
     max_model_len: int | None = None
+    encrypt: bool = False
+    verify: bool = False
     streaming: bool = True
+    cache: CacheOptions = field(default_factory=CacheOptions)
 
     def __post_init__(self) -> None:
         check_choice("dtype", self.dtype, DTYPES)
-        routes_for(self.transport, self.require_lane)
-        check_may_listen(reachable_address(self.host))
+        routes_for(self.transport, self.require_lane, self.encrypt)
+        check_may_listen(reachable_address(self.host), insists=self.encrypt)
+
+    def endpoint(self) -> Endpoint:
+        safety = {"encrypt": self.encrypt, "verify": self.verify}
+        return Endpoint(self.transport, host=self.host, require_lane=self.require_lane, **safety)

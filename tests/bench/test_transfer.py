@@ -22,7 +22,7 @@ def test_each_lane_gets_a_verified_row_beside_its_limit(tmp_path):
     plot = tmp_path / "plot.png"
     rows = report("--transport", "shm,tcp", "--page-size", "4KiB,1MiB", "--plot", plot)["rows"]
     names = {("shm", "mapped"), ("shm", "cma"), ("tcp", "tcp")}
-    names |= {("limit", lane) for _, lane in names}
+    names |= {("limit", lane) for _, lane in names} | {("tcp", "tcp-encrypted")}
     assert {(row["name"], row["lane"], row["page_bytes"]) for row in rows} == {
         (*name, page) for name in names for page in (4096, 1 << 20)
     }

@@ -36,7 +36,7 @@ async def generate(decoder, tokens, count, prefiller=None, salt=None, **sampling
         if prefiller:
             lender = prefiller.profile
             ticket = Ticket(name, lender.id, lender.incarnation, lender.handoff_address)
-            jobs.create_task(prefiller.prefill(Prefill(name, ticket, prompt), lambda _: None))
+            jobs.create_task(prefiller.prefill(Prefill(name, ticket, prompt)))
         job = Decode(name, ticket, prompt, Sampling(count, **sampling))
         jobs.create_task(decoder.decode(job, outputs.append))
     outputs = [each for each in outputs if isinstance(each, Output)]

@@ -34,7 +34,9 @@ class Http(Command, Client):
         return self
 
 
-def vllm(model, role=None, *more, connector="KVFabricConnector", memory=64 << 20, env=None, **extra):
+def vllm(
+    model, role=None, *more, connector="KVFabricConnector", memory=64 << 20, env=None, **extra
+):
     transfer = {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": extra}
     flags = ["--kv-transfer-config", json.dumps(transfer)] if role else []
     arguments = [*SMALL, *SIZES, "--kv-cache-memory-bytes", memory, *flags, *more]
@@ -70,7 +72,9 @@ def counting(url, *, transferred, computed):
 
     def sources():
         name = "vllm:prompt_tokens_by_source_total"
-        return [metric(url, name, source=each) for each in ("external_kv_transfer", "local_compute")]
+        return [
+            metric(url, name, source=each) for each in ("external_kv_transfer", "local_compute")
+        ]
 
     def grown():
         return [now - then for now, then in zip(sources(), before, strict=True)]

@@ -110,7 +110,9 @@ class SteppedEngine:
         self.caches, self.halves = [], []
         for rank in range(self.ranks):
             self.caches.append(allocate_kv_cache(plan, torch.device("cpu"), order, kernel_blocks))
-            self.halves.append(connector.KVFabricConnector(self.config, KVConnectorRole.WORKER, plan))
+            self.halves.append(
+                connector.KVFabricConnector(self.config, KVConnectorRole.WORKER, plan)
+            )
             with (
                 mock.patch.object(connector, "get_tensor_model_parallel_rank", return_value=rank),
                 mock.patch.object(strands, "get_current_attn_backends", return_value=[]),
@@ -133,7 +135,9 @@ class SteppedEngine:
         name = f"request-{next(_numbers)}"
         extra = {"kv_transfer_params": params} if params else None
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
-        request = Request(name, list(prompt), sampling, None, cache_salt=salt, block_hasher=self._hasher)
+        request = Request(
+            name, list(prompt), sampling, None, cache_salt=salt, block_hasher=self._hasher
+        )
         self.scheduler.add_request(request)
         self.tokens[name], self.computed[name] = list(request.prompt_token_ids), 0
         return request
@@ -180,7 +184,9 @@ class SteppedEngine:
         return self._aggregator.aggregate(outputs)
 
     def _attend(self, rank, layer, tokens, new, tables):
-        group = next(i for i, g in enumerate(self.cache_config.kv_cache_groups) if layer in g.layer_names)
+        group = next(
+            i for i, g in enumerate(self.cache_config.kv_cache_groups) if layer in g.layer_names
+        )
         cache, index = self.caches[rank][layer].view(torch.int32), LAYERS.index(layer)
         start = len(tokens) - new
         first = max(start - self.window + 1, 0) if self.window and index % 2 else 0

@@ -17,9 +17,9 @@ def deployed(model, prefill=(), decode=(), **options):
     with (
         vllm(model, "kv_producer", *prefill, **options) as prefiller,
         vllm(model, "kv_consumer", *decode, **options) as decoder,
+        stock_router(prefiller.wait_until_healthy(), decoder.wait_until_healthy()) as router,
     ):
-        with stock_router(prefiller.wait_until_healthy(), decoder.wait_until_healthy()) as router:
-            yield prefiller, decoder, router.wait_until_healthy()
+        yield prefiller, decoder, router.wait_until_healthy()
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused_is_recomputed(
 
 
 WINDOWS = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"] * 2}
-HYBRID = {"layer_types": ["conv", "full_attention"] * 2, "block_ff_dim": 256}
+HYBRID = {"layer_types": ["conv", "full_attention"] * 2, "block_ff_dim": 256, "conv_dim": 256}
 TWO_RANKS = ["--tensor-parallel-size", 2]
 
 

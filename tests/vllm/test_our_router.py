@@ -68,7 +68,9 @@ def test_the_openai_surface_passes_through(cluster, plain):
     assert len(answer.choices) == 3 and answer.choices[2].logprobs.content
     response = cluster.openai.responses.create(model=cluster.model, input="Hi", max_output_tokens=4)
     assert response.kvfabric["transferred_tokens"] > 0
-    batch = cluster.openai.completions.create(model=cluster.model, prompt=["a b", "c d"], max_tokens=2)
+    batch = cluster.openai.completions.create(
+        model=cluster.model, prompt=["a b", "c d"], max_tokens=2
+    )
     assert len(batch.choices) == 2
     assert [card.id for card in cluster.openai.models.list()] == [cluster.model]
     assert cluster.http.post("/tokenize", json={"prompt": "abc"}).json()["count"] == 3
@@ -107,7 +109,10 @@ def test_vllm_bench_serve_has_no_failed_request(cluster, tmp_path):
 
 def test_doctor_probes_each_link(cluster):
     links = json.loads(kvfabric("doctor", "--url", cluster.url, "--json").stdout)["links"]
-    assert [(link["decode"], link["works"]) for link in links] == [("decode-0", True), ("decode-1", True)]
+    assert [(link["decode"], link["works"]) for link in links] == [
+        ("decode-0", True),
+        ("decode-1", True),
+    ]
 
 
 def test_a_dead_prefiller_costs_no_error(cluster, plain):
@@ -124,7 +129,9 @@ def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
     tokens = []
     for chunk in cluster.openai.chat.completions.create(**options, stream=True):
         if len(tokens) == 20:
-            busy = next(w for w in cluster.workers().values() if w["role"] == "decode" and w["requests"])
+            busy = next(
+                w for w in cluster.workers().values() if w["role"] == "decode" and w["requests"]
+            )
             os.killpg(busy["pid"], signal.SIGKILL)
         tokens += getattr(chunk.choices[0], "token_ids", None) or []
     assert tokens == plain.openai.chat.completions.create(**options).choices[0].token_ids
@@ -133,7 +140,10 @@ def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
 
 def test_running_servers_join_by_naming_the_router(model, plain):
     port, control = free_port(), free_port()
-    joining = {"router": f"127.0.0.1:{control}", "env": {"KVFABRIC_SECRET": "sixteen letters or more"}}
+    joining = {
+        "router": f"127.0.0.1:{control}",
+        "env": {"KVFABRIC_SECRET": "sixteen letters or more"},
+    }
     ports = ["--port", port, "--control-port", control]
     with (
         vllm(model, "kv_producer", id="p", **joining),
@@ -143,4 +153,7 @@ def test_running_servers_join_by_naming_the_router(model, plain):
         client, prompt = Client(port, model), random_prompt(200, 4)
         client.wait_for("p", "d", timeout=START_S)
         tokens, receipt, _ = client.complete(prompt)
-    assert (tokens, receipt["transferred_tokens"]) == (greedy(plain.wait_until_healthy(), prompt), 200)
+    assert (tokens, receipt["transferred_tokens"]) == (
+        greedy(plain.wait_until_healthy(), prompt),
+        200,
+    )

@@ -20,7 +20,9 @@ def pair(model):
 
         def make(theirs=None, ours=None, **both):
             return [
-                stack.enter_context(contextlib.closing(SteppedEngine(model, role, **both | (own or {}))))
+                stack.enter_context(
+                    contextlib.closing(SteppedEngine(model, role, **both | (own or {})))
+                )
                 for role, own in (("kv_producer", theirs), ("kv_consumer", ours))
             ]
 
@@ -68,9 +70,17 @@ def test_resharding_is_right_byte_for_byte(pair, seed):
     rng = random.Random(seed)
 
     def side():
-        block, order = rng.choice([16, 32, 48]), rng.choice(["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC"])
+        block, order = (
+            rng.choice([16, 32, 48]),
+            rng.choice(["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC"]),
+        )
         kernel_block = 16 if order in ("LBHNC", "LBNHC") and rng.random() < 0.5 else block
-        return {"ranks": rng.choice([1, 2, 4]), "block": block, "kernel_block": kernel_block, "order": order}
+        return {
+            "ranks": rng.choice([1, 2, 4]),
+            "block": block,
+            "kernel_block": kernel_block,
+            "order": order,
+        }
 
     engines = pair(side(), side(), heads=rng.choice([1, 2, 4, 8]), mla=seed % 5 == 0)
     prompt = prompt_of(rng.choice([2, 15, 16, 17, 47, 96, 97, 200]), seed)
@@ -145,7 +155,9 @@ def test_bad_parameters_cost_only_a_recompute(pair, ticket):
 
 @pytest.mark.parametrize("recompute", [True, False])
 def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused(pair, recompute):
-    engines = prefiller, decoder = pair({"kv_lease_duration": 0.5}, {"recompute": recompute}, blocks=17)
+    engines = prefiller, decoder = pair(
+        {"kv_lease_duration": 0.5}, {"recompute": recompute}, blocks=17
+    )
     prompt = prompt_of(200)
     params = prefilled(prefiller, prompt)
     run([prefiller], lambda: not prefiller.blocks_in_use)

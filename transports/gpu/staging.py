@@ -18,7 +18,8 @@ from kvfabric.base.errors import TransferError
 from kvfabric.base.net import listen
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import tcp
-from kvfabric.transports.blocking import BlockingLink
+from kvfabric.transports.blocking import BlockingLink, read_through
+from kvfabric.transports.encrypted import seal_once
 from kvfabric.transports.frames import (
     receive_extents,
     receive_frame,
@@ -74,15 +75,16 @@ class Stager:
         return ring
 
     def share(self, memory: Memory) -> tcp.Address:
-        return tcp.Address(self._host, self._listener.address[1], self._listener.share(memory))
+        return tcp.share(self._listener, self._host, memory)
 
-    def _serve(self, reader: socket.socket, memory: Memory) -> None:
+    def _serve(self, reader: socket.socket, shared: tuple[Memory, bytes]) -> None:
         """Each request fills the next slot. An empty one asks if the ring is still the reader's."""
+        memory, key = shared
         assert memory.gpu is not None
         tcp.tune(reader)
         copier, slot = device(memory.gpu).copier(), 0
         with self.ring(memory.gpu) as ring:
-            send_frame(reader, ring.region.descriptor)
+            send_frame(reader, seal_once(key, ring.region.descriptor))
             while True:
                 extents = receive_extents(reader, memory.size, SLOT_SPANS, SLOT_BYTES)
                 if len(extents):
@@ -167,10 +169,7 @@ class StagedLink(BlockingLink):
             packed if self._gatherer else remote, packed if self._ring else local, lengths
         )
         target = self._ring.region.memory if self._ring else into
-        transfer = self._inner.read(spans, target, self._time_left())
-        transfer.wait()
-        if fault := transfer.fault():
-            raise TimeoutError if fault[0] == "timeout" else TransferError(fault[1])
+        read_through(self._inner, spans, target, self._time_left())
         if self._ring and self._copier:
             rows = np.column_stack([packed, local, lengths])
             landing[slot] = self._copier.start(rows, self._ring.kernel_address, into.address)

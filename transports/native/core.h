@@ -44,6 +44,9 @@ typedef struct {
 table_t *table_new(const int64_t *remote, const int64_t *local, const int64_t *length,
                    bool one_length, size_t count, fault_t *fault);
 void table_drop(table_t *table);
+/* The spans lie end to end on one side: the local one to gather, the remote one to scatter. That
+   side's buffer holds only the bytes from `start` to `stop`. */
+void table_copy(const table_t *, const char *from, char *to, uint64_t start, uint64_t stop, bool gathers);
 
 /* ---- job.c: one read, cut into slices. It is done only once every slice has come back. ---- */
 

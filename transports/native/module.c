@@ -5,7 +5,6 @@
 #include "ucx.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define WITHOUT_GIL(statement) \
     do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
@@ -56,24 +55,21 @@ static PyObject *unpack(PyObject *module, PyObject *capsule)
                  : NULL;
 }
 
-static void copy_table(const table_t *table, const char *from, char *to)
-{
-    for (const span_t *span = table->spans; span < table->spans + table->count; span++)
-        memcpy(to + span->local, from + span->remote, span->length);
-}
-
-static PyObject *copy_spans(PyObject *module, PyObject *args)
+static PyObject *copy_window(PyObject *args, bool gathers)
 {
     PyObject *capsule;
-    unsigned long from, to;
-    if (!PyArg_ParseTuple(args, "Okk", &capsule, &from, &to))
+    unsigned long from, to, start, size;
+    if (!PyArg_ParseTuple(args, "Okkkk", &capsule, &from, &to, &start, &size))
         return NULL;
     table_t *table = PyCapsule_GetPointer(capsule, "table");
     if (!table)
         return NULL;
-    WITHOUT_GIL(copy_table(table, (char *)from, (char *)to));
+    WITHOUT_GIL(table_copy(table, (char *)from, (char *)to, start, start + size, gathers));
     Py_RETURN_NONE;
 }
+
+static PyObject *gather(PyObject *module, PyObject *args) { return copy_window(args, true); }
+static PyObject *scatter(PyObject *module, PyObject *args) { return copy_window(args, false); }
 
 /* ---- transfers ---- */
 
@@ -356,7 +352,8 @@ static PyObject *ucx_close(PyObject *module, PyObject *capsule)
 static PyMethodDef functions[] = {
     {"pack", pack, METH_VARARGS, NULL},
     {"unpack", unpack, METH_O, NULL},
-    {"copy", copy_spans, METH_VARARGS, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
     {"read", start_read, METH_VARARGS, NULL},
     {"close_reader", close_reader, METH_O, NULL},
     {"shm_reader", py_shm_reader, METH_VARARGS, NULL},

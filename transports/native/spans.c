@@ -1,6 +1,7 @@
 #include "core.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Far beyond any memory, and small enough that sums of offsets and lengths cannot overflow. */
 #define LARGEST ((uint64_t)1 << 56)
@@ -49,4 +50,23 @@ void table_drop(table_t *table)
 {
     if (atomic_fetch_sub(&table->references, 1) == 1)
         free(table);
+}
+
+void table_copy(const table_t *table, const char *from, char *to, uint64_t start, uint64_t stop,
+                bool gathers)
+{
+#define PACKED(span) (gathers ? (span)->local : (span)->remote)
+    const span_t *span = table->spans, *end = span + table->count;
+    for (size_t left = table->count; left > 1; left -= left / 2)
+        if (PACKED(span + left / 2) <= start)
+            span += left / 2;
+    for (uint64_t at = start, size; span < end && at < stop; span++, at += size) {
+        uint64_t skipped = at - PACKED(span);
+        size = span->length - skipped < stop - at ? span->length - skipped : stop - at;
+        if (gathers)
+            memcpy(to + (at - start), from + span->remote + skipped, size);
+        else
+            copy_streaming(to + span->local + skipped, from + (at - start), size);
+    }
+    copy_fence();
 }

@@ -5,15 +5,19 @@ import contextlib
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
+import numpy as np
+
+from kvfabric.cache.catalog import Catalog, Label
+from kvfabric.cache.guard import TierFailed
 from kvfabric.control.messages import Ready
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.kv.keys import Key
-from kvfabric.kv.pool import BlockPool
+from kvfabric.kv.pool import BlockPool, Blocks
 from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.holdings import Holdings
@@ -29,15 +33,38 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._work = asyncio.Event()
-        self.holdings = Holdings()
-        self.pool = BlockPool(
-            runner.layout.blocks, self._work.set, partial(self.holdings.note, POOL)
-        )
+        self.holdings, self.catalog = Holdings(), Catalog()
+        self.pool = BlockPool(runner.layout.blocks, self._work.set, self._on_findable)
+        self.on_computed: Callable[[Sequence, Blocks, int], None] = lambda *_: None
+        """Told of a sequence's blocks and tokens when it will compute no more of them."""
         self.prefill_rate = Rate()
         self.changed = asyncio.Event()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._thread = ThreadPoolExecutor(1, "kvfabric-model")
+
+    def _on_findable(self, key: Key, is_findable: bool) -> None:
+        self.holdings.note(POOL, key, is_findable)
+        if not is_findable:
+            self.catalog.remove(key)
+
+    def publish(self, sequence: Sequence, blocks: Blocks, tokens: int) -> None:
+        """Lets others reuse the first `tokens`, whose KV is complete and known to be right."""
+        keys = sequence.keys(tokens)
+        for at in blocks.publish(keys):
+            end = (at + 1) * BLOCK_TOKENS
+            own = np.asarray(sequence.tokens[end - BLOCK_TOKENS : end], "<u4").tobytes()
+            parent = keys[at - 1] if at else sequence.root
+            self.catalog.add(
+                Label(keys[at], parent, keys[at], sequence.scope, own, end, time.time())
+            )
+
+    def mark_computed(self, sequence: Sequence, tokens: int, *, reused: bool = False) -> None:
+        assert sequence.blocks
+        sequence.computed = tokens
+        self.publish(sequence, sequence.blocks, tokens)
+        if reused:
+            self.pool.credit(sequence.keys(tokens))
 
     async def admit(self, sequence: Sequence) -> None:
         """Waits in line until all its tokens have blocks, reusing what is cached."""
@@ -47,8 +74,10 @@ class Engine:
         await sequence.admitted.wait()
 
     async def complete(self, sequence: Sequence) -> None:
+        """Raises TierFailed if its `loading` fails. It can then be completed again."""
         await self.admit(sequence)
         if sequence.computed < len(sequence.tokens):
+            sequence.ended = asyncio.Future()
             self._running.append(sequence)
             self._work.set()
             await sequence.ended
@@ -59,6 +88,7 @@ class Engine:
             with contextlib.suppress(ValueError):
                 line.remove(sequence)
         if sequence.blocks:
+            self.on_computed(sequence, sequence.blocks, sequence.computed)
             sequence.blocks.release()
             sequence.blocks = None
         self._admit_waiting()
@@ -95,10 +125,10 @@ class Engine:
                 if batch := self._decode_batch():
                     await self._step(batch, 1)
                 if filling := next((s for s in self._running if not s.is_decoding), None):
-                    left = len(filling.tokens) - filling.computed
+                    left, loads = len(filling.tokens) - filling.next_token, filling.loading
                     count, started = min(left, STEP_TOKENS), time.perf_counter()
                     await self._step([filling], count)
-                    if count >= MEASURED_TOKENS:
+                    if count >= MEASURED_TOKENS and not loads:
                         self.prefill_rate.add(count, time.perf_counter() - started)
                     self.changed.set()
                 if self._running or batch or filling:
@@ -126,7 +156,7 @@ class Engine:
         log.warning("the pool is full: preempted a request of %d tokens", len(sequence.tokens))
         self._running.remove(sequence)
         sequence.blocks.release()
-        sequence.blocks = None
+        sequence.blocks = sequence.loading = None
         sequence.preemptions += 1
         self._waiting.appendleft(sequence)
 
@@ -136,13 +166,15 @@ class Engine:
             # A sequence may be dropped while the model writes to its blocks.
             held = [stack.enter_context(s.blocks.share()) for s in batch if s.blocks]
             pieces = [
-                Piece(s.tokens[s.computed : s.computed + count], s.computed, blocks.ids)
+                Piece(s.tokens[s.next_token : s.next_token + count], s.next_token, blocks.ids)
                 for s, blocks in zip(batch, held, strict=True)
             ]
             try:
                 tokens = await loop.run_in_executor(
                     self._thread, self._compute, loop, batch, pieces
                 )
+            except TierFailed as error:
+                return self._unload(batch[0], error)
             except Exception as error:
                 for sequence in batch:
                     self._end(sequence, error)
@@ -150,7 +182,8 @@ class Engine:
             for sequence, blocks in zip(batch, held, strict=True):
                 # A decoder can finish reading, and so end the prefill, before the step returns.
                 if not sequence.blocks:
-                    blocks.publish(sequence.keys(sequence.computed + count))
+                    self.publish(sequence, blocks, sequence.next_token + count)
+                    self.on_computed(sequence, blocks, sequence.next_token + count)
         for sequence, token in zip(batch, tokens, strict=True):
             if sequence.blocks:
                 self._advance(sequence, count, token)
@@ -159,13 +192,25 @@ class Engine:
         self, loop: asyncio.AbstractEventLoop, batch: list[Sequence], pieces: list[Piece]
     ) -> list[int | None]:
         start, stop = pieces[0].start, pieces[0].start + len(pieces[0].tokens)
-        on_ready = batch[0].on_ready
+        on_ready, loading, held = batch[0].on_ready, batch[0].loading, batch[0].computed
+
+        def fill_layer(layer: int) -> None:
+            assert loading
+            for hit, content in zip(loading.hits, loading.take(layer), strict=True):
+                end, size = hit.entry.header.label.end, len(hit.entry.header.label.tokens) // 4
+                table = pieces[0].table[max(end - size, held) // BLOCK_TOKENS : end // BLOCK_TOKENS]
+                self.runner.copy_in(layer, table, content)
 
         def on_layer(layers: int) -> None:
             assert on_ready
-            loop.call_soon_threadsafe(on_ready, Ready(start, layers, stop))
+            loop.call_soon_threadsafe(on_ready, Ready(held, layers, stop))
 
-        logits = self.runner.run(pieces, on_layer if on_ready else None)
+        if start == stop:
+            for layer in range(self.runner.layout.layers):
+                fill_layer(layer)
+            self.runner.wait_for_device()
+            return [None]
+        logits = self.runner.run(pieces, on_ready and on_layer, loading and fill_layer)
         return [
             sample(row, sequence.sampling, len(sequence.tokens))
             if sequence.sampling and piece.start + len(piece.tokens) == len(sequence.tokens)
@@ -173,10 +218,20 @@ class Engine:
             for sequence, piece, row in zip(batch, pieces, logits, strict=True)
         ]
 
+    def _unload(self, sequence: Sequence, error: TierFailed) -> None:
+        sequence.loading = None
+        if sequence in self._running:
+            self._running.remove(sequence)
+            if not sequence.ended.done():
+                sequence.ended.set_exception(error)
+
     def _advance(self, sequence: Sequence, count: int, token: int | None) -> None:
-        start = sequence.computed
+        start = sequence.next_token
+        if sequence.loading:
+            sequence.loading = None
+            self.mark_computed(sequence, start, reused=True)
         sequence.prompt_tokens_run += max(min(start + count, sequence.prompt_length) - start, 0)
-        sequence.mark_computed(start + count)
+        self.mark_computed(sequence, start + count)
         if sequence.on_ready:
             sequence.on_ready(Ready(sequence.computed))
         if token is not None and sequence.sampling:

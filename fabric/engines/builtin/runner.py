@@ -4,7 +4,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers.cache_utils import DynamicCache
 
 from kvfabric.base.errors import UsageError, describe
@@ -109,11 +111,15 @@ class Runner:
 
     @torch.inference_mode()
     def run(
-        self, pieces: Sequence[Piece], on_layer: Callable[[int], None] | None = None
+        self,
+        pieces: Sequence[Piece],
+        on_layer: Callable[[int], None] | None = None,
+        fill_layer: Callable[[int], None] | None = None,
     ) -> torch.Tensor:
         """Each piece's last logits. Pieces have equal lengths. On return their KV is in the pool.
 
-        `on_layer` is told how many layers' KV is there already.
+        `on_layer` is told how many layers' KV is there already. `fill_layer` may put earlier
+        tokens into a layer, just before attention reads them.
         """
         new = len(pieces[0].tokens)
         ends = torch.tensor([piece.start + new for piece in pieces])
@@ -129,8 +135,10 @@ class Runner:
         slots += positions % BLOCK_TOKENS
 
         def layer_written(layers: int) -> None:
+            if fill_layer:
+                fill_layer(layers - 1)
             if on_layer:
-                self._wait_for_device()
+                self.wait_for_device()
                 on_layer(layers)
 
         optional = {
@@ -147,9 +155,32 @@ class Runner:
             **{name: value for name, value in optional.items() if name in self._arguments},
         )
         logits: torch.Tensor = output.logits[:, -1].float()
-        self._wait_for_device()
+        self.wait_for_device()
         return logits
 
-    def _wait_for_device(self) -> None:
+    def _paged(self) -> torch.Tensor:
+        return self.memory.view(self.layout.layers, self.layout.blocks, -1)
+
+    def copy_out(self, table: Sequence[int]) -> list[memoryview]:
+        """Those blocks, a layer at a time."""
+        blocks = self._paged()[:, torch.tensor(table, device=self.device)]
+        return [layer.data for layer in blocks.flatten(1).cpu().numpy()]
+
+    def copy_in(self, layer: int, table: Sequence[int], content: bytes | memoryview) -> None:
+        """Fills those blocks of one layer from the end of `content`."""
+        pool = self._paged()[layer]
+        blocks = np.frombuffer(content, np.uint8).reshape(-1, pool.shape[1])[-len(table) :]
+        if self.device.type == "cpu":
+            pool.numpy()[list(table)] = blocks
+        else:
+            writable = blocks if blocks.flags.writeable else blocks.copy()  # as torch insists
+            pool[torch.tensor(table, device=self.device)] = torch.from_numpy(writable).to(
+                self.device
+            )
+
+    def allocate_on_host(self, size: int) -> NDArray[np.uint8]:
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda").numpy()
+
+    def wait_for_device(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).record_event().synchronize()

@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from kvfabric.cache.loading import Loading
 from kvfabric.control.messages import Ready, Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
-from kvfabric.kv.keys import Key, block_keys
+from kvfabric.kv.keys import Key, Scope, block_keys
 from kvfabric.kv.pool import Blocks
 
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
-    root: Key
+    scope: Scope
     prompt_length: int
     sampling: Sampling | None = None
     """None for a sequence that is only prefilled."""
@@ -24,6 +26,8 @@ class Sequence:
     blocks: Blocks | None = None
     computed: int = 0
     """Tokens whose KV is in the blocks."""
+    loading: Loading | None = None
+    """What follows those tokens, on its way from the cache's tiers."""
     prompt_tokens_run: int = 0
     preemptions: int = 0
     finish: Literal["stop", "length"] | None = None
@@ -31,9 +35,18 @@ class Sequence:
     ended: asyncio.Future[None] = field(default_factory=asyncio.Future)
     _keys: list[Key] = field(default_factory=list)
 
+    @cached_property
+    def root(self) -> Key:
+        return self.scope.root()
+
+    @property
+    def next_token(self) -> int:
+        """The first that the model has to run."""
+        return self.loading.stop if self.loading else self.computed
+
     @property
     def is_decoding(self) -> bool:
-        return self.sampling is not None and self.computed == len(self.tokens) - 1
+        return bool(self.sampling) and not self.loading and self.computed == len(self.tokens) - 1
 
     def keys(self, tokens: int) -> list[Key]:
         """The keys of the blocks that the first `tokens` fill."""
@@ -46,8 +59,3 @@ class Sequence:
     def reusable_keys(self) -> list[Key]:
         # To sample, the last token must run, and it may not write to a shared block.
         return self.keys(len(self.tokens) - (self.sampling is not None))
-
-    def mark_computed(self, tokens: int) -> None:
-        assert self.blocks
-        self.computed = tokens
-        self.blocks.publish(self.keys(tokens))

@@ -9,17 +9,17 @@ from collections.abc import Iterator
 
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.base.lifecycle import run_together, stop_signal
+from kvfabric.cache.cache import Cache, Form
+from kvfabric.cache.guard import TierFailed
+from kvfabric.cache.keeper import Keeper
 from kvfabric.control.messages import (
     Decode,
     Job,
     Lend,
-    Measured,
     Offer,
-    Origin,
     Output,
     Prefill,
     Profile,
-    Prompt,
     Ready,
     Receipt,
     Role,
@@ -28,13 +28,15 @@ from kvfabric.control.messages import (
 )
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.loading import pick_device
+from kvfabric.engines.builtin.reuse import PEER, Reuse, wanted
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
 from kvfabric.engines.builtin.sequence import Sequence
-from kvfabric.handoff.borrower import Borrower, Reserve
+from kvfabric.engines.gpu import gpu_utilization
+from kvfabric.handoff.borrower import Borrower
 from kvfabric.handoff.leases import Lease
 from kvfabric.handoff.lender import Lender
 from kvfabric.handoff.pull import Wanted
-from kvfabric.kv.keys import Key, Scope, prompt_key
+from kvfabric.kv.keys import Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Load
 from kvfabric.transports import Endpoint
@@ -42,10 +44,6 @@ from kvfabric.worker.member import Member, Send
 from kvfabric.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
-
-PEER = "peer"
-FETCH_ROOM_S = 5.0
-"""Two full pools could otherwise each wait for blocks that it has lent to the other."""
 
 
 class BuiltinService:
@@ -76,33 +74,43 @@ class BuiltinService:
             handoff_address=self._lender.address,
             block_tokens=BLOCK_TOKENS,
             token_bytes=runner.layout.token_bytes,
+            chunk_tokens=options.cache.chunk_tokens,
             lends=True,
         )
+        layout, size = runner.layout, options.cache.chunk_tokens
+        shape = f"builtin: {layout.layers} layers of {size} tokens x {layout.heads} x {layout.row_bytes}"
+        form = Form(
+            f"{shape} bytes of {layout.dtype}", layout.dtype, size, size * layout.token_bytes
+        )
+        stores = options.cache.stores(runner.allocate_on_host)
+        self.cache = Cache(options.cache, stores, form, self.holdings.note)
+        self._reuse = Reuse(self.profile.scope, self.engine, self.cache, self._borrower)
+        self.keeper = Keeper(name, self.cache, self._reuse)
 
     async def run(self) -> None:
-        await run_together(self.engine.run(), self._lender.run(), self._borrower.run())
+        parts = self.engine, self._lender, self._borrower, self.cache, self.keeper.pins
+        await run_together(*(part.run() for part in parts))
 
     def blocks(self) -> BlockCounts:
         return self.engine.pool.counts()
 
     def load(self) -> Load:
-        queued = sum(max(each.prompt_length - each.computed, 0) for each in self._computing)
+        queued = sum(max(each.prompt_length - each.next_token, 0) for each in self._computing)
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
-        return Load(queued, room, self.engine.prefill_rate.value)
+        busy = gpu_utilization(self.engine.runner.device.index)
+        return Load(queued, room, self.engine.prefill_rate.value, gpu_utilization=busy)
 
     async def serve(self, job: Job, send: Send) -> None:
+        self._reuse.on_measured = send
         if isinstance(job, Prefill):
-            await self.prefill(job, send)
+            await self.prefill(job)
         elif isinstance(job, Decode):
             await self.decode(job, send)
         elif isinstance(job, Lend):
             await self.lend(job)
         else:
             raise UsageError(f"the built-in engine takes no job of the kind {type(job).__name__}")
-
-    def _root(self, prompt: Prompt) -> Key:
-        return prompt.scope(self.profile.scope).root()
 
     def _check(self, tokens: list[int], longest: int) -> None:
         profile = self.profile
@@ -126,21 +134,24 @@ class BuiltinService:
         finally:
             lease.revoke("its job was cancelled or failed")
 
-    async def prefill(self, job: Prefill, send: Send) -> None:
+    async def prefill(self, job: Prefill) -> None:
         tokens = job.prompt.tokens[:-1]
-        sequence = Sequence(tokens, self._root(job.prompt), len(tokens))
+        sequence = Sequence(tokens, job.prompt.scope(self.profile.scope), len(tokens))
         self._computing.add(sequence)
 
         async def compute() -> None:
             self._check(tokens, len(tokens))
-            origin = await self._reuse(sequence, job.fetch, len(tokens), send)
+            origin = await self._reuse.prepare(sequence, len(tokens), job.fetch)
             assert sequence.blocks
             lent = held.enter_context(sequence.blocks.share())
             if self._streams:
                 sequence.on_ready = lease.announce
                 lease.announce(Ready(sequence.computed))
             lease.offer(prompt_key(sequence.root, tokens), len(tokens), [list(lent.ids)], origin)
-            await self.engine.complete(sequence)
+            try:
+                await self.engine.complete(sequence)
+            except TierFailed as error:
+                lease.revoke(str(error))  # layers that were announced would be written again
             lease.announce(Ready(len(tokens)))
             await ended.wait()
 
@@ -152,45 +163,43 @@ class BuiltinService:
             await run_together(compute(), ended.wait())
 
     async def lend(self, job: Lend) -> None:
-        tokens = job.prompt.tokens[:-1]
-        wanted = Sequence(tokens, self._root(job.prompt), len(tokens))
-        keys, pool = wanted.reusable_keys(), self.engine.pool
-        blocks = pool.reserve(len(pool.match(keys)), keys)
-        assert blocks
-        with blocks, self._leasing(job.ticket) as (lease, ended):
+        scope, tokens = job.prompt.scope(self.profile.scope), job.prompt.tokens
+        with contextlib.ExitStack() as held, self._leasing(job.ticket) as (lease, ended):
+            blocks = held.enter_context(await self._reuse.gather(scope, tokens))
             count = len(blocks.ids) * BLOCK_TOKENS
             lease.announce(Ready(count))
-            lease.offer(prompt_key(wanted.root, tokens), count, [list(blocks.ids)])
+            lease.offer(prompt_key(scope.root(), tokens), count, [list(blocks.ids)])
             await ended.wait()
 
     async def decode(self, job: Decode, send: Send) -> None:
-        prompt = job.prompt.tokens
+        prompt, scope = job.prompt.tokens, job.prompt.scope(self.profile.scope)
         self._check(prompt + job.generated, len(prompt) + job.sampling.max_tokens)
-        sequence = Sequence(
-            prompt + job.generated, self._root(job.prompt), len(prompt), job.sampling
-        )
+        sequence = Sequence(prompt + job.generated, scope, len(prompt), job.sampling)
         receipt = Receipt(decode=self.profile.id)
+
+        def on_failed_load(fallback: str) -> None:
+            receipt.hits = {place: n for place, n in receipt.hits.items() if place in (POOL, PEER)}
+            receipt.fallbacks.append(fallback)
+
         with self._running(sequence):
-            if not (job.ticket and await self._take_over(sequence, job.ticket, receipt, send)):
+            if not (job.ticket and await self._take_over(sequence, job.ticket, receipt)):
                 self._computing.add(sequence)
-                origin = await self._reuse(sequence, job.fetch, len(prompt) - 1, send)
+                origin = await self._reuse.prepare(sequence, len(prompt) - 1, job.fetch)
                 receipt.hits = origin.hits
                 receipt.fallbacks += origin.fallbacks
             sequence.on_token = _Reporter(job, sequence, receipt, send)
-            await self.engine.complete(sequence)
+            await self._reuse.complete(sequence, on_failed_load)
 
-    async def _take_over(
-        self, sequence: Sequence, ticket: Ticket, receipt: Receipt, send: Send
-    ) -> bool:
+    async def _take_over(self, sequence: Sequence, ticket: Ticket, receipt: Receipt) -> bool:
         """False if we must recompute."""
         stop = sequence.prompt_length - 1
 
         async def reserve(offer: Offer) -> list[Wanted]:
             await self.engine.admit(sequence)
-            return _wanted(sequence, stop)
+            return wanted(sequence, stop)
 
         try:
-            await self._pull(sequence, ticket, stop, reserve, receipt, send)
+            await self._reuse.pull(sequence, ticket, stop, reserve, receipt)
         except HandoffError as error:
             log.warning("%s: recomputing, because %s", ticket.id, error)
             receipt.fallbacks.append(f"recomputed, because {error}")
@@ -198,48 +207,6 @@ class BuiltinService:
         if not receipt.transferred_tokens:
             receipt.hits = {POOL: stop}
         return True
-
-    async def _reuse(
-        self, sequence: Sequence, fetch: Ticket | None, stop: int, send: Send
-    ) -> Origin:
-        """Admits the sequence, with as much of its first `stop` tokens as need no computing."""
-        receipt, fallbacks = Receipt(), []
-
-        async def reserve(offer: Offer) -> list[Wanted]:
-            async with asyncio.timeout(FETCH_ROOM_S):
-                await self.engine.admit(sequence)
-            return _wanted(sequence, min(offer.tokens, stop))
-
-        try:
-            if fetch:
-                await self._pull(sequence, fetch, stop, reserve, receipt, send)
-        except HandoffError as error:
-            fallbacks.append(f"recomputed a peer's prefix, because {error}")
-            log.warning("%s: %s", fetch and fetch.id, fallbacks[-1])
-        await self.engine.admit(sequence)
-        fetched = receipt.transferred_tokens
-        hits = {POOL: min(sequence.computed, sequence.prompt_length) - fetched, PEER: fetched}
-        return Origin({place: count for place, count in hits.items() if count}, fallbacks)
-
-    async def _pull(
-        self,
-        sequence: Sequence,
-        ticket: Ticket,
-        stop: int,
-        reserve: Reserve,
-        receipt: Receipt,
-        send: Send,
-    ) -> None:
-        key = prompt_key(sequence.root, sequence.tokens[:stop])
-        offer = await self._borrower.receive(ticket, key, reserve, receipt)
-        receipt.transferred_tokens = max(min(offer.tokens, stop) - sequence.computed, 0)
-        sequence.mark_computed(sequence.computed + receipt.transferred_tokens)
-        send(Measured(ticket.lender, receipt.bytes, receipt.transfer_ms / 1e3))
-
-
-def _wanted(sequence: Sequence, stop: int) -> list[Wanted]:
-    assert sequence.blocks
-    return [Wanted(sequence.blocks.ids, range(min(sequence.computed, stop), stop))]
 
 
 class _Reporter:
@@ -267,6 +234,6 @@ def serve(name: str, role: Role, router: str, options: WorkerOptions, slot: int)
         member = Member(router, service)
         await run_together(member.run(), service.run(), stop_signal(member.drain))
 
-    with Endpoint(options.transport, host=options.host, require_lane=options.require_lane) as ours:
+    with options.endpoint() as ours:
         log.info("loading %s", options.model)
         asyncio.run(main(Runner(options, pick_device(options.device, slot)), ours))

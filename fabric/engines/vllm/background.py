@@ -44,8 +44,12 @@ class Background:
         if not task.cancelled() and (error := task.exception()):
             log.error("%s", error, exc_info=error)
 
-    def stop(self) -> None:
+    def stop(self, last: Callable[[], Work] | None = None) -> None:
+        """`last` gets a few seconds first."""
+
         async def cancel_all() -> None:
+            if last:
+                await asyncio.wait([self.start(last())], timeout=3)
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)

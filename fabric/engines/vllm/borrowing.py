@@ -13,7 +13,7 @@ from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.control.messages import Receipt, Ticket
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_params
-from kvfabric.engines.vllm.metadata import Outcome, Pull, Step
+from kvfabric.engines.vllm.metadata import Outcome, Part, Pull, Step
 from kvfabric.handoff.lines import Lines
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,6 @@ class Borrowing:
         self._loads: dict[str, _Load] = {}
         self._leaders: dict[Ticket, Any] = {}
         self._followers: dict[str, Any] = {}
-        self._step = Step("")
         self._watchers: dict[_Load, asyncio.Task[None]] = {}
 
     # ---- on vLLM's thread ----
@@ -83,27 +82,18 @@ class Borrowing:
             return 0 if self._recomputes else len(load.tokens)
         return len(load.tokens) if load.offered else None
 
-    def on_allocated(self, request: Any, external: int) -> None:
+    def on_allocated(self, request: Any, external: int, step: Step) -> None:
         if (load := self._loads.get(request.request_id)) is None or load.started:
             return
         if not external:
             return self._settle(load, load.failure if load.tokens else None)
         engine, load.started = self._engine, True
-        wanted = [
-            strand.wanted(blocks, load.tokens, layout)
-            for (strand, layout), blocks in zip(
-                engine.strands, engine.blocks_of(request), strict=True
-            )
-        ]
-        key = engine.prompt_key(request, load.tokens.stop)
-        self._step.pulls.append(Pull(request.request_id, load.ticket, key, wanted, load.failure))
-
-    def next_step(self) -> Step:
-        step, self._step = self._step, Step("")
-        return step
+        wanted = engine.wanted(engine.blocks_of(request), load.tokens)
+        part = Part(load.ticket, engine.prompt_key(request, load.tokens.stop), wanted)
+        step.pulls.append(Pull(request.request_id, [part], load.failure))
 
     def on_outcome(self, outcome: Outcome) -> None:
-        if (load := self._loads.get(outcome.request)) is None:
+        if (load := self._loads.get(outcome.request)) is None or not load.started:
             return
         load.outcomes.append(outcome)
         if len(load.outcomes) < len(self._engine.shards):
@@ -121,11 +111,11 @@ class Borrowing:
         load.receipt.transferred_tokens = 0 if failure else len(load.tokens)
         self._settle(load, failure)
 
-    def on_finished(self, request: Any) -> None:
+    def on_finished(self, request: Any, step: Step) -> None:
         self._followers.pop(request.request_id, None)
         if load := self._loads.get(request.request_id):
             if load.started:
-                self._step.cancelled.append(request.request_id)
+                step.cancelled.append(request.request_id)
             self._drop(load)
 
     def _settle(self, load: _Load, failure: str | None) -> None:

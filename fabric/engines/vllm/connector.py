@@ -1,6 +1,7 @@
 """vLLM's connector interface, handed on to a `Scheduling` or a `Rank`."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 from vllm.config.kv_transfer import KVCacheAccess
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 
 
 class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.P2P
     supports_transfer_polling = True
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -75,19 +75,26 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduling.on_new_request(request)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._scheduling.borrowing.is_loading(request)
+        half = self._scheduling
+        return half.borrowing.is_loading(request) or half.tiers.applies_to(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._scheduling.borrowing.matched_tokens(request, num_computed_tokens)
+        count = self._scheduling.matched_tokens(request, num_computed_tokens)
         return count, bool(count)
+
+    def get_external_cache_hit_sources(self, request: Any, count: int) -> dict[Any, int]:
+        sources = Counter[Any]()
+        for tier, tokens in self._scheduling.engine.origin_of(request).hits.items():
+            sources[CacheHitSource.HOST if tier == "host" else CacheHitSource.DISK] += tokens
+        return dict(sources) or {CacheHitSource.P2P: count}
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(self._kv_cache_config.transfer_group_ids)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduling.borrowing.on_allocated(request, num_external_tokens)
+        self._scheduling.on_allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self._scheduling.next_step(scheduler_output)

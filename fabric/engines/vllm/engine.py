@@ -1,18 +1,20 @@
 """What the parts of the connector's scheduler half know of their engine."""
 
+import asyncio
 import os
 import secrets
 import socket
 from typing import Any
 
-from kvfabric.control.messages import Role, Shard
+from kvfabric.control.messages import Origin, Role, Shard
 from kvfabric.engines.vllm.background import Background
 from kvfabric.engines.vllm.identity import root_of, scope_of
 from kvfabric.engines.vllm.settings import Settings
 from kvfabric.engines.vllm.strands import Strand, strands_of
+from kvfabric.handoff.pull import Wanted
 from kvfabric.kv.keys import Key, prompt_key
 from kvfabric.kv.layout import Layout
-from kvfabric.scheduler.scheduler import POOL
+from kvfabric.worker.holdings import Holdings
 
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
@@ -33,7 +35,9 @@ class Engine:
         # A decoder steps back to run the last token. A window or a state cannot step back.
         steps_back = all(strand.kind == "full" for strand, _ in self.strands)
         self.held_back = max(0 if steps_back else 1, config.num_reprefillable_tokens)
+        self.origins: dict[str, Origin] = {}
         self.background = Background()
+        self.holdings, self.changed = Holdings(), asyncio.Event()
 
     def blocks_of(self, request: Any) -> list[list[Any]]:
         """By strand."""
@@ -43,6 +47,10 @@ class Engine:
     def prompt_key(self, request: Any, tokens: int) -> Key:
         return prompt_key(root_of(request, self.scope), request.prompt_token_ids[:tokens])
 
-    def hits_of(self, request: Any, computed: int) -> dict[str, int]:
-        """Where the tokens came from that it has when it first runs."""
-        return {POOL: computed} if computed else {}
+    def wanted(self, blocks: list[list[Any]], tokens: range) -> list[Wanted]:
+        pairs = zip(self.strands, blocks, strict=True)
+        return [strand.wanted(each, tokens, layout) for (strand, layout), each in pairs]
+
+    def origin_of(self, request: Any) -> Origin:
+        """Where its cached tokens came from. It is filled in as the request goes."""
+        return self.origins.setdefault(request.request_id, Origin())

@@ -29,7 +29,7 @@ class _Prefill:
     key: bytes
     streams: bool
     """Only our router tells the decoder the ticket before the prefill has ended."""
-    origin: Origin | None = None
+    origin: Origin
     announced: int = 0
 
 
@@ -60,7 +60,9 @@ class Lending:
         if not has_tokens(request) or not self._shorten(request):
             return self._background.post(self.revoke, ticket, "the prompt cannot be handed over")
         key = self._engine.prompt_key(request, request.num_prompt_tokens)
-        self._prefills[request.request_id] = _Prefill(request, ticket, key, job is not None)
+        self._prefills[request.request_id] = _Prefill(
+            request, ticket, key, job is not None, self._engine.origin_of(request)
+        )
         self._claimed.add(ticket)
 
     def _shorten(self, request: Any) -> bool:
@@ -87,7 +89,6 @@ class Lending:
         for name in scheduled.keys() & self._prefills.keys():
             prefill = self._prefills[name]
             start, length = prefill.request.num_computed_tokens, prefill.request.num_prompt_tokens
-            prefill.origin = prefill.origin or Origin(self._engine.hits_of(prefill.request, start))
             if prefill.streams and prefill.announced < length:
                 stop = min(start + scheduled[name], length)
                 self._offer(prefill, stop, ended=False)
@@ -108,12 +109,18 @@ class Lending:
         ):
             self._revoke(prefill, "its prefill was aborted or failed")
             return None
-        blocks = {b.block_id: b for each in self._engine.blocks_of(request) for b in each}
+        ticket = self._hold(prefill, request.num_prompt_tokens)
+        return {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
+
+    def lend_to_cache(self, request: Any, tokens: int, key: bytes) -> Ticket:
+        return self._hold(_Prefill(request, secrets.token_hex(12), key, False, Origin()), tokens)
+
+    def _hold(self, prefill: _Prefill, tokens: int) -> Ticket:
+        blocks = {b.block_id: b for each in self._engine.blocks_of(prefill.request) for b in each}
         self._held[prefill.ticket] = held = list(blocks.values())
         self._engine.manager.block_pool.touch(held)
-        self._offer(prefill, request.num_prompt_tokens, ended=True)
-        ticket = Ticket(prefill.ticket, self._engine.name, self._engine.incarnation, self.address)
-        return {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
+        self._offer(prefill, tokens, ended=True)
+        return Ticket(prefill.ticket, self._engine.name, self._engine.incarnation, self.address)
 
     def _forget(self, request_id: str) -> _Prefill:
         prefill = self._prefills.pop(request_id)
@@ -131,7 +138,8 @@ class Lending:
             strand.table(each, tokens, layout) if ended or strand.kind == "full" else []
             for (strand, layout), each in zip(self._engine.strands, blocks, strict=True)
         ]
-        self._background.post(self._publish, prefill, tables, ended)
+        total = tokens if ended else prefill.request.num_prompt_tokens
+        self._background.post(self._publish, prefill, total, tables, ended)
 
     def give_back(self) -> None:
         while self._ended:
@@ -163,8 +171,10 @@ class Lending:
     def revoke(self, ticket: str, reason: str) -> None:
         self.lease(ticket)[0].revoke(reason)
 
-    def _publish(self, prefill: _Prefill, tables: list[list[int]], ended: bool) -> None:
-        lease, tokens = self.lease(prefill.ticket)[0], prefill.request.num_prompt_tokens
+    def _publish(
+        self, prefill: _Prefill, tokens: int, tables: list[list[int]], ended: bool
+    ) -> None:
+        lease = self.lease(prefill.ticket)[0]
         lease.offer(prefill.key, tokens, tables, prefill.origin)
         if ended:
             lease.announce(Ready(tokens))

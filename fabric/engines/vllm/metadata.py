@@ -18,11 +18,16 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class Pull:
-    request: str
+class Part:
     ticket: Ticket
     prompt_key: bytes
     wanted: list[Wanted]
+
+
+@dataclass
+class Pull:
+    request: str
+    parts: list[Part]
     failure: str | None
     """Set if it is known to be hopeless, and vLLM's policy is to fail it."""
 

@@ -19,7 +19,6 @@ from kvfabric.engines.vllm.settings import Settings
 from kvfabric.engines.vllm.strands import layout_of, memory_behind, strands_of
 from kvfabric.handoff.borrower import Borrower
 from kvfabric.handoff.pull import Wanted
-from kvfabric.transports import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +33,7 @@ class Rank:
             layout_of(s, [caches[n] for n in s.layers], memory.address, config, cache_config, rank)
             for s in strands
         ]
-        self._endpoint = Endpoint(
-            settings.transport, host=settings.host, require_lane=settings.require_lane
-        )
+        self._endpoint = settings.endpoint()
         region = self._endpoint.register(memory)
         self.shard = Shard(layouts, region.descriptor)
         self._rank, self._ranks = rank, config.parallel_config.tensor_parallel_size
@@ -119,18 +116,19 @@ class Rank:
 
     async def _pull(self, pull: Pull, receipt: Receipt) -> None:
         async def reserve(offer: Offer) -> list[Wanted]:
-            return pull.wanted
+            return part.wanted
 
         if pull.failure:
             raise HandoffError(pull.failure)
-        await self._borrower.receive(
-            pull.ticket,
-            pull.prompt_key,
-            reserve,
-            receipt,
-            reader=str(self._rank),
-            readers=self._ranks,
-        )
+        for part in pull.parts:
+            await self._borrower.receive(
+                part.ticket,
+                part.prompt_key,
+                reserve,
+                receipt,
+                reader=str(self._rank),
+                readers=self._ranks,
+            )
 
     def _cancel(self, request: str) -> None:
         if task := self._pulls.get(request):

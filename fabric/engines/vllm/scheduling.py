@@ -9,6 +9,8 @@ from kvfabric.engines.vllm.lending import Lending
 from kvfabric.engines.vllm.metadata import Outcomes, Step
 from kvfabric.engines.vllm.service import VllmService
 from kvfabric.engines.vllm.stats import Stats
+from kvfabric.engines.vllm.tiers import Tiers
+from kvfabric.scheduler.scheduler import POOL
 
 
 class Scheduling:
@@ -16,9 +18,12 @@ class Scheduling:
         self.engine = engine
         self.lending = Lending(engine)
         self.borrowing = Borrowing(engine, self._on_settled)
+        self.tiers = Tiers(engine, self.lending)
         self.stats = Stats()
-        self._service = VllmService(engine, self.lending) if engine.settings.router else None
+        has_router = engine.settings.router is not None
+        self._service = VllmService(engine, self.lending, self.tiers.cache) if has_router else None
         self._unstarted: dict[str, tuple[Any, Receipt]] = {}
+        self._step = Step(self.lending.address)
 
     def on_new_request(self, request: Any) -> None:
         self._unstarted[request.request_id] = request, Receipt(decode=self.engine.name)
@@ -27,39 +32,56 @@ class Scheduling:
         if self._service:
             self._service.on_new_request(request)
 
+    def matched_tokens(self, request: Any, computed: int) -> int | None:
+        """From a prefiller if there is one, and else from the tiers."""
+        count = self.borrowing.matched_tokens(request, computed)
+        if count != 0 or self.borrowing.is_loading(request):
+            return count
+        return self.tiers.matched_tokens(request, computed)
+
+    def on_allocated(self, request: Any, external: int) -> None:
+        from_tiers = 0 if self.borrowing.is_loading(request) else external
+        self.borrowing.on_allocated(request, external, self._step)
+        self.tiers.on_allocated(request, from_tiers, self._step)
+
     def _on_settled(self, request: Any, receipt: Receipt, failed: bool) -> None:
         self._unstarted[request.request_id] = request, receipt
         self.stats.record(receipt, failed)
 
     def next_step(self, output: Any) -> Step:
         scheduled = output.num_scheduled_tokens
-        step = self.borrowing.next_step()
-        step.lender = self.lending.address
-        step.writes = self.lending.on_step(scheduled, output.preempted_req_ids or set())
+        step, self._step = self._step, Step(self.lending.address)
         for name in scheduled.keys() & self._unstarted.keys():
             self._on_started(*self._unstarted.pop(name))
+        step.writes = self.lending.on_step(scheduled, output.preempted_req_ids or set())
         if self._service:
             self._service.on_step(scheduled)
         return step
 
     def _on_started(self, request: Any, receipt: Receipt) -> None:
-        computed = request.num_computed_tokens
+        computed, origin = request.num_computed_tokens, self.engine.origin_of(request)
         receipt.recomputed_tokens = request.num_prompt_tokens - computed
+        receipt.fallbacks += origin.fallbacks
         if not receipt.transferred_tokens:
-            receipt.hits = self.engine.hits_of(request, computed)
+            if (pooled := computed - sum(origin.hits.values())) > 0:
+                origin.hits[POOL] = pooled
+            receipt.hits = origin.hits
         if self._service:
             self._service.on_receipt(request, receipt)
 
     def on_outcomes(self, outcomes: Outcomes | None) -> None:
         for outcome in outcomes.each if outcomes else ():
             self.borrowing.on_outcome(outcome)
+            self.tiers.on_outcome(outcome)
 
     def on_finished(self, request: Any) -> dict[str, Any] | None:
-        self._unstarted.pop(request.request_id, None)
-        self.borrowing.on_finished(request)
+        has_run = self._unstarted.pop(request.request_id, None) is None
+        self.engine.origins.pop(request.request_id, None)
+        self.borrowing.on_finished(request, self._step)
+        self.tiers.on_finished(request, has_run, self._step)
         if self._service:
             self._service.on_finished(request)
         return self.lending.on_finished(request)
 
     def close(self) -> None:
-        self.engine.background.stop()
+        self.engine.background.stop(self.tiers.cache.flush)

@@ -8,45 +8,44 @@ from typing import Any
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_together
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.keeper import Keeper
 from kvfabric.control.messages import Expect, Job, Loaded, Measured, Profile, Receipt
+from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.engine import Engine
-from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_of, root_of
+from kvfabric.engines.vllm.identity import has_flag, job_of
 from kvfabric.engines.vllm.lending import Lending
+from kvfabric.engines.vllm.pool import VllmPool
 from kvfabric.engines.vllm.server import find_server, server_exit
-from kvfabric.kv.keys import Key, block_keys
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import Rate
-from kvfabric.scheduler.scheduler import POOL, Load
-from kvfabric.worker.holdings import Holdings
+from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.member import Member, Send
 
 log = logging.getLogger(__name__)
 
 MEASURED_TOKENS = 32
-SWEEP_SHARE = 0.01
-"""Of the time, the most that goes on looking through vLLM's blocks."""
 MAX_EARLY_RECEIPTS = 4096
 
 
 class VllmService:
     profile: Profile
 
-    def __init__(self, engine: Engine, lending: Lending) -> None:
+    def __init__(self, engine: Engine, lending: Lending, cache: Cache) -> None:
         self._engine, self._lending, self._background = engine, lending, engine.background
-        self._pool = engine.manager.block_pool
-        self._block_tokens = engine.strands[0][0].spec.block_size
-        self.holdings, self.changed = Holdings(), asyncio.Event()
+        self._pool, self.cache = VllmPool(engine), cache
+        self.keeper = Keeper(engine.name, cache, self._pool)
+        self.holdings, self.changed = engine.holdings, engine.changed
         self._requests: dict[str, Any] = {}
         self._rate, self._last_step = Rate(), (0, 0.0)
         self._expected: dict[str, int] = {}
         self._receipts: dict[str, asyncio.Future[Receipt]] = {}
-        self._named: dict[int, tuple[object, Key]] = {}
-        self._cached_blocks, self._next_sweep, self._stepped = 0, 0.0, False
         self._background.post(self._background.start, self._run())
 
     # ---- on vLLM's thread ----
 
     def on_new_request(self, request: Any) -> None:
+        self._pool.catch_up()
         self._requests[request.request_id] = request
         self._background.post(self._expected.pop, job_of(request), None)
 
@@ -58,7 +57,7 @@ class VllmService:
             sum(count for count in scheduled.values() if count >= MEASURED_TOKENS),
             now,
         )
-        self._stepped = True
+        self._pool.catch_up()
         if tokens:
             self._background.post(self.changed.set)
 
@@ -68,10 +67,7 @@ class VllmService:
 
     def on_finished(self, request: Any) -> None:
         self._requests.pop(request.request_id, None)
-        if has_tokens(request):
-            blocks = [(b.block_id, b.block_hash) for b in self._engine.blocks_of(request)[0]]
-            root = root_of(request, self._engine.scope)
-            self._background.post(self._name, root, list(request.all_token_ids), blocks)
+        self._pool.on_finished(request)
 
     # ---- on the loop ----
 
@@ -89,38 +85,19 @@ class VllmService:
             context=model.max_model_len,
             vocabulary=model.get_vocab_size(),
             handoff_address=self._lending.address,
-            block_tokens=self._block_tokens,
-            token_bytes=len(engine.shards)
-            * sum(layout.token_bytes for strand, layout in engine.strands if strand.kind == "full"),
+            block_tokens=self._pool.block_tokens,
+            token_bytes=self._pool.token_bytes,
+            chunk_tokens=self.cache.form.chunk_tokens,
             url=await find_server(engine.settings.url, engine.settings.host),
         )
+        self._pool.url = self.profile.url
         log.info("joining the router at %s as %s", engine.settings.router, self.profile.url)
-        await run_together(Member(engine.settings.router, self).run(), server_exit())
+        await run_together(
+            Member(engine.settings.router, self).run(), self.keeper.pins.run(), server_exit()
+        )
 
     def blocks(self) -> BlockCounts:
-        if self._stepped and (started := time.monotonic()) > self._next_sweep:
-            self._sweep()
-            self._next_sweep = started + (time.monotonic() - started) / SWEEP_SHARE
-        total, spare = len(self._pool.blocks) - 1, self._pool.get_num_free_blocks()
-        cached = min(self._cached_blocks, spare)
-        return BlockCounts(total, spare - cached, cached, total - spare)
-
-    def _sweep(self) -> None:
-        """vLLM tells connectors nothing of evictions, but its blocks show them."""
-        self._stepped, blocks = False, self._pool.blocks
-        self._cached_blocks = sum(not b.ref_cnt and b.block_hash is not None for b in blocks)
-        for block in [b for b, (was, _) in self._named.items() if blocks[b].block_hash != was]:
-            self.holdings.note(POOL, self._named.pop(block)[1], False)
-
-    def _name(self, root: Key, tokens: list[int], blocks: list[tuple[int, object]]) -> None:
-        keys = block_keys(root, tokens, self._block_tokens)
-        for key, (block, their_hash) in zip(keys, blocks, strict=False):
-            if their_hash is not None:
-                if block in self._named:
-                    self.holdings.note(POOL, self._named[block][1], False)
-                self._named[block] = their_hash, key
-                self.holdings.note(POOL, key, True)
-        self.changed.set()
+        return self._pool.counts()
 
     def load(self) -> Load:
         requests = list(self._requests.values())
@@ -129,8 +106,9 @@ class VllmService:
             for request in requests
             if not has_flag(request, "do_remote_prefill")
         )
-        room = self._pool.get_num_free_blocks() * self._block_tokens
-        return Load(queued, room, self._rate.value, sum(not job_of(each) for each in requests))
+        room = self._engine.manager.block_pool.get_num_free_blocks() * self._pool.block_tokens
+        others = sum(not job_of(each) for each in requests)
+        return Load(queued, room, self._rate.value, others, gpu_utilization=gpu_utilization(0))
 
     def _receipt(self, job: str) -> "asyncio.Future[Receipt]":
         """The HTTP request can overtake the message that announces it."""

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from dataclasses import fields
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +10,8 @@ import msgspec
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import LOOPBACK, address_towards, reachable_address, split_address
 from kvfabric.base.secret import check_may_listen
+from kvfabric.cache.options import CacheOptions, cache_options_from
+from kvfabric.transports import Endpoint
 from kvfabric.transports.registry import routes_for
 
 # Of NixlConnector. They are passed over, so that changing the connector's name is enough.
@@ -21,15 +24,25 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: str = LOOPBACK
     transport: str = "auto"
     require_lane: str | None = None
+    encrypt: bool = False
+    verify: bool = False
     router: str | None = None
     id: str | None = None
     url: str | None = None
     recompute: bool = True
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
+    cache: CacheOptions = CacheOptions(host_cache=0)
+
+    def endpoint(self, *, strict: bool = True) -> Endpoint:
+        lane, safety = (
+            self.require_lane if strict else None,
+            {"encrypt": self.encrypt, "verify": self.verify},
+        )
+        return Endpoint(self.transport, host=self.host, require_lane=lane, **safety)
 
 
 def settings_of(extra_config: dict[str, Any]) -> Settings:
-    names = Settings.__struct_fields__
+    names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
     for name in extra_config.keys() - {*names, *_FOR_NIXL}:
         nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, names, 1))
         raise UsageError(f"KVFabricConnector has no setting {name!r}.{nearest}")
@@ -42,6 +55,6 @@ def settings_of(extra_config: dict[str, Any]) -> Settings:
         settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"a setting of KVFabricConnector is wrong: {error}") from None
-    routes_for(settings.transport, settings.require_lane)
-    check_may_listen(reachable_address(settings.host))
-    return settings
+    routes_for(settings.transport, settings.require_lane, settings.encrypt)
+    check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
+    return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))

@@ -1,0 +1,162 @@
+"""Sending a workload to an OpenAI-compatible endpoint, and what came of it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+import numpy as np
+
+from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.bench.serve.workloads import Turn, Workload
+from kvfabric.router.client import base_of, key_headers
+
+REQUEST_TIMEOUT_S = 3600
+
+
+class Row(msgspec.Struct, kw_only=True):
+    name: str
+    cache: str
+    requests: int
+    failed: int
+    rejected: int
+    ttft_mean_s: float
+    ttft_p50_s: float
+    ttft_p99_s: float
+    itl_p50_s: float
+    itl_p99_s: float
+    requests_per_s: float
+    output_tokens_per_s: float
+    hit_rate: float
+    """The share of prompt tokens that were cached."""
+    handoff_wait_p50_s: float
+    """From the end of prefill until the decoder has the KV."""
+    first_error: str | None
+
+
+@dataclass
+class _Tally:
+    ttfts: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    rejected: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class _Run:
+    def __init__(self, http: aiohttp.ClientSession, url: str, cache: bool) -> None:
+        self._http, self._url, self._cache = http, url, cache
+        self._salt = secrets.token_hex(8)  # so that no run meets the cache of an earlier one
+        self.tally = _Tally()
+
+    async def play(
+        self, sessions: list[list[Turn]], concurrency: int, on_request: Callable[[], None]
+    ) -> float:
+        turns, started = asyncio.Semaphore(concurrency), time.perf_counter()
+
+        async def converse(session: list[Turn]) -> None:
+            history: list[int] = []
+            for turn in session:
+                await asyncio.sleep(started + turn.at - time.perf_counter())
+                history += turn.tokens
+                async with turns:
+                    try:
+                        history += await self._ask(history, turn.output_tokens)
+                    except (aiohttp.ClientError, TimeoutError, KVFabricError, ValueError) as error:
+                        self.tally.errors.append(describe(error))
+                on_request()
+
+        await asyncio.gather(*map(converse, sessions))
+        return time.perf_counter() - started
+
+    async def _ask(self, prompt: list[int], output_tokens: int) -> list[int]:
+        body = {
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "cache_salt": self._salt if self._cache else secrets.token_hex(8),
+        }
+        tokens: list[int] = []
+        times, chunk = [time.perf_counter()], dict[str, Any]()
+        async with self._http.post(f"{self._url}/v1/completions", json=body) as response:
+            if response.status == 429:
+                self.tally.rejected += 1
+                return []
+            if response.status != 200:
+                raise KVFabricError(f"{response.status}: {(await response.text())[:300]}")
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    chunk = msgspec.json.decode(line.removeprefix(b"data: "))
+                    if "error" in chunk:
+                        raise KVFabricError(str(chunk["error"])[:300])
+                    if chunk["choices"]:
+                        tokens += chunk["choices"][0].get("token_ids") or []
+                        times.append(time.perf_counter())
+        if "usage" not in chunk or len(times) < 2:
+            raise KVFabricError("the stream ended early")
+        self._count(np.diff(times).tolist(), chunk)
+        return tokens
+
+    def _count(self, gaps: list[float], last_chunk: dict[str, Any]) -> None:
+        tally, usage = self.tally, last_chunk["usage"]
+        tally.ttfts.append(gaps[0])
+        tally.gaps += gaps[1:]
+        tally.prompt_tokens += usage["prompt_tokens"]
+        tally.output_tokens += usage["completion_tokens"]
+        tally.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+        if "prefilled" in (steps := last_chunk.get("kvfabric", {}).get("timeline_ms", {})):
+            tally.waits.append((steps["loaded"] - steps["prefilled"]) / 1e3)
+
+
+async def measure(
+    name: str,
+    url: str,
+    workload: Workload,
+    concurrency: int,
+    cache: bool,
+    on_request: Callable[[], None],
+) -> Row:
+    """With the cache off, each request has a salt of its own, and so nothing to reuse."""
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+        timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT_S),
+        headers=key_headers(),
+        read_bufsize=1 << 22,
+    ) as http:
+        run = _Run(http, base_of(url), cache)
+        await run.play(workload.warm_up if cache else [], concurrency, on_request)
+        run.tally = tally = _Tally(errors=run.tally.errors)
+        at_once = len(workload.sessions) if workload.paced else concurrency
+        seconds = await run.play(workload.sessions, at_once, on_request)
+    return Row(
+        name=name,
+        cache="on" if cache else "off",
+        requests=len(tally.ttfts),
+        failed=len(tally.errors),
+        rejected=tally.rejected,
+        ttft_mean_s=float(np.mean(tally.ttfts or [0])),
+        ttft_p50_s=_percentile(tally.ttfts, 50),
+        ttft_p99_s=_percentile(tally.ttfts, 99),
+        itl_p50_s=_percentile(tally.gaps, 50),
+        itl_p99_s=_percentile(tally.gaps, 99),
+        requests_per_s=len(tally.ttfts) / seconds,
+        output_tokens_per_s=tally.output_tokens / seconds,
+        hit_rate=tally.cached_tokens / max(tally.prompt_tokens, 1),
+        handoff_wait_p50_s=_percentile(tally.waits, 50),
+        first_error=tally.errors[0] if tally.errors else None,
+    )
+
+
+def _percentile(values: list[float], rank: int) -> float:
+    return float(np.percentile(values or [0], rank))

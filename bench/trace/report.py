@@ -1,0 +1,106 @@
+"""From simulations to rows, a recommendation and a plot."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from kvfabric.bench.trace.reading import Entry
+from kvfabric.bench.trace.simulator import Setup, Simulator
+
+
+class Row(msgspec.Struct, kw_only=True):
+    policy: str
+    prefill: int
+    decode: int
+    requests: int
+    rejected: int
+    cached_token_fraction: float
+    block_hits: int
+    ttft_mean_s: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p99_s: float
+    imbalance: float
+    """The busiest prefiller's computed tokens, over the mean."""
+    bytes_moved: int
+    decision_ms: float
+    scheduler_load: float
+    """The share of one core that the scheduler needs to keep up with the trace."""
+
+
+class Recommendation(msgspec.Struct):
+    prefill: int
+    decode: int
+    ttft_p90_s: float
+    meets_target: bool
+
+
+def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Row:
+    tally = Simulator(setup, entries).run(on_request)
+    ttfts, computed = np.array(tally.ttfts or [0.0]), list(tally.computed.values())
+    p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
+    return Row(
+        policy=setup.policy,
+        prefill=setup.prefill,
+        decode=setup.decode,
+        requests=len(entries),
+        rejected=tally.rejected,
+        cached_token_fraction=tally.cached_tokens / max(tally.input_tokens, 1),
+        block_hits=tally.block_hits,
+        ttft_mean_s=float(ttfts.mean()),
+        ttft_p50_s=p50,
+        ttft_p90_s=p90,
+        ttft_p99_s=p99,
+        imbalance=max(computed) * len(computed) / max(sum(computed), 1),
+        bytes_moved=tally.bytes_moved,
+        decision_ms=float(np.median(tally.decision_seconds)) * 1e3,
+        scheduler_load=tally.scheduler_seconds / max(entries[-1].timestamp / 1e3, 1),
+    )
+
+
+def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Recommendation:
+    """The split of the same workers with the lowest p90, when no request is turned away."""
+    assert setup.ttft_target
+    total, tried = setup.prefill + setup.decode, dict[int, float]()
+
+    def p90(prefill: int) -> float:
+        if prefill not in tried:
+            split = dataclasses.replace(
+                setup, prefill=prefill, decode=total - prefill, ttft_target=None
+            )
+            tried[prefill] = replay(split, entries, on_request).ttft_p90_s
+        return tried[prefill]
+
+    # More prefillers help until the decoders run short, so a ternary search finds the best.
+    low, high = 1, total - 1
+    while high - low > 2:
+        left, right = low + (high - low) // 3, high - (high - low) // 3
+        low, high = (low, right - 1) if p90(left) <= p90(right) else (left + 1, high)
+    best = min(range(low, high + 1), key=p90)
+    return Recommendation(best, total - best, p90(best), p90(best) <= setup.ttft_target)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 1.2 + 0.4 * len(rows)), layout="constrained")
+    columns = {
+        "Cached tokens, %": [row.cached_token_fraction * 100 for row in rows],
+        "Mean TTFT, s": [row.ttft_mean_s for row in rows],
+        "p99 TTFT, s": [row.ttft_p99_s for row in rows],
+    }
+    panels = figure.subplots(1, len(columns), sharey=True)
+    for panel, (title, values) in zip(panels, columns.items(), strict=True):
+        panel.bar_label(
+            panel.barh(range(len(rows)), values, color="#2766b0"), fmt="%.3g", padding=3
+        )
+        panel.set_title(title, fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.margins(x=0.15)
+    labels = [f"{row.policy}, {row.prefill}P {row.decode}D".replace("$", r"\$") for row in rows]
+    panels[0].set_yticks(range(len(rows)), labels)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,34 @@
+"""Reading files that a person wrote."""
+
+import codecs
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.sizes import MIB
+
+MAX_BYTES = 4 * MIB
+
+
+def read_text(path: Path, most: int = MAX_BYTES) -> str:
+    """UTF-8, or UTF-16 with a byte order mark. Line ends stay as they are."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most + 1)
+        if len(content) > most:
+            raise UsageError(f"{path} is larger than {most // MIB} MiB")
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeError:
+        raise UsageError(f"cannot read {path}: it is not UTF-8") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {describe(error)}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(re.split(r"\r\n?|\n", read_text(path))))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None

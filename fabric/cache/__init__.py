@@ -1,0 +1,5 @@
+"""Keeping KV beyond the pool: tiers, codecs and sealing. See docs/cache.md."""
+
+from kvfabric.cache.tier import Tier
+
+__all__ = ["Tier"]

@@ -1,0 +1,100 @@
+"""Which tiers a worker has, and opening them."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.secret import cluster_secret
+from kvfabric.base.sizes import GIB, parse_size
+from kvfabric.cache.folder import FolderTier, check_writable, folder_secret
+from kvfabric.cache.redis import RedisTier
+from kvfabric.cache.sealing import Seal
+from kvfabric.cache.store import Store
+from kvfabric.cache.tier import HostTier, Tier, plugged_in_tier
+
+HOST = "host"
+
+
+@dataclass(frozen=True)
+class CacheOptions:
+    host_cache: int = GIB
+    disk_cache: str | None = None
+    disk_cache_size: int = 16 * GIB
+    redis: str | None = None
+    redis_size: int = 4 * GIB
+    plugin_cache: str | None = None
+    plugin_cache_size: int = 16 * GIB
+    chunk_tokens: int = 256
+    tenant_quota: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.chunk_tokens < 16 or self.chunk_tokens % 16:
+            raise UsageError(f"--chunk-tokens must be a multiple of 16, not {self.chunk_tokens}")
+        if not 0 < self.tenant_quota <= 1:
+            raise UsageError(f"--tenant-quota is a share from 0 to 1, not {self.tenant_quota}")
+
+    def check(self) -> None:
+        """Refuses at once what would fail only after a model has loaded."""
+        self.stores()
+
+    def stores(self, allocate: Callable[[int], NDArray[np.uint8]] | None = None) -> list[Store]:
+        """Fastest first."""
+        stores, secret = [], cluster_secret()
+        if self.host_cache:
+            stores.append(
+                Store(HOST, HostTier(allocate), Seal(None), self.host_cache, self.tenant_quota)
+            )
+        if self.disk_cache:
+            check_writable(place := os.path.expanduser(self.disk_cache))
+            ours = secret or folder_secret(place)
+            stores.append(self._sealed("disk", FolderTier, place, ours, self.disk_cache_size))
+        if self.redis:
+            stores.append(self._sealed("redis", RedisTier, self.redis, secret, self.redis_size))
+        if self.plugin_cache:
+            name, _, place = self.plugin_cache.partition(":")
+            stores.append(
+                self._sealed(name, plugged_in_tier(name), place, secret, self.plugin_cache_size)
+            )
+        return stores
+
+    def _sealed(
+        self, name: str, kind: type[Tier], place: str, secret: str | None, size: int
+    ) -> Store:
+        if not secret:
+            raise UsageError(
+                f"the {name} tier needs a cluster secret to encrypt with. Make one with "
+                "`openssl rand -hex 32`, and set KVFABRIC_SECRET or KVFABRIC_SECRET_FILE."
+            )
+        seal = Seal(secret)
+        return Store(name, kind(place, seal.namespace), seal, size, self.tenant_quota)
+
+
+def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
+    """From an engine's extra configuration, or else from the KVFABRIC_* variables."""
+    values = dict(defaults)
+    for field in fields(CacheOptions):
+        given = settings.get(field.name, os.environ.get(f"KVFABRIC_{field.name.upper()}") or None)
+        if given is not None:
+            is_size = field.name == "host_cache" or field.name.endswith("_size")
+            values[field.name] = parse_size(str(given), 0) if is_size else given
+    try:
+        return msgspec.convert(values, CacheOptions, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"a setting of the cache is wrong: {error}") from None
+
+
+def state_folder() -> Path:
+    """Holds the pins of a worker that has no lasting tier."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvfabric")
+
+
+def state_store() -> Store:
+    seal = Seal(cluster_secret() or folder_secret(str(state_folder())))
+    return Store("state", FolderTier(str(state_folder()), seal.namespace), seal, 0)

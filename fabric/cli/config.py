@@ -1,0 +1,53 @@
+"""--config: one TOML file, whose keys are the commands' flags."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.files import read_toml
+
+_PATHS = ("disk-cache", "api-keys", "secret-file")
+
+
+def _options_of(command: Any) -> Iterator[tuple[str, str]]:
+    """Each flag that has a variable too, and the name of its parameter."""
+    for parameter in command.params:
+        if parameter.envvar and parameter.name != "config":
+            yield parameter.opts[0].removeprefix("--"), parameter.name
+    for inner in getattr(command, "commands", {}).values():
+        yield from _options_of(inner)
+
+
+def _load(context: typer.Context, path: Path | None) -> None:
+    if path is None:
+        return
+    known, values = dict(_options_of(context.find_root().command)), {}
+    for key, value in read_toml(path).items():
+        if (flag := key.replace("_", "-")) not in known:
+            nearest = "".join(
+                f" Did you mean {n!r}?" for n in difflib.get_close_matches(flag, known, 1, 0.5)
+            )
+            raise UsageError(f"{path} has the unknown key {key!r}.{nearest}")
+        if not isinstance(value, str | int | float):
+            raise UsageError(f"in {path}, {key} must be text, a number, true or false")
+        # A relative path is meant from the file's own folder.
+        values[flag] = str(path.parent / Path(str(value)).expanduser() if flag in _PATHS else value)
+    context.default_map = {
+        name: values[flag] for flag, name in _options_of(context.command) if flag in values
+    }
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        help="A TOML file with defaults for the other flags.",
+        envvar="KVFABRIC_CONFIG",
+        show_envvar=False,
+        is_eager=True,
+        callback=_load,
+    ),
+]

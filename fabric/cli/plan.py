@@ -1,0 +1,98 @@
+"""plan."""
+
+from typing import Annotated, Any
+
+import typer
+
+from kvfabric.base.errors import UsageError, check_choice
+from kvfabric.base.sizes import format_size
+from kvfabric.cli import options
+from kvfabric.cli.output import new_table, out, print_json, print_table
+
+LINKS_GBIT = {
+    "10 Gbit/s Ethernet": 10,
+    "25 Gbit/s Ethernet": 25,
+    "100 Gbit/s RDMA": 100,
+    "PCIe 4.0 x16": 252,
+    "400 Gbit/s RDMA": 400,
+    "NVLink 4": 3600,
+}
+_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
+_MOST = 1 << 40
+
+Count = Annotated[int | None, typer.Option(min=1, max=_MOST)]
+
+
+def plan(
+    model: Annotated[str | None, typer.Option(help="A Hugging Face name, or a folder.")] = None,
+    layers: Count = None,
+    kv_heads: Count = None,
+    head_dim: Count = None,
+    dtype: Annotated[str | None, typer.Option(help="Default: the model's, or float16.")] = None,
+    tokens: Annotated[int, typer.Option(help="In a prompt.", min=1, max=_MOST)] = 2048,
+    batch: Annotated[int, typer.Option(help="Prompts at once.", min=1, max=_MOST)] = 1,
+    prefill_rate: Annotated[
+        float | None, typer.Option(help="Tokens a second, on one GPU.", min=1e-3, max=_MOST)
+    ] = None,
+    requests_per_hour: Annotated[float | None, typer.Option(min=0, max=_MOST)] = None,
+    hit_rate: Annotated[float | None, typer.Option(help="From 0 to 1.", min=0, max=1)] = None,
+    gpu_hour_price: Annotated[float, typer.Option(help="In any currency.", min=0, max=_MOST)] = 2.0,
+    as_json: options.Json = False,
+) -> None:
+    """Size a deployment: KV bytes, transfer against prefill time, and what a cache saves."""
+    from kvfabric.kv.geometry import Geometry, geometry_of
+    from kvfabric.kv.layout import DTYPE_BYTES
+
+    if dtype:
+        check_choice("dtype", dtype, [*DTYPE_BYTES, *_DTYPE_NAMES])
+    if model and not (layers or kv_heads or head_dim):
+        geometry = geometry_of(model)
+    elif layers and kv_heads and head_dim and not model:
+        geometry = Geometry(layers, 2 * kv_heads * head_dim, DTYPE_BYTES["float16"])
+    else:
+        raise UsageError("give either --model, or all of --layers, --kv-heads and --head-dim")
+    if dtype:
+        geometry = geometry._replace(value_bytes=DTYPE_BYTES[_DTYPE_NAMES.get(dtype, dtype)])
+    size, prefill_s = (
+        geometry.bytes_for(tokens) * batch,
+        prefill_rate and tokens * batch / prefill_rate,
+    )
+    hours = None
+    if requests_per_hour is not None and hit_rate is not None and prefill_rate:
+        hours = requests_per_hour * hit_rate * tokens / prefill_rate / 3600 * 24
+    elif requests_per_hour is not None or hit_rate is not None:
+        raise UsageError(
+            "for savings, give all of --requests-per-hour, --hit-rate and --prefill-rate"
+        )
+    result = {
+        "bytes_per_token": geometry.bytes_for(1),
+        "bytes_total": size,
+        "prefill_s": prefill_s,
+        "links": [
+            {"name": name, "transfer_s": size * 8e-9 / gbit} for name, gbit in LINKS_GBIT.items()
+        ],
+        "gpu_hours_saved_per_day": hours,
+        "money_saved_per_day": hours and hours * gpu_hour_price,
+    }
+    return (
+        print_json(result) if as_json else _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
+    )
+
+
+def _print(result: dict[str, Any], tokens: str, price: float) -> None:
+    total = format_size(result["bytes_total"])
+    out.print(f"KV: {result['bytes_per_token']:,} bytes a token; {total} for {tokens} tokens.")
+    if prefill_s := result["prefill_s"]:
+        out.print(f"Prefill: {prefill_s * 1e3:,.0f} ms.")
+    table = new_table(
+        ["\nlink, at its nominal speed"], ["transfer ms", *(["of prefill"] if prefill_s else [])]
+    )
+    for link in result["links"]:
+        share = [f"{link['transfer_s'] / prefill_s:.1%}"] if prefill_s else []
+        table.add_row(link["name"], f"{link['transfer_s'] * 1e3:,.1f}", *share)
+    print_table(table)
+    if (hours := result["gpu_hours_saved_per_day"]) is not None:
+        money = result["money_saved_per_day"]
+        out.print(
+            f"\nThe cache saves {hours:,.1f} GPU-hours a day: {money:,.0f} at {price:g} an hour."
+        )

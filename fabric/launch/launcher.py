@@ -1,0 +1,118 @@
+"""What the launchers share: naming the workers, waiting for them, and scaling the pools."""
+
+import contextlib
+import itertools
+import logging
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from kvfabric.base.errors import KVFabricError
+from kvfabric.base.net import LOOPBACK, join_address
+from kvfabric.launch.commands import Workers
+from kvfabric.router.client import RouterClient, Unreachable
+from kvfabric.router.options import RouterOptions
+
+log = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 3600.0
+POLL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """With no prefill workers, the decode workers do both jobs."""
+
+    workers: Workers
+    routing: RouterOptions
+    prefill: int = 1
+    decode: int = 1
+    host: str = LOOPBACK
+    port: int = 0
+
+
+class Launcher(ABC):
+    """Entering starts the router and the pools, and leaving stops them."""
+
+    url: str
+
+    def __init__(self, deployment: Deployment, on_line: Callable[[str], None]) -> None:
+        self.deployment, self._on_line = deployment, on_line
+        self._key = secrets.token_hex(32)
+        self._pools: dict[str, list[str]] = {"prefill": [], "decode": []}
+        self._numbers = {pool: itertools.count() for pool in self._pools}
+        self._exit = contextlib.ExitStack()
+
+    @abstractmethod
+    def _start_router(self) -> int:
+        """Returns its HTTP port. Whatever must be undone goes on `_exit`."""
+
+    @abstractmethod
+    def _start_worker(self, name: str, role: str) -> None: ...
+
+    @abstractmethod
+    def _drain(self, name: str) -> None:
+        """Tells it to finish its work and end, and returns at once."""
+
+    @abstractmethod
+    def _failure(self) -> KVFabricError | None:
+        """Why a process could not start, if one could not."""
+
+    @abstractmethod
+    def _maintain(self) -> None: ...
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._pools["prefill"], *self._pools["decode"]]
+
+    def __enter__(self) -> Self:
+        plan = self.deployment
+        try:
+            port = self._start_router()
+            self.url = f"http://{join_address({'0.0.0.0': LOOPBACK, '::': '::1'}.get(plan.host, plan.host), port)}"
+            self._router = RouterClient(self.url, self._key)
+            self._scale({"prefill": plan.prefill, "decode": plan.decode})
+        except BaseException:
+            self._exit.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exit.close()
+
+    def _scale(self, wanted: dict[str, int]) -> None:
+        for pool, count in wanted.items():
+            names = self._pools[pool]
+            while len(names) < count:
+                name = f"{pool}-{next(self._numbers[pool])}"
+                self._start_worker(
+                    name, pool if pool == "prefill" or self.deployment.prefill else "both"
+                )
+                names.append(name)
+            while len(names) > count:
+                self._drain(names.pop())
+
+    def wait_until_ready(self, on_progress: Callable[[list[str]], None]) -> None:
+        """`on_progress` is told which workers are still loading."""
+        deadline = time.monotonic() + START_TIMEOUT_S
+        loading = self.names
+        while loading:
+            on_progress(loading)
+            time.sleep(0.2)
+            if failure := self._failure():
+                raise failure
+            if time.monotonic() > deadline:
+                raise KVFabricError(f"{', '.join(loading)} did not start within an hour")
+            with contextlib.suppress(Unreachable):
+                joined = {worker["id"] for worker in self._router.status(timeout=1)["workers"]}
+                loading = [name for name in self.names if name not in joined]
+
+    def supervise(self) -> None:
+        while True:
+            time.sleep(POLL_S)
+            self._maintain()
+            with contextlib.suppress(KVFabricError):  # the router may be starting again
+                self._scale(self._router.status(timeout=1)["wanted"])

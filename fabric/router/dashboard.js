@@ -1,0 +1,115 @@
+// Text only ever enters the page as text nodes.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
+  return `${+(bytes / 1024 ** power).toPrecision(3)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function bar(kind, from, to, whole) {
+  const node = element("i", kind);
+  node.hidden = to <= from;
+  node.style.left = `${(100 * from) / whole}%`;
+  node.style.width = `${(100 * (to - from)) / whole}%`;
+  return node;
+}
+
+function table(heads, rows, ifEmpty) {
+  if (!rows.length) return element("p", "empty", ifEmpty);
+  const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell ?? "")));
+  return element("table", "", row("th", heads), ...rows.map((cells) => row("td", cells)));
+}
+
+function workerCard({ id, blocks, tiers, requests, draining }) {
+  const held = blocks.in_use + blocks.cached;
+  const state = draining ? "draining" : `${requests} running`;
+  return element(
+    "div", "worker",
+    element("div", "", element("b", "", id), element("small", "", state)),
+    element("small", "", `pool: ${blocks.in_use} in use, ${blocks.cached} cached, of ${blocks.total} blocks`),
+    element("p", "meter", bar("used", 0, blocks.in_use, blocks.total), bar("cached", blocks.in_use, held, blocks.total)),
+    ...Object.entries(tiers).flatMap(([name, { used, budget }]) => [
+      element("small", "", `${name}: ${size(used)} of ${size(budget)}`),
+      element("p", "meter", bar("cached", 0, Math.min(used, budget), budget)),
+    ]),
+  );
+}
+
+function timeline({ timeline_ms: steps, ttft_ms: end }, whole) {
+  if (!("loaded" in steps)) return element("div", "timeline", bar("decode", 0, end, whole));
+  const { offered, loaded, prefilled = offered, first_read: firstRead = loaded } = steps;
+  return element(
+    "div", "timeline",
+    bar("queue", 0, offered, whole),
+    bar("prefill", offered, prefilled, whole),
+    bar("transfer", firstRead, loaded, whole),
+    bar("decode", loaded, end, whole),
+  );
+}
+
+function show({ model, workers, links, pins, requests }) {
+  byId("model").textContent = model;
+  for (const pool of ["prefill", "decode"]) {
+    const members = workers.filter(({ role }) => (role === "prefill") === (pool === "prefill"));
+    byId(pool).replaceChildren(...(members.length ? members.map(workerCard) : [element("p", "empty", "No workers.")]));
+  }
+  const linkRows = links.map((link) => [
+    `${link.prefill} → ${link.decode}`,
+    `${link.transport}:${link.lane}`,
+    size(link.bytes),
+    `${(link.bytes / (link.seconds || 1) / 1e9).toFixed(2)} GB/s`,
+  ]);
+  byId("links").replaceChildren(table(["link", "lane", "moved", "speed"], linkRows, "No KV has moved yet."));
+  const longest = Math.max(...requests.map((request) => request.ttft_ms));
+  const requestRows = requests.reverse().map((request) => [
+    request.id.slice(-8),
+    request.tenant,
+    [request.prefill, request.decode].filter(Boolean).join(" → "),
+    request.prompt_tokens,
+    Object.entries(request.hits).map(([tier, count]) => `${count} ${tier}`).join(", "),
+    `${request.ttft_ms.toFixed(0)} ms${request.fallbacks.length ? " (fell back)" : ""}`,
+    timeline(request, longest),
+  ]);
+  const heads = ["request", "tenant", "workers", "tokens", "cached", "TTFT", ""];
+  byId("requests").replaceChildren(table(heads, requestRows, "No requests yet."));
+  const pinRows = pins.map((pin) => [
+    pin.name, pin.tenant, pin.worker ?? "(shared)", pin.tier, pin.tokens,
+    pin.expires ? new Date(pin.expires * 1000).toLocaleString() : "never",
+  ]);
+  byId("pins").replaceChildren(table(["name", "tenant", "worker", "tier", "tokens", "expires"], pinRows, "Nothing is pinned."));
+}
+
+async function refresh() {
+  const key = sessionStorage.getItem("key");
+  try {
+    const response = await fetch("overview", { headers: key ? { Authorization: `Bearer ${key}` } : {} });
+    const content = await response.json();
+    const isLockedOut = [401, 403].includes(response.status);
+    byId("login").hidden = !isLockedOut;
+    byId("cluster").hidden = !response.ok;
+    byId("problem").textContent = response.ok || (isLockedOut && !key) ? "" : content.error.message;
+    if (response.ok) show(content);
+  } catch {
+    byId("problem").textContent = "The router does not answer.";
+  }
+}
+
+byId("login").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("key", byId("key").value.replace(/[^!-~]/g, ""));
+  refresh();
+});
+
+(async function keepRefreshing() {
+  await refresh();
+  setTimeout(keepRefreshing, 1000);
+})();

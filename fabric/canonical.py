@@ -8,12 +8,19 @@ _MAX_FALSE_STARTS = 200
 _OPENING = re.compile(r'\{\s*"')
 _DOCUMENT = re.compile(r"<(document|doc)\b[^<>]{0,1000}>.*?</\1>", re.DOTALL)
 _MAX_DOCUMENTS = 1000
-# Numbers stay as they were written: 1.10 and 1e400 must not change.
-_decoder = json.JSONDecoder(parse_float=lambda text: _Number(text), parse_int=lambda t: _Number(t))
 
 
 class _Number(str):
-    pass
+    """It stays as it was written: 1.10 and 1e400 must not change."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(result := dict(pairs)) < len(pairs):
+        raise ValueError("sorting would lose a repeated key")
+    return result
+
+
+_decoder = json.JSONDecoder(parse_float=_Number, parse_int=_Number, object_pairs_hook=_object)
 
 
 def canonicalize(request: dict[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ["*.json", "merges.txt", "model.safetensors"]
 VOCABULARY = 257
 END = 256
-CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+CHAT_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+)
 
 LLAMA = {
     "hidden_size": 64,

@@ -118,7 +118,7 @@ class Endpoint:
                 {str(route): address for route, address in addresses.items() if address},
                 {str(route): str(refusal) for route, refusal in _unexpected(refusals).items()},
                 staging,
-                self._checker and tcp.share(self._checker, self._host, memory),
+                tcp.share(self._checker, self._host, memory) if self._checker else None,
             )
             region = Region(msgspec.msgpack.encode(descriptor), memory, (*served,), refusals)
             self._regions.append(region)

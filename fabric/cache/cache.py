@@ -111,7 +111,7 @@ class Cache:
     async def find(
         self, scope: Scope, tokens: Sequence[int], have: int, fallbacks: list[str]
     ) -> Loading | None:
-        """The chunks that go on from the first `have` tokens, each from the fastest tier with it."""
+        """The chunks that go on from the first `have` tokens, each from its fastest tier."""
         size = self.form.chunk_tokens
         if not self.guards or have // size >= len(tokens) // size:
             return None

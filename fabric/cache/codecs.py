@@ -1,6 +1,6 @@
 """How a layer's bytes are compressed."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import zstandard
@@ -24,14 +24,14 @@ def encode(codec: Codec, data: Bytes, dtype: str) -> Bytes:
         words = _words(data, dtype)
         words = (words << 1) | (words >> (8 * words.itemsize - 1))
         planes = np.ascontiguousarray(words.view(np.uint8).reshape(-1, words.itemsize).T)
-        return zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress(planes.data)
+        return zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress(_bytes(planes))
     values = _floats(data, dtype)
     if not np.isfinite(values).all():
         raise UsageError("the KV holds values that are not finite, so it has no 8-bit form")
     groups = np.pad(values, (0, -len(values) % GROUP)).reshape(-1, GROUP)
     scales = np.abs(groups).max(axis=1, keepdims=True) / np.float32(127)
     steps = np.rint(groups / np.where(scales > 0, scales, 1)).clip(-127, 127).astype(np.int8)
-    return scales.astype("<f4").tobytes() + steps.tobytes()
+    return b"".join([_bytes(scales.astype("<f4")), _bytes(steps)])
 
 
 def decode(codec: Codec, data: Bytes, dtype: str, size: int) -> Bytes:
@@ -41,21 +41,25 @@ def decode(codec: Codec, data: Bytes, dtype: str, size: int) -> Bytes:
     if codec == "lossless":
         planes = np.frombuffer(zstandard.decompress(data, size), np.uint8).reshape(width, -1)
         words = np.stack(list(planes), axis=1).view(f"<u{width}").ravel()
-        return ((words >> 1) | (words << (8 * width - 1))).view(np.uint8).data
+        return _bytes((words >> 1) | (words << (8 * width - 1)))
     count = -(-size // width // GROUP)
     scales = np.frombuffer(data, "<f4", count)[:, None]
     values = (np.frombuffer(data, np.int8, offset=4 * count).reshape(-1, GROUP) * scales).ravel()
     values = values[: size // width]
     if dtype == "bfloat16":
-        return ((values.view(np.uint32) + 0x8000) >> 16).astype("<u2").view(np.uint8).data
-    return values.astype(dtype, copy=False).view(np.uint8).data
+        return _bytes(((values.view(np.uint32) + 0x8000) >> 16).astype("<u2"))
+    return _bytes(values.astype(dtype, copy=False))
 
 
 # KV has next to no repeats, so looking for them would only cost time.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
-def _words(data: Bytes, dtype: str) -> NDArray[np.unsignedinteger]:
+def _bytes(array: NDArray[Any]) -> memoryview:
+    return array.ravel().view(np.uint8).data
+
+
+def _words(data: Bytes, dtype: str) -> NDArray[Any]:
     return np.frombuffer(data, f"<u{DTYPE_BYTES.get(dtype, 1)}")
 
 

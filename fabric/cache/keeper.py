@@ -46,8 +46,9 @@ class Keeper:
         scope = job.prompt.scope(self._pool.scope) if job.prompt else None
         tokens = job.prompt.tokens if job.prompt else []
         if job.tier in (None, POOL):
-            yield POOL, self._pool.catalog, scope and Chain(scope, tokens, self._pool.block_tokens)
-        chunks = scope and self._cache.chain(scope, tokens)
+            blocks = Chain(scope, tokens, self._pool.block_tokens) if scope else None
+            yield POOL, self._pool.catalog, blocks
+        chunks = self._cache.chain(scope, tokens) if scope else None
         for guard in self._guards(job):
             with guard.store.lock:
                 yield guard.name, guard.store.catalog, chunks

@@ -20,7 +20,7 @@ class Hit(NamedTuple):
 
 
 class Loading:
-    """Consecutive chunks, from token `start`. Reads run a few layers ahead of whoever takes them."""
+    """Consecutive chunks, from token `start`. Reads run a few layers ahead of their use."""
 
     def __init__(self, hits: list[Hit], start: int) -> None:
         self.hits, self.start, self.stop = hits, start, hits[-1].entry.header.label.end

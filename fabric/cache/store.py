@@ -87,8 +87,10 @@ class Store:
     def open(self, key: Key) -> Entry | None:
         """Asks the tier, where another worker may have put it."""
         entry = self._open(self._seal.name("kv", key))
-        if entry is None:
-            self._forget(key)
+        if entry is None and key in self.entries:
+            with self.lock:  # what follows it has probably gone too, as when Redis restarts
+                for each in self.catalog.subtree(key):
+                    self._forget(each)
         return entry
 
     def _open(self, name: str) -> Entry | None:

@@ -39,16 +39,16 @@ class _Asking(NamedTuple):
         from kvfabric.router.client import CacheClient
 
         answer: Json = getattr(CacheClient(self.url), action)(**self.fields, **more)
-        return print_json(answer) if self.as_json else answer  # type: ignore[func-returns-value]
+        if self.as_json:
+            print_json(answer)
+        return None if self.as_json else answer
 
 
 def _request_in(path: Path) -> Json:
     try:
         content = json.loads(read_text(path, 16 * MIB))
-    except (ValueError, RecursionError) as error:
-        raise (
-            error if isinstance(error, UsageError) else UsageError(f"{path} is not JSON: {error}")
-        ) from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not JSON: {error}") from None
     content = {"messages": content} if isinstance(content, list) else content
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds neither a request nor a list of messages")
@@ -78,9 +78,9 @@ def _asking(
         raise UsageError("give only one of --prompt, --prompt-file, --request, --tokens and --key")
     fields = _request_in(request) if request else {}
     ids = tokens.strip("[] ").replace(",", " ").split() if tokens is not None else None
-    given = {
+    given: Json = {
         "prompt": read_text(prompt_file, 16 * MIB) if prompt_file else prompt,
-        "tokens": ids and [options.count(each, "--tokens", least=0) for each in ids],
+        "tokens": None if ids is None else [options.count(i, "--tokens", least=0) for i in ids],
         "key": key,
         "cache_salt": cache_salt,
         "tenant": tenant,

@@ -1,5 +1,6 @@
 """plan."""
 
+import math
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +44,11 @@ def plan(
     from kvfabric.kv.geometry import Geometry, geometry_of
     from kvfabric.kv.layout import DTYPE_BYTES
 
+    amounts = prefill_rate, requests_per_hour, hit_rate, gpu_hour_price
+    if any(math.isnan(amount or 0) for amount in amounts):
+        raise UsageError(
+            "--prefill-rate, --requests-per-hour, --hit-rate and --gpu-hour-price must be numbers"
+        )
     if dtype:
         check_choice("dtype", dtype, [*DTYPE_BYTES, *_DTYPE_NAMES])
     if model and not (layers or kv_heads or head_dim):

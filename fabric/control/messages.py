@@ -320,6 +320,10 @@ class Released(Tagged, frozen=True):
     held: bool
 
 
+class Ping(Tagged, frozen=True):
+    """A lender sends it back, so that an idle reader knows when to let go of its pool."""
+
+
 class Written(Tagged, frozen=True):
     """From one of the lender's own ranks. It announces what all of them have written."""
 
@@ -332,7 +336,7 @@ Job = Prefill | Decode | Lend | Expect | Manage
 Message = (
     Job | Cancel | Resync | Rejected
     | Report | Output | Loaded | Managed | Measured | Failed | Leaving
-    | Want | Waiting | Offer | Progress | Refusal | Release | Released | Written
+    | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 

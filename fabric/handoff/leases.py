@@ -15,6 +15,7 @@ from kvfabric.control.messages import (
     Message,
     Offer,
     Origin,
+    Ping,
     Progress,
     Ready,
     Refusal,
@@ -157,6 +158,8 @@ class Leases:
         elif isinstance(message, Release):
             held = self._release(message)
             self.send(sender, Released(message.ticket, message.lease, message.reader, held))
+        elif isinstance(message, Ping):
+            self.send(sender, message)
         elif isinstance(message, Written) and (lease := self._live.get(message.ticket)):
             lease._note_written(message.rank, message.ready)
 

@@ -7,11 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from kvfabric.control.channel import Spoke
-from kvfabric.control.messages import Offer, Shard, Ticket
+from kvfabric.control.messages import Offer, Ping, Shard, Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.loan import Loan
 
 IDLE_TICKS = 1200
+PING_TICKS = 6
 
 
 class Line:
@@ -23,16 +24,31 @@ class Line:
         self.shards: list[Shard] | None = None
         self.route: asyncio.Task[Any] | None = None
         self.on_close: Callable[[], Awaitable[None]] | None = None
-        self.idle_ticks = 0
+        self.idle_ticks = self._silent_ticks = 0
         self._listener = asyncio.create_task(self._listen())
 
     async def _listen(self) -> None:
         async for message in self.spoke:
+            self._silent_ticks = 0
             if isinstance(message, Offer) and message.shards:
                 self.shards = self.shards or message.shards
             for loan in list(self.loans):
                 if loan.ticket.id == getattr(message, "ticket", None):
                     loan.handle(message)
+
+    def tick(self) -> None:
+        for loan in list(self.loans):
+            loan.tick()
+        self.idle_ticks += 1
+        self._silent_ticks += 1
+        if self._silent_ticks % PING_TICKS == 0:
+            self.spoke.send(Ping())
+
+    @property
+    def is_spent(self) -> bool:
+        """A dead lender's pool stays allocated for as long as we have it mapped."""
+        is_dead = self._silent_ticks > 3 * PING_TICKS
+        return not self.loans and (is_dead or self.idle_ticks > IDLE_TICKS)
 
     async def close(self) -> None:
         self._listener.cancel()
@@ -53,10 +69,8 @@ class Lines:
             while True:
                 await asyncio.sleep(TICK_S)
                 for key, line in list(self._lines.items()):
-                    for loan in list(line.loans):
-                        loan.tick()
-                    line.idle_ticks += 1
-                    if not line.loans and line.idle_ticks > IDLE_TICKS:
+                    line.tick()
+                    if line.is_spent:
                         closing.add(task := asyncio.create_task(self._lines.pop(key).close()))
                         task.add_done_callback(closing.discard)
         finally:
@@ -83,5 +97,4 @@ class Lines:
             raise
         finally:
             del line.loans[loan]
-            # A lender that went silent is probably dead, and its mapped pool is worth freeing.
             line.idle_ticks = IDLE_TICKS if loan.went_silent else 0

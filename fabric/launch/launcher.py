@@ -72,7 +72,8 @@ class Launcher(ABC):
         plan = self.deployment
         try:
             port = self._start_router()
-            self.url = f"http://{join_address({'0.0.0.0': LOOPBACK, '::': '::1'}.get(plan.host, plan.host), port)}"
+            host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.host, plan.host)
+            self.url = f"http://{join_address(host, port)}"
             self._router = RouterClient(self.url, self._key)
             self._scale({"prefill": plan.prefill, "decode": plan.decode})
         except BaseException:

@@ -49,7 +49,7 @@ class Process:
             os._exit(1)
 
     def failure(self) -> tuple[bool, str] | None:
-        return self._error and (isinstance(self._error, UsageError), str(self._error))
+        return (isinstance(self._error, UsageError), str(self._error)) if self._error else None
 
     def drain(self, timeout: float | None) -> None:
         self._is_draining = True

@@ -34,9 +34,9 @@ from kvfabric.scheduler.scheduler import Load, Scheduler
 
 log = logging.getLogger(__name__)
 
-TICK_S = 0.5
-SILENT_TICKS = 5
-UNLISTED_TICKS = 10
+TICK_S = 0.25
+SILENT_TICKS = 10
+UNLISTED_TICKS = 20
 
 Event = Output | Loaded | Managed | Failed
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvfabric.canonical import canonicalize, sort_json_keys
@@ -10,7 +10,10 @@ from kvfabric.kv.keys import shared_length
 from kvfabric.router.prompts import Prompts
 
 SHOWN_TOKENS = 24
-_TIME = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4}|\d:\d\d|\b1\d{9}|\d\d? [A-Z][a-z]{2,8} 20\d\d|[A-Z][a-z]{2,8} \d\d?, 20\d\d")  # fmt: skip
+_TIME = re.compile(
+    r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4}|\d:\d\d|\b1\d{9}"
+    r"|\d\d? [A-Z][a-z]{2,8} 20\d\d|[A-Z][a-z]{2,8} \d\d?, 20\d\d"
+)
 _ADVICE = {
     "whitespace": "They differ in whitespace. --canonicalize evens that out.",
     "tool order": "They list the same tools in another order. --canonicalize sorts them.",
@@ -18,7 +21,7 @@ _ADVICE = {
     "JSON key order": "Their JSON has its keys in another order. --canonicalize sorts them.",
     "timestamp": "A date or time differs. Move it to the end of the prompt.",
     "chat template": "The chat template writes the same text differently, or only one uses it.",
-    "truncation": "One has lost text near its start, as when a long history is cut. Cut less often.",
+    "truncation": "One has lost text near its start, as when a history is cut. Cut less often.",
     "cache_salt": "Their tokens are the same, but another cache_salt keeps them apart.",
     "content": "Their text differs.",
     "none": "One begins with the other, so they share a prefix.",
@@ -108,7 +111,7 @@ def _cause(one: Json, other: Json, ours: str, theirs: str, parting: Json) -> str
     if bool(one.get("messages")) != bool(other.get("messages")):
         return "chat template"
     # A guess is right if mending it makes the two agree for a good deal longer.
-    mends = {
+    mends: dict[str, Callable[[str], str]] = {
         "whitespace": lambda text: text,
         "JSON key order": sort_json_keys,
         "document order": lambda text: canonicalize({"prompt": text})["prompt"],

@@ -7,6 +7,7 @@ import tempfile
 import httpx
 import openai
 
+from kvfabric import CacheClient
 from kvfabric.launch.children import spawn, stop
 from tests.support import KVFABRIC, eventually, free_port
 
@@ -35,10 +36,15 @@ class Command:
 
 
 class Client:
-    def __init__(self, port, model):
-        self.url, self.model = f"http://127.0.0.1:{port}", model
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+    def __init__(self, port, model, key="none"):
+        self.url, self.model, self.key = f"http://127.0.0.1:{port}", model, key
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        self.cache = CacheClient(self.url, key)
+
+    def with_key(self, key):
+        return Client(self.http.base_url.port, self.model, key)
 
     def workers(self):
         try:
@@ -63,9 +69,9 @@ class Client:
 
 
 class Up(Command, Client):
-    def __init__(self, model, *arguments, env=None, timeout=180):
+    def __init__(self, model, *arguments, env=None, timeout=180, key="none"):
         port = free_port()
         Command.__init__(self, "up", "--model", model, "--port", port, *arguments, env=env)
-        Client.__init__(self, port, model)
+        Client.__init__(self, port, model, key)
         eventually(lambda: "Ready" in self.output() or self.process.poll() is not None, timeout)
         assert "Ready" in self.output(), self.output()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 
 import psutil
 import pytest
@@ -102,12 +103,19 @@ def test_up_leaves_nothing_behind(tiny_model, ending):
     assert shared_memory() <= before
 
 
-def test_up_restarts_a_crashed_worker(tiny_model):
+def test_up_restarts_a_crashed_worker_and_scales_while_it_serves(tiny_model):
     with Up(tiny_model, "--prefill", 0) as cluster:
         crashed = cluster.workers()["decode-0"]["pid"]
         os.kill(crashed, signal.SIGKILL)
         eventually(lambda: cluster.workers().get("decode-0", {}).get("pid", crashed) != crashed, 90)
         assert cluster.complete("hello")[1]["fallbacks"] == []
+        for prefillers in (1, 0):
+            with Command("scale", "--url", cluster.url, "--prefill", prefillers) as scaling:
+                while scaling.process.poll() is None:
+                    assert cluster.complete("hello")[1]["retries"] == 0
+                    time.sleep(0.2)
+            assert (scaling.process.returncode, len(cluster.workers())) == (0, 1 + prefillers)
+            assert cluster.complete("hello")[1]["transferred_tokens"] == 4 * prefillers
 
 
 def assert_refused(result, cause):

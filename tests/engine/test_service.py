@@ -3,7 +3,7 @@ import asyncio
 import pytest
 import torch
 
-from kvfabric.control.messages import Prompt, Sampling
+from kvfabric.control.messages import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.handoff import pull
@@ -24,7 +24,7 @@ async def pools(tiny_model):
 
 
 def cached_kv(worker, prompt):
-    keys = block_keys(worker._root(Prompt(prompt)), prompt, BLOCK_TOKENS)
+    keys = block_keys(worker.profile.scope.root(), prompt, BLOCK_TOKENS)
     runner = worker.engine.runner
     pages = runner.memory.view(runner.layout.layers, runner.layout.blocks, -1)
     return pages[:, worker.engine.pool.match(keys)].cpu()
@@ -64,7 +64,7 @@ async def test_kv_moves_while_prefill_still_runs(pools):
     runner, seen = prefiller.engine.runner, []
     run, loop = runner.run, asyncio.get_running_loop()
 
-    def pausing_run(pieces, on_layer):
+    def pausing_run(pieces, on_layer, _):
         def pause_until_the_decoder_has_read(layers):
             before = decoder.engine.runner.memory.clone()
             on_layer(layers)
@@ -86,7 +86,7 @@ async def test_a_second_request_computes_and_moves_only_the_rest(tiny_model, poo
     await generate(decoder, [*prefix, 1, 2, 3], 2, prefiller)
     await until(lambda: not prefiller.blocks().in_use)
     run = runner.run
-    runner.run = lambda pieces, hook: computed.append(len(pieces[0].tokens)) or run(pieces, hook)
+    runner.run = lambda pieces, *_: computed.append(len(pieces[0].tokens)) or run(pieces, *_)
     prompt = prefix + random_prompt(21, 5)
     tokens, receipt, cached = await generate(decoder, prompt, 6, prefiller)
     assert (cached, computed, receipt.bytes) == (400, [20], 20 * TOKEN_BYTES)
@@ -127,7 +127,7 @@ async def test_decoding_is_batched_as_requests_come_and_go(pools):
     _, decoder = pools
     runner, sizes = decoder.engine.runner, []
     run = runner.run
-    runner.run = lambda pieces, hook: sizes.append(len(pieces)) or run(pieces, hook)
+    runner.run = lambda pieces, *_: sizes.append(len(pieces)) or run(pieces, *_)
     requests = [generate(decoder, random_prompt(9, n), n, ignore_eos=True) for n in (10, 20, 30)]
     await asyncio.gather(*requests)
     assert (max(sizes), sizes[-1]) == (3, 1)

@@ -210,7 +210,9 @@ class Engine:
                 fill_layer(layer)
             self.runner.wait_for_device()
             return [None]
-        logits = self.runner.run(pieces, on_ready and on_layer, loading and fill_layer)
+        logits = self.runner.run(
+            pieces, on_layer if on_ready else None, fill_layer if loading else None
+        )
         return [
             sample(row, sequence.sampling, len(sequence.tokens))
             if sequence.sampling and piece.start + len(piece.tokens) == len(sequence.tokens)

@@ -90,7 +90,7 @@ class Reuse:
             await self._engine.complete(sequence)
 
     async def gather(self, scope: Scope, tokens: list[int]) -> Blocks:
-        """As much of the prompt as is held anywhere here, for a peer to read. Nothing is computed."""
+        """What is held of the prompt in any tier here, for a peer to read. Nothing is computed."""
         pool, keys = self._engine.pool, Sequence(tokens, scope, len(tokens)).reusable_keys()
         have = len(pool.match(keys)) * BLOCK_TOKENS
         if loading := await self._cache.find(scope, tokens, have, []):

@@ -78,10 +78,11 @@ class BuiltinService:
             lends=True,
         )
         layout, size = runner.layout, options.cache.chunk_tokens
-        shape = f"builtin: {layout.layers} layers of {size} tokens x {layout.heads} x {layout.row_bytes}"
-        form = Form(
-            f"{shape} bytes of {layout.dtype}", layout.dtype, size, size * layout.token_bytes
+        shape = (
+            f"builtin: {layout.layers} layers of {size} tokens x {layout.heads} x "
+            f"{layout.row_bytes} bytes of {layout.dtype}"
         )
+        form = Form(shape, layout.dtype, size, size * layout.token_bytes)
         stores = options.cache.stores(runner.allocate_on_host)
         self.cache = Cache(options.cache, stores, form, self.holdings.note)
         self._reuse = Reuse(self.profile.scope, self.engine, self.cache, self._borrower)

@@ -51,7 +51,8 @@ class KVFabricStorage(HiCacheStorage):
         )
         splits = [(config.pp_rank, config.pp_size), (config.attn_cp_rank, config.attn_cp_size)]
         splits.append((config.dcp_rank, config.dcp_size))
-        self._layout = f"sglang: {pool.layout}, {pool.page_size} tokens, {page.nbytes} bytes, {ranks}, {splits}"
+        shape = f"{pool.layout}, {pool.page_size} tokens, {page.nbytes} bytes"
+        self._layout = f"sglang: {shape}, {ranks}, {splits}"
         self._root = self._scope.root()
 
     def _key(self, page_hash: str) -> Key:

@@ -1,0 +1,75 @@
+"""Hosts as network namespaces on a bridge, all within the one that scripts/isolated made."""
+
+import ctypes
+import itertools
+import os
+import subprocess
+
+GATEWAY, GATEWAY_6 = "10.77.0.1", "fd77::1"
+_numbers = itertools.count()
+
+
+def run(command):
+    subprocess.run(command.split(), check=True)
+
+
+def enter(namespace):
+    with open(f"/run/netns/{namespace}") as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
+class Host:
+    def __init__(self, number):
+        self.name = name = f"kv{next(_numbers)}"
+        self.address, self.address_6 = f"10.77.0.{number}", f"fd77::{number}"
+        self.prefix = ["ip", "netns", "exec", name]
+        run(f"ip netns add {name}")
+        run(f"ip link add {name} up master hub type veth peer name eth0 netns {name}")
+        self.ip("link set lo up")
+        self.ip(f"address add {self.address}/24 dev eth0")
+        self.ip(f"address add {self.address_6}/64 dev eth0 nodad")
+        self.ip("link set eth0 up")
+
+    def ip(self, command):
+        run(f"ip -n {self.name} {command}")
+
+    def cut(self, other=None):
+        """From one host or from all. Packets vanish, and neither side is told."""
+        if other:
+            self.ip(f"neighbour replace {other.address} lladdr 02:00:00:00:00:01 dev eth0")
+        else:
+            run(f"ip link set {self.name} nomaster")
+
+    def mend(self, other=None):
+        if other:
+            self.ip(f"neighbour delete {other.address} dev eth0")
+        else:
+            run(f"ip link set {self.name} master hub")
+
+    def throttle(self, bits_per_s):
+        """What reaches it."""
+        burst = max(int(bits_per_s / 8 / 1000), 16_000)
+        shape = f"tbf rate {int(bits_per_s)}bit burst {burst} latency 100ms"
+        run(f"tc qdisc replace dev {self.name} root {shape}")
+
+
+class Network:
+    def __init__(self):
+        assert "ISOLATED_NETWORK" in os.environ, "run this under scripts/isolated"
+        self._hosts = []
+        run("ip link add hub up address 02:00:00:00:00:77 type bridge")
+        run(f"ip address add {GATEWAY}/24 dev hub")
+        run(f"ip address add {GATEWAY_6}/64 dev hub nodad")
+
+    def host(self):
+        self._hosts.append(Host(10 + len(self._hosts)))
+        return self._hosts[-1]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for host in self._hosts:
+            run(f"ip link delete {host.name}")
+            run(f"ip netns delete {host.name}")
+        run("ip link delete hub")

@@ -1,0 +1,112 @@
+"""A router and workers on hosts of their own. They are the real commands, but forked from a process
+that has done the imports, so that one starts in a moment."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from kvfabric import KVFabricError
+from kvfabric.base.net import join_address
+from kvfabric.cli.main import main
+from kvfabric.engines.builtin import service
+from kvfabric.router.client import RouterClient
+from tests.chaos.checkable import CheckableRunner
+from tests.chaos.network import GATEWAY, enter
+from tests.cluster.processes import Client
+from tests.support import eventually, free_port
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    [__name__, "kvfabric.router.server", "transformers.models.auto.tokenization_auto"]
+)
+
+
+def _run(arguments, namespace, log, env, is_checkable):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
+    if namespace:
+        enter(namespace)
+    os.environ |= {"KVFABRIC_SECRET": "a secret for the tests alone", **env}
+    service.Runner = CheckableRunner if is_checkable else service.Runner
+    sys.modules["torch"].set_num_threads(1)
+    sys.argv = ["kvfabric", *map(str, arguments)]
+    main()
+
+
+class Node:
+    def __init__(self, name, host, *start_with):
+        self.name, self.host, self._start_with = name, host, start_with
+        self.start()
+
+    def start(self):
+        self.process = _forks.Process(target=_run, args=self._start_with, daemon=True)
+        self.process.start()
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def freeze(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+
+class Rig(Client):
+    def __init__(self, network, model, *router_flags, gateway=GATEWAY, checkable=True, **env):
+        super().__init__(port := free_port(), model)
+        self._network, self._env, self._checkable = network, env, checkable
+        self._folder, self.nodes = tempfile.TemporaryDirectory(), {}
+        self._log = Path(self._folder.name, "log")
+        self._control = join_address(gateway, control := free_port())
+        ports = [f"--port={port}", f"--control-host={gateway}", f"--control-port={control}"]
+        self.router = self._node("router", None, "router", *ports, *router_flags)
+
+    def _node(self, name, host, *arguments):
+        arguments = [*arguments, "--model", self.model]
+        return Node(
+            name, host, arguments, host and host.name, self._log, self._env, self._checkable
+        )
+
+    def add(self, name, *flags, host=None):
+        """Its role is the first word of its name."""
+        flags = [
+            f"--id={name}",
+            f"--role={name.split('-')[0]}",
+            f"--router={self._control}",
+            *flags,
+        ]
+        self.nodes[name] = self._node(name, host or self._network.host(), "worker", *flags)
+        return self.nodes[name]
+
+    def start(self, *names, flags=()):
+        for name in names:
+            self.add(name, *flags)
+        self.wait_for(*self.nodes)
+        return self
+
+    def answers(self, name):
+        """Being listed is not enough: the router may be about to notice a fault that is over."""
+        with contextlib.suppress(KVFabricError):
+            return RouterClient(self.url).ask("/cache/lookup", {"worker": name, "tokens": [0]}, 1)
+
+    def wait_until_whole(self):
+        eventually(lambda: all(map(self.answers, self.nodes)), 60)
+
+    def output(self):
+        return self._log.read_text()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        for node in (*self.nodes.values(), self.router):
+            node.kill()
+        if failure:
+            print(self.output()[-20_000:])
+        self._folder.cleanup()

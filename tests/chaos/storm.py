@@ -1,0 +1,187 @@
+"""Requests under seeded kills, freezes, partitions and cancels. It exits 1 unless all is well."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+
+import aiohttp
+import psutil
+
+from kvfabric.scheduler import Placement
+from tests.chaos.checkable import expected_tokens
+from tests.chaos.network import Network
+from tests.chaos.rig import Rig
+from tests.models import SMOLLM, reference_tokens, save_tiny_model
+
+HANG_S, SETTLE_S = 90, 12
+SURVIVORS = ("prefill-0", "decode-0")  # never killed, so that a leak in them would add up
+MOST_GROWTH_MIB, MOST_NEW_DESCRIPTORS = 32, 8
+
+
+class SameHost:
+    """For lanes that stay within a host."""
+
+    def place(self, request, prefillers, decoders):
+        decoder = min(decoders, key=lambda each: each.decoding)
+        near = (each.id for each in prefillers if each.id[-1] == decoder.id[-1])
+        return Placement(next(near, None), decoder.id)
+
+
+class Storm:
+    def __init__(self, rig, options, shares_hosts):
+        self.rig, self.options, self.shares_hosts = rig, options, shares_hosts
+        self.rng, self.tally, self.faults = random.Random(options.seed), Counter(), Counter()
+        self.requests, self.answers, self.is_over = set(), [], False
+
+    def prompt(self):
+        """Half of them share a prefix, and so meet the pools' and the tiers' caches."""
+        longest = 40 if self.options.real_model else 400
+        rng, shared = self.rng, random.Random(self.rng.randrange(200))
+        prefix = shared.choices(range(256), k=shared.randrange(longest) * rng.randrange(2))
+        return prefix + rng.choices(range(256), k=rng.randrange(2, longest))
+
+    async def ask(self, http):
+        prompt, count = self.prompt(), self.rng.randrange(4, 9)
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "return_token_ids": True}
+        async with http.post(f"{self.rig.url}/v1/completions", json=body | {"stream": True}) as r:
+            chunks = [
+                json.loads(line.removeprefix(b"data: ")) async for line in r.content if b"{" in line
+            ]
+        if "error" in chunks[-1]:
+            print(chunks[-1])
+            self.tally["client errors"] += 1
+            return
+        tokens = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+        receipt = chunks[-1]["kvfabric"]
+        self.tally["handoffs"] += receipt["transferred_tokens"] > 0
+        self.tally["recovered"] += bool(receipt["fallbacks"] or receipt["retries"])
+        self.answers.append((prompt, count, tokens))
+
+    async def keep_asking(self, http):
+        while not self.is_over:
+            self.requests.add(request := asyncio.create_task(self.ask(http)))
+            done, _ = await asyncio.wait([request], timeout=HANG_S)
+            self.requests.remove(request)
+            self.tally["hangs"] += not done
+            if not request.cancel() and not request.cancelled():
+                request.result()
+
+    async def strike(self, role, rng):
+        """One fault at a time in each pool, so that the other worker can always serve."""
+        kind = rng.choice(["kill", "freeze", "partition", "cancel"])
+        node = self.rig.nodes[f"{role}-{1 if kind == 'kill' else rng.randrange(2)}"]
+        seconds = rng.choice([rng.uniform(0.05, 0.6)] * 3 + [rng.uniform(2, 4)])
+        if kind == "partition" and self.shares_hosts and role == "prefill":
+            return  # that would cut off a decoder too
+        if kind == "cancel":
+            for request in rng.sample(list(self.requests), min(len(self.requests), 4)):
+                request.cancel()
+        else:
+            other = None  # a partition from everyone, or else from one prefiller
+            if role == "decode" and not self.shares_hosts and rng.randrange(2):
+                other = self.rig.nodes[f"prefill-{rng.randrange(2)}"].host
+            begin, end = {
+                "kill": (node.kill, node.start),
+                "freeze": (node.freeze, node.thaw),
+                "partition": (lambda: node.host.cut(other), lambda: node.host.mend(other)),
+            }[kind]
+            begin()
+            await asyncio.sleep(seconds)
+            end()
+            async with asyncio.timeout(HANG_S):
+                while not await asyncio.to_thread(self.rig.answers, node.name):
+                    await asyncio.sleep(0.05)
+        self.faults[kind] += 1
+
+    async def keep_striking(self, role, faults, handoffs):
+        rng = random.Random(f"{self.options.seed} {role}")
+        while self.faults.total() < faults or self.tally["handoffs"] < handoffs:
+            # In step with the handoffs, so that faults fall on a busy cluster throughout.
+            await asyncio.sleep(rng.uniform(0.02, 0.1))
+            if self.tally["handoffs"] >= self.faults.total() * handoffs / faults:
+                await self.strike(role, rng)
+
+    async def rage(self, share):
+        """Until that share of the run is done. Returns what the survivors hold once it is calm."""
+        goals, self.is_over = (self.options.faults * share, self.options.handoffs * share), False
+        async with (
+            aiohttp.ClientSession(read_bufsize=1 << 20) as http,
+            asyncio.TaskGroup() as tasks,
+        ):
+            for _ in range(4 if self.options.real_model else 24):
+                tasks.create_task(self.keep_asking(http))
+            await asyncio.gather(
+                *(self.keep_striking(role, *goals) for role in ("prefill", "decode"))
+            )
+            self.is_over = True
+        await asyncio.sleep(SETTLE_S)  # for the leases and the lines of the dead to run out
+        self.rig.wait_until_whole()
+        assert self.rig.http.post("/links/probe").is_success  # every line is open, both times
+        await asyncio.sleep(1)
+        nodes = self.rig.router, *(self.rig.nodes[name] for name in SURVIVORS)
+        processes = [psutil.Process(node.process.pid) for node in nodes]
+        return [
+            ((p.memory_info().rss - p.memory_info().shared) / 2**20, p.num_fds()) for p in processes
+        ]
+
+    def is_wrong(self, prompt, count, tokens):
+        if self.options.real_model:
+            return tokens != reference_tokens(SMOLLM, prompt, count)
+        return tokens != expected_tokens(prompt, count)
+
+    def run(self):
+        """A short run is still warming up, and so says nothing of growth."""
+        started, is_long = time.monotonic(), self.options.handoffs >= 5000
+        *before, after = (asyncio.run(self.rage(share)) for share in [0.5, 1][not is_long :])
+        harm = {
+            "wrong answers": sum(itertools.starmap(self.is_wrong, self.answers)),
+            "leaked blocks": sum(w["blocks"]["in_use"] for w in self.rig.workers().values()),
+            "hangs": self.tally["hangs"],
+            "client errors": self.tally["client errors"],
+            "tracebacks": self.rig.output().count("Traceback"),
+        }
+        print(f"  {self.tally['handoffs']} handoffs in {time.monotonic() - started:.0f} s")
+        print(f"  {self.faults.total()} faults {dict(self.faults)}")
+        print(f"  {self.tally['recovered']} requests recovered")
+        print(f"  {harm}")
+        assert not any(harm.values()) and self.tally["recovered"]
+        for name, then, now in zip(("router", *SURVIVORS), *before or [[]], after, strict=False):
+            print(f"  {name}: {then[0]:.0f} to {now[0]:.0f} MiB, {then[1]} to {now[1]} descriptors")
+            assert now[0] - then[0] < MOST_GROWTH_MIB and now[1] - then[1] <= MOST_NEW_DESCRIPTORS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("transports", nargs="+")
+    parser.add_argument("--handoffs", type=int, default=10_000)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--real-model", action="store_true")
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder:
+        model = SMOLLM if options.real_model else save_tiny_model(folder)
+        for transport in options.transports:
+            print(transport)
+            shares_hosts = transport.endswith(("mapped", "cma"))
+            policy = "tests.chaos.storm:SameHost" if shares_hosts else "cost"
+            with (
+                Network() as network,
+                Rig(network, model, f"--policy={policy}", checkable=not options.real_model) as rig,
+            ):
+                flags = [f"--transport={transport}", "--host-cache=16MiB", "--kv-memory=128MiB"]
+                for number in range(2):
+                    host = rig.add(f"prefill-{number}", *flags).host
+                    rig.add(f"decode-{number}", *flags, host=host if shares_hosts else None)
+                rig.wait_until_whole()
+                Storm(rig, options, shares_hosts).run()
+
+
+if __name__ == "__main__":
+    main()

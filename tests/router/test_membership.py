@@ -1,0 +1,72 @@
+"""The router's view of its workers, over real sockets."""
+
+import asyncio
+
+import msgspec
+import pytest
+
+from kvfabric.base.net import listen
+from kvfabric.control.channel import Spoke
+from kvfabric.control.messages import Profile, Report, Resync
+from kvfabric.kv.keys import Scope, block_keys, hint_of
+from kvfabric.kv.pool import BlockCounts
+from kvfabric.router.cluster import Cluster
+from kvfabric.router.options import RouterOptions
+from kvfabric.scheduler.scheduler import POOL, Hints, Load
+from kvfabric.worker.holdings import Holdings
+from tests.support import until
+
+SCOPE = Scope(model="m", revision="r", dtype="float32")
+PROFILE = Profile("d", "life", "decode", 1, "m", SCOPE, 1024, 257, "127.0.0.1:1", 16, 768, 256)
+KEYS = block_keys(SCOPE.root(), range(64), 16)
+SECRET = "the cluster's own secret"
+
+
+def report(number, prefixes, complete, name="d"):
+    profile = msgspec.structs.replace(PROFILE, id=name)
+    return Report(profile, BlockCounts(9, 9, 0, 0), [], Load(), {}, number, prefixes, complete)
+
+
+@pytest.fixture
+async def cluster(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    cluster = Cluster(listen("127.0.0.1", 0), "m", RouterOptions().scheduler())
+    task = asyncio.create_task(cluster.run())
+    yield cluster
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+async def test_a_gap_in_the_reports_is_noticed_and_mended(cluster):
+    def held():
+        hints = Hints({16: [hint_of(key) for key in KEYS]})
+        return cluster.scheduler.survey(100, 1, hints).pooled.get("d")
+
+    spoke, holdings = Spoke(cluster.address, "life"), Holdings()
+    for key in KEYS:
+        holdings.note(POOL, key, True)
+    spoke.send(report(0, holdings.changes(everything=True), True))
+    await until(lambda: held() == 64)
+
+    holdings.note(POOL, KEYS[3], False)
+    holdings.changes(everything=False)  # this report is lost
+    spoke.send(report(2, {}, False))
+    assert await asyncio.wait_for(anext(aiter(spoke)), 10) == Resync()
+    spoke.send(report(3, holdings.changes(everything=True), True))
+    await until(lambda: held() == 48)
+    spoke.close()
+
+
+@pytest.mark.parametrize("secret", ["", "another secret, just as long"])
+async def test_only_a_worker_with_the_secret_joins(cluster, monkeypatch, secret):
+    monkeypatch.setenv("KVFABRIC_SECRET", secret)
+    stranger = Spoke(cluster.address, "stranger")
+    stranger.send(report(0, {}, True, "stranger"))
+    await asyncio.sleep(0.3)
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    member = Spoke(cluster.address, "member")
+    member.send(report(0, {}, True))
+    await until(cluster.workers)
+    assert [worker.profile.id for worker in cluster.workers()] == ["d"]
+    stranger.close()
+    member.close()

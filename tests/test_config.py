@@ -1,0 +1,84 @@
+import codecs
+
+import pytest
+from typer.testing import CliRunner
+
+from kvfabric.base.errors import UsageError
+from kvfabric.cli import serving
+from kvfabric.cli.main import app
+from kvfabric.router.access import Access
+from tests.support import kvfabric
+
+
+@pytest.fixture
+def deployment_from(tmp_path, monkeypatch):
+    """What `up` would start."""
+
+    class Stopped(Exception):
+        pass
+
+    def stop(cluster):
+        raise Stopped(cluster.deployment)
+
+    def deployment_from(content, *flags, **env):
+        (path := tmp_path / "kvfabric.toml").write_bytes(content)
+        result = CliRunner().invoke(app, ["up", "--config", str(path), *flags], env=env)
+        if not isinstance(result.exception, Stopped):
+            raise UsageError(f"{result.exception} {result.output}")
+        return result.exception.args[0]
+
+    monkeypatch.setattr(serving, "started", stop)
+    monkeypatch.setattr(serving, "start_logging", lambda name: None)
+    return deployment_from
+
+
+def test_flags_override_variables_which_override_the_file(deployment_from):
+    content = b'model = "m"\nprefill = 2\ndecode = 2\nport = 2\n'
+    plan = deployment_from(content, "--port=4", KVFABRIC_PORT="3", KVFABRIC_DECODE="3")
+    assert (plan.workers.options.model, plan.prefill, plan.decode, plan.port) == ("m", 2, 3, 4)
+
+
+@pytest.mark.parametrize("size", ["2147483648", '"2GiB"', '"2 gib"', '"2048Mi"', "2_147_483_648"])
+def test_a_file_saved_on_windows_and_any_spelling_of_a_size(deployment_from, tmp_path, size):
+    text = f'model = "m"\r\n\r\nkv_memory = {size}\r\ndisk-cache = "kv"\r\nverify = true\r\n'
+    options = deployment_from(codecs.BOM_UTF8 + text.encode()).workers.options
+    assert (options.kv_memory, options.verify) == (2 << 30, True)
+    assert options.cache.disk_cache == str(tmp_path / "kv")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"kv-memroy = 1", "unknown key 'kv-memroy'. Did you mean 'kv-memory'"),
+        (b"model = m", "not valid TOML.*line 1"),
+        (b"model = [1]", "model must be text"),
+        (b'model = "m"\ndecode = "many"', "--decode"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_the_cause(deployment_from, content, cause):
+    with pytest.raises(UsageError, match=cause):
+        deployment_from(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('admin = "short"', "fewer than 16"),
+        (f'admin = "{"k" * 16}"\n[tenants]\na = "{"k" * 16}"', "used twice"),
+        ('admins = "x"', "unknown field `admins`"),
+        ("", "no API key"),
+    ],
+)
+def test_a_wrong_file_of_keys_is_refused_without_showing_a_key(tmp_path, content, cause):
+    (path := tmp_path / "keys.toml").write_text(content)
+    with pytest.raises(UsageError, match=cause) as refusal:
+        Access(str(path))
+    assert "k" * 16 not in str(refusal.value)
+
+
+@pytest.mark.parametrize("command", ["up", "router"])
+def test_listening_beyond_loopback_needs_a_secret(command):
+    done = kvfabric(command, "--model=m", "--host=192.0.2.1")  # an address that nobody has
+    assert (done.returncode, "needs a cluster secret" in done.stderr) == (2, True)
+    done = kvfabric(command, "--model=m", "--host=192.0.2.1", "--insecure")
+    assert (done.returncode, "not an address of this machine" in done.stderr) == (2, True)

@@ -1,7 +1,7 @@
 """A link whose reads run in the C core."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from socket import socket
 
 from kvfabric.transports import _core
@@ -16,9 +16,14 @@ def reader_threads() -> int:
 
 
 class NativeLink(Link):
-    def __init__(self, reader: "_core.Reader", sockets: Sequence[socket] = ()) -> None:
+    def __init__(
+        self,
+        reader: "_core.Reader",
+        sockets: Sequence[socket] = (),
+        on_closed: Callable[[], None] = lambda: None,
+    ) -> None:
         self._reader = reader
-        self._sockets = sockets
+        self._sockets, self._on_closed = sockets, on_closed
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         return _core.read(self._reader, spans._table, into.address, 0, timeout)
@@ -27,3 +32,4 @@ class NativeLink(Link):
         _core.close_reader(self._reader)
         for connection in self._sockets:
             connection.close()
+        self._on_closed()

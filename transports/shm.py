@@ -54,16 +54,16 @@ class ShmTransport(Transport):
                     raise LaneUnavailable(
                         "the peer is in another PID namespace. Share one, as with --pid=host."
                     )
-            reader = _core.shm_reader(
-                start, pid, lifeline.fileno(), reader_threads(), (mapping, lifeline)
-            )
+            kept = [mapping, lifeline]
+            reader = _core.shm_reader(start, pid, lifeline.fileno(), reader_threads(), kept)
         except BaseException:
             lifeline.close()
             raise
         finally:
             for file in files:
                 os.close(file)
-        return NativeLink(reader, [lifeline])
+        # Left to the garbage collector, a dead peer's pool could stay allocated for hours.
+        return NativeLink(reader, [lifeline], kept.clear)
 
     def close(self) -> None:
         self._server.close()

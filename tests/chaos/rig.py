@@ -14,6 +14,7 @@ from kvfabric.base.net import join_address
 from kvfabric.cli.main import main
 from kvfabric.engines.builtin import service
 from kvfabric.router.client import RouterClient
+from tests.cache.entries import SECRET
 from tests.chaos.checkable import CheckableRunner
 from tests.chaos.network import GATEWAY, enter
 from tests.cluster.processes import Client
@@ -30,7 +31,7 @@ def _run(arguments, namespace, log, env, is_checkable):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), stream)
     if namespace:
         enter(namespace)
-    os.environ |= {"KVFABRIC_SECRET": "a secret for the tests alone", **env}
+    os.environ |= {"KVFABRIC_SECRET": SECRET, "KVFABRIC_TRANSPORT": "tcp", **env}
     service.Runner = CheckableRunner if is_checkable else service.Runner
     sys.modules["torch"].set_num_threads(1)
     sys.argv = ["kvfabric", *map(str, arguments)]

@@ -38,6 +38,7 @@ class Storm:
         self.rig, self.options, self.shares_hosts = rig, options, shares_hosts
         self.rng, self.tally, self.faults = random.Random(options.seed), Counter(), Counter()
         self.requests, self.answers, self.is_over = set(), [], False
+        self.is_long = options.handoffs >= 5000  # a short run is still warming up, and so grows
 
     def prompt(self):
         """Half of them share a prefix, and so meet the pools' and the tiers' caches."""
@@ -120,8 +121,10 @@ class Storm:
                 *(self.keep_striking(role, *goals) for role in ("prefill", "decode"))
             )
             self.is_over = True
-        await asyncio.sleep(SETTLE_S)  # for the leases and the lines of the dead to run out
         self.rig.wait_until_whole()
+        for _ in range(SETTLE_S):  # until the leases and the lines of the dead have run out
+            if self.is_long or self.blocks_in_use():
+                await asyncio.sleep(1)
         assert self.rig.http.post("/links/probe").is_success  # every line is open, both times
         await asyncio.sleep(1)
         nodes = self.rig.router, *(self.rig.nodes[name] for name in SURVIVORS)
@@ -130,18 +133,22 @@ class Storm:
             ((p.memory_info().rss - p.memory_info().shared) / 2**20, p.num_fds()) for p in processes
         ]
 
+    def blocks_in_use(self):
+        return sum(worker["blocks"]["in_use"] for worker in self.rig.workers().values())
+
     def is_wrong(self, prompt, count, tokens):
         if self.options.real_model:
             return tokens != reference_tokens(SMOLLM, prompt, count)
         return tokens != expected_tokens(prompt, count)
 
     def run(self):
-        """A short run is still warming up, and so says nothing of growth."""
-        started, is_long = time.monotonic(), self.options.handoffs >= 5000
-        *before, after = (asyncio.run(self.rage(share)) for share in [0.5, 1][not is_long :])
+        started = time.monotonic()
+        *before, after = (
+            asyncio.run(self.rage(share)) for share in ([0.5, 1] if self.is_long else [1])
+        )
         harm = {
             "wrong answers": sum(itertools.starmap(self.is_wrong, self.answers)),
-            "leaked blocks": sum(w["blocks"]["in_use"] for w in self.rig.workers().values()),
+            "leaked blocks": self.blocks_in_use(),
             "hangs": self.tally["hangs"],
             "client errors": self.tally["client errors"],
             "tracebacks": self.rig.output().count("Traceback"),

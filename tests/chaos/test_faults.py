@@ -74,8 +74,8 @@ def test_the_client_sees_a_right_answer_and_the_worker_comes_back(
 
 
 def test_a_worker_deep_in_a_long_step_is_not_taken_for_dead(network, tiny_model):
-    with Rig(network, tiny_model, SECONDS_A_TOKEN="0.2") as rig:
-        receipt = stream(rig.start(*WORKERS[:2]), 1, prompt=PROMPT[:70])  # 3.5 s a layer
+    with Rig(network, tiny_model, SECONDS_A_TOKEN="0.1") as rig:
+        receipt = stream(rig.start(*WORKERS[:2]), 1, prompt=PROMPT[:70])  # one step of 7 s
     assert (receipt["transferred_tokens"], receipt["fallbacks"]) == (69, [])
 
 
@@ -149,7 +149,7 @@ def test_past_a_limit_comes_429_before_any_prefill(network, tiny_model, flag, ca
 
 def test_traffic_shifts_away_from_a_throttled_link(network, tiny_model):
     with Rig(network, tiny_model, SECONDS_A_TOKEN="0.00005") as rig:
-        rig.start(*WORKERS, flags=["--transport=tcp"]).nodes["decode-0"].host.throttle(10e6)
+        rig.start(*WORKERS).nodes["decode-0"].host.throttle(10e6)
         receipts = [stream(rig, 2, prompt=random_prompt(600, seed)) for seed in range(12)]
     assert [receipt["decode"] for receipt in receipts] == ["decode-0"] + ["decode-1"] * 11
 
@@ -176,7 +176,7 @@ def test_a_dead_prefillers_pool_is_let_go(network, tiny_model):
         with open(f"/proc/{decoder.process.pid}/maps") as maps:
             return maps.read().count("memfd:kvfabric")
 
-    with Rig(network, tiny_model) as rig:
+    with Rig(network, tiny_model, KVFABRIC_TRANSPORT="shm") as rig:
         prefiller = rig.add("prefill-0")
         decoder = rig.add("decode-0", host=prefiller.host)
         assert stream(rig.start(), 1)["lane"] == "mapped"

@@ -32,6 +32,8 @@ def keep_only(cluster, tier, worker=None):
     cluster.cache.pin(tokens=PREFIX, tier=tier, worker=worker)
     cluster.cache.clear(all=True)
     cluster.cache.unpin(all=True)
+    if worker:
+        cluster.cache.clear(tokens=PREFIX, tier="disk")  # the pin's copy for a restart
     assert places(cluster) == {(worker, tier): 256}
 
 
@@ -184,7 +186,7 @@ def test_the_command_does_the_same(cluster, tmp_path):
     assert "[bold]x" in run(
         "pin", "--prompt-file", path, "--tier=disk", "--name=[bold]x", "--ttl=1h"
     )
-    assert "144 of 144 tokens are cached" in run("lookup", "--prompt", text)
+    assert "128 of 144 tokens are cached" in run("lookup", "--prompt", text)
     assert "lossless" in run("compress", "--prompt", text)
     assert json.loads(run("list", "--json"))["pins"][0]["tokens"] == 128
     run("unpin", "--name=[bold]x")

@@ -38,6 +38,8 @@ def vllm(
     model, role=None, *more, connector="KVFabricConnector", memory=64 << 20, env=None, **extra
 ):
     transfer = {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": extra}
+    if connector == "NixlConnector":
+        transfer["kv_buffer_device"] = "cpu"
     flags = ["--kv-transfer-config", json.dumps(transfer)] if role else []
     arguments = [*SMALL, *SIZES, "--kv-cache-memory-bytes", memory, *flags, *more]
     return Http("vllm", model, "serve", model, *arguments, env=env)

@@ -1,7 +1,7 @@
 """Who holds which prefix. A hint is a number that names a block and everything before it."""
 
-from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain, groupby
 from typing import Generic, TypeVar
 
 MAX_ENTRIES = 2_000_000
@@ -18,7 +18,6 @@ class PrefixIndex(Generic[Holder]):
         self._bits: dict[Holder, int] = {}
         self._holders: list[Holder | None] = []
         self._held: dict[Holder, set[int]] = {}
-        self._promised: dict[Holder, set[int]] = {}
 
     def __len__(self) -> int:
         return len(self._masks)
@@ -28,40 +27,32 @@ class PrefixIndex(Generic[Holder]):
             if None not in self._holders:
                 self._holders.append(None)
             self._holders[place := self._holders.index(None)] = holder
-            self._bits[holder] = 1 << place
-            self._held[holder], self._promised[holder] = set(), set()
+            self._bits[holder], self._held[holder] = 1 << place, set()
 
-    def add(self, holder: Holder, hints: Iterable[int], *, promised: bool = False) -> None:
-        """A promise is for work that is placed but not done. A full index ignores what is new."""
+    def add(self, holder: Holder, hints: Iterable[int]) -> None:
+        """A full index ignores what is new."""
         self._enter(holder)
-        entries, masks, bit = self._entries(holder, promised), self._masks, self._bits[holder]
+        held, masks, bit = self._held[holder], self._masks, self._bits[holder]
         for hint in hints:
-            if self._room and hint not in entries:
-                entries.add(hint)
+            if self._room and hint not in held:
+                held.add(hint)
                 masks[hint] = masks.get(hint, 0) | bit
                 self._room -= 1
 
-    def remove(self, holder: Holder, hints: Iterable[int], *, promised: bool = False) -> None:
-        if holder not in self._bits:
-            return
-        entries, others = self._entries(holder, promised), self._entries(holder, not promised)
-        masks, bit = self._masks, self._bits[holder]
+    def remove(self, holder: Holder, hints: Iterable[int]) -> None:
+        held, masks = self._held.get(holder, set()), self._masks
         for hint in hints:
-            if hint in entries:
-                entries.remove(hint)
+            if hint in held:
+                held.remove(hint)
                 self._room += 1
-                if hint not in others and (mask := masks.pop(hint) ^ bit):
+                if mask := masks.pop(hint) ^ self._bits[holder]:
                     masks[hint] = mask
-
-    def _entries(self, holder: Holder, promised: bool) -> set[int]:
-        return (self._promised if promised else self._held)[holder]
 
     def drop(self, holder: Holder) -> None:
         if holder in self._bits:
-            for promised in (False, True):
-                self.remove(holder, list(self._entries(holder, promised)), promised=promised)
+            self.remove(holder, list(self._held[holder]))
             self._holders[self._bits.pop(holder).bit_length() - 1] = None
-            del self._held[holder], self._promised[holder]
+            del self._held[holder]
 
     def holders(self) -> list[Holder]:
         return list(self._bits)
@@ -69,23 +60,14 @@ class PrefixIndex(Generic[Holder]):
     def match(self, hints: Sequence[int]) -> dict[Holder, int]:
         """For each holder of the first hint, how many it has without a gap. The most come last."""
         found: dict[Holder, int] = {}
-        lookup = self._masks.get
-        alive = lookup(hints[0], 0) if hints else 0
-        for count, hint in enumerate(hints):
-            mask = lookup(hint, 0)
-            if mask != alive:
-                self._note(alive & ~mask, count, found)
-                if not (alive := alive & mask):
-                    break
-        self._note(alive, len(hints), found)
+        count, alive, holders = 0, self._masks.get(hints[0], 0) if hints else 0, self._holders
+        # Python runs only where the holders change. None, at the end, is nobody.
+        for mask, run in groupby(chain(map(self._masks.get, hints), [None])):
+            gone = alive ^ (alive := alive & mask if mask else 0)
+            while gone:
+                gone ^= 1 << (place := gone.bit_length() - 1)
+                found[holders[place]] = count  # type: ignore[index]
+            if not alive:
+                break
+            count += len([*run])
         return found
-
-    def _note(self, mask: int, count: int, found: dict[Holder, int]) -> None:
-        while mask:
-            place = mask.bit_length() - 1
-            mask ^= 1 << place
-            found[self._holders[place]] = count  # type: ignore[index]
-
-    def without_promises(self, holder: Holder, hints: Sequence[int], count: int) -> int:
-        held = self._held[holder]
-        return bisect_left(range(count), True, key=lambda at: hints[at] not in held)

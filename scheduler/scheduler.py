@@ -9,6 +9,7 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.scheduler.estimate import Estimate, estimate
 from kvfabric.scheduler.index import PrefixIndex
 from kvfabric.scheduler.placement import UNMEASURED_RATE, Peer, Policy, Request, Worker
+from kvfabric.scheduler.promises import Promise, Promises
 from kvfabric.scheduler.rate import Rate
 
 POOL = "pool"
@@ -54,7 +55,7 @@ class Decision:
     decoder: Worker
     peer: Peer | None
     estimate: Estimate
-    _promised: Sequence[int] = ()
+    _promise: Promise | None = None
     _inbound_bytes: int = 0
 
 
@@ -80,6 +81,7 @@ class Scheduler:
         self._now, self.usual_rate = 0.0, UNMEASURED_RATE
         self.block_sizes: set[int] = set()
         self._pools: PrefixIndex[str] = PrefixIndex()
+        self._promises = Promises()
         self._tiers: PrefixIndex[tuple[str, str]] = PrefixIndex()
         self._links: dict[tuple[str, str], tuple[Rate, float]] = {}
 
@@ -168,13 +170,11 @@ class Scheduler:
         peer = Peer("", 0)
         for size, blocks in hints.blocks.items():
             found = self._pools.match(blocks)
+            best = next((name for name in reversed(found) if workers[name].lends), None)
+            if best and (tokens := min(found[best] * size, most)) > peer.tokens:
+                peer = Peer(best, tokens)
+            self._promises.extend(found, blocks)
             pooled |= {name: n * size if n * size < most else most for name, n in found.items()}
-            for name, count in reversed(found.items()):
-                if pooled[name] <= peer.tokens:
-                    break
-                if workers[name].lends:
-                    firm = min(self._pools.without_promises(name, blocks, count) * size, most)
-                    peer = Peer(name, firm) if firm > peer.tokens else peer
         stored: dict[str, dict[str, int]] = {}
         for (name, tier), count in self._tiers.match(hints.chunks).items():
             stored.setdefault(name, {})[tier] = tokens = min(count * hints.chunk_tokens, most)
@@ -235,8 +235,8 @@ class Scheduler:
             decision._inbound_bytes = missing * decoder.token_bytes
             decoder.inbound_bytes += decision._inbound_bytes
         blocks = hints.blocks.get(computer.block_tokens, ())
-        decision._promised = blocks[request.pooled.get(computer.id, 0) // computer.block_tokens :]
-        self._pools.add(computer.id, decision._promised, promised=True)
+        held = request.pooled.get(computer.id, 0) // computer.block_tokens
+        decision._promise = self._promises.make(computer.id, blocks, held)
         self._tally(computer)
         self._tally(decoder)
 
@@ -247,11 +247,11 @@ class Scheduler:
         """The decoder has the prompt's KV. May be called again."""
         computer = decision.prefiller or decision.decoder
         decision.decoder.inbound_bytes -= decision._inbound_bytes
-        if self._is_member(computer):
-            self._pools.remove(computer.id, decision._promised, promised=True)
-            if self._books[computer.id].unlisted.pop(decision.job, None):
-                self._tally(computer)
-        decision._promised, decision._inbound_bytes = (), 0
+        if decision._promise:
+            self._promises.end(decision._promise)
+        if self._is_member(computer) and self._books[computer.id].unlisted.pop(decision.job, None):
+            self._tally(computer)
+        decision._promise, decision._inbound_bytes = None, 0
 
     def finish(self, decision: Decision) -> None:
         self.prefilled(decision)

@@ -7,7 +7,6 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["*.json", "merges.txt", "model.safetensors"]
 VOCABULARY = 257
 END = 256
 CHAT_TEMPLATE = (
@@ -60,3 +59,8 @@ def reference_tokens(name, prompt, count):
 def random_prompt(length, seed):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(0, END, (length,), generator=generator).tolist()
+
+
+if __name__ == "__main__":  # downloads it, for what then runs without a network
+    _load(SMOLLM)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM)

@@ -55,6 +55,7 @@ def _tcp(host: str) -> dict[str, str]:
     return {
         "TLS": "tcp",
         "NET_DEVICES": interface_of(host),
+        "TCP_BRIDGE_ENABLE": "y",  # or an address on a bridge would have no device
         "TCP_AF_PRIO": "inet6" if ":" in host else "inet",
         # One reply (see native/ucx_server.c) and UCX's headers, in one vectored send.
         "TCP_TX_SEG_SIZE": "516K",

@@ -4,13 +4,17 @@ import asyncio
 import time
 from collections import Counter
 from concurrent.futures import Future
+from itertools import groupby
 from typing import NamedTuple
 
+from kvfabric.base.sizes import MIB
 from kvfabric.cache.guard import Guard
 from kvfabric.cache.store import Entry
 from kvfabric.cache.tier import Bytes
 
-LAYERS_AHEAD = 4
+BYTES_AHEAD = 8 * MIB
+"""Or one layer, if that is more."""
+CHUNKS_A_READ = 4
 READ_TIMEOUT_S = 5.0
 
 
@@ -20,12 +24,19 @@ class Hit(NamedTuple):
 
 
 class Loading:
-    """Consecutive chunks, from token `start`. Reads run a few layers ahead of their use."""
+    """Consecutive chunks, from token `start`. Reads run ahead of their use."""
 
     def __init__(self, hits: list[Hit], start: int) -> None:
         self.hits, self.start, self.stop = hits, start, hits[-1].entry.header.label.end
         self.layers = len(hits[0].entry.header.layer_bytes)
-        self._reads: dict[int, list[Future[tuple[Bytes, float]]]] = {}
+        self._ahead = max(BYTES_AHEAD // (len(hits) * hits[0].entry.header.layer_bytes[0]), 1)
+        self._batches = [
+            (guard, entries[at : at + CHUNKS_A_READ])
+            for guard, run in groupby(hits, lambda hit: hit.guard)
+            for entries in [[hit.entry for hit in run]]
+            for at in range(0, len(entries), CHUNKS_A_READ)
+        ]
+        self._reads: dict[int, list[Future[tuple[list[Bytes], float]]]] = {}
         self._seconds: dict[Guard, float] = dict.fromkeys((hit.guard for hit in hits), 0.0)
         self._begun = 0
 
@@ -37,8 +48,10 @@ class Loading:
         return counts
 
     def _read_ahead_of(self, taken: int) -> None:
-        for layer in range(self._begun, min(taken + 1 + LAYERS_AHEAD, self.layers)):
-            self._reads[layer] = [hit.guard.submit(_timed_read, hit, layer) for hit in self.hits]
+        for layer in range(self._begun, min(taken + 1 + self._ahead, self.layers)):
+            self._reads[layer] = [
+                guard.submit(_timed_read, guard, entries, layer) for guard, entries in self._batches
+            ]
             self._begun = layer + 1
 
     async def first_layer(self) -> None:
@@ -53,13 +66,13 @@ class Loading:
         """That layer of each chunk, authenticated, or TierFailed. Take them in order. It blocks."""
         self._read_ahead_of(layer)
         pieces = []
-        for hit, read in zip(self.hits, self._reads.pop(layer), strict=True):
+        for (guard, _), read in zip(self._batches, self._reads.pop(layer), strict=True):
             try:
-                piece, seconds = read.result(READ_TIMEOUT_S)
+                batch, seconds = read.result(READ_TIMEOUT_S)
             except Exception as error:
-                raise hit.guard.failure(error) from error
-            pieces.append(piece)
-            self._seconds[hit.guard] += seconds
+                raise guard.failure(error) from error
+            pieces += batch
+            self._seconds[guard] += seconds
         if layer + 1 == self.layers:
             self._count()
         return pieces
@@ -71,6 +84,6 @@ class Loading:
             guard.store.counters["hits"] += sum(hit.guard is guard for hit in self.hits)
 
 
-def _timed_read(hit: Hit, layer: int) -> tuple[Bytes, float]:
+def _timed_read(guard: Guard, entries: list[Entry], layer: int) -> tuple[list[Bytes], float]:
     started = time.perf_counter()
-    return hit.guard.store.read(hit.entry, layer), time.perf_counter() - started
+    return [guard.store.read(entry, layer) for entry in entries], time.perf_counter() - started

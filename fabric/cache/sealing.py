@@ -4,6 +4,7 @@ import hmac
 import secrets
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -46,6 +47,7 @@ class Seal:
     def __init__(self, secret: str | None) -> None:
         self._master = derive_key(secret, "cache") if secret else None
         self.namespace = f"v{VERSION}-{self._derive(b'namespace')[:8].hex()}"
+        self._recent_cipher = lru_cache(1024)(self._new_cipher)  # an entry is read layer by layer
 
     def _derive(self, *parts: bytes, key: bytes | None = None) -> bytes:
         return hmac.digest(key or self._master or b"", msgspec.msgpack.encode(parts), "sha256")
@@ -91,10 +93,12 @@ class Seal:
 
     def _cipher(self, header: Header) -> AESGCM:
         """Each write has a key of its own, under its tenant's, so a layer's number is its nonce."""
-        tenant = self._derive(b"tenant", msgspec.msgpack.encode(header.label.scope.tenant))
-        return AESGCM(
-            self._derive(header.salt, header.label.key, header.layout.encode(), key=tenant)
-        )
+        label = header.label
+        return self._recent_cipher(label.scope.tenant, header.salt, label.key, header.layout)
+
+    def _new_cipher(self, tenant: str | None, salt: bytes, key: bytes, layout: str) -> AESGCM:
+        theirs = self._derive(b"tenant", msgspec.msgpack.encode(tenant))
+        return AESGCM(self._derive(salt, key, layout.encode(), key=theirs))
 
     def pack_layers(self, header: Header, layers: Sequence[Bytes]) -> Sequence[Bytes]:
         if not self._master:

@@ -1,7 +1,7 @@
 """Names for KV. Equal keys mean interchangeable bytes, in every process."""
 
-import hashlib
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import NewType
 
 import msgspec
@@ -28,7 +28,7 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _hash(tag: bytes, *parts: bytes) -> Key:
-    return Key(hashlib.sha256(b"".join([b"kvfabric/1/", tag, b"\0", *parts])).digest())
+    return Key(sha256(b"".join([b"kvfabric/1/", tag, b"\0", *parts])).digest())
 
 
 def _pack(tokens: Sequence[int]) -> bytes:
@@ -40,7 +40,8 @@ def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Ke
     packed, step = _pack(tokens), 4 * block_tokens
     keys = []
     for end in range(step, len(packed) + 1, step):
-        parent = _hash(b"block", parent, packed[end - step : end])
+        # As `_hash` would. The router does this for each block of each request.
+        parent = Key(sha256(b"kvfabric/1/block\0" + parent + packed[end - step : end]).digest())
         keys.append(parent)
     return keys
 

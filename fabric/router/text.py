@@ -1,7 +1,9 @@
 """Between text and tokens."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,9 +23,22 @@ def too_long(size: str, context: int) -> ApiError:
     )
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """transformers imports it if it can, which would be most of the router's start and memory."""
+    hides = not {"torch", "transformers"} & sys.modules.keys()
+    if hides:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hides:
+            del sys.modules["torch"]
+
+
 class Tokenizer:
     def __init__(self, model: str) -> None:
-        with loading(model, "tokenizer"):
+        with loading(model, "tokenizer"), _without_torch():
             from transformers import AutoTokenizer
 
             self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)

@@ -6,6 +6,7 @@ import os
 import subprocess
 
 GATEWAY, GATEWAY_6 = "10.77.0.1", "fd77::1"
+_NEW_MOUNTS = 0x20000
 _numbers = itertools.count()
 
 
@@ -14,8 +15,12 @@ def run(command):
 
 
 def enter(namespace):
+    """As `ip netns exec` does. UCX looks for devices in /sys."""
+    libc = ctypes.CDLL(None)
     with open(f"/run/netns/{namespace}") as file:
-        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+        assert libc.setns(file.fileno(), 0) == libc.unshare(_NEW_MOUNTS) == 0
+    run("mount --make-rslave /")
+    run("mount -t sysfs none /sys")
 
 
 class Host:

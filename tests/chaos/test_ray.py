@@ -1,6 +1,7 @@
 """A real Ray cluster. Its head is this namespace, and its other node a host on the bridge."""
 
 import contextlib
+import secrets
 import shutil
 import sys
 import tempfile
@@ -22,6 +23,8 @@ HEAD = f"{GATEWAY}:6379"
 ENV = {
     "KVFABRIC_SECRET": SECRET,
     "RAY_ADDRESS": HEAD,
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_failure_threshold": "3",
@@ -33,6 +36,7 @@ class RayNode(Command):
         flags = [*SMALL, f"--node-ip-address={address}", f'--resources={{"{resource}": 9}}', *flags]
         super().__init__(*flags, program=[*prefix, *RAY], env=ENV)
         eventually(lambda: "Ray runtime started" in self.output() or self.process.poll(), 120)
+        assert not self.process.poll(), self.output()
 
     def family(self):
         return [] if self.process.poll() else psutil.Process(self.process.pid).children(True)

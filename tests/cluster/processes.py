@@ -13,6 +13,8 @@ from tests.support import KVFABRIC, eventually, free_port
 
 
 class Command:
+    is_quiet = False
+
     def __init__(self, *arguments, env=None, program=KVFABRIC):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = spawn(
@@ -31,7 +33,8 @@ class Command:
 
     def __exit__(self, *_):
         stop([self.process], grace_s=30)
-        print(self.output())
+        if not self.is_quiet:
+            print(self.output())
         self._log.close()
 
 

@@ -2,25 +2,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfabric.scheduler.index import PrefixIndex
+from kvfabric.scheduler.promises import Promises
 
 HOLDERS, HINTS = st.sampled_from("abc"), st.lists(st.integers(0, 7), max_size=8)
 
 
-@given(
-    st.lists(st.tuples(st.sampled_from(["add", "remove", "drop"]), HOLDERS, HINTS, st.booleans()))
-)
+@given(st.lists(st.tuples(st.sampled_from(["add", "remove", "drop"]), HOLDERS, HINTS)))
 def test_it_matches_as_plain_sets_would(steps):
-    index, sets, prompt = PrefixIndex(), {}, list(range(8))
-    for action, holder, hints, promised in steps:
-        ours = sets.setdefault(holder, (set(), set()))[promised]
+    index, sets = PrefixIndex(), {}
+    for action, holder, hints in steps:
+        ours = sets.setdefault(holder, set())
         if action == "drop":
             index.drop(holder)
-            del sets[holder]
+            ours.clear()
         else:
-            getattr(index, action)(holder, hints, promised=promised)
+            getattr(index, action)(holder, hints)
             (ours.update if action == "add" else ours.difference_update)(hints)
-    lengths = {name: min(set(range(9)) - a - b) for name, (a, b) in sets.items()}
-    assert index.match(prompt) == {name: length for name, length in lengths.items() if length}
+    lengths = {name: min(set(range(9)) - held) for name, held in sets.items()}
+    assert index.match(range(8)) == {name: length for name, length in lengths.items() if length}
+
+
+def test_promises_go_on_from_what_is_held_and_from_each_other():
+    promises, held = Promises(), {"a": 3, "b": 1}
+    promises.make("a", [0, 1, 2, 3, 4, -5], 2)
+    promises.make("a", [0, 1, 2, 3, 4, 5, 6], 5)
+    promises.make("b", [0, 1, 2, 3], 2)  # after a gap
+    promises.end(promises.make("c", [0, 1], 0))
+    promises.extend(held, range(9))
+    assert held == {"a": 7, "b": 1}
 
 
 def test_it_is_bounded_and_gets_its_room_back():

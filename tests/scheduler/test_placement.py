@@ -74,6 +74,12 @@ def test_a_burst_spreads_before_any_worker_has_reported_it(policy):
     assert loads == [(0, 0, 0)] * 4
 
 
+def test_a_prefix_that_is_still_queued_counts_as_held():
+    scheduler = cluster()
+    first, second = place(scheduler), place(scheduler, [*PROMPT, -1], avoid=["p1"])
+    assert (second.prefiller, second.estimate.cached_tokens) == (first.prefiller, 1600)
+
+
 def test_a_report_replaces_the_placements_that_it_lists():
     scheduler = cluster()
     decision = place(scheduler)

@@ -61,7 +61,8 @@ def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused_is_recomputed(
 
 
 WINDOWS = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"] * 2}
-HYBRID = {"layer_types": ["conv", "full_attention"] * 2, "block_ff_dim": 256, "conv_dim": 256}
+_LFM2_SIZES = ("block_dim", "block_ff_dim", "conv_dim")
+HYBRID = {"layer_types": ["conv", "full_attention"] * 2, **dict.fromkeys(_LFM2_SIZES, 256)}
 TWO_RANKS = ["--tensor-parallel-size", 2]
 
 

@@ -1,0 +1,1 @@
+"""Measurements of the product against its targets. They print figures, and are not tests."""

@@ -1,0 +1,93 @@
+import asyncio
+import os
+import random
+import sys
+from pathlib import Path
+from statistics import median
+
+from kvfabric.bench.serve.driver import measure
+from kvfabric.bench.serve.workloads import from_trace
+from kvfabric.bench.trace.reading import Entry, read_trace
+from kvfabric.bench.trace.report import replay
+from kvfabric.bench.trace.simulator import Setup
+from kvfabric.kv.keys import block_keys, hint_of
+from kvfabric.scheduler import Worker
+from kvfabric.scheduler.policies import Cost
+from kvfabric.scheduler.scheduler import POOL, Hints, Load, Scheduler
+from tests.chaos.network import Network
+from tests.chaos.rig import Rig
+from tests.measure.timing import interleaved, real_cluster, timed
+from tests.models import SMOLLM, random_prompt
+
+TOKEN_BYTES = 46_080
+
+
+def decision():
+    """32,768 tokens in blocks of 16. Each of 256 workers holds another length of its prefix."""
+    rng, scheduler, samples = random.Random(0), Scheduler(Cost()), []
+    tokens = list(range(32_768))
+    hashings = (timed(lambda: [*map(hint_of, block_keys(b"", tokens, 16))]) for _ in range(9))
+    seconds, blocks = sorted(hashings)[4]
+    for number in range(256):
+        role = "decode" if number % 2 else "prefill"
+        scheduler.join(Worker(id=str(number), role=role, token_bytes=327_680, lends=True))
+        scheduler.report(str(number), Load(rng.randrange(50_000), prefill_rate=5000), ())
+        scheduler.hold(str(number), POOL, blocks[: rng.randrange(len(blocks))], [])
+    scheduler.place("in flight", 32, 1, Hints({16: [1, 2]}))
+    for name, hints in {"held by all": blocks, "new": [~hint for hint in blocks]}.items():
+        for job in range(2000):
+            spent, placed = timed(scheduler.place, str(job), 32_768, 100, Hints({16: hints}))
+            scheduler.finish(placed)
+            samples.append(spent)
+        print(f"  {name}: {median(samples[-2000:]) * 1e3:.2f} ms")
+    print(f"  hashing the prompt beforehand: {seconds * 1e3:.1f} ms")
+
+
+def simulator():
+    """The trace's first 40 requests, at 16 tokens a block, on two prefillers and a decoder."""
+    if not (path := os.environ.get("TRACE")):
+        sys.exit("Set TRACE to a trace in Mooncake's format.")
+    workload = from_trace(read_trace(Path(path))[:40], 16, 9, 1)
+    with real_cluster("--prefill=2") as cluster:
+        warm_up = from_trace([Entry(0, 12_000, 1, [-n] * 24) for n in range(1, 7)], 16, 1, 1)
+        asyncio.run(measure("", cluster.url, warm_up, 1, False, lambda: None))
+        rate = median(w["prefill_rate"] for w in cluster.workers().values() if w["prefill_rate"])
+        step = median(timed(cluster.complete, [n], 1)[0] for n in range(9))
+        live = asyncio.run(measure("", cluster.url, workload, 1, True, lambda: None))
+    entries = [
+        Entry(turn.at * 1e3, len(turn.tokens), 1, block_keys(b"", turn.tokens, 16))
+        for (turn,) in workload.sessions
+    ]
+    setup = Setup("cost", 2, 1, 23_000, rate, 1 / step, 64, TOKEN_BYTES, 5e9, 16)
+    simulated = replay(setup, entries, lambda: None)
+    print(f"  measured beforehand: {rate:.0f} tokens/s, {step * 1e3:.0f} ms a step")
+    for name in ("ttft_mean_s", "ttft_p50_s", "ttft_p99_s"):
+        print(f"  {name}: live {getattr(live, name):.2f}, simulated {getattr(simulated, name):.2f}")
+
+
+def streaming():
+    """The wait from the end of prefill until the decoder has the KV, for 512 tokens."""
+
+    def steps(name, seed):
+        return rigs[name].complete(random_prompt(513, seed), 1)[1]["timeline_ms"]
+
+    def wait(name, seed):
+        return (marks := steps(name, seed))["loaded"] - marks["prefilled"]
+
+    with (
+        Network() as network,
+        Rig(network, SMOLLM, checkable=False) as streamed,
+        Rig(network, SMOLLM, checkable=False, KVFABRIC_STREAMING="0") as whole,
+    ):
+        rigs = {"streamed": streamed, "whole": whole}
+        for name, rig in rigs.items():
+            rig.start("prefill-0", "decode-0", flags=["--transport=ucx:tcp"])
+            prefill_ms = steps(name, 100)["prefilled"]
+        for rig in rigs.values():
+            rig.nodes["decode-0"].host.throttle(8e3 * 512 * TOKEN_BYTES / (prefill_ms / 2))
+        waits = interleaved({name: lambda run, name=name: wait(name, run) for name in rigs}, 3)
+    print(f"  prefill {prefill_ms:.0f} ms; waits in ms {waits}")
+    print(f"  {waits['streamed'] / waits['whole']:.1%}")
+
+
+MEASUREMENTS = decision, simulator, streaming

@@ -249,7 +249,8 @@ class Scheduler:
         decision.decoder.inbound_bytes -= decision._inbound_bytes
         if decision._promise:
             self._promises.end(decision._promise)
-        if self._is_member(computer) and self._books[computer.id].unlisted.pop(decision.job, None):
+        if self._is_member(computer):
+            self._books[computer.id].unlisted.pop(decision.job, None)
             self._tally(computer)
         decision._promise, decision._inbound_bytes = None, 0
 

@@ -9,6 +9,7 @@ import itertools
 import secrets
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -29,7 +30,7 @@ from kvfabric.transports.frames import (
     shut_down,
 )
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import Spans, packed_offsets
+from kvfabric.transports.spans import Spans, cut, packed_offsets
 
 KEY_BYTES = 32
 REQUEST_BYTES = 16 * MIB
@@ -60,6 +61,7 @@ class _Direction:
 
 class _Session:
     def __init__(self, connection: socket.socket, key: bytes, *, serves: bool) -> None:
+        self.connection = connection
         connection.sendall(ours := secrets.token_bytes(32))
         theirs = bytes(receive_exactly(connection, 32))
         nonces = ours + theirs if serves else theirs + ours
@@ -87,34 +89,50 @@ def serve(connection: socket.socket, memory: Memory, key: bytes) -> None:
             connection.sendall(session.replies.seal(session.plain[:size], session.sealed))
 
 
+def _fetch(session: _Session, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+    connection, deadline = session.connection, time.monotonic() + timeout
+    connection.settimeout(timeout)
+    send_frame(connection, bytes(session.requests.seal(rows[:, ::2].tobytes(), session.sealed)))
+    spans = Spans(packed_offsets(rows[:, 2]), rows[:, 1], rows[:, 2])
+    for start, size in _records(spans):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        receive_into(connection, sealed := session.sealed[: size + _TAG_BYTES])
+        session.replies.open(sealed, session.plain)
+        _core.scatter(spans._table, session.plain_address, into.address, start, size)
+
+
 class EncryptedLink(BlockingLink):
+    """The cipher binds each stream to a core, so a large read is shared among several."""
+
     slice_bytes = REQUEST_BYTES
     slice_spans = REQUEST_SPANS
 
-    def __init__(self, connection: socket.socket, key: bytes) -> None:
-        self._connection, self._session = connection, _Session(connection, key, serves=False)
+    def __init__(self, streams: list[socket.socket], key: bytes) -> None:
+        self._sessions = [_Session(stream, key, serves=False) for stream in streams]
+        self._helpers = ThreadPoolExecutor(len(streams), "kvfabric-decrypt")
         super().__init__()
 
     def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
-        session, deadline = self._session, time.monotonic() + timeout
-        self._connection.settimeout(timeout)
-        send_frame(
-            self._connection, bytes(session.requests.seal(rows[:, ::2].tobytes(), session.sealed))
-        )
-        spans = Spans(packed_offsets(rows[:, 2]), rows[:, 1], rows[:, 2])
-        for start, size in _records(spans):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            receive_into(self._connection, sealed := session.sealed[: size + _TAG_BYTES])
-            session.replies.open(sealed, session.plain)
-            _core.scatter(spans._table, session.plain_address, into.address, start, size)
+        share = max(-(-int(rows[:, 2].sum()) // len(self._sessions)), RECORD_BYTES)
+        first, *rest = zip(self._sessions, cut(rows, share, REQUEST_SPANS), strict=False)
+        others = [self._helpers.submit(_fetch, *part, into, timeout) for part in rest]
+        try:
+            _fetch(*first, into, timeout)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
 
     def interrupt(self) -> None:
-        shut_down(self._connection)
+        for session in self._sessions:
+            shut_down(session.connection)
 
     def close(self) -> None:
         super().close()
-        self._connection.close()
+        self._helpers.shutdown()
+        for session in self._sessions:
+            session.connection.close()
 
 
 def seal_once(key: bytes, content: bytes) -> bytes:

@@ -75,13 +75,13 @@ class TcpTransport(Transport):
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
         with contextlib.ExitStack() as on_failure:
-            # One more than the threads: small reads have a stream of their own.
-            count = reader_threads() + 1 if lane == "tcp" else 1
+            # On the plain lane, small reads have a stream of their own.
+            count = reader_threads() + (lane == "tcp")
             streams = [on_failure.enter_context(dial(peer, timeout)) for _ in range(count)]
             link = (
                 _plain_link(streams)
                 if lane == "tcp"
-                else encrypted.EncryptedLink(streams[0], peer.key)
+                else encrypted.EncryptedLink(streams, peer.key)
             )
             on_failure.pop_all()
         return link

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvfabric.base.sizes import MIB
 from kvfabric.cache.guard import Guard
+from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.store import Entry
 from kvfabric.cache.tier import Bytes
 
@@ -85,5 +86,12 @@ class Loading:
 
 
 def _timed_read(guard: Guard, entries: list[Entry], layer: int) -> tuple[list[Bytes], float]:
-    started = time.perf_counter()
-    return [guard.store.read(entry, layer) for entry in entries], time.perf_counter() - started
+    started, pieces, damage = time.perf_counter(), [], None
+    for entry in entries:
+        try:
+            pieces.append(guard.store.read(entry, layer))
+        except Damaged as error:
+            damage = error  # reading on removes the other damaged ones too
+    if damage:
+        raise damage
+    return pieces, time.perf_counter() - started

@@ -321,7 +321,7 @@ class Released(Tagged, frozen=True):
 
 
 class Ping(Tagged, frozen=True):
-    """A lender sends it back, so that an idle reader knows when to let go of its pool."""
+    """A lender sends it back, so that a reader with nothing to ask knows that it lives."""
 
 
 class Written(Tagged, frozen=True):

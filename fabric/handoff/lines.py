@@ -20,7 +20,8 @@ class Line:
 
     def __init__(self, address: str) -> None:
         self.spoke = Spoke(address, secrets.token_hex(8))
-        self.loans: dict[Loan, None] = {}
+        self.loans: dict[str, list[Loan]] = {}
+        """By ticket."""
         self.shards: list[Shard] | None = None
         self.route: asyncio.Task[Any] | None = None
         self.on_close: Callable[[], Awaitable[None]] | None = None
@@ -32,16 +33,16 @@ class Line:
             self._silent_ticks = 0
             if isinstance(message, Offer) and message.shards:
                 self.shards = self.shards or message.shards
-            for loan in list(self.loans):
-                if loan.ticket.id == getattr(message, "ticket", None):
-                    loan.handle(message)
+            for loan in self.loans.get(getattr(message, "ticket", ""), ()):
+                loan.handle(message)
 
     def tick(self) -> None:
-        for loan in list(self.loans):
-            loan.tick()
+        for loans in self.loans.values():
+            for loan in loans:
+                loan.tick(lender_is_alive=not self._silent_ticks)
         self.idle_ticks += 1
         self._silent_ticks += 1
-        if self._silent_ticks % PING_TICKS == 0:
+        if self.loans or self._silent_ticks % PING_TICKS == 0:
             self.spoke.send(Ping())
 
     @property
@@ -88,7 +89,7 @@ class Lines:
         line = self._lines[key]
         loan = Loan(ticket, reader, readers, layers, line.spoke.send)
         loan.needs_shards = needs_shards and line.shards is None
-        line.loans[loan] = None
+        line.loans.setdefault(ticket.id, []).append(loan)
         try:
             loan.ask()
             yield line, loan
@@ -96,5 +97,7 @@ class Lines:
             loan.give_up()
             raise
         finally:
-            del line.loans[loan]
+            line.loans[ticket.id].remove(loan)
+            if not line.loans[ticket.id]:
+                del line.loans[ticket.id]
             line.idle_ticks = IDLE_TICKS if loan.went_silent else 0

@@ -24,6 +24,8 @@ from kvfabric.handoff.leases import TICK_S
 SILENT_TICKS = 5
 UNKNOWN_TICKS = 20
 STALLED_TICKS = 1200
+QUEUED_TICKS = 10
+"""Between asks while the prompt queues, which has nothing to renew. Thousands may queue."""
 
 
 class Loan:
@@ -46,7 +48,7 @@ class Loan:
         self.on_failure: Callable[[], None] = lambda: None
         self._reader, self._readers = reader, readers
         self._send = send
-        self._releasing = False
+        self._releasing = self._is_queued = False
         self._held: bool | None = None
         self._changed = asyncio.Event()
         self._silent = self._unknown = self._stalled = 0
@@ -69,18 +71,20 @@ class Loan:
                 Want(ticket.id, ticket.incarnation, self._reader, self._readers, needs_shards)
             )
 
-    def tick(self) -> None:
-        self._silent += 1
+    def tick(self, *, lender_is_alive: bool = False) -> None:
+        rests = self._is_queued and lender_is_alive
+        self._silent = 1 if rests else self._silent + 1
         self._stalled += 1
         if self.went_silent:
             self.fail(f"it has not answered for {SILENT_TICKS * TICK_S:g} s")
         elif self._stalled > STALLED_TICKS:
             self.fail(f"nothing has moved for {STALLED_TICKS * TICK_S:g} s")
-        elif self.failure is None:
+        elif self.failure is None and not (rests and self._stalled % QUEUED_TICKS):
             self.ask()
 
     def handle(self, message: Message) -> None:
         self._silent = 0
+        self._is_queued = isinstance(message, Waiting) and message.expected and not self.offer
         lease = self.offer.lease if self.offer else None
         match message:
             case Waiting(expected=False):

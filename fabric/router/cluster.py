@@ -121,9 +121,6 @@ class Cluster:
             return
         worker.blocks, worker.listed, worker.silent_ticks = report.blocks, set(report.jobs), 0
         worker.load, worker.tiers = report.load, report.tiers
-        # Its client is gone: a cancellation was lost, or an earlier router gave the job.
-        for orphan in worker.listed - worker.jobs.keys():
-            self._hub.send(sender, Cancel(orphan))
         if report.draining and not worker.draining:
             log.info("%s is draining", worker.profile.id)
             worker.draining = True
@@ -202,10 +199,17 @@ class Cluster:
                 if worker.silent_ticks > SILENT_TICKS:
                     self._remove(worker, "stopped answering")
                     continue
-                for name, job in worker.jobs.items():
-                    job.unlisted_ticks = 0 if name in worker.listed else job.unlisted_ticks + 1
-                    if job.unlisted_ticks == UNLISTED_TICKS:
-                        job.events.put_nowait(Failed(name, "it lost the request"))
+                self._reconcile(worker)
+
+    def _reconcile(self, worker: Worker) -> None:
+        for name, job in worker.jobs.items():
+            job.unlisted_ticks = 0 if name in worker.listed else job.unlisted_ticks + 1
+            if job.unlisted_ticks == UNLISTED_TICKS:
+                job.events.put_nowait(Failed(name, "it lost the request"))
+        # Their clients are gone: a cancellation was lost, or an earlier router gave the job.
+        for orphan in (orphans := worker.listed - worker.jobs.keys()):
+            self._hub.send(worker.sender, Cancel(orphan))
+        worker.listed -= orphans
 
 
 def _hints(packed: bytes) -> list[int]:

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_S = 0.5
 MAX_JOBS = 4096
+FEW_JOBS = 32
+"""With more, reports grow long, and so come less often."""
 DRAIN_S = 120.0
 
 Send = Callable[[Message], None]
@@ -109,7 +111,7 @@ class Member:
     async def _keep_reporting(self) -> None:
         while True:
             self._report()
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(min(0.01 * max(len(self._jobs) / FEW_JOBS, 1), HEARTBEAT_S / 2))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._service.changed.wait()
@@ -134,7 +136,10 @@ class Member:
 
     def _forget(self, job: str) -> None:
         del self._jobs[job]
-        self._report()
+        if len(self._jobs) < FEW_JOBS:
+            self._report()
+        else:
+            self._service.changed.set()
 
     async def _serve(self, job: Job) -> None:
         self._service.changed.set()

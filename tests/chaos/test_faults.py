@@ -1,11 +1,14 @@
 """One fault at a time, at a chosen step."""
 
+import contextlib
 import json
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvfabric.router.server import SPARE_CONNECTIONS
 from tests.chaos.checkable import TOKEN_BYTES, expected_tokens, kv_of, next_token
 from tests.chaos.network import GATEWAY_6
 from tests.chaos.rig import Rig
@@ -119,6 +122,17 @@ def test_a_client_that_leaves_during_the_transfer_frees_both_pools(network, tiny
         rig.wait_until_idle()  # sooner than the prefill or the lease would end
 
 
+def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model):
+    with Rig(network, tiny_model, **SLOW) as rig:
+        rig.start(*WORKERS[:2])
+        with contextlib.ExitStack() as crowd:
+            for seed in range(900):
+                crowd.enter_context(raw_request(rig, prompt=random_prompt(100, seed)))
+            eventually(lambda: rig.workers()["decode-0"]["requests"] > 800)
+        rig.wait_until_idle()
+        assert stream(rig, 2)["fallbacks"] == [] and "WARNING" not in rig.output()
+
+
 def test_a_client_that_does_not_read_holds_neither_blocks_nor_others(network, tiny_model):
     with (
         Rig(network, tiny_model) as rig,
@@ -145,6 +159,17 @@ def test_past_a_limit_comes_429_before_any_prefill(network, tiny_model, flag, ca
         answer.result()
         rig.wait_until_idle()
         assert rig.workers()["prefill-0"]["blocks"]["cached"] == 98 // 16 + 599 // 16
+
+
+def test_past_the_limit_on_connections_comes_503(network, tiny_model):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with Rig(network, tiny_model, "--max-requests=1") as rig:
+        address = "127.0.0.1", rig.start("decode-0").http.base_url.port
+        with contextlib.ExitStack() as crowd:
+            for _ in range(SPARE_CONNECTIONS + 1):
+                crowd.enter_context(socket.create_connection(address))
+            eventually(lambda: rig.http.get("/health").status_code == 503)
+        eventually(lambda: rig.http.get("/health").status_code == 200)
 
 
 def test_traffic_shifts_away_from_a_throttled_link(network, tiny_model):

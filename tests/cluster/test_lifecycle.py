@@ -46,9 +46,12 @@ def test_workers_and_the_router_come_and_go_in_any_order(tiny_model):
 
         router.process.kill()
         router.process.wait()
-        start("router", "--port", port, "--control-port", control)
+        start("router", "--port", port, "--control-port", control, "--canonicalize")
         client.wait_for("d0", "d1", "p")
         assert ask(3)["transferred_tokens"] == 39
+        client.complete('{"second": 2, "first": 1} Which?')
+        client.wait_until_idle()
+        assert client.complete('{"first":1,"second":2} Which?')[2] == 16
 
         prefiller.process.kill()
         assert ask(4)["recomputed_tokens"] == 40

@@ -117,6 +117,7 @@ def test_an_unknown_model_is_not_found(cluster):
         pytest.param(b'{"prompt": ', 400, "not valid JSON", id="cut"),
         pytest.param(b'{"prompt": "\xff"}', 400, "not valid JSON", id="not-utf8"),
         pytest.param(b"[" * 100_000, 400, "not valid JSON", id="deep"),
+        pytest.param(b'{"a":' * 101 + b"1" + b"}" * 101, 400, "100 levels", id="nested"),
         pytest.param(b"[]", 400, "JSON object", id="array"),
         pytest.param(b"{}", 400, "prompt", id="no-prompt"),
         pytest.param(b" " * (17 << 20), 413, "16 MiB", id="huge"),

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import signal
+import threading
 
 import pytest
 
@@ -10,7 +11,7 @@ from kvfabric.cache import cache as caching
 from kvfabric.cache import guard
 from kvfabric.cache.folder import FolderTier
 from kvfabric.cache.options import CacheOptions
-from kvfabric.control.messages import Decode, Lend, Output, Prompt, Sampling
+from kvfabric.control.messages import Decode, Lend, Manage, Output, Prompt, Sampling
 from tests.cache.entries import SECRET
 from tests.engine.harness import generate, service
 from tests.models import random_prompt, reference_tokens, save_tiny_model
@@ -151,3 +152,25 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
         await until(lambda: not engine.cache.guards["redis"].is_resting)
         await ask(tiny_model, engine)
         assert (await ask(tiny_model, engine)).hits == {"redis": 192}
+
+
+async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        runner, may_save = engine.engine.runner, threading.Event()
+        copy_out = runner.copy_out
+        runner.copy_out = lambda table: may_save.wait() and copy_out(table)
+        await generate(engine, PROMPT, 1)
+        with engine.engine.pool.reserve(engine.blocks().total - engine.blocks().in_use) as others:
+            runner._paged()[:, others.ids] = 0
+        may_save.set()
+        await empty_pool(engine)
+        assert (await ask(tiny_model, engine)).hits == {"host": 192}
+
+
+async def test_a_pin_comes_back_without_any_lasting_tier(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    async with worker(tiny_model) as first:
+        await first.keeper.handle(Manage("", "pin", Prompt(PROMPT), tier="pool"))
+    async with worker(tiny_model) as second:
+        await until(lambda: len(second.engine.catalog.labels) == second.blocks().in_use == 12)
+        assert (await generate(second, PROMPT, 1))[1].hits == {"pool": 192}

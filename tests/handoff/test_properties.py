@@ -174,11 +174,11 @@ class Handoffs(RuleBasedStateMachine):
     def tick_at_the_lender(self):
         self.leases.tick()
 
-    @rule()
-    def tick_at_the_decoder(self):
+    @rule(lender_is_alive=st.booleans())
+    def tick_at_the_decoder(self, lender_is_alive=False):
         for each in self.handoffs:
             if not each.is_over:
-                each.loan.tick()
+                each.loan.tick(lender_is_alive=lender_is_alive)
 
     @rule()
     def restart_the_lender(self):

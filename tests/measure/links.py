@@ -32,9 +32,15 @@ def more_pages():
 
 
 def shaped_link():
+    for gbit, size in ((1, "64MiB"), (10, "256MiB")):
+        print(f"  {gbit} Gbit/s")
+        _shaped_link(gbit, size)
+
+
+def _shaped_link(gbit, size):
     with Network() as network:
         source, reader = network.host(), network.host()
-        reader.throttle(1e9)
+        reader.throttle(gbit * 1e9)
         bench, env = [*KVFABRIC, "bench", "transfer"], {"KVFABRIC_SECRET": SECRET}
         with Command(
             f"--listen={source.address}:9000", program=source.prefix + bench, env=env
@@ -43,7 +49,7 @@ def shaped_link():
             flags = [
                 "--transport=tcp,ucx:tcp",
                 "--page-size=4KiB",
-                "--size=64MiB",
+                f"--size={size}",
                 "--runs=5",
                 "--json",
             ]

@@ -10,11 +10,13 @@ from statistics import median
 import aiohttp
 import psutil
 
+from tests.chaos.network import Network
+from tests.chaos.rig import Rig
 from tests.measure.timing import real_cluster, timed
-from tests.models import random_prompt
+from tests.models import SMOLLM, random_prompt
 from tests.support import eventually
 
-WARM_S, WINDOW_S = 10, 30
+WARM_S, WINDOW_S = 6, 26
 _seeds = itertools.count()
 
 
@@ -57,13 +59,20 @@ async def throughput(url, clients=0, per_s=0):
 
 
 def overload():
+    def press(name, cluster):
+        peak, _ = asyncio.run(throughput(cluster.url, clients=8))
+        kept, refused_in = asyncio.run(throughput(cluster.url, per_s=10 * peak))
+        cluster.wait_until_idle()
+        print(f"  {name}: {peak:.2f} requests/s at the peak, {kept / peak:.0%} of it at ten times")
+        if refused_in:
+            print(f"  a 429 took {refused_in * 1e3:.0f} ms")
+
+    # Like a GPU, the stand-in takes time and no core, so it does not compete with the clients.
+    with Network() as network, Rig(network, SMOLLM, SECONDS_A_TOKEN="0.003") as rig:
+        press("stand-in", rig.start("prefill-0", "decode-0"))
     for flags in ([], ["--ttft-target=5"]):
         with real_cluster(*flags) as cluster:
-            peak, _ = asyncio.run(throughput(cluster.url, clients=6))
-            kept, refused_in = asyncio.run(throughput(cluster.url, per_s=10 * peak))
-            cluster.wait_until_idle()
-        print(f"  {flags}: {peak:.2f} requests/s at the peak, {kept / peak:.0%} of it at ten times")
-        print(f"  a 429 took {refused_in * 1e3:.0f} ms")
+            press(f"real {flags}", cluster)
 
 
 def recovery():

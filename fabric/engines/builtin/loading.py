@@ -1,6 +1,7 @@
 """Loading a model, and refusing one that the engine would get wrong."""
 
 import logging
+import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -47,8 +48,10 @@ def load_model(name: str, dtype: str, device: torch.device) -> Any:
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise refuse(name, f"it has layers that are not full attention: {', '.join(others)}")
-    if dtype == "auto" and device.type == "cpu":
-        dtype = "float32"
+    if device.type == "cpu":
+        dtype = "float32" if dtype == "auto" else dtype
+        # Or attention would copy each KV head once for each query head that shares it.
+        os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     with loading(name, "weights"):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True

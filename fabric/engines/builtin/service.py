@@ -45,6 +45,9 @@ from kvfabric.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
+OFFERS_AHEAD = 16
+"""Prompts that are offered but not yet computed. Each holds blocks here and at its decoder."""
+
 
 class BuiltinService:
     """The prefiller computes all but the prompt's last token, which gives the decoder logits."""
@@ -56,7 +59,7 @@ class BuiltinService:
         region = endpoint.register(runner.memory)
         self.engine = Engine(runner)
         self.holdings, self.changed = self.engine.holdings, self.engine.changed
-        self._streams = options.streaming
+        self._streams, self._offers = options.streaming, asyncio.Semaphore(OFFERS_AHEAD)
         self._computing: set[Sequence] = set()
         self._lender = Lender(
             options.host, incarnation, [Shard([runner.layout], region.descriptor)]
@@ -141,7 +144,6 @@ class BuiltinService:
         self._computing.add(sequence)
 
         async def compute() -> None:
-            self._check(tokens, len(tokens))
             origin = await self._reuse.prepare(sequence, len(tokens), job.fetch)
             assert sequence.blocks
             lent = held.enter_context(sequence.blocks.share())
@@ -154,6 +156,12 @@ class BuiltinService:
             except TierFailed as error:
                 lease.revoke(str(error))  # layers that were announced would be written again
             lease.announce(Ready(len(tokens)))
+
+        async def compute_in_turn() -> None:
+            self._check(tokens, len(tokens))
+            # One that fetches cannot wait, because its peer's lease would lapse.
+            async with contextlib.nullcontext() if job.fetch else self._offers:
+                await compute()
             await ended.wait()
 
         with (
@@ -161,7 +169,7 @@ class BuiltinService:
             self._running(sequence),
             self._leasing(job.ticket) as (lease, ended),
         ):
-            await run_together(compute(), ended.wait())
+            await run_together(compute_in_turn(), ended.wait())
 
     async def lend(self, job: Lend) -> None:
         scope, tokens = job.prompt.scope(self.profile.scope), job.prompt.tokens

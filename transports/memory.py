@@ -123,3 +123,10 @@ def map_file(file: int, size: int, *, writable: bool) -> NDArray[np.uint8]:
     _libc.madvise(address, size, _MADV_COLLAPSE)
     _libc.madvise(address, size, _MADV_POPULATE_READ)
     return arena[start : start + size]
+
+
+def use_huge_pages(memory: Memory) -> None:
+    """A hint, for resident host memory. A peer's `cma` read pins it page by page."""
+    skipped = -memory.address % HUGE_PAGE
+    if memory.gpu is None and (size := (memory.size - skipped) // HUGE_PAGE * HUGE_PAGE) > 0:
+        _libc.madvise(memory.address + skipped, size, _MADV_COLLAPSE)

@@ -34,6 +34,7 @@ def processes_of(servers):
 def idle_share(servers):
     """Of a core, for the busiest process."""
     processes = processes_of(servers)
+    time.sleep(3)  # vLLM itself spins for a second after its last step
     for process in processes:
         process.cpu_percent()
     time.sleep(10)

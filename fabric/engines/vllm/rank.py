@@ -19,6 +19,7 @@ from kvfabric.engines.vllm.settings import Settings
 from kvfabric.engines.vllm.strands import layout_of, memory_behind, strands_of
 from kvfabric.handoff.borrower import Borrower
 from kvfabric.handoff.pull import Wanted
+from kvfabric.transports.memory import use_huge_pages
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Rank:
             layout_of(s, [caches[n] for n in s.layers], memory.address, config, cache_config, rank)
             for s in strands
         ]
+        use_huge_pages(memory)
         self._endpoint = settings.endpoint()
         region = self._endpoint.register(memory)
         self.shard = Shard(layouts, region.descriptor)

@@ -32,7 +32,7 @@ def _load(context: typer.Context, path: Path | None) -> None:
                 f" Did you mean {n!r}?" for n in difflib.get_close_matches(flag, known, 1, 0.5)
             )
             raise UsageError(f"{path} has the unknown key {key!r}.{nearest}")
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
         # A relative path is meant from the file's own folder.
         values[flag] = str(path.parent / Path(str(value)).expanduser() if flag in _PATHS else value)

@@ -112,6 +112,8 @@ class Loan:
         announced[: ready.layers] = max(ready.ahead, ready.tokens)
         if (announced > self.ready).any():
             self._stalled = 0
+            if ready.layers and "started" not in self.timeline_ms:
+                self.note("started")  # an offer can come long before the prompt's turn
             self.note("prefilled")
             self.ready = np.maximum(self.ready, announced)
 

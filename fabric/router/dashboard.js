@@ -46,11 +46,11 @@ function workerCard({ id, blocks, tiers, requests, draining }) {
 
 function timeline({ timeline_ms: steps, ttft_ms: end }, whole) {
   if (!("loaded" in steps)) return element("div", "timeline", bar("decode", 0, end, whole));
-  const { offered, loaded, prefilled = offered, first_read: firstRead = loaded } = steps;
+  const { offered, started = offered, loaded, prefilled = started, first_read: firstRead = loaded } = steps;
   return element(
     "div", "timeline",
-    bar("queue", 0, offered, whole),
-    bar("prefill", offered, prefilled, whole),
+    bar("queue", 0, started, whole),
+    bar("prefill", started, prefilled, whole),
     bar("transfer", firstRead, loaded, whole),
     bar("decode", loaded, end, whole),
   );

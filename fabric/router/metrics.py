@@ -78,7 +78,8 @@ class Metrics(Collector):
         self._saved.inc(cached / self._cluster.scheduler.usual_rate)
         self._ttft.labels("hit" if cached else "miss").observe(ttft)
         if "loaded" in (steps := receipt.timeline_ms):
-            marks = [0, steps["offered"], steps.get("prefilled", steps["offered"]), steps["loaded"]]
+            started = steps.get("started", steps["offered"])
+            marks = [0, started, steps.get("prefilled", started), steps["loaded"]]
             for at, phase in enumerate(("queue", "prefill", "transfer")):
                 self._phases.labels(phase).observe(max(marks[at + 1] - marks[at], 0) / 1e3)
         self.recent.append(

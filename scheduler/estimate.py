@@ -10,7 +10,7 @@ UNSTREAMED_SHARE = 1 / 16
 """The part of a transfer that can only start when prefill has ended: about its last layers."""
 DECODE_TOKENS = 4
 """What one sequence adds to a decode step, in prompt tokens."""
-_UNTRIED = float("inf")  # so that a link or tier without a measurement gets one
+_UNTRIED = float("inf")  # so that a tier without a measurement gets one
 
 
 class Estimate(NamedTuple):
@@ -42,7 +42,7 @@ def prefill_terms(
                 have, load = tokens, seconds
     if may_fetch and (peer := request.peer) and peer.tokens > have and peer.id != worker.id:
         size = (peer.tokens - have) * worker.token_bytes
-        seconds = HANDOFF_S + size / worker.links.get(peer.id, _UNTRIED)
+        seconds = HANDOFF_S + size / worker.links.get(peer.id, request.untried_link)
         if seconds < (peer.tokens - have) / rate:
             have, fetch = peer.tokens, seconds
     return worker.queued_tokens / rate, load, fetch, (request.prompt_tokens - have) / rate, have
@@ -51,7 +51,7 @@ def prefill_terms(
 def transfer_time(request: Request, prefiller: str, decoder: Worker, prefilled_in: float) -> float:
     """The part that does not hide behind prefill."""
     size = (request.prompt_tokens - request.pooled.get(decoder.id, 0)) * decoder.token_bytes
-    bandwidth = decoder.links.get(prefiller, _UNTRIED)
+    bandwidth = decoder.links.get(prefiller, request.untried_link)
     tail, late = size * UNSTREAMED_SHARE / bandwidth, (decoder.inbound_bytes + size) / bandwidth
     return HANDOFF_S + (tail if tail > late - prefilled_in else late - prefilled_in)
 

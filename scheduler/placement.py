@@ -49,6 +49,8 @@ class Request:
     may_skip_handoff: bool = False
     usual_rate: float = UNMEASURED_RATE
     """The mean of the measured prefill rates. A decoder seldom has one of its own."""
+    untried_link: float = float("inf")
+    """Bytes a second to expect of a link without a measurement. It is high, so that it gets one."""
 
 
 class Placement(NamedTuple):

@@ -15,6 +15,8 @@ from kvfabric.scheduler.rate import Rate
 POOL = "pool"
 MEMORY_S = 60.0
 """After this long a slow link or worker is tried afresh, in case it has recovered."""
+OPTIMISM = 2
+"""An untried link counts as this much faster than the fastest so far. More would outweigh a hit."""
 
 
 class NoDecoder(KVFabricError):
@@ -79,6 +81,7 @@ class Scheduler:
         self._decoders: list[Worker] = []
         self._shortest_context = 0
         self._now, self.usual_rate = 0.0, UNMEASURED_RATE
+        self._fastest_link = 0.0
         self.block_sizes: set[int] = set()
         self._pools: PrefixIndex[str] = PrefixIndex()
         self._promises = Promises()
@@ -144,6 +147,7 @@ class Scheduler:
             rate.add(size, seconds)
             self._links[source, reader] = rate, self._now
             self.workers[reader].links[source] = rate.value
+            self._fastest_link = max(self._fastest_link, rate.value)
 
     def tick(self, now: float) -> None:
         """Tells the time, in seconds from any start. Call it about once a second."""
@@ -189,6 +193,7 @@ class Scheduler:
             lender,
             not self._always_hand_off,
             self.usual_rate,
+            OPTIMISM * self._fastest_link or float("inf"),
         )
 
     def place(

@@ -125,13 +125,21 @@ class Storm:
         for _ in range(SETTLE_S):  # until the leases and the lines of the dead have run out
             if self.is_long or self.blocks_in_use():
                 await asyncio.sleep(1)
-        assert self.rig.http.post("/links/probe").is_success  # every line is open, both times
+        self.open_every_line()
         await asyncio.sleep(1)
         nodes = self.rig.router, *(self.rig.nodes[name] for name in SURVIVORS)
         processes = [psutil.Process(node.process.pid) for node in nodes]
         return [
             ((p.memory_info().rss - p.memory_info().shared) / 2**20, p.num_fds()) for p in processes
         ]
+
+    def open_every_line(self):
+        """Any worker may have fetched from any other, and each line holds descriptors."""
+        for source, target in itertools.permutations(self.rig.nodes, 2):
+            prefix = {"tokens": self.rng.choices(range(256), k=16), "worker": source}
+            self.rig.cache.pin(**prefix)
+            self.rig.cache.unpin(all=True)
+            self.rig.cache.move(**prefix, to_worker=target)
 
     def blocks_in_use(self):
         return sum(worker["blocks"]["in_use"] for worker in self.rig.workers().values())

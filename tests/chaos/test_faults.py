@@ -172,6 +172,14 @@ def test_past_the_limit_on_connections_comes_503(network, tiny_model):
         eventually(lambda: rig.http.get("/health").status_code == 200)
 
 
+def test_a_second_request_follows_its_prefix_through_fresh_pools(network, tiny_model):
+    with Rig(network, tiny_model, **SLOW) as rig:
+        stream(rig.start(*WORKERS, "prefill-1"), 1)
+        rig.wait_until_idle()
+        receipt = stream(rig, 1, prompt=[*PROMPT, 1])
+    assert (receipt["hits"], receipt["bytes"]) == ({"pool": 592}, 8 * TOKEN_BYTES)
+
+
 def test_traffic_shifts_away_from_a_throttled_link(network, tiny_model):
     with Rig(network, tiny_model, SECONDS_A_TOKEN="0.00005") as rig:
         rig.start(*WORKERS).nodes["decode-0"].host.throttle(10e6)

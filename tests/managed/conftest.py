@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvfabric.scheduler import Placement
 from tests.cache.entries import SECRET
 from tests.cluster.processes import Up
 from tests.redis_server import RedisServer
@@ -10,6 +11,7 @@ ADMIN, ALICE, BOB = (f"the-key-of-{name}-in-the-tests" for name in ("admin", "al
 KEYS = f'admin = "{ADMIN}"\n[tenants]\nalice = "{ALICE}"\n"<i>bob</i>" = "{BOB}"\n'
 SETTINGS = """
 prefill = 2
+policy = "tests.managed.conftest:Holder"
 transport = "tcp"
 encrypt = true
 verify = true
@@ -21,6 +23,18 @@ secret-file = "secret"
 """
 
 
+class Holder:
+    """Unlike `cost`, it does not go by measured rates, which for a model this small are noise."""
+
+    def place(self, request, prefillers, decoders):
+        def held(worker):
+            return max(
+                [request.pooled.get(worker.id, 0), *request.stored.get(worker.id, {}).values()]
+            )
+
+        return Placement(max(prefillers, key=held).id, decoders[0].id)
+
+
 @pytest.fixture(scope="package")
 def running(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("managed")
@@ -28,7 +42,15 @@ def running(tiny_model, tmp_path_factory):
         (folder / name).write_text(content)
     with (
         RedisServer() as redis,
-        Up(tiny_model, "--config", folder / "up.toml", "--redis", redis.url, key=ADMIN) as cluster,
+        Up(
+            tiny_model,
+            "--config",
+            folder / "up.toml",
+            "--redis",
+            redis.url,
+            key=ADMIN,
+            env={"PYTHONPATH": "."},
+        ) as cluster,
     ):
         cluster.folder = folder
         yield cluster

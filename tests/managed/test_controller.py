@@ -60,7 +60,7 @@ def test_a_chat_is_addressed_by_its_messages(cluster):
 @pytest.mark.parametrize("tier", ["pool", "host", "disk", "redis"])
 def test_a_pin_prefills_and_its_tier_serves_the_request(cluster, tier):
     keep_only(cluster, tier, "prefill-1" if tier in ("pool", "host") else None)
-    assert hits(cluster) in ({tier: 256}, {"peer": 256})
+    assert hits(cluster) == {tier: 256}
 
 
 def test_a_pin_outlasts_a_flood_and_a_restart(cluster):

@@ -105,6 +105,14 @@ def test_a_slow_link_is_avoided_and_later_tried_afresh():
     assert place(scheduler, fresh_prompt()).decoder.id == "d0"
 
 
+def test_an_untried_link_does_not_draw_a_prompt_from_the_decoder_that_holds_it():
+    scheduler = cluster()
+    for name in ("p0", "d0"):
+        scheduler.hold(name, POOL, PROMPT[:95], [])
+    scheduler.measure_link("p0", "d0", 10**8, 1)
+    assert place(scheduler).decoder.id == "d0"
+
+
 def test_a_decoder_without_room_is_avoided():
     scheduler = cluster()
     scheduler.report("d0", Load(free_tokens=10), ())

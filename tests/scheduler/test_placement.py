@@ -100,6 +100,7 @@ def test_a_slow_link_is_avoided_and_later_tried_afresh():
     scheduler = cluster()
     for source in ("p0", "p1"):
         scheduler.measure_link(source, "d0", 10**7, 1)
+        scheduler.measure_link(source, "d1", 10**9, 1)
     assert {place(scheduler, fresh_prompt()).decoder.id for _ in range(4)} == {"d1"}
     scheduler.tick(MEMORY_S + 1)
     assert place(scheduler, fresh_prompt()).decoder.id == "d0"

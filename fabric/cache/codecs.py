@@ -1,6 +1,6 @@
 """How a layer's bytes are compressed."""
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import zstandard
@@ -11,7 +11,6 @@ from kvfabric.cache.tier import Bytes
 from kvfabric.kv.layout import DTYPE_BYTES
 
 Codec = Literal["none", "lossless", "int8"]
-CODECS = get_args(Codec)
 GROUP = 64
 """Values that share a scale in `int8`."""
 

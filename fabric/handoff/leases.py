@@ -9,6 +9,7 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
@@ -40,6 +41,12 @@ class _Terms:
     tokens: int
     origin: Origin
     blocks: list[list[int]]
+
+
+class _Ended(NamedTuple):
+    id: str
+    released: tuple[str, ...]
+    reason: str
 
 
 @dataclass(eq=False)
@@ -125,7 +132,7 @@ class Leases:
         self.send = send
         self.lease_ticks = lease_ticks
         self._live: dict[str, Lease] = {}
-        self._ended: OrderedDict[str, tuple[Lease, str]] = OrderedDict()
+        self._ended: OrderedDict[str, _Ended] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._live)
@@ -148,7 +155,7 @@ class Leases:
     def _retire(self, lease: Lease, reason: str) -> None:
         del self._live[lease.ticket]
         lease._terms = None
-        self._ended[lease.ticket] = lease, reason
+        self._ended[lease.ticket] = _Ended(lease.id, (*lease._released,), reason)
         if len(self._ended) > MAX_TICKETS:
             self._ended.popitem(last=False)
 
@@ -167,8 +174,8 @@ class Leases:
         if want.incarnation != self.incarnation:
             return Refusal(want.ticket, "it has restarted since the ticket was issued")
         if (lease := self._find(want.ticket)) is None:
-            _, reason = self._ended.get(want.ticket, (None, "it has too many leases open"))
-            return Refusal(want.ticket, reason)
+            past = self._ended.get(want.ticket)
+            return Refusal(want.ticket, past.reason if past else "it has too many leases open")
         if want.reader not in lease._released:
             lease._readers[want.reader] = sender, want.needs_shards
             lease._ticks_left = self.lease_ticks
@@ -177,10 +184,8 @@ class Leases:
     def _release(self, release: Release) -> bool:
         if (lease := self._find(release.ticket)) is None:
             # A repeated release gets the same answer: its reads ended before the first.
-            past, _ = self._ended.get(release.ticket, (None, None))
-            return (
-                past is not None and past.id == release.lease and release.reader in past._released
-            )
+            past = self._ended.get(release.ticket)
+            return past is not None and past.id == release.lease and release.reader in past.released
         if release.lease not in (None, lease.id):
             return False
         lease._released.add(release.reader)

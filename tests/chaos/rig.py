@@ -2,12 +2,17 @@
 that has done the imports, so that one starts in a moment."""
 
 import contextlib
+import ctypes
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 from kvfabric import KVFabricError
 from kvfabric.base.net import join_address
@@ -34,6 +39,7 @@ def _run(arguments, namespace, log, env, is_checkable):
     os.environ |= {"KVFABRIC_SECRET": SECRET, "KVFABRIC_TRANSPORT": "tcp", **env}
     service.Runner = CheckableRunner if is_checkable else service.Runner
     sys.modules["torch"].set_num_threads(1)
+    signal.signal(signal.SIGUSR1, lambda *_: (gc.collect(), ctypes.CDLL(None).malloc_trim(0)))
     sys.argv = ["kvfabric", *map(str, arguments)]
     main()
 
@@ -53,6 +59,13 @@ class Node:
 
     def freeze(self):
         os.kill(self.process.pid, signal.SIGSTOP)
+
+    def footprint(self):
+        """Its private MiB and descriptors, once its allocators have given back what is free."""
+        (process := psutil.Process(self.process.pid)).send_signal(signal.SIGUSR1)
+        time.sleep(1.5)
+        memory = process.memory_info()
+        return (memory.rss - memory.shared) / 2**20, process.num_fds()
 
     def thaw(self):
         os.kill(self.process.pid, signal.SIGCONT)
@@ -109,5 +122,5 @@ class Rig(Client):
         for node in (*self.nodes.values(), self.router):
             node.kill()
         if failure:
-            print(self.output()[-20_000:])
+            print(self.output()[-5_000:])
         self._folder.cleanup()

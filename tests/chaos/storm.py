@@ -11,7 +11,6 @@ import time
 from collections import Counter
 
 import aiohttp
-import psutil
 
 from kvfabric.scheduler import Placement
 from tests.chaos.checkable import expected_tokens
@@ -128,10 +127,7 @@ class Storm:
         self.open_every_line()
         await asyncio.sleep(1)
         nodes = self.rig.router, *(self.rig.nodes[name] for name in SURVIVORS)
-        processes = [psutil.Process(node.process.pid) for node in nodes]
-        return [
-            ((p.memory_info().rss - p.memory_info().shared) / 2**20, p.num_fds()) for p in processes
-        ]
+        return [node.footprint() for node in nodes if self.is_long]
 
     def open_every_line(self):
         """Any worker may have fetched from any other, and each line holds descriptors."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvfabric.control.messages import Ready, Ticket, decode, encode
 from kvfabric.handoff.leases import Leases
@@ -64,14 +64,24 @@ class Handoffs(RuleBasedStateMachine):
         recent = self.handoffs[-3:]
         return recent[number % len(recent)]
 
-    @rule(prompt=PROMPTS)
-    def begin(self, prompt):
+    @initialize(prompt=PROMPTS, head_start=st.integers(0, 4))
+    def begin_the_first(self, prompt, head_start):
+        self.begin(prompt, head_start)
+
+    @rule(prompt=PROMPTS, head_start=st.integers(0, 4))
+    def begin(self, prompt, head_start):
         ticket = Ticket(f"t{len(self.handoffs)}", "p", str(self.lives), "")
         loan = Loan(ticket, "0", 1, 1, lambda message: self.wire.append((True, encode(message))))
         self.handoffs.append(Handoff(block_keys(b"", prompt, 1), loan))
         loan.ask()
+        for _ in range(head_start):
+            self.prefill_step(self.handoffs[-1])
+            self.deliver_all()
 
-    @precondition(lambda self: self.handoffs)
+    def deliver_all(self):
+        while self.wire:
+            self.deliver(*self.wire.pop(0))
+
     @rule(number=ANY)
     def prefill(self, number):
         self.prefill_step(self.pick(number))
@@ -89,7 +99,6 @@ class Handoffs(RuleBasedStateMachine):
             each.lent.publish(each.keys[: each.written])
             each.lease.announce(Ready(each.written))
 
-    @precondition(lambda self: self.handoffs)
     @rule(number=ANY)
     def decode(self, number):
         self.decode_step(self.pick(number))
@@ -137,18 +146,15 @@ class Handoffs(RuleBasedStateMachine):
         elif not (each := self.handoffs[int(message.ticket[1:])]).is_over:
             each.loan.handle(message)
 
-    @precondition(lambda self: self.handoffs)
-    @rule(number=ANY, rounds=st.integers(1, 6))
+    @rule(number=ANY, rounds=st.integers(1, 9))
     def go_well_for_a_while(self, number, rounds):
         """Without it, few runs would get as far as a release."""
         each = self.pick(number)
         for _ in range(rounds):
             self.prefill_step(each)
-            while self.wire:
-                self.deliver(*self.wire.pop(0))
+            self.deliver_all()
             self.decode_step(each)
 
-    @precondition(lambda self: self.handoffs)
     @rule(number=ANY, is_heard=st.booleans())
     def preempt_and_reuse(self, number, is_heard):
         told = len(self.wire)
@@ -164,7 +170,6 @@ class Handoffs(RuleBasedStateMachine):
             for block in blocks.ids:
                 self.source.bytes[block] = "another request's"
 
-    @precondition(lambda self: self.handoffs)
     @rule(number=ANY)
     def cancel(self, number):
         if not (each := self.pick(number)).is_over:
@@ -194,7 +199,9 @@ class Handoffs(RuleBasedStateMachine):
         self.target.check(each.borrowed for each in self.handoffs)
 
     def teardown(self):
-        """Even if no message arrives again, time alone frees every block."""
+        """The newest gets to finish. Then, though no message arrives, time frees every block."""
+        if self.handoffs:
+            self.go_well_for_a_while(-1, 9)
         for _ in range(8):
             self.tick_at_the_lender()
             self.tick_at_the_decoder()

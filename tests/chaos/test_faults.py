@@ -68,7 +68,7 @@ def test_the_client_sees_a_right_answer_and_the_worker_comes_back(
             begin()
             receipt = answer.result()
         else:
-            receipt = stream(rig, 200, lambda index: index == 10 and begin())
+            receipt = stream(rig, 600, lambda index: index == 10 and begin())
         assert victim in "".join(receipt["fallbacks"])
         end()
         rig.wait_until_whole()

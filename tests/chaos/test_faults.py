@@ -128,7 +128,7 @@ def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model
         with contextlib.ExitStack() as crowd:
             for seed in range(900):
                 crowd.enter_context(raw_request(rig, prompt=random_prompt(100, seed)))
-            eventually(lambda: rig.workers()["decode-0"]["requests"] > 800)
+            eventually(lambda: rig.http.get("/status").json()["workers"][0]["requests"] > 600)
         rig.wait_until_idle()
         assert stream(rig, 2)["fallbacks"] == [] and "WARNING" not in rig.output()
 

@@ -59,7 +59,12 @@ class Client:
         eventually(lambda: set(self.workers()) == set(names), timeout)
 
     def wait_until_idle(self):
-        eventually(lambda: not any(w["blocks"]["in_use"] for w in self.workers().values()), 8)
+        def is_idle():
+            return not any(
+                w["blocks"]["in_use"] for w in self.http.get("/status").json()["workers"]
+            )
+
+        eventually(is_idle, 8)
 
     def complete(self, prompt, max_tokens=8, **more):
         """Greedy. Returns the tokens, the receipt and the cached token count."""

@@ -1,5 +1,7 @@
 """A measured rate."""
 
+MEASURED_TOKENS = 32
+"""A shorter step is mostly overhead, and says little of a prefill rate."""
 _KEPT = 0.8
 
 

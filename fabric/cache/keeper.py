@@ -10,7 +10,7 @@ from kvfabric.cache.cache import REFRESH_TIMEOUT_S, Cache
 from kvfabric.cache.catalog import Catalog, Chain, Label
 from kvfabric.cache.copying import copy_chunk, ensure_stored, guard_named
 from kvfabric.cache.guard import Guard
-from kvfabric.cache.options import HOST
+from kvfabric.cache.options import HOST, OWN_TIERS
 from kvfabric.cache.pins import Pins
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import Pin
@@ -55,7 +55,7 @@ class Keeper:
 
     def _row(self, tier: str, **more: Any) -> Row:
         """A shared tier belongs to no worker."""
-        return {"worker": self._worker if tier in (POOL, HOST) else None, "tier": tier, **more}
+        return {"worker": self._worker if tier in OWN_TIERS else None, "tier": tier, **more}
 
     def _pinned(self, tier: str) -> set[Key]:
         return self.pins.pool_keys() if tier == POOL else self._cache.guards[tier].store.pinned()

@@ -18,8 +18,11 @@ from kvfabric.cache.redis import RedisTier
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import HostTier, Tier, plugged_in_tier
+from kvfabric.scheduler.scheduler import POOL
 
 HOST = "host"
+OWN_TIERS = (POOL, HOST)
+"""Those that belong to one worker. The others are shared."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kvfabric.cache.cache import WRITE_TIMEOUT_S, Cache
 from kvfabric.cache.catalog import Chain
 from kvfabric.cache.copying import ensure_stored, guard_named
 from kvfabric.cache.guard import Guard
-from kvfabric.cache.options import HOST, state_folder, state_store
+from kvfabric.cache.options import HOST, OWN_TIERS, state_folder, state_store
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import Pin
 from kvfabric.control.messages import Prompt, Ticket
@@ -44,7 +44,7 @@ class Pins:
             }
 
     def _shelf_for(self, tier: str) -> Guard:
-        if tier not in (POOL, HOST):
+        if tier not in OWN_TIERS:
             return self._cache.guards[tier]
         self._shelf = self._shelf or Guard(state_store())
         return self._shelf
@@ -100,7 +100,7 @@ class Pins:
         prompt = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
         keys = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
-        worker = self._worker if tier in (POOL, HOST) else ""
+        worker = self._worker if tier in OWN_TIERS else ""
         pin = Pin(name, tier, worker, self._model, prompt, keys, ttl and time.time() + ttl)
         async with self._changing:
             self._check_room(pin)

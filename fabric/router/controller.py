@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Count, Failed, Lend, Manage, Managed, Prompt
 from kvfabric.router.access import Caller
 from kvfabric.router.cluster import Cluster, Worker
@@ -19,7 +20,6 @@ from kvfabric.scheduler.scheduler import POOL
 
 ACTIONS = ("lookup", "list", "pin", "unpin", "compress", "move", "clear", "explain")
 ANSWER_TIMEOUT_S = 3600
-_LOCAL_TIERS = (POOL, "host")
 
 Json = dict[str, Any]
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -226,7 +226,7 @@ class Controller:
             raise invalid("A pool cannot be compressed. Give another to_tier.", "codec")
         held = await self._ask_all(order.worker, job)
         target = self._named(order.to_worker) if order.to_worker else self._host_for(tier, held)
-        goal = target.profile.id if tier in _LOCAL_TIERS else None, tier
+        goal = target.profile.id if tier in OWN_TIERS else None, tier
         # Unless it is named, a shared tier is no one's to give up.
         sources = [
             p for p in held if (p["worker"], p["tier"]) != goal and (p["worker"] or order.tier)

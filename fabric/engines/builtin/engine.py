@@ -18,7 +18,7 @@ from kvfabric.engines.builtin.sampler import sample
 from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool, Blocks
-from kvfabric.scheduler.rate import Rate
+from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.holdings import Holdings
 
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 STEP_TOKENS = 256
 MAX_BATCH = 64
-MEASURED_TOKENS = 32  # a shorter step is mostly overhead
 
 
 class Engine:

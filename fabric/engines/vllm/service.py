@@ -18,13 +18,12 @@ from kvfabric.engines.vllm.lending import Lending
 from kvfabric.engines.vllm.pool import VllmPool
 from kvfabric.engines.vllm.server import find_server, server_exit
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.scheduler.rate import Rate
+from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.member import Member, Send
 
 log = logging.getLogger(__name__)
 
-MEASURED_TOKENS = 32
 MAX_EARLY_RECEIPTS = 4096
 
 

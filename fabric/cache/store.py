@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import msgspec
 
@@ -42,10 +41,12 @@ class Pin(msgspec.Struct, frozen=True):
         return self.expires is not None and self.expires < time.time()
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct):
     name: str
     header: Header
     offsets: list[int]
+    damage: str | None = None
+    """Why it was removed, for the reads of its other layers, which only find it gone."""
 
     @property
     def size(self) -> int:
@@ -130,9 +131,12 @@ class Store:
             data = self._seal.unpack_layer(
                 header, layer, self._tier.get(entry.name, start, stop - start)
             )
-        except Damaged:
+        except Damaged as error:
+            if entry.damage:
+                raise Damaged(entry.damage) from None
             # Unless it was only evicted or replaced as we read.
             if (now := self.open(header.label.key)) and now.header.salt == header.salt:
+                entry.damage = str(error)
                 self.counters["damaged"] += 1
                 self.delete([header.label.key])
             raise

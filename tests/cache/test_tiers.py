@@ -159,3 +159,13 @@ def test_a_folder_without_a_secret_gets_a_key_that_only_its_owner_reads(tmp_path
 def test_redis_needs_a_secret(redis):
     with pytest.raises(UsageError, match="needs a cluster secret"):
         CacheOptions(redis=redis.url).stores()
+
+
+def test_a_read_overtaken_by_the_removal_of_a_damaged_entry_names_the_damage(tmp_path):
+    write(store := disk(tmp_path), prefix := chain(1))
+    entry, path = store.open(prefix.keys[0]), next(tmp_path.rglob("kv-*"))
+    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+    for layer in (2, 1):  # a load reads ahead on several threads, so they end in any order
+        with pytest.raises(Damaged, match="layer 2 fails authentication"):
+            store.read(entry, layer)
+    assert store.counters["damaged"] == 1

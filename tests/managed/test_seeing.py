@@ -76,11 +76,12 @@ def test_the_dashboard_obeys_the_keys_and_shows_text_as_text(cluster, page):
     page.keyboard.press("Enter")
     for text in ("prefill-1", "decode-0", "tcp-encrypted", "redis", MARKUP, "<i>bob</i>"):
         expect(body).to_contain_text(text)
-    newest = page.locator("#requests .timeline").first
-    prefill, transfer = (
-        newest.locator(f".{part}").bounding_box() for part in ("prefill", "transfer")
+    # In one turn of the page's loop, which draws the timeline anew at each refresh.
+    prefill, transfer = page.evaluate(
+        """[".prefill", ".transfer"].map(part => document.querySelector("#requests .timeline")
+            .querySelector(part).getBoundingClientRect().toJSON())"""
     )
-    assert transfer["x"] < prefill["x"] + prefill["width"]
+    assert transfer["left"] < prefill["right"]
     assert (page.locator("img").count(), errors) == (0, [])
     assert all(url.startswith(cluster.url) for url in fetched)
 

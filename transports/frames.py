@@ -15,15 +15,12 @@ EXTENT_BYTES = 16
 
 
 def receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    receive_into(connection, memoryview(data := bytearray(size)))
-    return data
-
-
-def receive_into(connection: socket.socket, rest: memoryview) -> None:
+    rest = memoryview(data := bytearray(size))
     while rest:
         if not (count := connection.recv_into(rest)):
             raise ConnectionError("the peer closed the connection")
         rest = rest[count:]
+    return data
 
 
 def send_frame(connection: socket.socket, data: bytes) -> None:
@@ -40,11 +37,8 @@ def receive_frame(connection: socket.socket, limit: int) -> bytes:
 def receive_extents(
     connection: socket.socket, size: int, max_count: int, max_bytes: int
 ) -> NDArray[np.int64]:
-    return checked_extents(receive_frame(connection, max_count * EXTENT_BYTES), size, max_bytes)
-
-
-def checked_extents(frame: bytes, size: int, max_bytes: int) -> NDArray[np.int64]:
     """(offset, length) rows that lie within `size` bytes."""
+    frame = receive_frame(connection, max_count * EXTENT_BYTES)
     if len(frame) % EXTENT_BYTES:
         raise ProtocolError("the peer sent something that is not a read request")
     extents = np.frombuffer(frame, np.int64).reshape(-1, 2)

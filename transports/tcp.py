@@ -54,10 +54,8 @@ def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -
 def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
     memory, key = shared
     tune(connection)
-    if lane == "tcp":
-        _core.stream_serve(connection.fileno(), memory.address, memory.size)
-    else:
-        encrypted.serve(connection, memory, key)
+    sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
+    _core.stream_serve(connection.fileno(), memory.address, memory.size, sealing)
 
 
 class TcpTransport(Transport):
@@ -75,23 +73,15 @@ class TcpTransport(Transport):
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
         with contextlib.ExitStack() as on_failure:
-            # On the plain lane, small reads have a stream of their own.
-            count = reader_threads() + (lane == "tcp")
+            count = reader_threads() + 1  # small reads have a stream of their own
             streams = [on_failure.enter_context(dial(peer, timeout)) for _ in range(count)]
-            link = (
-                _plain_link(streams)
-                if lane == "tcp"
-                else encrypted.EncryptedLink(streams, peer.key)
-            )
+            sealing = None if lane == "tcp" else encrypted.agree(streams, peer.key, serves=False)
+            for stream in streams:
+                stream.settimeout(None)
+            link = NativeLink(_core.stream_reader(streams, sealing), streams)
             on_failure.pop_all()
         return link
 
     def close(self) -> None:
         for listener in self._listeners.values():
             listener.close()
-
-
-def _plain_link(streams: list[socket.socket]) -> Link:
-    for stream in streams:
-        stream.settimeout(None)
-    return NativeLink(_core.stream_reader(streams, None), streams)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nacl import bindings as sodium
 
-from kvfabric.transports import Endpoint, Spans, TransferError, UsageError, tcp
-from kvfabric.transports.frames import shut_down
+from kvfabric.transports import Endpoint, Spans, TransferError, UsageError, encrypted, tcp
+from kvfabric.transports.frames import receive_exactly, shut_down
 from kvfabric.transports.region import decode_descriptor
 from tests.transports.peer import pattern, pool_of
 from tests.transports.test_endpoint import request
@@ -125,7 +126,7 @@ def test_a_reader_without_the_regions_token_gets_nothing():
 
 NUMBERS = st.integers(0, 2 * SIZE) | st.integers(0, 2**64 - 1) | st.sampled_from([SIZE, 2**63])
 REQUESTS = st.lists(st.tuples(NUMBERS, NUMBERS), max_size=4).map(lambda spans: request(*spans))
-FRAMES = st.binary(max_size=80).map(lambda data: bytes(32) + struct.pack("<I", len(data)) + data)
+FRAMES = st.binary(max_size=80).map(lambda data: bytes(32) + struct.pack("<Q", 1) + data)
 
 
 @pytest.mark.parametrize("route", ["tcp:tcp", "tcp:tcp-encrypted"])
@@ -150,3 +151,32 @@ def test_no_request_gets_a_byte_from_outside_the_region_or_stops_the_server(rout
         send()
         ours.connect(descriptor, ours.register(target)).read(WHOLE).wait()
     assert not target.any()
+
+
+@contextlib.contextmanager
+def keyed_reader(descriptor):
+    """Speaks the encrypted lane by hand. Its first request and reply are each record number 1."""
+    address, nonce = address_in(descriptor, "tcp:tcp-encrypted"), (1).to_bytes(16, "little")
+
+    def ask(offset, length):
+        extent = struct.pack("<QQ", offset, length)
+        record = sodium.crypto_aead_aegis128l_encrypt(extent, None, nonce, keys[:16])
+        connection.sendall(struct.pack("<Q", 1) + record)
+        reply = bytes(receive_exactly(connection, min(length, 4096) + 32))
+        return sodium.crypto_aead_aegis128l_decrypt(reply, None, nonce, keys[16:])
+
+    with tcp.dial(address, 10) as connection:
+        keys = encrypted.agree([connection], address.key, serves=False).keys
+        yield ask
+
+
+@pytest.mark.parametrize("span", [(SIZE - 7, 8), (SIZE + 1, 0), (8, 2**64 - 8), (2**64 - 8, 16)])
+def test_even_a_reader_with_the_key_can_neither_replay_nor_read_outside_the_region(span):
+    with Endpoint("tcp:tcp-encrypted") as theirs:
+        descriptor = theirs.register(pattern(SIZE).copy()).descriptor
+        with keyed_reader(descriptor) as ask, pytest.raises(ConnectionError):
+            ask(*span)
+        with keyed_reader(descriptor) as ask:
+            assert ask(SIZE - 8, 8) == pattern(SIZE)[-8:].tobytes()
+            with pytest.raises(ConnectionError):
+                ask(SIZE - 8, 8)

@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/socket.h>
 
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
@@ -23,6 +24,10 @@
 
 int64_t now_ns(void);
 bool start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+
+/* Until when a server polls after a read. Small ones come in runs, and waking up would cost as
+   much as serving one. */
+static inline int64_t patience_after(uint64_t bytes) { return bytes <= SMALL_READ ? now_ns() + PATIENCE_NS : 0; }
 
 typedef enum { OK, CANCELLED, TIMED_OUT, FAILED } outcome_t;
 typedef struct { outcome_t outcome; char text[240]; } fault_t;
@@ -140,6 +145,32 @@ const char *copy_choose(const char *wanted_or_null);
 /* ---- shm.c: `pid` 0 means that `remote` is mapped here. `lifeline` closes with the peer. ---- */
 
 reader_t *shm_reader(uint64_t remote, int pid, int lifeline, int threads, fault_t *fault);
+
+/* ---- sockets.c ---- */
+
+/* For a reader's steps. */
+void socket_wake_each_tick(int socket);
+step_t socket_stalled(ssize_t result, fault_t *fault);
+step_t socket_ask(int socket, const void *request, size_t bytes, size_t *sent, bool patient, fault_t *);
+/* For a server, which blocks. False: the connection has ended. */
+bool socket_receive(int socket, void *into, size_t bytes, int64_t poll_until);
+bool socket_send(int socket, struct msghdr *message);
+void message_consume(struct msghdr *message, size_t bytes);
+
+/* ---- sealed.c: as stream.c, but encrypted. `keys` has two a socket: for requests, then replies. ---- */
+
+#define SEALED_KEY_BYTES 16
+
+/* libsodium's crypto_aead_aegis128l_encrypt and _decrypt. */
+typedef struct {
+    int (*encrypt)(uint8_t *record, unsigned long long *, const uint8_t *plain, unsigned long long bytes,
+                   const uint8_t *, unsigned long long, const uint8_t *, const uint8_t *nonce, const uint8_t *key);
+    int (*decrypt)(uint8_t *plain, unsigned long long *, uint8_t *, const uint8_t *record, unsigned long long bytes,
+                   const uint8_t *, unsigned long long, const uint8_t *nonce, const uint8_t *key);
+} cipher_t;
+
+reader_t *sealed_reader(const int *sockets, int count, cipher_t, const uint8_t *keys, fault_t *);
+bool sealed_serve(int socket, const char *memory, uint64_t size, cipher_t, const uint8_t *keys, fault_t *);
 
 /* ---- stream.c: reads over connected sockets, which the caller owns ---- */
 

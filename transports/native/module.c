@@ -193,10 +193,32 @@ static PyObject *py_shm_reader(PyObject *module, PyObject *args)
     return wrap_reader(shm_reader(remote, pid, lifeline, threads, &fault), keep, &fault);
 }
 
+typedef struct { cipher_t cipher; const uint8_t *keys; Py_ssize_t sockets; } sealing_t;
+
+static int to_sealing(PyObject *given, sealing_t *sealing)
+{
+    unsigned long encrypt, decrypt;
+    Py_ssize_t bytes;
+    *sealing = (sealing_t){0};
+    if (given == Py_None || !PyArg_ParseTuple(given, "kky#", &encrypt, &decrypt, &sealing->keys, &bytes))
+        return given == Py_None;
+    sealing->cipher = (cipher_t){(void *)encrypt, (void *)decrypt};
+    sealing->sockets = bytes / (2 * SEALED_KEY_BYTES);
+    return true;
+}
+
+static bool has_keys_for(const sealing_t *sealing, Py_ssize_t sockets)
+{
+    return !sealing->keys || sealing->sockets == sockets ||
+           PyErr_Format(PyExc_ValueError, "each socket takes two keys");
+}
+
 static PyObject *py_stream_reader(PyObject *module, PyObject *args)
 {
-    PyObject *list, *keep;
-    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &list, &keep))
+    PyObject *list;
+    sealing_t sealing;
+    if (!PyArg_ParseTuple(args, "O!O&", &PyList_Type, &list, to_sealing, &sealing) ||
+        !has_keys_for(&sealing, PyList_Size(list)))
         return NULL;
     int sockets[MAX_SOCKETS];
     Py_ssize_t count = PyList_Size(list);
@@ -206,7 +228,9 @@ static PyObject *py_stream_reader(PyObject *module, PyObject *args)
         if ((sockets[i] = PyObject_AsFileDescriptor(PyList_GetItem(list, i))) < 0)
             return NULL;
     fault_t fault;
-    return wrap_reader(stream_reader(sockets, count, &fault), args, &fault);
+    reader_t *reader = sealing.keys ? sealed_reader(sockets, count, sealing.cipher, sealing.keys, &fault)
+                                    : stream_reader(sockets, count, &fault);
+    return wrap_reader(reader, args, &fault);
 }
 
 static PyObject *py_stream_serve(PyObject *module, PyObject *args)
@@ -215,9 +239,13 @@ static PyObject *py_stream_serve(PyObject *module, PyObject *args)
     unsigned long address, size;
     fault_t fault;
     bool ok;
-    if (!PyArg_ParseTuple(args, "ikk", &socket, &address, &size))
+    sealing_t sealing;
+    if (!PyArg_ParseTuple(args, "ikkO&", &socket, &address, &size, to_sealing, &sealing) ||
+        !has_keys_for(&sealing, 1))
         return NULL;
-    WITHOUT_GIL(ok = stream_serve(socket, (char *)address, size, &fault));
+    WITHOUT_GIL(ok = sealing.keys
+                         ? sealed_serve(socket, (char *)address, size, sealing.cipher, sealing.keys, &fault)
+                         : stream_serve(socket, (char *)address, size, &fault));
     return ok ? Py_NewRef(Py_None) : raise_fault(PyExc_OSError, &fault);
 }
 

@@ -4,12 +4,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
-#include <sys/time.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -23,19 +19,6 @@ typedef struct { uint32_t magic, count; extent_t extents[SLICE_SPANS]; } request
 #define HEADER_BYTES offsetof(request_t, extents)
 /* A whole cache line: bytes that lie askew in the kernel's buffers are copied at half the speed. */
 typedef struct { _Alignas(64) uint64_t code; } status_t;
-
-static void consume(struct msghdr *message, size_t bytes)
-{
-    while (message->msg_iovlen && bytes >= message->msg_iov->iov_len) {
-        bytes -= message->msg_iov->iov_len;
-        message->msg_iov++;
-        message->msg_iovlen--;
-    }
-    if (bytes) {
-        message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + bytes;
-        message->msg_iov->iov_len -= bytes;
-    }
-}
 
 /* ---- the reading side ---- */
 
@@ -62,14 +45,6 @@ static void prepare(channel_t *channel, const slice_t *slice)
     channel->reply = (struct msghdr){.msg_iov = channel->pieces, .msg_iovlen = slice->count + 1};
 }
 
-static step_t stalled(ssize_t result, fault_t *fault)
-{
-    if (result < 0 && (errno == EAGAIN || errno == EINTR))
-        return PENDING;
-    fail(fault, FAILED, "%s", result < 0 ? strerror(errno) : "the peer closed the connection");
-    return BROKEN;
-}
-
 static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient,
                    fault_t *fault)
 {
@@ -77,19 +52,13 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     if (first)
         prepare(channel, slice);
     size_t request_bytes = HEADER_BYTES + slice->count * sizeof(extent_t);
-    if (channel->sent < request_bytes) {
-        ssize_t sent = send(channel->socket, (char *)&channel->request + channel->sent,
-                            request_bytes - channel->sent,
-                            MSG_NOSIGNAL | (patient ? 0 : MSG_DONTWAIT));
-        if (sent <= 0)
-            return stalled(sent, fault);
-        if ((channel->sent += sent) < request_bytes)
-            return PENDING;
-    }
+    step_t asked = socket_ask(channel->socket, &channel->request, request_bytes, &channel->sent, patient, fault);
+    if (asked != MOVED)
+        return asked;
     ssize_t got = recvmsg(channel->socket, &channel->reply, patient ? MSG_WAITALL : MSG_DONTWAIT);
     if (got <= 0)
-        return stalled(got, fault);
-    consume(&channel->reply, got);
+        return socket_stalled(got, fault);
+    message_consume(&channel->reply, got);
     if (channel->reply.msg_iov != channel->pieces && channel->status[0] != SERVED) {
         fail(fault, FAILED, "the peer refused the read: a span lies outside its region");
         return BROKEN;
@@ -99,52 +68,19 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     /* Lent pages (see lend()) may change once the peer has closed. On the socket for small reads,
        word of that does not queue behind them. */
     struct pollfd lifeline = {((channel_t *)state)->socket, POLLRDHUP, 0};
-    return slice->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? stalled(0, fault) : MOVED;
+    return slice->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? socket_stalled(0, fault) : MOVED;
 }
 
 reader_t *stream_reader(const int *sockets, int count, fault_t *fault)
 {
     static const mover_t mover = {step, free, 4 * MIB};
     channel_t *channels = calloc(count, sizeof *channels);
-    for (int i = 0; channels && i < count; i++) {
-        struct timeval tick = {.tv_usec = TICK_MS * 1000};
-        setsockopt(sockets[i], SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick);
-        setsockopt(sockets[i], SOL_SOCKET, SO_SNDTIMEO, &tick, sizeof tick);
-        channels[i].socket = sockets[i];
-    }
+    for (int i = 0; channels && i < count; i++)
+        socket_wake_each_tick(channels[i].socket = sockets[i]);
     return crew_start(&mover, channels, count, fault);
 }
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */
-
-static bool receive(int socket, void *into, size_t bytes, int64_t poll_until)
-{
-    while (bytes) {
-        bool polling = poll_until && now_ns() < poll_until;
-        ssize_t got = recv(socket, into, bytes, polling ? MSG_DONTWAIT : MSG_WAITALL);
-        if (got > 0) {
-            into = (char *)into + got;
-            bytes -= got;
-        } else if (got < 0 && (errno == EINTR || (polling && errno == EAGAIN))) {
-            sched_yield();
-        } else {
-            return false;
-        }
-    }
-    return true;
-}
-
-static bool send_all(int socket, struct msghdr *message)
-{
-    while (message->msg_iovlen) {
-        ssize_t sent = sendmsg(socket, message, MSG_NOSIGNAL);
-        if (sent < 0 && errno != EINTR)
-            return false;
-        if (sent > 0)
-            consume(message, sent);
-    }
-    return true;
-}
 
 typedef struct { int ends[2]; enum { UNOPENED, OPEN, UNUSABLE } state; } pipe_t;
 
@@ -180,7 +116,7 @@ static bool lend(int socket, pipe_t *pipe, struct msghdr *message)
             close_pipe(pipe);
             break;
         }
-        consume(message, lent);
+        message_consume(message, lent);
         for (ssize_t sent; lent; lent -= sent > 0 ? sent : 0) {
             sent = splice(pipe->ends[0], NULL, socket, NULL, lent, message->msg_iovlen ? SPLICE_F_MORE : 0);
             if (sent == 0 || (sent < 0 && errno != EINTR))
@@ -196,10 +132,10 @@ static bool answer_requests(int socket, pipe_t *pipe, const char *memory, uint64
     request_t request;
     struct iovec pieces[SLICE_SPANS + 1];
     int64_t poll_until = 0;
-    while (receive(socket, &request, HEADER_BYTES, poll_until)) {
+    while (socket_receive(socket, &request, HEADER_BYTES, poll_until)) {
         if (request.magic != MAGIC || request.count == 0 || request.count > SLICE_SPANS)
             return fail(fault, FAILED, "it sent something that is not a read request");
-        if (!receive(socket, request.extents, request.count * sizeof(extent_t), 0))
+        if (!socket_receive(socket, request.extents, request.count * sizeof(extent_t), 0))
             break;
         uint64_t bytes = 0;
         pieces[0] = (struct iovec){(void *)&served, sizeof served};
@@ -214,10 +150,9 @@ static bool answer_requests(int socket, pipe_t *pipe, const char *memory, uint64
         }
         struct msghdr reply = {.msg_iov = pieces, .msg_iovlen = request.count + 1};
         bool worth_lending = bytes > SMALL_READ && bytes / request.count >= LENT_SPAN_BYTES;
-        if ((worth_lending && !lend(socket, pipe, &reply)) || !send_all(socket, &reply))
+        if ((worth_lending && !lend(socket, pipe, &reply)) || !socket_send(socket, &reply))
             break;
-        /* Small reads come in runs, and waking up would cost as much as serving one. */
-        poll_until = bytes <= SMALL_READ ? now_ns() + PATIENCE_NS : 0;
+        poll_until = patience_after(bytes);
     }
     return true;
 }

@@ -89,7 +89,6 @@ ucs_status_t serve_request(void *argument, const void *token, size_t token_bytes
         }
         send_reply(received->reply_ep, reply);
     } while (sent < total);
-    /* Small reads come in runs, and waking up would cost as much as serving one. */
-    driver->poll_until = total <= SMALL_READ ? now_ns() + PATIENCE_NS : 0;
+    driver->poll_until = patience_after(total);
     return UCS_OK;
 }

@@ -1,0 +1,75 @@
+/* What the plain and the encrypted TCP lanes do alike. */
+#include "core.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <string.h>
+#include <sys/time.h>
+
+void socket_wake_each_tick(int socket)
+{
+    struct timeval tick = {.tv_usec = TICK_MS * 1000};
+    setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &tick, sizeof tick);
+    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &tick, sizeof tick);
+}
+
+step_t socket_stalled(ssize_t result, fault_t *fault)
+{
+    if (result < 0 && (errno == EAGAIN || errno == EINTR))
+        return PENDING;
+    fail(fault, FAILED, "%s", result < 0 ? strerror(errno) : "the peer closed the connection");
+    return BROKEN;
+}
+
+step_t socket_ask(int socket, const void *request, size_t bytes, size_t *sent, bool patient, fault_t *fault)
+{
+    if (*sent == bytes)
+        return MOVED;
+    ssize_t more = send(socket, (char *)request + *sent, bytes - *sent,
+                        MSG_NOSIGNAL | (patient ? 0 : MSG_DONTWAIT));
+    if (more <= 0)
+        return socket_stalled(more, fault);
+    return (*sent += more) == bytes ? MOVED : PENDING;
+}
+
+void message_consume(struct msghdr *message, size_t bytes)
+{
+    while (message->msg_iovlen && bytes >= message->msg_iov->iov_len) {
+        bytes -= message->msg_iov->iov_len;
+        message->msg_iov++;
+        message->msg_iovlen--;
+    }
+    if (bytes) {
+        message->msg_iov->iov_base = (char *)message->msg_iov->iov_base + bytes;
+        message->msg_iov->iov_len -= bytes;
+    }
+}
+
+bool socket_receive(int socket, void *into, size_t bytes, int64_t poll_until)
+{
+    while (bytes) {
+        bool polling = poll_until && now_ns() < poll_until;
+        ssize_t got = recv(socket, into, bytes, polling ? MSG_DONTWAIT : MSG_WAITALL);
+        if (got > 0) {
+            into = (char *)into + got;
+            bytes -= got;
+        } else if (got < 0 && (errno == EINTR || (polling && errno == EAGAIN))) {
+            sched_yield();
+        } else {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool socket_send(int socket, struct msghdr *message)
+{
+    while (message->msg_iovlen) {
+        ssize_t sent = sendmsg(socket, message, MSG_NOSIGNAL);
+        if (sent < 0 && errno != EINTR)
+            return false;
+        if (sent > 0)
+            message_consume(message, sent);
+    }
+    return true;
+}

@@ -1,5 +1,6 @@
 """Every error that kvfabric raises on purpose."""
 
+import difflib
 from collections.abc import Collection
 
 
@@ -42,6 +43,11 @@ class ProtocolError(KVFabricError):
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise UsageError(f"unknown --{option} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """To append to the refusal of an unknown name."""
+    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1, 0.5))
 
 
 def describe(error: BaseException) -> str:

@@ -1,13 +1,12 @@
 """--config: one TOML file, whose keys are the commands' flags."""
 
-import difflib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
 
 _PATHS = ("disk-cache", "api-keys", "secret-file")
@@ -28,10 +27,7 @@ def _load(context: typer.Context, path: Path | None) -> None:
     known, values = dict(_options_of(context.find_root().command)), {}
     for key, value in read_toml(path).items():
         if (flag := key.replace("_", "-")) not in known:
-            nearest = "".join(
-                f" Did you mean {n!r}?" for n in difflib.get_close_matches(flag, known, 1, 0.5)
-            )
-            raise UsageError(f"{path} has the unknown key {key!r}.{nearest}")
+            raise UsageError(f"{path} has the unknown key {key!r}.{suggestion(flag, known)}")
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
         # A relative path is meant from the file's own folder.

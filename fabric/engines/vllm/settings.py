@@ -1,13 +1,12 @@
 """The connector's `kv_connector_extra_config`."""
 
-import difflib
 import os
 from dataclasses import fields
 from typing import Annotated, Any
 
 import msgspec
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.net import LOOPBACK, address_towards, reachable_address, split_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions, cache_options_from
@@ -44,8 +43,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 def settings_of(extra_config: dict[str, Any]) -> Settings:
     names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
     for name in extra_config.keys() - {*names, *_FOR_NIXL}:
-        nearest = "".join(f" Did you mean {n}?" for n in difflib.get_close_matches(name, names, 1))
-        raise UsageError(f"KVFabricConnector has no setting {name!r}.{nearest}")
+        raise UsageError(f"KVFabricConnector has no setting {name!r}.{suggestion(name, names)}")
     variables = {name: os.environ.get(f"KVFABRIC_{name.upper()}") for name in names}
     variables["url"] = None  # there it names the router, for commands such as `status`
     given = {name: value for name, value in variables.items() if value} | extra_config

@@ -12,7 +12,7 @@ from kvfabric.scheduler.placement import UNMEASURED_RATE, Peer, Policy, Request,
 from kvfabric.scheduler.promises import Promise, Promises
 from kvfabric.scheduler.rate import Rate
 
-POOL = "pool"
+POOL, PEER = "pool", "peer"
 MEMORY_S = 60.0
 """After this long a slow link or worker is tried afresh, in case it has recovered."""
 OPTIMISM = 2

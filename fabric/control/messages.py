@@ -44,6 +44,9 @@ class Prompt(Record, frozen=True):
     def scope(self, base: Scope) -> Scope:
         return msgspec.structs.replace(base, salt=self.salt, tenant=self.tenant, lossy=self.lossy)
 
+    def folded_fields(self) -> dict[str, str | bool | None]:
+        return {"tenant": self.tenant, "salt": self.salt, "lossy": self.lossy}
+
     def folded_salt(self) -> str | None:
         """For an engine whose own prefix cache knows only a salt."""
         if not (self.tenant or self.lossy):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvfabric.control.messages import Expect, Failed, Loaded, Prompt, Sampling
+from kvfabric.control.messages import Expect, Failed, Lend, Loaded, Prompt, Sampling
 from kvfabric.router.cluster import Cluster, Job
 from kvfabric.router.errors import ApiError, invalid
 from kvfabric.router.generation import Generation
@@ -153,9 +153,9 @@ class Proxy:
     ) -> tuple[_Attempt, AsyncIterator[bytes]]:
         name, prompt = route.decision.job, generation.prompt
         work = len(prompt.tokens) - route.decision.estimate.cached_tokens
-        scope = {"tenant": prompt.tenant, "salt": prompt.salt, "lossy": prompt.lossy}
-        ours: Json = {"job": name, "scope": scope}
-        params: Json = {"kvfabric": ours}
+        ours: Json = {"job": name, "scope": prompt.folded_fields()}
+        computers = ours | self._lend_prefix(route, prompt, stack)
+        params: Json = {"kvfabric": computers}
         headers = {"x-request-id": name, **headers, "content-type": "application/json"}
         if route.prefiller:
             lease = stack.enter_context(
@@ -163,7 +163,7 @@ class Proxy:
             )
             url = f"{route.prefiller.profile.url}{path}"
             prefill = asyncio.create_task(
-                self._prefill(url, headers, _for_prefill(body, ours), lease)
+                self._prefill(url, headers, _for_prefill(body, computers), lease)
             )
             stack.callback(prefill.cancel)
             ticket = route.prefiller.profile.ticket(name)
@@ -176,6 +176,15 @@ class Proxy:
         events = self._upstream.ask("POST", url, headers, data, stream=stream)
         stack.push_async_callback(events.aclose)
         return attempt, events
+
+    def _lend_prefix(self, route: Route, prompt: Prompt, stack: contextlib.AsyncExitStack) -> Json:
+        """Returns what the worker that computes the prompt needs to fetch it."""
+        if not (route.peer and route.decision.peer):
+            return {}
+        ticket = route.peer.profile.ticket(f"{route.decision.job}/prefix")
+        lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[: route.decision.peer.tokens])
+        stack.enter_context(self._cluster.assign(route.peer, Lend(ticket.id, ticket, lent)))
+        return {"fetch": {"ticket": ticket, "tokens": len(lent.tokens)}}
 
     async def _prefill(self, url: str, headers: dict[str, str], body: Json, lease: Job) -> None:
         """If it fails, the lease is revoked, which tells the decoder to recompute at once."""

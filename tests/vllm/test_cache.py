@@ -58,7 +58,13 @@ def test_the_controller_pins_compresses_moves_and_clears(model, tmp_path):
         tokens, receipt, _ = cluster.complete(PROMPT)
         assert (tokens, receipt["hits"], receipt["fallbacks"]) == (expected, {"disk": 768}, [])
         cluster.wait_until_idle()
-        cluster.cache.move(tokens=PROMPT, worker="prefill-0", to_worker="decode-0", to_tier="host")
+        decoder = cluster.workers()["decode-0"]["url"]
+        for worker, tier in ((None, "disk"), ("decode-0", "pool"), ("decode-0", "host")):
+            cluster.cache.clear(worker=worker, tier=tier, all=True)
+        with counting(decoder, transferred=768, computed=0):
+            cluster.cache.move(
+                tokens=PROMPT, worker="prefill-0", to_worker="decode-0", to_tier="host"
+            )
         assert ("prefill-0", "pool") not in places() and places()["decode-0", "host"] == 768
         cluster.cache.clear(all=True)
         assert cluster.complete(PROMPT)[2] == 0

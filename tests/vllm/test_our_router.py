@@ -56,6 +56,17 @@ def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):
     assert cluster.http.get("/decisions").json()["decisions"][-1]["cached_tokens"] == 640
 
 
+def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
+    answer = cluster.complete(prompt := random_prompt(100, 5), 700, ignore_eos=True)[0]
+    cluster.wait_until_idle()
+    turn = [*prompt, *answer, *random_prompt(300, 6)]
+    assert cluster.cache.lookup(tokens=turn)["cached_tokens"] == 768
+    with counting(cluster.workers()["prefill-0"]["url"], transferred=768, computed=1100 - 768):
+        tokens, receipt, cached = cluster.complete(turn)
+    assert (cached, receipt["hits"]["peer"], receipt["fallbacks"]) == (768, 768, [])
+    assert tokens == greedy(plain, turn)
+
+
 def test_the_openai_surface_passes_through(cluster, plain):
     options = {"model": cluster.model, "temperature": 0, "max_tokens": 6, "messages": HELLO}
     expected = plain.openai.chat.completions.create(**options).choices[0].message.content

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import random
 
@@ -8,7 +9,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import UsageError
-from kvfabric.control.messages import Ticket
+from kvfabric.control.messages import Lend, Prompt, Ticket
 from tests.vllm.stepped import SteppedEngine, next_token, run
 
 PREFILL = {"do_remote_decode": True}
@@ -238,6 +239,71 @@ def test_a_prefix_hit_is_not_announced_before_the_step_that_writes_it(pair):
     finish(engines, ours, prompt, computed=1)
 
 
+def fetching(peer, prompt, held, salt=None):
+    """Has `peer` lend as its router would. Returns the parameters with which to fetch."""
+    half, asked = peer.scheduler.connector._scheduling, []
+    ticket = Ticket("prefix", "peer", half.engine.incarnation, half.lending.address)
+
+    async def send(prompt, params):
+        asked.append((prompt.tokens, 1, {"kvfabric": params}, salt))
+        await asyncio.Future()
+
+    lending = half.prefixes.lend(Lend("prefix", ticket, Prompt(prompt, salt)), held, send)
+    half.engine.background.post(half.engine.background.start, lending)
+    run([], lambda: asked)
+    peer.add(*asked[0])
+    return {"kvfabric": {"fetch": {"ticket": msgspec.to_builtins(ticket), "tokens": len(prompt)}}}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_busy_peer_lends_its_prefix_past_its_queue(pair, overlap):
+    engines = peer, engine = pair({"ranks": 2, "blocks": 256}, {"block": 32}, overlap=overlap)
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    queued = [peer.add(prompt_of(200, seed)) for seed in range(1, 9)]
+    request = engine.add(longer := prompt + prompt_of(50, 9), 4, fetching(peer, prompt, 96))
+    for _ in range(2):
+        peer.step()
+    run([engine], request.is_finished)
+    assert not any(each.is_finished() for each in queued)
+    finish(engines, request, longer, computed=150 - 96)
+
+
+def test_a_prefix_is_not_lent_before_the_step_that_writes_it(pair):
+    engines = peer, engine = pair(step_tokens=200, overlap=True)
+    peer.add(prompt := prompt_of(100))
+    peer.step()  # schedules it, so vLLM counts its blocks as cached, and does not run it
+    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
+    attend, peer._attend = peer._attend, lambda *each: (let_it_try(), attend(*each))
+
+    def let_it_try():
+        for _ in range(20):
+            run([engine], iter([False, True]).__next__)
+
+    finish(engines, request, prompt, computed=4)
+
+
+def test_a_peer_lends_what_only_its_host_memory_holds(pair):
+    engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
+    store = peer.scheduler.connector._scheduling.tiers.cache.guards["host"].store
+    peer.add(prompt := prompt_of(100))
+    run([peer], lambda: len(store.entries) == 3 and not peer.blocks_in_use)
+    assert peer.scheduler.reset_prefix_cache()
+    finish(engines, engine.add(prompt, 4, fetching(peer, prompt, 96)), prompt, computed=4)
+    assert sum(peer.computed.values()) == 100 + 1
+
+
+@pytest.mark.parametrize("fault", ["another salt", "evicted"])
+def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault):
+    engines = peer, engine = pair(recompute=False)
+    run([peer], peer.add(prompt := prompt_of(100), salt="theirs").is_finished)
+    params = fetching(peer, prompt, 96, "theirs")
+    if fault == "evicted":
+        lending = peer.scheduler.connector._scheduling.lending
+        lending._background.call(lending.revoke, "prefix", "it no longer holds the prefix")
+    salt = "theirs" if fault == "evicted" else "ours"
+    finish(engines, engine.add(prompt, 4, params, salt), prompt, computed=100)
+
+
 def test_an_unknown_setting_is_refused_with_the_nearest(model):
-    with pytest.raises(UsageError, match="Did you mean transport"):
+    with pytest.raises(UsageError, match="Did you mean 'transport'"):
         SteppedEngine(model, "kv_both", transprot="tcp")

@@ -18,11 +18,10 @@ from kvfabric.handoff.borrower import Borrower, Reserve
 from kvfabric.handoff.pull import Wanted
 from kvfabric.kv.keys import Key, Scope, prompt_key
 from kvfabric.kv.pool import Blocks
-from kvfabric.scheduler.scheduler import POOL
+from kvfabric.scheduler.scheduler import PEER, POOL
 
 log = logging.getLogger(__name__)
 
-PEER = "peer"
 FETCH_ROOM_S = 5.0
 """Two full pools could otherwise each wait for blocks that it has lent to the other."""
 

@@ -28,7 +28,7 @@ from kvfabric.control.messages import (
 )
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.loading import pick_device
-from kvfabric.engines.builtin.reuse import PEER, Reuse, wanted
+from kvfabric.engines.builtin.reuse import Reuse, wanted
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
 from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.engines.gpu import gpu_utilization
@@ -38,7 +38,7 @@ from kvfabric.handoff.lender import Lender
 from kvfabric.handoff.pull import Wanted
 from kvfabric.kv.keys import Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.scheduler.scheduler import POOL, Load
+from kvfabric.scheduler.scheduler import PEER, POOL, Load
 from kvfabric.transports import Endpoint
 from kvfabric.worker.member import Member, Send
 from kvfabric.worker.options import WorkerOptions

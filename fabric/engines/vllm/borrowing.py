@@ -1,4 +1,4 @@
-"""A vLLM decoder's loads, as its scheduler sees them. The ranks do the reading."""
+"""Loads from other workers, as vLLM's scheduler sees them. The ranks do the reading."""
 
 import asyncio
 import logging
@@ -9,14 +9,22 @@ from typing import Any
 import msgspec
 from vllm.v1.request import RequestStatus
 
-from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.control.messages import Receipt, Ticket
+from kvfabric.base.errors import HandoffError, KVFabricError, describe
+from kvfabric.control.messages import Count, Receipt, Ticket
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_params
 from kvfabric.engines.vllm.metadata import Outcome, Part, Pull, Step
 from kvfabric.handoff.lines import Lines
+from kvfabric.scheduler.scheduler import PEER
 
 log = logging.getLogger(__name__)
+
+
+class _Fetch(msgspec.Struct):
+    """A peer's prefix. Its key covers `tokens`, of which the peer may hold fewer."""
+
+    ticket: Ticket
+    tokens: Count
 
 
 @dataclass(eq=False)
@@ -24,17 +32,26 @@ class _Load:
     request: Any
     ticket: Ticket
     receipt: Receipt
+    stop: int
+    prefix_key: bytes | None
+    """Set if it is a peer's prefix, and no handoff."""
     tokens: range = range(0)
     # These two are written by the loop.
-    offered: bool = False
+    offered: int | None = None
     failure: str | None = None
     started: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
 
 
 class Borrowing:
-    def __init__(self, engine: Engine, on_settled: Callable[[Any, Receipt, bool], None]) -> None:
-        """`on_settled` gets the request, its receipt, and whether the load failed."""
+    def __init__(
+        self,
+        engine: Engine,
+        on_settled: Callable[[Any, Receipt, bool], None],
+        on_fetched: Callable[[Receipt, bool], None],
+    ) -> None:
+        """For a handoff and for a peer's prefix. Their last argument says if the load failed."""
+        self._on_fetched = on_fetched
         self._engine, self._background, self._on_settled = engine, engine.background, on_settled
         self._recomputes = engine.config.kv_transfer_config.kv_load_failure_policy == "recompute"
         self._lines = Lines()
@@ -47,11 +64,19 @@ class Borrowing:
     # ---- on vLLM's thread ----
 
     def on_new_request(self, request: Any) -> None:
-        if not has_flag(request, "do_remote_prefill"):
+        engine, ours = self._engine, our_params(request)
+        is_handoff = has_flag(request, "do_remote_prefill")
+        if not (
+            is_handoff or (ours.get("fetch") and engine.shares_prefixes and has_tokens(request))
+        ):
             return
-        receipt = Receipt(decode=self._engine.name)
+        receipt, key = Receipt(decode=engine.name), None
         try:
-            ticket = msgspec.convert(our_params(request).get("ticket"), Ticket)
+            if is_handoff:
+                ticket = msgspec.convert(ours.get("ticket"), Ticket)
+            else:
+                fetch = msgspec.convert(ours["fetch"], _Fetch)
+                ticket, key = fetch.ticket, engine.prompt_key(request, fetch.tokens)
         except msgspec.ValidationError:
             cause = "its kv_transfer_params are not from KVFabricConnector"
             return self._fail(request, receipt, cause)
@@ -61,7 +86,8 @@ class Borrowing:
             return
         self._leaders[ticket] = request
         receipt.prefill = ticket.lender
-        self._loads[request.request_id] = load = _Load(request, ticket, receipt)
+        stop = request.num_prompt_tokens - engine.held_back
+        self._loads[request.request_id] = load = _Load(request, ticket, receipt, stop, key)
         self._background.post(self._start_watching, load)
 
     def is_loading(self, request: Any) -> bool:
@@ -75,12 +101,14 @@ class Borrowing:
             del self._followers[request.request_id]
         if (load := self._loads.get(request.request_id)) is None or load.started:
             return 0
-        load.tokens = range(computed, request.num_prompt_tokens - self._engine.held_back)
+        offered = load.offered
+        stop = min(load.stop, offered) if load.prefix_key and offered is not None else load.stop
+        load.tokens = range(computed, stop)
         if not load.tokens or not has_tokens(request) or request.skip_reading_external_kv:
             return 0
         if load.failure:
-            return 0 if self._recomputes else len(load.tokens)
-        return len(load.tokens) if load.offered else None
+            return 0 if self._recomputes or load.prefix_key else len(load.tokens)
+        return None if offered is None else len(load.tokens)
 
     def on_allocated(self, request: Any, external: int, step: Step) -> None:
         if (load := self._loads.get(request.request_id)) is None or load.started:
@@ -89,7 +117,7 @@ class Borrowing:
             return self._settle(load, load.failure if load.tokens else None)
         engine, load.started = self._engine, True
         wanted = engine.wanted(engine.blocks_of(request), load.tokens)
-        part = Part(load.ticket, engine.prompt_key(request, load.tokens.stop), wanted)
+        part = Part(load.ticket, load.prefix_key or engine.prompt_key(request, load.stop), wanted)
         step.pulls.append(Pull(request.request_id, [part], load.failure))
 
     def on_outcome(self, outcome: Outcome) -> None:
@@ -120,10 +148,21 @@ class Borrowing:
 
     def _settle(self, load: _Load, failure: str | None) -> None:
         self._drop(load)
-        if failure:
+        if load.prefix_key:
+            self._settle_prefix(load, failure)
+        elif failure:
             self._fail(load.request, load.receipt, failure)
         else:
             self._on_settled(load.request, load.receipt, False)
+
+    def _settle_prefix(self, load: _Load, failure: str | None) -> None:
+        origin = self._engine.origin_of(load.request)
+        if failure:
+            origin.fallbacks.append(f"recomputed a peer's prefix, because {failure}")
+            log.warning("%s: %s", load.request.request_id, origin.fallbacks[-1])
+        elif load.receipt.transferred_tokens:
+            origin.hits[PEER] = load.receipt.transferred_tokens
+        self._on_fetched(load.receipt, bool(failure))
 
     def _fail(self, request: Any, receipt: Receipt, cause: str) -> None:
         receipt.fallbacks.append(
@@ -150,7 +189,10 @@ class Borrowing:
         try:
             with self._lines.borrow(load.ticket, "queue", 1, 1, needs_shards=False) as (_, loan):
                 await loan.until(lambda: loan.offer)
-                load.offered = True
+                assert loan.offer
+                if load.prefix_key not in (None, loan.offer.prompt_key):
+                    raise HandoffError("its prefix is that of another prompt or adapter")
+                load.offered = loan.offer.tokens
                 await loan.until(lambda: load.started)
                 await asyncio.Future()  # the ranks' last release must not count as a failure
         except KVFabricError as error:

@@ -114,7 +114,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         """Keeps the engine stepping, since only its thread can take blocks back from a lease."""
-        return bool(self._halves) and self._scheduling.lending.holds_blocks
+        return bool(self._halves) and self._scheduling.holds_blocks
 
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role != KVConnectorRole.SCHEDULER or self._scheduling.stats.is_empty():

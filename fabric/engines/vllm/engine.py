@@ -35,6 +35,7 @@ class Engine:
         # A decoder steps back to run the last token. A window or a state cannot step back.
         steps_back = all(strand.kind == "full" for strand, _ in self.strands)
         self.held_back = max(0 if steps_back else 1, config.num_reprefillable_tokens)
+        self.shares_prefixes = not (self.held_back or config.num_hash_lookahead_tokens)
         self.origins: dict[str, Origin] = {}
         self.background = Background()
         self.holdings, self.changed = Holdings(), asyncio.Event()

@@ -91,7 +91,7 @@ class Lending:
             start, length = prefill.request.num_computed_tokens, prefill.request.num_prompt_tokens
             if prefill.streams and prefill.announced < length:
                 stop = min(start + scheduled[name], length)
-                self._offer(prefill, stop, ended=False)
+                self._offer_so_far(prefill, stop)
                 # A prefix hit may be written by this very step, so it is announced with it.
                 writes.append(Write(prefill.ticket, prefill.announced, stop))
                 prefill.announced = stop
@@ -109,18 +109,26 @@ class Lending:
         ):
             self._revoke(prefill, "its prefill was aborted or failed")
             return None
-        ticket = self._hold(prefill, request.num_prompt_tokens)
+        blocks, tokens = self._engine.blocks_of(request), request.num_prompt_tokens
+        ticket = self.lend(prefill.ticket, prefill.key, tokens, blocks, prefill.origin)
         return {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
 
-    def lend_to_cache(self, request: Any, tokens: int, key: bytes) -> Ticket:
-        return self._hold(_Prefill(request, secrets.token_hex(12), key, False, Origin()), tokens)
-
-    def _hold(self, prefill: _Prefill, tokens: int) -> Ticket:
-        blocks = {b.block_id: b for each in self._engine.blocks_of(prefill.request) for b in each}
-        self._held[prefill.ticket] = held = list(blocks.values())
+    def lend(
+        self,
+        ticket: str,
+        key: bytes,
+        tokens: int,
+        blocks: list[list[Any]],
+        origin: Origin | None = None,
+    ) -> Ticket:
+        """Offers KV that has been written, and holds its blocks until the lease ends."""
+        self._held[ticket] = held = list({b.block_id: b for each in blocks for b in each}.values())
         self._engine.manager.block_pool.touch(held)
-        self._offer(prefill, tokens, ended=True)
-        return Ticket(prefill.ticket, self._engine.name, self._engine.incarnation, self.address)
+        pairs = zip(self._engine.strands, blocks, strict=True)
+        tables = [strand.table(each, tokens, layout) for (strand, layout), each in pairs]
+        self._background.post(self._publish, ticket, key, tokens, tables, origin)
+        self._background.post(lambda: self.lease(ticket)[0].announce(Ready(tokens)))
+        return Ticket(ticket, self._engine.name, self._engine.incarnation, self.address)
 
     def _forget(self, request_id: str) -> _Prefill:
         prefill = self._prefills.pop(request_id)
@@ -132,14 +140,14 @@ class Lending:
         if prefill.streams:
             self._background.call(self.revoke, prefill.ticket, reason)
 
-    def _offer(self, prefill: _Prefill, tokens: int, *, ended: bool) -> None:
+    def _offer_so_far(self, prefill: _Prefill, tokens: int) -> None:
         blocks = self._engine.blocks_of(prefill.request)
         tables = [
-            strand.table(each, tokens, layout) if ended or strand.kind == "full" else []
+            strand.table(each, tokens, layout) if strand.kind == "full" else []
             for (strand, layout), each in zip(self._engine.strands, blocks, strict=True)
         ]
-        total = tokens if ended else prefill.request.num_prompt_tokens
-        self._background.post(self._publish, prefill, total, tables, ended)
+        terms = prefill.key, prefill.request.num_prompt_tokens, tables, prefill.origin
+        self._background.post(self._publish, prefill.ticket, *terms)
 
     def give_back(self) -> None:
         while self._ended:
@@ -171,10 +179,5 @@ class Lending:
     def revoke(self, ticket: str, reason: str) -> None:
         self.lease(ticket)[0].revoke(reason)
 
-    def _publish(
-        self, prefill: _Prefill, tokens: int, tables: list[list[int]], ended: bool
-    ) -> None:
-        lease = self.lease(prefill.ticket)[0]
-        lease.offer(prefill.key, tokens, tables, prefill.origin)
-        if ended:
-            lease.announce(Ready(tokens))
+    def _publish(self, ticket: str, *terms: Any) -> None:
+        self.lease(ticket)[0].offer(*terms)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.cache.catalog import Catalog, Chain
@@ -109,16 +110,25 @@ class VllmPool:
         self._to_release.append(hold)
 
     async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
+        peers = (
+            {"ticket": msgspec.to_builtins(fetch), "tokens": len(prompt.tokens)} if fetch else None
+        )
+        self._awaited_holds.add(hold or "")
+        try:
+            await self.prefill(prompt, {"hold": hold, "fetch": peers})
+        finally:
+            self._awaited_holds.discard(hold or "")
+        await asyncio.sleep(0)  # for what the request's end has posted
+
+    async def prefill(self, prompt: Prompt, params: dict[str, Any]) -> None:
         """Only a request wakes an idle engine, so this sends one to our own server."""
-        scope = {"tenant": prompt.tenant, "salt": prompt.salt, "lossy": prompt.lossy}
         body = {
             "prompt": prompt.tokens,
             "max_tokens": 1,
             "cache_salt": prompt.folded_salt(),
-            "kv_transfer_params": {"kvfabric": {"scope": scope, "hold": hold}},
+            "kv_transfer_params": {"kvfabric": {"scope": prompt.folded_fields(), **params}},
         }
         key = os.environ.get("VLLM_API_KEY")
-        self._awaited_holds.add(hold or "")
         try:
             async with aiohttp.request(
                 "POST",
@@ -131,6 +141,3 @@ class VllmPool:
                     raise UsageError(f"vLLM refused the prompt: {(await response.text())[:300]}")
         except (aiohttp.ClientError, TimeoutError) as error:
             raise KVFabricError(f"vLLM's server did not answer: {describe(error)}") from None
-        finally:
-            self._awaited_holds.discard(hold or "")
-        await asyncio.sleep(0)  # for what the request's end has posted

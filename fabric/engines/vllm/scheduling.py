@@ -7,6 +7,7 @@ from kvfabric.engines.vllm.borrowing import Borrowing
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.lending import Lending
 from kvfabric.engines.vllm.metadata import Outcomes, Step
+from kvfabric.engines.vllm.prefixes import Prefixes
 from kvfabric.engines.vllm.service import VllmService
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.engines.vllm.tiers import Tiers
@@ -17,11 +18,13 @@ class Scheduling:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.lending = Lending(engine)
-        self.borrowing = Borrowing(engine, self._on_settled)
+        self.borrowing = Borrowing(engine, self._on_settled, self._on_fetched)
+        self.prefixes = Prefixes(engine, self.lending)
         self.tiers = Tiers(engine, self.lending)
         self.stats = Stats()
-        has_router = engine.settings.router is not None
-        self._service = VllmService(engine, self.lending, self.tiers.cache) if has_router else None
+        self._service: VllmService | None = None
+        if engine.settings.router is not None:
+            self._service = VllmService(engine, self.lending, self.prefixes, self.tiers.cache)
         self._unstarted: dict[str, tuple[Any, Receipt]] = {}
         self._step = Step(self.lending.address)
 
@@ -29,11 +32,12 @@ class Scheduling:
         self._unstarted[request.request_id] = request, Receipt(decode=self.engine.name)
         self.lending.on_new_request(request)
         self.borrowing.on_new_request(request)
+        self.prefixes.on_new_request(request)
         if self._service:
             self._service.on_new_request(request)
 
     def matched_tokens(self, request: Any, computed: int) -> int | None:
-        """From a prefiller if there is one, and else from the tiers."""
+        """From another worker if there is one, and else from the tiers."""
         count = self.borrowing.matched_tokens(request, computed)
         if count != 0 or self.borrowing.is_loading(request):
             return count
@@ -48,11 +52,17 @@ class Scheduling:
         self._unstarted[request.request_id] = request, receipt
         self.stats.record(receipt, failed)
 
+    def _on_fetched(self, receipt: Receipt, failed: bool) -> None:
+        self.stats.record(receipt, failed)
+        if self._service:
+            self._service.on_fetched(receipt)
+
     def next_step(self, output: Any) -> Step:
         scheduled = output.num_scheduled_tokens
         step, self._step = self._step, Step(self.lending.address)
         for name in scheduled.keys() & self._unstarted.keys():
             self._on_started(*self._unstarted.pop(name))
+        self.prefixes.on_step()
         step.writes = self.lending.on_step(scheduled, output.preempted_req_ids or set())
         if self._service:
             self._service.on_step(scheduled)
@@ -79,9 +89,14 @@ class Scheduling:
         self.engine.origins.pop(request.request_id, None)
         self.borrowing.on_finished(request, self._step)
         self.tiers.on_finished(request, has_run, self._step)
+        self.prefixes.on_finished(request)
         if self._service:
             self._service.on_finished(request)
         return self.lending.on_finished(request)
+
+    @property
+    def holds_blocks(self) -> bool:
+        return self.lending.holds_blocks or self.prefixes.holds_blocks
 
     def close(self) -> None:
         self.engine.background.stop(self.tiers.cache.flush)

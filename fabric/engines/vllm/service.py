@@ -9,13 +9,15 @@ from typing import Any
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_together
 from kvfabric.cache.cache import Cache
+from kvfabric.cache.catalog import Chain
 from kvfabric.cache.keeper import Keeper
-from kvfabric.control.messages import Expect, Job, Loaded, Measured, Profile, Receipt
+from kvfabric.control.messages import Expect, Job, Lend, Loaded, Measured, Profile, Prompt, Receipt
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, job_of
 from kvfabric.engines.vllm.lending import Lending
 from kvfabric.engines.vllm.pool import VllmPool
+from kvfabric.engines.vllm.prefixes import Prefixes, lent_ticket
 from kvfabric.engines.vllm.server import find_server, server_exit
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
@@ -30,7 +32,9 @@ MAX_EARLY_RECEIPTS = 4096
 class VllmService:
     profile: Profile
 
-    def __init__(self, engine: Engine, lending: Lending, cache: Cache) -> None:
+    def __init__(self, engine: Engine, lending: Lending, prefixes: Prefixes, cache: Cache) -> None:
+        self._prefixes = prefixes
+        self._send: Send = lambda message: None
         self._engine, self._lending, self._background = engine, lending, engine.background
         self._pool, self.cache = VllmPool(engine), cache
         self.keeper = Keeper(engine.name, cache, self._pool)
@@ -45,7 +49,8 @@ class VllmService:
 
     def on_new_request(self, request: Any) -> None:
         self._pool.catch_up()
-        self._requests[request.request_id] = request
+        if not lent_ticket(request):
+            self._requests[request.request_id] = request
         self._background.post(self._expected.pop, job_of(request), None)
 
     def on_step(self, scheduled: dict[str, int]) -> None:
@@ -63,6 +68,9 @@ class VllmService:
     def on_receipt(self, request: Any, receipt: Receipt) -> None:
         if job := job_of(request):
             self._background.post(self._deliver, job, receipt)
+
+    def on_fetched(self, receipt: Receipt) -> None:
+        self._background.post(self._report_link, receipt)
 
     def on_finished(self, request: Any) -> None:
         self._requests.pop(request.request_id, None)
@@ -87,6 +95,7 @@ class VllmService:
             block_tokens=self._pool.block_tokens,
             token_bytes=self._pool.token_bytes,
             chunk_tokens=self.cache.form.chunk_tokens,
+            lends=engine.shares_prefixes,
             url=await find_server(engine.settings.url, engine.settings.host),
         )
         self._pool.url = self.profile.url
@@ -119,7 +128,26 @@ class VllmService:
         if not (future := self._receipt(job)).done():
             future.set_result(receipt)
 
+    def _report_link(self, receipt: Receipt) -> None:
+        if receipt.prefill:
+            self._send(Measured(receipt.prefill, receipt.bytes, receipt.transfer_ms / 1e3))
+
+    def _held_tokens(self, prompt: Prompt) -> int:
+        """Leaving room in the context for the token that is added, and for the one that is made."""
+        scope, tokens = prompt.scope(self._pool.scope), prompt.tokens[: self.profile.context - 2]
+        blocks, chunks = (
+            Chain(scope, tokens, self._pool.block_tokens),
+            self.cache.chain(scope, tokens),
+        )
+        stored = (guard.store.catalog.held(chunks) for guard in self.cache.guards.values())
+        return max(
+            self._pool.catalog.held(blocks) * blocks.size, max(stored, default=0) * chunks.size
+        )
+
     async def serve(self, job: Job, send: Send) -> None:
+        self._send = send
+        if isinstance(job, Lend):
+            return await self._prefixes.lend(job, self._held_tokens(job.prompt), self._pool.prefill)
         if not isinstance(job, Expect):
             raise UsageError(f"vLLM takes no job of the kind {type(job).__name__}")
         if not any(job_of(request) == job.job for request in list(self._requests.values())):
@@ -129,8 +157,7 @@ class VllmService:
                 await self._lending.lease(job.job)[1].wait()
                 return
             receipt = await self._receipt(job.job)
-            if receipt.prefill:
-                send(Measured(receipt.prefill, receipt.bytes, receipt.transfer_ms / 1e3))
+            self._report_link(receipt)
             send(Loaded(job.job, receipt))
             await asyncio.Future()
         finally:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import secrets
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -45,7 +46,7 @@ class Tiers:
         engine, options = self._engine, self._engine.settings.cache
         block = math.lcm(*(strand.spec.block_size for strand, _ in engine.strands))
         size, stores = -(-options.chunk_tokens // block) * block, options.stores()
-        if stores and (engine.held_back or engine.config.num_hash_lookahead_tokens):
+        if stores and not engine.shares_prefixes:
             log.warning("the cache's tiers are off: they take full attention without a drafter")
             stores = []
         form = Form("", "", size, 0)
@@ -131,7 +132,8 @@ class Tiers:
         )
         count = computed // self._chunk * self._chunk
         if self.cache.guards and has_run and count > 0 and has_tokens(request):
-            ticket = self._lending.lend_to_cache(request, count, NO_KEY)
+            blocks = self._engine.blocks_of(request)
+            ticket = self._lending.lend(secrets.token_hex(12), NO_KEY, count, blocks)
             scope = request_scope(request, self._engine.scope)
             self._background.post(self._save, scope, list(request.all_token_ids[:count]), ticket)
 

@@ -121,6 +121,7 @@ async def test_full_pools_queue_and_preempt(tiny_model):
     assert [r[0] for r in results] == [reference_tokens(tiny_model, p, 60) for p in prompts]
     assert any("preempted" in "".join(receipt.fallbacks) for _, receipt, _ in results)
     assert all(receipt.transferred_tokens for _, receipt, _ in results)
+    assert all(receipt.recomputed_tokens >= 1 for _, receipt, _ in results)
 
 
 async def test_decoding_is_batched_as_requests_come_and_go(pools):

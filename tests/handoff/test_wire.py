@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfabric.base.errors import ProtocolError
+from kvfabric.control.channel import MAX_FRAME_BYTES
 from kvfabric.control.messages import Cancel, decode, encode
 from kvfabric.handoff.lender import Lender
 
@@ -53,3 +54,17 @@ async def test_a_lender_outlives_garbage():
         answer = msgpack.unpackb(await peer.recv())
     task.cancel()
     assert answer == [1, {"type": "Waiting", "ticket": "t", "expected": False}]
+
+
+async def test_a_huge_frame_is_refused_by_its_length_alone():
+    lender = Lender("127.0.0.1", "life", [])
+    task = asyncio.create_task(lender.run())
+    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
+        peer.linger = 0
+        with peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hang_ups:
+            peer.connect(f"tcp://{lender.address}")
+            await peer.send(bytes(MAX_FRAME_BYTES + 1))
+            await asyncio.wait_for(hang_ups.recv_multipart(), 20)
+            peer.disable_monitor()
+    assert not task.done()
+    task.cancel()

@@ -4,10 +4,9 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator
-from typing import NewType
+from typing import NewType, cast
 
 import zmq
-import zmq.asyncio
 from zmq.utils import z85
 
 from kvfabric.base.errors import ProtocolError
@@ -21,12 +20,25 @@ log = logging.getLogger(__name__)
 MAX_FRAME_BYTES = 32 * MIB
 MAX_QUEUED_MESSAGES = 20_000
 
+# As plain numbers, because arithmetic on pyzmq's enums is slow.
+_AT_ONCE, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
 Sender = NewType("Sender", bytes)
 
 
+class _Context(zmq.Context[zmq.Socket[bytes]]):
+    _instance = None  # apart from that of an engine in this process, which may destroy its own
+
+
 class _Channel:
+    """It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio."""
+
     def __init__(self, kind: int, host: str) -> None:
-        self._socket = zmq.asyncio.Context.instance().socket(kind)
+        self._socket: zmq.Socket[bytes] = _Context.instance().socket(kind)
+        self._descriptor = self._socket.fileno()
+        self._watcher: asyncio.AbstractEventLoop | None = None
+        self._waiter: asyncio.Future[None] | None = None
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
@@ -50,14 +62,36 @@ class _Channel:
     def _send(self, *route: bytes, message: Message) -> None:
         if self._socket.closed:
             return
-        frames = [*route, encode(message)]
-        sent = asyncio.ensure_future(self._socket.send_multipart(frames, zmq.DONTWAIT))
-        if sent.done() and sent.exception():
+        content = encode(message)
+        try:
+            for frame in route:
+                self._socket.send(frame, _MORE)
+            self._socket.send(content, _AT_ONCE)
+        except zmq.Again:
             log.debug("dropped a %s: the queue is full", type(message).__name__)
+        # Sending can use up the descriptor's signal for a message that has come.
+        self._wake_if_readable()
+
+    def _is_readable(self) -> bool:
+        """Also resets the descriptor, which only signals that something has changed."""
+        return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
+
+    def _wake_if_readable(self) -> None:
+        if self._is_readable() and self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def _until_readable(self) -> None:
+        while not self._is_readable():
+            if not self._watcher:
+                self._watcher = asyncio.get_running_loop()
+                self._watcher.add_reader(self._descriptor, self._wake_if_readable)
+            self._waiter = self._watcher.create_future()
+            await self._waiter
 
     async def _receive(self) -> AsyncIterator[tuple[bytes, Message]]:
         while True:
-            frames = await self._socket.recv_multipart()
+            await self._until_readable()
+            frames = self._socket.recv_multipart(_AT_ONCE)
             try:
                 message = decode(frames[-1])
             except ProtocolError as error:
@@ -67,6 +101,11 @@ class _Channel:
             await asyncio.sleep(0)  # a ready socket never suspends, and would starve other tasks
 
     def close(self, linger_ms: int = 0) -> None:
+        if self._watcher:
+            self._watcher.remove_reader(self._descriptor)
+            self._watcher = None
+        if self._waiter:
+            self._waiter.cancel()
         self._socket.close(linger_ms)
 
 

@@ -60,12 +60,20 @@ async def throughput(url, clients=0, per_s=0):
 
 def overload():
     def press(name, cluster):
-        peak, _ = asyncio.run(throughput(cluster.url, clients=8))
-        kept, refused_in = asyncio.run(throughput(cluster.url, per_s=10 * peak))
-        cluster.wait_until_idle()
+        def rate(**load):
+            served, refused_in = asyncio.run(throughput(cluster.url, **load))
+            refusals.append(refused_in)
+            cluster.wait_until_idle()
+            return served
+
+        peaks, pressed, refusals = [], [], []
+        for _ in range(3):
+            peaks.append(rate(clients=8))
+            pressed.append(rate(per_s=10 * median(peaks)))
+        peak, kept = median(peaks), median(pressed)
         print(f"  {name}: {peak:.2f} requests/s at the peak, {kept / peak:.0%} of it at ten times")
-        if refused_in:
-            print(f"  a 429 took {refused_in * 1e3:.0f} ms")
+        if any(refusals):
+            print(f"  a 429 took {median(refusals[1::2]) * 1e3:.0f} ms")
 
     # Like a GPU, the stand-in takes time and no core, so it does not compete with the clients.
     with Network() as network, Rig(network, SMOLLM, SECONDS_A_TOKEN="0.003") as rig:

@@ -7,7 +7,7 @@ from kvfabric.engines.vllm.borrowing import Borrowing
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.lending import Lending
 from kvfabric.engines.vllm.metadata import Outcomes, Step
-from kvfabric.engines.vllm.prefixes import Prefixes
+from kvfabric.engines.vllm.prefixes import Prefixes, lent_ticket
 from kvfabric.engines.vllm.service import VllmService
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.engines.vllm.tiers import Tiers
@@ -88,7 +88,8 @@ class Scheduling:
         has_run = self._unstarted.pop(request.request_id, None) is None
         self.engine.origins.pop(request.request_id, None)
         self.borrowing.on_finished(request, self._step)
-        self.tiers.on_finished(request, has_run, self._step)
+        # Lending a prefix must not save it anew, which would undo a move.
+        self.tiers.on_finished(request, has_run and not lent_ticket(request), self._step)
         self.prefixes.on_finished(request)
         if self._service:
             self._service.on_finished(request)

@@ -147,9 +147,8 @@ class Storm:
 
     def run(self):
         started = time.monotonic()
-        *before, after = (
-            asyncio.run(self.rage(share)) for share in ([0.5, 1] if self.is_long else [1])
-        )
+        count = self.options.stages if self.is_long else 1
+        stages = [asyncio.run(self.rage((at + 1) / count)) for at in range(count)]
         harm = {
             "wrong answers": sum(itertools.starmap(self.is_wrong, self.answers)),
             "leaked blocks": self.blocks_in_use(),
@@ -162,9 +161,13 @@ class Storm:
         print(f"  {self.tally['recovered']} requests recovered")
         print(f"  {harm}")
         assert not any(harm.values()) and self.tally["recovered"]
-        for name, then, now in zip(("router", *SURVIVORS), *before or [[]], after, strict=False):
-            print(f"  {name}: {then[0]:.0f} to {now[0]:.0f} MiB, {then[1]} to {now[1]} descriptors")
-            assert now[0] - then[0] < MOST_GROWTH_MIB and now[1] - then[1] <= MOST_NEW_DESCRIPTORS
+        for name, *footprints in zip(("router", *SURVIVORS), *stages, strict=False):
+            print(
+                f"  {name}:", ", then ".join("{:.0f} MiB, {} files".format(*f) for f in footprints)
+            )
+            for then, now in itertools.pairwise(footprints):
+                assert now[0] - then[0] < MOST_GROWTH_MIB
+                assert now[1] - then[1] <= MOST_NEW_DESCRIPTORS
 
 
 def main():
@@ -172,6 +175,7 @@ def main():
     parser.add_argument("transports", nargs="+")
     parser.add_argument("--handoffs", type=int, default=10_000)
     parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--stages", type=int, default=2, help="after each, memory is measured")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--real-model", action="store_true")
     options = parser.parse_args()

@@ -137,13 +137,11 @@ def test_a_dead_prefiller_costs_no_error(cluster, plain):
 def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
     options = {"model": cluster.model, "temperature": 0, "max_tokens": 300, "messages": HELLO}
     options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
-    tokens = []
+    tokens, workers, killed = [], cluster.workers(), None
     for chunk in cluster.openai.chat.completions.create(**options, stream=True):
-        if len(tokens) == 20:
-            busy = next(
-                w for w in cluster.workers().values() if w["role"] == "decode" and w["requests"]
-            )
-            os.killpg(busy["pid"], signal.SIGKILL)
+        if len(tokens) >= 20 and not killed:  # vLLM may put several tokens in one chunk
+            killed = cluster.http.get("/decisions").json()["decisions"][-1]["decode"]
+            os.killpg(workers[killed]["pid"], signal.SIGKILL)
         tokens += getattr(chunk.choices[0], "token_ids", None) or []
     assert tokens == plain.openai.chat.completions.create(**options).choices[0].token_ids
     assert (chunk.kvfabric["retries"], chunk.usage.completion_tokens) == (1, 300)

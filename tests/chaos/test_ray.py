@@ -1,14 +1,19 @@
 import contextlib
 
+import psutil
 import pytest
 
 from tests.cache.entries import SECRET
 from tests.chaos.network import GATEWAY
 from tests.chaos.ray_nodes import ENV, ON_RAY, head_node, node_for_prefill
-from tests.cluster.processes import Up
-from tests.cluster.test_lifecycle import is_gone
+from tests.cluster.processes import Up, is_gone
 from tests.models import random_prompt, reference_tokens
 from tests.support import eventually, kvfabric
+
+
+def is_ours(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # Ray's idle workers come and go
+        return "kvfabric" in process.cmdline()
 
 
 @pytest.mark.timeout(600)
@@ -38,7 +43,7 @@ def test_pools_on_two_nodes_scale_and_outlive_the_loss_of_one(network, tiny_mode
         assert cluster.workers()["prefill-0"]["address"].startswith(host.address)
         assert ask(3)["transferred_tokens"] == 99
 
-        ours = [p for p in first.family() + third.family() if "kvfabric" in p.cmdline()]
+        ours = [p for p in first.family() + third.family() if is_ours(p)]
         assert len(ours) == 3 and SECRET not in cluster.output()
         cluster.process.kill()
         eventually(lambda: all(map(is_gone, ours)), 60)

@@ -6,10 +6,18 @@ import tempfile
 
 import httpx
 import openai
+import psutil
 
 from kvfabric import CacheClient
 from kvfabric.launch.children import spawn, stop
 from tests.support import KVFABRIC, eventually, free_port
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Command:

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.cluster.processes import Client, Command, Up
+from tests.cluster.processes import Client, Command, Up, is_gone
 from tests.models import random_prompt, reference_tokens
 from tests.support import eventually, free_port, kvfabric
 
@@ -77,13 +77,6 @@ def test_workers_and_the_router_come_and_go_in_any_order(tiny_model):
         client.wait_for()
         assert client.http.get("/health").status_code == 503
         assert client.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def shared_memory():

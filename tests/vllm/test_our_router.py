@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from tests.cluster.processes import Client, Command, Up
+from tests.cluster.processes import Client, Command, Up, is_gone
 from tests.models import random_prompt
 from tests.support import eventually, free_port, kvfabric
 from tests.vllm.servers import BIN, SIZES, SMALL, START_S, counting, greedy, vllm
@@ -34,7 +34,7 @@ def cluster(model, plain):
         yield cluster
         family = psutil.Process(cluster.process.pid).children(recursive=True)
         cluster.process.kill()
-        eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 60)
+        eventually(lambda: all(map(is_gone, family)), 60)
 
 
 def test_the_tokens_are_those_of_one_plain_vllm_and_the_kv_streams(cluster, plain):

@@ -18,11 +18,13 @@ from kvfabric.control.messages import (
     Cancel,
     Failed,
     Leaving,
+    Lend,
     Loaded,
     Managed,
     Measured,
     Message,
     Output,
+    Prefill,
     Profile,
     Rejected,
     Report,
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 TICK_S = 0.25
 SILENT_TICKS = 10
 UNLISTED_TICKS = 20
+SPARED_TICKS = SILENT_TICKS + 2
 
 Event = Output | Loaded | Managed | Failed
 
@@ -50,6 +53,8 @@ class Worker:
     tiers: dict[str, TierUse] = field(default_factory=dict)
     listed: set[str] = field(default_factory=set)
     jobs: dict[str, "Job"] = field(default_factory=dict)
+    spared: dict[str, int] = field(default_factory=dict)
+    """Lending jobs whose clients have left, with the ticks that their readers have to end them."""
     silent_ticks: int = 0
     next_report: int | None = None
     """None while our view of its prefixes has a gap."""
@@ -63,13 +68,18 @@ class Job:
         self._hub, self._worker, self._id = hub, worker, message.job
         self.events: asyncio.Queue[Event] = asyncio.Queue()  # max_tokens bounds it
         self.unlisted_ticks = 0
+        self._lends = isinstance(message, Prefill | Lend)
         worker.jobs[self._id] = self
         hub.send(worker.sender, message)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, interruption: object, *_: object) -> None:
+        # A cancelled reader releases its lease, which ends the lender's job. Were the lender to
+        # hear first, the reader would take that for a fault, and start to recompute.
+        if interruption and self._lends and self._worker.jobs.pop(self._id, None):
+            self._worker.spared[self._id] = SPARED_TICKS
         self.cancel()
 
     def cancel(self) -> None:
@@ -206,8 +216,9 @@ class Cluster:
             job.unlisted_ticks = 0 if name in worker.listed else job.unlisted_ticks + 1
             if job.unlisted_ticks == UNLISTED_TICKS:
                 job.events.put_nowait(Failed(name, "it lost the request"))
-        # Their clients are gone: a cancellation was lost, or an earlier router gave the job.
-        for orphan in (orphans := worker.listed - worker.jobs.keys()):
+        worker.spared = {name: ticks - 1 for name, ticks in worker.spared.items() if ticks}
+        # Their clients are gone: no reader came, a Cancel was lost, or an earlier router gave them.
+        for orphan in (orphans := worker.listed - worker.jobs.keys() - worker.spared.keys()):
             self._hub.send(worker.sender, Cancel(orphan))
         worker.listed -= orphans
 

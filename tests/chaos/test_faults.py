@@ -1,7 +1,6 @@
 """One fault at a time, at a chosen step."""
 
 import contextlib
-import json
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -106,18 +105,9 @@ def test_sigterm_drains_a_worker(network, tiny_model, victim):
         assert process.exitcode == 0
 
 
-def raw_request(rig, **fields):
-    client, body = socket.socket(), json.dumps({"prompt": PROMPT, **fields})
-    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    client.connect(("127.0.0.1", rig.http.base_url.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    client.sendall((head + body).encode())
-    return client
-
-
 def test_a_client_that_leaves_during_the_transfer_frees_both_pools(network, tiny_model):
     with Rig(network, tiny_model, SECONDS_A_TOKEN="0.005") as rig:
-        with raw_request(rig.start(*WORKERS[:2]), prompt=random_prompt(2000, 1)):
+        with rig.start(*WORKERS[:2]).unread_request(prompt=random_prompt(2000, 1)):
             wait_until_loading(rig)
         rig.wait_until_idle()  # sooner than the prefill or the lease would end
 
@@ -127,7 +117,7 @@ def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model
         rig.start(*WORKERS[:2])
         with contextlib.ExitStack() as crowd:
             for seed in range(900):
-                crowd.enter_context(raw_request(rig, prompt=random_prompt(100, seed)))
+                crowd.enter_context(rig.unread_request(prompt=random_prompt(100, seed)))
             eventually(lambda: rig.http.get("/status").json()["workers"][0]["requests"] > 600)
         rig.wait_until_idle()
         assert stream(rig, 2)["fallbacks"] == [] and "WARNING" not in rig.output()
@@ -136,7 +126,7 @@ def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model
 def test_a_client_that_does_not_read_holds_neither_blocks_nor_others(network, tiny_model):
     with (
         Rig(network, tiny_model) as rig,
-        raw_request(rig.start(*WORKERS[:2]), stream=True, max_tokens=1400),
+        rig.start(*WORKERS[:2]).unread_request(prompt=PROMPT, stream=True, max_tokens=1400),
     ):
         wait_until_loading(rig)
         assert stream(rig, 5)["fallbacks"] == []

@@ -1,6 +1,8 @@
 """Real kvfabric processes, and a client for them."""
 
+import json
 import os
+import socket
 import subprocess
 import tempfile
 
@@ -82,6 +84,15 @@ class Client:
         answer = response.json()
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         return answer["choices"][0]["token_ids"], answer["kvfabric"], cached
+
+    def unread_request(self, **fields):
+        """Returns the socket, whose small buffer soon fills. Closing it is leaving."""
+        client, body = socket.socket(), json.dumps(fields)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", self.http.base_url.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        return client
 
 
 class Up(Command, Client):

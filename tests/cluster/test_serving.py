@@ -1,7 +1,6 @@
 """Two prefill and two decode workers behind a router."""
 
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -52,10 +51,7 @@ def test_a_client_that_leaves_frees_its_blocks(cluster, stream):
         return [line for line in lines if line.startswith('kvfabric_responses_total{status="499')]
 
     before = abandoned()
-    body = json.dumps({"prompt": "hi", "max_tokens": 1000, "ignore_eos": True, "stream": stream})
-    with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as client:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        client.sendall((head + body).encode())
+    with cluster.unread_request(prompt="hi", max_tokens=1000, ignore_eos=True, stream=stream):
         eventually(lambda: any(worker["requests"] for worker in cluster.workers().values()))
     eventually(lambda: abandoned() != before)
     cluster.wait_until_idle()

@@ -1,13 +1,14 @@
 """The router's view of its workers, over real sockets."""
 
 import asyncio
+import contextlib
 
 import msgspec
 import pytest
 
 from kvfabric.base.net import listen
 from kvfabric.control.channel import Spoke
-from kvfabric.control.messages import Profile, Report, Resync
+from kvfabric.control.messages import Cancel, Prefill, Profile, Prompt, Report, Resync
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.router.cluster import Cluster
@@ -54,6 +55,33 @@ async def test_a_gap_in_the_reports_is_noticed_and_mended(cluster):
     assert await asyncio.wait_for(anext(aiter(spoke)), 10) == Resync()
     spoke.send(report(3, holdings.changes(everything=True), True))
     await until(lambda: held() == 48)
+    spoke.close()
+
+
+@pytest.mark.parametrize("client_left", [False, True])
+async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had_time(
+    cluster, client_left
+):
+    async def keep_reporting():
+        while True:
+            spoke.send(msgspec.structs.replace(report(0, {}, True), jobs=jobs))
+            await asyncio.sleep(0.05)
+
+    spoke, jobs = Spoke(cluster.address, "life"), []
+    heard, reporter = aiter(spoke), asyncio.create_task(keep_reporting())
+    await until(cluster.workers)
+    prefill = Prefill("abandoned", PROFILE.ticket("abandoned"), Prompt([1, 2]))
+    with contextlib.suppress(asyncio.CancelledError), cluster.assign(cluster.named("d"), prefill):
+        if client_left:
+            raise asyncio.CancelledError
+    assert await anext(heard) == prefill
+    jobs += ["abandoned", "orphan"]  # an orphan is cancelled at the next tick
+    cancelled = []
+    while len(set(cancelled)) < 2:
+        cancelled.append(await anext(heard))
+    assert cancelled[0] == Cancel("orphan" if client_left else "abandoned")
+    assert set(cancelled) == set(map(Cancel, jobs))
+    reporter.cancel()
     spoke.close()
 
 

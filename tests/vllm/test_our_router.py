@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 
 import openai
@@ -100,10 +99,7 @@ def test_a_clients_own_transfer_params_are_refused(cluster, wrap):
 
 
 def test_a_client_that_leaves_frees_its_blocks(cluster):
-    body = json.dumps({"prompt": random_prompt(1000, 2), "max_tokens": 1000, "ignore_eos": True})
-    with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as client:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-        client.sendall((head + body).encode())
+    with cluster.unread_request(prompt=random_prompt(1000, 2), max_tokens=1000, ignore_eos=True):
         eventually(lambda: any(w["blocks"]["in_use"] for w in cluster.workers().values()))
     cluster.wait_until_idle()
 

@@ -1,13 +1,16 @@
 """Waiting for conditions, and running the command as a user does."""
 
 import asyncio
+import contextlib
 import os
+import random
 import socket
 import subprocess
 import sys
 import time
 
 KVFABRIC = [sys.executable, "-m", "kvfabric"]
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 32_768), 5_000))
 
 
 def eventually(condition, timeout=30):
@@ -25,8 +28,10 @@ async def until(condition, timeout=30):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the kernel's own range, where any socket could take it before a slow server starts."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def kvfabric(*arguments, env=None, timeout=240):

@@ -88,7 +88,7 @@ def test_a_restarted_router_gets_its_workers_and_its_index_back(network, tiny_mo
         rig.router.start()
         rig.wait_until_whole()
         assert stream(rig, 1)["hits"] == {"pool": 592}
-        assert rig.http.get("/decisions").json()["decisions"][-1]["cached_tokens"] == 592
+        assert rig.last_decision()["cached_tokens"] == 592
 
 
 @pytest.mark.parametrize("victim", WORKERS[:2])
@@ -135,7 +135,7 @@ def test_a_client_that_does_not_read_holds_neither_blocks_nor_others(network, ti
 
 @pytest.mark.parametrize(
     ("flag", "cause"),
-    [("--max-requests=1", "in progress"), ("--ttft-target=2", "the target is 2 s")],
+    [("--max-requests=1", "in progress"), ("--ttft-target=4", "the target is 4 s")],
 )
 def test_past_a_limit_comes_429_before_any_prefill(network, tiny_model, flag, cause):
     with Rig(network, tiny_model, flag, **SLOW) as rig, ThreadPoolExecutor() as threads:
@@ -143,7 +143,7 @@ def test_past_a_limit_comes_429_before_any_prefill(network, tiny_model, flag, ca
         rig.wait_until_idle()
         answer = threads.submit(stream, rig, 1)
         wait_until_loading(rig)
-        refusal = rig.http.post("/v1/completions", json={"prompt": random_prompt(950, 1)})
+        refusal = rig.http.post("/v1/completions", json={"prompt": random_prompt(1950, 1)})
         assert (refusal.status_code, cause in refusal.text) == (429, True)
         assert int(refusal.headers["retry-after"]) >= 1
         answer.result()

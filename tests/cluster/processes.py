@@ -65,6 +65,9 @@ class Client:
         except httpx.TransportError:
             return {}
 
+    def last_decision(self):
+        return self.http.get("/decisions").json()["decisions"][-1]
+
     def wait_for(self, *names, timeout=120):
         eventually(lambda: set(self.workers()) == set(names), timeout)
 

@@ -20,7 +20,7 @@ def test_each_workload_hits_only_with_the_cache_on(cluster, tmp_path, workload, 
 
 def test_a_decision_is_shown_with_its_terms(cluster):
     receipt = cluster.complete("Where does this run?")[1]
-    last = cluster.http.get("/decisions").json()["decisions"][-1]
+    last = cluster.last_decision()
     assert (last["prefill"], last["decode"]) == (receipt["prefill"], receipt["decode"])
     assert last["ttft_s"] == pytest.approx(sum(last["terms_s"].values()))
     assert last["request"][-10:] in kvfabric("status", "--url", cluster.url, "--decisions").stdout

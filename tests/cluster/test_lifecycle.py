@@ -67,13 +67,14 @@ def test_workers_and_the_router_come_and_go_in_any_order(tiny_model):
             extra_body=extras,
         )
         first = next(chunks)
-        decoders["d0"].process.kill()
+        decoders.pop(client.last_decision()["decode"]).process.kill()
+        ((name, survivor),) = decoders.items()
         received = [first, *chunks]
         assert [token for chunk in received for token in chunk.choices[0].token_ids] == expected
-        assert (received[-1].kvfabric["decode"], received[-1].kvfabric["retries"]) == ("d1", 1)
+        assert (received[-1].kvfabric["decode"], received[-1].kvfabric["retries"]) == (name, 1)
 
-        decoders["d1"].process.terminate()
-        assert decoders["d1"].process.wait(30) == 0
+        survivor.process.terminate()
+        assert survivor.process.wait(30) == 0
         client.wait_for()
         assert client.http.get("/health").status_code == 503
         assert client.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503

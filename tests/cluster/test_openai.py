@@ -39,7 +39,7 @@ def test_a_streamed_chat_ends_with_usage(cluster):
     assert chunks[0].choices[0].delta.role == whole.choices[0].message.role == "assistant"
     assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
     assert (last.choices, last.usage.completion_tokens) == ([], 40)
-    assert last.kvfabric["decode"] == "decode-0"
+    assert last.kvfabric["decode"] == cluster.last_decision()["decode"]
 
 
 def test_chat_uses_the_template_and_takes_its_own_replies_back(cluster):

@@ -1,5 +1,6 @@
 """The metrics, the dashboard and the terminal's view."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -60,9 +61,13 @@ def page():
 
 
 def test_the_dashboard_obeys_the_keys_and_shows_text_as_text(cluster, page):
-    bob, fetched, errors = cluster.with_key(BOB), [], []
+    def overlaps():  # a model this small can be done before the first read
+        steps = bob.complete(random_prompt(900, next(seeds)))[1]["timeline_ms"]
+        return steps["first_read"] < steps["prefilled"] - 1
+
+    bob, fetched, errors, seeds = cluster.with_key(BOB), [], [], itertools.count(3)
     bob.cache.pin(tokens=random_prompt(64, 2), name=MARKUP, tier="disk")
-    bob.complete(random_prompt(900, 3))
+    eventually(overlaps)
     page.on("request", lambda request: fetched.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(cluster.url)

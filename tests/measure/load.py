@@ -104,7 +104,7 @@ def recovery():
 
     def knows_the_prefix():
         if len(cluster.workers()) == 2 and cluster.complete(prompt, 1):
-            return cluster.http.get("/decisions").json()["decisions"][-1]["cached_tokens"]
+            return cluster.last_decision()["cached_tokens"]
 
     with real_cluster() as cluster:
         cluster.complete(prompt := random_prompt(100, 0), 1)

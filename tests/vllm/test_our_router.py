@@ -52,7 +52,7 @@ def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):
     cluster.wait_until_idle()
     _, receipt, cached = cluster.complete([*prefix, 2, 3])
     assert (cached, receipt["transferred_tokens"], receipt["decode"]) == (640, 2, first["decode"])
-    assert cluster.http.get("/decisions").json()["decisions"][-1]["cached_tokens"] == 640
+    assert cluster.last_decision()["cached_tokens"] == 640
 
 
 def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
@@ -136,7 +136,7 @@ def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
     tokens, workers, killed = [], cluster.workers(), None
     for chunk in cluster.openai.chat.completions.create(**options, stream=True):
         if len(tokens) >= 20 and not killed:  # vLLM may put several tokens in one chunk
-            killed = cluster.http.get("/decisions").json()["decisions"][-1]["decode"]
+            killed = cluster.last_decision()["decode"]
             os.killpg(workers[killed]["pid"], signal.SIGKILL)
         tokens += getattr(chunk.choices[0], "token_ids", None) or []
     assert tokens == plain.openai.chat.completions.create(**options).choices[0].token_ids

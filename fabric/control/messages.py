@@ -35,6 +35,13 @@ class Ticket(Record, frozen=True):
     address: str
 
 
+class Fetch(Record, frozen=True):
+    """A peer's prefix, in a request to vLLM. Its key covers `tokens`; the peer may hold fewer."""
+
+    ticket: Ticket
+    tokens: Count
+
+
 class Prompt(Record, frozen=True):
     tokens: list[Count]
     salt: str | None = None

@@ -9,7 +9,7 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
@@ -85,6 +85,13 @@ class Lease:
             slowest = min(self._written.values(), key=_progress)
             if _progress(slowest) > _progress(self._ready):
                 self.announce(slowest)
+
+    def __enter__(self) -> Self:
+        """For the job that lends. The lease must not outlive it."""
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.revoke("its job was cancelled or failed")
 
     def revoke(self, reason: str) -> None:
         if self.ended:

@@ -5,6 +5,7 @@ import logging
 import socket
 import time
 from collections import deque
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -26,9 +27,11 @@ from kvfabric.control.messages import (
     Output,
     Prefill,
     Profile,
+    Prompt,
     Rejected,
     Report,
     Resync,
+    Ticket,
     TierUse,
 )
 from kvfabric.kv.pool import BlockCounts
@@ -42,6 +45,7 @@ UNLISTED_TICKS = 20
 SPARED_TICKS = SILENT_TICKS + 2
 
 Event = Output | Loaded | Managed | Failed
+Stack = ExitStack | AsyncExitStack
 
 
 @dataclass(eq=False)
@@ -111,6 +115,12 @@ class Cluster:
 
     def assign(self, worker: Worker, message: messages.Job) -> Job:
         return Job(self._hub, worker, message)
+
+    def lend(self, peer: Worker, name: str, prompt: Prompt, stack: Stack) -> Ticket:
+        """Has the peer offer what it holds of the prompt, for as long as the stack is open."""
+        ticket = peer.profile.ticket(name)
+        stack.enter_context(self.assign(peer, Lend(name, ticket, prompt)))
+        return ticket
 
     async def run(self) -> None:
         try:

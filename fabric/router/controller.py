@@ -10,7 +10,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Count, Failed, Lend, Manage, Managed, Prompt
+from kvfabric.control.messages import Count, Failed, Manage, Managed, Prompt
 from kvfabric.router.access import Caller
 from kvfabric.router.cluster import Cluster, Worker
 from kvfabric.router.errors import ApiError, invalid
@@ -187,7 +187,7 @@ class Controller:
         best = max(held, key=lambda p: (p["tokens"], p["worker"] in ours), default={"worker": None})
         with contextlib.ExitStack() as stack:
             if best["worker"] not in ours and (peer := self._named(best["worker"])).profile.lends:
-                ticket, prompt = peer.profile.ticket(secrets.token_hex(8)), job.prompt
+                prompt = job.prompt
                 if job.action == "pin":
                     size = (
                         worker.profile.block_tokens
@@ -197,7 +197,7 @@ class Controller:
                     prompt = replace(
                         prompt, tokens=prompt.tokens[: len(prompt.tokens) // size * size]
                     )
-                stack.enter_context(self._cluster.assign(peer, Lend(ticket.id, ticket, prompt)))
+                ticket = self._cluster.lend(peer, secrets.token_hex(8), prompt, stack)
                 job = replace(job, fetch=ticket)
             return await self._ask(worker, job)
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 
-from kvfabric.control.messages import Decode, Failed, Lend, Output, Prefill
+from kvfabric.control.messages import Decode, Failed, Output, Prefill
 from kvfabric.router.cluster import Cluster, Job
 from kvfabric.router.generation import Generation
 from kvfabric.router.placer import Placer, Route
@@ -41,9 +41,8 @@ class Flow:
         name, prompt, assign = route.decision.job, generation.prompt, self._cluster.assign
         ticket = fetch = None
         if route.peer:
-            fetch = route.peer.profile.ticket(f"{name}/prefix")
             lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
-            attempt.enter_context(assign(route.peer, Lend(fetch.id, fetch, lent)))
+            fetch = self._cluster.lend(route.peer, f"{name}/prefix", lent, attempt)
         if route.prefiller:
             ticket = route.prefiller.profile.ticket(name)
             attempt.enter_context(assign(route.prefiller, Prefill(name, ticket, prompt, fetch)))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvfabric.control.messages import Expect, Failed, Lend, Loaded, Prompt, Sampling
+from kvfabric.control.messages import Expect, Failed, Fetch, Loaded, Prompt, Sampling
 from kvfabric.router.cluster import Cluster, Job
 from kvfabric.router.errors import ApiError, invalid
 from kvfabric.router.generation import Generation
@@ -181,10 +181,9 @@ class Proxy:
         """Returns what the worker that computes the prompt needs to fetch it."""
         if not (route.peer and route.decision.peer):
             return {}
-        ticket = route.peer.profile.ticket(f"{route.decision.job}/prefix")
         lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[: route.decision.peer.tokens])
-        stack.enter_context(self._cluster.assign(route.peer, Lend(ticket.id, ticket, lent)))
-        return {"fetch": {"ticket": ticket, "tokens": len(lent.tokens)}}
+        ticket = self._cluster.lend(route.peer, f"{route.decision.job}/prefix", lent, stack)
+        return {"fetch": Fetch(ticket, len(lent.tokens))}
 
     async def _prefill(self, url: str, headers: dict[str, str], body: Json, lease: Job) -> None:
         """If it fails, the lease is revoked, which tells the decoder to recompute at once."""

@@ -304,6 +304,29 @@ def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault)
     finish(engines, engine.add(prompt, 4, params, salt), prompt, computed=100)
 
 
+@pytest.mark.parametrize("recompute", [True, False])
+def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recompute):
+    engines = peer, engine = pair(recompute=recompute)
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
+    load = engine.scheduler.connector._scheduling.borrowing._loads[request.request_id]
+    run([peer], lambda: load.offered)
+    lending, rank = peer.scheduler.connector._scheduling.lending, engine.halves[0]._rank
+    begin = rank.begin
+
+    def revoke_and_begin(step):
+        lending._background.call(lending.revoke, "prefix", "its peer gave up")
+        begin(step)
+
+    rank.begin = revoke_and_begin
+    if recompute:
+        finish(engines, request, prompt, computed=100)
+    else:
+        run(engines, request.is_finished)
+        assert engine.replies[request.request_id].finish_reason == FinishReason.ERROR
+    assert load.started
+
+
 def test_an_unknown_setting_is_refused_with_the_nearest(model):
     with pytest.raises(UsageError, match="Did you mean 'transport'"):
         SteppedEngine(model, "kv_both", transprot="tcp")

@@ -132,11 +132,8 @@ class BuiltinService:
     @contextlib.contextmanager
     def _leasing(self, ticket: Ticket) -> Iterator[tuple[Lease, asyncio.Event]]:
         ended = asyncio.Event()
-        lease = self._lender.leases.expect(ticket.id, ended.set)
-        try:
+        with self._lender.leases.expect(ticket.id, ended.set) as lease:
             yield lease, ended
-        finally:
-            lease.revoke("its job was cancelled or failed")
 
     async def prefill(self, job: Prefill) -> None:
         tokens = job.prompt.tokens[:-1]

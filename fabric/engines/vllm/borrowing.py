@@ -10,7 +10,7 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import HandoffError, KVFabricError, describe
-from kvfabric.control.messages import Count, Receipt, Ticket
+from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_params
 from kvfabric.engines.vllm.metadata import Outcome, Part, Pull, Step
@@ -18,13 +18,6 @@ from kvfabric.handoff.lines import Lines
 from kvfabric.scheduler.scheduler import PEER
 
 log = logging.getLogger(__name__)
-
-
-class _Fetch(msgspec.Struct):
-    """A peer's prefix. Its key covers `tokens`, of which the peer may hold fewer."""
-
-    ticket: Ticket
-    tokens: Count
 
 
 @dataclass(eq=False)
@@ -75,7 +68,7 @@ class Borrowing:
             if is_handoff:
                 ticket = msgspec.convert(ours.get("ticket"), Ticket)
             else:
-                fetch = msgspec.convert(ours["fetch"], _Fetch)
+                fetch = msgspec.convert(ours["fetch"], Fetch)
                 ticket, key = fetch.ticket, engine.prompt_key(request, fetch.tokens)
         except msgspec.ValidationError:
             cause = "its kv_transfer_params are not from KVFabricConnector"

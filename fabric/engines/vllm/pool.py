@@ -12,7 +12,7 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.cache.catalog import Catalog, Chain
-from kvfabric.control.messages import Prompt, Ticket
+from kvfabric.control.messages import Fetch, Prompt, Ticket
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_tokens, our_params, request_scope
 from kvfabric.kv.keys import Key, Scope
@@ -110,9 +110,7 @@ class VllmPool:
         self._to_release.append(hold)
 
     async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
-        peers = (
-            {"ticket": msgspec.to_builtins(fetch), "tokens": len(prompt.tokens)} if fetch else None
-        )
+        peers = msgspec.to_builtins(Fetch(fetch, len(prompt.tokens))) if fetch else None
         self._awaited_holds.add(hold or "")
         try:
             await self.prefill(prompt, {"hold": hold, "fetch": peers})

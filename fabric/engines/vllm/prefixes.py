@@ -103,7 +103,7 @@ class Prefixes:
             return lease.revoke("it no longer holds the prefix")
         self._keys[ticket] = prompt_key(prompt.scope(self._engine.scope).root(), prompt.tokens)
         try:
-            await run_together(ask(), ended.wait())
+            with lease:
+                await run_together(ask(), ended.wait())
         finally:
             self._keys.pop(ticket, None)
-            lease.revoke("its job was cancelled or failed")

@@ -135,14 +135,13 @@ class VllmService:
     def _held_tokens(self, prompt: Prompt) -> int:
         """Leaving room in the context for the token that is added, and for the one that is made."""
         scope, tokens = prompt.scope(self._pool.scope), prompt.tokens[: self.profile.context - 2]
-        blocks, chunks = (
-            Chain(scope, tokens, self._pool.block_tokens),
-            self.cache.chain(scope, tokens),
-        )
-        stored = (guard.store.catalog.held(chunks) for guard in self.cache.guards.values())
-        return max(
-            self._pool.catalog.held(blocks) * blocks.size, max(stored, default=0) * chunks.size
-        )
+        blocks = Chain(scope, tokens, self._pool.block_tokens)
+        pooled = self._pool.catalog.held(blocks) * blocks.size
+        if not self.cache.guards:
+            return pooled
+        chunks = self.cache.chain(scope, tokens)
+        stored = max(guard.store.catalog.held(chunks) for guard in self.cache.guards.values())
+        return max(pooled, stored * chunks.size)
 
     async def serve(self, job: Job, send: Send) -> None:
         self._send = send
@@ -154,7 +153,9 @@ class VllmService:
             self._expected[job.job] = job.tokens
         try:
             if job.lends:
-                await self._lending.lease(job.job)[1].wait()
+                lease, ended = self._lending.lease(job.job)
+                with lease:
+                    await ended.wait()
                 return
             receipt = await self._receipt(job.job)
             self._report_link(receipt)
@@ -163,5 +164,3 @@ class VllmService:
         finally:
             self._expected.pop(job.job, None)
             self._receipts.pop(job.job, None)
-            if job.lends:
-                self._lending.revoke(job.job, "its job was cancelled or failed")

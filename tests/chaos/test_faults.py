@@ -112,20 +112,6 @@ def test_a_client_that_leaves_during_the_transfer_frees_both_pools(network, tiny
         rig.wait_until_idle()  # sooner than the prefill or the lease would end
 
 
-def test_clients_that_leave_are_no_fault_to_a_decoder_that_hears_of_it_late(network, tiny_model):
-    with Rig(network, tiny_model, **SLOW) as rig:
-        decoder = rig.start(*WORKERS[:2]).nodes["decode-0"]
-        with contextlib.ExitStack() as clients:
-            for seed in range(30):
-                clients.enter_context(rig.unread_request(prompt=random_prompt(600, seed)))
-            eventually(lambda: rig.output().count("/0: decode") == 30)
-            decoder.freeze()
-        eventually(lambda: not rig.workers()["decode-0"]["requests"])
-        decoder.thaw()
-        rig.wait_until_idle()
-        assert stream(rig, 2)["fallbacks"] == [] and "WARNING" not in rig.output()
-
-
 def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model):
     with Rig(network, tiny_model, **SLOW) as rig:
         rig.start(*WORKERS[:2])

@@ -35,6 +35,7 @@ def test_a_lone_vllm_reuses_a_prefix_after_a_restart_and_so_does_a_second(model,
             path.write_bytes(path.read_bytes()[:-100] + bytes(100))
         assert greedy(restarted, other) == expected
         assert "fails authentication" in restarted.output()
+        assert "failed, because" not in restarted.output()
 
 
 def test_the_controller_pins_compresses_moves_and_clears(model, tmp_path):

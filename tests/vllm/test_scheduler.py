@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import random
+import re
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import UsageError
 from kvfabric.control.messages import Lend, Prompt, Ticket
+from kvfabric.engines.vllm.stats import Stats
 from tests.vllm.stepped import SteppedEngine, next_token, run
 
 PREFILL = {"do_remote_decode": True}
@@ -155,7 +157,9 @@ def test_bad_parameters_cost_only_a_recompute(pair, ticket):
 
 
 @pytest.mark.parametrize("recompute", [True, False])
-def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused(pair, recompute):
+def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused(
+    pair, recompute, caplog, monkeypatch
+):
     engines = prefiller, decoder = pair(
         {"kv_lease_duration": 0.5}, {"recompute": recompute}, blocks=17
     )
@@ -164,12 +168,15 @@ def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused(pair, recomput
     run([prefiller], lambda: not prefiller.blocks_in_use)
     other = prefiller.add(prompt_of(250, 1))
     run([prefiller], other.is_finished)
-    request = decoder.add(prompt, 4, params)
+    request, failures = decoder.add(prompt, 4, params), []
+    monkeypatch.setattr(Stats, "record", lambda _, receipt, failed: failures.append(failed))
     if recompute:
         finish(engines, request, prompt, computed=200)
     else:
         run(engines, request.is_finished)
         assert decoder.replies[request.request_id].finish_reason == FinishReason.ERROR
+        assert re.search("failed, because .* the lease lapsed", caplog.text)
+    assert failures == [True]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -305,7 +312,7 @@ def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault)
 
 
 @pytest.mark.parametrize("recompute", [True, False])
-def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recompute):
+def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recompute, caplog):
     engines = peer, engine = pair(recompute=recompute)
     run([peer], peer.add(prompt := prompt_of(100)).is_finished)
     request = engine.add(prompt, 4, fetching(peer, prompt, 96))
@@ -325,6 +332,7 @@ def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recomput
         run(engines, request.is_finished)
         assert engine.replies[request.request_id].finish_reason == FinishReason.ERROR
     assert load.started
+    assert "because this decoder cannot read from peer: its peer gave up" in caplog.text
 
 
 def test_an_unknown_setting_is_refused_with_the_nearest(model):

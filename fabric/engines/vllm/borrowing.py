@@ -14,6 +14,7 @@ from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_params
 from kvfabric.engines.vllm.metadata import Outcome, Part, Pull, Step
+from kvfabric.engines.vllm.settings import recomputes
 from kvfabric.handoff.lines import Lines
 from kvfabric.scheduler.scheduler import PEER
 
@@ -46,7 +47,7 @@ class Borrowing:
         """For a handoff and for a peer's prefix. Their last argument says if the load failed."""
         self._on_fetched = on_fetched
         self._engine, self._background, self._on_settled = engine, engine.background, on_settled
-        self._recomputes = engine.config.kv_transfer_config.kv_load_failure_policy == "recompute"
+        self._recomputes = recomputes(engine.settings, engine.config)
         self._lines = Lines()
         self._background.post(self._background.start, self._lines.run())
         self._loads: dict[str, _Load] = {}

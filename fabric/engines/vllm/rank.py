@@ -15,7 +15,7 @@ from kvfabric.control.channel import Spoke
 from kvfabric.control.messages import Offer, Ready, Receipt, Shard, Written
 from kvfabric.engines.vllm.background import Background
 from kvfabric.engines.vllm.metadata import Outcome, Outcomes, Pull, Step, Write
-from kvfabric.engines.vllm.settings import Settings
+from kvfabric.engines.vllm.settings import Settings, recomputes
 from kvfabric.engines.vllm.strands import layout_of, memory_behind, strands_of
 from kvfabric.handoff.borrower import Borrower
 from kvfabric.handoff.pull import Wanted
@@ -39,6 +39,7 @@ class Rank:
         region = self._endpoint.register(memory)
         self.shard = Shard(layouts, region.descriptor)
         self._rank, self._ranks = rank, config.parallel_config.tensor_parallel_size
+        self._recomputes = recomputes(settings, config)
         self._on_gpu = memory.gpu is not None
         # With micro-batches a layer's hook fires before all of the step's tokens are written.
         self._layers = [] if config.parallel_config.use_ubatching else strands[0].layers
@@ -140,4 +141,7 @@ class Rank:
         """Whatever the outcome, nothing writes any more, and vLLM hears of it exactly once."""
         del self._pulls[request]
         error = HandoffError("it was aborted") if task.cancelled() else task.exception()
+        if error and not self._recomputes and not task.cancelled():
+            # vLLM ends the request before the scheduler's half sees this outcome.
+            log.error("%s: failed, because %s", request, describe(error))
         self._ended.append(Outcome(request, receipt, describe(error) if error else None))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm.v1.request import RequestStatus
+
 from kvfabric.control.messages import Receipt
 from kvfabric.engines.vllm.borrowing import Borrowing
 from kvfabric.engines.vllm.engine import Engine
@@ -87,6 +89,8 @@ class Scheduling:
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         has_run = self._unstarted.pop(request.request_id, None) is None
         self.engine.origins.pop(request.request_id, None)
+        if request.status == RequestStatus.FINISHED_ERROR and self.borrowing.is_loading(request):
+            self.stats.record(Receipt(), True)  # by vLLM's policy, before the outcome reaches us
         self.borrowing.on_finished(request, self._step)
         # Lending a prefix must not save it anew, which would undo a move.
         self.tiers.on_finished(request, has_run and not lent_ticket(request), self._step)

@@ -56,3 +56,8 @@ def settings_of(extra_config: dict[str, Any]) -> Settings:
     routes_for(settings.transport, settings.require_lane, settings.encrypt)
     check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
     return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))
+
+
+def recomputes(settings: Settings, config: Any) -> bool:
+    """After a failed load. A rank's own config lacks the policy that the scheduler's half sets."""
+    return settings.recompute or config.kv_transfer_config.kv_load_failure_policy == "recompute"

@@ -19,6 +19,7 @@ from tests.chaos.rig import Rig
 from tests.models import SMOLLM, reference_tokens, save_tiny_model
 
 HANG_S, SETTLE_S = 90, 12
+MOST_EXTRA_FAULTS = 100
 SURVIVORS = ("prefill-0", "decode-0")  # never killed, so that a leak in them would add up
 MOST_GROWTH_MIB, MOST_NEW_DESCRIPTORS = 32, 8
 
@@ -99,9 +100,13 @@ class Storm:
                     await asyncio.sleep(0.05)
         self.faults[kind] += 1
 
+    def enough(self, faults):
+        """A few faults can all be too brief to harm a request, and such a run proves nothing."""
+        return faults if self.tally["recovered"] else faults + MOST_EXTRA_FAULTS
+
     async def keep_striking(self, role, faults, handoffs):
         rng = random.Random(f"{self.options.seed} {role}")
-        while self.faults.total() < faults or self.tally["handoffs"] < handoffs:
+        while self.faults.total() < self.enough(faults) or self.tally["handoffs"] < handoffs:
             # In step with the handoffs, so that faults fall on a busy cluster throughout.
             await asyncio.sleep(rng.uniform(0.02, 0.1))
             if self.tally["handoffs"] >= self.faults.total() * handoffs / faults:

@@ -13,7 +13,7 @@ from collections import Counter
 import aiohttp
 
 from kvfabric.scheduler import Placement
-from tests.chaos.checkable import expected_tokens
+from tests.chaos.checkable import CONTEXT, expected_tokens
 from tests.chaos.network import Network
 from tests.chaos.rig import Rig
 from tests.models import SMOLLM, reference_tokens, save_tiny_model
@@ -196,6 +196,8 @@ def main():
                 Rig(network, model, f"--policy={policy}", checkable=not options.real_model) as rig,
             ):
                 flags = [f"--transport={transport}", "--host-cache=16MiB", "--kv-memory=128MiB"]
+                # Pins may only take what the pool has beyond one whole context.
+                flags.append(f"--max-model-len={CONTEXT}")
                 for number in range(2):
                     host = rig.add(f"prefill-{number}", *flags).host
                     rig.add(f"decode-{number}", *flags, host=host if shares_hosts else None)

@@ -13,7 +13,7 @@ def extension(name, sources):
     return Extension(
         name,
         sources=sorted(map(str, sources)),
-        depends=sorted(map(str, NATIVE.glob("*.h"))),
+        depends=sorted(map(str, NATIVE.parent.glob("*/*.h"))),
         include_dirs=[str(NATIVE)],
         extra_compile_args=[
             *("-std=gnu11", "-O2", "-Wall", "-fvisibility=hidden"),

@@ -10,7 +10,7 @@ from kvfabric.bench.transfer.race import Plan, race
 from kvfabric.bench.transfer.report import rows_of
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports import nics
-from kvfabric.transports.gpu.device import has_gpu
+from kvfabric.transports.gpu.driver import has_gpu
 from kvfabric.transports.registry import routes_for, transport_names
 from kvfabric.transports.ucx_library import load_ucx
 from kvfabric.transports.ucx_settings import memlock_advice

@@ -11,8 +11,9 @@ from kvfabric.transports.blocking import BlockingLink
 from kvfabric.transports.connection import Connection, Read
 from kvfabric.transports.endpoint import Endpoint
 from kvfabric.transports.interface import Link, Transfer, Transport
-from kvfabric.transports.memory import Memory, allocate
+from kvfabric.transports.memory import Memory
 from kvfabric.transports.region import Region
+from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.spans import Spans
 
 __all__ = [

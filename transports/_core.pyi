@@ -1,5 +1,6 @@
-"""The C core. It trusts its callers with addresses: `Connection` checks every span first."""
+"""The C core. It trusts its callers with addresses, and checks offsets against their memory."""
 
+from collections.abc import Callable
 from socket import socket
 from typing import NewType
 
@@ -7,44 +8,97 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.transports.encrypted import Sealing
-from kvfabric.transports.interface import Transfer
+from kvfabric.transports.interface import Fault
 
 Table = NewType("Table", object)
+MemoryMap = NewType("MemoryMap", object)
 Reader = NewType("Reader", object)
+Copier = NewType("Copier", object)
 Lane = NewType("Lane", object)
+UcxRegion = NewType("UcxRegion", object)
 
-def pack(
-    remote: NDArray[np.int64], local: NDArray[np.int64], length: NDArray[np.int64], /
-) -> tuple[Table, int, int, int, int]:
-    """Checks and merges spans. Also returns their count, bytes, remote end and local end."""
+Column = NDArray[np.int64]
+Measured = tuple[Table, int, int, int, int]
+"""A table, with its count of spans, its bytes, its remote end and its local end."""
+Cursor = tuple[int, int, int, int]
 
-def unpack(table: Table, /) -> bytes: ...
-def gather(table: Table, source: int, buffer: int, start: int, size: int, /) -> None:
-    """The local side of the spans lies end to end, and `buffer` gets that stretch of it."""
+WIRE_SPANS: int
+WIRE_WORDS: int
+MAX_BUFFERS: int
+RING_BYTES: int
 
-def scatter(table: Table, buffer: int, target: int, start: int, size: int, /) -> None:
-    """The other way round: `buffer` holds that stretch of their remote side."""
+# ---- spans and memory. Bad input raises ValueError. ----
 
-def read(reader: Reader, table: Table, local: int, handle: int, timeout: float, /) -> Transfer: ...
-def close_reader(reader: Reader, /) -> None: ...
-def shm_reader(remote: int, pid: int, lifeline: int, threads: int, keep: object, /) -> Reader:
-    """`keep`, here and below, is held until the native threads have ended."""
+def memory_map(places: NDArray[np.uint64], /) -> MemoryMap:
+    """`places` has an (address, size) row for each buffer."""
 
-def stream_reader(sockets: list[socket], sealing: Sealing | None, /) -> Reader: ...
-def stream_serve(socket: int, address: int, size: int, sealing: Sealing | None, /) -> None: ...
+def memory_id(memory: MemoryMap, /) -> int: ...
+def table_of_spans(remote: Column, local: Column, length: Column, /) -> Measured: ...
+def table_of_grids(grids: list[tuple[list[tuple[Column, Column]], int]], /) -> Measured:
+    """Each grid is its axes and the length of its spans."""
+
+def rows(table: Table, /) -> bytes: ...
+def cut(
+    table: Table, cursor: Cursor, max_bytes: int, max_spans: int, /
+) -> tuple[Measured, Cursor] | None:
+    """The next slice, from a cursor that starts as zeros."""
+
+def packed(slice: Table, remote_side: bool, /) -> Measured: ...
+def swapped(slice: Table, /) -> Measured: ...
+def encode(slice: Table, /) -> bytes: ...
+def decode(request: bytes, size: int, /) -> Measured: ...
+def copy(table: Table, source: MemoryMap, target: MemoryMap, streaming: bool, /) -> None: ...
 def choose_copy(instruction_set: str | None = None, /) -> str | None: ...
+
+# ---- reads. A reader's sockets and memory must last until it has been closed. ----
+
+class Transfer:
+    def done(self) -> bool: ...
+    def wait(self, timeout: float = ..., /) -> None: ...
+    def cancel(self) -> None: ...
+    def fileno(self) -> int: ...
+    def fault(self) -> Fault | None: ...
+
+def read(reader: Reader, table: Table, into: MemoryMap, timeout: float, /) -> Transfer: ...
+def close_reader(reader: Reader, /) -> None: ...
+def shm_reader(remote: MemoryMap, pid: int, lifeline: int, threads: int, /) -> Reader: ...
+def stream_reader(sockets: list[socket], sealing: Sealing | None, /) -> Reader: ...
+def stream_serve(socket: int, memory: MemoryMap, sealing: Sealing | None, /) -> None: ...
+def callback_reader(move: Callable[[Measured, int, float], Fault | None], /) -> Reader:
+    """`move` gets a slice, the `memory_id` of its destination, and the seconds that are left."""
+
+# ---- GPUs ----
+
+def copier_start(context: int, kernel: int, blocks: int, slice_bytes: int, /) -> Copier: ...
+def copier_reader(copier: Copier, source: MemoryMap, lifeline: int, /) -> Reader: ...
+def staging_reader(
+    lane: Reader, gatherer: int, ring_and_scatterer: tuple[MemoryMap, Reader] = ..., /
+) -> Reader: ...
+def staging_serve(socket: int, gatherer: Reader, size: int, ring: MemoryMap, /) -> None: ...
+
+# ---- UCX ----
+
 def ucx_load(path: str, /) -> tuple[int, int, int]: ...
 def ucx_open(
     one_sided: bool, streams: int, settings: dict[str, str], keep: object, /
 ) -> tuple[Lane, tuple[bytes, ...]]:
-    """Returns the lane and the addresses of its serving workers."""
+    """Returns the lane and the addresses of its serving workers. `keep` outlives its threads."""
 
 def ucx_register(
-    lane: Lane, address: int, size: int, on_gpu: bool, token: bytes, /
-) -> tuple[bytes, int]:
-    """Returns the key for peers, and the handle for our own reads into this memory."""
+    lane: Lane, memory: MemoryMap, on_gpu: bool, token: bytes, /
+) -> tuple[UcxRegion, tuple[bytes, ...], MemoryMap]:
+    """Also returns the keys for peers, and the map to use for our own reads into this memory."""
 
-def ucx_connect(
-    lane: Lane, workers: tuple[bytes, ...], key: bytes, remote_base: int, /
+def ucx_unregister(lane: Lane, region: UcxRegion, /) -> bool:
+    """False: replies still point into the memory, so keep it and call again later."""
+
+def ucx_gets_reader(
+    lane: Lane,
+    workers: tuple[bytes, ...],
+    remote: MemoryMap,
+    keys: tuple[bytes, ...],
+    lifeline: int,
+    /,
 ) -> Reader: ...
+def ucx_messages_reader(lane: Lane, workers: tuple[bytes, ...], token: bytes, /) -> Reader: ...
 def ucx_close(lane: Lane, /) -> None: ...

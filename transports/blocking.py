@@ -14,7 +14,8 @@ from kvfabric.base.errors import TransferError, TransferTimeout, describe
 from kvfabric.base.sizes import MIB
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import Spans, cut
+from kvfabric.transports.slices import cut
+from kvfabric.transports.spans import Spans
 
 CANCELLED: Fault = ("cancelled", "the read was cancelled")
 CLOSED: Fault = ("cancelled", "the connection was closed")
@@ -27,11 +28,16 @@ def fault_of(error: Exception) -> Fault:
     return "failed", describe(error)
 
 
-def read_through(link: Link, spans: Spans, into: Memory, timeout: float) -> None:
-    """For a `copy` that is built on another link."""
+def read_and_wait(link: Link, spans: Spans, into: Memory, timeout: float) -> Fault | None:
     transfer = link.read(spans, into, timeout)
     transfer.wait()
-    if fault := transfer.fault():
+    return transfer.fault()
+
+
+def read_through(link: Link, spans: Spans, into: Memory, timeout: float) -> None:
+    """Makes one blocking read, for a link that is built on another."""
+    fault = read_and_wait(link, spans, into, timeout)
+    if fault:
         raise TimeoutError if fault[0] == "timeout" else TransferError(fault[1])
 
 
@@ -84,8 +90,8 @@ class Pending:
             os.close(self._descriptor)
 
 
-class BlockingLink(Link):
-    """A link made from one blocking method. Reads take turns on a thread, slice by slice."""
+class SlicedLink(Link):
+    """A link whose reads take turns on one thread, slice by slice."""
 
     slice_bytes = 4 * MIB
     slice_spans = 4096
@@ -95,42 +101,33 @@ class BlockingLink(Link):
         self._broken: Fault | None = None
 
     @abstractmethod
-    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
-        """Copies each (remote, local, length) row, or raises: TimeoutError when time runs out.
-
-        Nothing may write after it has returned or raised. Once it raises, it is not called again.
-        """
+    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
+        """Does for one slice what `BlockingLink.copy` does for its rows."""
 
     def interrupt(self) -> None:
-        """Called by `close`, from another thread. Override it to make a `copy` give up early."""
+        """Called by `close`, from another thread. Override it to make a copy give up early."""
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         pending = Pending(timeout)
-        slices = cut(spans.rows(), self.slice_bytes, self.slice_spans)
-        self._queue(pending, next(slices, None), slices, into)
+        self._queue_next(pending, cut(spans, self.slice_bytes, self.slice_spans), into)
         return pending
 
-    def _queue(
-        self,
-        pending: Pending,
-        rows: NDArray[np.int64] | None,
-        rest: Iterator[NDArray[np.int64]],
-        into: Memory,
-    ) -> None:
-        def take_turn(rows: NDArray[np.int64]) -> None:
+    def _queue_next(self, pending: Pending, slices: Iterator[Spans], into: Memory) -> None:
+        def take_turn(piece: Spans) -> None:
             if fault := self._broken or pending.reason_to_stop():
                 return pending.finish(fault)
             try:
-                self.copy(rows, into, pending.time_left())
+                self._copy_slice(piece, into, pending.time_left())
             except Exception as error:
                 self._broken = self._broken or fault_of(error)
                 return pending.finish(self._broken)
-            self._queue(pending, next(rest, None), rest, into)
+            self._queue_next(pending, slices, into)
 
-        if rows is None:
+        piece = next(slices, None)
+        if piece is None:
             return pending.finish(None)
         try:
-            self._thread.submit(take_turn, rows)
+            self._thread.submit(take_turn, piece)
         except RuntimeError:
             pending.finish(CLOSED)
 
@@ -138,3 +135,17 @@ class BlockingLink(Link):
         self._broken = self._broken or CLOSED
         self.interrupt()
         self._thread.shutdown()
+
+
+class BlockingLink(SlicedLink):
+    """A link made from one blocking method. Reads take turns on a thread, slice by slice."""
+
+    @abstractmethod
+    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+        """Copies each (remote, local, length) row, or raises: TimeoutError when time runs out.
+
+        Nothing may write after it has returned or raised. Once it raises, it is not called again.
+        """
+
+    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
+        self.copy(piece.rows(), into, timeout)

@@ -15,7 +15,10 @@ from kvfabric.base.errors import (
     UsageError,
     describe,
 )
+from kvfabric.transports import _core
 from kvfabric.transports.blocking import Pending
+from kvfabric.transports.event_waiter import Deferred, EventWaiter
+from kvfabric.transports.fences import Fence, fence_for
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route
@@ -24,6 +27,7 @@ from kvfabric.transports.spans import Spans
 log = logging.getLogger(__name__)
 
 _ERRORS = {"cancelled": TransferCancelled, "timeout": TransferTimeout, "failed": TransferError}
+_LONGEST_POLL_S = 3600.0
 
 
 class Opened(NamedTuple):
@@ -43,12 +47,14 @@ class Connection:
         into: Memory,
         timeout: float,
         siblings: set["Connection"],
+        waiter: EventWaiter,
     ) -> None:
         self._open_link = open_link
         self._remote_size = remote_size
         self._into = into
         self._connect_timeout = timeout
         self._siblings = siblings
+        self._waiter = waiter
         self._reopening = threading.Lock()
         self._closed = False
         self._current = open_link(timeout)
@@ -73,8 +79,12 @@ class Connection:
         """Each faster lane that should have worked, and why it did not."""
         return list(self._current.skipped)
 
-    def read(self, spans: Spans, *, timeout: float = 30.0) -> "Read":
-        """Starts copying. Spans must not overlap in our region."""
+    def read(self, spans: Spans, *, timeout: float = 30.0, after: Any = None) -> "Read":
+        """Starts copying. Spans must not overlap in our region.
+
+        Nothing is copied until the event `after` has completed. Without one, a read into GPU
+        memory waits for the work that this thread has queued on its current streams.
+        """
         if spans._remote_end > self._remote_size or spans._local_end > self._into.size:
             side, end, size = (
                 ("the peer's", spans._remote_end, self._remote_size)
@@ -86,7 +96,7 @@ class Connection:
             raise UsageError("the connection is closed")
         if not timeout > 0:
             raise UsageError(f"the timeout must be positive, not {timeout}")
-        return Read(self, spans, timeout)
+        return Read(self, spans, timeout, fence_for(after, self._into.gpu))
 
     def _reopen(self, broken: Opened, timeout: float) -> Opened:
         with self._reopening:
@@ -101,6 +111,7 @@ class Connection:
     def close(self) -> None:
         """Ends its reads, and returns once none of them can write."""
         self._closed = True
+        self._waiter.abandon(self)
         with self._reopening:
             self._current.link.close()
         self._siblings.discard(self)
@@ -120,17 +131,30 @@ class Read:
 
     __slots__ = ("_connection", "_deadline", "_may_retry", "_opened", "_spans", "_transfer")
 
-    def __init__(self, connection: Connection, spans: Spans, timeout: float) -> None:
+    def __init__(
+        self, connection: Connection, spans: Spans, timeout: float, fence: Fence | None
+    ) -> None:
         self._connection = connection
         self._spans = spans
         self._deadline = time.monotonic() + timeout
-        self._opened = opened = connection._current
+        self._opened = connection._current
         self._may_retry: bool | None = True  # None once it has been retried
         self._transfer: Transfer
-        if opened is connection._broken:
+        if fence is None:
+            self._start()
+        else:
+            self._transfer = deferred = Deferred(connection._waiter, fence, timeout)
+            connection._waiter.add(deferred, connection, self._start)
+
+    def _start(self) -> None:
+        """Replaces `_transfer`. For a deferred read, this runs on the event waiter's thread."""
+        connection = self._connection
+        self._opened = connection._current
+        if self._opened is connection._broken:
             self._retry("the link had broken")
         else:
-            self._transfer = opened.link.read(spans, connection._into, timeout)
+            time_left = self._deadline - time.monotonic()
+            self._transfer = self._opened.link.read(self._spans, connection._into, time_left)
 
     @property
     def transport(self) -> str:
@@ -145,10 +169,11 @@ class Read:
         return self._may_retry is None
 
     def done(self) -> bool:
-        if not self._transfer.done():
+        transfer = self._transfer
+        if not transfer.done() or transfer is not self._transfer:
             return False
-        fault = self._transfer.fault()
-        if fault and fault[0] != "cancelled":
+        fault = transfer.fault()
+        if fault and fault[0] != "cancelled" and not isinstance(transfer, Deferred):
             self._connection._broken = self._opened
             if self._may_retry and time.monotonic() < self._deadline:
                 self._retry(fault[1])
@@ -158,14 +183,36 @@ class Read:
     def cancel(self) -> None:
         """Stops issuing. What is in flight cannot be recalled, so still wait for the read."""
         self._may_retry = self._may_retry and False
-        self._transfer.cancel()
+        transfer = self._transfer
+        transfer.cancel()
+        if transfer is not self._transfer:  # it was deferred, and has just started
+            self._transfer.cancel()
 
-    def wait(self) -> None:
-        """Blocks until it is done. Raises TransferError unless every byte arrived."""
-        while not self.done():
-            self._transfer.wait()
+    def wait(self, timeout: float | None = None) -> None:
+        """Blocks until it is done. Raises TransferError unless every byte arrived.
+
+        If `timeout` seconds pass first, it raises TransferTimeout, but the read goes on and may
+        still write. Wait again, or cancel it and then wait.
+        """
+        if timeout is None:
+            while not self.done():
+                self._transfer.wait()
+        else:
+            self._wait_at_most(timeout)
         if fault := self._transfer.fault():
             raise _ERRORS[fault[0]](f"a read over {self._opened.route} ended: {fault[1]}")
+
+    def _wait_at_most(self, timeout: float) -> None:
+        if not timeout >= 0:
+            raise UsageError(f"the timeout must not be negative, as {timeout} is")
+        until = time.monotonic() + timeout
+        while not self.done():
+            time_left = until - time.monotonic()
+            if time_left <= 0:
+                raise TransferTimeout(
+                    f"a read over {self._opened.route} is still under way after {timeout:g} s"
+                )
+            _wait_for(self._transfer, min(time_left, _LONGEST_POLL_S))
 
     def __await__(self) -> Generator[Any, None, None]:
         """As `wait`. Cancelling the task cancels the read, and takes effect once it is done."""
@@ -175,7 +222,7 @@ class Read:
         interruption: asyncio.CancelledError | None = None
         while not self.done():
             try:
-                await _readable(self._transfer.fileno())
+                await _readable(self._transfer)
             except asyncio.CancelledError as error:
                 interruption = error
                 self.cancel()
@@ -200,15 +247,23 @@ class Read:
         if fault := pending.reason_to_stop():
             return fault
         again = self._opened.link.read(self._spans, self._connection._into, pending.time_left())
-        finished = select.poll()
-        finished.register(again.fileno(), select.POLLIN)
-        while not finished.poll(20):
+        while not again.done():
+            _wait_for(again, 0.02)
             if pending.cancelled:
                 again.cancel()
         return again.fault()
 
 
-async def _readable(descriptor: int) -> None:
+def _wait_for(transfer: Transfer, seconds: float) -> None:
+    if isinstance(transfer, _core.Transfer):
+        return transfer.wait(seconds)  # which needs no descriptor
+    finished = select.poll()
+    finished.register(transfer.fileno(), select.POLLIN)
+    finished.poll(seconds * 1e3)
+
+
+async def _readable(transfer: Transfer) -> None:
+    descriptor = transfer.fileno()
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
     loop.add_reader(descriptor, ready.set)

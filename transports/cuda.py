@@ -1,114 +1,175 @@
-"""GPUs of one host: map the peer's pool once, then copy each span list with one kernel."""
+"""GPUs of one host: map the peer's pool once, and then copy from it with the GPU copier."""
 
 import contextlib
 import os
 import socket
+import threading
+from itertools import islice
+from typing import NamedTuple
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
-from kvfabric.base.sizes import GIB
-from kvfabric.transports.blocking import BlockingLink
-from kvfabric.transports.frames import check_connected
 from kvfabric.transports.gpu import ipc
-from kvfabric.transports.gpu.device import Copier, Device, device
+from kvfabric.transports.gpu.copier import CopierLink
+from kvfabric.transports.gpu.device import Device, Path, device
+from kvfabric.transports.gpu.driver import ordinal_if_in_use
 from kvfabric.transports.interface import Link, Transfer, Transport
-from kvfabric.transports.local_socket import LocalAddress, LocalServer, dial_local, peer_pid
-from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import MAX_SPANS, Spans
+from kvfabric.transports.local_socket import (
+    LocalAddress,
+    LocalServer,
+    close_files,
+    dial_local,
+    peer_pid,
+)
+from kvfabric.transports.memory import Memory, Place
+from kvfabric.transports.spans import Spans
+
+
+class Buffer(NamedTuple):
+    """One buffer of a region: `offset` bytes into an export, and at `address` in its owner."""
+
+    export: int
+    offset: int
+    size: int
+    address: int
 
 
 class Address(msgspec.Struct, frozen=True):
     server: LocalAddress
-    export: ipc.Export
-    start: int
-    size: int
-
-
-class _CudaLink(BlockingLink):
-    # A kernel cannot be recalled, so this bounds how long a cancel or a small read waits.
-    slice_bytes = GIB
-    slice_spans = MAX_SPANS
-
-    def __init__(self, peer: Address, lifeline: socket.socket, files: list[int]) -> None:
-        super().__init__()
-        self._peer, self._lifeline, self._files = peer, lifeline, files
-        self._unmap = contextlib.ExitStack()
-        self._mapped: tuple[Device, Copier, int] | None = None
-
-    def _map(self, ordinal: int) -> tuple[Device, Copier, int]:
-        ours, theirs = device(ordinal), self._peer.export
-        with ours.current():
-            name = ipc.gpu_name(ordinal)
-            if theirs.kind == "legacy" and peer_pid(self._lifeline) == os.getpid():
-                if theirs.gpu != name:
-                    raise LaneUnavailable("a process cannot map its own memory on another GPU")
-                return ours, ours.copier(), self._peer.start  # nor open its own handle
-            try:
-                return (
-                    ours,
-                    ours.copier(),
-                    ipc.map_export(theirs, self._files, ordinal, self._unmap),
-                )
-            except LaneUnavailable as error:
-                raise LaneUnavailable(
-                    f"{name} cannot map memory of {theirs.gpu}: {error}. They need peer access, "
-                    "and containers a shared IPC and PID namespace."
-                ) from None
-
-    def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
-        assert into.gpu is not None
-        # The first read is the probe, which tells us our GPU before any other thread can read.
-        if not self._broken:
-            mapped = self._mapped = self._mapped or self._map(into.gpu)
-            mapped[1].follow_caller()
-        return super().read(spans, into, timeout)
-
-    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
-        assert self._mapped
-        _, copier, source = self._mapped
-        check_connected(self._lifeline)
-        copier.start(rows, source, into.address)()
-        check_connected(self._lifeline)  # a peer that is here now owned its memory throughout
-
-    def close(self) -> None:
-        super().close()
-        mapped, self._mapped = self._mapped, None
-        with mapped[0].current() if mapped else contextlib.nullcontext():
-            self._unmap.close()
-        self._lifeline.close()
-        while self._files:
-            os.close(self._files.pop())
+    gpu: str
+    exports: list[ipc.Export]
+    buffers: list[Buffer]
 
 
 class CudaTransport(Transport):
     lanes = gpu_lanes = ("cuda-ipc",)
+    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._server: LocalServer | None = None
-        self._files: list[int] = []
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if memory.gpu is None:
             raise LaneNotApplicable("it is for GPU memory")
-        with device(memory.gpu).current():
-            export, files = ipc.export(memory, memory.gpu)
-        self._files += files
+        gpu = device(memory.gpu)
         self._server = self._server or LocalServer()
-        address = Address(self._server.share(files), export, memory.address, memory.size)
-        return msgspec.msgpack.encode(address)
+        numbers: dict[ipc.Allocations, int] = {}  # layers often share an allocation
+        exports: list[ipc.Export] = []
+        buffers: list[Buffer] = []
+        files: list[int] = []
+        with gpu.current(), contextlib.ExitStack() as on_failure:
+            on_failure.callback(close_files, files)
+            for buffer in memory.buffers:
+                allocations = ipc.allocations_of(buffer)
+                if allocations not in numbers:
+                    numbers[allocations] = len(exports)
+                    export, its_files = ipc.export(allocations)
+                    exports.append(export)
+                    files += its_files
+                offset = buffer.address - allocations.base
+                buffers.append(Buffer(numbers[allocations], offset, buffer.size, buffer.address))
+            on_failure.pop_all()
+        server = self._server.share(memory, files)
+        return msgspec.msgpack.encode(Address(server, gpu.name, exports, buffers))
+
+    def unregister(self, memory: Memory, lane: str) -> None:
+        if self._server:
+            self._server.withdraw(memory)
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        peer = msgspec.msgpack.decode(address, type=Address)
-        if not 0 <= peer.export.offset <= sum(peer.export.sizes) - peer.size:
-            raise LaneUnavailable("the peer's region does not lie within its allocation")
-        return _CudaLink(peer, *dial_local(peer.server, timeout))
+        return _LinkToAnyGpu(_decode(address), timeout)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
-        while self._files:
-            os.close(self._files.pop())
+
+
+class _LinkToAnyGpu(Link):
+    """Connects at its first read, the probe, because only a destination tells it our GPU."""
+
+    def __init__(self, peer: Address, timeout: float) -> None:
+        self._peer, self._timeout = peer, timeout
+        self._link: CopierLink | None = None
+        self._connecting = threading.Lock()
+
+    def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
+        return (self._link or self._connect(into)).read(spans, into, timeout)
+
+    def _connect(self, into: Memory) -> CopierLink:
+        assert into.gpu is not None
+        gpu = device(into.gpu)
+        path = Path.SAME_GPU if gpu.name == self._peer.gpu else Path.PEER_GPU
+        with self._connecting:
+            self._link = self._link or _open(self._peer, gpu, path, self._timeout)
+            return self._link
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+
+
+def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
+    """Reads a peer's GPU memory straight into pinned host memory, with a kernel on the same GPU."""
+    peer = _decode(address)
+    ordinal = ordinal_if_in_use(peer.gpu)
+    if ordinal is None:
+        raise LaneNotApplicable("this process does not use the peer's GPU")
+    with contextlib.ExitStack() as on_failure:
+        link = _open(peer, device(ordinal), Path.TO_HOST, timeout)
+        on_failure.callback(link.close)
+        link.destination(into)  # pins it now, while a failure can still fall back to a ring
+        on_failure.pop_all()
+    return link
+
+
+def _decode(address: bytes) -> Address:
+    peer = msgspec.msgpack.decode(address, type=Address)
+    for export, offset, size, _ in peer.buffers:
+        room = sum(peer.exports[export].sizes) if 0 <= export < len(peer.exports) else 0
+        if not 0 <= offset <= room - size:
+            raise LaneUnavailable("the peer's region does not lie within its allocation")
+    return peer
+
+
+def _open(peer: Address, gpu: Device, path: Path, timeout: float) -> CopierLink:
+    with contextlib.ExitStack() as resources:
+        lifeline, files = dial_local(peer.server, timeout, resources)
+        source = _map(peer, lifeline, files, gpu, resources)
+        close_files(files)
+        return CopierLink(gpu, path, source, resources, lifeline.fileno())
+
+
+def _map(
+    peer: Address,
+    lifeline: socket.socket,
+    files: list[int],
+    gpu: Device,
+    resources: contextlib.ExitStack,
+) -> list[Place]:
+    """Returns where our kernels reach the peer's buffers, until `resources` closes."""
+    if peer_pid(lifeline) == os.getpid():
+        if peer.gpu == gpu.name:
+            return [(buffer.address, buffer.size) for buffer in peer.buffers]
+        if any(export.kind == "legacy" for export in peer.exports):
+            raise LaneUnavailable("a process cannot map its own memory on another GPU")
+    mappings = contextlib.ExitStack()
+    resources.callback(_unmap, gpu, mappings)
+    bases, unused_files = [], iter(files)
+    try:
+        with gpu.current():
+            for export in peer.exports:
+                its_files = list(islice(unused_files, export.file_count))
+                bases.append(ipc.map_export(export, its_files, gpu.ordinal, mappings))
+    except LaneUnavailable as error:
+        raise LaneUnavailable(
+            f"{gpu.name} cannot map memory of {peer.gpu}: {error}. They need peer access, "
+            "and containers a shared IPC and PID namespace."
+        ) from None
+    return [(bases[buffer.export] + buffer.offset, buffer.size) for buffer in peer.buffers]
+
+
+def _unmap(gpu: Device, mappings: contextlib.ExitStack) -> None:
+    with contextlib.suppress(LaneUnavailable), gpu.current():  # at exit, CUDA may go first
+        mappings.close()

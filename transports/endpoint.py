@@ -1,10 +1,10 @@
-"""A process's door to the transports: it registers memory and finds the best way to a peer's."""
+"""A process's door to the transports: it registers memory, and connects to a peer's."""
 
 import atexit
-import contextlib
+import copy
+import dataclasses
 import logging
 import threading
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -13,22 +13,21 @@ import msgspec
 from kvfabric.base.errors import (
     LaneNotApplicable,
     LaneUnavailable,
-    ProtocolError,
     TransferError,
     UsageError,
     describe,
 )
-from kvfabric.base.net import LOOPBACK, listen, reachable_address
-from kvfabric.base.sizes import MIB
+from kvfabric.base.net import LOOPBACK, listen, raise_open_file_limit, reachable_address
 from kvfabric.transports import tcp
-from kvfabric.transports.connection import Connection, Opened
-from kvfabric.transports.encrypted import open_once
-from kvfabric.transports.frames import receive_frame
+from kvfabric.transports.connection import Connection
+from kvfabric.transports.dialing import Dialer, explain, unexpected
+from kvfabric.transports.event_waiter import EventWaiter
 from kvfabric.transports.gpu.device import device
-from kvfabric.transports.gpu.staging import Ring, StagedLink, Stager
-from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.gpu.staging import Stager
+from kvfabric.transports.interface import Transport
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.plug_ins import PlugIn
 from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
     Descriptor,
@@ -37,13 +36,10 @@ from kvfabric.transports.region import (
     decode_descriptor,
     this_machine,
 )
-from kvfabric.transports.registry import SAME_HOST_LANES, Route, routes_for, transport_class
-from kvfabric.transports.spans import Spans
-from kvfabric.transports.verifying import VerifiedLink, serve_checksums
+from kvfabric.transports.registry import Route, routes_for, transport_class
+from kvfabric.transports.verifying import serve_checksums
 
 log = logging.getLogger(__name__)
-
-PROBE_BYTES = 4096
 
 
 class Endpoint:
@@ -68,25 +64,34 @@ class Endpoint:
         self._routes = routes_for(transport, require_lane, encrypt)
         self._required = require_lane
         self._host = reachable_address(host)
+        raise_open_file_limit()  # each reader takes a socket and a pipe for each of its streams
         self._transports: dict[str, Transport] = {}
-        self._regions: list[Region] = []
-        self._probe_targets: dict[int | None, Region] = {}
+        self._regions: dict[Memory, Region] = {}
         self._stager: Stager | None = None
         self._checker: Listener[tuple[Memory, bytes]] | None = None
         if verify:
-            self._checker = Listener(listen(self._host, 0), partial(serve_checksums, self._ring))
+            self._checker = Listener(listen(self._host, 0), serve_checksums)
+        self._dialer = Dialer(
+            self._routes, require_lane, verify, self._transport, self._register, self._staging
+        )
         self._connections: set[Connection] = set()
+        self._waiter = EventWaiter()
         self._lock = threading.RLock()
         self._closed = False
         # Native threads must stop before the interpreter frees the memory they write to.
         atexit.register(self.close)
 
     def register(self, data: Any) -> Region:
-        """Registers a contiguous torch tensor, CuPy or NumPy array, or buffer."""
+        """Registers a torch tensor, a CuPy or NumPy array, a buffer, or a list of those.
+
+        Offsets run through a list's buffers end to end. Each buffer must be dense, as a permuted
+        view of a contiguous tensor is; its offsets follow the order of its bytes in memory.
+        """
         region = self._register(memory_of(data))
         if not any(self._required in (None, route.lane) for route in region._served):
+            region.close()
             what = f"the required lane {self._required}" if self._required else "any lane"
-            raise LaneUnavailable(f"cannot use {what} here. {_explain(region._refusals)}")
+            raise LaneUnavailable(f"cannot use {what} here. {explain(region._refusals)}")
         for route, refusal in region._refusals.items():
             expected = isinstance(refusal, LaneNotApplicable)
             log.log(logging.DEBUG if expected else logging.WARNING, "no %s: %s", route, refusal)
@@ -97,45 +102,64 @@ class Endpoint:
         refusals: dict[Route, LaneUnavailable] = {}
         with self._lock:
             self._check_open()
+            if memory in self._regions:  # transports tell regions apart by their memory
+                memory = dataclasses.replace(memory, owner=memory)
             if memory.gpu is not None:
-                device(memory.gpu)  # without CuPy no lane can work, and this says so once
+                device(memory.gpu)  # without CUDA no lane can work, and this says so once
             for route in self._routes:
                 try:
                     addresses[route] = self._serve(route, memory)
                 except LaneUnavailable as refusal:
-                    refusals[route] = refusal
+                    refusals[route] = copy.copy(refusal)  # without the frames of its traceback
                 except (TransferError, OSError) as error:
                     refusals[route] = LaneUnavailable(describe(error))
             served, staging = [*addresses], None
             if memory.gpu is not None:
-                with self._ring(memory.gpu) as ring:
-                    served += ring.region._served
-                    staging = Staging(self._rings().share(memory), [*map(str, ring.region._served)])
+                stager = self._staging()
+                ring_routes = stager.routes(memory.gpu)
+                served += ring_routes
+                staging = Staging(stager.share(memory), [*map(str, ring_routes)])
             descriptor = Descriptor(
                 DESCRIPTOR_VERSION,
                 this_machine(),
                 memory.size,
                 {str(route): address for route, address in addresses.items() if address},
-                {str(route): str(refusal) for route, refusal in _unexpected(refusals).items()},
+                {str(route): str(refusal) for route, refusal in unexpected(refusals).items()},
                 staging,
                 tcp.share(self._checker, self._host, memory) if self._checker else None,
             )
-            region = Region(msgspec.msgpack.encode(descriptor), memory, (*served,), refusals)
-            self._regions.append(region)
+            encoded = msgspec.msgpack.encode(descriptor)
+            region = Region(encoded, memory, (*served,), refusals, self._unregister)
+            self._regions[memory] = region
         return region
 
-    def _rings(self) -> Stager:
+    def _unregister(self, region: Region) -> None:
+        memory = region.memory
+        with self._lock:
+            if self._regions.get(memory) is not region:
+                return
+            del self._regions[memory]
+        # Without the lock, because these wait for threads that may need it.
+        for connection in list(self._connections):
+            if connection._into is memory:
+                connection.close()
+        for server in (self._checker, self._stager):
+            if server:
+                server.withdraw(memory)
+        with self._lock:
+            for route in self._routes:
+                if route not in region._refusals and not self._closed:
+                    self._transport(route).unregister(memory, route.lane)
+
+    def _staging(self) -> Stager:
         with self._lock:
             self._check_open()
             self._stager = self._stager or Stager(self._host, self._register)
             return self._stager
 
-    def _ring(self, gpu: int) -> AbstractContextManager[Ring]:
-        return self._rings().ring(gpu)
-
     def _serve(self, route: Route, memory: Memory) -> bytes | None:
         transport = self._transport(route)
-        if memory.gpu is not None and route.lane not in transport.gpu_lanes:
+        if memory.gpu is not None and route.lane not in transport_class(route.transport).gpu_lanes:
             raise LaneNotApplicable("it cannot reach GPU memory")
         return transport.register(memory, route.lane)
 
@@ -143,7 +167,10 @@ class Endpoint:
         with self._lock:
             self._check_open()
             if route.transport not in self._transports:
-                self._transports[route.transport] = transport_class(route.transport)(self._host)
+                transport = transport_class(route.transport)(self._host)
+                if not transport._takes_buffer_lists:
+                    transport = PlugIn(transport, self._host)
+                self._transports[route.transport] = transport
             return self._transports[route.transport]
 
     def connect(self, descriptor: bytes, into: Region, *, timeout: float = 10.0) -> Connection:
@@ -152,97 +179,27 @@ class Endpoint:
         It blocks, for at most `timeout` seconds a lane.
         """
         peer = decode_descriptor(descriptor)
-        if into not in self._regions:
-            self._check_open()
-            raise UsageError("`into` must be a region that this endpoint's register() returned")
+        self._check_registered(into)
         if not into.memory.writable:
             raise UsageError("cannot read into read-only memory")
+        open_link = partial(self._dialer.open, peer, into)
         connection = Connection(
-            partial(self._open, peer, into), peer.size, into.memory, timeout, self._connections
+            open_link, peer.size, into.memory, timeout, self._connections, self._waiter
         )
-        if self._closed:
+        try:
+            self._check_registered(into)  # another thread may have closed it meanwhile
+        except UsageError:
             connection.close()
-            self._check_open()
+            raise
         return connection
 
-    def _open(self, peer: Descriptor, into: Region, timeout: float) -> Opened:
-        ways = [(route, False) for route in self._routes]
-        if peer.staging or into.memory.gpu is not None:
-            ways += [(route, True) for route in self._routes]
-        failures: dict[str, Exception] = {}
-        for route, staged in ways:
-            name = f"{route}, staged" if staged else str(route)
-            try:
-                link = (self._staged_link if staged else self._link)(route, peer, into, timeout)
-                link = self._verified(link, peer, timeout) if self._checker else link
-                self._probe(link, peer, into, timeout)
-            except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
-                failures[name] = error
-                continue
-            skipped = [f"{r}: {describe(error)}" for r, error in _unexpected(failures).items()]
-            if skipped:
-                log.warning("falling back to %s, because %s", name, "; ".join(skipped))
-            return Opened(route, link, skipped, staged)
-        required = f"lane as fast as {self._required}" if self._required else "lane"
-        raise TransferError(f"no {required} reaches the peer. {_explain(failures)}")
-
-    def _link(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
-        _check_in_reach(route, peer)
-        if str(route) in peer.broken:
-            raise LaneUnavailable(f"at the peer, {peer.broken[str(route)]}")
-        if route in into._refusals:
-            raise into._refusals[route]
-        if str(route) not in peer.addresses:
-            offered = ", ".join(peer.addresses) or "no lane"
-            raise LaneNotApplicable(f"the peer offers {offered} for this memory")
-        return self._transport(route).connect(peer.addresses[str(route)], route.lane, timeout)
-
-    def _staged_link(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
-        _check_in_reach(route, peer)
-        if str(route) not in (peer.staging.routes if peer.staging else peer.addresses):
-            raise LaneNotApplicable("the peer does not offer it for host memory")
-        gatherer = ring = None
-        with contextlib.ExitStack() as resources:
-            if peer.staging:
-                gatherer = resources.enter_context(tcp.dial(peer.staging.address, timeout))
-                peer = decode_descriptor(
-                    open_once(peer.staging.address.key, receive_frame(gatherer, MIB))
-                )
-            if into.memory.gpu is not None:
-                ring = resources.enter_context(self._ring(into.memory.gpu))
-                into = ring.region
-            inner = self._link(route, peer, into, timeout)
-            resources.callback(inner.close)
-            return StagedLink(inner, gatherer, ring, resources)
-
-    def _verified(self, link: Link, peer: Descriptor, timeout: float) -> Link:
-        try:
-            if peer.checker is None:
-                raise LaneUnavailable("the peer gives no checksums. Start it with --verify too")
-            return VerifiedLink(link, tcp.dial(peer.checker, timeout), peer.checker.key, self._ring)
-        except BaseException:
-            link.close()
-            raise
-
-    def _probe(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> None:
-        try:
-            spans = Spans(0, 0, min(PROBE_BYTES, peer.size))
-            probe = link.read(spans, self._probe_target(into.memory.gpu), timeout)
-            probe.wait()
-            if fault := probe.fault():
-                raise LaneUnavailable(f"the probe read failed: {fault[1]}")
-        except BaseException:
-            link.close()
-            raise
-
-    def _probe_target(self, gpu: int | None) -> Memory:
-        with self._lock:
-            if gpu not in self._probe_targets:
-                target = (
-                    bytearray(PROBE_BYTES) if gpu is None else device(gpu).allocate(PROBE_BYTES)
-                )
-                self._probe_targets[gpu] = self._register(memory_of(target))
-            return self._probe_targets[gpu].memory
+    def _check_registered(self, region: Region) -> None:
+        self._check_open()
+        if not isinstance(region, Region) or self._regions.get(region.memory) is not region:
+            raise UsageError(
+                "`into` must be a region that this endpoint's register() returned, "
+                "and that has not been closed"
+            )
 
     def _check_open(self) -> None:
         if self._closed:
@@ -264,7 +221,7 @@ class Endpoint:
         if self._stager:
             self._stager.unpin()
         self._regions.clear()
-        self._probe_targets.clear()
+        self._dialer.close()
         atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
@@ -272,16 +229,3 @@ class Endpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _check_in_reach(route: Route, peer: Descriptor) -> None:
-    if route.lane in SAME_HOST_LANES and peer.machine != this_machine():
-        raise LaneNotApplicable("the peer is on another host")
-
-
-def _unexpected(errors: dict[Any, Any]) -> dict[Any, Exception]:
-    return {way: e for way, e in errors.items() if not isinstance(e, LaneNotApplicable)}
-
-
-def _explain(errors: dict[Any, Any]) -> str:
-    return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())

@@ -48,6 +48,9 @@ class Transport(ABC):
     gpu_lanes: ClassVar[tuple[str, ...]] = ()
     """The lanes that take GPU memory directly. The others reach it through staging."""
 
+    _takes_buffer_lists: ClassVar[bool] = False
+    """The built-in transports set this. The others are given one contiguous buffer at a time."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         """The IP address to listen on, and to tell peers."""
@@ -57,6 +60,12 @@ class Transport(ABC):
         """Serves `memory` until `close`. Returns what `connect` needs, or raises LaneUnavailable.
 
         A read's destination comes through here too. Return None if it can be nothing else.
+        """
+
+    def unregister(self, memory: Memory, lane: str) -> None:  # noqa: B027
+        """Stops serving `memory`, so that peers' reads of it fail. `Region.close` calls this.
+
+        If a transport leaves it out, the memory is kept, and stays readable, until `close`.
         """
 
     @abstractmethod

@@ -25,7 +25,9 @@ Shared = TypeVar("Shared")
 def greet(connection: socket.socket, token: bytes) -> None:
     connection.sendall(token)
     if connection.recv(1) != _WELCOME:
-        raise LaneUnavailable("the peer does not know the region. It may have restarted.")
+        raise LaneUnavailable(
+            "the peer does not know the region. It may have closed it, or restarted."
+        )
 
 
 class Listener(Generic[Shared]):
@@ -37,17 +39,43 @@ class Listener(Generic[Shared]):
         self.address = listening.getsockname()
         self._listening = listening
         self._serve = serve
-        self._shared: dict[bytes, Shared] = {}
+        self._shared: dict[bytes, tuple[object, Shared]] = {}
         self._threads: dict[socket.socket, threading.Thread] = {}
+        self._owners: dict[socket.socket, object] = {}
         self._lock = threading.Lock()
         self._closed = False
         self._acceptor = threading.Thread(target=self._accept, name="kvfabric-accept", daemon=True)
         self._acceptor.start()
 
-    def share(self, item: Shared) -> bytes:
+    def share(self, owner: object, item: Shared) -> bytes:
+        """Returns a token that names `item` until its owner is withdrawn."""
         token = secrets.token_bytes(TOKEN_BYTES)
-        self._shared[token] = item
+        with self._lock:
+            self._shared[token] = owner, item
         return token
+
+    def withdraw(self, owner: object) -> None:
+        """Ends the connections to that owner's items, and returns once no thread touches them."""
+        with self._lock:
+            self._shared = {t: entry for t, entry in self._shared.items() if entry[0] is not owner}
+            connections = [each for each, its in self._owners.items() if its is owner]
+        self._end(connections)
+
+    def _end(self, connections: list[socket.socket]) -> None:
+        with self._lock:
+            threads = {each: self._threads[each] for each in connections if each in self._threads}
+            for connection in threads:
+                shut_down(connection)
+        for thread in threads.values():
+            thread.join()
+
+    def _admit(self, connection: socket.socket, given: bytearray) -> Shared:
+        with self._lock:
+            known = [token for token in self._shared if hmac.compare_digest(token, given)]
+            if not known:
+                raise LaneUnavailable("its token names no region")
+            self._owners[connection], item = self._shared[known[0]]
+        return item
 
     def _accept(self) -> None:
         while not self._closed:
@@ -72,13 +100,10 @@ class Listener(Generic[Shared]):
     def _run(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(GREETING_TIMEOUT_S)
-            given = receive_exactly(connection, TOKEN_BYTES)
-            known = [token for token in list(self._shared) if hmac.compare_digest(token, given)]
-            if not known:
-                raise LaneUnavailable("its token names no region")
+            item = self._admit(connection, receive_exactly(connection, TOKEN_BYTES))
             connection.sendall(_WELCOME)
             connection.settimeout(None)
-            self._serve(connection, self._shared[known[0]])
+            self._serve(connection, item)
         except ConnectionError:
             pass
         except Exception as error:
@@ -86,6 +111,7 @@ class Listener(Generic[Shared]):
         finally:
             with self._lock:
                 del self._threads[connection]
+                self._owners.pop(connection, None)
                 connection.close()
 
     def close(self) -> None:
@@ -94,10 +120,5 @@ class Listener(Generic[Shared]):
         shut_down(self._listening)
         self._acceptor.join()
         self._listening.close()
-        with self._lock:
-            threads = list(self._threads.values())
-            for connection in self._threads:
-                shut_down(connection)
-        for thread in threads:
-            thread.join()
+        self._end(list(self._threads))
         self._shared.clear()

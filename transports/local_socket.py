@@ -1,5 +1,7 @@
 """How a process hands a file to another on its host, and how that one knows it is still there."""
 
+import contextlib
+import os
 import secrets
 import socket
 import struct
@@ -33,38 +35,54 @@ class LocalServer:
         listening.bind(f"\0kvfabric-{secrets.token_hex(16)}")
         listening.listen(128)
         self._listener = Listener(listening, _serve)
+        self._files: dict[object, list[int]] = {}
 
-    def share(self, files: Sequence[int]) -> LocalAddress:
-        return LocalAddress(self._listener.address, self._listener.share(files), len(files))
+    def share(self, owner: object, files: Sequence[int]) -> LocalAddress:
+        """Takes over the files, and closes them when their owner is withdrawn."""
+        self._files.setdefault(owner, []).extend(files)
+        token = self._listener.share(owner, files)
+        return LocalAddress(self._listener.address, token, len(files))
+
+    def withdraw(self, owner: object) -> None:
+        self._listener.withdraw(owner)
+        close_files(self._files.pop(owner, []))
 
     def close(self) -> None:
         self._listener.close()
+        for owner in list(self._files):
+            self.withdraw(owner)
 
 
-def dial_local(address: LocalAddress, timeout: float) -> tuple[socket.socket, list[int]]:
-    """A connection that turns readable when the peer stops serving, and the peer's files."""
-    lifeline = socket.socket(socket.AF_UNIX)
+def dial_local(
+    address: LocalAddress, timeout: float, resources: contextlib.ExitStack
+) -> tuple[socket.socket, list[int]]:
+    """Returns a connection that turns readable when the peer stops serving, and the peer's files.
+
+    Closing `resources` closes the connection, and whichever files are still on the list.
+    """
+    lifeline = resources.enter_context(socket.socket(socket.AF_UNIX))
     files: list[int] = []
+    resources.callback(close_files, files)
+    lifeline.settimeout(timeout)
     try:
-        lifeline.settimeout(timeout)
-        try:
-            lifeline.connect(address.name)
-        except ConnectionRefusedError:
-            raise LaneUnavailable(
-                "the peer has gone, or is in another network namespace, such as a container's"
-            ) from None
-        greet(lifeline, address.token)
-        while len(files) < address.files:
-            _, more, _, _ = socket.recv_fds(lifeline, 1, _FILES_PER_MESSAGE)
-            if not more:
-                raise LaneUnavailable("the peer's memory files did not arrive")
-            files += more
-    except BaseException:
-        lifeline.close()
-        for file in files:
-            socket.close(file)
-        raise
+        lifeline.connect(address.name)
+    except ConnectionRefusedError:
+        raise LaneUnavailable(
+            "the peer has gone, or is in another network namespace, such as a container's"
+        ) from None
+    greet(lifeline, address.token)
+    while len(files) < address.files:
+        _, more, _, _ = socket.recv_fds(lifeline, 1, _FILES_PER_MESSAGE)
+        if not more:
+            raise LaneUnavailable("the peer's memory files did not arrive")
+        files += more
     return lifeline, files
+
+
+def close_files(files: list[int]) -> None:
+    """Closes them all, and empties the list."""
+    while files:
+        os.close(files.pop())
 
 
 def peer_pid(lifeline: socket.socket) -> int:

@@ -1,59 +1,113 @@
-"""Memory as transports see it, and pools that a peer on this host can map."""
+"""Memory as transports see it."""
 
 import ctypes
-import fcntl
-import math
-import mmap
-import os
-import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from kvfabric.base.errors import UsageError
-from kvfabric.base.sizes import MIB, format_size
+from kvfabric.base.errors import LaneUnavailable, UsageError
+from kvfabric.transports import _core
 
-HUGE_PAGE = 2 * MIB
-_MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0x10, 22, 25
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+Place = tuple[int, int]
+"""The address and the size of one buffer."""
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """One contiguous range of bytes, on the host or on the GPU with the ordinal `gpu`."""
+    """Bytes on the host, or on the GPU with the ordinal `gpu`.
+
+    It is one contiguous range from `address`, or else a list of such `buffers`, whose offsets run
+    through them end to end. A list has no address of its own.
+    """
 
     address: int
     size: int
     gpu: int | None = None
     writable: bool = True
     owner: Any = field(default=None, repr=False)
+    _list: tuple["Memory", ...] = field(default=(), repr=False, kw_only=True)
+
+    @property
+    def buffers(self) -> tuple["Memory", ...]:
+        """The contiguous ranges that it is made of."""
+        return self._list or (self,)
 
     def view(self) -> NDArray[np.uint8]:
         """Host memory as a NumPy array of bytes. It is valid while this object lives."""
         if self.gpu is not None:
             raise UsageError("GPU memory has no NumPy view")
+        if self._list:
+            raise UsageError("a list of buffers has no NumPy view. Each of its `buffers` has one")
         return np.asarray((ctypes.c_uint8 * self.size).from_address(self.address))
+
+    @property
+    def _places(self) -> list[Place]:
+        return [(buffer.address, buffer.size) for buffer in self.buffers]
+
+    @cached_property
+    def _map(self) -> "_core.MemoryMap":
+        return memory_map(self._places)
+
+
+def memory_map(places: Iterable[Place]) -> "_core.MemoryMap":
+    """Tells the C core where a region's buffers are. The places may have come from a peer."""
+    try:
+        return _core.memory_map(np.array(list(places), np.uint64))
+    except (ValueError, OverflowError) as error:
+        raise LaneUnavailable(f"the region's list of buffers is not valid: {error}") from None
 
 
 def memory_of(data: Any) -> Memory:
-    """The memory of a torch tensor, a CuPy or NumPy array, or anything with a buffer."""
+    """Finds the memory of a torch tensor, a CuPy or NumPy array, a buffer, or a list of those."""
+    if not isinstance(data, list | tuple):
+        return _memory_of_one(data)
+    if not 1 <= len(data) <= _core.MAX_BUFFERS:
+        raise UsageError(f"a region has 1 to {_core.MAX_BUFFERS} buffers, not {len(data)}")
+    buffers = []
+    for number, item in enumerate(data):
+        try:
+            buffers.append(_memory_of_one(item))
+        except UsageError as error:
+            raise UsageError(f"buffer {number}: {error}") from None
+    return _join(buffers)
+
+
+def _join(buffers: list[Memory]) -> Memory:
+    first = buffers[0]
+    for number, buffer in enumerate(buffers):
+        if buffer._list:
+            raise UsageError(f"buffer {number} is itself a list of buffers")
+        if buffer.gpu != first.gpu:
+            raise UsageError(
+                f"a region lies on one device, but buffer 0 is on {_device_name(first)} "
+                f"and buffer {number} on {_device_name(buffer)}"
+            )
+    if len(buffers) == 1:
+        return first
+    size = sum(buffer.size for buffer in buffers)
+    writable = all(buffer.writable for buffer in buffers)
+    return Memory(0, size, first.gpu, writable, _list=tuple(buffers))
+
+
+def _device_name(memory: Memory) -> str:
+    return "the host" if memory.gpu is None else f"GPU {memory.gpu}"
+
+
+def _memory_of_one(data: Any) -> Memory:
     if isinstance(data, Memory):
         return data
     if hasattr(data, "data_ptr"):
         if data.device.type not in ("cpu", "cuda"):
             raise UsageError(f"cannot register a tensor on {data.device}: use the CPU or CUDA")
-        contiguous = data.is_contiguous()
+        is_dense = _is_dense(data.shape, data.stride(), 1)
         gpu = data.device.index if data.is_cuda else None
         memory = Memory(data.data_ptr(), data.numel() * data.element_size(), gpu, owner=data)
     elif hasattr(data, "__cuda_array_interface__"):
-        contiguous = data.flags.c_contiguous
+        is_dense = _is_dense(data.shape, data.strides, data.itemsize)
         memory = Memory(data.data.ptr, data.nbytes, data.device.id, owner=data)
     else:
         try:
@@ -63,70 +117,20 @@ def memory_of(data: Any) -> Memory:
             raise UsageError(f"cannot register a {kind}: give a tensor, array or buffer") from None
         if array.dtype.hasobject:
             raise UsageError("cannot register an array of Python objects")
-        contiguous = array.flags.c_contiguous
+        is_dense = _is_dense(array.shape, array.strides, array.itemsize)
         memory = Memory(array.ctypes.data, array.nbytes, None, array.flags.writeable, array)
-    if not contiguous:
-        raise UsageError("cannot register a strided view: register the whole allocation behind it")
     if not memory.size:
         raise UsageError("cannot register empty memory")
+    if not is_dense:
+        raise UsageError("cannot register a strided view: register the whole allocation behind it")
     return memory
 
 
-_files: dict[int, tuple[int, int]] = {}  # the address of a live allocation -> its size and file
-
-
-def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed host memory that `shm` can map. It has no name, so a crash leaves nothing behind."""
-    if size <= 0:
-        raise UsageError(f"cannot allocate {size} bytes")
-    if size > (available := psutil.virtual_memory().available):
-        raise UsageError(
-            f"cannot allocate {format_size(size)}: only {format_size(available)} is available"
-        )
-    granule = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
-    padded = math.ceil(size / granule) * granule
-    file = os.memfd_create("kvfabric", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.posix_fallocate(file, 0, padded)
-        # A file that shrank would kill its readers with SIGBUS.
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        pool = map_file(file, padded, writable=True)[:size]
-    except OSError as error:
-        os.close(file)
-        raise UsageError(f"cannot allocate {format_size(size)}: {error}") from None
-    _files[pool.ctypes.data] = (size, file)
-    weakref.finalize(pool.base, _forget, pool.ctypes.data).atexit = False
-    return pool
-
-
-def _forget(address: int) -> None:
-    os.close(_files.pop(address)[1])
-
-
-def backing_file(memory: Memory) -> tuple[int, int] | None:
-    """The file and offset of memory that lies within something from `allocate`."""
-    for address, (size, file) in list(_files.items()):
-        if address <= memory.address and memory.address + memory.size <= address + size:
-            return file, memory.address - address
-    return None
-
-
-def map_file(file: int, size: int, *, writable: bool) -> NDArray[np.uint8]:
-    """Maps at a huge-page boundary, which Python's mmap cannot, and takes the faults up front."""
-    arena = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
-    start = -arena.ctypes.data % HUGE_PAGE
-    address = arena.ctypes.data + start
-    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    if _libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, file, 0) != address:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    # Both are hints, which older kernels refuse. Huge pages spare scattered reads a TLB miss each.
-    _libc.madvise(address, size, _MADV_COLLAPSE)
-    _libc.madvise(address, size, _MADV_POPULATE_READ)
-    return arena[start : start + size]
-
-
-def use_huge_pages(memory: Memory) -> None:
-    """A hint, for resident host memory. A peer's `cma` read pins it page by page."""
-    skipped = -memory.address % HUGE_PAGE
-    if memory.gpu is None and (size := (memory.size - skipped) // HUGE_PAGE * HUGE_PAGE) > 0:
-        _libc.madvise(memory.address + skipped, size, _MADV_COLLAPSE)
+def _is_dense(shape: Sequence[int], strides: Sequence[int], item_stride: int) -> bool:
+    """Tells whether some order of the axes is contiguous, as in a permuted view of a tensor."""
+    expected = item_stride
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -1,13 +1,15 @@
-"""A link whose reads run in the C core."""
+"""Links whose reads run in the C core."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
-from socket import socket
 
 from kvfabric.transports import _core
-from kvfabric.transports.interface import Link, Transfer
+from kvfabric.transports.blocking import fault_of, read_and_wait
+from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.spans import Spans
+
+NO_SOCKET = -1
 
 
 def reader_threads() -> int:
@@ -16,20 +18,51 @@ def reader_threads() -> int:
 
 
 class NativeLink(Link):
+    """A reader of the C core. It takes over `resources`, and frees them once it has stopped."""
+
     def __init__(
-        self,
-        reader: "_core.Reader",
-        sockets: Sequence[socket] = (),
-        on_closed: Callable[[], None] = lambda: None,
+        self, reader: "_core.Reader", resources: contextlib.ExitStack | None = None
     ) -> None:
-        self._reader = reader
-        self._sockets, self._on_closed = sockets, on_closed
+        self.reader = reader
+        self._resources = resources.pop_all() if resources else contextlib.ExitStack()
+
+    def destination(self, into: Memory) -> "_core.MemoryMap":
+        """Returns the map by which this link's reader writes to that memory."""
+        return into._map
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
-        return _core.read(self._reader, spans._table, into.address, 0, timeout)
+        return _core.read(self.reader, spans._table, self.destination(into), timeout)
 
     def close(self) -> None:
-        _core.close_reader(self._reader)
-        for connection in self._sockets:
-            connection.close()
-        self._on_closed()
+        _core.close_reader(self.reader)
+        self._resources.close()
+
+
+class _PythonLinkAdapter(NativeLink):
+    """Lets the C core read through a link that is written in Python."""
+
+    def __init__(self, link: Link) -> None:
+        destinations: dict[int, Memory] = {}
+
+        def move(piece: "_core.Measured", destination: int, timeout: float) -> Fault | None:
+            try:
+                spans = Spans._of_table(piece)
+                return read_and_wait(link, spans, destinations[destination], max(timeout, 1e-3))
+            except Exception as error:
+                return fault_of(error)
+
+        super().__init__(_core.callback_reader(move))
+        self._link, self._destinations = link, destinations
+
+    def destination(self, into: Memory) -> "_core.MemoryMap":
+        self._destinations[_core.memory_id(into._map)] = into
+        return into._map
+
+    def close(self) -> None:
+        self._link.close()  # first, because the reader's threads may be waiting for it
+        super().close()
+
+
+def as_native(link: Link) -> NativeLink:
+    """Returns the link in a form that other readers of the C core can build on."""
+    return link if isinstance(link, NativeLink) else _PythonLinkAdapter(link)

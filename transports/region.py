@@ -1,8 +1,10 @@
 """Registered memory, and what a peer is told of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 import msgspec
 
@@ -11,7 +13,7 @@ from kvfabric.transports import tcp
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route
 
-DESCRIPTOR_VERSION = 1
+DESCRIPTOR_VERSION = 2
 
 
 class Staging(msgspec.Struct, frozen=True):
@@ -37,13 +39,28 @@ class Descriptor(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Registered memory. It stays registered, and alive, until its endpoint closes."""
+    """Registered memory. It stays registered, and alive, until it or its endpoint closes."""
 
     descriptor: bytes = field(repr=False)
     """Give it to a peer, by any means. Whoever holds it can read the region."""
     memory: Memory
     _served: tuple[Route, ...]
     _refusals: dict[Route, LaneUnavailable] = field(repr=False)
+    _unregister: Callable[["Region"], None] = field(repr=False)
+
+    def close(self) -> None:
+        """Closes the connections that read into the region, and stops serving it to peers.
+
+        Their reads fail from then on, so the memory may be changed or freed. A plug-in transport
+        takes part only if it has `unregister`.
+        """
+        self._unregister(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 @cache

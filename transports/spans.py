@@ -1,6 +1,8 @@
 """What a read copies."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -9,7 +11,11 @@ from kvfabric.base.errors import UsageError
 from kvfabric.transports import _core
 
 MAX_SPANS = 1 << 24
+"""The most entries in a flat list of spans, and in one axis of a grid."""
 _INT64 = np.dtype(np.int64)
+
+Axis = tuple[ArrayLike, ArrayLike]
+"""The remote and the local offsets along one axis of a grid."""
 
 
 class Spans:
@@ -23,12 +29,32 @@ class Spans:
 
     def __init__(self, remote: ArrayLike, local: ArrayLike, length: ArrayLike) -> None:
         columns = _column(remote), _column(local), _column(length)
-        try:
-            self._table, self._count, self.nbytes, self._remote_end, self._local_end = _core.pack(
-                *columns
-            )
-        except ValueError as error:
-            raise UsageError(f"bad spans: {error}") from None
+        self._adopt(_checked(_core.table_of_spans, *columns))
+
+    @classmethod
+    def grid(cls, *axes: Axis, length: int) -> Self:
+        """Describes one span of `length` bytes for each combination of one entry of each axis.
+
+        An axis is a pair of remote and local offsets, and a span's offset is the sum of its
+        entries. For paged KV the axes are the layers, the blocks and the pieces of a block.
+        A grid costs as much as its axes are long, however many spans they make.
+        """
+        return cls._of_grids([(axes, length)])
+
+    @classmethod
+    def _of_grids(cls, grids: Iterable[tuple[Sequence[Axis], int]]) -> Self:
+        """Joins several grids, each given as its axes and its length, into one read."""
+        converted = [([_axis(axis) for axis in axes], _length(length)) for axes, length in grids]
+        return cls._of_table(_checked(_core.table_of_grids, converted))
+
+    @classmethod
+    def _of_table(cls, measured: "_core.Measured") -> Self:
+        spans = cls.__new__(cls)
+        spans._adopt(measured)
+        return spans
+
+    def _adopt(self, measured: "_core.Measured") -> None:
+        self._table, self._count, self.nbytes, self._remote_end, self._local_end = measured
 
     def __len__(self) -> int:
         return self._count
@@ -37,40 +63,44 @@ class Spans:
         return f"<{self._count} spans, {self.nbytes} bytes>"
 
     def rows(self) -> NDArray[np.int64]:
-        """The merged spans, one (remote, local, length) row each."""
-        return np.frombuffer(_core.unpack(self._table), np.int64).reshape(-1, 3)
+        """Lists the merged spans, one (remote, local, length) row each.
+
+        Flat spans keep their order. A grid's come in the order that is cheapest to copy.
+        """
+        if self._count > MAX_SPANS:
+            raise UsageError(f"at most {MAX_SPANS} spans can be listed, not {self._count}")
+        return np.frombuffer(_core.rows(self._table), np.int64).reshape(-1, 3)
+
+
+def _checked(build: Callable[..., "_core.Measured"], *arguments: Any) -> "_core.Measured":
+    try:
+        return build(*arguments)
+    except (ValueError, OverflowError) as error:
+        raise UsageError(f"bad spans: {error}") from None
+
+
+def _axis(axis: Axis) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    try:
+        remote, local = axis
+    except (TypeError, ValueError):
+        raise UsageError("bad spans: an axis is a pair of remote and local offsets") from None
+    return _column(remote), _column(local)
+
+
+def _length(length: int) -> int:
+    try:
+        return operator.index(length)
+    except TypeError:
+        kind = type(length).__name__
+        raise UsageError(f"bad spans: a grid's length is one whole number, not a {kind}") from None
 
 
 def _column(values: ArrayLike) -> NDArray[np.int64]:
     array = np.ascontiguousarray(values)
     if array.size > MAX_SPANS:
-        raise UsageError(f"bad spans: a read takes at most {MAX_SPANS} spans, not {array.size}")
+        raise UsageError(f"bad spans: a list takes at most {MAX_SPANS} spans, not {array.size}")
     if array.dtype is _INT64:
         return array
     if array.size and array.dtype.kind not in "iu":
         raise UsageError(f"bad spans: offsets and lengths are whole bytes, not {array.dtype}")
     return array.astype(np.int64)
-
-
-def packed_offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where each span starts when they are laid end to end."""
-    return np.cumsum(lengths) - lengths
-
-
-def cut(rows: NDArray[np.int64], max_bytes: int, max_spans: int) -> Iterator[NDArray[np.int64]]:
-    """The same bytes in order, as runs of rows no larger than the limits."""
-    ends = np.cumsum(rows[:, 2])
-    if 0 < len(rows) <= max_spans and ends[-1] <= max_bytes:
-        yield rows
-        return
-    start = 0
-    while len(ends) and start < ends[-1]:
-        first = int(np.searchsorted(ends, start, side="right"))
-        stop = min(start + max_bytes, int(ends[min(first + max_spans, len(ends)) - 1]))
-        last = int(np.searchsorted(ends, stop))
-        piece = rows[first : last + 1].copy()
-        skipped = start - (ends[first] - rows[first, 2])
-        piece[0] += (skipped, skipped, -skipped)
-        piece[-1, 2] -= ends[last] - stop
-        yield piece
-        start = stop

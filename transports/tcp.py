@@ -48,18 +48,19 @@ def dial(address: Address, timeout: float) -> socket.socket:
 
 def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -> Address:
     key = secrets.token_bytes(encrypted.KEY_BYTES)
-    return Address(host, listener.address[1], listener.share((memory, key)), key)
+    return Address(host, listener.address[1], listener.share(memory, (memory, key)), key)
 
 
 def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
     memory, key = shared
     tune(connection)
     sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
-    _core.stream_serve(connection.fileno(), memory.address, memory.size, sealing)
+    _core.stream_serve(connection.fileno(), memory._map, sealing)
 
 
 class TcpTransport(Transport):
     lanes = ("tcp", "tcp-encrypted")
+    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -70,17 +71,18 @@ class TcpTransport(Transport):
             self._listeners[lane] = Listener(listen(self.host, 0), partial(_serve, lane))
         return msgspec.msgpack.encode(share(self._listeners[lane], self.host, memory))
 
+    def unregister(self, memory: Memory, lane: str) -> None:
+        self._listeners[lane].withdraw(memory)
+
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
-        with contextlib.ExitStack() as on_failure:
+        with contextlib.ExitStack() as resources:
             count = reader_threads() + 1  # small reads have a stream of their own
-            streams = [on_failure.enter_context(dial(peer, timeout)) for _ in range(count)]
+            streams = [resources.enter_context(dial(peer, timeout)) for _ in range(count)]
             sealing = None if lane == "tcp" else encrypted.agree(streams, peer.key, serves=False)
             for stream in streams:
                 stream.settimeout(None)
-            link = NativeLink(_core.stream_reader(streams, sealing), streams)
-            on_failure.pop_all()
-        return link
+            return NativeLink(_core.stream_reader(streams, sealing), resources)
 
     def close(self) -> None:
         for listener in self._listeners.values():

@@ -11,29 +11,22 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from kvfabric.base.errors import LaneUnavailable, TransferError, describe
 from kvfabric.base.net import listen
 from kvfabric.base.sizes import KIB, MIB
 from kvfabric.transports import _core, tcp
-from kvfabric.transports.blocking import BlockingLink
-from kvfabric.transports.frames import (
-    check_connected,
-    receive_extents,
-    receive_frame,
-    send_frame,
-    shut_down,
-)
+from kvfabric.transports.blocking import SlicedLink
+from kvfabric.transports.frames import check_connected, receive_frame, send_frame, shut_down
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.listener import Listener
-from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import Spans, packed_offsets
+from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.slices import gathering, receive_request, scattering, send_request
+from kvfabric.transports.spans import Spans
 from kvfabric.transports.ucx_library import load_ucx
 from kvfabric.transports.ucx_settings import settings_for
 
 MESSAGE_BYTES = 4 * MIB
-MESSAGE_SPANS = 4096
 _ADDRESS_BYTES = 64 * KIB
 _TICK_MS = 20
 _SEND_TIMEOUT_S = 600.0
@@ -45,6 +38,7 @@ class _Channel:
     def __init__(self, context: Any, control: socket.socket) -> None:
         api = import_module("ucxx._lib.libucxx")
         self.buffer = np.empty(MESSAGE_BYTES, np.uint8)
+        self.memory = memory_of(self.buffer)
         self._array, self._tag = import_module("ucxx._lib.arr").Array, api.UCXXTag(0)
         self._control = control
         self._worker = api.UCXWorker(context)
@@ -76,30 +70,27 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
     channel = _Channel(context, control)
     try:
         while True:
-            offsets, lengths = receive_extents(control, memory.size, MESSAGE_SPANS, MESSAGE_BYTES).T
-            spans = Spans(offsets, packed_offsets(lengths), lengths)
-            _core.gather(spans._table, memory.address, channel.buffer.ctypes.data, 0, spans.nbytes)
-            channel.move(spans.nbytes, _SEND_TIMEOUT_S, sending=True)
+            piece = receive_request(control, memory.size, MESSAGE_BYTES)
+            _core.copy(gathering(piece)._table, memory._map, channel.memory._map, False)
+            channel.move(piece.nbytes, _SEND_TIMEOUT_S, sending=True)
     finally:
         channel.close()
 
 
-class _UcxxLink(BlockingLink):
+class _UcxxLink(SlicedLink):
     slice_bytes = MESSAGE_BYTES
-    slice_spans = MESSAGE_SPANS
 
     def __init__(self, context: Any, control: socket.socket) -> None:
         super().__init__()
         self._control = control
         self._channel: _Channel | None = _Channel(context, control)
 
-    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
         assert self._channel
         self._control.settimeout(timeout)
-        send_frame(self._control, rows[:, ::2].tobytes())
-        spans = Spans(packed_offsets(rows[:, 2]), rows[:, 1], rows[:, 2])
-        self._channel.move(spans.nbytes, timeout, sending=False)
-        _core.scatter(spans._table, self._channel.buffer.ctypes.data, into.address, 0, spans.nbytes)
+        send_request(self._control, piece)
+        self._channel.move(piece.nbytes, timeout, sending=False)
+        _core.copy(scattering(piece)._table, self._channel.memory._map, into._map, True)
 
     def interrupt(self) -> None:
         shut_down(self._control)
@@ -114,6 +105,7 @@ class _UcxxLink(BlockingLink):
 
 class UcxxTransport(Transport):
     lanes = ("rdma", "tcp")
+    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -142,8 +134,12 @@ class UcxxTransport(Transport):
     def register(self, memory: Memory, lane: str) -> bytes:
         shared = self._context(lane), memory
         self._listener = self._listener or Listener(listen(self.host, 0), _serve)
-        address = tcp.Address(self.host, self._listener.address[1], self._listener.share(shared))
-        return msgspec.msgpack.encode(address)
+        token = self._listener.share(memory, shared)
+        return msgspec.msgpack.encode(tcp.Address(self.host, self._listener.address[1], token))
+
+    def unregister(self, memory: Memory, lane: str) -> None:
+        if self._listener:
+            self._listener.withdraw(memory)
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         context = self._context(lane)

@@ -1,75 +1,91 @@
 """Checksums from one pool to the other, whatever the lane: each side hashes its own memory."""
 
+import contextlib
 import socket
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 
-import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from kvfabric.base.errors import TransferError
-from kvfabric.base.sizes import KIB, MIB
+from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core, tcp
-from kvfabric.transports.blocking import BlockingLink, read_through
+from kvfabric.transports.blocking import SlicedLink, read_through
 from kvfabric.transports.encrypted import open_once, seal_once
-from kvfabric.transports.frames import receive_extents, receive_frame, send_frame, shut_down
-from kvfabric.transports.gpu.device import device
-from kvfabric.transports.gpu.staging import SLOT_BYTES, SLOT_SPANS, Ring
+from kvfabric.transports.frames import receive_frame, send_frame, shut_down
+from kvfabric.transports.gpu.copier import CopierLink
+from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.interface import Link
-from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import Spans, cut, packed_offsets
+from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.shared_memory import allocate
+from kvfabric.transports.slices import (
+    WIRE_SPANS,
+    cut,
+    gathering,
+    receive_request,
+    send_request,
+    swapped,
+)
+from kvfabric.transports.spans import Spans
 
 CHECKED_BYTES = 32 * MIB
-CHECKED_SPANS = 16_384
-_BUFFER_BYTES = 256 * KIB
+_BUFFER_BYTES = MIB
+"""The order in which a grid is hashed depends on this, so both sides must have the same."""
+_GATHER_TIMEOUT_S = 60.0
 
-Rings = Callable[[int], AbstractContextManager[Ring]]
 
+class _Hasher:
+    """Hashes slices of memory through one small buffer. It belongs to one thread."""
 
-def checksum(memory: Memory, extents: NDArray[np.int64], rings: Rings) -> bytes:
-    """XXH3-128 of the (offset, length) rows' bytes, in order."""
-    digest, (offsets, lengths) = xxhash.xxh3_128(), extents.T
-    spans = Spans(offsets, packed_offsets(lengths), lengths)
-    if memory.gpu is None:
-        buffer = np.empty(_BUFFER_BYTES, np.uint8)
-        for start in range(0, spans.nbytes, _BUFFER_BYTES):
-            size = min(_BUFFER_BYTES, spans.nbytes - start)
-            _core.gather(spans._table, memory.address, buffer.ctypes.data, start, size)
-            digest.update(buffer[:size].data)
+    def __init__(self) -> None:
+        self._buffer = memory_of(allocate(_BUFFER_BYTES))
+        self._gatherers: dict[Memory, CopierLink] = {}
+
+    def checksum(self, memory: Memory, piece: Spans) -> bytes:
+        """Returns the XXH3-128 of the bytes on the slice's remote side."""
+        digest, content = xxhash.xxh3_128(), self._buffer.view()
+        for part in cut(piece, _BUFFER_BYTES):
+            self._gather(memory, gathering(part))
+            digest.update(content[: part.nbytes].data)
         return digest.digest()
-    copier = device(memory.gpu).copier()
-    with rings(memory.gpu) as ring:
-        for rows in cut(spans.rows(), SLOT_BYTES, SLOT_SPANS):
-            copier.start(rows - [0, rows[0, 1], 0], memory.address, ring.kernel_address)()
-            digest.update(ring.region.memory.view()[: rows[:, 2].sum()].data)
-    return digest.digest()
+
+    def _gather(self, memory: Memory, spans: Spans) -> None:
+        if memory.gpu is None:
+            return _core.copy(spans._table, memory._map, self._buffer._map, False)
+        if memory not in self._gatherers:
+            self._gatherers[memory] = CopierLink(device(memory.gpu), Path.TO_HOST, memory._places)
+        read_through(self._gatherers[memory], spans, self._buffer, _GATHER_TIMEOUT_S)
+
+    def close(self) -> None:
+        while self._gatherers:
+            self._gatherers.popitem()[1].close()
 
 
-def serve_checksums(rings: Rings, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
+def serve_checksums(connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
     """They are sealed, since that of a short span would give its bytes away."""
     memory, key = shared
     tcp.tune(connection)
-    while True:
-        extents = receive_extents(connection, memory.size, CHECKED_SPANS, CHECKED_BYTES)
-        send_frame(connection, seal_once(key, checksum(memory, extents, rings)))
+    with contextlib.closing(_Hasher()) as hasher:
+        while True:
+            piece = receive_request(connection, memory.size, CHECKED_BYTES)
+            send_frame(connection, seal_once(key, hasher.checksum(memory, piece)))
 
 
-class VerifiedLink(BlockingLink):
+class VerifiedLink(SlicedLink):
+    """Reads through another link, and compares each slice with the source's checksum."""
+
     slice_bytes = CHECKED_BYTES
-    slice_spans = CHECKED_SPANS
+    slice_spans = WIRE_SPANS
 
-    def __init__(self, inner: Link, checker: socket.socket, key: bytes, rings: Rings) -> None:
+    def __init__(self, inner: Link, checker: socket.socket, key: bytes) -> None:
         super().__init__()
-        self._inner, self._checker, self._key, self._rings = inner, checker, key, rings
+        self._inner, self._checker, self._key = inner, checker, key
+        self._hasher = _Hasher()
 
-    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
+    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
         self._checker.settimeout(timeout)
-        send_frame(self._checker, rows[:, ::2].tobytes())
-        read_through(self._inner, Spans(*rows.T), into, timeout)
-        if checksum(into, rows[:, 1:], self._rings) != open_once(
-            self._key, receive_frame(self._checker, 64)
-        ):
+        send_request(self._checker, piece)
+        read_through(self._inner, piece, into, timeout)
+        ours = self._hasher.checksum(into, swapped(piece))
+        if ours != open_once(self._key, receive_frame(self._checker, 64)):
             raise TransferError("the bytes that arrived do not have the source's checksum")
 
     def interrupt(self) -> None:
@@ -79,3 +95,4 @@ class VerifiedLink(BlockingLink):
     def close(self) -> None:
         super().close()
         self._checker.close()
+        self._hasher.close()

@@ -5,6 +5,7 @@ import select
 import socket
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,12 +17,13 @@ from kvfabric.base.sizes import MIB, format_size
 from kvfabric.bench.transfer import workload
 from kvfabric.bench.transfer.contender import Contender, Setup
 from kvfabric.bench.transfer.limits import GpuLimit, Limit
+from kvfabric.bench.transfer.matmul import Matmul
 from kvfabric.bench.transfer.ours import Ours
 from kvfabric.bench.transfer.peers import PACKAGES, Mooncake, Nixl
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports import allocate
 from kvfabric.transports.frames import receive_frame, send_frame
-from kvfabric.transports.gpu.device import gpu_package
+from kvfabric.transports.gpu.driver import gpu_package
 
 _ALIGNMENT = 4096  # as an engine's pool has, and NumPy's arrays do not
 _CONTENDERS: dict[str, type[Contender]] = {"limit": Limit, "nixl": Nixl, "mooncake": Mooncake}
@@ -54,6 +56,7 @@ class Agent:
     def __init__(self, connection: socket.socket, host: str) -> None:
         self._connection, self._host = connection, host
         self._polling = False
+        self._matmul: Matmul | None = None
 
     def run(self) -> None:
         while True:
@@ -75,12 +78,12 @@ class Agent:
         self._memory_at_start = _private_memory()
         self._wait_for_gpu()
         kind = _CONTENDERS.get(setup.entry.name, Ours)
-        kind = GpuLimit if kind is Limit and setup.device == "cuda" else kind
+        kind = GpuLimit if kind is Limit and setup.device != "cpu" else kind
         self._contender = kind(setup, self._pool, self._host)
         return self._contender.start()
 
     def _make_pool(self, setup: Setup) -> Any:
-        if setup.device == "cuda":
+        if setup.is_on_gpu:
             return gpu_package("cupy").empty(setup.pool_bytes, np.uint8)
         if setup.entry.lane == "mapped":
             return allocate(setup.pool_bytes)
@@ -90,7 +93,8 @@ class Agent:
         return unaligned[-unaligned.ctypes.data % _ALIGNMENT :][: setup.pool_bytes]
 
     def _wait_for_gpu(self) -> None:
-        if self._setup.device == "cuda":
+        """This also makes a context in a reader whose pool is on the host, as an engine has."""
+        if self._setup.is_on_gpu or (self._setup.device != "cpu" and not self._setup.is_source):
             gpu_package("cupy").cuda.runtime.deviceSynchronize()
 
     def on_connect(self, other: bytes) -> None:
@@ -102,7 +106,7 @@ class Agent:
         if not self._contender.scatters:
             self._remote = self._local = np.arange(turn.workload.pages)
         if self._setup.is_source == self._setup.entry.pushes:
-            self._contender.prepare(turn.workload.page_bytes)
+            self._contender.prepare(turn.workload)
         if not self._setup.is_source:
             self._pool[:] = 0
             self._wait_for_gpu()
@@ -125,6 +129,13 @@ class Agent:
             move(remote, local, page_bytes)
             seconds.append(time.perf_counter() - started)
         return seconds, time.process_time() - cpu_at_start
+
+    def on_time_matmul(self, _: None) -> float:
+        """Repeats the last turn's move beside matrix products."""
+        self._matmul = self._matmul or Matmul()
+        page_bytes = self._turn.workload.page_bytes
+        move = partial(self._contender.move, self._remote, self._local, page_bytes)
+        return self._matmul.slowdown_beside(move)
 
     def on_verify(self, _: None) -> bool:
         return workload.holds(self._pool, self._turn.workload.page_bytes, self._remote, self._local)

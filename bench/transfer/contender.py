@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 
-from kvfabric.bench.transfer.workload import Pages
+from kvfabric.bench.transfer.workload import Pages, Workload
 
 TURN_TIMEOUT_S = 300
+DEVICES = ("cpu", "cuda", "cpu-to-cuda", "cuda-to-cpu")
+"""Where both pools lie, or else the source's and the reader's."""
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -26,6 +28,11 @@ class Setup(msgspec.Struct, frozen=True):
     pool_bytes: int
     device: str
 
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether this side's pool is."""
+        return (self.device.startswith if self.is_source else self.device.endswith)("cuda")
+
 
 class Contender(ABC):
     needs_polling = False
@@ -42,7 +49,7 @@ class Contender(ABC):
     @abstractmethod
     def connect(self, other: bytes) -> None: ...
 
-    def prepare(self, page_bytes: int) -> None:  # noqa: B027
+    def prepare(self, workload: Workload) -> None:  # noqa: B027
         """Untimed work that a deployment would do once."""
 
     @abstractmethod

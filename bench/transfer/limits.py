@@ -15,9 +15,10 @@ from kvfabric.base.net import listen
 from kvfabric.bench.transfer.contender import Contender, Entry
 from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports.frames import receive_exactly
-from kvfabric.transports.gpu.device import gpu_package
-from kvfabric.transports.memory import backing_file, map_file, memory_of
+from kvfabric.transports.gpu.driver import gpu_package
+from kvfabric.transports.memory import memory_of
 from kvfabric.transports.native_link import reader_threads
+from kvfabric.transports.shared_memory import backing_file, map_file
 from kvfabric.transports.tcp import tune
 
 ONE_STREAM = "one stream"
@@ -25,35 +26,42 @@ _REQUEST = struct.Struct("<QQ")
 
 
 def limit_entries(lane: str, device: str) -> list[Entry]:
-    if device == "cuda":
-        copies = {"cuda-ipc": "one device copy", "mapped": "one pinned copy"}
-        return [Entry("limit", lane, copies[lane])] if lane in copies else []
+    if device != "cpu":
+        copy = "one device copy" if (device, lane) == ("cuda", "cuda-ipc") else "one pinned copy"
+        return [Entry("limit", lane, copy)] if lane in ("cuda-ipc", "mapped") else []
     settings = {"mapped": [""], "cma": [""], "tcp": [ONE_STREAM, "a stream a core"]}
     return [Entry("limit", lane, setting) for setting in settings.get(lane, [])]
 
 
 class GpuLimit(Contender):
-    """One contiguous cudaMemcpy, from the GPU or from pinned memory, within the reader."""
+    """One contiguous cudaMemcpy within the reader: on the GPU, or from or to pinned memory."""
 
     scatters = False
 
     def start(self) -> bytes:
-        self._runtime = gpu_package("cupy").cuda.runtime
-        if self.entry.lane == "cuda-ipc":
+        if self.setup.is_source:
+            return b""
+        self._cuda = gpu_package("cupy").cuda
+        self._stream = self._cuda.Stream(non_blocking=True)
+        if not self.setup.is_on_gpu:
+            self._source = gpu_package("cupy").asarray(self.pool)
+            self._cuda.runtime.hostRegister(self.pool.ctypes.data, self.pool.nbytes, 0)
+        elif self.entry.setting == "one device copy":
             self._source = self.pool.copy()
         else:
             self._source = gpu_package("cupyx").empty_pinned(len(self.pool), np.uint8)
             self.pool.get(out=self._source)
+        self._cuda.runtime.deviceSynchronize()
+        self._addresses = memory_of(self.pool).address, memory_of(self._source).address
         return b""
 
     def connect(self, other: bytes) -> None:
-        self._addresses = memory_of(self.pool).address, memory_of(self._source).address
+        pass
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
-        self._runtime.memcpy(
-            *self._addresses, len(remote) * page_bytes, self._runtime.memcpyDefault
-        )
-        self._runtime.deviceSynchronize()
+        runtime, size = self._cuda.runtime, len(remote) * page_bytes
+        runtime.memcpyAsync(*self._addresses, size, runtime.memcpyDefault, self._stream.ptr)
+        self._stream.synchronize()
 
 
 class Limit(Contender):

@@ -1,20 +1,39 @@
 """Our transports, through the public API."""
 
+import numpy as np
+
+from kvfabric.base.errors import LaneUnavailable
 from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender
-from kvfabric.bench.transfer.workload import Pages
+from kvfabric.bench.transfer.workload import Pages, Workload
 from kvfabric.transports import Endpoint, Spans
 
 
 class Ours(Contender):
     def start(self) -> bytes:
-        self._endpoint = Endpoint(f"{self.entry.name}:{self.entry.lane}", host=self.host)
+        routes = f"{self.entry.name}:{self.entry.lane}"
+        if self.setup.device == "cuda-to-cpu" and self.entry.name == "cuda":
+            routes += ",shm:mapped"  # host memory needs one lane of its own to be registered
+        self._endpoint = Endpoint(routes, host=self.host)
         self._region = self._endpoint.register(self.pool)
         return self._region.descriptor
 
     def connect(self, other: bytes) -> None:
-        if not self.setup.is_source:
-            self._connection = self._endpoint.connect(other, self._region)
+        if self.setup.is_source:
+            return
+        self._connection = self._endpoint.connect(other, self._region)
+        if self._connection.lane != self.entry.lane:
+            raise LaneUnavailable("; ".join(self._connection.fallbacks) or "another lane was taken")
+
+    def prepare(self, workload: Workload) -> None:
+        layer_bytes = workload.layer_pages(self.setup.pool_bytes) * workload.page_bytes
+        self._layer_starts = np.arange(workload.layers) * layer_bytes
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
-        spans = Spans(remote * page_bytes, local * page_bytes, page_bytes)
+        layers = self._layer_starts
+        if len(layers) == 1:
+            spans = Spans(remote * page_bytes, local * page_bytes, page_bytes)
+        else:
+            count = len(remote) // len(layers)  # the first layer's pages are the block tables
+            blocks = remote[:count] * page_bytes, local[:count] * page_bytes
+            spans = Spans.grid((layers, layers), blocks, length=page_bytes)
         self._connection.read(spans, timeout=TURN_TIMEOUT_S).wait()

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvfabric.base.net import join_address
 from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender, Entry
-from kvfabric.bench.transfer.workload import Pages
+from kvfabric.bench.transfer.workload import Pages, Workload
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.ucx_settings import interface_of
 
@@ -68,7 +68,9 @@ class Nixl(Contender):
         metadata, self._other_address = msgspec.msgpack.decode(other)
         self._other = self._agent.add_remote_agent(metadata)
 
-    def prepare(self, page_bytes: int) -> None:
+    def prepare(self, workload: Workload) -> None:
+        page_bytes = workload.page_bytes
+
         def page_list(agent: str, address: int) -> Any:
             pages = np.zeros((self.setup.pool_bytes // page_bytes, 3), np.uint64)
             pages[:, 0], pages[:, 1] = address + page_bytes * np.arange(len(pages)), page_bytes

@@ -37,6 +37,7 @@ class Plan:
     connect: str | None = None
     host: str = LOOPBACK
     limits: bool = True
+    times_matmul: bool = False
 
     @property
     def pool_bytes(self) -> int:
@@ -48,6 +49,7 @@ class Samples:
     seconds: list[float] = field(default_factory=list)
     cpu_seconds: list[float] = field(default_factory=list)
     verified: bool = True
+    matmul_slowdown: float | None = None
 
 
 @dataclass
@@ -103,6 +105,14 @@ class _Pair:
             samples.seconds += seconds
             samples.verified &= self.reader.call("verify")
 
+    def time_matmul(self, samples: Samples) -> None:
+        """Call after `take`. The products run in the reader, so a peer that pushes is left out."""
+        if not self.entry.pushes:
+            with self.awake():
+                self.source.call("stand_by")
+                samples.matmul_slowdown = self.reader.call("time_matmul")
+                self.source.call("stand_down")
+
     def extra_memory(self) -> int:
         with self.awake():
             return int(max(self.source.call("memory"), self.reader.call("memory")))
@@ -114,7 +124,7 @@ class _Pair:
 
 def _entries(plan: Plan, results: Results) -> list[Entry]:
     entries = [Entry(*route) for route in routes_for(plan.transports)]
-    if plan.device == "cpu":
+    if plan.device.startswith("cpu"):
         entries = [entry for entry in entries if entry.lane != "cuda-ipc"] or entries
     for lane in dict.fromkeys(entry.lane for entry in entries if plan.limits):
         entries += limit_entries(lane, plan.device)
@@ -163,6 +173,8 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
                     into = warm_ups if run < 0 else results
                     with _dropping_on_failure(pair, results):
                         pair.take(turn, into.samples[pair.entry, workload])
+                        if plan.times_matmul and workload and run == plan.runs - 1:
+                            pair.time_matmul(results.samples[pair.entry, workload])
         for pair in (pair for pair in pairs if pair.entry not in results.skipped):
             with _dropping_on_failure(pair, results):
                 results.extra_memory[pair.entry] = pair.extra_memory()

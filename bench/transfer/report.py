@@ -28,6 +28,8 @@ class Row(msgspec.Struct, kw_only=True):
     latency_p99_us: float | None
     extra_memory_bytes: int
     verified: bool
+    matmul_slowdown: float | None
+    """On a GPU: by what share matrix products are slower while the transfer repeats."""
     limit_lane: str
     """The lane whose fastest row is the limit."""
 
@@ -71,6 +73,7 @@ def _row(
         latency_p99_us=p99,
         extra_memory_bytes=results.extra_memory[entry],
         verified=samples.verified and (probe is None or probe.verified),
+        matmul_slowdown=samples.matmul_slowdown,
         limit_lane={"same-host": results.same_host_lane, "tcp-encrypted": "tcp"}.get(
             entry.lane, entry.lane
         ),

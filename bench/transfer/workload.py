@@ -18,6 +18,14 @@ Pages = NDArray[np.int64]
 class Workload(msgspec.Struct, frozen=True):
     page_bytes: int
     pages: int
+    layers: int = 1
+    """The pool has this many equal layers, and the same shuffled blocks are moved in each."""
+
+    @classmethod
+    def of(cls, page_bytes: int, pages: int, layers: int) -> "Workload":
+        """Rounds the pages down, so that each layer has as many."""
+        layers = min(layers, pages)
+        return cls(page_bytes, pages // layers * layers, layers)
 
     @property
     def size(self) -> int:
@@ -25,12 +33,18 @@ class Workload(msgspec.Struct, frozen=True):
 
     def shuffle(self, pool_bytes: int, seed: int) -> tuple[Pages, Pages]:
         """Source and destination page numbers. Both sides work out the same from the seed."""
-        rng, available = np.random.default_rng(seed), pool_bytes // self.page_bytes
-        return rng.permutation(available)[: self.pages], rng.permutation(available)[: self.pages]
+        rng, layer_pages = np.random.default_rng(seed), self.layer_pages(pool_bytes)
+        starts, blocks = np.arange(self.layers) * layer_pages, self.pages // self.layers
+        remote = np.add.outer(starts, rng.permutation(layer_pages)[:blocks])
+        local = np.add.outer(starts, rng.permutation(layer_pages)[:blocks])
+        return remote.ravel(), local.ravel()
+
+    def layer_pages(self, pool_bytes: int) -> int:
+        return pool_bytes // self.page_bytes // self.layers
 
 
 def _array_module(pool: Any) -> Any:
-    if isinstance(pool, np.ndarray):
+    if not hasattr(pool, "__cuda_array_interface__"):
         return np
     import cupy
 

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import resource
 import socket
 
 from kvfabric.base.errors import UsageError
@@ -53,6 +54,12 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(f"{address!r} is not an address. Write it like 127.0.0.1:8001.")
     return host.strip("[]"), int(port)
+
+
+def raise_open_file_limit() -> None:
+    """Raises this process's soft limit, which is often only 1,024, to its hard limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvfabric.bench.transfer.workload import Workload
 
 _BLOCK_TOKENS = 16
+_LAYERS_ON_GPU = 32
 
 
 def transfer(
@@ -32,7 +33,17 @@ def transfer(
     tokens: Annotated[int, typer.Option(help="With --model: the prompt's length.", min=1)] = 2048,
     peers: Annotated[str, typer.Option(help="Also run these: nixl,mooncake.")] = "",
     runs: Annotated[int, typer.Option(help="Timed runs, after two warm-ups.", min=1)] = 7,
-    device: Annotated[str, typer.Option(help="Where the pools are: cpu or cuda.")] = "cpu",
+    device: Annotated[
+        str, typer.Option(help="Where the pools are: cpu, cuda, cpu-to-cuda or cuda-to-cpu.")
+    ] = "cpu",
+    layers: Annotated[
+        int | None,
+        typer.Option(
+            help="Move the same blocks in this many layers, as a grid. "
+            "The default is the model's, or 32 with a GPU and else 1.",
+            min=1,
+        ),
+    ] = None,
     host: Annotated[
         str, typer.Option(help="The address to use between two processes. RDMA needs an outer one.")
     ] = LOOPBACK,
@@ -47,18 +58,28 @@ def transfer(
 ) -> None:
     """Measure each lane on shuffled pages, between two processes or two hosts."""
     from kvfabric.bench.transfer import report
+    from kvfabric.bench.transfer.contender import DEVICES
     from kvfabric.bench.transfer.race import Plan, race
-    from kvfabric.transports.gpu.device import has_gpu
+    from kvfabric.transports.gpu.driver import has_gpu
 
     if listen and connect:
         raise UsageError("give --listen on one host and --connect on the other, not both")
     if listen:
         return _listen(listen)
-    check_choice("device", device, ("cpu", "cuda"))
-    if device == "cuda" and not has_gpu():
-        raise UsageError("--device cuda needs an NVIDIA GPU, and this host has none")
-    workloads = _model_workloads(model, tokens) if model else _workloads(page_size, size)
-    plan = Plan(workloads, transport, items(peers), runs, device, connect, reachable_address(host))
+    check_choice("device", device, DEVICES)
+    uses_gpu = device != "cpu"
+    if peers and "-to-" in device:
+        raise UsageError(f"--peers takes --device cpu or cuda, not {device}")
+    if uses_gpu and not has_gpu():
+        raise UsageError(f"--device {device} needs an NVIDIA GPU, and this host has none")
+    if model:
+        workloads = _model_workloads(model, tokens, layers)
+    else:
+        workloads = _workloads(page_size, size, layers or (_LAYERS_ON_GPU if uses_gpu else 1))
+    address = reachable_address(host)
+    plan = Plan(
+        workloads, transport, items(peers), runs, device, connect, address, times_matmul=uses_gpu
+    )
     with progress_bar() as on_step:
         results = race(plan, on_step)
     rows = report.rows_of(results)
@@ -81,7 +102,7 @@ def transfer(
         raise KVFabricError("wrong bytes arrived in the rows that are not marked verified")
 
 
-def _workloads(page_sizes: str, sizes: str) -> list["Workload"]:
+def _workloads(page_sizes: str, sizes: str, layers: int) -> list["Workload"]:
     from kvfabric.bench.transfer.workload import WORD, Workload
     from kvfabric.transports.spans import MAX_SPANS
 
@@ -95,19 +116,18 @@ def _workloads(page_sizes: str, sizes: str) -> list["Workload"]:
                     f"--size {format_size(size)} must hold from 1 to {MAX_SPANS} pages "
                     f"of --page-size {format_size(page)}"
                 )
-            workloads.append(Workload(page, size // page))
+            workloads.append(Workload.of(page, size // page, layers))
     return list(dict.fromkeys(workloads))
 
 
-def _model_workloads(model: str, tokens: int) -> list["Workload"]:
+def _model_workloads(model: str, tokens: int, layers: int | None) -> list["Workload"]:
     from kvfabric.bench.transfer.workload import Workload
     from kvfabric.kv.geometry import geometry_of
 
     geometry = geometry_of(model)
     blocks = -(-tokens // _BLOCK_TOKENS)
-    return [
-        Workload(_BLOCK_TOKENS * geometry.values * geometry.value_bytes, geometry.layers * blocks)
-    ]
+    page_bytes = _BLOCK_TOKENS * geometry.values * geometry.value_bytes
+    return [Workload.of(page_bytes, geometry.layers * blocks, layers or geometry.layers)]
 
 
 def _listen(address: str) -> None:
@@ -122,6 +142,8 @@ def _listen(address: str) -> None:
 
 def _print_rows(rows: list["Row"], runs: int) -> None:
     numbers = ["GB/s", "spread", "of limit", "CPU s/GB", "p50 µs", "p99 µs", "verified"]
+    has_matmul = any(row.matmul_slowdown is not None for row in rows)
+    numbers += ["matmul"] if has_matmul else []
     for heat in dict.fromkeys(row.heat for row in rows):
         out.print(
             f"\n{format_size(heat[0])} in shuffled {format_size(heat[1])} pages", style="bold"
@@ -137,9 +159,12 @@ def _print_rows(rows: list["Row"], runs: int) -> None:
                 f"{row.cpu_s_per_gb:.2f}",
                 *(f"{us:.1f}" if us else "" for us in (row.latency_p50_us, row.latency_p99_us)),
                 "yes" if row.verified else "NO",
+                *([] if row.matmul_slowdown is None else [f"{row.matmul_slowdown:+.0%}"]),
             )
         print_table(table)
     out.print(
         f"\nMedians of {runs} interleaved runs; spread is (highest - lowest) / median. "
         "Latency is that of one 64 KiB read."
     )
+    if has_matmul:
+        out.print("matmul is how much slower matrix products run while the transfer repeats.")

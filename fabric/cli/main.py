@@ -5,6 +5,7 @@ import sys
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.net import raise_open_file_limit
 from kvfabric.cli import (
     bench_serve,
     bench_trace,
@@ -44,6 +45,7 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    raise_open_file_limit()  # a router or a benchmark holds several sockets for each request
     try:
         app(prog_name="kvfabric")
     except KVFabricError as error:

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from kvfabric.transports.gpu.device import has_gpu
+from kvfabric.transports.gpu.driver import has_gpu
 
 
 def gpu_utilization(ordinal: int | None) -> float | None:

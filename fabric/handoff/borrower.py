@@ -17,6 +17,7 @@ CONNECT_TIMEOUT_S = 10.0
 
 Route = tuple[list[Share], dict[int, Connection]]
 Reserve = Callable[[Offer], Awaitable[Sequence[Wanted]]]
+LastUse = Callable[[], object]
 
 
 class Borrower:
@@ -44,9 +45,11 @@ class Borrower:
         *,
         reader: str = "0",
         readers: int = 1,
+        last_use: LastUse = lambda: None,
     ) -> Offer:
         """Waits for the offer, calls `reserve` for the blocks to fill, and fills them.
 
+        On a GPU, `last_use` then gives an event after the last work that used those blocks.
         Only if it returns is their KV right. However it ends, nothing writes to them afterwards.
         """
         receipt.prefill = ticket.lender
@@ -56,7 +59,8 @@ class Borrower:
                 loan,
             ):
                 await loan.until(lambda: loan.offer and line.shards)
-                await self._while_held(loan, self._fill(line, loan, prompt_key, reserve, receipt))
+                filling = self._fill(line, loan, prompt_key, reserve, last_use, receipt)
+                await self._while_held(loan, filling)
                 await loan.confirm()
         except KVFabricError as error:
             raise HandoffError(f"{self._name} cannot read from {ticket.lender}: {error}") from error
@@ -85,6 +89,7 @@ class Borrower:
         loan: Loan,
         prompt_key: bytes,
         reserve: Reserve,
+        last_use: LastUse,
         receipt: Receipt,
     ) -> None:
         assert loan.offer and line.shards
@@ -99,7 +104,7 @@ class Borrower:
             each.tokens.stop > loan.offer.tokens for each in wanted
         ):
             raise HandoffError("its offer does not cover the prompt")
-        await Pull(loan, self._layouts, shares, connections, wanted).run(receipt)
+        await Pull(loan, self._layouts, shares, connections, wanted, last_use()).run(receipt)
         receipt.fallbacks += dict.fromkeys(f for c in connections.values() for f in c.fallbacks)
 
     async def _route(self, line: Line, shards: list[Shard]) -> Route:

@@ -68,7 +68,9 @@ class Pull:
         shares: list[Share],
         connections: dict[int, Connection],
         wanted: Sequence[Wanted],
+        after: object,
     ) -> None:
+        self._after = after
         self._loan = loan
         self._ours = ours
         self._shares = shares
@@ -128,7 +130,8 @@ class Pull:
         started = time.perf_counter()
         try:
             for rank, spans in batch:
-                reads.append(self._connections[rank].read(spans, timeout=timeout))
+                connection = self._connections[rank]
+                reads.append(connection.read(spans, timeout=timeout, after=self._after))
             for read in reads:
                 await read
         except BaseException:

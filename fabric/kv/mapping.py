@@ -1,6 +1,7 @@
-"""From tokens in two block tables to the byte spans that copy one onto the other."""
+"""From tokens in two block tables to the grids of spans that copy one onto the other."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from kvfabric.kv.layout import Layout
 from kvfabric.transports import Spans
 
 Offsets = NDArray[np.int64]
+Axis = tuple[Offsets, Offsets]
 
 
 class Placed(NamedTuple):
@@ -22,7 +24,11 @@ class Placed(NamedTuple):
 def spans_between(
     source: Placed, target: Placed, layers: range, heads: range, tokens: range
 ) -> Spans:
-    """The fewest regular spans that copy those tokens. `heads` counts over the whole model."""
+    """Returns the spans that copy those tokens. `heads` counts over the whole model.
+
+    They are a grid of layers, blocks and the pieces of a block. A first or last block that is
+    wanted only in part has other pieces, and so a grid of its own.
+    """
     # Within a stretch of this many tokens neither side crosses a block.
     unit = math.gcd(source.layout.block_tokens, target.layout.block_tokens)
     start, stop = tokens.start, tokens.stop
@@ -30,52 +36,64 @@ def spans_between(
         start, stop = start // unit * unit, -(-stop // unit) * unit
     body_start = min(-(-start // unit) * unit, stop)
     body_stop = max(stop // unit * unit, body_start)
-    stretches = [
-        (np.array([start]), body_start - start),
-        (np.arange(body_start, body_stop, unit), unit),
-        (np.array([body_stop]), stop - body_stop),
-    ]
-    grids = [
-        _grid(source, target, layers, heads, firsts, count)
-        for firsts, count in stretches
-        if count and firsts.size
-    ]
-    if len(grids) == 1:
-        return Spans(*grids[0])
-    if not grids:
-        return Spans([], [], [])
-    remote, local, lengths = zip(*grids, strict=True)
-    return Spans(
-        np.concatenate(remote), np.concatenate(local), np.repeat(lengths, [r.size for r in remote])
-    )
+
+    layer_axis = _layer_offsets(source.layout, layers), _layer_offsets(target.layout, layers)
+    grids = []
+    for part in (range(start, body_start), range(body_start, body_stop), range(body_stop, stop)):
+        if not part:
+            continue
+        stretch_tokens = min(len(part), unit)
+        firsts = part[::stretch_tokens]
+        block_axis = (
+            _stretch_offsets(source, heads, firsts),
+            _stretch_offsets(target, heads, firsts),
+        )
+        piece_axes, length = _pieces(source.layout, target.layout, len(heads), stretch_tokens)
+        grids.append(([layer_axis, block_axis, *piece_axes], length))
+    return Spans._of_grids(grids)
 
 
-def _grid(
-    source: Placed, target: Placed, layers: range, heads: range, firsts: Offsets, count: int
-) -> tuple[Offsets, Offsets, int]:
-    """Equal spans for `count` tokens from each of `firsts`."""
-    theirs, ours = source.layout, target.layout
-    axes = [
-        (count, theirs.token_stride, ours.token_stride),
-        (len(heads), theirs.head_stride, ours.head_stride),
-        (ours.parts, theirs.part_stride, ours.part_stride),
-    ]
-    length = ours.row_bytes
-    remote, local = _corners(source, layers, heads, firsts), _corners(target, layers, heads, firsts)
-    for size, remote_stride, local_stride in sorted(axes, key=lambda axis: axis[1]):
-        if remote_stride == local_stride == length:
-            length *= size
-        elif size > 1:
-            remote = np.add.outer(remote, np.arange(size) * remote_stride)
-            local = np.add.outer(local, np.arange(size) * local_stride)
-    return remote.ravel(), local.ravel(), length
+def _layer_offsets(layout: Layout, layers: range) -> Offsets:
+    return np.array(layout.layer_offsets[layers.start : layers.stop], np.int64)
 
 
-def _corners(placed: Placed, layers: range, heads: range, firsts: Offsets) -> Offsets:
+def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
+    """Returns where, within a layer, the first of `heads` lies for each of those tokens."""
     layout = placed.layout
-    block, token = np.divmod(firsts, layout.block_tokens)
-    within_layer = placed.table[block] * layout.block_stride + token * layout.token_stride
-    within_layer += (heads.start - layout.first_head) * layout.head_stride
-    layer_offsets = np.array(layout.layer_offsets[layers.start : layers.stop], np.int64)
-    corners: Offsets = np.add.outer(layer_offsets, within_layer)
-    return corners
+    if firsts.step == layout.block_tokens:
+        # Whole blocks are the usual case, and a long prompt has thousands of them.
+        first_block = firsts.start // layout.block_tokens
+        blocks = placed.table[first_block : first_block + len(firsts)]
+        if len(blocks) < len(firsts):
+            raise IndexError("the block table ends before the tokens do")
+        offsets = blocks * layout.block_stride
+    else:
+        places, tokens = np.divmod(
+            np.arange(firsts.start, firsts.stop, firsts.step), layout.block_tokens
+        )
+        offsets = placed.table[places] * layout.block_stride + tokens * layout.token_stride
+    if heads.start != layout.first_head:
+        offsets += (heads.start - layout.first_head) * layout.head_stride
+    return offsets
+
+
+def _pieces(theirs: Layout, ours: Layout, heads: int, tokens: int) -> tuple[list[Axis], int]:
+    """Returns the axes within a stretch of tokens, and the length of each piece."""
+    axes, length = [], ours.row_bytes
+    for remote_stride, local_stride, count in sorted(
+        [
+            (theirs.token_stride, ours.token_stride, tokens),
+            (theirs.head_stride, ours.head_stride, heads),
+            (theirs.part_stride, ours.part_stride, ours.parts),
+        ]
+    ):
+        if remote_stride == local_stride == length:
+            length *= count
+        elif count > 1:
+            axes.append((_steps(count, remote_stride), _steps(count, local_stride)))
+    return axes, length
+
+
+@lru_cache(maxsize=256)
+def _steps(count: int, stride: int) -> Offsets:
+    return np.arange(count) * stride

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import resource
 import socket
 from collections.abc import Iterator
 
@@ -69,8 +68,6 @@ def serve(
         async with contextlib.aclosing(upstream):
             await _serve(routes.app(), cluster, http, options.max_requests + SPARE_CONNECTIONS)
 
-    # Each request takes a connection, and two more to vLLM.
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(main())
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import xxhash
 
+from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK
+from kvfabric.engines.builtin.progress import DeviceProgress
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
 from kvfabric.kv.layout import dense_layout
 from kvfabric.transports import allocate
@@ -39,6 +41,7 @@ class CheckableRunner(Runner):
 
     def __init__(self, options, device):
         self.device, self.name, self.revision = device, "checkable", "1"
+        self.progress, self.chunk_tokens = DeviceProgress(device), SMALLEST_CHUNK
         self.vocabulary, self.stop_tokens, self.context = 257, frozenset(), CONTEXT
         self.layout = dense_layout(
             dtype="float32",

@@ -1,10 +1,10 @@
 import sys
 
-from tests.measure import cache, links, load, placement, tiers
+from tests.measure import cache, grids, links, load, placement, tiers
 
 MEASUREMENTS = {
     each.__name__: each
-    for module in (links, placement, cache, tiers, load)
+    for module in (links, grids, placement, cache, tiers, load)
     for each in module.MEASUREMENTS
 }
 

@@ -20,11 +20,21 @@ def pattern(size, seed=0):
     return words.view(np.uint8)[:size]
 
 
+def pools_of(contents, device, buffers):
+    """Separate allocations of uneven sizes, some tiny and some odd, that hold those contents."""
+    cuts = np.random.default_rng(buffers).choice(contents.size - 9, max(buffers - 3, 0), False) + 9
+    cuts = sorted([1, 8, *cuts][: buffers - 1])
+    return [pool_of(part, device) for part in np.split(contents, cuts)]
+
+
+def contents_of(pools):
+    return np.concatenate([pool if isinstance(pool, np.ndarray) else pool.get() for pool in pools])
+
+
 def pool_of(contents, device):
     if device.startswith("emulated"):
         from tests.transports.gpu import emulated
 
-        emulated.install()
         pool = emulated.Array(contents.size, device.partition("-")[2] or "legacy")
         pool[:] = contents
         return pool
@@ -48,9 +58,11 @@ def pool_of(contents, device):
 
 
 class Peer:
-    def __init__(self, transport, size, *, seed=0, device="shared", host="127.0.0.1", env=None):
+    def __init__(
+        self, transport, size, *, seed=0, device="shared", host="127.0.0.1", buffers=1, env=None
+    ):
         self.contents = pattern(size, seed)
-        arguments = [transport, str(size), str(seed), device, host]
+        arguments = [transport, str(size), str(seed), device, host, str(buffers)]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.transports.peer", *arguments],
             stdin=subprocess.PIPE,
@@ -66,9 +78,15 @@ class Peer:
                 return line.removeprefix(word).strip()
         raise RuntimeError(f"the peer ended with status {self.process.wait()}")
 
+    def close_region(self):
+        """The peer then puts other bytes into the memory."""
+        self._order("close the region")
+
     def close_endpoint(self):
-        self.process.stdin.write("close\n")
-        self.process.stdin.flush()
+        self._order("close the endpoint")
+
+    def _order(self, order):
+        print(order, file=self.process.stdin, flush=True)
         self._answer("closed")
 
     def freeze(self):
@@ -92,11 +110,16 @@ class Peer:
         self.process.stdout.close()
 
 
-def main(transport, size, seed, device, host):
+def main(transport, size, seed, device, host, buffers):
     with Endpoint(transport, host=host) as endpoint:
-        region = endpoint.register(pool_of(pattern(int(size), int(seed)), device))
+        pools = pools_of(pattern(int(size), int(seed)), device, int(buffers))
+        region = endpoint.register(pools)
         print("descriptor", region.descriptor.hex(), flush=True)
-        sys.stdin.readline()
+        while sys.stdin.readline() == "close the region\n":
+            region.close()
+            for pool in pools:
+                pool[:] = 0xEE
+            print("closed", flush=True)
     print("closed", flush=True)
     sys.stdin.read()
 

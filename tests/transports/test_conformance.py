@@ -7,6 +7,7 @@ and then a lane that does not work here fails instead of being skipped. CONFORMA
 
 import asyncio
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -22,10 +23,11 @@ from kvfabric.transports import (
     TransferCancelled,
     TransferError,
     TransferTimeout,
+    Transport,
     UsageError,
 )
-from kvfabric.transports.registry import routes_for, transport_names
-from tests.transports.peer import Peer, pool_of
+from kvfabric.transports.registry import routes_for, transport_class, transport_names
+from tests.transports.peer import Peer, contents_of, pool_of, pools_of
 
 CHOSEN = os.environ.get("CONFORMANCE_ROUTES")
 SIZE = int(os.environ.get("CONFORMANCE_MIB", 64)) << 20
@@ -53,21 +55,22 @@ if not CHOSEN:
         Case("cuda:cuda-ipc", "emulated-file", "emulated"),
         Case("tcp:tcp", "emulated", "emulated"),
         Case("shm:mapped", "emulated", "private"),
+        Case("shm:mapped", "shared", "emulated"),
         Case("ucx:tcp", "private", "emulated"),
     ]
 
 
 class Reader:
-    def __init__(self, case, peer):
+    def __init__(self, case, peer, buffers=1):
         self.peer = peer
         self.endpoint = Endpoint(case.route, host=HOST)
-        self.pool = pool_of(np.zeros(SIZE, np.uint8), case.ours)
-        self.region = self.endpoint.register(self.pool)
+        self.pools = pools_of(np.zeros(SIZE, np.uint8), case.ours, buffers)
+        self.region = self.endpoint.register(self.pools)
         self.connection = self.endpoint.connect(peer.descriptor, self.region, timeout=30)
         self.read = self.connection.read
 
     def contents(self):
-        return self.pool if isinstance(self.pool, np.ndarray) else self.pool.get()
+        return contents_of(self.pools)
 
     def assert_holds(self, *span_lists):
         """The spans' bytes are the peer's, and every other byte is untouched."""
@@ -78,7 +81,8 @@ class Reader:
         assert np.array_equal(self.contents(), expected)
 
     def clear(self):
-        self.pool[:] = 0
+        for pool in self.pools:
+            pool[:] = 0
         self.contents()  # waits for a GPU
 
     def assert_nothing_writes(self):
@@ -174,6 +178,67 @@ def test_a_span_out_of_range_is_refused_and_the_link_goes_on(reader, span):
     reader.assert_holds(Spans(8, 8, 8))
 
 
+def grid(layers, blocks, pieces, length):
+    """Shuffled blocks in each layer, of which every other piece is wanted."""
+    rng, block_bytes = np.random.default_rng(length), 2 * pieces * length
+    layer_bytes = SIZE // layers
+    tables = [rng.permutation(layer_bytes // block_bytes)[:blocks] for _ in range(2)]
+    axes = [
+        (np.arange(layers) * layer_bytes, np.arange(layers)[::-1] * layer_bytes),
+        (tables[0] * block_bytes, tables[1] * block_bytes),
+        (np.arange(pieces) * 2 * length + length, np.arange(pieces) * 2 * length),
+    ]
+    flat = [sum(np.ix_(*side)).ravel() for side in zip(*axes, strict=True)]
+    return Spans.grid(*axes, length=length), Spans(*flat, length)
+
+
+@pytest.mark.parametrize("shape", [(8, 12, 1, PAGE), (20, 9, 16, 33), (2, 1, 1, SIZE // 5)])
+def test_a_grid_gives_the_bytes_of_its_spans(reader, shape):
+    spans, flat = grid(*shape)
+    reader.read(spans).wait()
+    reader.assert_holds(flat)
+
+
+def test_regions_of_many_buffers_take_no_more_threads_than_one(case, reader):
+    def threads(peer):
+        return psutil.Process().num_threads(), psutil.Process(peer.process.pid).num_threads()
+
+    reader.read(shuffled()).wait()
+    for_one = threads(reader.peer)
+    reader.endpoint.close()
+    with start_peer(case, buffers=80) as peer:
+        many = Reader(case, peer, buffers=77)
+        with many.endpoint:
+            for spans in (shuffled(), grid(20, 9, 16, 33)[0], Spans(1, 2, SIZE - 3)):
+                many.clear()
+                many.read(spans, timeout=120).wait()
+                many.assert_holds(spans)
+            assert max(np.subtract(threads(peer), for_one)) <= 2
+
+
+def test_a_read_starts_only_after_its_event_and_holds_up_no_other(reader):
+    event, spans = threading.Event(), Spans(0, 0, SIZE // 2)
+    read = reader.read(spans, after=event)
+    with pytest.raises(TransferTimeout, match="still under way"):
+        read.wait(timeout=0.2)
+    reader.read(Spans(0, SIZE // 2, PAGE)).wait(timeout=20)
+    reader.assert_holds(Spans(0, SIZE // 2, PAGE))
+    event.set()
+    read.wait(timeout=20)
+    reader.assert_holds(spans, Spans(0, SIZE // 2, PAGE))
+
+
+def test_a_region_that_the_peer_has_closed_gives_no_bytes(case, lone_reader):
+    if transport_class(case.route.partition(":")[0]).unregister is Transport.unregister:
+        pytest.skip("this transport has no unregister()")
+    read = lone_reader.read(endless(20_000), timeout=20)
+    lone_reader.peer.close_region()
+    assert outcome(read) is TransferError
+    assert outcome(lone_reader.read(Spans(0, 0, PAGE), timeout=10)) is TransferError
+    with pytest.raises(TransferError, match="no lane reaches the peer"):
+        lone_reader.endpoint.connect(lone_reader.peer.descriptor, lone_reader.region, timeout=5)
+
+
 def test_concurrent_reads_from_threads(reader):
     rows = shuffled(1).rows()
     cuts = np.r_[1:60, 100 : len(rows) : len(rows) // 8]
@@ -224,9 +289,10 @@ async def test_cancelling_the_task_waits_for_the_read_to_stop(reader):
     reader.assert_nothing_writes()
 
 
-@pytest.mark.parametrize("what", ["connection", "endpoint"])
+@pytest.mark.parametrize("what", ["connection", "region", "endpoint"])
 def test_close_ends_reads_in_flight(reader, what):
     reads = [reader.read(endless(20_000)) for _ in range(3)]
+    reads.append(reader.read(Spans(0, 0, PAGE), after=threading.Event()))
     getattr(reader, what).close()
     assert all(read.done() for read in reads)
     assert {outcome(read) for read in reads} == {TransferCancelled}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.transports.gpu import emulated
+
 ROOT = Path(__file__).parents[2]
 EMBEDDING, PLUG_IN = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/transports.md").read_text(), re.DOTALL
@@ -31,13 +33,16 @@ def test_the_plug_in_passes_the_conformance_suite(tmp_path):
     (metadata / "entry_points.txt").write_text(
         "[kvfabric.transports]\nproc = my_module:ProcTransport\n"
     )
+    memory = "shared>private" + ("" if emulated.WHY_NOT else ",emulated>emulated")
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "tests/transports/test_conformance.py"],
         cwd=ROOT,
         env=os.environ
-        | {"PYTHONPATH": str(tmp_path), "CONFORMANCE_ROUTES": "proc", "CONFORMANCE_MIB": "8"},
+        | {"PYTHONPATH": str(tmp_path), "CONFORMANCE_ROUTES": "proc", "CONFORMANCE_MIB": "8"}
+        | {"CONFORMANCE_MEMORY": memory},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    assert "skipped" not in done.stdout
+    (skipped,) = re.findall("SKIPPED.*", done.stdout)
+    assert "has no unregister()" in skipped

@@ -1,127 +1,156 @@
-"""The little that transports ask of a GPU, through CuPy."""
+"""One GPU: its context, the copy kernel compiled for it, and its copiers."""
 
 import contextlib
-import os
-import sys
-from collections.abc import Callable, Iterator
-from functools import cache
-from importlib import import_module, resources
-from typing import Any
+import enum
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvfabric.base.errors import LaneUnavailable, TransferError, describe
+from kvfabric.base.errors import LaneUnavailable
+from kvfabric.base.sizes import GIB, MIB
+from kvfabric.transports import _core
+from kvfabric.transports.gpu.driver import call, driver, gpu_name, gpu_package, is_ready
 from kvfabric.transports.memory import Memory
 
-BLOCK_THREADS = 256
-BLOCK_BYTES = BLOCK_THREADS // 32 * 8192  # a tile for each warp, as in copy.cu
-MAX_BLOCKS = 1 << 16
-_PORTABLE_AND_MAPPED = 0x01 | 0x02  # cudaHostRegisterPortable, cudaHostRegisterMapped
 
-Wait = Callable[[], None]
+class Path(enum.Enum):
+    """Where a copy's other end lies. Each path has a copier, and so a stream, of its own."""
+
+    SAME_GPU = enum.auto()
+    PEER_GPU = enum.auto()
+    FROM_HOST = enum.auto()
+    TO_HOST = enum.auto()
 
 
-def gpu_package(name: str) -> Any:
+class Bounds(NamedTuple):
+    """The most blocks and bytes in one launch. A slice takes under a millisecond on an H100."""
+
+    blocks: int
+    slice_bytes: int
+
+
+def bounds_for(path: Path, multiprocessors: int) -> Bounds:
+    """A block that waits on a slow link keeps its multiprocessor from the engine, so each path
+    gets only as many as fill its link. On an H100, four fill PCIe."""
+    if path is Path.SAME_GPU:
+        return Bounds(2 * multiprocessors, GIB)
+    if path is Path.PEER_GPU:
+        return Bounds(multiprocessors // 2 or 1, 256 * MIB)
+    return Bounds(8, 32 * MIB)
+
+
+def compile_kernel(architecture: str) -> bytes:
+    """Compiles copy.cu to machine code for an architecture such as `sm_90`."""
+    nvrtc = gpu_package("cuda.bindings.nvrtc")
+    files = resources.files(__package__)
+    source, header = (files.joinpath(name).read_bytes() for name in ("copy.cu", "copy_plan.h"))
+    program = call(nvrtc.nvrtcCreateProgram, source, b"copy.cu", 1, [header], [b"copy_plan.h"])
     try:
-        return import_module(name)
-    except ImportError as error:
-        raise LaneUnavailable(
-            f"GPU memory needs CuPy and CUDA's bindings ({describe(error)[:200]}). For CUDA 13: "
-            "pip install cupy-cuda13x cuda-bindings"
-        ) from None
-
-
-def has_gpu() -> bool:
-    """Without loading CUDA. The second file is WSL's."""
-    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
-
-
-def kernel_source() -> str:
-    return resources.files(__package__).joinpath("copy.cu").read_text()
+        (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])
+        if status:
+            log = bytearray(call(nvrtc.nvrtcGetProgramLogSize, program))
+            call(nvrtc.nvrtcGetProgramLog, program, log)
+            cause = log.rstrip(b"\0").decode(errors="replace")
+            raise LaneUnavailable(f"NVRTC cannot compile the copy kernel: {cause}")
+        code = bytearray(call(nvrtc.nvrtcGetCUBINSize, program))
+        call(nvrtc.nvrtcGetCUBIN, program, code)
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 class Device:
-    """One GPU. Each `Copier` has a stream of its own, so no copy waits for unrelated work."""
+    """A GPU that holds memory of ours. Any thread may use it, and it lasts as long as the process.
+
+    It works in the primary context, which torch and CuPy use too, and touches no other GPU.
+    """
 
     def __init__(self, ordinal: int) -> None:
+        cuda = driver()
+        call(cuda.cuInit, 0)
         self.ordinal = ordinal
-        self._cupy = gpu_package("cupy")
+        self.name = gpu_name(ordinal)
+        self._handle = call(cuda.cuDeviceGet, ordinal)
+        self._context = call(cuda.cuDevicePrimaryCtxRetain, self._handle)
+        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        minor = self._attribute("COMPUTE_CAPABILITY_MINOR")
         with self.current():
-            self._kernel = self._cupy.RawKernel(kernel_source(), "copy_spans")
-            self._kernel.compile()
+            self._module = call(cuda.cuModuleLoadData, compile_kernel(f"sm_{major}{minor}"))
+            self._kernel = call(cuda.cuModuleGetFunction, self._module, b"copy_grid")
+        self._copiers: dict[Path, _core.Copier] = {}
+        self._lock = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(driver().cuDeviceGetAttribute, attribute, self._handle))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes it this thread's GPU, and turns CuPy's errors into ours."""
+        """Makes it this thread's GPU for a while. A thread that had none has none afterwards."""
+        call(driver().cuCtxPushCurrent, self._context)
         try:
-            with self._cupy.cuda.Device(self.ordinal):
-                # Entering binds no context to a new thread if the ordinal is the default one.
-                self._cupy.cuda.runtime.setDevice(self.ordinal)
-                yield
-        except (RuntimeError, MemoryError, self._cupy.cuda.compiler.CompileException) as error:
-            raise TransferError(f"GPU {self.ordinal}: {describe(error)}") from error
+            yield
+        finally:
+            driver().cuCtxPopCurrent()
+
+    def copier(self, path: Path) -> "_core.Copier":
+        """Returns the one copier for that path, so that its bound holds for all peers together."""
+        with self._lock:
+            if path not in self._copiers:
+                bounds = bounds_for(path, self._attribute("MULTIPROCESSOR_COUNT"))
+                handles = int(self._context), int(self._kernel)
+                with self.current():
+                    self._copiers[path] = _core.copier_start(*handles, *bounds)
+            return self._copiers[path]
 
     def allocate(self, size: int) -> Memory:
+        """Allocates memory that is freed when the returned object is."""
         with self.current():
-            block = self._cupy.cuda.Memory(size)
-        return Memory(block.ptr, size, self.ordinal, owner=block)
+            address = int(call(driver().cuMemAlloc, size))
+        memory = Memory(address, size, self.ordinal)
+        weakref.finalize(memory, self._free, address).atexit = False
+        return memory
 
-    def pin(self, memory: Memory) -> int:
-        """Returns the address at which kernels reach that host memory."""
-        runtime = self._cupy.cuda.runtime
+    def _free(self, address: int) -> None:
         with self.current():
-            runtime.hostRegister(memory.address, memory.size, _PORTABLE_AND_MAPPED)
-            return int(runtime.pointerGetAttributes(memory.address).devicePointer)
+            driver().cuMemFree(address)
 
-    def unpin(self, memory: Memory) -> None:
+    def record_events_on_busy(self, streams: Iterable[int]) -> list[Any]:
+        """Records an event on each of those streams that has work queued."""
+        cuda, events = driver(), []
         with self.current():
-            self._cupy.cuda.runtime.hostUnregister(memory.address)
+            for stream in streams:
+                if not is_ready(cuda.cuStreamQuery, stream):
+                    event = call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+                    call(cuda.cuEventRecord, event, stream)
+                    events.append(event)
+        return events
+
+    def destroy_events(self, events: Iterable[Any]) -> None:
+        with self.current():
+            for event in events:
+                driver().cuEventDestroy(event)
+
+    def wait_for(self, event: int) -> None:
+        """Blocks until the event with that handle has completed. It spins unless it is blocking."""
+        with self.current():
+            call(driver().cuEventSynchronize, event)
 
     def pci_address(self) -> str:
-        return str(self._cupy.cuda.runtime.deviceGetPCIBusId(self.ordinal)).lower()
-
-    def copier(self) -> "Copier":
-        return Copier(self)
+        name = call(driver().cuDeviceGetPCIBusId, 32, self._handle)
+        return str(name.partition(b"\0")[0].decode().lower())
 
 
-class Copier:
-    def __init__(self, device: Device) -> None:
-        self._device, self._cupy = device, device._cupy
-        with device.current():
-            self._stream = self._cupy.cuda.Stream(non_blocking=True)
-
-    def follow_caller(self) -> None:
-        """Later copies wait, on the GPU, for what this thread has queued with CuPy or torch."""
-        cuda, ordinal = self._cupy.cuda, self._device.ordinal
-        with self._device.current():
-            streams = {cuda.get_current_stream().ptr}
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-                streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
-            for stream in streams:
-                event = cuda.Event(disable_timing=True)
-                cuda.runtime.eventRecord(event.ptr, stream)
-                self._stream.wait_event(event)
-
-    def start(self, rows: NDArray[np.int64], source: int, target: int) -> Wait:
-        """Launches one kernel for all (source offset, target offset, length) rows."""
-        ends = np.cumsum(rows[:, 2])
-        blocks = min(-(-int(ends[-1]) // BLOCK_BYTES), MAX_BLOCKS)
-        with self._device.current(), self._stream:
-            # CuPy's pool reuses freed memory only on the same stream, so after the kernel.
-            table = self._cupy.asarray(np.concatenate([rows.ravel(), ends]))
-            arguments = np.uint64(target), np.uint64(source), table, np.int64(len(rows))
-            self._device._kernel((blocks,), (BLOCK_THREADS,), arguments)
-            done = self._cupy.cuda.Event(disable_timing=True)
-            done.record(self._stream)
-
-        def wait() -> None:
-            with self._device.current():
-                done.synchronize()
-
-        return wait
+_devices: dict[int, Device] = {}
+_devices_lock = threading.Lock()
 
 
-@cache
 def device(ordinal: int) -> Device:
-    return Device(ordinal)
+    """Returns the GPU with that ordinal. The first call makes a context on it, if it has none."""
+    if ordinal not in _devices:
+        with _devices_lock:
+            if ordinal not in _devices:
+                _devices[ordinal] = Device(ordinal)
+    return _devices[ordinal]

@@ -6,46 +6,35 @@ Call everything here with the GPU current.
 import contextlib
 import ctypes
 import os
-import uuid
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from kvfabric.base.errors import LaneUnavailable
-from kvfabric.transports.gpu.device import gpu_package
+from kvfabric.transports.gpu.driver import call, driver
 from kvfabric.transports.memory import Memory
 
 HANDLE_BYTES = 64  # of CUipcMemHandle and of CUmemFabricHandle
 
 
+class Allocations(NamedTuple):
+    """The allocations that hold a buffer: one of cudaMalloc's, or a run of VMM mappings."""
+
+    base: int
+    sizes: tuple[int, ...]
+
+
 class Export(msgspec.Struct, frozen=True):
-    """Handles cover whole allocations, so the region starts `offset` bytes into the first."""
+    """What a peer needs to map a run of allocations. Handles cover each of them whole."""
 
     kind: Literal["legacy", "file", "fabric"]
-    gpu: str
-    offset: int
-    sizes: list[int]
+    sizes: tuple[int, ...]
     handles: list[bytes]
     """Empty for the kind `file`, whose handles travel as open files."""
 
-
-def _driver() -> Any:
-    return gpu_package("cuda.bindings.driver")
-
-
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    status, *results = function(*arguments)
-    if status != _driver().CUresult.CUDA_SUCCESS:
-        raise LaneUnavailable(f"{function.__name__} gave {status.name}")
-    return results[0] if len(results) == 1 else results
-
-
-def gpu_name(ordinal: int) -> str:
-    """Ordinals differ between processes under CUDA_VISIBLE_DEVICES. This name does not."""
-    driver = _driver()
-    identity = _call(driver.cuDeviceGetUuid, _call(driver.cuDeviceGet, ordinal))
-    return f"GPU-{uuid.UUID(bytes=ctypes.string_at(identity.getPtr(), 16))}"
+    @property
+    def file_count(self) -> int:
+        return len(self.sizes) if self.kind == "file" else 0
 
 
 def _bytes_of(handle: Any) -> bytes:
@@ -59,50 +48,58 @@ def _filled(handle: Any, content: bytes) -> Any:
     return handle
 
 
-def export(memory: Memory, ordinal: int) -> tuple[Export, list[int]]:
-    """What `map_export` needs, and the files to go with it, which the caller must close."""
-    driver, name = _driver(), gpu_name(ordinal)
-    base, size = _call(driver.cuMemGetAddressRange, memory.address)
-    offset = memory.address - int(base)
-    is_legacy = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
-    if _call(driver.cuPointerGetAttribute, is_legacy, memory.address):
-        handle = _call(driver.cuIpcGetMemHandle, base)
-        return Export("legacy", name, offset, [size], [_bytes_of(handle)]), []
-    sizes: list[int] = []
-    shared: list[int | bytes] = []
+def allocations_of(buffer: Memory) -> Allocations:
+    base, size = call(driver().cuMemGetAddressRange, buffer.address)
+    sizes, end = [size], int(base) + size
+    while end < buffer.address + buffer.size:
+        sizes.append(call(driver().cuMemGetAddressRange, end)[1])
+        end += sizes[-1]
+    return Allocations(int(base), tuple(sizes))
+
+
+def export(allocations: Allocations) -> tuple[Export, list[int]]:
+    """Returns what `map_export` needs, and the files to go with it, which the caller must close."""
+    cuda, (start, sizes) = driver(), allocations
+    is_legacy = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
+    if call(cuda.cuPointerGetAttribute, is_legacy, start):
+        if len(sizes) > 1:
+            raise LaneUnavailable("a buffer lies in more than one of cudaMalloc's allocations")
+        return Export("legacy", sizes, [_bytes_of(call(cuda.cuIpcGetMemHandle, start))]), []
+    files: list[int] = []
+    handles: list[bytes] = []
     with contextlib.ExitStack() as on_failure:
-        # VMM memory is a run of mappings, each of an allocation of its own.
-        while (start := int(base) + sum(sizes)) < memory.address + memory.size:
-            sizes.append(_call(driver.cuMemGetAddressRange, start)[1])
-            shared.append(item := _share_allocation(start))
-            if isinstance(item, int):
-                on_failure.callback(os.close, item)
-        files = [item for item in shared if isinstance(item, int)]
-        handles = [item for item in shared if isinstance(item, bytes)]
+        for size in sizes:
+            shared = _share_allocation(start)
+            if isinstance(shared, int):
+                files.append(shared)
+                on_failure.callback(os.close, shared)
+            else:
+                handles.append(shared)
+            start += size
         if files and handles:
             raise LaneUnavailable("its allocations are not all shared in the same way")
         on_failure.pop_all()
-    return Export("file" if files else "fabric", name, offset, sizes, handles), files
+    return Export("file" if files else "fabric", sizes, handles), files
 
 
 def _share_allocation(address: int) -> int | bytes:
-    driver = _driver()
-    kinds = driver.CUmemAllocationHandleType
+    cuda = driver()
+    kinds = cuda.CUmemAllocationHandleType
     as_file, as_fabric = (
         kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
         kinds.CU_MEM_HANDLE_TYPE_FABRIC,
     )
-    allocation = _call(driver.cuMemRetainAllocationHandle, address)
+    allocation = call(cuda.cuMemRetainAllocationHandle, address)
     try:
-        properties = _call(driver.cuMemGetAllocationPropertiesFromHandle, allocation)
+        properties = call(cuda.cuMemGetAllocationPropertiesFromHandle, allocation)
         # Read as a number: the bindings' enum has no member for both kinds at once.
         allowed = ctypes.c_int.from_address(properties.getPtr() + 4).value
         if allowed & as_file:
-            return int(_call(driver.cuMemExportToShareableHandle, allocation, as_file, 0))
+            return int(call(cuda.cuMemExportToShareableHandle, allocation, as_file, 0))
         if allowed & as_fabric:
-            return _bytes_of(_call(driver.cuMemExportToShareableHandle, allocation, as_fabric, 0))
+            return _bytes_of(call(cuda.cuMemExportToShareableHandle, allocation, as_fabric, 0))
     finally:
-        _call(driver.cuMemRelease, allocation)
+        call(cuda.cuMemRelease, allocation)
     raise LaneUnavailable(
         "its allocator made this GPU memory unshareable. Use cudaMalloc's memory, or with torch's "
         "expandable segments set TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1"
@@ -110,16 +107,16 @@ def _share_allocation(address: int) -> int | bytes:
 
 
 def map_export(peer: Export, files: list[int], ordinal: int, undo: contextlib.ExitStack) -> int:
-    """The region's address for kernels on our GPU. Closing `undo` unmaps it."""
-    driver = _driver()
+    """Returns the first allocation's address for kernels on our GPU. Closing `undo` unmaps it."""
+    cuda = driver()
     if peer.kind == "legacy":
-        handle = _filled(driver.CUipcMemHandle(), b"".join(peer.handles))
-        flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        base = int(_call(driver.cuIpcOpenMemHandle, handle, flags))
-        undo.callback(driver.cuIpcCloseMemHandle, base)
-        return base + peer.offset
-    kinds, total = driver.CUmemAllocationHandleType, sum(peer.sizes)
-    fabric = [_filled(driver.CUmemFabricHandle(), handle) for handle in peer.handles]
+        handle = _filled(cuda.CUipcMemHandle(), b"".join(peer.handles))
+        flags = cuda.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        base = int(call(cuda.cuIpcOpenMemHandle, handle, flags))
+        undo.callback(cuda.cuIpcCloseMemHandle, base)
+        return base
+    kinds, total = cuda.CUmemAllocationHandleType, sum(peer.sizes)
+    fabric = [_filled(cuda.CUmemFabricHandle(), handle) for handle in peer.handles]
     handles, kind = (
         (files, kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
         if peer.kind == "file"
@@ -127,19 +124,19 @@ def map_export(peer: Export, files: list[int], ordinal: int, undo: contextlib.Ex
     )
     if len(handles) != len(peer.sizes):
         raise LaneUnavailable("some of the peer's CUDA handles are missing")
-    start = base = int(_call(driver.cuMemAddressReserve, total, 0, 0, 0))
-    undo.callback(driver.cuMemAddressFree, base, total)
+    start = base = int(call(cuda.cuMemAddressReserve, total, 0, 0, 0))
+    undo.callback(cuda.cuMemAddressFree, base, total)
     for handle, size in zip(handles, peer.sizes, strict=True):
-        allocation = _call(driver.cuMemImportFromShareableHandle, handle, kind)
+        allocation = call(cuda.cuMemImportFromShareableHandle, handle, kind)
         try:
-            _call(driver.cuMemMap, start, size, 0, allocation, 0)
+            call(cuda.cuMemMap, start, size, 0, allocation, 0)
         finally:
-            _call(driver.cuMemRelease, allocation)  # the mapping holds it from here on
-        undo.callback(driver.cuMemUnmap, start, size)
+            call(cuda.cuMemRelease, allocation)  # the mapping holds it from here on
+        undo.callback(cuda.cuMemUnmap, start, size)
         start += size
-    access = driver.CUmemAccessDesc()
-    access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access = cuda.CUmemAccessDesc()
+    access.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
     access.location.id = ordinal
-    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
-    _call(driver.cuMemSetAccess, base, total, [access], 1)
-    return base + peer.offset
+    access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+    call(cuda.cuMemSetAccess, base, total, [access], 1)
+    return base

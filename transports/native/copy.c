@@ -56,3 +56,24 @@ const char *copy_choose(const char *wanted)
     }
     return NULL;
 }
+
+void copy_grid(const grid_t *grid, const memory_t *remote, const memory_t *local, bool streaming)
+{
+    void (*copy)(char *, const char *, size_t) = streaming ? copy_streaming : copy_portable;
+    walk_t walk = walk_start(grid);
+    uint64_t length = walk.rest.length;
+    const char *from = memory_at(remote, walk.rest.remote, &length);
+    while (length) {
+        char *to = memory_at(local, walk.rest.local, &length);
+        walk_advance(&walk, length);
+        uint64_t next_length = walk.rest.length;
+        const char *next = next_length ? memory_at(remote, walk.rest.remote, &next_length) : from;
+        /* Hardware prefetch cannot guess the next page. */
+        for (int line = 0; line < 4; line++)
+            __builtin_prefetch(next + 64 * line);
+        copy(to, from, length);
+        from = next;
+        length = next_length;
+    }
+    copy_fence();
+}

@@ -67,11 +67,15 @@ static void see_through(crew_t *crew, int channel, slice_t *slice, bool first)
 }
 
 /* A read too short to give each thread a full slice is still shared among them. */
-static uint64_t next_slice_bytes(const crew_t *crew)
+static limits_t next_limits(const crew_t *crew)
 {
-    uint64_t share = crew->queue.head ? crew->queue.head->table->bytes / crew->bulk_hands + 1 : 0;
-    share = (share + SMALL_READ - 1) / SMALL_READ * SMALL_READ;
-    return share < crew->mover->slice_bytes ? share : crew->mover->slice_bytes;
+    limits_t limits = {crew->mover->slice_bytes, WIRE_SPANS, WIRE_SPANS};
+    const job_t *job = crew->queue.head ? crew->queue.head->job : NULL;
+    if (job && !job->is_staged_chunk) {
+        uint64_t share = job->table->bytes / crew->bulk_hands + SMALL_READ - 1;
+        limits.bytes = lesser(limits.bytes, greater(share / SMALL_READ, 1) * SMALL_READ);
+    }
+    return limits;
 }
 
 static void *run_bulk(void *argument)
@@ -81,7 +85,7 @@ static void *run_bulk(void *argument)
     pthread_mutex_lock(&crew->lock);
     while (crew->broken.outcome == OK) {
         slice_t slice;
-        if (!queue_take(&crew->queue, &slice, next_slice_bytes(crew), SLICE_SPANS)) {
+        if (!queue_take(&crew->queue, &slice, next_limits(crew))) {
             pthread_cond_wait(&crew->work, &crew->lock);
             continue;
         }
@@ -140,7 +144,7 @@ static void crew_submit(reader_t *reader, job_t *job)
     if (crew->broken.outcome != OK) {
         job_stop(job, &crew->broken);
     } else if (job_is_small(job) && !crew->express_busy) {
-        crew->express_busy = job_take(job, &slice, SMALL_READ, SLICE_SPANS);
+        crew->express_busy = job_take(job, &slice, (limits_t){SMALL_READ, MAX_PIECES, MAX_PIECES});
     } else {
         queue_add(&crew->queue, job);
         queued = true;

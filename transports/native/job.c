@@ -8,13 +8,13 @@ const fault_t FAULT_CANCELLED = {CANCELLED, "the read was cancelled"};
 const fault_t FAULT_CLOSED = {CANCELLED, "the connection was closed"};
 const fault_t FAULT_DEADLINE = {TIMED_OUT, "the peer did not deliver before the deadline"};
 
-job_t *job_new(table_t *table, char *local, void *local_handle, int64_t deadline)
+job_t *job_new(table_t *table, memory_t *local, int64_t deadline)
 {
     job_t *job = calloc(1, sizeof *job);
     if (!job)
         return NULL;
     atomic_init(&job->references, 1);
-    atomic_init(&job->done, table->count == 0);
+    atomic_init(&job->done, table->spans == 0);
     pthread_mutex_init(&job->lock, NULL);
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
@@ -22,11 +22,29 @@ job_t *job_new(table_t *table, char *local, void *local_handle, int64_t deadline
     pthread_cond_init(&job->ended, &monotonic);
     atomic_fetch_add(&table->references, 1);
     job->table = table;
-    job->local = local;
-    job->local_handle = local_handle;
+    job->local = memory_hold(local);
+    job->cursor.grid = table->grids;
     job->deadline = deadline;
     job->event_fd = -1;
     return job;
+}
+
+job_t *job_of_grid(grid_t *grid, memory_t *local, int64_t deadline, fault_t *fault)
+{
+    table_t *table = grid ? table_new(grid, fault) : NULL;
+    if (!table)
+        return NULL;
+    job_t *job = job_new(table, local, deadline);
+    table_drop(table);
+    if (!job)
+        fail(fault, FAILED, "no memory for a read");
+    return job;
+}
+
+bool job_fits(const job_t *job, const memory_t *remote, fault_t *fault)
+{
+    return job->table->ends.remote <= remote->size ||
+           fail(fault, FAILED, "a span lies outside the peer's region");
 }
 
 void job_drop(job_t *job)
@@ -36,12 +54,13 @@ void job_drop(job_t *job)
     if (job->event_fd >= 0)
         close(job->event_fd);
     table_drop(job->table);
+    memory_drop(job->local);
     free(job);
 }
 
 static bool has_more(const job_t *job)
 {
-    return job->fault.outcome == OK && job->next_span < job->table->count;
+    return job->fault.outcome == OK && job->cursor.grid;
 }
 
 static void settle(job_t *job, const fault_t *fault)
@@ -58,42 +77,29 @@ static void settle(job_t *job, const fault_t *fault)
         eventfd_write(job->event_fd, 1);
 }
 
-static void cut(job_t *job, slice_t *slice, uint64_t max_bytes, size_t max_spans)
+bool job_take(job_t *job, slice_t *slice, limits_t limits)
 {
-    const table_t *table = job->table;
-    *slice = (slice_t){job, &table->spans[job->next_span], .skipped = job->next_offset};
-    while (job->next_span < table->count && slice->count < max_spans && slice->bytes < max_bytes) {
-        uint64_t left = table->spans[job->next_span].length - job->next_offset;
-        uint64_t taken = left < max_bytes - slice->bytes ? left : max_bytes - slice->bytes;
-        slice->count++;
-        slice->bytes += taken;
-        slice->last_end = job->next_offset += taken;
-        if (taken == left) {
-            job->next_span++;
-            job->next_offset = 0;
-        }
-    }
-}
-
-bool job_take(job_t *job, slice_t *slice, uint64_t max_bytes, size_t max_spans)
-{
+    fault_t fault;
+    grid_t *grid = NULL;
     pthread_mutex_lock(&job->lock);
     if (has_more(job) && now_ns() > job->deadline)
         settle(job, &FAULT_DEADLINE);
-    bool more = has_more(job);
-    if (more) {
-        cut(job, slice, max_bytes, max_spans);
+    if (has_more(job) && !(grid = cursor_cut(&job->cursor, limits, &fault)))
+        settle(job, &fault);
+    if (grid) {
+        *slice = (slice_t){job, grid, !job->cursor.grid};
         job->slices_out++;
         atomic_fetch_add(&job->references, 1);
     }
     pthread_mutex_unlock(&job->lock);
-    return more;
+    return grid;
 }
 
 void job_return(slice_t *slice, const fault_t *fault)
 {
     job_t *job = slice->job;
-    slice->job = NULL;
+    free(slice->grid);
+    *slice = (slice_t){0};
     pthread_mutex_lock(&job->lock);
     job->slices_out--;
     settle(job, fault);
@@ -124,60 +130,4 @@ int job_event_fd(job_t *job)
         job->event_fd = eventfd(job->done, EFD_CLOEXEC | EFD_NONBLOCK);
     pthread_mutex_unlock(&job->lock);
     return job->event_fd;
-}
-
-static void append(queue_t *queue, job_t *job)
-{
-    job->behind = NULL;
-    *(queue->head ? &queue->tail->behind : &queue->head) = job;
-    queue->tail = job;
-}
-
-static job_t *pop(queue_t *queue)
-{
-    job_t *job = queue->head;
-    if (job)
-        queue->head = job->behind;
-    return job;
-}
-
-void queue_add(queue_t *queue, job_t *job)
-{
-    atomic_fetch_add(&job->references, 1);
-    /* Overtaking only large jobs keeps a stream of small ones in order, so none of them starves. */
-    if (queue->head && job_is_small(job) && !job_is_small(queue->head)) {
-        job->behind = queue->head;
-        queue->head = job;
-    } else {
-        append(queue, job);
-    }
-}
-
-bool queue_take(queue_t *queue, slice_t *slice, uint64_t max_bytes, size_t max_spans)
-{
-    for (job_t *job; (job = pop(queue));) {
-        bool taken = job_take(job, slice, max_bytes, max_spans);
-        if (taken && job->next_span < job->table->count)
-            append(queue, job);
-        else
-            job_drop(job);
-        if (taken)
-            return true;
-    }
-    return false;
-}
-
-void queue_expire(queue_t *queue, int64_t now)
-{
-    for (job_t *job = queue->head; job; job = job->behind)
-        if (now > job->deadline)
-            job_stop(job, &FAULT_DEADLINE);
-}
-
-void queue_stop(queue_t *queue, const fault_t *fault)
-{
-    for (job_t *job; (job = pop(queue));) {
-        job_stop(job, fault);
-        job_drop(job);
-    }
 }

@@ -1,5 +1,5 @@
-/* The encrypted TCP lane. A request is a count and one record of extents. The reply is a record for
-   each extent, or for each part of a long one, so that the cipher itself gathers and scatters.
+/* The encrypted TCP lane. A request is a shape and one record with a slice. The reply is a record for
+   each span, or for each part of a long one, so that the cipher itself gathers and scatters.
    Each direction numbers its records, and a record's number is its nonce. */
 #include "core.h"
 
@@ -13,13 +13,14 @@
 #define BATCH_BYTES (256 * KIB + 64 * TAG_BYTES)
 
 typedef struct { uint8_t key[SEALED_KEY_BYTES]; uint64_t nonce[2]; } direction_t;
-typedef struct { uint64_t count; uint8_t record[SLICE_SPANS * sizeof(extent_t) + TAG_BYTES]; } request_t;
+typedef struct { uint64_t shape; uint8_t record[WIRE_WORDS * sizeof(uint64_t) + TAG_BYTES]; } request_t;
 
 typedef struct {
     cipher_t cipher;
     direction_t requests, replies;
     request_t request;
-    extent_t extents[SLICE_SPANS];
+    uint64_t body[WIRE_WORDS];
+    uint8_t joined[RECORD_BYTES]; /* for a record that lies in more than one buffer */
     _Alignas(64) uint8_t batch[BATCH_BYTES];
 } session_t;
 
@@ -46,54 +47,68 @@ static bool unseal(const session_t *session, direction_t *way, void *plain, cons
            fail(fault, FAILED, "a record fails authentication");
 }
 
-typedef struct { const extent_t *next, *end; uint64_t within; } cursor_t;
-
-/* Takes the next record's extent, if there is one and it fits into the batch. */
-static bool take(cursor_t *cursor, size_t batched, extent_t *part)
+/* Takes the next record's span, if there is one and it fits into the batch. */
+static bool take(walk_t *walk, size_t batched, span_t *part)
 {
-    if (cursor->next == cursor->end)
+    *part = walk->rest;
+    part->length = lesser(part->length, RECORD_BYTES);
+    if (!part->length || batched + part->length + TAG_BYTES > BATCH_BYTES)
         return false;
-    uint64_t left = cursor->next->length - cursor->within;
-    *part = (extent_t){cursor->next->offset + cursor->within, left < RECORD_BYTES ? left : RECORD_BYTES};
-    if (batched + part->length + TAG_BYTES > BATCH_BYTES)
-        return false;
-    cursor->next += part->length == left;
-    cursor->within = part->length == left ? 0 : cursor->within + part->length;
+    walk_advance(walk, part->length);
     return true;
 }
 
 /* The CPU's own prefetching cannot guess where the next page lies. */
-static void prefetch_next(const cursor_t *cursor, const char *memory)
+static void prefetch(const memory_t *memory, uint64_t offset, uint64_t length)
 {
-    if (cursor->next == cursor->end)
+    if (!length)
         return;
-    uint64_t left = cursor->next->length - cursor->within;
-    for (uint64_t at = 0; at < left && at < PREFETCH_BYTES; at += 64)
-        __builtin_prefetch(memory + cursor->next->offset + cursor->within + at, 0, 2);
+    const char *start = memory_at(memory, offset, &length);
+    for (uint64_t at = 0; at < length && at < PREFETCH_BYTES; at += 64)
+        __builtin_prefetch(start + at, 0, 2);
+}
+
+/* The address of those bytes, or NULL if they lie in more than one buffer. */
+static char *in_one_buffer(const memory_t *memory, uint64_t offset, uint64_t length)
+{
+    uint64_t there = length;
+    char *address = memory_at(memory, offset, &there);
+    return there == length ? address : NULL;
+}
+
+static size_t request_bytes(uint64_t shape)
+{
+    return offsetof(request_t, record) + wire_bytes(shape) + TAG_BYTES;
 }
 
 /* ---- the reading side ---- */
 
-typedef struct { int socket; size_t sent, received; cursor_t cursor; session_t session; } channel_t;
+typedef struct { int socket; size_t sent, received; walk_t walk; session_t session; } channel_t;
 
 static void prepare(channel_t *channel, const slice_t *slice)
 {
     session_t *session = &channel->session;
-    extent_t theirs[SLICE_SPANS];
-    for (size_t i = 0; i < slice->count; i++) {
-        span_t span = slice_span(slice, i);
-        theirs[i] = (extent_t){span.remote, span.length};
-        session->extents[i] = (extent_t){span.local, span.length};
-    }
-    session->request.count = slice->count;
-    seal(session, &session->requests, session->request.record, theirs, slice->count * sizeof(extent_t));
+    session->request.shape = wire_encode(slice->grid, session->body);
+    seal(session, &session->requests, session->request.record, session->body,
+         wire_bytes(session->request.shape));
     channel->sent = channel->received = 0;
-    channel->cursor = (cursor_t){session->extents, session->extents + slice->count};
+    channel->walk = walk_start(slice->grid);
 }
 
-static size_t request_bytes(uint64_t count)
+static bool unseal_batch(channel_t *channel, const memory_t *local, fault_t *fault)
 {
-    return offsetof(request_t, record) + count * sizeof(extent_t) + TAG_BYTES;
+    session_t *session = &channel->session;
+    span_t part;
+    for (size_t at = 0; take(&channel->walk, at, &part); at += part.length + TAG_BYTES) {
+        prefetch(local, channel->walk.rest.local, channel->walk.rest.length);
+        void *to = in_one_buffer(local, part.local, part.length);
+        if (!unseal(session, &session->replies, to ? to : session->joined, session->batch + at,
+                    part.length, fault))
+            return false;
+        if (!to)
+            memory_write(local, part.local, session->joined, part.length);
+    }
+    return true;
 }
 
 static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient, fault_t *fault)
@@ -102,13 +117,13 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     session_t *session = &channel->session;
     if (first)
         prepare(channel, slice);
-    step_t asked = socket_ask(channel->socket, &session->request, request_bytes(slice->count),
+    step_t asked = socket_ask(channel->socket, &session->request, request_bytes(session->request.shape),
                               &channel->sent, patient, fault);
     if (asked != MOVED)
         return asked;
-    extent_t part;
+    span_t part;
     size_t batched = 0;
-    for (cursor_t ahead = channel->cursor; take(&ahead, batched, &part);)
+    for (walk_t ahead = channel->walk; take(&ahead, batched, &part);)
         batched += part.length + TAG_BYTES;
     ssize_t got = recv(channel->socket, session->batch + channel->received, batched - channel->received,
                        patient ? MSG_WAITALL : MSG_DONTWAIT);
@@ -117,13 +132,9 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     if ((channel->received += got) < batched)
         return PENDING;
     channel->received = 0;
-    for (size_t at = 0; take(&channel->cursor, at, &part); at += part.length + TAG_BYTES) {
-        prefetch_next(&channel->cursor, slice->job->local);
-        if (!unseal(session, &session->replies, slice->job->local + part.offset, session->batch + at,
-                    part.length, fault))
-            return BROKEN;
-    }
-    return channel->cursor.next == channel->cursor.end ? MOVED : PENDING;
+    if (!unseal_batch(channel, slice->job->local, fault))
+        return BROKEN;
+    return channel->walk.rest.length ? PENDING : MOVED;
 }
 
 reader_t *sealed_reader(const int *sockets, int count, cipher_t cipher, const uint8_t *keys, fault_t *fault)
@@ -139,13 +150,17 @@ reader_t *sealed_reader(const int *sockets, int count, cipher_t cipher, const ui
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */
 
-static bool send_reply(int socket, session_t *session, const char *memory, size_t count)
+static bool send_reply(int socket, session_t *session, const memory_t *memory, const grid_t *grid)
 {
-    for (cursor_t cursor = {session->extents, session->extents + count}; cursor.next != cursor.end;) {
+    for (walk_t walk = walk_start(grid); walk.rest.length;) {
         struct iovec batch = {session->batch, 0};
-        for (extent_t part; take(&cursor, batch.iov_len, &part); batch.iov_len += part.length + TAG_BYTES) {
-            prefetch_next(&cursor, memory);
-            seal(session, &session->replies, session->batch + batch.iov_len, memory + part.offset, part.length);
+        for (span_t part; take(&walk, batch.iov_len, &part); batch.iov_len += part.length + TAG_BYTES) {
+            prefetch(memory, walk.rest.remote, walk.rest.length);
+            const void *from = in_one_buffer(memory, part.remote, part.length);
+            if (!from)
+                memory_read(memory, part.remote, session->joined, part.length);
+            seal(session, &session->replies, session->batch + batch.iov_len,
+                 from ? from : session->joined, part.length);
         }
         if (!socket_send(socket, &(struct msghdr){.msg_iov = &batch, .msg_iovlen = 1}))
             return false;
@@ -153,36 +168,38 @@ static bool send_reply(int socket, session_t *session, const char *memory, size_
     return true;
 }
 
-static bool answer_requests(int socket, session_t *session, const char *memory, uint64_t size, fault_t *fault)
+static bool answer_requests(int socket, session_t *session, const memory_t *memory, fault_t *fault)
 {
     request_t *request = &session->request;
     int64_t poll_until = 0;
-    while (socket_receive(socket, &request->count, sizeof request->count, poll_until)) {
-        if (request->count == 0 || request->count > SLICE_SPANS)
-            return fail(fault, FAILED, "it sent something that is not a read request");
-        uint64_t bytes = 0, extent_bytes = request->count * sizeof(extent_t);
-        if (!socket_receive(socket, request->record, extent_bytes + TAG_BYTES, 0))
-            break;
-        if (!unseal(session, &session->requests, session->extents, request->record, extent_bytes, fault))
+    bool connected = true;
+    while (connected && socket_receive(socket, &request->shape, sizeof request->shape, poll_until)) {
+        size_t body_bytes = wire_bytes(request->shape);
+        if (!body_bytes) {
+            *fault = FAULT_NOT_A_REQUEST;
             return false;
-        for (size_t i = 0; i < request->count; bytes += session->extents[i++].length)
-            if (!extent_fits(session->extents[i], size))
-                return fail(fault, FAILED, "it asked for a span outside the region");
-        if (!send_reply(socket, session, memory, request->count))
+        }
+        if (!socket_receive(socket, request->record, body_bytes + TAG_BYTES, 0))
             break;
-        poll_until = patience_after(bytes);
+        if (!unseal(session, &session->requests, session->body, request->record, body_bytes, fault))
+            return false;
+        grid_t *grid = wire_decode(request->shape, session->body, memory->size, fault);
+        if (!grid)
+            return false;
+        connected = send_reply(socket, session, memory, grid);
+        poll_until = patience_after(grid->bytes);
+        free(grid);
     }
     return true;
 }
 
-bool sealed_serve(int socket, const char *memory, uint64_t size, cipher_t cipher, const uint8_t *keys,
-                  fault_t *fault)
+bool sealed_serve(int socket, const memory_t *memory, cipher_t cipher, const uint8_t *keys, fault_t *fault)
 {
     session_t *session = aligned_alloc(_Alignof(session_t), sizeof *session);
     if (!session)
         return fail(fault, FAILED, "no memory for a reader");
     start_session(session, cipher, keys);
-    bool ok = answer_requests(socket, session, memory, size, fault);
+    bool ok = answer_requests(socket, session, memory, fault);
     free(session);
     return ok;
 }

@@ -2,63 +2,54 @@
 #include "core.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/uio.h>
 
-typedef struct { uint64_t remote; int pid, lifeline; } peer_t;
+typedef struct { const memory_t *remote; int pid, lifeline; } peer_t;
 
-static void copy_mapped(const peer_t *peer, const slice_t *slice)
+static bool explain_failure(int error, fault_t *fault)
 {
-    const char *remote = (const char *)peer->remote;
-    for (size_t i = 0; i < slice->count; i++) {
-        span_t span = slice_span(slice, i);
-        /* Hardware prefetch cannot guess the next page. */
-        if (i + 1 < slice->count)
-            for (int line = 0; line < 4; line++)
-                __builtin_prefetch(remote + slice->spans[i + 1].remote + 64 * line);
-        copy_streaming(slice->job->local + span.local, remote + span.remote, span.length);
-    }
-    copy_fence();
+    if (error == EPERM || error == ENOSYS)
+        return fail(fault, FAILED,
+                    "process_vm_readv is forbidden. Run both as one user with "
+                    "kernel.yama.ptrace_scope=0, and in a container add the capability SYS_PTRACE");
+    return fail(fault, FAILED, "process_vm_readv: %s", strerror(error));
 }
 
 static bool copy_through_kernel(const peer_t *peer, const slice_t *slice, fault_t *fault)
 {
-    struct iovec ours[SLICE_SPANS], theirs[SLICE_SPANS];
-    for (size_t i = 0; i < slice->count; i++) {
-        span_t span = slice_span(slice, i);
-        ours[i] = (struct iovec){slice->job->local + span.local, span.length};
-        theirs[i] = (struct iovec){(void *)(peer->remote + span.remote), span.length};
+    struct iovec ours[MAX_PIECES], theirs[MAX_PIECES];
+    for (walk_t walk = walk_start(slice->grid); walk.rest.length;) {
+        size_t count = 0;
+        ssize_t bytes = 0;
+        for (; count < MAX_PIECES && walk.rest.length; count++) {
+            uint64_t length = walk.rest.length;
+            char *from = memory_at(peer->remote, walk.rest.remote, &length);
+            ours[count] = walk_take(&walk, LOCAL, slice->job->local, length);
+            theirs[count] = (struct iovec){from, ours[count].iov_len};
+            bytes += ours[count].iov_len;
+        }
+        ssize_t copied = process_vm_readv(peer->pid, ours, count, theirs, count, 0);
+        if (copied != bytes)
+            return explain_failure(copied < 0 ? errno : EFAULT, fault);
     }
-    ssize_t copied = process_vm_readv(peer->pid, ours, slice->count, theirs, slice->count, 0);
-    if (copied == (ssize_t)slice->bytes)
-        return true;
-    if (copied < 0 && (errno == EPERM || errno == ENOSYS))
-        return fail(fault, FAILED,
-                    "process_vm_readv is forbidden. Run both as one user with "
-                    "kernel.yama.ptrace_scope=0, and in a container add the capability SYS_PTRACE");
-    return fail(fault, FAILED, "process_vm_readv: %s", strerror(copied < 0 ? errno : EFAULT));
+    return true;
 }
 
 static step_t step(void *state, int channel, const slice_t *slice, bool first, bool patient,
                    fault_t *fault)
 {
     const peer_t *peer = state;
+    if (!job_fits(slice->job, peer->remote, fault))
+        return BROKEN;
     if (!peer->pid)
-        copy_mapped(peer, slice);
+        copy_grid(slice->grid, peer->remote, slice->job->local, true);
     else if (!copy_through_kernel(peer, slice, fault))
         return BROKEN;
-    /* Asked after the copy: a peer that is here now still owned its pid and memory during it. */
-    struct pollfd lifeline = {.fd = peer->lifeline, .events = POLLIN};
-    if (poll(&lifeline, 1, 0) > 0) {
-        fail(fault, FAILED, "the peer has gone");
-        return BROKEN;
-    }
-    return MOVED;
+    return lifeline_holds(peer->lifeline, fault) ? MOVED : BROKEN;
 }
 
-reader_t *shm_reader(uint64_t remote, int pid, int lifeline, int threads, fault_t *fault)
+reader_t *shm_reader(const memory_t *remote, int pid, int lifeline, int threads, fault_t *fault)
 {
     static const mover_t mover = {step, free, MIB};
     peer_t *peer = malloc(sizeof *peer);

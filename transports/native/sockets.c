@@ -1,7 +1,8 @@
-/* What the plain and the encrypted TCP lanes do alike. */
+/* What the lanes do alike with their sockets. */
 #include "core.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <sched.h>
 #include <string.h>
 #include <sys/time.h>
@@ -30,6 +31,12 @@ step_t socket_ask(int socket, const void *request, size_t bytes, size_t *sent, b
     if (more <= 0)
         return socket_stalled(more, fault);
     return (*sent += more) == bytes ? MOVED : PENDING;
+}
+
+bool lifeline_holds(int lifeline, fault_t *fault)
+{
+    return lifeline < 0 || poll(&(struct pollfd){lifeline, POLLIN, 0}, 1, 0) <= 0 ||
+           fail(fault, FAILED, "the peer has gone, or has closed the region");
 }
 
 void message_consume(struct msghdr *message, size_t bytes)

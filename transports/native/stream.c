@@ -1,4 +1,4 @@
-/* A request is a header and its extents. The reply is a status and the extents' bytes. */
+/* The plain TCP lane. A request is a header and a slice. The reply is a status and the slice's bytes. */
 #include "core.h"
 
 #include <errno.h>
@@ -15,34 +15,40 @@
 /* Below this, pinning a page costs more than copying from it. */
 #define LENT_SPAN_BYTES (3 * KIB)
 
-typedef struct { uint32_t magic, count; extent_t extents[SLICE_SPANS]; } request_t;
-#define HEADER_BYTES offsetof(request_t, extents)
+typedef struct { uint32_t magic, shape; uint64_t body[WIRE_WORDS]; } request_t;
+#define HEADER_BYTES offsetof(request_t, body)
 /* A whole cache line: bytes that lie askew in the kernel's buffers are copied at half the speed. */
 typedef struct { _Alignas(64) uint64_t code; } status_t;
+
+/* A message of the walk's next pieces, after the `count` that are there already. */
+static struct msghdr next_pieces(struct iovec *pieces, size_t count, walk_t *walk, side_t side,
+                                 const memory_t *memory)
+{
+    while (count < MAX_PIECES && walk->rest.length)
+        pieces[count++] = walk_take(walk, side, memory, LARGEST);
+    return (struct msghdr){.msg_iov = pieces, .msg_iovlen = count};
+}
 
 /* ---- the reading side ---- */
 
 typedef struct {
     int socket;
-    size_t sent;
+    size_t sent, received;
     uint64_t status[sizeof(status_t) / sizeof(uint64_t)];
-    request_t request;
+    walk_t walk;
     struct msghdr reply;
-    struct iovec pieces[SLICE_SPANS + 1];
+    struct iovec pieces[MAX_PIECES];
+    request_t request;
 } channel_t;
 
 static void prepare(channel_t *channel, const slice_t *slice)
 {
     channel->request.magic = MAGIC;
-    channel->request.count = slice->count;
-    channel->sent = channel->status[0] = 0;
+    channel->request.shape = wire_encode(slice->grid, channel->request.body);
+    channel->sent = channel->received = 0;
+    channel->walk = walk_start(slice->grid);
     channel->pieces[0] = (struct iovec){channel->status, sizeof channel->status};
-    for (size_t i = 0; i < slice->count; i++) {
-        span_t span = slice_span(slice, i);
-        channel->request.extents[i] = (extent_t){span.remote, span.length};
-        channel->pieces[i + 1] = (struct iovec){slice->job->local + span.local, span.length};
-    }
-    channel->reply = (struct msghdr){.msg_iov = channel->pieces, .msg_iovlen = slice->count + 1};
+    channel->reply = next_pieces(channel->pieces, 1, &channel->walk, LOCAL, slice->job->local);
 }
 
 static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient,
@@ -51,7 +57,7 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     channel_t *channel = (channel_t *)state + index;
     if (first)
         prepare(channel, slice);
-    size_t request_bytes = HEADER_BYTES + slice->count * sizeof(extent_t);
+    size_t request_bytes = HEADER_BYTES + wire_bytes(channel->request.shape);
     step_t asked = socket_ask(channel->socket, &channel->request, request_bytes, &channel->sent, patient, fault);
     if (asked != MOVED)
         return asked;
@@ -59,16 +65,19 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     if (got <= 0)
         return socket_stalled(got, fault);
     message_consume(&channel->reply, got);
-    if (channel->reply.msg_iov != channel->pieces && channel->status[0] != SERVED) {
+    channel->received += got;
+    if (channel->received >= sizeof(status_t) && channel->status[0] != SERVED) {
         fail(fault, FAILED, "the peer refused the read: a span lies outside its region");
         return BROKEN;
     }
+    if (!channel->reply.msg_iovlen)
+        channel->reply = next_pieces(channel->pieces, 0, &channel->walk, LOCAL, slice->job->local);
     if (channel->reply.msg_iovlen)
         return PENDING;
     /* Lent pages (see lend()) may change once the peer has closed. On the socket for small reads,
        word of that does not queue behind them. */
     struct pollfd lifeline = {((channel_t *)state)->socket, POLLRDHUP, 0};
-    return slice->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? socket_stalled(0, fault) : MOVED;
+    return slice->grid->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? socket_stalled(0, fault) : MOVED;
 }
 
 reader_t *stream_reader(const int *sockets, int count, fault_t *fault)
@@ -126,41 +135,53 @@ static bool lend(int socket, pipe_t *pipe, struct msghdr *message)
     return true;
 }
 
-static bool answer_requests(int socket, pipe_t *pipe, const char *memory, uint64_t size, fault_t *fault)
+static bool send_reply(int socket, pipe_t *pipe, const memory_t *memory, const grid_t *grid)
 {
-    static const status_t served = {SERVED}, refused = {REFUSED};
-    request_t request;
-    struct iovec pieces[SLICE_SPANS + 1];
-    int64_t poll_until = 0;
-    while (socket_receive(socket, &request, HEADER_BYTES, poll_until)) {
-        if (request.magic != MAGIC || request.count == 0 || request.count > SLICE_SPANS)
-            return fail(fault, FAILED, "it sent something that is not a read request");
-        if (!socket_receive(socket, request.extents, request.count * sizeof(extent_t), 0))
-            break;
-        uint64_t bytes = 0;
-        pieces[0] = (struct iovec){(void *)&served, sizeof served};
-        for (size_t i = 0; i < request.count; i++) {
-            extent_t extent = request.extents[i];
-            if (!extent_fits(extent, size)) {
-                send(socket, &refused, sizeof refused, MSG_NOSIGNAL);
-                return fail(fault, FAILED, "it asked for a span outside the region");
-            }
-            pieces[i + 1] = (struct iovec){(char *)memory + extent.offset, extent.length};
-            bytes += extent.length;
-        }
-        struct msghdr reply = {.msg_iov = pieces, .msg_iovlen = request.count + 1};
-        bool worth_lending = bytes > SMALL_READ && bytes / request.count >= LENT_SPAN_BYTES;
+    static const status_t served = {SERVED};
+    bool worth_lending = grid->bytes > SMALL_READ && grid->bytes / grid_spans(grid) >= LENT_SPAN_BYTES;
+    struct iovec pieces[MAX_PIECES];
+    pieces[0] = (struct iovec){(void *)&served, sizeof served};
+    size_t leading = 1;
+    for (walk_t walk = walk_start(grid); walk.rest.length; leading = 0) {
+        struct msghdr reply = next_pieces(pieces, leading, &walk, REMOTE, memory);
         if ((worth_lending && !lend(socket, pipe, &reply)) || !socket_send(socket, &reply))
-            break;
-        poll_until = patience_after(bytes);
+            return false;
     }
     return true;
 }
 
-bool stream_serve(int socket, const char *memory, uint64_t size, fault_t *fault)
+static bool answer_requests(int socket, pipe_t *pipe, request_t *request, const memory_t *memory,
+                            fault_t *fault)
+{
+    static const status_t refused = {REFUSED};
+    int64_t poll_until = 0;
+    bool connected = true;
+    while (connected && socket_receive(socket, request, HEADER_BYTES, poll_until)) {
+        if (request->magic != MAGIC || !wire_bytes(request->shape)) {
+            *fault = FAULT_NOT_A_REQUEST;
+            return false;
+        }
+        if (!socket_receive(socket, request->body, wire_bytes(request->shape), 0))
+            break;
+        grid_t *grid = wire_decode(request->shape, request->body, memory->size, fault);
+        if (!grid) {
+            send(socket, &refused, sizeof refused, MSG_NOSIGNAL);
+            return false;
+        }
+        connected = send_reply(socket, pipe, memory, grid);
+        poll_until = patience_after(grid->bytes);
+        free(grid);
+    }
+    return true;
+}
+
+bool stream_serve(int socket, const memory_t *memory, fault_t *fault)
 {
     pipe_t pipe = {.state = UNOPENED};
-    bool ok = answer_requests(socket, &pipe, memory, size, fault);
+    request_t *request = malloc(sizeof *request);
+    bool ok = request ? answer_requests(socket, &pipe, request, memory, fault)
+                      : fail(fault, FAILED, "no memory for a reader");
+    free(request);
     close_pipe(&pipe);
     return ok;
 }

@@ -21,21 +21,25 @@ extern struct ucx_functions { UCX_FUNCTIONS(DECLARE) } ucx;
 #define MAX_STREAMS 8
 
 /* On TCP, UCX emulates gets without checking bounds, so that lane sends messages instead. A
-   request is a token and extents. Their bytes come back in order, in as many replies as it takes. */
+   request is a token and a slice. Its bytes come back in order, in as many replies as it takes. */
 enum { MESSAGE_REQUEST = 1, MESSAGE_REPLY };
+typedef struct { uint8_t token[TOKEN_BYTES]; uint32_t shape; } request_header_t;
 /* Padded so that, with UCX's 13 bytes in front and 24 behind, the pages lie on cache lines in the
    kernel's buffers. That only affects speed. */
 typedef struct { uint64_t served, offset, padding[3]; } reply_header_t;
 #define REPLY_LEAD_BYTES 51
 
+typedef struct { void *bytes; size_t size; } remote_key_t;
+
 typedef struct region {
     struct region *next;
-    char *base;
-    uint64_t size;
+    memory_t *memory; /* a copy of its own, whose buffers carry this lane's handles */
     uint8_t token[TOKEN_BYTES];
-    ucp_mem_h handle; /* these three on one-sided lanes only */
-    void *key;
-    size_t key_bytes;
+    /* A reply to a frozen reader can wait in UCX until after the region has closed. So each reply
+       ends with this byte, which the kernel reads after the pages. */
+    _Atomic uint8_t is_open;
+    atomic_int replies;
+    remote_key_t keys[]; /* on one-sided lanes, one for each buffer */
 } region_t;
 
 typedef struct lane lane_t;
@@ -58,6 +62,9 @@ typedef struct driver {
     struct link *links;
 } driver_t;
 
+/* Sleeps until the armed worker has news, `wake_fd` is readable, or the time is up. Either may be
+   -1. `futile_wakes` counts the calls since the worker last made progress; the caller resets it. */
+void ucx_sleep(int worker_fd, int wake_fd, int timeout_ms, int *futile_wakes);
 bool driver_start(driver_t *driver, lane_t *lane, ucp_am_recv_callback_t on_request, fault_t *fault);
 void driver_lock(driver_t *driver);
 void driver_unlock(driver_t *driver);
@@ -69,10 +76,11 @@ void driver_stop(driver_t *driver);
 struct lane {
     ucp_context_h context;
     bool one_sided;
-    int streams;
-    /* Apart, so that UCX never merges our endpoint to a peer with that peer's endpoint to us. */
-    driver_t servers[MAX_STREAMS], client;
-    _Atomic(region_t *) regions; /* only ever added to, until the servers have stopped */
+    int streams, server_count;
+    /* Apart, so that UCX never merges our endpoint to a peer with that peer's endpoint to us.
+       Only one-sided lanes have clients, which start with the first link. */
+    driver_t servers[MAX_STREAMS], clients[MAX_STREAMS];
+    region_t *regions; /* changing the list needs the lock of every server */
 };
 
 bool ucx_check(ucs_status_t status, const char *doing, fault_t *fault);
@@ -86,19 +94,22 @@ void *ucx_hang_up(ucp_ep_h endpoint);
 
 /* `settings` holds names and values in turn, and ends with NULL. */
 lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *fault);
-region_t *lane_register(lane_t *, char *base, uint64_t size, bool on_gpu, const uint8_t *token,
-                        fault_t *fault);
+region_t *lane_register(lane_t *, const memory_t *, bool on_gpu, const uint8_t *token, fault_t *fault);
+/* Stops serving it. False: replies still point into its memory, so keep that and call again later. */
+bool lane_unregister(lane_t *lane, region_t *region);
 /* The readers from messages_reader() must have been closed. */
 void lane_close(lane_t *lane);
 
 /* ---- ucx_gets.c ---- */
 
-bool gets_start(lane_t *lane, fault_t *fault);
-reader_t *gets_reader(lane_t *, const void *address, const void *key, uint64_t remote_base, fault_t *);
-void gets_close_links(lane_t *lane);
+/* `keys` has one for each buffer of `remote`. Only one thread at a time may call this. */
+reader_t *gets_reader(lane_t *, const void *address, const memory_t *remote, const char **keys,
+                      int lifeline, fault_t *);
+void gets_close_links(driver_t *client);
 
 /* ---- ucx_messages.c and ucx_server.c: the two ends of the TCP lane ---- */
 
+/* The addresses must last as long as the reader. */
 reader_t *messages_reader(lane_t *, const char **addresses, int count, const uint8_t *token, fault_t *);
-ucs_status_t serve_request(void *driver, const void *token, size_t token_bytes, void *extents,
+ucs_status_t serve_request(void *driver, const void *header, size_t header_bytes, void *body,
                            size_t length, const ucp_am_recv_param_t *received);

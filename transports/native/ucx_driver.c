@@ -9,6 +9,10 @@
 /* An idle client ignores its descriptor, so that a caller's small read does not wake it. UCX's
    keep-alives still want some progress. */
 #define IDLE_MS 1000
+/* While a TCP connection waits for its peer's greeting, UCX asks to hear that the socket is
+   writable, which it always is. If that peer is frozen, only naps keep us from spinning. */
+#define FUTILE_WAKES 16
+#define NAP_MS 4
 
 void driver_lock(driver_t *driver)
 {
@@ -21,20 +25,22 @@ void driver_unlock(driver_t *driver) { pthread_mutex_unlock(&driver->lock); }
 
 void driver_wake(driver_t *driver) { eventfd_write(driver->wake_fd, 1); }
 
-static void sleep_until_needed(driver_t *driver, bool expecting)
+void ucx_sleep(int worker_fd, int wake_fd, int timeout_ms, int *futile_wakes)
 {
-    struct pollfd events[] = {{driver->wake_fd, POLLIN, 0}, {driver->worker_fd, POLLIN, 0}};
-    bool is_server = !driver->pump;
-    poll(events, expecting || is_server ? 2 : 1, expecting ? TICK_MS : IDLE_MS);
+    struct pollfd events[] = {{wake_fd, POLLIN, 0}, {worker_fd, POLLIN, 0}};
+    if (*futile_wakes > FUTILE_WAKES)
+        poll(events, 1, NAP_MS);
+    poll(events, 2, timeout_ms);
+    *futile_wakes = events[1].revents ? lesser(*futile_wakes, FUTILE_WAKES) + 1 : 0;
     eventfd_t ignored;
     if (events[0].revents)
-        eventfd_read(driver->wake_fd, &ignored);
+        eventfd_read(wake_fd, &ignored);
 }
 
 static void *drive(void *argument)
 {
     driver_t *driver = argument;
-    for (;;) {
+    for (int futile_wakes = 0;;) {
         while (driver->lock_waiters) /* a mutex is not fair, and this loop would always win it */
             sched_yield();
         pthread_mutex_lock(&driver->lock);
@@ -51,9 +57,13 @@ static void *drive(void *argument)
         if (may_sleep && driver->pump && driver->pump(driver) != expecting)
             may_sleep = false;
         pthread_mutex_unlock(&driver->lock);
+        bool listens = expecting || !driver->pump;
         if (may_sleep)
-            sleep_until_needed(driver, expecting);
-        else if (!progressed)
+            ucx_sleep(listens ? driver->worker_fd : -1, driver->wake_fd, expecting ? TICK_MS : IDLE_MS,
+                      &futile_wakes);
+        else if (progressed)
+            futile_wakes = 0;
+        else
             sched_yield();
     }
     pthread_mutex_unlock(&driver->lock);
@@ -95,4 +105,5 @@ void driver_stop(driver_t *driver)
         ucx.ucp_worker_release_address(driver->worker, driver->address);
     ucx.ucp_worker_destroy(driver->worker);
     driver->worker = NULL;
+    driver->address = NULL;
 }

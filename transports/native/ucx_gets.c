@@ -17,19 +17,24 @@ typedef struct {
     int operations; /* gets that UCX or the NIC may still write for */
 } flight_t;
 
+/* One client's connection to the peer. */
 struct link {
-    reader_t reader;
-    lane_t *lane;
+    driver_t *client;
     link_t *next;
     ucp_ep_h endpoint;
     void *closing; /* UCX's request to close the endpoint */
-    ucp_rkey_h key;
-    uint64_t remote_base;
+    const memory_t *remote;
+    int lifeline;
     queue_t queue;
     fault_t broken;
     int in_flight;
     flight_t flights[FLIGHTS];
+    size_t key_count;
+    ucp_rkey_h keys[];
 };
+
+/* Where the client's own thread does the copying, as with cma, several clients share each read. */
+typedef struct { reader_t reader; int count; link_t *links[MAX_STREAMS]; } peer_t;
 
 /* Callbacks only note a fault. pump_link() acts on it, outside UCX's progress. */
 static void note(link_t *link, ucs_status_t status)
@@ -47,6 +52,8 @@ static void land(flight_t *flight)
 {
     link_t *link = flight->link;
     link->in_flight--;
+    if (link->broken.outcome == OK)
+        lifeline_holds(link->lifeline, &link->broken);
     job_return(&flight->slice, link->broken.outcome == OK ? NULL : &link->broken);
 }
 
@@ -66,15 +73,18 @@ static void issue_gets(link_t *link, flight_t *flight)
                         UCP_OP_ATTR_FIELD_MEMH,
         .cb.send = on_get_done,
         .user_data = flight,
-        .memh = flight->slice.job->local_handle,
     };
     flight->operations = 1; /* ours, so that the flight cannot land while we still issue */
-    for (size_t i = 0; i < flight->slice.count && link->broken.outcome == OK; i++) {
-        span_t span = slice_span(&flight->slice, i);
+    for (walk_t walk = walk_start(flight->slice.grid); walk.rest.length && link->broken.outcome == OK;) {
+        const buffer_t *theirs = memory_find(link->remote, walk.rest.remote);
+        const buffer_t *ours = memory_find(flight->slice.job->local, walk.rest.local);
+        uint64_t length = walk.rest.length;
+        char *from = buffer_at(theirs, walk.rest.remote, &length), *to = buffer_at(ours, walk.rest.local, &length);
+        walk_advance(&walk, length);
+        params.memh = ours->handle;
         flight->operations++;
-        ucs_status_ptr_t request =
-            ucx.ucp_get_nbx(link->endpoint, flight->slice.job->local + span.local, span.length,
-                            link->remote_base + span.remote, link->key, &params);
+        ucs_status_ptr_t request = ucx.ucp_get_nbx(link->endpoint, to, length, (uint64_t)from,
+                                                   link->keys[theirs - link->remote->buffers], &params);
         if (!UCS_PTR_IS_PTR(request)) {
             flight->operations--;
             note(link, UCS_PTR_STATUS(request));
@@ -92,9 +102,9 @@ static void fill_window(link_t *link)
             i++;
             continue;
         }
-        if (link->in_flight >= WINDOW && !job_is_small(link->queue.head))
+        if (link->in_flight >= WINDOW && !job_is_small(link->queue.head->job))
             return;
-        if (!queue_take(&link->queue, &flight->slice, GET_BYTES, GET_SPANS))
+        if (!queue_take(&link->queue, &flight->slice, (limits_t){GET_BYTES, GET_SPANS, GET_SPANS}))
             return;
         link->in_flight++;
         issue_gets(link, flight);
@@ -113,10 +123,8 @@ static void tear_down(link_t *link)
         ucx.ucp_request_free(link->closing);
         link->closing = NULL;
     }
-    if (link->key && !link->in_flight) {
-        ucx.ucp_rkey_destroy(link->key);
-        link->key = NULL;
-    }
+    while (link->key_count && !link->in_flight)
+        ucx.ucp_rkey_destroy(link->keys[--link->key_count]);
 }
 
 static bool pump_link(link_t *link)
@@ -142,10 +150,9 @@ static bool pump(driver_t *client)
     return expecting;
 }
 
-static void link_submit(reader_t *reader, job_t *job)
+static void link_submit(link_t *link, job_t *job)
 {
-    link_t *link = (link_t *)reader;
-    driver_t *client = &link->lane->client;
+    driver_t *client = link->client;
     driver_lock(client);
     if (link->broken.outcome != OK) {
         job_stop(job, &link->broken);
@@ -167,7 +174,7 @@ static void link_submit(reader_t *reader, job_t *job)
 
 static void close_locked(link_t *link)
 {
-    driver_t *client = &link->lane->client;
+    driver_t *client = link->client;
     link_t **place = &client->links;
     while (*place && *place != link)
         place = &(*place)->next;
@@ -182,55 +189,93 @@ static void close_locked(link_t *link)
     driver_wake(client);
 }
 
-static void link_close(reader_t *reader)
+void gets_close_links(driver_t *client)
 {
-    link_t *link = (link_t *)reader;
-    driver_lock(&link->lane->client);
-    close_locked(link);
-    driver_unlock(&link->lane->client);
+    driver_lock(client);
+    while (client->links)
+        close_locked(client->links);
+    driver_unlock(client);
 }
 
-static void link_destroy(reader_t *reader)
+static void peer_submit(reader_t *reader, job_t *job)
 {
-    link_close(reader);
-    free(reader);
+    peer_t *peer = (peer_t *)reader;
+    fault_t fault;
+    if (!job_fits(job, peer->links[0]->remote, &fault)) {
+        job_stop(job, &fault);
+        return;
+    }
+    for (int i = 0; i < (job_is_small(job) ? 1 : peer->count); i++)
+        link_submit(peer->links[i], job);
 }
 
-void gets_close_links(lane_t *lane)
+static void peer_close(reader_t *reader)
 {
-    driver_lock(&lane->client);
-    while (lane->client.links)
-        close_locked(lane->client.links);
-    driver_unlock(&lane->client);
+    peer_t *peer = (peer_t *)reader;
+    for (int i = 0; i < peer->count; i++) {
+        driver_lock(peer->links[i]->client);
+        close_locked(peer->links[i]);
+        driver_unlock(peer->links[i]->client);
+    }
 }
 
-reader_t *gets_reader(lane_t *lane, const void *address, const void *key, uint64_t remote_base,
-                      fault_t *fault)
+static void peer_destroy(reader_t *reader)
 {
-    link_t *link = calloc(1, sizeof *link);
-    if (!link) {
+    peer_t *peer = (peer_t *)reader;
+    peer_close(reader);
+    while (peer->count)
+        free(peer->links[--peer->count]);
+    free(peer);
+}
+
+static bool start_client(driver_t *client, lane_t *lane, fault_t *fault)
+{
+    client->pump = pump;
+    if (client->worker || driver_start(client, lane, NULL, fault))
+        return true;
+    driver_stop(client);
+    return false;
+}
+
+static bool open_link(link_t *link, const void *address, const char **keys, fault_t *fault)
+{
+    for (int i = 0; i < FLIGHTS; i++)
+        link->flights[i].link = link;
+    driver_lock(link->client);
+    link->next = link->client->links;
+    link->client->links = link;
+    bool ok = ucx_dial(link->client->worker, address, on_peer_failure, link, &link->endpoint, fault);
+    while (ok && link->key_count < link->remote->count) {
+        ok = ucx_check(ucx.ucp_ep_rkey_unpack(link->endpoint, keys[link->key_count], &link->keys[link->key_count]),
+                       "use the peer's key", fault);
+        link->key_count += ok;
+    }
+    driver_unlock(link->client);
+    return ok;
+}
+
+reader_t *gets_reader(lane_t *lane, const void *address, const memory_t *remote, const char **keys,
+                      int lifeline, fault_t *fault)
+{
+    peer_t *peer = calloc(1, sizeof *peer);
+    if (!peer) {
         fail(fault, FAILED, "no memory for a link");
         return NULL;
     }
-    *link = (link_t){.reader = {link_submit, link_close, link_destroy},
-                     .lane = lane, .remote_base = remote_base};
-    for (int i = 0; i < FLIGHTS; i++)
-        link->flights[i].link = link;
-    driver_lock(&lane->client);
-    link->next = lane->client.links;
-    lane->client.links = link;
-    bool opened =
-        ucx_dial(lane->client.worker, address, on_peer_failure, link, &link->endpoint, fault) &&
-        ucx_check(ucx.ucp_ep_rkey_unpack(link->endpoint, key, &link->key), "use the peer's key", fault);
-    driver_unlock(&lane->client);
-    if (opened)
-        return &link->reader;
-    link_destroy(&link->reader);
+    peer->reader = (reader_t){peer_submit, peer_close, peer_destroy};
+    bool ok = true;
+    for (driver_t *client = lane->clients; ok && client < lane->clients + lane->streams; client++) {
+        link_t *link = calloc(1, sizeof *link + remote->count * sizeof(ucp_rkey_h));
+        if (!link) {
+            ok = fail(fault, FAILED, "no memory for a link");
+            break;
+        }
+        *link = (link_t){.client = client, .remote = remote, .lifeline = lifeline};
+        peer->links[peer->count++] = link;
+        ok = start_client(client, lane, fault) && open_link(link, address, keys, fault);
+    }
+    if (ok)
+        return &peer->reader;
+    peer_destroy(&peer->reader);
     return NULL;
-}
-
-bool gets_start(lane_t *lane, fault_t *fault)
-{
-    lane->client.pump = pump;
-    return driver_start(&lane->client, lane, NULL, fault);
 }

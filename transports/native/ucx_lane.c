@@ -100,14 +100,15 @@ lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *f
         return NULL;
     }
     lane->one_sided = one_sided;
-    lane->streams = one_sided || streams < 1 ? 1 : streams < MAX_STREAMS ? streams : MAX_STREAMS;
-    pthread_mutex_init(&lane->client.lock, NULL);
-    bool ok = create_context(lane, settings, fault) && (!one_sided || gets_start(lane, fault));
-    /* On a one-sided lane the server only accepts connections. */
-    for (int i = 0; ok && i < lane->streams; i++) {
+    lane->streams = lesser(greater(streams, 1), MAX_STREAMS);
+    lane->server_count = one_sided ? 1 : lane->streams; /* for gets, it only accepts connections */
+    for (int i = 0; i < MAX_STREAMS; i++) {
         pthread_mutex_init(&lane->servers[i].lock, NULL);
-        ok = driver_start(&lane->servers[i], lane, one_sided ? NULL : serve_request, fault);
+        pthread_mutex_init(&lane->clients[i].lock, NULL);
     }
+    bool ok = create_context(lane, settings, fault);
+    for (int i = 0; ok && i < lane->server_count; i++)
+        ok = driver_start(&lane->servers[i], lane, one_sided ? NULL : serve_request, fault);
     if (ok)
         return lane;
     lane_close(lane);
@@ -117,55 +118,86 @@ lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *f
 
 static void free_region(lane_t *lane, region_t *region)
 {
-    if (region->key)
-        ucx.ucp_rkey_buffer_release(region->key);
-    if (region->handle)
-        ucx.ucp_mem_unmap(lane->context, region->handle);
+    for (size_t i = 0; i < region->memory->count; i++) {
+        if (region->keys[i].bytes)
+            ucx.ucp_rkey_buffer_release(region->keys[i].bytes);
+        if (region->memory->buffers[i].handle)
+            ucx.ucp_mem_unmap(lane->context, region->memory->buffers[i].handle);
+    }
+    memory_drop(region->memory);
     free(region);
 }
 
-static bool map_region(lane_t *lane, region_t *region, bool on_gpu, fault_t *fault)
+static bool map_buffer(lane_t *lane, buffer_t *buffer, remote_key_t *key, bool on_gpu, fault_t *fault)
 {
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-        .address = region->base,
-        .length = region->size,
+        .address = buffer->address,
+        .length = buffer[1].start - buffer->start,
         .memory_type = on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
     };
-    return ucx_check(ucx.ucp_mem_map(lane->context, &params, &region->handle),
-                     "register the memory", fault) &&
-           ucx_check(ucx.ucp_rkey_pack(lane->context, region->handle, &region->key,
-                                       &region->key_bytes),
-                     "pack a remote key", fault);
+    ucp_mem_h handle;
+    if (!ucx_check(ucx.ucp_mem_map(lane->context, &params, &handle), "register the memory", fault))
+        return false;
+    buffer->handle = handle;
+    return ucx_check(ucx.ucp_rkey_pack(lane->context, handle, &key->bytes, &key->size), "pack a remote key", fault);
 }
 
-region_t *lane_register(lane_t *lane, char *base, uint64_t size, bool on_gpu, const uint8_t *token,
-                        fault_t *fault)
+static void for_each_server(lane_t *lane, void (*act)(driver_t *))
 {
-    region_t *region = calloc(1, sizeof *region);
-    if (!region) {
+    for (int i = 0; i < lane->server_count; i++)
+        act(&lane->servers[i]);
+}
+
+region_t *lane_register(lane_t *lane, const memory_t *memory, bool on_gpu, const uint8_t *token, fault_t *fault)
+{
+    region_t *region = calloc(1, sizeof *region + memory->count * sizeof(remote_key_t));
+    if (!region || !(region->memory = memory_copy(memory))) {
+        free(region);
         fail(fault, FAILED, "no memory for a region");
         return NULL;
     }
-    *region = (region_t){.base = base, .size = size};
     memcpy(region->token, token, TOKEN_BYTES);
-    if (lane->one_sided && !map_region(lane, region, on_gpu, fault)) {
-        free_region(lane, region);
-        return NULL;
+    region->is_open = true;
+    for (size_t i = 0; lane->one_sided && i < memory->count; i++) {
+        if (!map_buffer(lane, &region->memory->buffers[i], &region->keys[i], on_gpu, fault)) {
+            free_region(lane, region);
+            return NULL;
+        }
     }
-    while (!atomic_compare_exchange_weak(&lane->regions, &region->next, region)) {}
+    for_each_server(lane, driver_lock);
+    region->next = lane->regions;
+    lane->regions = region;
+    for_each_server(lane, driver_unlock);
     return region;
+}
+
+bool lane_unregister(lane_t *lane, region_t *region)
+{
+    for_each_server(lane, driver_lock);
+    region->is_open = false;
+    bool is_unused = region->replies == 0;
+    region_t **place = &lane->regions;
+    while (*place != region)
+        place = &(*place)->next;
+    if (is_unused)
+        *place = region->next;
+    for_each_server(lane, driver_unlock);
+    if (is_unused)
+        free_region(lane, region);
+    return is_unused;
 }
 
 void lane_close(lane_t *lane)
 {
     if (!lane->context)
         return;
-    gets_close_links(lane);
-    driver_stop(&lane->client);
-    for (int i = 0; i < lane->streams; i++)
-        driver_stop(&lane->servers[i]);
+    for (int i = 0; i < lane->streams; i++) {
+        gets_close_links(&lane->clients[i]);
+        driver_stop(&lane->clients[i]);
+    }
+    for_each_server(lane, driver_stop);
     for (region_t *region; (region = lane->regions);) {
         lane->regions = region->next;
         free_region(lane, region);

@@ -2,22 +2,23 @@
    nothing writes between steps. */
 #include "ucx.h"
 
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct {
     ucp_worker_h worker;
+    const char *address;
     ucp_ep_h endpoint;
-    int events;
+    int events, futile_wakes;
     fault_t broken;
     const slice_t *slice; /* set during a step */
-    size_t span;
-    uint64_t within_span, received;
-    extent_t extents[SLICE_SPANS];
+    walk_t walk;
+    uint64_t received;
+    request_header_t header;
+    uint64_t body[WIRE_WORDS];
 } channel_t;
 
-typedef struct { uint8_t token[TOKEN_BYTES]; int count; channel_t channel[]; } channels_t;
+typedef struct { int count; channel_t channel[]; } channels_t;
 
 static void on_peer_failure(void *channel, ucp_ep_h endpoint, ucs_status_t status)
 {
@@ -27,14 +28,10 @@ static void on_peer_failure(void *channel, ucp_ep_h endpoint, ucs_status_t statu
 static void scatter(channel_t *channel, const char *data, size_t length)
 {
     channel->received += length;
-    while (length) {
-        span_t span = slice_span(channel->slice, channel->span);
-        uint64_t left = span.length - channel->within_span, taken = left < length ? left : length;
-        copy_streaming(channel->slice->job->local + span.local + channel->within_span, data, taken);
-        data += taken;
-        length -= taken;
-        channel->span += taken == left;
-        channel->within_span = taken == left ? 0 : channel->within_span + taken;
+    for (const char *end = data + length; data < end;) {
+        struct iovec piece = walk_take(&channel->walk, LOCAL, channel->slice->job->local, end - data);
+        copy_streaming(piece.iov_base, data, piece.iov_len);
+        data += piece.iov_len;
     }
     copy_fence();
 }
@@ -48,32 +45,37 @@ static ucs_status_t on_reply(void *argument, const void *header_bytes, size_t he
         return UCS_OK;
     if (header_length == sizeof header && !(received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         memcpy(&header, header_bytes, sizeof header);
+    size_t payload = length - REPLY_LEAD_BYTES - 1;
     if (!header.served)
         fail(&channel->broken, FAILED,
              "the peer refused the read: it has no such region, or a span lies outside it");
-    else if (header.offset != channel->received || length < REPLY_LEAD_BYTES ||
-             length - REPLY_LEAD_BYTES > channel->slice->bytes - header.offset)
+    else if (header.offset != channel->received || length <= REPLY_LEAD_BYTES ||
+             payload > channel->slice->grid->bytes - header.offset)
         fail(&channel->broken, FAILED, "the peer sent bytes that were not asked for");
+    else if (!((char *)data)[length - 1])
+        fail(&channel->broken, FAILED, "the peer has closed the region");
     else
-        scatter(channel, (char *)data + REPLY_LEAD_BYTES, length - REPLY_LEAD_BYTES);
+        scatter(channel, (char *)data + REPLY_LEAD_BYTES, payload);
     return UCS_OK;
 }
 
-static void send_request(channel_t *channel, const slice_t *slice, const uint8_t *token)
+static void send_request(channel_t *channel, const slice_t *slice)
 {
-    channel->span = channel->within_span = channel->received = 0;
-    for (size_t i = 0; i < slice->count; i++) {
-        span_t span = slice_span(slice, i);
-        channel->extents[i] = (extent_t){span.remote, span.length};
-    }
+    /* Not sooner, or the peer would wait for our half of the greeting until the channel's first step. */
+    if (!channel->endpoint && !ucx_dial(channel->worker, channel->address, on_peer_failure, channel,
+                                        &channel->endpoint, &channel->broken))
+        return;
+    channel->walk = walk_start(slice->grid);
+    channel->received = 0;
+    channel->header.shape = wire_encode(slice->grid, channel->body);
     ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
         .flags = UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_EAGER,
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
     ucs_status_ptr_t request =
-        ucx.ucp_am_send_nbx(channel->endpoint, MESSAGE_REQUEST, token, TOKEN_BYTES, channel->extents,
-                            slice->count * sizeof(extent_t), &params);
+        ucx.ucp_am_send_nbx(channel->endpoint, MESSAGE_REQUEST, &channel->header, sizeof channel->header,
+                            channel->body, wire_bytes(channel->header.shape), &params);
     if (UCS_PTR_IS_PTR(request))
         ucx.ucp_request_free(request); /* it goes on; a reply or a failure tells how it ended */
     else
@@ -83,23 +85,24 @@ static void send_request(channel_t *channel, const slice_t *slice, const uint8_t
 static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient,
                    fault_t *fault)
 {
-    channels_t *all = state;
-    channel_t *channel = &all->channel[index];
+    channel_t *channel = &((channels_t *)state)->channel[index];
     channel->slice = slice;
     if (first && channel->broken.outcome == OK)
-        send_request(channel, slice, all->token);
+        send_request(channel, slice);
     /* Callbacks can run in a progress that reports no event, so look again after each. */
-    for (bool idle = false; channel->received < slice->bytes && channel->broken.outcome == OK;) {
+    for (bool idle = false; channel->received < slice->grid->bytes && channel->broken.outcome == OK;) {
         if (idle) {
             if (patient && ucx.ucp_worker_arm(channel->worker) == UCS_OK)
-                poll(&(struct pollfd){channel->events, POLLIN, 0}, 1, TICK_MS);
+                ucx_sleep(channel->events, -1, TICK_MS, &channel->futile_wakes);
             break;
         }
         idle = !ucx.ucp_worker_progress(channel->worker);
+        if (!idle)
+            channel->futile_wakes = 0;
     }
     channel->slice = NULL;
     if (channel->broken.outcome == OK)
-        return channel->received == slice->bytes ? MOVED : PENDING;
+        return channel->received == slice->grid->bytes ? MOVED : PENDING;
     *fault = channel->broken;
     return BROKEN;
 }
@@ -125,15 +128,13 @@ reader_t *messages_reader(lane_t *lane, const char **addresses, int count, const
     static const mover_t mover = {step, release, 8 * MIB};
     int channels = lane->streams + 1;
     channels_t *all = calloc(1, sizeof *all + channels * sizeof(channel_t));
-    if (all) {
+    if (all)
         all->count = channels;
-        memcpy(all->token, token, TOKEN_BYTES);
-    }
     for (int i = 0; all && i < channels; i++) {
         channel_t *channel = &all->channel[i];
-        if (!ucx_worker(lane, MESSAGE_REPLY, on_reply, channel, &channel->worker, &channel->events, fault) ||
-            !ucx_dial(channel->worker, addresses[i % count], on_peer_failure, channel,
-                      &channel->endpoint, fault)) {
+        channel->address = addresses[i % count];
+        memcpy(channel->header.token, token, TOKEN_BYTES);
+        if (!ucx_worker(lane, MESSAGE_REPLY, on_reply, channel, &channel->worker, &channel->events, fault)) {
             release(all);
             return NULL;
         }

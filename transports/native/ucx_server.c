@@ -10,23 +10,35 @@
 #define REPLY_PIECES 128
 #define LARGEST_REQUEST (16 * MIB)
 
-typedef struct { reply_header_t header; size_t count; ucp_dt_iov_t pieces[REPLY_PIECES]; } reply_t;
+typedef struct {
+    region_t *region; /* NULL in a refusal */
+    reply_header_t header;
+    size_t count;
+    ucp_dt_iov_t pieces[REPLY_PIECES + 2];
+} reply_t;
 
-static const region_t *find_region(const lane_t *lane, const uint8_t *token)
+static region_t *find_region(const lane_t *lane, const uint8_t *token)
 {
     for (region_t *region = lane->regions; region; region = region->next) {
         uint8_t difference = 0; /* in constant time: the token is what grants a read */
         for (int i = 0; i < TOKEN_BYTES; i++)
             difference |= region->token[i] ^ token[i];
-        if (!difference)
+        if (!difference && region->is_open)
             return region;
     }
     return NULL;
 }
 
+static void free_reply(reply_t *reply)
+{
+    if (reply->region)
+        reply->region->replies--;
+    free(reply);
+}
+
 static void on_sent(void *request, ucs_status_t status, void *reply)
 {
-    free(reply);
+    free_reply(reply);
     ucx.ucp_request_free(request);
 }
 
@@ -45,50 +57,72 @@ static void send_reply(ucp_ep_h reader, reply_t *reply)
     ucs_status_ptr_t request = ucx.ucp_am_send_nbx(
         reader, MESSAGE_REPLY, &reply->header, sizeof reply->header, reply->pieces, reply->count, &params);
     if (!UCS_PTR_IS_PTR(request))
-        free(reply);
+        free_reply(reply);
 }
 
-/* Their bytes in all, or 0 if they are not to be served. */
-static uint64_t measure(const region_t *region, const extent_t *extents, size_t count)
+/* Without memory for a reply, none is sent, and the reader's deadline reports it. */
+static void refuse(ucp_ep_h reader)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; region && i < count; i++)
-        if (!extent_fits(extents[i], region->size) || (bytes += extents[i].length) > LARGEST_REQUEST)
-            return 0;
-    return bytes;
+    static char nothing;
+    reply_t *reply = calloc(1, sizeof *reply);
+    if (!reply)
+        return;
+    reply->pieces[reply->count++] = (ucp_dt_iov_t){&nothing, sizeof nothing};
+    send_reply(reader, reply);
 }
 
-ucs_status_t serve_request(void *argument, const void *token, size_t token_bytes, void *data,
-                           size_t length, const ucp_am_recv_param_t *received)
+static void send_grid(ucp_ep_h reader, region_t *region, const grid_t *grid)
 {
     static char lead[REPLY_LEAD_BYTES];
-    driver_t *driver = argument;
-    extent_t extents[SLICE_SPANS], *next = extents;
-    if (token_bytes != TOKEN_BYTES || length > sizeof extents ||
-        !(received->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) ||
-        (received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
-        return UCS_OK;
-    memcpy(extents, data, length); /* UCX does not align data */
-    const region_t *region = find_region(driver->lane, token);
-    uint64_t total = measure(region, extents, length / sizeof(extent_t)), sent = 0;
-    do {
+    walk_t walk = walk_start(grid);
+    for (uint64_t sent = 0; sent < grid->bytes;) {
         reply_t *reply = malloc(sizeof *reply);
         if (!reply)
-            return UCS_OK; /* the reader's deadline reports it */
-        reply->header = (reply_header_t){total > 0, sent};
+            return;
+        reply->region = region;
+        region->replies++;
+        reply->header = (reply_header_t){true, sent};
         reply->pieces[0] = (ucp_dt_iov_t){lead, sizeof lead};
         reply->count = 1;
-        for (uint64_t room = REPLY_BYTES; room && sent < total && reply->count < REPLY_PIECES;) {
-            uint64_t taken = next->length < room ? next->length : room;
-            reply->pieces[reply->count++] = (ucp_dt_iov_t){region->base + next->offset, taken};
-            room -= taken;
-            sent += taken;
-            next->offset += taken;
-            if (!(next->length -= taken))
-                next++;
+        for (uint64_t end = lesser(sent + REPLY_BYTES, grid->bytes); sent < end && reply->count <= REPLY_PIECES;) {
+            struct iovec piece = walk_take(&walk, REMOTE, region->memory, end - sent);
+            reply->pieces[reply->count++] = (ucp_dt_iov_t){piece.iov_base, piece.iov_len};
+            sent += piece.iov_len;
         }
-        send_reply(received->reply_ep, reply);
-    } while (sent < total);
-    driver->poll_until = patience_after(total);
+        reply->pieces[reply->count++] = (ucp_dt_iov_t){(void *)&region->is_open, sizeof region->is_open};
+        send_reply(reader, reply);
+    }
+}
+
+static grid_t *decode(const region_t *region, uint32_t shape, const void *data, size_t length)
+{
+    fault_t ignored;
+    uint64_t *body = length && length == wire_bytes(shape) ? malloc(length) : NULL;
+    if (!body)
+        return NULL;
+    memcpy(body, data, length); /* UCX does not align data */
+    grid_t *grid = wire_decode(shape, body, region->memory->size, &ignored);
+    free(body);
+    return grid;
+}
+
+ucs_status_t serve_request(void *argument, const void *header_bytes, size_t header_length, void *data,
+                           size_t length, const ucp_am_recv_param_t *received)
+{
+    driver_t *driver = argument;
+    request_header_t header;
+    if (header_length != sizeof header || !(received->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) ||
+        (received->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    memcpy(&header, header_bytes, sizeof header);
+    region_t *region = find_region(driver->lane, header.token);
+    grid_t *grid = region ? decode(region, header.shape, data, length) : NULL;
+    if (grid && grid->bytes <= LARGEST_REQUEST) {
+        send_grid(received->reply_ep, region, grid);
+        driver->poll_until = patience_after(grid->bytes);
+    } else {
+        refuse(received->reply_ep);
+    }
+    free(grid);
     return UCS_OK;
 }

@@ -1,4 +1,4 @@
-#include "core.h"
+#include "base.h"
 
 #include <signal.h>
 #include <stdarg.h>

@@ -13,6 +13,8 @@ import numpy as np
 from kvfabric.cache.catalog import Catalog, Label
 from kvfabric.cache.guard import TierFailed
 from kvfabric.control.messages import Ready
+from kvfabric.engines.builtin.chunking import chunk_at
+from kvfabric.engines.builtin.progress import use_device
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.engines.builtin.sequence import Sequence
@@ -24,7 +26,6 @@ from kvfabric.worker.holdings import Holdings
 
 log = logging.getLogger(__name__)
 
-STEP_TOKENS = 256
 MAX_BATCH = 64
 
 
@@ -40,7 +41,7 @@ class Engine:
         self.changed = asyncio.Event()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
-        self._thread = ThreadPoolExecutor(1, "kvfabric-model")
+        self._thread = ThreadPoolExecutor(1, "kvfabric-model", use_device, (runner.device,))
 
     def _on_findable(self, key: Key, is_findable: bool) -> None:
         self.holdings.note(POOL, key, is_findable)
@@ -125,7 +126,8 @@ class Engine:
                     await self._step(batch, 1)
                 if filling := next((s for s in self._running if not s.is_decoding), None):
                     left, loads = len(filling.tokens) - filling.next_token, filling.loading
-                    count, started = min(left, STEP_TOKENS), time.perf_counter()
+                    count = min(left, chunk_at(filling.next_token, self.runner.chunk_tokens))
+                    started = time.perf_counter()
                     await self._step([filling], count)
                     if count >= MEASURED_TOKENS and not loads:
                         self.prefill_rate.add(count, time.perf_counter() - started)
@@ -205,9 +207,11 @@ class Engine:
             loop.call_soon_threadsafe(on_ready, Ready(held, layers, stop))
 
         if start == stop:
-            for layer in range(self.runner.layout.layers):
-                fill_layer(layer)
-            self.runner.wait_for_device()
+            try:
+                for layer in range(self.runner.layout.layers):
+                    fill_layer(layer)
+            finally:
+                self.runner.progress.end_step()
             return [None]
         logits = self.runner.run(
             pieces, on_layer if on_ready else None, fill_layer if loading else None

@@ -23,8 +23,8 @@ def pick_device(name: str, slot: int) -> torch.device:
     gpus = torch.cuda.device_count()
     if name == "cpu" or (name == "auto" and not gpus):
         return torch.device("cpu")
-    if name == "auto" and not find_spec("cupy"):
-        log.warning("running on the CPU: a pool on the GPU needs CuPy (pip install cupy-cuda13x)")
+    if name == "auto" and not (find_spec("cuda") and find_spec("cuda.bindings")):
+        log.warning("running on the CPU: a pool on the GPU needs `pip install cuda-bindings`")
         return torch.device("cpu")
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or not (index.isdecimal() or not index):

@@ -76,7 +76,11 @@ class Reuse:
         self, sequence: Sequence, ticket: Ticket, stop: int, reserve: Reserve, receipt: Receipt
     ) -> None:
         key = prompt_key(sequence.root, sequence.tokens[:stop])
-        offer = await self._borrower.receive(ticket, key, reserve, receipt)
+        # A step holds its blocks until it has ended, so reads need not wait for the one that runs.
+        progress = self._engine.runner.progress
+        offer = await self._borrower.receive(
+            ticket, key, reserve, receipt, last_use=lambda: progress.last_step
+        )
         receipt.transferred_tokens = max(min(offer.tokens, stop) - sequence.computed, 0)
         self._engine.mark_computed(sequence, sequence.computed + receipt.transferred_tokens)
         self.on_measured(Measured(ticket.lender, receipt.bytes, receipt.transfer_ms / 1e3))

@@ -1,7 +1,9 @@
 """The model and the pool's bytes: runs one step. The engine decides what is in it."""
 
 import inspect
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +14,17 @@ from transformers.cache_utils import DynamicCache
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.hub import identity
 from kvfabric.base.sizes import GIB, format_size
+from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK, find_chunk_tokens
 from kvfabric.engines.builtin.loading import context_length, load_model, refuse
 from kvfabric.engines.builtin.paged_cache import paged_cache
+from kvfabric.engines.builtin.progress import DeviceProgress, use_device
 from kvfabric.kv.layout import Layout, dense_layout
 from kvfabric.transports import allocate
 from kvfabric.worker.options import WorkerOptions
 
 BLOCK_TOKENS = 16
 _CHECK_TOKENS = 7
+_MOST_CHUNK = 16_384
 
 
 class Piece(NamedTuple):
@@ -33,6 +38,8 @@ class Piece(NamedTuple):
 class Runner:
     def __init__(self, options: WorkerOptions, device: torch.device) -> None:
         self.device = device
+        use_device(device)
+        self.progress = DeviceProgress(device)
         self._model = load_model(options.model, options.dtype, device)
         self._arguments = inspect.signature(self._model.forward).parameters
         # transformers renamed it within version 5.
@@ -53,6 +60,11 @@ class Runner:
         except Exception as error:
             raise refuse(options.model, f"a trial run failed: {describe(error)}") from error
         self.context = min(context, self.layout.blocks * BLOCK_TOKENS)
+        self.chunk_tokens = SMALLEST_CHUNK
+        if device.type == "cuda":
+            self.chunk_tokens = find_chunk_tokens(
+                self._time_prefill, min(self.context, _MOST_CHUNK)
+            )
 
     @torch.inference_mode()
     def _run_unpaged(self, name: str, tokens: list[int]) -> tuple[torch.Tensor, tuple[int, ...]]:
@@ -109,6 +121,22 @@ class Runner:
         if not (logits - expected).norm() <= tolerance * expected.norm():
             raise refuse(name, "its results change when its KV is paged, chunked or batched")
 
+    def _time_prefill(self, tokens: int) -> float | None:
+        """Times a step in the empty pool. None if it took half of the GPU's free memory or more."""
+        piece = Piece([0] * tokens, 0, range(self.layout.blocks_for(tokens)))
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(self.device)
+        try:
+            self.run([piece])  # the first run of a shape loads kernels and allocates
+            started = time.perf_counter()
+            self.run([piece])
+            seconds = time.perf_counter() - started
+            fits = torch.cuda.mem_get_info(self.device)[0] > free // 2
+        except torch.OutOfMemoryError:
+            fits = False
+        torch.cuda.empty_cache()
+        return seconds if fits else None
+
     @torch.inference_mode()
     def run(
         self,
@@ -138,8 +166,7 @@ class Runner:
             if fill_layer:
                 fill_layer(layers - 1)
             if on_layer:
-                self.wait_for_device()
-                on_layer(layers)
+                self.progress.when_reached(partial(on_layer, layers))
 
         optional = {
             self._cache_argument: paged_cache(
@@ -148,14 +175,16 @@ class Runner:
             "position_ids": positions[:, -new:].to(self.device),
             "logits_to_keep": 1,
         }
-        output = self._model(
-            input_ids=torch.tensor([piece.tokens for piece in pieces], device=self.device),
-            attention_mask=mask.long().to(self.device),
-            use_cache=True,
-            **{name: value for name, value in optional.items() if name in self._arguments},
-        )
-        logits: torch.Tensor = output.logits[:, -1].float()
-        self.wait_for_device()
+        try:
+            output = self._model(
+                input_ids=torch.tensor([piece.tokens for piece in pieces], device=self.device),
+                attention_mask=mask.long().to(self.device),
+                use_cache=True,
+                **{name: value for name, value in optional.items() if name in self._arguments},
+            )
+            logits: torch.Tensor = output.logits[:, -1].float()
+        finally:
+            self.progress.end_step()  # a step that failed has queued writes too
         return logits
 
     def _paged(self) -> torch.Tensor:
@@ -163,6 +192,7 @@ class Runner:
 
     def copy_out(self, table: Sequence[int]) -> list[memoryview]:
         """Those blocks, a layer at a time."""
+        use_device(self.device)
         blocks = self._paged()[:, torch.tensor(table, device=self.device)]
         return [layer.data for layer in blocks.flatten(1).cpu().numpy()]
 
@@ -179,8 +209,5 @@ class Runner:
             )
 
     def allocate_on_host(self, size: int) -> NDArray[np.uint8]:
+        use_device(self.device)
         return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda").numpy()
-
-    def wait_for_device(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).record_event().synchronize()

@@ -19,7 +19,9 @@ from kvfabric.engines.vllm.settings import Settings, recomputes
 from kvfabric.engines.vllm.strands import layout_of, memory_behind, strands_of
 from kvfabric.handoff.borrower import Borrower
 from kvfabric.handoff.pull import Wanted
-from kvfabric.transports.memory import use_huge_pages
+from kvfabric.transports.gpu.device import device
+from kvfabric.transports.gpu.driver import has_completed
+from kvfabric.transports.shared_memory import use_huge_pages
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class Rank:
         strands = strands_of(config, cache_config)
         memory = memory_behind([caches[name] for strand in strands for name in strand.layers])
         layouts = [
-            layout_of(s, [caches[n] for n in s.layers], memory.address, config, cache_config, rank)
+            layout_of(s, [caches[n] for n in s.layers], memory, config, cache_config, rank)
             for s in strands
         ]
         use_huge_pages(memory)
@@ -40,7 +42,7 @@ class Rank:
         self.shard = Shard(layouts, region.descriptor)
         self._rank, self._ranks = rank, config.parallel_config.tensor_parallel_size
         self._recomputes = recomputes(settings, config)
-        self._on_gpu = memory.gpu is not None
+        self._gpu = memory.gpu
         # With micro-batches a layer's hook fires before all of the step's tokens are written.
         self._layers = [] if config.parallel_config.use_ubatching else strands[0].layers
         self._borrower = Borrower(
@@ -60,8 +62,10 @@ class Rank:
 
     def begin(self, step: Step) -> None:
         """Before the forward pass, so that reads overlap it."""
+        # Steps that are still queued may write to blocks that the scheduler has given to a load.
+        earlier_steps = self._record_event() if step.pulls else None
         for pull in step.pulls:
-            self._background.post(self._start, pull)
+            self._background.post(self._start, pull, earlier_steps)
         for request in step.cancelled:
             self._background.post(self._cancel, request)
         self._lender_address, self._writes, self._layers_written = step.lender, step.writes, 0
@@ -81,8 +85,16 @@ class Rank:
             self._announce([(write.ticket, Ready(write.stop)) for write in writes])
 
     def _announce(self, news: list[tuple[str, Ready]]) -> None:
-        event = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        self._background.post(self._background.start, self._tell_lender(event, news))
+        telling = self._tell_lender(self._record_event(), news)
+        self._background.post(self._background.start, telling)
+
+    def _record_event(self) -> Any:
+        """Marks the end of what is queued on the model's stream, which is this thread's."""
+        if self._gpu is None:
+            return None
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._gpu))
+        return event
 
     def results(self) -> Any:
         ended = [self._ended.popleft() for _ in range(len(self._ended))]
@@ -106,18 +118,20 @@ class Rank:
 
     async def _tell_lender(self, event: Any, news: list[tuple[str, Ready]]) -> None:
         async with self._announcing:
-            if event and not event.query():
-                await asyncio.to_thread(event.synchronize)
+            # Not by the event's own methods, which on these threads would make a context on GPU 0.
+            if self._gpu is not None and not has_completed(event.cuda_event):
+                await asyncio.to_thread(device(self._gpu).wait_for, event.cuda_event)
             self._lender = self._lender or Spoke(self._lender_address, secrets.token_hex(8))
             for ticket, ready in news:
                 self._lender.send(Written(ticket, self._rank, ready))
 
-    def _start(self, pull: Pull) -> None:
+    def _start(self, pull: Pull, earlier_steps: Any) -> None:
         receipt = Receipt()
-        self._pulls[pull.request] = task = asyncio.create_task(self._pull(pull, receipt))
+        task = asyncio.create_task(self._pull(pull, earlier_steps, receipt))
+        self._pulls[pull.request] = task
         task.add_done_callback(partial(self._end, pull.request, receipt))
 
-    async def _pull(self, pull: Pull, receipt: Receipt) -> None:
+    async def _pull(self, pull: Pull, earlier_steps: Any, receipt: Receipt) -> None:
         async def reserve(offer: Offer) -> list[Wanted]:
             return part.wanted
 
@@ -131,6 +145,7 @@ class Rank:
                 receipt,
                 reader=str(self._rank),
                 readers=self._ranks,
+                last_use=lambda: earlier_steps,
             )
 
     def _cancel(self, request: str) -> None:

@@ -12,6 +12,7 @@ from kvfabric.control.messages import HOLE
 from kvfabric.handoff.pull import Wanted
 from kvfabric.kv.layout import Layout
 from kvfabric.transports import Memory
+from kvfabric.transports.memory import memory_of
 
 Kind = Literal["full", "window", "state"]
 _KINDS: dict[str, Kind] = {
@@ -75,17 +76,28 @@ def strands_of(vllm_config: Any, cache_config: Any) -> list[Strand]:
 
 
 def memory_behind(tensors: list[Any]) -> Memory:
-    if len({tensor.untyped_storage().data_ptr() for tensor in tensors}) != 1:
-        raise refuse("number of allocations", "more than one")
-    storage, device = tensors[0].untyped_storage(), tensors[0].device
+    """Returns the allocations that the layers are views of, each once, as one region."""
+    device = tensors[0].device
     if device.type not in ("cpu", "cuda") or current_platform.is_rocm():
         raise refuse("device", current_platform.device_name)
     gpu = device.index if device.type == "cuda" else None
-    return Memory(storage.data_ptr(), storage.nbytes(), gpu, owner=tensors)
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
+    return memory_of(
+        [Memory(address, each.nbytes(), gpu, owner=each) for address, each in storages.items()]
+    )
+
+
+def _offset_in(memory: Memory, view: Any) -> int:
+    start = 0
+    for buffer in memory.buffers:
+        if buffer.address == view.untyped_storage().data_ptr():
+            break
+        start += buffer.size
+    return int(start + view.storage_offset() * view.element_size())
 
 
 def layout_of(
-    strand: Strand, views: list[Any], base: int, vllm_config: Any, cache_config: Any, rank: int
+    strand: Strand, views: list[Any], memory: Memory, vllm_config: Any, cache_config: Any, rank: int
 ) -> Layout:
     """Each view is one layer: (blocks, heads, tokens, content)."""
     view, item = views[0], views[0].element_size()
@@ -107,7 +119,7 @@ def layout_of(
         total_heads=shards * heads,
         block_tokens=tokens,
         blocks=blocks,
-        layer_offsets=tuple(each.data_ptr() - base for each in views),
+        layer_offsets=tuple(_offset_in(memory, each) for each in views),
         block_stride=view.stride(0) * item,
         part_stride=0,
         head_stride=view.stride(1) * item,

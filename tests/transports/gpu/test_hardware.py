@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfabric.transports.gpu.device import has_gpu
+from kvfabric.transports.gpu.driver import has_gpu
 from tests.cluster.processes import Up
 from tests.transports.peer import Peer
 from tests.transports.test_endpoint import in_child

@@ -1,44 +1,57 @@
+"""The copy kernel: that it compiles for real GPUs, and its logic on the stand-in."""
+
 import numpy as np
 import pytest
-from cupy.cuda import nvrtc
 
-from kvfabric.transports.gpu.device import BLOCK_BYTES, BLOCK_THREADS, kernel_source
-from tests.transports.gpu.emulated import kernel_on_cpu
-from tests.transports.peer import pattern
+from kvfabric.transports import Endpoint, LaneUnavailable, Spans
+from kvfabric.transports.gpu.device import compile_kernel
+from tests.transports.peer import contents_of, pattern, pools_of
 
 SIZE = 4 << 20
 
 
-@pytest.mark.parametrize("architecture", ["80", "90", "100"])
-def test_the_kernel_compiles_to_wide_loads_and_stores(architecture):
-    program = nvrtc.createProgram(kernel_source(), "copy.cu", [], [])
-    nvrtc.compileProgram(program, [f"-arch=sm_{architecture}"])
-    assert not nvrtc.getProgramLog(program).strip()
-    assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
-    assembly = nvrtc.getPTX(program).decode().replace(".b64", ".u64")
-    assert ".entry copy_spans" in assembly
-    assert "st.global.v2.u64" in assembly or "st.global.v4" in assembly
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_the_kernel_compiles(architecture):
+    code = compile_kernel(architecture)
+    assert code.startswith(b"\x7fELF") and b"copy_grid" in code
 
 
-@pytest.mark.parametrize("blocks", [1, 3, 2 * SIZE // BLOCK_BYTES])
+def test_a_gpu_that_nvrtc_does_not_know_is_refused_with_its_words():
+    with pytest.raises(LaneUnavailable, match="gpu-architecture"):
+        compile_kernel("sm_11")
+
+
+def check_copy(spans, buffers):
+    source, expected = pattern(SIZE), np.zeros(SIZE, np.uint8)
+    for start, place, length in spans.rows():
+        expected[place : place + length] = source[start : start + length]
+    targets = pools_of(np.zeros(SIZE, np.uint8), "emulated", buffers[1])
+    with Endpoint("cuda") as endpoint:
+        descriptor = endpoint.register(pools_of(source, "emulated", buffers[0])).descriptor
+        endpoint.connect(descriptor, endpoint.register(targets)).read(spans).wait()
+    assert np.array_equal(contents_of(targets), expected)
+
+
+@pytest.mark.parametrize("buffers", [(1, 1), (9, 30)])
 @pytest.mark.parametrize("alignment", [1, 2, 4, 16])
-@pytest.mark.parametrize("lengths", [(1, 1), (1, 40), (4096, 4096), (1, 20_000), (70_001, 300_000)])
-def test_its_logic_matches_numpy(blocks, alignment, lengths):
-    rng = np.random.default_rng([blocks, alignment, *lengths])
+@pytest.mark.parametrize(
+    "lengths", [(1, 1), (1, 40), (1500, 1500), (4096, 4096), (1, 20_000), (70_001, 300_000)]
+)
+def test_flat_spans_match_numpy(probe, buffers, alignment, lengths):
+    rng = np.random.default_rng([alignment, *lengths])
     pitch = (lengths[1] + 128) // 64 * 64
     count = min(SIZE // pitch, 700)
-    rows = np.column_stack(
-        [
-            rng.integers(0, (SIZE - pitch) // alignment, count) * alignment,
-            rng.permutation(count) * pitch + rng.integers(0, 64 // alignment, count) * alignment,
-            rng.integers(lengths[0], lengths[1] + 1, count),
-        ]
-    )
-    source, target, expected = pattern(SIZE), np.zeros(SIZE, np.uint8), np.zeros(SIZE, np.uint8)
-    for start, place, length in rows:
-        expected[place : place + length] = source[start : start + length]
-    table = np.concatenate([rows.ravel(), np.cumsum(rows[:, 2])])
-    # A GPU faults on a misaligned word. With these flags the CPU does too.
-    launch = kernel_on_cpu("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error")
-    launch(blocks, BLOCK_THREADS, target.ctypes.data, source.ctypes.data, table.ctypes.data, count)
-    assert np.array_equal(target, expected)
+    remote = rng.integers(0, (SIZE - pitch) // alignment, count) * alignment
+    local = rng.permutation(count) * pitch + rng.integers(0, 64 // alignment, count) * alignment
+    check_copy(Spans(remote, local, rng.integers(lengths[0], lengths[1] + 1, count)), buffers)
+
+
+@pytest.mark.parametrize("length", [5, 512, 5000])
+@pytest.mark.parametrize("counts", [(7, 5), (3, 11, 4), (2,) * 8])
+def test_grids_match_numpy(probe, counts, length):
+    rng, axes, stride = np.random.default_rng([length, *counts]), [], length
+    for count in counts:
+        order = np.r_[0, 1, 2 + rng.permutation(count - 2)] if count > 2 else np.array([1, 0])
+        axes.append((order * stride, np.arange(count) * stride))  # some runs merge, and some not
+        stride *= count
+    check_copy(Spans.grid(*axes, length=length), (3, 4))

@@ -1,54 +1,123 @@
-"""Choosing among the GPU paths, on the emulated GPU. The conformance suite covers each path."""
+"""Choosing among the GPU paths, on the stand-in. The conformance suite covers each path."""
 
-import ast
-import inspect
+import ctypes
+import socket
+import struct
 import threading
-import time
+from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from kvfabric.transports import Endpoint, LaneUnavailable, Spans, TransferError, nics
+from kvfabric.transports import Endpoint, Memory, Spans, TransferError, nics
 from kvfabric.transports.frames import receive_frame, send_frame
-from kvfabric.transports.gpu import device, ipc
+from kvfabric.transports.gpu import device, driver
 from kvfabric.transports.region import decode_descriptor
 from kvfabric.transports.tcp import dial
 from tests.transports.gpu import emulated
-from tests.transports.peer import Peer, pattern, pool_of
+from tests.transports.peer import Peer, contents_of, pattern, pool_of, pools_of
+from tests.transports.test_endpoint import in_child
 
 SIZE = 5 << 20
 WHOLE = Spans(0, 0, SIZE)
 
 
-def read_from(peer, transport="auto", into="emulated"):
-    pool = pool_of(np.zeros(SIZE, np.uint8), into)
+def read_from(peer, transport="auto", into="emulated", buffers=1):
+    pools = pools_of(np.zeros(peer.contents.size, np.uint8), into, buffers)
     with Endpoint(transport) as endpoint:
-        connection = endpoint.connect(peer.descriptor, endpoint.register(pool))
-        connection.read(WHOLE).wait()
-    assert np.array_equal(pool.get() if into == "emulated" else pool, peer.contents)
+        connection = endpoint.connect(peer.descriptor, endpoint.register(pools))
+        connection.read(Spans(0, 0, peer.contents.size)).wait()
+    assert np.array_equal(contents_of(pools), peer.contents)
     return connection
 
 
+@pytest.mark.parametrize("buffers", [1, 5])
 @pytest.mark.parametrize(
     ("theirs", "ours", "route", "staged"),
     [
         ("emulated", "emulated", "cuda:cuda-ipc", False),
         ("emulated-file", "emulated", "cuda:cuda-ipc", False),
         ("emulated-fabric", "emulated", "cuda:cuda-ipc", False),
-        ("emulated", "private", "shm:mapped", True),
+        ("emulated", "shared", "cuda:cuda-ipc", True),
         ("shared", "emulated", "shm:mapped", True),
         ("private", "emulated", "shm:cma", True),
     ],
 )
-def test_the_fastest_path_is_taken_and_leaves_nothing_mapped(theirs, ours, route, staged):
-    with Peer("cuda,shm,tcp", SIZE, device=theirs) as peer:
-        connection = read_from(peer, "cuda,shm,tcp", ours)
+def test_the_fastest_path_is_taken(probe, theirs, ours, route, staged, buffers):
+    device.device(0)
+    with Peer("cuda,shm,tcp", SIZE, device=theirs, buffers=buffers) as peer:
+        connection = read_from(peer, "cuda,shm,tcp", ours, buffers)
     assert (f"{connection.transport}:{connection.lane}", connection.staged) == (route, staged)
     assert not connection.fallbacks
-    assert not emulated.mappings and not emulated.pinned
 
 
-def test_memory_that_cannot_be_shared_is_staged_and_says_so():
+def test_a_process_without_a_gpu_reads_one_without_loading_cuda(probe):
+    with Peer("cuda,shm", SIZE, device="emulated") as peer:
+        output = in_child(
+            """
+with Endpoint("cuda,shm") as endpoint:
+    into = endpoint.register(np.zeros(int(sys.argv[2]), np.uint8))
+    connection = endpoint.connect(bytes.fromhex(sys.argv[1]), into)
+    connection.read(Spans(0, 0, into.memory.size)).wait()
+    assert np.array_equal(into.memory.view(), pattern(into.memory.size))
+print(connection.lane, connection.fallbacks, "cuda.bindings" in sys.modules)
+""",
+            peer.descriptor.hex(),
+            str(SIZE),
+        )
+    assert output == "mapped [] False\n"
+
+
+def test_a_pool_on_this_host_is_pinned_once_and_read_with_one_launch(probe):
+    with Peer("shm", 4 * SIZE) as peer, Endpoint("shm") as endpoint:
+        targets = [emulated.Array(4 * SIZE) for _ in range(3)]
+        regions = [endpoint.register(target) for target in targets]
+        probe.pins_made = 0
+        connections = [endpoint.connect(peer.descriptor, region) for region in regions]
+        connections.pop().close()
+        probe.launches = 0
+        connections[0].read(Spans(0, 0, 4 * SIZE)).wait()
+        assert (probe.pins_made, probe.launches) == (1, 1)
+    assert np.array_equal(targets[0].get(), peer.contents)
+
+
+def test_a_pool_that_cannot_be_pinned_goes_through_a_ring_and_says_so(probe):
+    with Peer("shm", SIZE) as peer, emulated.setting("refuses_read_only_pins"):
+        connection = read_from(peer, "shm")
+    assert connection.lane == "mapped"
+    assert "shm:mapped, pinned: cuMemHostRegister gave" in connection.fallbacks[0]
+
+
+def test_memory_that_its_owner_pinned_is_used_and_left_pinned(probe):
+    source, target = pool_of(pattern(SIZE), "emulated"), np.zeros(SIZE, np.uint8)
+    with emulated.on_gpu(0):
+        driver.call(driver.driver().cuMemHostRegister, target.ctypes.data, SIZE, 3)
+        with Endpoint("cuda,shm") as endpoint:
+            descriptor = endpoint.register(source).descriptor
+            connection = endpoint.connect(descriptor, endpoint.register(target))
+            connection.read(WHOLE).wait()
+        driver.call(driver.driver().cuMemHostUnregister, target.ctypes.data)
+    assert (connection.lane, target.tobytes()) == ("cuda-ipc", pattern(SIZE).tobytes())
+
+
+def test_layers_of_one_allocation_are_mapped_once(probe):
+    whole = pool_of(pattern(SIZE), "emulated-file")
+    layers = [Memory(whole.data.ptr + at, 4096, 0, owner=whole) for at in range(0, 1 << 20, 8192)]
+    target = emulated.Array(SIZE, gpu=1)
+    with Endpoint("cuda") as endpoint:
+        before = probe.mappings
+        descriptor = endpoint.register(layers).descriptor
+        connection = endpoint.connect(descriptor, endpoint.register(target))
+        connection.read(Spans(0, 0, 1 << 19)).wait()
+        assert probe.mappings == before + 1
+    assert np.array_equal(
+        target.get()[: 1 << 19], pattern(1 << 20).reshape(-1, 2, 4096)[:, 0].ravel()
+    )
+
+
+def test_memory_that_cannot_be_shared_is_staged_and_says_so(probe):
     with Peer("cuda,shm", SIZE, device="emulated-private") as peer:
         connection = read_from(peer, "cuda,shm")
         assert connection.staged
@@ -59,67 +128,103 @@ def test_memory_that_cannot_be_shared_is_staged_and_says_so():
                 strict.connect(peer.descriptor, region)
 
 
-@pytest.mark.parametrize("transport", ["cuda", "tcp"])
-def test_a_copy_waits_for_the_work_queued_before_it(transport):
-    source, target = pool_of(pattern(SIZE), "emulated"), pool_of(pattern(SIZE, 1), "emulated")
-    go = threading.Event()
-    with Endpoint(transport) as endpoint:
+@pytest.mark.parametrize("route", ["tcp:tcp", "tcp:tcp-encrypted", "ucx:tcp", "ucx:cma"])
+def test_staging_goes_round_its_rings_while_no_python_can_run(probe, route):
+    size = 100 << 20
+    source, target = pool_of(pattern(size), "emulated"), emulated.Array(size)
+    with Endpoint(route) as endpoint:
         descriptor = endpoint.register(source).descriptor
-        connection = endpoint.connect(descriptor, endpoint.register(target))
-        emulated.compute.queue.submit(lambda: go.wait(20) and target.get().fill(0))
-        read = connection.read(WHOLE)
-        time.sleep(0.2)
-        assert not read.done()
-        go.set()
+        read = endpoint.connect(descriptor, endpoint.register(target)).read(Spans(0, 0, size))
+        finished = ctypes.create_string_buffer(struct.pack("ihh", read._transfer.fileno(), 1, 0))
+        poll_holding_the_gil = ctypes.PyDLL(None).poll
+        assert poll_holding_the_gil(finished, 1, 25_000) == 1
         read.wait()
-    assert np.array_equal(target.get(), pattern(SIZE))
+    assert np.array_equal(target.get(), source.get())
 
 
-def test_a_span_list_takes_one_launch(monkeypatch):
-    with Peer("cuda", SIZE, device="emulated") as peer, Endpoint("cuda") as endpoint:
-        region = endpoint.register(pool_of(pattern(SIZE), "emulated"))
-        connection = endpoint.connect(peer.descriptor, region)
-        launches, launch = [], emulated.RawKernel.__call__
-        monkeypatch.setattr(emulated.RawKernel, "__call__", lambda *a: launches.append(launch(*a)))
-        pages = np.arange(0, SIZE, 64)
-        connection.read(Spans(pages, pages[::-1], 64)).wait()
-    assert len(launches) == 1
+class HangsUp:
+    """Stands between a reader and its gatherer. It passes on three answers, two the probe's."""
+
+    def __init__(self, peer):
+        self._gatherer, self._door = peer.staging.address, socket.create_server(("127.0.0.1", 0))
+        address = replace(self._gatherer, port=self._door.getsockname()[1])
+        staging = replace(peer.staging, address=address)
+        self.descriptor = msgspec.msgpack.encode(replace(peer, staging=staging))
+        self._thread = threading.Thread(target=self._run)
+
+    def _run(self):
+        with self._door, self._door.accept()[0] as reader, dial(self._gatherer, 10) as gatherer:
+            self._door.close()
+            reader.recv(16)
+            reader.sendall(b"+")
+            send_frame(reader, receive_frame(gatherer, 1 << 20))
+            for _ in range(3):
+                gatherer.sendall(reader.recv(4096))
+                reader.sendall(gatherer.recv(1))
+            reader.recv(4096)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._thread.join()
 
 
-@pytest.mark.parametrize("request_", [[SIZE - 1, 2], [-1, 1], [0, 0], [0, 5 << 20], [1 << 62] * 2])
-def test_the_gatherer_refuses_a_bad_request_and_goes_on(request_):
-    with Peer("tcp", SIZE, device="emulated") as peer:
-        with dial(decode_descriptor(peer.descriptor).staging.address, 10) as gatherer:
+def test_a_ring_that_was_taken_from_its_reader_gives_no_bytes(probe):
+    """The source gathers, but has hung up by the time that the reader asks it to vouch."""
+    source, target = pool_of(pattern(SIZE), "emulated"), np.zeros(SIZE, np.uint8)
+    with Endpoint("shm") as theirs, Endpoint("shm") as ours:
+        peer = decode_descriptor(theirs.register(source).descriptor)
+        with HangsUp(peer) as proxy:
+            connection = ours.connect(proxy.descriptor, ours.register(target))
+            with pytest.raises(TransferError, match="closed the connection"):
+                connection.read(Spans(0, 0, 4096)).wait()
+    assert target[:4096].any()
+
+
+def request(*words, axis_words=0):
+    shape = (len(words) - axis_words) // 2 | axis_words << 16
+    return struct.pack(f"<I{len(words)}Q", shape, *words)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        request(SIZE - 1, 2),
+        request(2**64 - 1, 1),
+        request(0, 0),
+        request(0, SIZE),
+        request(1 << 62, 1 << 62),
+        request(0, 8, 2, 0, SIZE - 7, axis_words=3),
+        request(0, 8, 9, 0, 0, axis_words=3),
+        struct.pack("<I", 2**32 - 1),
+    ],
+    ids=range(8),
+)
+def test_the_gatherer_refuses_a_bad_request_and_goes_on(probe, data):
+    with Endpoint("tcp") as theirs:
+        region = theirs.register(pool_of(pattern(SIZE), "emulated"))
+        with dial(decode_descriptor(region.descriptor).staging.address, 10) as gatherer:
             receive_frame(gatherer, 1 << 20)
-            send_frame(gatherer, np.array(request_, np.int64).tobytes())
+            gatherer.sendall(data)
             assert gatherer.recv(1) == b""
-        read_from(peer, "tcp")
+        read_from(SimpleNamespace(descriptor=region.descriptor, contents=pattern(SIZE)), "tcp")
 
 
-def test_without_cupy_the_error_says_what_to_install(monkeypatch):
-    def missing(name):
-        raise ModuleNotFoundError(f"No module named {name!r}")
-
-    pool = pool_of(pattern(64), "emulated")
-    monkeypatch.setattr(device, "import_module", missing)
-    device.device.cache_clear()
-    with Endpoint() as endpoint, pytest.raises(LaneUnavailable, match="pip install cupy"):
-        endpoint.register(pool)
-
-
-def test_every_driver_call_in_the_source_was_checked_against_the_bindings():
-    for kind in ("emulated", "emulated-file", "emulated-fabric"):
-        with Peer("cuda", SIZE, device=kind) as peer:
-            read_from(peer, "cuda")
-        with Endpoint("cuda") as endpoint:
-            endpoint.register(pool_of(pattern(SIZE), kind))
-    nodes = ast.walk(ast.parse(inspect.getsource(ipc)))
-    named = {n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr.startswith("cu")}
-    assert len(named) > 10
-    assert named <= emulated.calls
+def test_without_cudas_bindings_the_error_says_what_to_install():
+    assert "pip install" in in_child(
+        """
+from kvfabric.transports import Memory
+sys.modules["cuda.bindings.driver"] = None
+with Endpoint() as endpoint, pytest.raises(LaneUnavailable) as caught:
+    endpoint.register(Memory(4096, 64, gpu=0))
+print(caught.value)
+"""
+    )
 
 
-def test_the_nics_nearest_a_gpu_are_found_in_sysfs(tmp_path, monkeypatch):
+def test_the_nics_nearest_a_gpu_are_found_in_sysfs(probe, tmp_path, monkeypatch):
     def plug(path, numa, link):
         place = tmp_path / "devices" / path
         place.mkdir(parents=True)
@@ -139,7 +244,6 @@ def test_the_nics_nearest_a_gpu_are_found_in_sysfs(tmp_path, monkeypatch):
     plug("pci0000:16/root/switch/port0/gpu", 0, "bus/pci/devices/0000:1b:00.0")
     plug("pci0000:c0/root/gpu", 1, "bus/pci/devices/0000:c1:00.0")
     monkeypatch.setattr(nics, "SYSFS", tmp_path)
-    emulated.install()
 
     def nearest(address):
         return [port.name for port in nics.nearest(nics.rdma_ports(), address)]

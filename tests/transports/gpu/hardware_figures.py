@@ -1,0 +1,65 @@
+"""Runs the benchmark on a GPU for scripts/test-gpu, and prints each figure beside its target.
+
+python -m tests.transports.gpu.hardware_figures FOLDER      also keeps the reports there
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.support import kvfabric
+
+KIB = 1024
+RUNS = {
+    "cuda": ("cuda", "4KiB,64KiB"),
+    "cpu-to-cuda": ("shm:mapped", "64KiB"),
+    "cuda-to-cpu": ("cuda", "64KiB"),
+}
+
+
+def arguments_for(device, size="1GiB", runs=7):
+    transport, pages = RUNS[device]
+    flags = [f"--device={device}", f"--transport={transport}", f"--page-size={pages}"]
+    return ["bench", "transfer", *flags, f"--size={size}", f"--runs={runs}", "--json"]
+
+
+def describe(reports):
+    """Yields a line for each target, from the benchmark's report for each of RUNS."""
+    rows = {
+        (device, row["name"] == "limit", row["page_bytes"]): row
+        for device, report in reports.items()
+        for row in report["rows"]
+    }
+    for what, device, page, target in [
+        ("GPU to GPU, 64 KiB pages", "cuda", 64 * KIB, 0.90),
+        ("GPU to GPU, 4 KiB pages", "cuda", 4 * KIB, 0.85),
+        ("host to GPU", "cpu-to-cuda", 64 * KIB, 0.90),
+        ("GPU to host", "cuda-to-cpu", 64 * KIB, 0.90),
+    ]:
+        ours, limit = (rows[device, is_limit, page]["gb_per_s"] for is_limit in (False, True))
+        figure = f"{ours:.1f} GB/s, {ours / limit:.0%} of one copy's {limit:.1f}"
+        yield line(what, figure, f"at least {target:.0%}", ours / limit >= target)
+    latency = rows["cuda", False, 64 * KIB]["latency_p50_us"]
+    yield line("one 64 KiB read", f"{latency:.0f} µs", "at most 50", latency <= 50)
+    slowdown = rows["cpu-to-cuda", False, 64 * KIB]["matmul_slowdown"]
+    what = "a step beside a load from the host"
+    yield line(what, f"{slowdown:+.1%}", "at most +10%", slowdown <= 0.10)
+
+
+def line(what, figure, target, is_met):
+    return f"{what}: {figure} (target {target}: {'met' if is_met else 'MISSED'})"
+
+
+def main(folder):
+    reports = {}
+    for device in RUNS:
+        done = kvfabric(*arguments_for(device))
+        print(done.stderr, end="")
+        done.check_returncode()
+        Path(folder, f"{device}.json").write_text(done.stdout)
+        reports[device] = json.loads(done.stdout)
+    print(*describe(reports), sep="\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

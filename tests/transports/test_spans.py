@@ -1,0 +1,104 @@
+"""Flat spans and grids, and cutting them into slices."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvfabric.base.errors import UsageError
+from kvfabric.transports import Spans, _core
+from kvfabric.transports.slices import cut, gathering, scattering
+
+
+def byte_pairs(*span_lists):
+    """Each (remote, local) pair of bytes that the spans copy, sorted."""
+    rows = [row for spans in span_lists for row in spans.rows().tolist()]
+    return sorted((r + at, to + at) for r, to, length in rows for at in range(length))
+
+
+def flat(axes, length):
+    sides = (sum(np.ix_(*map(np.array, side))).ravel() for side in zip(*axes, strict=True))
+    return Spans(*sides, length)
+
+
+@st.composite
+def grids(draw):
+    """Offsets are multiples of the length, and often in order, so that much merges."""
+    length = draw(st.integers(1, 5))
+    axes = []
+    for _ in range(draw(st.integers(1, 4))):
+        count, stride = draw(st.integers(1, 5)), length * draw(st.sampled_from([1, 1, 2, 3, 4, 6]))
+        in_order = st.just(list(range(count)))
+        places = in_order | st.lists(st.integers(0, 6), min_size=count, max_size=count)
+        axes.append([np.array(draw(places)) * stride for _ in range(2)])
+    return axes, length
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(grids(), st.integers(1, 200), st.integers(1, 40))
+def test_a_grid_and_its_slices_copy_what_its_spans_do(grid, max_bytes, max_spans):
+    axes, length = grid
+    spans, expected = Spans.grid(*axes, length=length), flat(axes, length)
+    assert byte_pairs(spans) == byte_pairs(expected)
+    assert (spans.nbytes, spans._remote_end, spans._local_end) == (
+        expected.nbytes,
+        expected._remote_end,
+        expected._local_end,
+    )
+    slices = list(cut(spans, max_bytes, max_spans))
+    assert byte_pairs(*slices) == byte_pairs(expected)
+    for piece in slices:
+        assert piece.nbytes <= max_bytes and len(piece) <= max_spans
+        sent = Spans._of_table(_core.decode(_core.encode(piece._table), spans._remote_end))
+        source_of = {slot: remote for remote, slot in byte_pairs(gathering(sent))}
+        assert sorted(source_of) == list(range(piece.nbytes))
+        through_buffer = [(source_of[slot], to) for slot, to in byte_pairs(scattering(piece))]
+        assert sorted(through_buffer) == byte_pairs(piece)
+
+
+def test_a_grid_of_a_trillion_spans_is_never_listed():
+    axis = np.arange(1000)
+    spans = Spans.grid(*[(axis * 2000**n, axis * 2000**n) for n in range(1, 5)], length=8)
+    assert (len(spans), spans.nbytes) == (10**12, 8 * 10**12)
+    assert len(next(cut(spans, 1 << 20))) <= 16_384
+    with pytest.raises(UsageError, match="can be listed"):
+        spans.rows()
+
+
+def test_requests_for_a_grid_are_far_shorter_than_for_its_spans():
+    layers, blocks, pieces = np.arange(80) << 30, np.arange(512)[::-1] << 16, np.arange(16) << 12
+    spans = Spans.grid((layers, layers), (blocks, blocks), (pieces, pieces), length=256)
+    sent = sum(len(_core.encode(piece._table)) for piece in cut(spans, 4 << 20))
+    assert sent < 16 * len(spans) / 200
+
+
+@pytest.mark.parametrize(
+    ("blocks", "count"), [([5, 2, 9], 9), ([5, 6, 9], 6), ([5, 6, 7], 3), ([], 0)]
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_neighbours_merge_on_whichever_axis_they_lie(blocks, count, order):
+    layers, offsets = np.arange(3) * 1000, np.array(blocks, int) * 8
+    axes = [(layers, layers), (offsets, offsets + 16), ([0, 4], [0, 4])]
+    assert len(Spans.grid(*axes[::order], length=4)) == count
+
+
+@pytest.mark.parametrize(
+    ("axes", "length", "cause"),
+    [
+        ([], 8, "1 to 8 axes"),
+        ([([0], [0])] * 9, 8, "1 to 8 axes"),
+        ([([0, 8], [0])], 8, "axis 0 has 2 remote offsets and 1 local"),
+        ([([64], [0]), ([0, -8], [0, 8])], 8, "entry 1 of axis 1 is negative"),
+        ([([0.5], [0])], 8, "whole bytes"),
+        ([np.arange(3)], 8, "a pair"),
+        ([([0], [0])], -1, "negative"),
+        ([([0], [0])], 1.5, "one whole number"),
+        ([([0], [0])], 1 << 70, "too"),
+        ([(np.array([1 << 63], np.uint64), [0])], 8, "too large"),
+        ([(np.zeros(1 << 16, int),) * 2] * 4, 8, "too large"),
+        ([([(1 << 56) - 1], [0])] * 8, 8, "too large"),
+    ],
+)
+def test_a_bad_grid_is_refused_with_its_cause(axes, length, cause):
+    with pytest.raises(UsageError, match=cause):
+        Spans.grid(*axes, length=length)

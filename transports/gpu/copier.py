@@ -1,0 +1,45 @@
+"""The GPU copier as a link. Peers' pools, staging and checksums all copy through it."""
+
+import contextlib
+import threading
+from collections.abc import Iterable
+
+from kvfabric.transports import _core
+from kvfabric.transports.gpu.device import Device, Path
+from kvfabric.transports.gpu.pinning import pinned
+from kvfabric.transports.memory import Memory, Place, memory_map
+from kvfabric.transports.native_link import NO_SOCKET, NativeLink
+
+
+class CopierLink(NativeLink):
+    """Copies with a kernel from `source`, whose addresses that GPU must reach.
+
+    A destination in host memory is pinned when it is first used, and until the link closes.
+    """
+
+    def __init__(
+        self,
+        gpu: Device,
+        path: Path,
+        source: Iterable[Place],
+        resources: contextlib.ExitStack | None = None,
+        lifeline: int = NO_SOCKET,
+    ) -> None:
+        reader = _core.copier_reader(gpu.copier(path), memory_map(source), lifeline)
+        super().__init__(reader, resources)
+        self._gpu = gpu
+        self._on_host: dict[Memory, _core.MemoryMap] = {}
+        self._pinning = threading.Lock()
+
+    def destination(self, into: Memory) -> "_core.MemoryMap":
+        if into.gpu is not None:
+            return into._map
+        with self._pinning:
+            if into not in self._on_host:
+                self._on_host[into] = memory_map(pin_all(into, self._gpu, self._resources))
+            return self._on_host[into]
+
+
+def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
+    """Pins host memory until `resources` closes, and returns where kernels reach its buffers."""
+    return [(resources.enter_context(pinned(each, gpu)), each.size) for each in memory.buffers]

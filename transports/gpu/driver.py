@@ -1,0 +1,79 @@
+"""Calling CUDA's driver, through NVIDIA's Python bindings. Nothing here makes a context."""
+
+import ctypes
+import os
+import uuid
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from kvfabric.base.errors import LaneUnavailable, describe
+
+
+def has_gpu() -> bool:
+    """Tells without loading CUDA. The second file is WSL's."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+
+
+def gpu_package(name: str) -> Any:
+    """Imports a package of the extra `gpu`, or says how to install it."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise LaneUnavailable(
+            f"this needs the extra `gpu` ({describe(error)[:200]}). For CUDA 13: "
+            "pip install cupy-cuda13x cuda-bindings nvidia-cuda-nvrtc"
+        ) from None
+
+
+@cache
+def driver() -> Any:
+    """Returns the bindings' module."""
+    return gpu_package("cuda.bindings.driver")
+
+
+def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+    """Calls a function of the driver or of NVRTC, and returns its results or raises its error."""
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # the bindings could not load the library
+        raise LaneUnavailable(f"{function.__name__}: {describe(error)[:300]}") from None
+    if status:
+        raise LaneUnavailable(f"{function.__name__} gave {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def is_ready(query: Callable[[Any], tuple[Any]], handle: Any) -> bool:
+    """Calls cuEventQuery or cuStreamQuery."""
+    (status,) = query(handle)
+    if status and status != driver().CUresult.CUDA_ERROR_NOT_READY:
+        raise LaneUnavailable(f"{query.__name__} gave {status.name}")
+    return not status
+
+
+def has_completed(event: Any) -> bool:
+    """Tells whether the work before a CUDA event, given by its handle, has run."""
+    return is_ready(driver().cuEventQuery, event)
+
+
+def gpu_name(ordinal: int) -> str:
+    """Ordinals differ between processes under CUDA_VISIBLE_DEVICES. This name does not."""
+    identity = call(driver().cuDeviceGetUuid, call(driver().cuDeviceGet, ordinal))
+    return f"GPU-{uuid.UUID(bytes=ctypes.string_at(identity.getPtr(), 16))}"
+
+
+def ordinal_if_in_use(name: str) -> int | None:
+    """Finds the GPU of that name, if this process has a context on it already."""
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        count = call(driver().cuDeviceGetCount)
+    except (OSError, LaneUnavailable):
+        return None
+    for ordinal in range(count):
+        _, is_active = call(
+            driver().cuDevicePrimaryCtxGetState, call(driver().cuDeviceGet, ordinal)
+        )
+        if is_active and gpu_name(ordinal) == name:
+            return ordinal
+    return None

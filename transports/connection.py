@@ -96,7 +96,9 @@ class Connection:
             raise UsageError("the connection is closed")
         if not timeout > 0:
             raise UsageError(f"the timeout must be positive, not {timeout}")
-        return Read(self, spans, timeout, fence_for(after, self._into.gpu))
+        gpu = self._into.gpu
+        fence = None if after is None and gpu is None else fence_for(after, gpu)
+        return Read(self, spans, timeout, fence)
 
     def _reopen(self, broken: Opened, timeout: float) -> Opened:
         with self._reopening:

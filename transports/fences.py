@@ -25,9 +25,9 @@ class Fence:
 
 
 def fence_for(after: Any, gpu: int | None) -> Fence | None:
-    """Returns the fence for a read into that GPU or into host memory, or None if it may start."""
-    if after is None:
-        return None if gpu is None else _fence_for_streams(gpu)
+    """Returns the fence for a read that has an event or goes to a GPU, or None if it may start."""
+    if after is None and gpu is not None:
+        return _fence_for_streams(gpu)
     is_passed = _query_of(after, gpu)
     return None if is_passed() else Fence(id(after), is_passed, after)
 

@@ -1,8 +1,8 @@
 """What a read copies."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,7 +29,11 @@ class Spans:
 
     def __init__(self, remote: ArrayLike, local: ArrayLike, length: ArrayLike) -> None:
         columns = _column(remote), _column(local), _column(length)
-        self._adopt(_checked(_core.table_of_spans, *columns))
+        try:
+            measured = _core.table_of_spans(*columns)
+        except ValueError as error:
+            raise UsageError(f"bad spans: {error}") from None
+        self._table, self._count, self.nbytes, self._remote_end, self._local_end = measured
 
     @classmethod
     def grid(cls, *axes: Axis, length: int) -> Self:
@@ -45,16 +49,16 @@ class Spans:
     def _of_grids(cls, grids: Iterable[tuple[Sequence[Axis], int]]) -> Self:
         """Joins several grids, each given as its axes and its length, into one read."""
         converted = [([_axis(axis) for axis in axes], _length(length)) for axes, length in grids]
-        return cls._of_table(_checked(_core.table_of_grids, converted))
+        try:
+            return cls._of_table(_core.table_of_grids(converted))
+        except (ValueError, OverflowError) as error:
+            raise UsageError(f"bad spans: {error}") from None
 
     @classmethod
     def _of_table(cls, measured: "_core.Measured") -> Self:
         spans = cls.__new__(cls)
-        spans._adopt(measured)
+        spans._table, spans._count, spans.nbytes, spans._remote_end, spans._local_end = measured
         return spans
-
-    def _adopt(self, measured: "_core.Measured") -> None:
-        self._table, self._count, self.nbytes, self._remote_end, self._local_end = measured
 
     def __len__(self) -> int:
         return self._count
@@ -70,13 +74,6 @@ class Spans:
         if self._count > MAX_SPANS:
             raise UsageError(f"at most {MAX_SPANS} spans can be listed, not {self._count}")
         return np.frombuffer(_core.rows(self._table), np.int64).reshape(-1, 3)
-
-
-def _checked(build: Callable[..., "_core.Measured"], *arguments: Any) -> "_core.Measured":
-    try:
-        return build(*arguments)
-    except (ValueError, OverflowError) as error:
-        raise UsageError(f"bad spans: {error}") from None
 
 
 def _axis(axis: Axis) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

@@ -60,8 +60,8 @@ def _time_launches(tokens, heads, order):
     return spans, median(samples), Counter(name.removesuffix("_v2") for name in calls)
 
 
-LAYERS, BLOCKS, PAGE, PEERS = 80, 32, 32 << 10, 8
-SIZE = LAYERS * BLOCKS * PAGE
+LAYERS, BLOCKS, READ_BLOCKS, PAGE, PEERS = 80, 128, 32, 32 << 10, 8
+SIZE, READ_BYTES = LAYERS * BLOCKS * PAGE, LAYERS * READ_BLOCKS * PAGE
 ROUTES = ["shm:mapped", "shm:cma", "ucx:cma", "tcp:tcp", "ucx:tcp", "tcp:tcp-encrypted"]
 
 
@@ -86,15 +86,18 @@ def _serve(route, buffers, pipe):
 
 def _read(route, buffers, pipe):
     pools, starts = _pools(route, buffers), np.arange(LAYERS) * BLOCKS * PAGE
+    for pool in pools:
+        pool[:] = 0
     with Endpoint(route) as endpoint:
         connection = endpoint.connect(pipe.recv(), endpoint.register(pools))
         while (seed := pipe.recv()) is not None:
-            theirs = np.random.default_rng(seed).permutation(BLOCKS)
-            blocks = theirs * PAGE, np.arange(BLOCKS) * PAGE
+            rng = np.random.default_rng(seed)
+            theirs, ours = (rng.permutation(BLOCKS)[:READ_BLOCKS] for _ in range(2))
+            blocks = theirs * PAGE, ours * PAGE
             connection.read(Spans.grid((starts, starts), blocks, length=PAGE)).wait()
             pipe.send(None)
     expected = pattern(SIZE).reshape(LAYERS, BLOCKS, PAGE)[:, theirs]
-    pipe.send(np.array_equal(contents_of(pools), expected.ravel()))
+    pipe.send(np.array_equal(contents_of(pools).reshape(LAYERS, BLOCKS, PAGE)[:, ours], expected))
 
 
 class _Group:
@@ -109,7 +112,7 @@ class _Group:
         self.time(0)
 
     def _start(self, work, route, buffers, exits):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()
         process = context.Process(target=work, args=(route, buffers, theirs))
         process.start()
@@ -143,7 +146,7 @@ def many_layers():
             seconds = interleaved({"one": one.time, "many": many.time}, 21)
             more_threads = many.threads() - one.threads()
             assert one.verify() and many.verify()
-        speed, share = PEERS * SIZE / seconds["many"] / 1e9, seconds["one"] / seconds["many"]
+        speed, share = PEERS * READ_BYTES / seconds["many"] / 1e9, seconds["one"] / seconds["many"]
         print(f"  {route}: {speed:.1f} GB/s, {share:.0%} of one buffer's; {more_threads:+} threads")
 
 

@@ -60,20 +60,16 @@ const char *copy_choose(const char *wanted)
 void copy_grid(const grid_t *grid, const memory_t *remote, const memory_t *local, bool streaming)
 {
     void (*copy)(char *, const char *, size_t) = streaming ? copy_streaming : copy_portable;
-    walk_t walk = walk_start(grid);
-    uint64_t length = walk.rest.length;
-    const char *from = memory_at(remote, walk.rest.remote, &length);
-    while (length) {
-        char *to = memory_at(local, walk.rest.local, &length);
-        walk_advance(&walk, length);
-        uint64_t next_length = walk.rest.length;
-        const char *next = next_length ? memory_at(remote, walk.rest.remote, &next_length) : from;
-        /* Hardware prefetch cannot guess the next page. */
-        for (int line = 0; line < 4; line++)
-            __builtin_prefetch(next + 64 * line);
-        copy(to, from, length);
-        from = next;
-        length = next_length;
+    /* Listed first: between copies, the walk's own stores would queue behind the streaming ones. */
+    struct iovec from[MAX_PIECES], to[MAX_PIECES];
+    for (walk_t walk = walk_start(grid); walk.rest.length;) {
+        size_t count = walk_take_pairs(&walk, remote, local, from, to, MAX_PIECES);
+        for (size_t i = 0; i < count; i++) {
+            /* Hardware prefetch cannot guess the next page. */
+            for (int line = 0; line < 4 && i + 1 < count; line++)
+                __builtin_prefetch((char *)from[i + 1].iov_base + 64 * line);
+            copy(to[i].iov_base, from[i].iov_base, to[i].iov_len);
+        }
     }
     copy_fence();
 }

@@ -20,15 +20,10 @@ static bool copy_through_kernel(const peer_t *peer, const slice_t *slice, fault_
 {
     struct iovec ours[MAX_PIECES], theirs[MAX_PIECES];
     for (walk_t walk = walk_start(slice->grid); walk.rest.length;) {
-        size_t count = 0;
+        size_t count = walk_take_pairs(&walk, peer->remote, slice->job->local, theirs, ours, MAX_PIECES);
         ssize_t bytes = 0;
-        for (; count < MAX_PIECES && walk.rest.length; count++) {
-            uint64_t length = walk.rest.length;
-            char *from = memory_at(peer->remote, walk.rest.remote, &length);
-            ours[count] = walk_take(&walk, LOCAL, slice->job->local, length);
-            theirs[count] = (struct iovec){from, ours[count].iov_len};
-            bytes += ours[count].iov_len;
-        }
+        for (size_t i = 0; i < count; i++)
+            bytes += ours[i].iov_len;
         ssize_t copied = process_vm_readv(peer->pid, ours, count, theirs, count, 0);
         if (copied != bytes)
             return explain_failure(copied < 0 ? errno : EFAULT, fault);

@@ -163,6 +163,20 @@ static inline struct iovec walk_take(walk_t *walk, side_t side, const memory_t *
     return (struct iovec){address, length};
 }
 
+/* Takes up to `most` pieces that each lie in one buffer on both sides, and returns how many. */
+static inline size_t walk_take_pairs(walk_t *walk, const memory_t *remote, const memory_t *local,
+                                     struct iovec *from, struct iovec *to, size_t most)
+{
+    size_t count = 0;
+    for (; count < most && walk->rest.length; count++) {
+        uint64_t length = walk->rest.length;
+        from[count].iov_base = memory_at(remote, walk->rest.remote, &length);
+        to[count] = walk_take(walk, LOCAL, local, length);
+        from[count].iov_len = to[count].iov_len;
+    }
+    return count;
+}
+
 /* ---- wire.c: a slice's remote side, as a reader asks a server for it ----
 
    A request is a shape and a body of 64-bit words, in the byte order of x86-64 and aarch64. The

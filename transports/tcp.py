@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from kvfabric.base.net import listen
+from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core, encrypted
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.listener import Listener, greet
@@ -23,9 +24,13 @@ class Address(msgspec.Struct, frozen=True):
     """Unlike the token, it never crosses the connection."""
 
 
+def _is_within_host(connection: socket.socket) -> bool:
+    return bool(connection.getsockname()[0] == connection.getpeername()[0])
+
+
 def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if connection.getsockname()[0] == connection.getpeername()[0]:
+    if _is_within_host(connection):
         # Within one host nothing is congested, and BBR's pacing costs a fifth of the speed.
         with contextlib.suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
@@ -82,7 +87,9 @@ class TcpTransport(Transport):
             sealing = None if lane == "tcp" else encrypted.agree(streams, peer.key, serves=False)
             for stream in streams:
                 stream.settimeout(None)
-            return NativeLink(_core.stream_reader(streams, sealing), resources)
+            # Long requests hide a network's round trips. Short ones stay in this host's caches.
+            slice_bytes = 2 * MIB if _is_within_host(streams[0]) else 4 * MIB
+            return NativeLink(_core.stream_reader(streams, slice_bytes, sealing), resources)
 
     def close(self) -> None:
         for listener in self._listeners.values():

@@ -13,6 +13,7 @@ import msgspec
 
 from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
 from kvfabric.base.net import listen
+from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core, tcp
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.interface import Link, Transport
@@ -28,6 +29,7 @@ _COPYING_LANES = ("cma", "tcp")
 
 
 class Address(msgspec.Struct, frozen=True):
+    host: str
     workers: tuple[bytes, ...]
     token: bytes
     buffers: list[Place]
@@ -132,7 +134,7 @@ class UcxTransport(Transport):
             # Over TCP, since these lanes also work between containers with networks of their own.
             self._lifelines = self._lifelines or Listener(listen(self.host, 0), _hold_open)
             lifeline = tcp.share(self._lifelines, self.host, memory)
-        address = Address(opened.workers, token, memory._places, keys, lifeline)
+        address = Address(self.host, opened.workers, token, memory._places, keys, lifeline)
         return msgspec.msgpack.encode(address)
 
     def unregister(self, memory: Memory, lane: str) -> None:
@@ -152,7 +154,12 @@ class UcxTransport(Transport):
             with self._lock:
                 opened = self._lane(lane)
                 if lane == "tcp":
-                    reader = _core.ucx_messages_reader(opened.native, peer.workers, peer.token)
+                    # UCX copies each byte three times. Within a host, short requests keep it in
+                    # the caches meanwhile; over a network, long ones hide the round trips.
+                    slice_bytes = MIB if peer.host == self.host else 8 * MIB
+                    reader = _core.ucx_messages_reader(
+                        opened.native, peer.workers, peer.token, slice_bytes
+                    )
                 else:
                     remote = memory_map(peer.buffers)
                     reader = _core.ucx_gets_reader(

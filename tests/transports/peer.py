@@ -119,6 +119,7 @@ def main(transport, size, seed, device, host, buffers):
             region.close()
             for pool in pools:
                 pool[:] = 0xEE
+            contents_of(pools)  # waits for a GPU
             print("closed", flush=True)
     print("closed", flush=True)
     sys.stdin.read()

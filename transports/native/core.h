@@ -89,11 +89,10 @@ typedef struct {
     /* `first` is set on a slice's first step. A patient step may block for one tick. */
     step_t (*step)(void *state, int channel, const slice_t *, bool first, bool patient, fault_t *);
     void (*release)(void *state_or_null);
-    uint64_t slice_bytes;
 } mover_t;
 
 /* Channel 0 is kept for small reads. The crew owns `state`, even when it cannot start. */
-reader_t *crew_start(const mover_t *mover, void *state, int channels, fault_t *fault);
+reader_t *crew_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault);
 
 /* ---- copy.c ---- */
 
@@ -135,10 +134,11 @@ typedef struct {
                    const uint8_t *, unsigned long long, const uint8_t *nonce, const uint8_t *key);
 } cipher_t;
 
-reader_t *sealed_reader(const int *sockets, int count, cipher_t, const uint8_t *keys, fault_t *);
+reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cipher_t, const uint8_t *keys,
+                        fault_t *);
 bool sealed_serve(int socket, const memory_t *memory, cipher_t, const uint8_t *keys, fault_t *);
 
 /* ---- stream.c: reads over connected sockets, which the caller owns ---- */
 
-reader_t *stream_reader(const int *sockets, int count, fault_t *fault);
+reader_t *stream_reader(const int *sockets, int count, uint64_t slice_bytes, fault_t *fault);
 bool stream_serve(int socket, const memory_t *memory, fault_t *fault);

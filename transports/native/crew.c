@@ -12,6 +12,7 @@ struct crew {
     reader_t reader;
     const mover_t *mover;
     void *state;
+    uint64_t slice_bytes;
     pthread_mutex_t lock, closing;
     pthread_cond_t work, express_work;
     queue_t queue;
@@ -69,7 +70,7 @@ static void see_through(crew_t *crew, int channel, slice_t *slice, bool first)
 /* A read too short to give each thread a full slice is still shared among them. */
 static limits_t next_limits(const crew_t *crew)
 {
-    limits_t limits = {crew->mover->slice_bytes, WIRE_SPANS, WIRE_SPANS};
+    limits_t limits = {crew->slice_bytes, WIRE_SPANS, WIRE_SPANS};
     const job_t *job = crew->queue.head ? crew->queue.head->job : NULL;
     if (job && !job->is_staged_chunk) {
         uint64_t share = job->table->bytes / crew->bulk_hands + SMALL_READ - 1;
@@ -174,7 +175,7 @@ static void crew_destroy(reader_t *reader)
     free(reader);
 }
 
-reader_t *crew_start(const mover_t *mover, void *state, int channels, fault_t *fault)
+reader_t *crew_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault)
 {
     crew_t *crew = state ? calloc(1, sizeof *crew + channels * sizeof(hand_t)) : NULL;
     if (!crew) {
@@ -185,6 +186,7 @@ reader_t *crew_start(const mover_t *mover, void *state, int channels, fault_t *f
     crew->reader = (reader_t){crew_submit, crew_close, crew_destroy};
     crew->mover = mover;
     crew->state = state;
+    crew->slice_bytes = greater(slice_bytes, SMALL_READ);
     crew->bulk_hands = channels - 1;
     pthread_mutex_init(&crew->lock, NULL);
     pthread_mutex_init(&crew->closing, NULL);

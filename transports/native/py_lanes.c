@@ -38,8 +38,9 @@ static bool has_keys_for(const sealing_t *sealing, Py_ssize_t sockets)
 static PyObject *py_stream_reader(PyObject *module, PyObject *args)
 {
     PyObject *list;
+    unsigned long slice_bytes;
     sealing_t sealing;
-    if (!PyArg_ParseTuple(args, "O!O&", &PyList_Type, &list, to_sealing, &sealing) ||
+    if (!PyArg_ParseTuple(args, "O!kO&", &PyList_Type, &list, &slice_bytes, to_sealing, &sealing) ||
         !has_keys_for(&sealing, PyList_Size(list)))
         return NULL;
     int sockets[MAX_SOCKETS];
@@ -50,8 +51,8 @@ static PyObject *py_stream_reader(PyObject *module, PyObject *args)
         if ((sockets[i] = PyObject_AsFileDescriptor(PyList_GetItem(list, i))) < 0)
             return NULL;
     fault_t fault;
-    reader_t *reader = sealing.keys ? sealed_reader(sockets, count, sealing.cipher, sealing.keys, &fault)
-                                    : stream_reader(sockets, count, &fault);
+    reader_t *reader = sealing.keys ? sealed_reader(sockets, count, slice_bytes, sealing.cipher, sealing.keys, &fault)
+                                    : stream_reader(sockets, count, slice_bytes, &fault);
     return wrap_reader(reader, args, &fault);
 }
 
@@ -98,10 +99,10 @@ static void keep_callback(void *state) {}
 
 static PyObject *callback_reader(PyObject *module, PyObject *callback)
 {
-    static const mover_t mover = {call_python, keep_callback, 4 * MIB};
+    static const mover_t mover = {call_python, keep_callback};
     fault_t fault;
     reader_t *reader;
-    WITHOUT_GIL(reader = crew_start(&mover, callback, 2, &fault));
+    WITHOUT_GIL(reader = crew_start(&mover, callback, 2, 4 * MIB, &fault));
     return wrap_reader(reader, callback, &fault);
 }
 

@@ -146,13 +146,15 @@ static PyObject *ucx_messages_reader(PyObject *module, PyObject *args)
     PyObject *workers;
     const char *addresses[MAX_STREAMS];
     const uint8_t *token;
-    if (!PyArg_ParseTuple(args, "O&O!O&", to_open_lane, &lane, &PyTuple_Type, &workers, to_token, &token) ||
+    unsigned long slice_bytes;
+    if (!PyArg_ParseTuple(args, "O&O!O&k", to_open_lane, &lane, &PyTuple_Type, &workers, to_token, &token,
+                          &slice_bytes) ||
         !list_strings(workers, 1, MAX_STREAMS, addresses))
         return NULL;
     int count = PyTuple_Size(workers);
     fault_t fault;
     reader_t *reader;
-    WITHOUT_GIL(reader = messages_reader(lane, addresses, count, token, &fault));
+    WITHOUT_GIL(reader = messages_reader(lane, addresses, count, token, slice_bytes, &fault));
     return wrap_reader(reader, args, &fault);
 }
 

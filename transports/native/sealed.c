@@ -137,15 +137,16 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     return channel->walk.rest.length ? PENDING : MOVED;
 }
 
-reader_t *sealed_reader(const int *sockets, int count, cipher_t cipher, const uint8_t *keys, fault_t *fault)
+reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cipher_t cipher,
+                        const uint8_t *keys, fault_t *fault)
 {
-    static const mover_t mover = {step, free, 4 * MIB};
+    static const mover_t mover = {step, free};
     channel_t *channels = aligned_alloc(_Alignof(channel_t), count * sizeof *channels);
     for (int i = 0; channels && i < count; i++) {
         socket_wake_each_tick(channels[i].socket = sockets[i]);
         start_session(&channels[i].session, cipher, keys + i * 2 * SEALED_KEY_BYTES);
     }
-    return crew_start(&mover, channels, count, fault);
+    return crew_start(&mover, channels, count, slice_bytes, fault);
 }
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */

@@ -46,9 +46,9 @@ static step_t step(void *state, int channel, const slice_t *slice, bool first, b
 
 reader_t *shm_reader(const memory_t *remote, int pid, int lifeline, int threads, fault_t *fault)
 {
-    static const mover_t mover = {step, free, MIB};
+    static const mover_t mover = {step, free};
     peer_t *peer = malloc(sizeof *peer);
     if (peer)
         *peer = (peer_t){remote, pid, lifeline};
-    return crew_start(&mover, peer, threads + 1, fault);
+    return crew_start(&mover, peer, threads + 1, MIB, fault);
 }

@@ -80,13 +80,13 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
     return slice->grid->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? socket_stalled(0, fault) : MOVED;
 }
 
-reader_t *stream_reader(const int *sockets, int count, fault_t *fault)
+reader_t *stream_reader(const int *sockets, int count, uint64_t slice_bytes, fault_t *fault)
 {
-    static const mover_t mover = {step, free, 4 * MIB};
+    static const mover_t mover = {step, free};
     channel_t *channels = calloc(count, sizeof *channels);
     for (int i = 0; channels && i < count; i++)
         socket_wake_each_tick(channels[i].socket = sockets[i]);
-    return crew_start(&mover, channels, count, fault);
+    return crew_start(&mover, channels, count, slice_bytes, fault);
 }
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */

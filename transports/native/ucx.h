@@ -110,6 +110,7 @@ void gets_close_links(driver_t *client);
 /* ---- ucx_messages.c and ucx_server.c: the two ends of the TCP lane ---- */
 
 /* The addresses must last as long as the reader. */
-reader_t *messages_reader(lane_t *, const char **addresses, int count, const uint8_t *token, fault_t *);
+reader_t *messages_reader(lane_t *, const char **addresses, int count, const uint8_t *token,
+                          uint64_t slice_bytes, fault_t *);
 ucs_status_t serve_request(void *driver, const void *header, size_t header_bytes, void *body,
                            size_t length, const ucp_am_recv_param_t *received);

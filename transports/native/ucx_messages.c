@@ -123,9 +123,9 @@ static void release(void *state)
 }
 
 reader_t *messages_reader(lane_t *lane, const char **addresses, int count, const uint8_t *token,
-                          fault_t *fault)
+                          uint64_t slice_bytes, fault_t *fault)
 {
-    static const mover_t mover = {step, release, 8 * MIB};
+    static const mover_t mover = {step, release};
     int channels = lane->streams + 1;
     channels_t *all = calloc(1, sizeof *all + channels * sizeof(channel_t));
     if (all)
@@ -139,5 +139,5 @@ reader_t *messages_reader(lane_t *lane, const char **addresses, int count, const
             return NULL;
         }
     }
-    return crew_start(&mover, all, channels, fault);
+    return crew_start(&mover, all, channels, slice_bytes, fault);
 }

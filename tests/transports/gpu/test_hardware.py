@@ -1,7 +1,9 @@
 """What needs a real GPU, beyond the conformance suite. scripts/test-gpu runs this."""
 
+import numpy as np
 import pytest
 
+from kvfabric.transports import Endpoint, Spans, allocate
 from kvfabric.transports.gpu.driver import has_gpu
 from tests.cluster.processes import Up
 from tests.transports.peer import Peer
@@ -12,7 +14,6 @@ pytestmark = pytest.mark.skipif(not has_gpu(), reason="this host has no GPU")
 
 def test_vmm_memory_is_mapped():
     with Peer("cuda", 64 << 20, device="cuda-vmm") as peer:
-        # In a child, because other tests may have put the emulated GPU into this process.
         output = in_child(
             """
 import cupy
@@ -25,6 +26,37 @@ print(connection.lane, np.array_equal(pool.get(), pattern(pool.size)))
             peer.descriptor.hex(),
         )
     assert "cuda-ipc True" in output
+
+
+@pytest.mark.parametrize("transport", ["cuda", "ucx:cuda-ipc", "tcp:tcp"])
+@pytest.mark.parametrize("ordering", ["event", "current stream"])
+def test_a_read_into_torchs_layers_comes_after_the_step_that_wrote_them(transport, ordering):
+    import torch
+
+    layers = [torch.empty(1 << 20, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    with Peer(transport, 8 << 20, device="cuda") as peer, Endpoint(transport) as endpoint:
+        connection = endpoint.connect(peer.descriptor, endpoint.register(layers))
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            for layer in layers:
+                layer.zero_()
+            after = stream.record_event() if ordering == "event" else None
+            read = connection.read(Spans(0, 0, 8 << 20), after=after)
+        read.wait()
+        torch.cuda.synchronize()
+    assert np.array_equal(torch.cat(layers).cpu().numpy(), peer.contents)
+
+
+def test_a_process_that_uses_the_gpu_reads_it_into_host_memory_with_no_ring():
+    import torch
+
+    torch.zeros(1, device="cuda")
+    with Peer("cuda,shm", 8 << 20, device="cuda") as peer, Endpoint("cuda,shm") as endpoint:
+        for target in (allocate(8 << 20), torch.empty(8 << 20, dtype=torch.uint8).pin_memory()):
+            connection = endpoint.connect(peer.descriptor, endpoint.register(target))
+            connection.read(Spans(0, 0, 8 << 20)).wait()
+            assert (connection.lane, connection.fallbacks) == ("cuda-ipc", [])
+            assert np.array_equal(np.asarray(target), peer.contents)
 
 
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "cuda-ipc"), ("tcp", "tcp")])

@@ -12,6 +12,7 @@ import psutil
 from kvfabric.kv.layout import AXES, dense_layout
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Endpoint, Spans, allocate
+from kvfabric.transports.shared_memory import HUGE_PAGE
 from tests.measure.timing import interleaved
 from tests.transports.gpu import emulated
 from tests.transports.peer import contents_of, pattern
@@ -71,8 +72,9 @@ def _pools(route, buffers):
 
 
 def _aligned(size):
-    array = np.zeros(size + 4096, np.uint8)
-    return array[-array.ctypes.data % 4096 :][:size]
+    """On huge pages from end to end, as nearly all of a layer of a real pool's size is."""
+    array = np.zeros(size + HUGE_PAGE, np.uint8)
+    return array[-array.ctypes.data % HUGE_PAGE :][:size]
 
 
 def _serve(route, buffers, pipe):

@@ -20,7 +20,9 @@ EMBEDDING, PLUG_IN = re.findall(
 def test_embedding(kind, capsys):
     code = EMBEDDING
     if kind == "torch":
-        as_tensors = "import torch; source, target = torch.tensor(source), torch.tensor(target)"
+        as_tensors = "import torch\n" + "\n".join(
+            f"{name} = [torch.tensor(layer) for layer in {name}]" for name in ("source", "target")
+        )
         code = code.replace("\nwith Endpoint", f"{as_tensors}\nwith Endpoint")
     exec(code, {})
     assert capsys.readouterr().out == "shm cma\n"

@@ -1,7 +1,6 @@
 """A source with many readers, or with one that has frozen."""
 
-import contextlib
-import signal
+import os
 import subprocess
 import sys
 import time
@@ -11,9 +10,9 @@ import psutil
 import pytest
 
 from kvfabric.transports import Endpoint, Spans
-from tests.transports.peer import Peer, pattern
+from tests.transports.peer import Peer
 
-SIZE = 8 << 20
+SIZE = 1 << 20
 
 
 def test_a_source_started_with_few_descriptors_serves_200_readers():
@@ -27,73 +26,89 @@ with Endpoint("tcp:tcp") as endpoint:
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", owner], **pipes) as source:
-        descriptor, target = bytes.fromhex(source.stdout.readline()), np.zeros(1 << 20, np.uint8)
+        descriptor, target = bytes.fromhex(source.stdout.readline()), np.zeros(SIZE, np.uint8)
         with Endpoint("tcp:tcp") as endpoint:
             into = endpoint.register(target)
             for _ in range(200):
                 target[:] = 0
-                endpoint.connect(descriptor, into).read(Spans(0, 0, 1 << 20)).wait()
+                endpoint.connect(descriptor, into).read(Spans(0, 0, SIZE)).wait()
                 assert target.all()
 
 
 READER = """
-import os, signal, sys, numpy as np
+import sys, numpy as np
 from kvfabric.transports import Endpoint, Spans, TransferError
 from tests.transports.peer import pattern
 route, descriptor, size = sys.argv[1], bytes.fromhex(sys.argv[2]), int(sys.argv[3])
 target = np.zeros(size, np.uint8)
 with Endpoint(route) as endpoint:
-    connections = [endpoint.connect(descriptor, endpoint.register(target)) for _ in range(4)]
-    if sys.argv[4] == "warm":
-        for connection in connections:
-            connection.read(Spans(0, 0, size)).wait()
-    reads = [connection.read(Spans(0, 0, size)) for connection in connections]
-    os.kill(os.getpid(), signal.SIGSTOP)
-    for read in reads:
+    connection = endpoint.connect(descriptor, endpoint.register(target))
+    print("connected", flush=True)
+    for _ in sys.stdin:
         try:
-            read.wait()
+            connection.read(Spans(0, 0, size)).wait()
+            print("right" if np.array_equal(target, pattern(size)) else "wrong", flush=True)
         except TransferError:
-            print("failed")
-            break
-    else:
-        print("right" if np.array_equal(target, pattern(size)) else "wrong")
+            print("failed", flush=True)
 """
 
 
-@contextlib.contextmanager
-def frozen_reader(route, peer, size, state):
-    """It stops itself just after starting its reads: `cold` ones are still greeting the source."""
-    command = [sys.executable, "-c", READER, route, peer.descriptor.hex(), str(size), state]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as reader:
-        try:
-            while psutil.Process(reader.pid).status() != psutil.STATUS_STOPPED:
-                assert reader.poll() is None
-                time.sleep(0.01)
-            yield reader
-        finally:
-            reader.kill()
+class Reader:
+    """A process that makes a read when it is told to."""
+
+    def __init__(self, route, peer, env=None):
+        command = [sys.executable, "-c", READER, route, peer.descriptor.hex(), str(SIZE)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(command, env=os.environ | (env or {}), **pipes)
+        assert self.answer() == "connected"
+
+    freeze, thaw, kill = Peer.freeze, Peer.thaw, Peer.kill
+    __enter__, __exit__ = Peer.__enter__, Peer.__exit__
+
+    def start_read(self):
+        print(file=self.process.stdin, flush=True)
+
+    def answer(self):
+        lines = map(str.strip, self.process.stdout)
+        return next(line for line in lines if line.isalpha())  # UCX logs there too
 
 
-@pytest.mark.parametrize("state", ["cold", "warm"])
-def test_ucx_sleeps_while_a_reader_is_frozen_and_serves_the_others(state):
-    with Peer("ucx:tcp", SIZE) as peer, contextlib.ExitStack() as readers:
-        for _ in range(4):
-            readers.enter_context(frozen_reader("ucx:tcp", peer, SIZE, state))
-        time.sleep(0.3)
-        source = psutil.Process(peer.process.pid)
-        before = sum(source.cpu_times()[:2])
-        time.sleep(1)
-        assert sum(source.cpu_times()[:2]) - before < 0.2  # a thread that spins takes 1
-        with Endpoint("ucx:tcp") as endpoint:
-            into = endpoint.register(np.zeros(SIZE, np.uint8))
-            endpoint.connect(peer.descriptor, into).read(Spans(0, 0, SIZE)).wait()
-            assert np.array_equal(into.memory.view(), pattern(SIZE))
+def share_of_a_core(side, seconds=0.4):
+    process = psutil.Process(side.process.pid)
+    before = sum(process.cpu_times()[:2])
+    time.sleep(seconds)
+    return (sum(process.cpu_times()[:2]) - before) / seconds
+
+
+def test_ucx_sleeps_at_whichever_step_of_a_read_its_peer_freezes():
+    """The two sides run in turn, so each meets a frozen peer at every step of UCX's greeting."""
+    with Peer("ucx:tcp", SIZE) as source, Reader("ucx:tcp", source) as reader:
+        source.freeze()
+        reader.start_read()
+        running, frozen = reader, source
+        for _ in range(8):
+            time.sleep(0.1)
+            assert share_of_a_core(running) < 0.25
+            running.freeze()
+            frozen.thaw()
+            running, frozen = frozen, running
+        frozen.thaw()
+        assert reader.answer() == "right"
 
 
 @pytest.mark.parametrize("route", ["ucx:tcp", "tcp:tcp"])
 def test_bytes_that_were_on_their_way_when_the_region_closed_are_not_trusted(route):
-    size = 64 << 20
-    with Peer(route, size) as peer, frozen_reader(route, peer, size, "warm") as reader:
-        peer.close_region()
-        reader.send_signal(signal.SIGCONT)
-        assert reader.communicate()[0].split()[-1] in ("failed", "right")
+    narrow = {"UCX_TCP_SNDBUF": "32K", "UCX_TCP_RCVBUF": "32K"}  # so that replies wait in UCX
+    with Peer(route, SIZE, env=narrow) as source, Reader(route, source, narrow) as reader:
+        for _ in range(20):  # until every stream has been used
+            reader.start_read()
+            assert reader.answer() == "right"
+        source.freeze()
+        reader.start_read()
+        time.sleep(0.3)
+        reader.freeze()
+        source.thaw()
+        time.sleep(0.3)
+        source.close_region()
+        reader.thaw()
+        assert reader.answer() == "failed"

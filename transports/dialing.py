@@ -83,11 +83,11 @@ class Dialer:
     def _ways(self, from_gpu: bool, to_gpu: bool) -> Iterator[_Way]:
         for route in self._routes:
             yield _Way(str(route), route, False, self._direct)
-        if from_gpu and not to_gpu and _CUDA in self._routes:
-            yield _Way(f"{_CUDA}, pinned", _CUDA, True, _pinned_destination)
-        for route in self._routes if from_gpu or to_gpu else ():
-            if route == _MAPPED and not from_gpu:
+            if route == _CUDA and from_gpu and not to_gpu:
+                yield _Way(f"{route}, pinned", route, True, _pinned_destination)
+            if route == _MAPPED and to_gpu and not from_gpu:
                 yield _Way(f"{route}, pinned", route, True, _pinned_source)
+        for route in self._routes if from_gpu or to_gpu else ():
             yield _Way(f"{route}, staged", route, True, self._through_rings)
 
     def _direct(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:

@@ -37,7 +37,8 @@ def _query_of(event: Any, gpu: int | None) -> Callable[[], bool]:
     # on a new thread would make a context on GPU 0.
     if hasattr(event, "cuda_event"):  # torch's, whose handle is 0 until it is first recorded
         return partial(has_completed, event.cuda_event) if event.cuda_event else lambda: True
-    if hasattr(event, "ptr") and hasattr(type(event), "record"):  # CuPy's
+    is_stream = hasattr(event, "wait_event")
+    if hasattr(event, "ptr") and hasattr(event, "record") and not is_stream:  # CuPy's
         return partial(has_completed, event.ptr)
     if isinstance(event, threading.Event):
         return event.is_set

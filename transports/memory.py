@@ -44,6 +44,10 @@ class Memory:
             raise UsageError("a list of buffers has no NumPy view. Each of its `buffers` has one")
         return np.asarray((ctypes.c_uint8 * self.size).from_address(self.address))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own map, which cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_map"}
+
     @property
     def _places(self) -> list[Place]:
         return [(buffer.address, buffer.size) for buffer in self.buffers]

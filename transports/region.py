@@ -51,8 +51,8 @@ class Region:
     def close(self) -> None:
         """Closes the connections that read into the region, and stops serving it to peers.
 
-        Their reads fail from then on, so the memory may be changed or freed. A plug-in transport
-        takes part only if it has `unregister`.
+        Their reads fail from then on, so the memory may be changed. It may be freed too, unless a
+        reader has it mapped over CUDA IPC. A plug-in transport needs `unregister` to take part.
         """
         self._unregister(self)
 

@@ -93,7 +93,10 @@ def _length(length: int) -> int:
 
 
 def _column(values: ArrayLike) -> NDArray[np.int64]:
-    array = np.ascontiguousarray(values)
+    try:
+        array = np.ascontiguousarray(values)
+    except ValueError as error:
+        raise UsageError(f"bad spans: {error}") from None
     if array.size > MAX_SPANS:
         raise UsageError(f"bad spans: a list takes at most {MAX_SPANS} spans, not {array.size}")
     if array.dtype is _INT64:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from kvfabric.bench.transfer.limits import limit_entries
 from kvfabric.bench.transfer.sides import AgentFailed, Side
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports.registry import SAME_HOST_LANES, routes_for
+
+log = logging.getLogger(__name__)
 
 LATENCY_BYTES = 64 * KIB
 LATENCY_READS = 200
@@ -107,11 +110,15 @@ class _Pair:
 
     def time_matmul(self, samples: Samples) -> None:
         """Call after `take`. The products run in the reader, so a peer that pushes is left out."""
-        if not self.entry.pushes:
-            with self.awake():
-                self.source.call("stand_by")
+        if self.entry.pushes:
+            return
+        with self.awake():
+            self.source.call("stand_by")
+            try:
                 samples.matmul_slowdown = self.reader.call("time_matmul")
-                self.source.call("stand_down")
+            except AgentFailed as error:  # as without cuBLAS. The transfer's figures still hold.
+                log.warning("matrix products were not timed beside %s: %s", self.entry.name, error)
+            self.source.call("stand_down")
 
     def extra_memory(self) -> int:
         with self.awake():

@@ -36,3 +36,11 @@ def test_each_figure_of_the_hardware_suite_comes_from_verified_rows():
 
     table = run(hardware_figures.arguments_for("cuda", "4MiB", 1)[:-1])
     assert "how much slower matrix products run" in table
+
+
+def test_without_cublas_the_transfers_figures_are_kept(monkeypatch, capfd):
+    emulated.install()
+    monkeypatch.setenv("WITHOUT_CUBLAS", "1")
+    rows = json.loads(run(hardware_figures.arguments_for("cuda", "4MiB", 1)))["rows"]
+    assert [(row["verified"], row["matmul_slowdown"]) for row in rows] == [(True, None)] * 4
+    assert "were not timed beside cuda: ImportError: libcublas" in capfd.readouterr().err

@@ -73,5 +73,8 @@ def test_an_event_that_fails_fails_its_read_with_the_cause(linked):
 def test_what_is_no_event_or_no_timeout_is_refused(linked):
     with pytest.raises(UsageError, match="not a float"):
         linked[0].read(WHOLE, after=1.5)
+    cupy_stream = SimpleNamespace(ptr=0, record=None, wait_event=None)
+    with pytest.raises(UsageError, match="takes a torch or CuPy event"):
+        linked[0].read(WHOLE, after=cupy_stream)
     with pytest.raises(UsageError, match="negative"):
         linked[0].read(WHOLE).wait(timeout=-1)

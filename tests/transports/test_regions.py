@@ -1,5 +1,6 @@
 """What can be registered, and closing it again. The conformance suite does both on each lane."""
 
+import copy
 import gc
 import weakref
 
@@ -50,6 +51,10 @@ def test_one_read_only_buffer_makes_a_region_no_destination(endpoint):
     region = endpoint.register([bytearray(8), bytes(8)])
     with pytest.raises(UsageError, match="read-only"):
         endpoint.connect(region.descriptor, region)
+
+
+def test_registered_memory_can_still_be_copied(endpoint):
+    assert copy.deepcopy(endpoint.register(np.zeros(8)).memory).size == 64
 
 
 def test_closed_regions_give_back_their_memory_and_descriptors(endpoint):

@@ -180,3 +180,20 @@ def test_even_a_reader_with_the_key_can_neither_replay_nor_read_outside_the_regi
             assert ask(SIZE - 8, 8) == pattern(SIZE)[-8:].tobytes()
             with pytest.raises(ConnectionError):
                 ask(SIZE - 8, 8)
+
+
+def test_a_sealed_grid_cannot_be_passed_off_as_a_flat_list_of_as_many_words():
+    with Endpoint("tcp:tcp-encrypted") as theirs:
+        address = address_in(theirs.register(pattern(SIZE).copy()).descriptor, "tcp:tcp-encrypted")
+
+        def is_answered(shape):
+            """The request is sealed as one run of 8 bytes on an axis of three offsets."""
+            with tcp.dial(address, 10) as connection:
+                key = encrypted.agree([connection], address.key, serves=False).keys[:16]
+                body, nonce = struct.pack("<6Q", 0, 8, 3, 8, 16, 8), struct.pack("<QQ", 1, 4)
+                record = sodium.crypto_aead_aegis128l_encrypt(body, None, nonce, key)
+                connection.sendall(struct.pack("<Q", shape) + record)
+                return bool(connection.recv(1))
+
+        assert is_answered(1 | 4 << 16)
+        assert not is_answered(3)

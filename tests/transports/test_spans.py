@@ -90,6 +90,7 @@ def test_neighbours_merge_on_whichever_axis_they_lie(blocks, count, order):
         ([([0, 8], [0])], 8, "axis 0 has 2 remote offsets and 1 local"),
         ([([64], [0]), ([0, -8], [0, 8])], 8, "entry 1 of axis 1 is negative"),
         ([([0.5], [0])], 8, "whole bytes"),
+        ([([[0], [8, 16]], [0, 8])], 8, "bad spans"),
         ([np.arange(3)], 8, "a pair"),
         ([([0], [0])], -1, "negative"),
         ([([0], [0])], 1.5, "one whole number"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.device import Device, Path
-from kvfabric.transports.gpu.pinning import pinned
+from kvfabric.transports.gpu.pinning import pin_all
 from kvfabric.transports.memory import Memory, Place, memory_map
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink
 
@@ -38,8 +38,3 @@ class CopierLink(NativeLink):
             if into not in self._on_host:
                 self._on_host[into] = memory_map(pin_all(into, self._gpu, self._resources))
             return self._on_host[into]
-
-
-def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
-    """Pins host memory until `resources` closes, and returns where kernels reach its buffers."""
-    return [(resources.enter_context(pinned(each, gpu)), each.size) for each in memory.buffers]

@@ -136,7 +136,7 @@ class Device:
     def wait_for(self, event: int) -> None:
         """Blocks until the event with that handle has completed. It spins unless it is blocking."""
         with self.current():
-            call(driver().cuEventSynchronize, event)
+            is_ready(driver().cuEventSynchronize, event)
 
     def pci_address(self) -> str:
         name = call(driver().cuDeviceGetPCIBusId, 32, self._handle)

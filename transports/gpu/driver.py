@@ -45,9 +45,16 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def is_ready(query: Callable[[Any], tuple[Any]], handle: Any) -> bool:
-    """Calls cuEventQuery or cuStreamQuery."""
+    """Calls cuEventQuery, cuEventSynchronize or cuStreamQuery.
+
+    In the default capture mode they fail, and spoil the graph, while another thread captures one.
+    """
+    cuda = driver()
+    set_mode = cuda.cuThreadExchangeStreamCaptureMode
+    callers_mode = call(set_mode, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     (status,) = query(handle)
-    if status and status != driver().CUresult.CUDA_ERROR_NOT_READY:
+    set_mode(callers_mode)
+    if status and status != cuda.CUresult.CUDA_ERROR_NOT_READY:
         raise LaneUnavailable(f"{query.__name__} gave {status.name}")
     return not status
 

@@ -4,16 +4,39 @@ import contextlib
 import mmap
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports.gpu.device import Device
 from kvfabric.transports.gpu.driver import call, driver
-from kvfabric.transports.memory import Memory
+from kvfabric.transports.memory import Memory, Place
 
 _users: Counter[range] = Counter()
 """For each range of addresses that we have pinned, how many use it."""
 _lock = threading.Lock()
+
+
+def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
+    """Pins host memory until `resources` closes, and returns where kernels reach its buffers."""
+    addresses: dict[Memory, int] = {}
+    for group in _groups_that_share_pages(memory.buffers):
+        start, end = group[0].address, max(each.address + each.size for each in group)
+        whole = Memory(start, end - start, writable=memory.writable, owner=group)
+        base = resources.enter_context(pinned(whole, gpu))
+        addresses |= {each: base + each.address - start for each in group}
+    return [(addresses[each], each.size) for each in memory.buffers]
+
+
+def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
+    """CUDA pins whole pages, and arrays from one heap can end and begin on the same one."""
+    groups: list[list[Memory]] = []
+    last_page = -1
+    for buffer in sorted(buffers, key=lambda each: each.address):
+        if _page_of(buffer.address) > last_page:
+            groups.append([])
+        groups[-1].append(buffer)
+        last_page = max(last_page, _page_of(buffer.address + buffer.size - 1))
+    return groups
 
 
 @contextlib.contextmanager

@@ -8,10 +8,15 @@ struct CUevent_st;
 struct CUfunc_st;
 struct CUstream_st;
 
+#ifndef CAPTURE_MODE
+#define CAPTURE_MODE int
+#endif
+
 /* Each returns a CUresult, which is 0 for success. */
 #define CUDA_FUNCTIONS(X)                                                                            \
     X(cuCtxPushCurrent_v2, struct CUctx_st *)                                                        \
     X(cuCtxPopCurrent_v2, struct CUctx_st **)                                                        \
+    X(cuThreadExchangeStreamCaptureMode, CAPTURE_MODE *)                                             \
     X(cuCtxGetStreamPriorityRange, int *, int *)                                                     \
     X(cuStreamCreateWithPriority, struct CUstream_st **, unsigned, int)                              \
     X(cuStreamSynchronize, struct CUstream_st *)                                                     \
@@ -27,6 +32,7 @@ struct CUstream_st;
 
 enum {
     CUDA_NOT_READY = 600,
+    CUDA_CAPTURE_MODE_RELAXED = 2,
     CUDA_STREAM_NON_BLOCKING = 1,
     CUDA_EVENT_BLOCKING_SYNC = 1,
     CUDA_EVENT_DISABLE_TIMING = 2,

@@ -157,13 +157,25 @@ static void land_oldest(copier_t *copier, bool may_block)
         return;
     struct CUevent_st *event = copier->flights[number % FLIGHTS].landed;
     int status = may_block ? cuda.cuEventSynchronize(event) : cuda.cuEventQuery(event);
-    if (status != CUDA_NOT_READY)
-        land(copier, number, status);
+    if (status == CUDA_NOT_READY)
+        return;
+    if (status)
+        cuda.cuStreamSynchronize(copier->stream); /* not every error means that the kernel has stopped */
+    land(copier, number, status);
+}
+
+/* In the default mode, a wait for any event fails, and spoils a graph that an engine's thread is
+   capturing meanwhile. Returns the mode that this thread had. */
+static int set_capture_mode(int mode)
+{
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
 }
 
 static void *run(void *argument)
 {
     copier_t *copier = argument;
+    set_capture_mode(CUDA_CAPTURE_MODE_RELAXED);
     cuda.cuCtxPushCurrent_v2(copier->context);
     for (;;) {
         pthread_mutex_lock(&copier->lock);
@@ -183,11 +195,13 @@ static void assist(job_t *job, bool may_block)
     struct CUctx_st *popped;
     if (job->table->bytes > copier->limits.bytes || cuda.cuCtxPushCurrent_v2(copier->context))
         return;
+    int callers_mode = set_capture_mode(CUDA_CAPTURE_MODE_RELAXED);
     if (job->table->bytes <= copier->limits.bytes / 8)
         for (int64_t until = now_ns() + PATIENCE_NS; !job->done && now_ns() < until;)
             land_oldest(copier, false);
     if (may_block && !job->done)
         land_oldest(copier, true);
+    set_capture_mode(callers_mode);
     cuda.cuCtxPopCurrent_v2(&popped);
 }
 

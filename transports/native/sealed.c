@@ -81,6 +81,10 @@ static size_t request_bytes(uint64_t shape)
     return offsetof(request_t, record) + wire_bytes(shape) + TAG_BYTES;
 }
 
+/* The shape travels in the clear. The record's length fixes only how many words there are, so the
+   nonce vouches for how many of them are axes. */
+static void bind_shape(session_t *session) { session->requests.nonce[1] = session->request.shape >> 16; }
+
 /* ---- the reading side ---- */
 
 typedef struct { int socket; size_t sent, received; walk_t walk; session_t session; } channel_t;
@@ -89,6 +93,7 @@ static void prepare(channel_t *channel, const slice_t *slice)
 {
     session_t *session = &channel->session;
     session->request.shape = wire_encode(slice->grid, session->body);
+    bind_shape(session);
     seal(session, &session->requests, session->request.record, session->body,
          wire_bytes(session->request.shape));
     channel->sent = channel->received = 0;
@@ -182,6 +187,7 @@ static bool answer_requests(int socket, session_t *session, const memory_t *memo
         }
         if (!socket_receive(socket, request->record, body_bytes + TAG_BYTES, 0))
             break;
+        bind_shape(session);
         if (!unseal(session, &session->requests, session->body, request->record, body_bytes, fault))
             return false;
         grid_t *grid = wire_decode(request->shape, session->body, memory->size, fault);

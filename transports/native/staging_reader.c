@@ -102,7 +102,9 @@ static bool start_stage(stager_t *stager, uint64_t number, reader_t *reader, boo
                         fault_t *fault)
 {
     chunk_t *chunk = chunk_at(stager, number);
-    grid_t *grid = grid_copy(chunk->slice.grid, fault);
+    /* From one ring to another, the order within the slot stays as it is, so it is a single span. */
+    span_t slot = {.length = chunk->slice.grid->bytes};
+    grid_t *grid = grid_copy(from_ring && to_ring ? &(grid_t){.run_count = 1, .runs = &slot} : chunk->slice.grid, fault);
     if (grid && from_ring)
         grid_pack(grid, REMOTE, slot_start(number));
     if (grid && to_ring)

@@ -48,6 +48,7 @@ table_t *table_new(grid_t *grids, fault_t *fault)
         ok = grid_measure(grid, &table->ends, fault);
         table->spans += grid_spans(grid);
         table->bytes += grid->bytes;
+        ok = ok && (table->bytes < LARGEST || fail(fault, FAILED, "the spans are too large"));
     }
     if (ok && grids && grids->next && table->spans <= FLATTENED_SPANS)
         ok = flatten(table, fault);

@@ -126,12 +126,13 @@ class Runner:
         piece = Piece([0] * tokens, 0, range(self.layout.blocks_for(tokens)))
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.device)
+        most_reserved = torch.cuda.memory_reserved(self.device) + free // 2
         try:
             self.run([piece])  # the first run of a shape loads kernels and allocates
             started = time.perf_counter()
             self.run([piece])
             seconds = time.perf_counter() - started
-            fits = torch.cuda.mem_get_info(self.device)[0] > free // 2
+            fits = torch.cuda.memory_reserved(self.device) < most_reserved
         except torch.OutOfMemoryError:
             fits = False
         torch.cuda.empty_cache()

@@ -236,6 +236,7 @@ class _Reporter:
 def serve(name: str, role: Role, router: str, options: WorkerOptions, slot: int) -> None:
     async def main(runner: Runner, endpoint: Endpoint) -> None:
         service = BuiltinService(name, role, options, runner, endpoint)
+        log.info("prefilling up to %d tokens a step", runner.chunk_tokens)
         log.info("serving %d tokens of context; joining the router at %s", runner.context, router)
         member = Member(router, service)
         await run_together(member.run(), service.run(), stop_signal(member.drain))

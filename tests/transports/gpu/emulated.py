@@ -29,7 +29,7 @@ WHY_NOT = "the stand-in would take the place of this host's real CUDA driver" if
 class Probe(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in (
-            "skips_kernels", "refuses_read_only_pins", "fails_launches",
+            "skips_kernels", "refuses_read_only_pins", "fails_launches", "is_capturing",
             "contexts", "mappings", "pins", "pins_made", "events",
             "launches", "last_blocks", "most_blocks", "last_priority", "last_thread",
         )),

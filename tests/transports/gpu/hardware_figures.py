@@ -43,7 +43,8 @@ def describe(reports):
     yield line("one 64 KiB read", f"{latency:.0f} µs", "at most 50", latency <= 50)
     slowdown = rows["cpu-to-cuda", False, 64 * KIB]["matmul_slowdown"]
     what = "a step beside a load from the host"
-    yield line(what, f"{slowdown:+.1%}", "at most +10%", slowdown <= 0.10)
+    figure = "not measured" if slowdown is None else f"{slowdown:+.1%}"
+    yield line(what, figure, "at most +10%", slowdown is not None and slowdown <= 0.10)
 
 
 def line(what, figure, target, is_met):

@@ -34,7 +34,8 @@ def test_a_grid_of_any_size_takes_the_same_few_calls_on_the_callers_thread(probe
         read.wait()
     assert (probe.launches, probe.last_thread) == (1, threading.get_native_id())
     assert [name.removesuffix("_v2") for name in calls] == [
-        *("cuEventQuery", "cuCtxPushCurrent", "cuMemcpyHtoDAsync"),
+        *("cuThreadExchangeStreamCaptureMode", "cuEventQuery", "cuThreadExchangeStreamCaptureMode"),
+        *("cuCtxPushCurrent", "cuMemcpyHtoDAsync"),
         *("cuLaunchKernel", "cuEventRecord", "cuCtxPopCurrent"),
     ]
 

@@ -92,3 +92,12 @@ def test_without_an_event_it_waits_for_the_callers_current_stream(rig, library, 
     assert rig.has_arrived()
     gc.collect()
     assert probe.events <= events + 1
+
+
+def test_a_read_does_not_spoil_a_graph_that_another_thread_captures(rig):
+    stream = emulated.Stream()
+    stream.fill(rig.target, 9)
+    with emulated.setting("is_capturing"):
+        rig.read(WHOLE, after=emulated.Event().record(stream)).wait()
+        rig.read(Spans(0, 0, 64)).wait()
+    assert rig.has_arrived()

@@ -41,6 +41,7 @@ def read_from(peer, transport="auto", into="emulated", buffers=1):
         ("emulated-file", "emulated", "cuda:cuda-ipc", False),
         ("emulated-fabric", "emulated", "cuda:cuda-ipc", False),
         ("emulated", "shared", "cuda:cuda-ipc", True),
+        ("emulated", "private", "cuda:cuda-ipc", True),
         ("shared", "emulated", "shm:mapped", True),
         ("private", "emulated", "shm:cma", True),
     ],

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import time
 from types import SimpleNamespace
 
@@ -39,6 +40,8 @@ def full(shape, value, dtype):
 
 
 def matmul(left, right):
+    if os.environ.get("WITHOUT_CUBLAS"):
+        raise ImportError("libcublas.so.13")
     time.sleep(0.001)
 
 

@@ -1,6 +1,7 @@
 // Devices, contexts, and finding functions by name.
 #include "stand_in.h"
 
+#define CAPTURE_MODE CUstreamCaptureMode
 #include "native/cuda_driver.h"
 
 #include <cstdio>
@@ -16,7 +17,8 @@
 CUDA_FUNCTIONS(CHECK)
 static_assert(+CUDA_NOT_READY == +CUDA_ERROR_NOT_READY && +CUDA_STREAM_NON_BLOCKING == +CU_STREAM_NON_BLOCKING &&
               +CUDA_EVENT_BLOCKING_SYNC == +CU_EVENT_BLOCKING_SYNC &&
-              +CUDA_EVENT_DISABLE_TIMING == +CU_EVENT_DISABLE_TIMING && sizeof(CUresult) == sizeof(int));
+              +CUDA_EVENT_DISABLE_TIMING == +CU_EVENT_DISABLE_TIMING && sizeof(CUresult) == sizeof(int) &&
+              +CUDA_CAPTURE_MODE_RELAXED == +CU_STREAM_CAPTURE_MODE_RELAXED && sizeof(CAPTURE_MODE) == sizeof(int));
 
 Probe probe;
 static CUctx_st contexts[GPUS];

@@ -17,7 +17,7 @@ struct CUctx_st {
 
 // What a test may set and see. emulated.py has the same fields.
 struct Probe {
-    int skips_kernels, refuses_read_only_pins, fails_launches;
+    int skips_kernels, refuses_read_only_pins, fails_launches, is_capturing;
     int contexts, mappings, pins, pins_made, events;
     int launches, last_blocks, most_blocks, last_priority, last_thread;
     int64_t first_launch_ns;

@@ -73,7 +73,19 @@ static bool run_until(Lock &lock, CUstream stream, uint64_t place, bool may_bloc
     return true;
 }
 
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+#define UNSAFE_IN_A_CAPTURE()                                                \
+    if (probe.is_capturing && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) \
+    return violate("a call spoiled another thread's capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)
+
 extern "C" {
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    CALL();
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
 
 void stand_in_hold(CUstream stream, int is_held)
 {
@@ -100,6 +112,7 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
 CUresult cuStreamQuery(CUstream stream)
 {
     CALL_IN_CONTEXT();
+    UNSAFE_IN_A_CAPTURE();
     Lock lock(mutex);
     return resolve(stream)->work.empty() && !resolve(stream)->is_running ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
@@ -144,6 +157,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
 CUresult cuEventQuery(CUevent event)
 {
     CALL();
+    UNSAFE_IN_A_CAPTURE();
     Lock lock(mutex);
     if (!event->stream || event->stream->ran >= event->place)
         return CUDA_SUCCESS;
@@ -155,6 +169,7 @@ CUresult cuEventQuery(CUevent event)
 CUresult cuEventSynchronize(CUevent event)
 {
     CALL_IN_CONTEXT();
+    UNSAFE_IN_A_CAPTURE();
     Lock lock(mutex);
     if (!event->sleeps)
         return violate("a wait for this event would spin");

@@ -30,6 +30,17 @@ def test_the_chunk_is_as_large_as_the_device_is_quick_and_roomy(tokens_per_s, fi
     assert find_chunk_tokens(time_step, most) == chunk
 
 
+@pytest.mark.parametrize(("reserved_after", "fits"), [(400, True), (700, False)])
+async def test_a_trial_step_fits_if_it_leaves_half_of_the_free_memory(
+    tiny_model, monkeypatch, reserved_after, fits
+):
+    reserved = iter([100, reserved_after])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 8000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved))
+    async with service(tiny_model) as worker:
+        assert (worker.engine.runner._time_prefill(512) is not None) == fits
+
+
 def test_chunks_shrink_deep_in_a_long_prompt():
     assert [chunk_at(at, 8192) for at in (0, 16_384, 122_880, 10**7)] == [8192, 8192, 2048, 256]
 

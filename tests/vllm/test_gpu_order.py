@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -25,9 +26,12 @@ def engines(model):
 
 def check_that_no_kv_moves_before(event, prefiller, decoder):
     prompt = prompt_of(40)
+    # The prefill must not finish yet, since the end of a request proves that its steps have run.
+    prefiller.add = partial(prefiller.add, max_tokens=3)
     _, request = streamed(prefiller, decoder, prompt)
+    prefiller.step()
     until = time.monotonic() + 1
-    run([prefiller, decoder], lambda: time.monotonic() > until)
+    run([decoder], lambda: time.monotonic() > until)
     assert not any(layer.any() for layer in decoder.caches[0].values())
     event.set()
     run([prefiller, decoder], lambda: request.request_id in decoder.replies)

@@ -1,5 +1,6 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
 import resource
@@ -59,7 +60,8 @@ def split_address(address: str) -> tuple[str, int]:
 def raise_open_file_limit() -> None:
     """Raises this process's soft limit, which is often only 1,024, to its hard limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with contextlib.suppress(ValueError, OSError):  # a sandbox may refuse, and that limit may do
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -9,11 +9,11 @@ from kvfabric.base.sizes import KIB
 from kvfabric.bench.transfer.race import Plan, race
 from kvfabric.bench.transfer.report import rows_of
 from kvfabric.bench.transfer.workload import Workload
-from kvfabric.transports import nics
 from kvfabric.transports.gpu.driver import has_gpu
+from kvfabric.transports.lanes import nics
+from kvfabric.transports.lanes.ucx_library import load_ucx
+from kvfabric.transports.lanes.ucx_settings import memlock_advice
 from kvfabric.transports.registry import routes_for, transport_names
-from kvfabric.transports.ucx_library import load_ucx
-from kvfabric.transports.ucx_settings import memlock_advice
 
 _WORKLOAD = Workload(32 * KIB, 512)
 

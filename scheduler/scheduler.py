@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kvfabric.base.errors import KVFabricError
 from kvfabric.scheduler.estimate import Estimate, estimate
 from kvfabric.scheduler.index import PrefixIndex
+from kvfabric.scheduler.inflight import InflightPrefixes, Promise
 from kvfabric.scheduler.placement import UNMEASURED_RATE, Peer, Policy, Request, Worker
-from kvfabric.scheduler.promises import Promise, Promises
 from kvfabric.scheduler.rate import Rate
 
 POOL, PEER = "pool", "peer"
@@ -84,7 +84,7 @@ class Scheduler:
         self._fastest_link = 0.0
         self.block_sizes: set[int] = set()
         self._pools: PrefixIndex[str] = PrefixIndex()
-        self._promises = Promises()
+        self._promises = InflightPrefixes()
         self._tiers: PrefixIndex[tuple[str, str]] = PrefixIndex()
         self._links: dict[tuple[str, str], tuple[Rate, float]] = {}
 

@@ -7,8 +7,8 @@ from typing import NewType
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfabric.transports.encrypted import Sealing
 from kvfabric.transports.interface import Fault
+from kvfabric.transports.lanes.encrypted import Sealing
 
 Table = NewType("Table", object)
 MemoryMap = NewType("MemoryMap", object)

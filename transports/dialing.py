@@ -17,14 +17,14 @@ from kvfabric.base.errors import (
     describe,
 )
 from kvfabric.base.sizes import MIB
-from kvfabric.transports import cuda, shm, tcp
 from kvfabric.transports.blocking import read_and_wait
 from kvfabric.transports.connection import Opened
-from kvfabric.transports.encrypted import open_once
 from kvfabric.transports.frames import receive_frame
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.staging import StagedLink, Stager
 from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.lanes import cuda, shm, tcp
+from kvfabric.transports.lanes.encrypted import open_once
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.native_link import as_native
 from kvfabric.transports.region import Descriptor, Region, decode_descriptor, this_machine

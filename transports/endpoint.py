@@ -18,13 +18,13 @@ from kvfabric.base.errors import (
     describe,
 )
 from kvfabric.base.net import LOOPBACK, listen, raise_open_file_limit, reachable_address
-from kvfabric.transports import tcp
 from kvfabric.transports.connection import Connection
 from kvfabric.transports.dialing import Dialer, explain, unexpected
 from kvfabric.transports.event_waiter import EventWaiter
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.staging import Stager
 from kvfabric.transports.interface import Transport
+from kvfabric.transports.lanes import tcp
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.plug_ins import PlugIn

@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 
 from kvfabric.base.errors import LaneUnavailable, UsageError
-from kvfabric.transports import tcp
+from kvfabric.transports.lanes import tcp
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route
 

@@ -7,13 +7,14 @@ import xxhash
 
 from kvfabric.base.errors import TransferError
 from kvfabric.base.sizes import MIB
-from kvfabric.transports import _core, tcp
+from kvfabric.transports import _core
 from kvfabric.transports.blocking import SlicedLink, read_through
-from kvfabric.transports.encrypted import open_once, seal_once
 from kvfabric.transports.frames import receive_frame, send_frame, shut_down
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.interface import Link
+from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.encrypted import open_once, seal_once
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.slices import (

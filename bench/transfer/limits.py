@@ -16,10 +16,10 @@ from kvfabric.bench.transfer.contender import Contender, Entry
 from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports.frames import receive_exactly
 from kvfabric.transports.gpu.driver import gpu_package
+from kvfabric.transports.lanes.tcp import tune
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.native_link import reader_threads
 from kvfabric.transports.shared_memory import backing_file, map_file
-from kvfabric.transports.tcp import tune
 
 ONE_STREAM = "one stream"
 _REQUEST = struct.Struct("<QQ")

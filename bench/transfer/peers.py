@@ -11,8 +11,8 @@ import numpy as np
 from kvfabric.base.net import join_address
 from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender, Entry
 from kvfabric.bench.transfer.workload import Pages, Workload
+from kvfabric.transports.lanes.ucx_settings import interface_of
 from kvfabric.transports.memory import memory_of
-from kvfabric.transports.ucx_settings import interface_of
 
 PACKAGES = {"nixl": "nixl", "mooncake": "mooncake-transfer-engine-non-cuda"}
 

@@ -11,7 +11,7 @@ import msgspec
 
 from kvfabric.base.sizes import GIB
 from kvfabric.cache.catalog import Chain, Label
-from kvfabric.cache.guard import Guard, TierFailed
+from kvfabric.cache.executor import TierExecutor, TierFailed
 from kvfabric.cache.loading import Hit, Loading
 from kvfabric.cache.options import HOST, CacheOptions
 from kvfabric.cache.sealing import Header
@@ -51,7 +51,7 @@ class Cache:
         on_change: Callable[[str, Key, bool], None],
     ) -> None:
         self.options, self.form = options, form
-        self.guards = {store.name: Guard(store) for store in stores}
+        self.executors = {store.name: TierExecutor(store) for store in stores}
         self.listed = asyncio.Event()
         """Set once each shared tier has been looked through."""
         self._loop, self._on_change = asyncio.get_running_loop(), on_change
@@ -68,35 +68,39 @@ class Cache:
                 self._loop.call_soon_threadsafe(self._on_change, tier, header.label.hint, is_held)
 
     async def run(self) -> None:
-        shared = [guard for name, guard in self.guards.items() if name != HOST]
+        shared = [executor for name, executor in self.executors.items() if name != HOST]
         try:
             await asyncio.gather(*map(self.refresh, shared))
             self.listed.set()
             await asyncio.gather(*map(self._keep_refreshing, shared), asyncio.Future())
         finally:
-            for guard in self.guards.values():
-                guard.close()
+            for executor in self.executors.values():
+                executor.close()
 
-    async def refresh(self, guard: Guard) -> None:
+    async def refresh(self, executor: TierExecutor) -> None:
         with contextlib.suppress(TierFailed):
-            await guard.call(REFRESH_TIMEOUT_S, guard.store.refresh)
+            await executor.call(REFRESH_TIMEOUT_S, executor.store.refresh)
 
-    async def _keep_refreshing(self, guard: Guard) -> None:
+    async def _keep_refreshing(self, executor: TierExecutor) -> None:
         pause = REFRESH_S
         while True:
             await asyncio.sleep(pause)
             started = time.monotonic()
-            await self.refresh(guard)
+            await self.refresh(executor)
             pause = min(max((time.monotonic() - started) / REFRESH_SHARE, REFRESH_S), 60)
 
     def use(self) -> dict[str, TierUse]:
         return {
             name: TierUse(s.budget, sum(list(s.used.values())), len(s.entries), dict(s.counters))
-            for name, s in ((name, guard.store) for name, guard in self.guards.items())
+            for name, s in ((name, executor.store) for name, executor in self.executors.items())
         }
 
     def rates(self) -> dict[str, float]:
-        return {name: guard.rate.value for name, guard in self.guards.items() if guard.rate.value}
+        return {
+            name: executor.rate.value
+            for name, executor in self.executors.items()
+            if executor.rate.value
+        }
 
     def chain(self, scope: Scope, tokens: Sequence[int]) -> Chain:
         return Chain(scope, tokens, self.form.chunk_tokens, self.form.layout)
@@ -113,23 +117,23 @@ class Cache:
     ) -> Loading | None:
         """The chunks that go on from the first `have` tokens, each from its fastest tier."""
         size = self.form.chunk_tokens
-        if not self.guards or have // size >= len(tokens) // size:
+        if not self.executors or have // size >= len(tokens) // size:
             return None
         chains, first = self.chains(scope, tokens), have // size
         hits: list[Hit] = []
         while (at := first + len(hits)) < len(chains[0]):
-            for guard in self.guards.values():
-                if found := await self._open_run(guard, chains, at, fallbacks):
-                    hits += (Hit(guard, entry) for entry in found)
+            for executor in self.executors.values():
+                if found := await self._open_run(executor, chains, at, fallbacks):
+                    hits += (Hit(executor, entry) for entry in found)
                     break
             else:
                 break
         return Loading(hits, first * size) if hits else None
 
     async def _open_run(
-        self, guard: Guard, chains: list[Chain], first: int, fallbacks: list[str]
+        self, executor: TierExecutor, chains: list[Chain], first: int, fallbacks: list[str]
     ) -> list[Entry]:
-        store, takes_lossy = guard.store, len(chains) > 1
+        store, takes_lossy = executor.store, len(chains) > 1
 
         def open_run() -> list[Entry]:
             entries: list[Entry] = []
@@ -146,17 +150,17 @@ class Cache:
                 )
             return entries
 
-        if guard.name == HOST:
+        if executor.name == HOST:
             return open_run()
         damaged = store.counters["damaged"]
         try:
-            if guard.is_resting:
+            if executor.is_resting:
                 store.counters["misses"] += 1
-                raise TierFailed(f"the {guard.name} tier has failed lately")
-            entries = await guard.call(OPEN_TIMEOUT_S + (len(chains[0]) - first) / 100, open_run)
+                raise TierFailed(f"the {executor.name} tier has failed lately")
+            entries = await executor.call(OPEN_TIMEOUT_S + (len(chains[0]) - first) / 100, open_run)
             if store.counters["damaged"] == damaged:
                 return entries
-            note = f"the {guard.name} tier had a damaged entry"
+            note = f"the {executor.name} tier had a damaged entry"
         except TierFailed as error:
             entries, note = [], str(error)
         if note not in fallbacks:
@@ -178,26 +182,26 @@ class Cache:
         keys, parent = [], chains[0].root
         for index in range(len(chains[0])):
             exact = chains[0].keys[index]
-            if scope.lossy and any(exact in g.store.entries for g in self.guards.values()):
+            if scope.lossy and any(exact in g.store.entries for g in self.executors.values()):
                 key = exact
             else:
                 label = msgspec.structs.replace(chains[-1].label(index), parent=parent)
                 await self._save_chunk(label, partial(read_chunk, index))
                 key = label.key
             keys.append(parent := key)
-        for guard in self.guards.values():
-            self._behind(guard, partial(guard.store.touch, keys, hit=False))
+        for executor in self.executors.values():
+            self._behind(executor, partial(executor.store.touch, keys, hit=False))
 
     async def _save_chunk(
         self, label: Label, read: Callable[[], Awaitable[Sequence[Bytes]]]
     ) -> None:
-        lacking = [g for g in self.guards.values() if label.key not in g.store.entries]
-        lacking = [guard for guard in lacking if not guard.is_resting]
+        lacking = [g for g in self.executors.values() if label.key not in g.store.entries]
+        lacking = [executor for executor in lacking if not executor.is_resting]
         if not lacking or label.key in self._saving:
             return
         if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
-            for guard in lacking:
-                guard.store.counters["dropped"] += 1
+            for executor in lacking:
+                executor.store.counters["dropped"] += 1
             return
         self._saving.add(label.key)
         try:
@@ -221,18 +225,18 @@ class Cache:
         if is_reachable and not store.open(label.key):
             store.write(label, self.form.layout, self.form.dtype, layers)
 
-    def _behind(self, guard: Guard, work: Callable[[], None]) -> "asyncio.Task[None]":
+    def _behind(self, executor: TierExecutor, work: Callable[[], None]) -> "asyncio.Task[None]":
         """Each tier's writes go in order, and no tier waits for another."""
-        before = self._writes.get(guard.name)
+        before = self._writes.get(executor.name)
 
         async def write() -> None:
             if before:
                 await asyncio.wait([before])
-            if not guard.is_resting:
+            if not executor.is_resting:
                 with contextlib.suppress(TierFailed):
-                    await guard.call(WRITE_TIMEOUT_S, work)
+                    await executor.call(WRITE_TIMEOUT_S, work)
 
-        self._writes[guard.name] = task = asyncio.create_task(write())
+        self._writes[executor.name] = task = asyncio.create_task(write())
         return task
 
     async def flush(self) -> None:

@@ -3,7 +3,7 @@
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.cache import WRITE_TIMEOUT_S, Cache
 from kvfabric.cache.codecs import Codec
-from kvfabric.cache.guard import Guard, TierFailed
+from kvfabric.cache.executor import TierExecutor, TierFailed
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import Entry, Store
 from kvfabric.cache.tier import Bytes
@@ -11,12 +11,12 @@ from kvfabric.control.messages import Prompt, Ticket
 from kvfabric.kv.keys import Key
 
 
-def guard_named(cache: Cache, tier: str) -> Guard:
-    if tier not in cache.guards:
+def executor_named(cache: Cache, tier: str) -> TierExecutor:
+    if tier not in cache.executors:
         raise UsageError(
-            f"there is no tier {tier!r} here. It has: {', '.join(['pool', *cache.guards])}."
+            f"there is no tier {tier!r} here. It has: {', '.join(['pool', *cache.executors])}."
         )
-    return cache.guards[tier]
+    return cache.executors[tier]
 
 
 def _read_whole(store: Store, key: Key) -> tuple[Entry, list[Bytes]] | None:
@@ -26,7 +26,7 @@ def _read_whole(store: Store, key: Key) -> tuple[Entry, list[Bytes]] | None:
 
 
 async def copy_chunk(
-    sources: list[Guard], target: Guard, key: Key, codec: Codec | None
+    sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
 ) -> Entry | None:
     """None if no source has it. Without a codec it keeps the one that it has."""
     for source in sources:
@@ -52,8 +52,11 @@ async def ensure_stored(
     cache: Cache, pool: Pool, prompt: Prompt, tier: str, codec: Codec | None, fetch: Ticket | None
 ) -> list[Entry]:
     """When it returns, each chunk has been written to the tier, or read back from it."""
-    target = guard_named(cache, tier)
-    sources = [target, *(guard for guard in cache.guards.values() if guard is not target)]
+    target = executor_named(cache, tier)
+    sources = [
+        target,
+        *(executor for executor in cache.executors.values() if executor is not target),
+    ]
     keys = cache.chain(prompt.scope(pool.scope), prompt.tokens).keys
     for has_warmed in (False, True):
         entries = []

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kvfabric.base.sizes import MIB
-from kvfabric.cache.guard import Guard
+from kvfabric.cache.executor import TierExecutor
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.store import Entry
 from kvfabric.cache.tier import Bytes
@@ -20,7 +20,7 @@ READ_TIMEOUT_S = 5.0
 
 
 class Hit(NamedTuple):
-    guard: Guard
+    executor: TierExecutor
     entry: Entry
 
 
@@ -32,26 +32,29 @@ class Loading:
         self.layers = len(hits[0].entry.header.layer_bytes)
         self._ahead = max(BYTES_AHEAD // (len(hits) * hits[0].entry.header.layer_bytes[0]), 1)
         self._batches = [
-            (guard, entries[at : at + CHUNKS_A_READ])
-            for guard, run in groupby(hits, lambda hit: hit.guard)
+            (executor, entries[at : at + CHUNKS_A_READ])
+            for executor, run in groupby(hits, lambda hit: hit.executor)
             for entries in [[hit.entry for hit in run]]
             for at in range(0, len(entries), CHUNKS_A_READ)
         ]
         self._reads: dict[int, list[Future[tuple[list[Bytes], float]]]] = {}
-        self._seconds: dict[Guard, float] = dict.fromkeys((hit.guard for hit in hits), 0.0)
+        self._seconds: dict[TierExecutor, float] = dict.fromkeys(
+            (hit.executor for hit in hits), 0.0
+        )
         self._begun = 0
 
     def tokens_by_tier(self, have: int) -> Counter[str]:
         """Leaving out the first `have` tokens, which the pool held."""
         counts, size = Counter[str](), (self.stop - self.start) // len(self.hits)
-        for guard, entry in self.hits:
-            counts[guard.name] += min(max(entry.header.label.end - have, 0), size)
+        for executor, entry in self.hits:
+            counts[executor.name] += min(max(entry.header.label.end - have, 0), size)
         return counts
 
     def _read_ahead_of(self, taken: int) -> None:
         for layer in range(self._begun, min(taken + 1 + self._ahead, self.layers)):
             self._reads[layer] = [
-                guard.submit(_timed_read, guard, entries, layer) for guard, entries in self._batches
+                executor.submit(_timed_read, executor, entries, layer)
+                for executor, entries in self._batches
             ]
             self._begun = layer + 1
 
@@ -67,29 +70,31 @@ class Loading:
         """That layer of each chunk, authenticated, or TierFailed. Take them in order. It blocks."""
         self._read_ahead_of(layer)
         pieces = []
-        for (guard, _), read in zip(self._batches, self._reads.pop(layer), strict=True):
+        for (executor, _), read in zip(self._batches, self._reads.pop(layer), strict=True):
             try:
                 batch, seconds = read.result(READ_TIMEOUT_S)
             except Exception as error:
-                raise guard.failure(error) from error
+                raise executor.failure(error) from error
             pieces += batch
-            self._seconds[guard] += seconds
+            self._seconds[executor] += seconds
         if layer + 1 == self.layers:
             self._count()
         return pieces
 
     def _count(self) -> None:
         tokens = self.tokens_by_tier(0)
-        for guard, seconds in self._seconds.items():
-            guard.rate.add(tokens[guard.name], seconds)
-            guard.store.counters["hits"] += sum(hit.guard is guard for hit in self.hits)
+        for executor, seconds in self._seconds.items():
+            executor.rate.add(tokens[executor.name], seconds)
+            executor.store.counters["hits"] += sum(hit.executor is executor for hit in self.hits)
 
 
-def _timed_read(guard: Guard, entries: list[Entry], layer: int) -> tuple[list[Bytes], float]:
+def _timed_read(
+    executor: TierExecutor, entries: list[Entry], layer: int
+) -> tuple[list[Bytes], float]:
     started, pieces, damage = time.perf_counter(), [], None
     for entry in entries:
         try:
-            pieces.append(guard.store.read(entry, layer))
+            pieces.append(executor.store.read(entry, layer))
         except Damaged as error:
             damage = error  # reading on removes the other damaged ones too
     if damage:

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, parse_size
-from kvfabric.cache.folder import FolderTier, check_writable, folder_secret
-from kvfabric.cache.redis import RedisTier
+from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
+from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import HostTier, Tier, plugged_in_tier

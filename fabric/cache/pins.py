@@ -12,8 +12,8 @@ from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.sizes import format_size
 from kvfabric.cache.cache import WRITE_TIMEOUT_S, Cache
 from kvfabric.cache.catalog import Chain
-from kvfabric.cache.copying import ensure_stored, guard_named
-from kvfabric.cache.guard import Guard
+from kvfabric.cache.copying import ensure_stored, executor_named
+from kvfabric.cache.executor import TierExecutor
 from kvfabric.cache.options import HOST, OWN_TIERS, state_folder, state_store
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import Pin
@@ -35,23 +35,23 @@ class Pins:
     def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
         self._worker, self._cache, self._pool = worker, cache, pool
         self._model = pool.scope.root().hex()
-        self._shelf = next((g for name, g in cache.guards.items() if name != HOST), None)
+        self._shelf = next((g for name, g in cache.executors.items() if name != HOST), None)
         self._held: set[str] = set()
         self._changing = asyncio.Lock()
-        if host := cache.guards.get(HOST):
+        if host := cache.executors.get(HOST):
             host.store.pinned = lambda: {
                 k for pin in self.all() if pin.tier == HOST for k in pin.keys
             }
 
-    def _shelf_for(self, tier: str) -> Guard:
+    def _shelf_for(self, tier: str) -> TierExecutor:
         if tier not in OWN_TIERS:
-            return self._cache.guards[tier]
-        self._shelf = self._shelf or Guard(state_store())
+            return self._cache.executors[tier]
+        self._shelf = self._shelf or TierExecutor(state_store())
         return self._shelf
 
     def all(self) -> list[Pin]:
-        guards = {*self._cache.guards.values(), self._shelf}
-        pins = (pin for guard in guards if guard for pin in guard.store.live_pins())
+        executors = {*self._cache.executors.values(), self._shelf}
+        pins = (pin for executor in executors if executor for pin in executor.store.live_pins())
         return [
             pin for pin in pins if pin.model == self._model and pin.worker in ("", self._worker)
         ]
@@ -90,7 +90,7 @@ class Pins:
         self, prompt: Prompt, tier: str, name: str | None, ttl: float | None, fetch: Ticket | None
     ) -> Pin:
         if tier != POOL:
-            guard_named(self._cache, tier)
+            executor_named(self._cache, tier)
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
         if not (length := len(prompt.tokens) // size * size):
             raise UsageError(
@@ -144,7 +144,7 @@ class Pins:
                     len({key for each in chosen for key in each.keys})
                     * self._cache.form.chunk_bytes
                 )
-                most = guard_named(self._cache, pin.tier).store.budget * PINNED_SHARE * share
+                most = executor_named(self._cache, pin.tier).store.budget * PINNED_SHARE * share
                 sizes = f"{format_size(needed)}, and may have {format_size(most)}"
             if needed > most:
                 raise UsageError(

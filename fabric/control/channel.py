@@ -109,7 +109,7 @@ class _Channel:
         self._socket.close(linger_ms)
 
 
-class Hub(_Channel):
+class RouterSocket(_Channel):
     """The side that listens. It takes over `listening`, whose errors the caller has explained."""
 
     def __init__(self, listening: socket.socket) -> None:
@@ -130,7 +130,7 @@ class Hub(_Channel):
             yield Sender(sender), message
 
 
-class Spoke(_Channel):
+class DealerSocket(_Channel):
     """The side that connects, and reconnects for as long as it is open."""
 
     def __init__(self, address: str, name: str) -> None:

@@ -161,7 +161,7 @@ class Rejected(Tagged, frozen=True):
 # ---- worker to router ----
 
 
-class Profile(Record, frozen=True):
+class WorkerInfo(Record, frozen=True):
     """What stays the same for one life of a worker."""
 
     id: str
@@ -202,7 +202,7 @@ class TierUse(Record, frozen=True):
 class Report(Tagged, frozen=True):
     """Registration and heartbeat in one, so that a new router needs to ask nothing."""
 
-    profile: Profile
+    info: WorkerInfo
     blocks: BlockCounts
     jobs: list[str]
     load: Load

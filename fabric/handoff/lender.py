@@ -3,7 +3,7 @@
 import asyncio
 
 from kvfabric.base.net import listen, reachable_address
-from kvfabric.control.channel import Hub
+from kvfabric.control.channel import RouterSocket
 from kvfabric.control.messages import Shard
 from kvfabric.handoff.leases import LEASE_TICKS, TICK_S, Leases
 
@@ -12,7 +12,7 @@ class Lender:
     def __init__(
         self, host: str, incarnation: str, shards: list[Shard], lease_ticks: int = LEASE_TICKS
     ) -> None:
-        self._hub = Hub(listen(reachable_address(host), 0))
+        self._hub = RouterSocket(listen(reachable_address(host), 0))
         self.address = self._hub.address
         self.leases = Leases(incarnation, shards, self._hub.send, lease_ticks)
 

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from kvfabric.control.channel import Spoke
+from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import Offer, Ping, Shard, Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.loan import Loan
@@ -19,7 +19,7 @@ class Line:
     """Everything we have open to one life of one lender."""
 
     def __init__(self, address: str) -> None:
-        self.spoke = Spoke(address, secrets.token_hex(8))
+        self.spoke = DealerSocket(address, secrets.token_hex(8))
         self.loans: dict[str, list[Loan]] = {}
         """By ticket."""
         self.shards: list[Shard] | None = None

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.hub import loading
+from kvfabric.base.huggingface import loading
 from kvfabric.kv.layout import DTYPE_BYTES
 
 _WINDOWS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}

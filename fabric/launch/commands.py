@@ -13,8 +13,8 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.net import listen
 from kvfabric.router.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
-from kvfabric.worker.member import DRAIN_S
 from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.session import DRAIN_S
 
 # -P: a folder named like one of our modules may lie in the user's working directory.
 _KVFABRIC = [sys.executable, "-P", "-m", "kvfabric"]

@@ -95,15 +95,15 @@ class Routes:
     def _status(self) -> dict[str, Any]:
         workers = [
             {
-                "id": worker.profile.id,
-                "role": worker.profile.role,
-                "pid": worker.profile.pid,
-                "address": worker.profile.handoff_address,
-                "url": worker.profile.url,
+                "id": worker.info.id,
+                "role": worker.info.role,
+                "pid": worker.info.pid,
+                "address": worker.info.handoff_address,
+                "url": worker.info.url,
                 "draining": worker.draining,
                 "requests": len(worker.jobs),
                 "prefill_rate": round(worker.load.prefill_rate, 1),
-                "token_bytes": worker.profile.token_bytes,
+                "token_bytes": worker.info.token_bytes,
                 "blocks": worker.blocks,
                 "tiers": worker.tiers,
             }
@@ -121,7 +121,7 @@ class Routes:
         return json_response(self._status())
 
     async def overview(self) -> Response:
-        members = {worker.profile.id for worker in self._cluster.workers()}
+        members = {worker.info.id for worker in self._cluster.workers()}
         names = "prefill", "decode", "transport", "lane"
         links = [
             dict(zip(names, link, strict=True)) | {"bytes": size, "seconds": seconds}

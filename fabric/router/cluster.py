@@ -14,7 +14,7 @@ import numpy as np
 from kvfabric import scheduler as scheduling
 from kvfabric.base.lifecycle import run_together
 from kvfabric.control import messages
-from kvfabric.control.channel import Hub, Sender
+from kvfabric.control.channel import RouterSocket, Sender
 from kvfabric.control.messages import (
     Cancel,
     Failed,
@@ -26,13 +26,13 @@ from kvfabric.control.messages import (
     Message,
     Output,
     Prefill,
-    Profile,
     Prompt,
     Rejected,
     Report,
     Resync,
     Ticket,
     TierUse,
+    WorkerInfo,
 )
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load, Scheduler
@@ -50,7 +50,7 @@ Stack = ExitStack | AsyncExitStack
 
 @dataclass(eq=False)
 class Worker:
-    profile: Profile
+    info: WorkerInfo
     sender: Sender
     blocks: BlockCounts
     load: Load
@@ -68,7 +68,7 @@ class Worker:
 class Job:
     """Work given to one worker. Leaving the `with` block cancels whatever is left of it."""
 
-    def __init__(self, hub: Hub, worker: Worker, message: messages.Job) -> None:
+    def __init__(self, hub: RouterSocket, worker: Worker, message: messages.Job) -> None:
         self._hub, self._worker, self._id = hub, worker, message.job
         self.events: asyncio.Queue[Event] = asyncio.Queue()  # max_tokens bounds it
         self.unlisted_ticks = 0
@@ -94,7 +94,7 @@ class Job:
 class Cluster:
     def __init__(self, listening: socket.socket, model: str, scheduler: Scheduler) -> None:
         self.model, self.scheduler = model, scheduler
-        self._hub = Hub(listening)
+        self._hub = RouterSocket(listening)
         self.address = self._hub.address
         self._workers: dict[Sender, Worker] = {}
         self._by_id: dict[str, Worker] = {}
@@ -103,22 +103,22 @@ class Cluster:
     def workers(self, *roles: str) -> list[Worker]:
         """By id. With roles, only those that take new work."""
         everyone = self._by_id.values()
-        return [w for w in everyone if not roles or (w.profile.role in roles and not w.draining)]
+        return [w for w in everyone if not roles or (w.info.role in roles and not w.draining)]
 
     def named(self, name: str) -> Worker:
         return self._by_id[name]
 
     @property
-    def any_profile(self) -> Profile | None:
+    def any_info(self) -> WorkerInfo | None:
         """For what all workers have in common: the engine, the scope and the vocabulary."""
-        return next((worker.profile for worker in self._by_id.values()), None)
+        return next((worker.info for worker in self._by_id.values()), None)
 
     def assign(self, worker: Worker, message: messages.Job) -> Job:
         return Job(self._hub, worker, message)
 
     def lend(self, peer: Worker, name: str, prompt: Prompt, stack: Stack) -> Ticket:
         """Has the peer offer what it holds of the prompt, for as long as the stack is open."""
-        ticket = peer.profile.ticket(name)
+        ticket = peer.info.ticket(name)
         stack.enter_context(self.assign(peer, Lend(name, ticket, prompt)))
         return ticket
 
@@ -142,15 +142,15 @@ class Cluster:
         worker.blocks, worker.listed, worker.silent_ticks = report.blocks, set(report.jobs), 0
         worker.load, worker.tiers = report.load, report.tiers
         if report.draining and not worker.draining:
-            log.info("%s is draining", worker.profile.id)
+            log.info("%s is draining", worker.info.id)
             worker.draining = True
-            self.scheduler.leave(worker.profile.id)
+            self.scheduler.leave(worker.info.id)
         if not worker.draining:
-            self.scheduler.report(worker.profile.id, report.load, worker.listed)
+            self.scheduler.report(worker.info.id, report.load, worker.listed)
             self._follow_prefixes(worker, report)
 
     def _follow_prefixes(self, worker: Worker, report: Report) -> None:
-        name = worker.profile.id
+        name = worker.info.id
         if report.complete:
             self.scheduler.forget_prefixes(name)
         elif report.number != worker.next_report:
@@ -161,31 +161,31 @@ class Cluster:
             self.scheduler.hold(name, tier, _hints(change.added), _hints(change.removed))
 
     def _admit(self, sender: Sender, report: Report) -> Worker | None:
-        profile = report.profile
-        if reason := self._objection(sender, profile):
-            log.warning("turned %s away: %s", profile.id, reason)
+        info = report.info
+        if reason := self._objection(sender, info):
+            log.warning("turned %s away: %s", info.id, reason)
             self._hub.send(sender, Rejected(reason))
             return None
-        if namesake := self._by_id.get(profile.id):
+        if namesake := self._by_id.get(info.id):
             self._replaced.append(namesake.sender)
             self._remove(namesake, "was replaced")
-        log.info("%s joined as %s", profile.id, profile.role)
-        self._workers[sender] = worker = Worker(profile, sender, report.blocks, report.load)
-        self._by_id = dict(sorted({**self._by_id, profile.id: worker}.items()))
+        log.info("%s joined as %s", info.id, info.role)
+        self._workers[sender] = worker = Worker(info, sender, report.blocks, report.load)
+        self._by_id = dict(sorted({**self._by_id, info.id: worker}.items()))
         names = "id", "role", "context", "block_tokens", "token_bytes", "lends"
-        self.scheduler.join(scheduling.Worker(**{name: getattr(profile, name) for name in names}))
+        self.scheduler.join(scheduling.Worker(**{name: getattr(info, name) for name in names}))
         return worker
 
-    def _objection(self, sender: Sender, profile: Profile) -> str | None:
+    def _objection(self, sender: Sender, info: WorkerInfo) -> str | None:
         if sender in self._replaced:
-            return f"a newer worker took the id {profile.id}. Give each worker its own --id."
-        if self.model not in (profile.model, *profile.aliases):
-            return f"it serves {profile.model}, and the router {self.model}. Use one --model."
-        if other := next((w.profile for w in self.workers() if w.profile.id != profile.id), None):
-            if bool(profile.url) != bool(other.url):
+            return f"a newer worker took the id {info.id}. Give each worker its own --id."
+        if self.model not in (info.model, *info.aliases):
+            return f"it serves {info.model}, and the router {self.model}. Use one --model."
+        if other := next((w.info for w in self.workers() if w.info.id != info.id), None):
+            if bool(info.url) != bool(other.url):
                 return f"its engine is not that of {other.id}."
             for name in ("dtype", "revision"):
-                if (new := getattr(profile.scope, name)) != (old := getattr(other.scope, name)):
+                if (new := getattr(info.scope, name)) != (old := getattr(other.scope, name)):
                     return f"its {name} is {new}, but that of {other.id} is {old}."
         return None
 
@@ -194,17 +194,17 @@ class Cluster:
         if isinstance(message, Leaving):
             self._remove(worker, "left")
         elif isinstance(message, Measured):
-            link = message.source, worker.profile.id
+            link = message.source, worker.info.id
             self.scheduler.measure_link(*link, message.bytes, message.seconds)
         elif isinstance(message, Event) and (job := worker.jobs.get(message.job)):
             job.events.put_nowait(message)
 
     def _remove(self, worker: Worker, what_happened: str) -> None:
         level = logging.INFO if what_happened == "left" else logging.WARNING
-        log.log(level, "%s %s", worker.profile.id, what_happened)
-        del self._workers[worker.sender], self._by_id[worker.profile.id]
+        log.log(level, "%s %s", worker.info.id, what_happened)
+        del self._workers[worker.sender], self._by_id[worker.info.id]
         if not worker.draining:
-            self.scheduler.leave(worker.profile.id)
+            self.scheduler.leave(worker.info.id)
         for name, job in worker.jobs.items():
             job.events.put_nowait(Failed(name, f"it {what_happened}"))
 

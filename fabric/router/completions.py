@@ -52,10 +52,10 @@ class Completions:
             yield shape.response(pieces[-1], generation.tokens[-1:]) | shape.totals()
 
     async def prepare(self, body: CompletionBody | ChatBody, tenant: str | None) -> Generation:
-        decoders = [worker.profile for worker in self._cluster.workers("decode", "both")]
+        decoders = [worker.info for worker in self._cluster.workers("decode", "both")]
         if not decoders:
             raise ApiError(503, "No decode worker has joined the router yet.")
-        context = max(profile.context for profile in decoders)
+        context = max(info.context for info in decoders)
         if isinstance(body, ChatBody):
             messages = [message.for_template() for message in body.messages]
             tokens = await self._prompts.tokenizer.encode(messages, context)

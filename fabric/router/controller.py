@@ -67,7 +67,7 @@ class Controller:
             if order.tenant not in (None, caller.tenant):
                 raise ApiError(403, "Another tenant's cache needs an admin key.", param="tenant")
             order.tenant = caller.tenant
-        if not self._cluster.any_profile:
+        if not self._cluster.any_info:
             raise ApiError(503, "No worker has joined the router yet.")
         for tier in filter(None, (order.tier, order.to_tier)):
             tiers = dict.fromkeys([POOL, *(t for w in self._cluster.workers() for t in w.tiers)])
@@ -76,7 +76,7 @@ class Controller:
                     f"There is no tier {tier!r}. Choose from: {', '.join(tiers)}.", "tier"
                 )
         model = (
-            self._cluster.any_profile.scope.model
+            self._cluster.any_info.scope.model
             if order.model == self._cluster.model
             else order.model
         )
@@ -111,14 +111,14 @@ class Controller:
         return Prompt(tokens, order.cache_salt, order.tenant or caller.tenant)
 
     def _named(self, name: str) -> Worker:
-        if name not in (known := [worker.profile.id for worker in self._cluster.workers()]):
+        if name not in (known := [worker.info.id for worker in self._cluster.workers()]):
             raise invalid(
                 f"There is no worker {name!r}. Choose from: {', '.join(known)}.", "worker"
             )
         return self._cluster.named(name)
 
     async def _ask(self, worker: Worker, job: Manage) -> list[Json]:
-        name = worker.profile.id
+        name = worker.info.id
         with self._cluster.assign(worker, replace(job, job=secrets.token_hex(8))) as asked:
             try:
                 event = await asyncio.wait_for(asked.events.get(), ANSWER_TIMEOUT_S)
@@ -174,25 +174,23 @@ class Controller:
         """One that computes prompts, and of those the one that holds most of this one."""
 
         def merit(worker: Worker) -> tuple[bool, bool, int]:
-            tokens = (place["tokens"] for place in held if place["worker"] == worker.profile.id)
+            tokens = (place["tokens"] for place in held if place["worker"] == worker.info.id)
             has_tier = tier == POOL or tier in worker.tiers
-            return has_tier, worker.profile.role != "decode", max(tokens, default=0)
+            return has_tier, worker.info.role != "decode", max(tokens, default=0)
 
         return max(self._cluster.workers(), key=merit)
 
     async def _with_fetch(self, worker: Worker, job: Manage, held: list[Json]) -> list[Json]:
         """Has the peer that holds most of the prompt lend it, if that is more than `worker` has."""
         assert job.prompt
-        ours = (None, worker.profile.id)
+        ours = (None, worker.info.id)
         best = max(held, key=lambda p: (p["tokens"], p["worker"] in ours), default={"worker": None})
         with contextlib.ExitStack() as stack:
-            if best["worker"] not in ours and (peer := self._named(best["worker"])).profile.lends:
+            if best["worker"] not in ours and (peer := self._named(best["worker"])).info.lends:
                 prompt = job.prompt
                 if job.action == "pin":
                     size = (
-                        worker.profile.block_tokens
-                        if job.tier == POOL
-                        else worker.profile.chunk_tokens
+                        worker.info.block_tokens if job.tier == POOL else worker.info.chunk_tokens
                     )
                     prompt = replace(
                         prompt, tokens=prompt.tokens[: len(prompt.tokens) // size * size]
@@ -226,7 +224,7 @@ class Controller:
             raise invalid("A pool cannot be compressed. Give another to_tier.", "codec")
         held = await self._ask_all(order.worker, job)
         target = self._named(order.to_worker) if order.to_worker else self._host_for(tier, held)
-        goal = target.profile.id if tier in OWN_TIERS else None, tier
+        goal = target.info.id if tier in OWN_TIERS else None, tier
         # Unless it is named, a shared tier is no one's to give up.
         sources = [
             p for p in held if (p["worker"], p["tier"]) != goal and (p["worker"] or order.tier)
@@ -235,7 +233,7 @@ class Controller:
             sources = [place for place in sources if place["worker"] != order.to_worker]
         if pinned := next((place for place in sources if place["pinned"]), None):
             raise ApiError(409, f"It is pinned in the {pinned['tier']}. Unpin it first.")
-        size = target.profile.block_tokens if tier == POOL else target.profile.chunk_tokens
+        size = target.info.block_tokens if tier == POOL else target.info.chunk_tokens
         if not (tokens := max((place["tokens"] for place in held), default=0) // size * size):
             raise ApiError(
                 404, f"The source holds less of that prompt than a piece of {size} tokens."

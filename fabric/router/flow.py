@@ -35,7 +35,7 @@ class Flow:
                     if event.finish:
                         return
             reason = event.reason if isinstance(event, Failed) else "a token was lost on the way"
-            generation.note_failure(route.decoder.profile, reason)
+            generation.note_failure(route.decoder.info, reason)
 
     def _start(self, generation: Generation, route: Route, attempt: contextlib.ExitStack) -> Job:
         name, prompt, assign = route.decision.job, generation.prompt, self._cluster.assign
@@ -44,7 +44,7 @@ class Flow:
             lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
             fetch = self._cluster.lend(route.peer, f"{name}/prefix", lent, attempt)
         if route.prefiller:
-            ticket = route.prefiller.profile.ticket(name)
+            ticket = route.prefiller.info.ticket(name)
             attempt.enter_context(assign(route.prefiller, Prefill(name, ticket, prompt, fetch)))
             fetch = None
         decode = Decode(name, ticket, prompt, generation.sampling, generation.tokens, fetch)

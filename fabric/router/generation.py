@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvfabric.control.messages import Profile, Prompt, Receipt, Sampling
+from kvfabric.control.messages import Prompt, Receipt, Sampling, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Generation:
         log.warning("%s: %s", self.id, text)
         self.fallbacks.append(text)
 
-    def note_failure(self, decoder: Profile, reason: str) -> None:
+    def note_failure(self, decoder: WorkerInfo, reason: str) -> None:
         self.failed.append(decoder.incarnation)
         self.note_fallback(f"{decoder.id} failed: {reason}")
 

@@ -113,7 +113,7 @@ class Metrics(Collector):
             labels=["worker", "tier", "event"],
         )
         for worker in self._cluster.workers():
-            name = worker.profile.id
+            name = worker.info.id
             for state in ("free", "cached", "in_use"):
                 blocks.add_metric([name, state], getattr(worker.blocks, state))
             if worker.load.gpu_utilization is not None:

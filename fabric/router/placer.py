@@ -38,11 +38,11 @@ class Placer:
         self.recent: deque[dict[str, Any]] = deque(maxlen=SHOWN_DECISIONS)
 
     async def hints(self, prompt: Prompt) -> Hints:
-        if not (profile := self._cluster.any_profile):
+        if not (info := self._cluster.any_info):
             return Hints()
-        root, sizes = prompt.scope(profile.scope).root(), self._scheduler.block_sizes
+        root, sizes = prompt.scope(info.scope).root(), self._scheduler.block_sizes
 
-        chunk = profile.chunk_tokens
+        chunk = info.chunk_tokens
 
         def chain(size: int) -> list[int]:
             return [hint_of(key) for key in block_keys(root, prompt.tokens, size)]
@@ -87,14 +87,14 @@ class Placer:
         if not (generation.failed or generation.only or generation.alone):
             return set()
         # One that failed it earlier may have recovered, and is better than none.
-        decoders = {w.profile.incarnation for w in self._cluster.workers("decode", "both")}
+        decoders = {w.info.incarnation for w in self._cluster.workers("decode", "both")}
         failed = generation.failed if decoders - set(generation.failed) else generation.failed[-1:]
         return {
-            profile.id
-            for profile in (worker.profile for worker in self._cluster.workers())
-            if profile.incarnation in failed
-            or (generation.only and profile.id not in generation.only)
-            or (generation.alone and profile.role == "prefill")
+            info.id
+            for info in (worker.info for worker in self._cluster.workers())
+            if info.incarnation in failed
+            or (generation.only and info.id not in generation.only)
+            or (generation.alone and info.role == "prefill")
         }
 
     def _route(self, decision: Decision, generation: Generation) -> Route:
@@ -103,7 +103,7 @@ class Placer:
             for each in (decision.prefiller, decision.peer)
         )
         if not prefiller and decision.decoder.role == "decode":
-            contexts = (worker.profile.context for worker in self._cluster.workers("prefill"))
+            contexts = (worker.info.context for worker in self._cluster.workers("prefill"))
             if max(contexts, default=-1) < decision.request.prompt_tokens:
                 generation.note_fallback(
                     "recomputed, because no prefill worker can take the prompt"

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from kvfabric.control.messages import Profile
+from kvfabric.control.messages import WorkerInfo
 from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError
 from kvfabric.router.serving import Serving
@@ -22,7 +22,7 @@ async def probe_links(
 ) -> list[dict[str, Any]]:
     turns = asyncio.Semaphore(AT_ONCE)
 
-    async def probe(prefill: Profile, decode: Profile) -> dict[str, Any]:
+    async def probe(prefill: WorkerInfo, decode: WorkerInfo) -> dict[str, Any]:
         tokens = [0] * min(PROMPT_TOKENS, prefill.context - 1, decode.context - 1)
         # With a new salt, neither has the prompt cached.
         fields = {"prompt": tokens, "max_tokens": 1, "cache_salt": secrets.token_hex(8)}
@@ -38,6 +38,4 @@ async def probe_links(
         return {**msgspec.to_builtins(receipt), **link}
 
     prefillers, decoders = cluster.workers("prefill"), cluster.workers("decode", "both")
-    return await asyncio.gather(
-        *(probe(p.profile, d.profile) for p in prefillers for d in decoders)
-    )
+    return await asyncio.gather(*(probe(p.info, d.info) for p in prefillers for d in decoders))

@@ -30,7 +30,7 @@ class Prompts:
         """As a completion request with these fields would have them."""
         fields = self.as_served(fields)
         prompt = next((fields[n] for n in ("tokens", "prompt", "messages") if fields.get(n)), None)
-        context = max((worker.profile.context for worker in self._cluster.workers()), default=1)
+        context = max((worker.info.context for worker in self._cluster.workers()), default=1)
         if not prompt or not isinstance(prompt, str | list):
             raise invalid("The prompt is empty.", "prompt")
         if isinstance(prompt, list) and not fields.get("messages"):

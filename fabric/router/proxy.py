@@ -88,7 +88,7 @@ class Proxy:
         return Generation(secrets.token_hex(12), prompt, Sampling(1))
 
     async def _guess_tokens(self, fields: Json) -> list[int]:
-        context = max((worker.profile.context for worker in self._cluster.workers()), default=1)
+        context = max((worker.info.context for worker in self._cluster.workers()), default=1)
         try:
             return (await self._prompts.tokens_of(fields))[: context - 1]
         except ApiError:
@@ -116,7 +116,7 @@ class Proxy:
                         yield chunk
                     return
                 except EngineFailed as error:
-                    generation.note_failure(route.decoder.profile, str(error))
+                    generation.note_failure(route.decoder.info, str(error))
             if has_begun and not (relay and relay.can_resume):
                 raise ApiError(502, f"The answer was cut off: {generation.fallbacks[-1]}.")
 
@@ -161,18 +161,18 @@ class Proxy:
             lease = stack.enter_context(
                 self._cluster.assign(route.prefiller, Expect(name, work, True))
             )
-            url = f"{route.prefiller.profile.url}{path}"
+            url = f"{route.prefiller.info.url}{path}"
             prefill = asyncio.create_task(
                 self._prefill(url, headers, _for_prefill(body, computers), lease)
             )
             stack.callback(prefill.cancel)
-            ticket = route.prefiller.profile.ticket(name)
+            ticket = route.prefiller.info.ticket(name)
             params, work = {"do_remote_prefill": True, "kvfabric": ours | {"ticket": ticket}}, 0
         job = stack.enter_context(self._cluster.assign(route.decoder, Expect(name, work, False)))
         attempt = _Attempt(job, route, generation, self._placer)
         stack.callback(attempt.follower.cancel)
         data = msgspec.json.encode(body | {"kv_transfer_params": params})
-        url, stream = f"{route.decoder.profile.url}{path}", body.get("stream") is True
+        url, stream = f"{route.decoder.info.url}{path}", body.get("stream") is True
         events = self._upstream.ask("POST", url, headers, data, stream=stream)
         stack.push_async_callback(events.aclose)
         return attempt, events

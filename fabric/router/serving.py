@@ -63,7 +63,7 @@ class Serving:
 
     @property
     def _is_vllm(self) -> bool:
-        return bool((profile := self._cluster.any_profile) and profile.url)
+        return bool((info := self._cluster.any_info) and info.url)
 
     async def generate(self, request: Request) -> Response:
         self._in_progress += 1
@@ -111,7 +111,7 @@ class Serving:
         return generation, self._completions.answer(body, generation)
 
     def _only_vllm(self, path: str) -> ApiError:
-        if not self._cluster.any_profile:
+        if not self._cluster.any_info:
             return ApiError(503, "No decode worker has joined the router yet.")
         return ApiError(404, f"The built-in engine does not serve {path}. vLLM workers do.")
 
@@ -131,13 +131,13 @@ class Serving:
     async def _ask_a_decoder(self, request: Request, path: str, body: bytes) -> bytes:
         headers, causes = self._access.headers_for_engine(request), ""
         for worker in sorted(self._cluster.workers("decode", "both"), key=lambda w: len(w.jobs)):
-            url = f"{worker.profile.url}{path}"
+            url = f"{worker.info.url}{path}"
             answers = self._upstream.ask(request.method, url, headers, body, stream=False)
             try:
                 async with contextlib.aclosing(answers), asyncio.timeout(PASSED_TIMEOUT_S):
                     return await anext(answers)
             except (EngineFailed, TimeoutError) as error:
-                causes += f" {worker.profile.id} failed: {str(error) or 'it did not answer'}."
+                causes += f" {worker.info.id} failed: {str(error) or 'it did not answer'}."
         raise ApiError(503, f"No decode worker can take the request.{causes}")
 
     def _check_model(self, name: object) -> None:
@@ -163,7 +163,7 @@ class Serving:
             "object": "model",
             "created": self._started,
             "owned_by": "kvfabric",
-            "max_model_len": max((worker.profile.context for worker in decoders), default=None),
+            "max_model_len": max((worker.info.context for worker in decoders), default=None),
         }
         return [card]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvfabric.base.errors import describe
-from kvfabric.base.hub import loading
+from kvfabric.base.huggingface import loading
 from kvfabric.router.errors import ApiError, invalid
 
 _CONTEXT_TOKENS = 5

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvfabric.bench.transfer import workload
-from tests.cluster.processes import Command
+from tests.e2e.processes import Command
 from tests.support import eventually, free_port, kvfabric
 
 SMALL = ["bench", "transfer", "--size", "4MiB", "--runs", 1]

@@ -10,7 +10,7 @@ import psutil
 
 from tests.cache.entries import SECRET
 from tests.chaos.network import GATEWAY
-from tests.cluster.processes import Command
+from tests.e2e.processes import Command
 from tests.support import eventually
 
 RAY = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]

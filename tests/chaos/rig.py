@@ -22,7 +22,7 @@ from kvfabric.router.client import RouterClient
 from tests.cache.entries import SECRET
 from tests.chaos.checkable import CheckableRunner
 from tests.chaos.network import GATEWAY, enter
-from tests.cluster.processes import Client
+from tests.e2e.processes import Client
 from tests.support import eventually, free_port
 
 _forks = multiprocessing.get_context("forkserver")

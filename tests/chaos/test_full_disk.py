@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.engine.test_tiers import ask, worker
+from tests.engines.builtin.test_tiers import ask, worker
 from tests.models import random_prompt
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.cache.entries import SECRET
 from tests.chaos.network import GATEWAY
 from tests.chaos.ray_nodes import ENV, ON_RAY, head_node, node_for_prefill
-from tests.cluster.processes import Up, is_gone
+from tests.e2e.processes import Up, is_gone
 from tests.models import random_prompt, reference_tokens
 from tests.support import eventually, kvfabric
 

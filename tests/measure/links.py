@@ -8,7 +8,7 @@ from kvfabric.bench.transfer.race import Plan, race
 from kvfabric.bench.transfer.workload import Workload
 from tests.cache.entries import SECRET
 from tests.chaos.network import Network
-from tests.cluster.processes import Command
+from tests.e2e.processes import Command
 from tests.support import KVFABRIC, eventually
 
 

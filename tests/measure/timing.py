@@ -3,7 +3,7 @@ import time
 from collections import defaultdict
 from statistics import median
 
-from tests.cluster.processes import Up
+from tests.e2e.processes import Up
 from tests.models import SMOLLM
 
 ALL_CORES = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvfabric.transports import Endpoint, Spans, TransferError, nics
+from kvfabric.transports import Endpoint, Spans, TransferError
+from kvfabric.transports.lanes import nics
 from tests.handoff.test_handoff import Case
 from tests.support import eventually
 from tests.transports.peer import Peer

@@ -7,25 +7,25 @@ import msgspec
 import pytest
 
 from kvfabric.base.net import listen
-from kvfabric.control.channel import Spoke
-from kvfabric.control.messages import Cancel, Prefill, Profile, Prompt, Report, Resync
+from kvfabric.control.channel import DealerSocket
+from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, WorkerInfo
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.router.cluster import Cluster
 from kvfabric.router.options import RouterOptions
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
-from kvfabric.worker.holdings import Holdings
+from kvfabric.worker.events import KVEventBuffer
 from tests.support import until
 
 SCOPE = Scope(model="m", revision="r", dtype="float32")
-PROFILE = Profile("d", "life", "decode", 1, "m", SCOPE, 1024, 257, "127.0.0.1:1", 16, 768, 256)
+PROFILE = WorkerInfo("d", "life", "decode", 1, "m", SCOPE, 1024, 257, "127.0.0.1:1", 16, 768, 256)
 KEYS = block_keys(SCOPE.root(), range(64), 16)
 SECRET = "the cluster's own secret"
 
 
 def report(number, prefixes, complete, name="d"):
-    profile = msgspec.structs.replace(PROFILE, id=name)
-    return Report(profile, BlockCounts(9, 9, 0, 0), [], Load(), {}, number, prefixes, complete)
+    info = msgspec.structs.replace(PROFILE, id=name)
+    return Report(info, BlockCounts(9, 9, 0, 0), [], Load(), {}, number, prefixes, complete)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ async def test_a_gap_in_the_reports_is_noticed_and_mended(cluster):
         hints = Hints({16: [hint_of(key) for key in KEYS]})
         return cluster.scheduler.survey(100, 1, hints).pooled.get("d")
 
-    spoke, holdings = Spoke(cluster.address, "life"), Holdings()
+    spoke, holdings = DealerSocket(cluster.address, "life"), KVEventBuffer()
     for key in KEYS:
         holdings.note(POOL, key, True)
     spoke.send(report(0, holdings.changes(everything=True), True))
@@ -67,7 +67,7 @@ async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had
             spoke.send(msgspec.structs.replace(report(0, {}, True), jobs=jobs))
             await asyncio.sleep(0.05)
 
-    spoke, jobs = Spoke(cluster.address, "life"), []
+    spoke, jobs = DealerSocket(cluster.address, "life"), []
     heard, reporter = aiter(spoke), asyncio.create_task(keep_reporting())
     await until(cluster.workers)
     prefill = Prefill("abandoned", PROFILE.ticket("abandoned"), Prompt([1, 2]))
@@ -88,13 +88,13 @@ async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had
 @pytest.mark.parametrize("secret", ["", "another secret, just as long"])
 async def test_only_a_worker_with_the_secret_joins(cluster, monkeypatch, secret):
     monkeypatch.setenv("KVFABRIC_SECRET", secret)
-    stranger = Spoke(cluster.address, "stranger")
+    stranger = DealerSocket(cluster.address, "stranger")
     stranger.send(report(0, {}, True, "stranger"))
     await asyncio.sleep(0.3)
     monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
-    member = Spoke(cluster.address, "member")
+    member = DealerSocket(cluster.address, "member")
     member.send(report(0, {}, True))
     await until(cluster.workers)
-    assert [worker.profile.id for worker in cluster.workers()] == ["d"]
+    assert [worker.info.id for worker in cluster.workers()] == ["d"]
     stranger.close()
     member.close()

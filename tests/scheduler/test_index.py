@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfabric.scheduler.index import PrefixIndex
-from kvfabric.scheduler.promises import Promises
+from kvfabric.scheduler.inflight import InflightPrefixes
 
 HOLDERS, HINTS = st.sampled_from("abc"), st.lists(st.integers(0, 7), max_size=8)
 
@@ -23,7 +23,7 @@ def test_it_matches_as_plain_sets_would(steps):
 
 
 def test_promises_go_on_from_what_is_held_and_from_each_other():
-    promises, held = Promises(), {"a": 3, "b": 1}
+    promises, held = InflightPrefixes(), {"a": 3, "b": 1}
     promises.make("a", [0, 1, 2, 3, 4, -5], 2)
     promises.make("a", [0, 1, 2, 3, 4, 5, 6], 5)
     promises.make("b", [0, 1, 2, 3], 2)  # after a gap

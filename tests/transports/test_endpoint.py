@@ -18,12 +18,11 @@ from kvfabric.transports import (
     UsageError,
     _core,
     allocate,
-    nics,
-    tcp,
 )
+from kvfabric.transports.lanes import nics, tcp
+from kvfabric.transports.lanes.ucx_library import Library
+from kvfabric.transports.lanes.ucx_settings import settings_for
 from kvfabric.transports.region import decode_descriptor
-from kvfabric.transports.ucx_library import Library
-from kvfabric.transports.ucx_settings import settings_for
 from tests.transports.peer import Peer, pattern
 
 SIZE = 8 << 20

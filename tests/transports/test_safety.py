@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nacl import bindings as sodium
 
-from kvfabric.transports import Endpoint, Spans, TransferError, UsageError, encrypted, tcp
+from kvfabric.transports import Endpoint, Spans, TransferError, UsageError
 from kvfabric.transports.frames import receive_exactly, shut_down
+from kvfabric.transports.lanes import encrypted, tcp
 from kvfabric.transports.region import decode_descriptor
 from tests.transports.peer import pattern, pool_of
 from tests.transports.test_endpoint import request

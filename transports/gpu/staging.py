@@ -13,12 +13,13 @@ from dataclasses import dataclass
 
 from kvfabric.base.errors import TransferError
 from kvfabric.base.net import listen
-from kvfabric.transports import _core, tcp
-from kvfabric.transports.encrypted import seal_once
+from kvfabric.transports import _core
 from kvfabric.transports.frames import send_frame
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.gpu.pinning import pin_all
+from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.encrypted import seal_once
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink

@@ -82,7 +82,7 @@ typedef struct reader {
     void (*destroy)(struct reader *);
 } reader_t;
 
-/* ---- crew.c: a reader made of threads, each moving one slice at a time on its own channel ---- */
+/* ---- reader_pool.c: a reader made of threads, each moving one slice at a time on its own channel ---- */
 
 typedef enum { MOVED, PENDING, BROKEN } step_t;
 typedef struct {

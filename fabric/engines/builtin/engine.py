@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from kvfabric.cache.catalog import Catalog, Label
-from kvfabric.cache.guard import TierFailed
+from kvfabric.cache.executor import TierFailed
 from kvfabric.control.messages import Ready
 from kvfabric.engines.builtin.chunking import chunk_at
 from kvfabric.engines.builtin.progress import use_device
@@ -22,7 +22,7 @@ from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool, Blocks
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.scheduler.scheduler import POOL
-from kvfabric.worker.holdings import Holdings
+from kvfabric.worker.events import KVEventBuffer
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self._work = asyncio.Event()
-        self.holdings, self.catalog = Holdings(), Catalog()
+        self.holdings, self.catalog = KVEventBuffer(), Catalog()
         self.pool = BlockPool(runner.layout.blocks, self._work.set, self._on_findable)
         self.on_computed: Callable[[Sequence, Blocks, int], None] = lambda *_: None
         """Told of a sequence's blocks and tokens when it will compute no more of them."""

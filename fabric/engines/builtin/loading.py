@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.hub import loading
+from kvfabric.base.huggingface import loading
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.cache.cache import Cache
-from kvfabric.cache.guard import TierFailed
+from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.tier import Bytes
 from kvfabric.control.messages import Measured, Offer, Origin, Prompt, Receipt, Ticket
 from kvfabric.engines.builtin.engine import Engine
@@ -111,7 +111,7 @@ class Reuse:
 
     def _save(self, sequence: Sequence, blocks: Blocks, tokens: int) -> None:
         size = self._cache.form.chunk_tokens
-        if tokens < size or not self._cache.guards:
+        if tokens < size or not self._cache.executors:
             return
         held, per_chunk = blocks.share(), size // BLOCK_TOKENS
 

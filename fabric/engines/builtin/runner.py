@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from transformers.cache_utils import DynamicCache
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.base.hub import identity
+from kvfabric.base.huggingface import identity
 from kvfabric.base.sizes import GIB, format_size
 from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK, find_chunk_tokens
 from kvfabric.engines.builtin.loading import context_length, load_model, refuse

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.base.lifecycle import run_together, stop_signal
+from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache, Form
-from kvfabric.cache.guard import TierFailed
-from kvfabric.cache.keeper import Keeper
+from kvfabric.cache.executor import TierFailed
 from kvfabric.control.messages import (
     Decode,
     Job,
@@ -19,12 +19,12 @@ from kvfabric.control.messages import (
     Offer,
     Output,
     Prefill,
-    Profile,
     Ready,
     Receipt,
     Role,
     Shard,
     Ticket,
+    WorkerInfo,
 )
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.loading import pick_device
@@ -40,8 +40,8 @@ from kvfabric.kv.keys import Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import PEER, POOL, Load
 from kvfabric.transports import Endpoint
-from kvfabric.worker.member import Member, Send
 from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.session import RouterSession, Send
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class BuiltinService:
             options.host, incarnation, [Shard([runner.layout], region.descriptor)]
         )
         self._borrower = Borrower(name, endpoint, region, [runner.layout])
-        self.profile = Profile(
+        self.info = WorkerInfo(
             id=name,
             incarnation=incarnation,
             role=role,
@@ -88,11 +88,11 @@ class BuiltinService:
         form = Form(shape, layout.dtype, size, size * layout.token_bytes)
         stores = options.cache.stores(runner.allocate_on_host)
         self.cache = Cache(options.cache, stores, form, self.holdings.note)
-        self._reuse = Reuse(self.profile.scope, self.engine, self.cache, self._borrower)
-        self.keeper = Keeper(name, self.cache, self._reuse)
+        self._reuse = Reuse(self.info.scope, self.engine, self.cache, self._borrower)
+        self.admin = CacheAdmin(name, self.cache, self._reuse)
 
     async def run(self) -> None:
-        parts = self.engine, self._lender, self._borrower, self.cache, self.keeper.pins
+        parts = self.engine, self._lender, self._borrower, self.cache, self.admin.pins
         await run_together(*(part.run() for part in parts))
 
     def blocks(self) -> BlockCounts:
@@ -117,8 +117,8 @@ class BuiltinService:
             raise UsageError(f"the built-in engine takes no job of the kind {type(job).__name__}")
 
     def _check(self, tokens: list[int], longest: int) -> None:
-        profile = self.profile
-        if not tokens or longest > profile.context or max(tokens) >= profile.vocabulary:
+        info = self.info
+        if not tokens or longest > info.context or max(tokens) >= info.vocabulary:
             raise UsageError("the prompt is empty, too long, or has tokens that the model lacks")
 
     @contextlib.contextmanager
@@ -137,7 +137,7 @@ class BuiltinService:
 
     async def prefill(self, job: Prefill) -> None:
         tokens = job.prompt.tokens[:-1]
-        sequence = Sequence(tokens, job.prompt.scope(self.profile.scope), len(tokens))
+        sequence = Sequence(tokens, job.prompt.scope(self.info.scope), len(tokens))
         self._computing.add(sequence)
 
         async def compute() -> None:
@@ -169,7 +169,7 @@ class BuiltinService:
             await run_together(compute_in_turn(), ended.wait())
 
     async def lend(self, job: Lend) -> None:
-        scope, tokens = job.prompt.scope(self.profile.scope), job.prompt.tokens
+        scope, tokens = job.prompt.scope(self.info.scope), job.prompt.tokens
         with contextlib.ExitStack() as held, self._leasing(job.ticket) as (lease, ended):
             blocks = held.enter_context(await self._reuse.gather(scope, tokens))
             count = len(blocks.ids) * BLOCK_TOKENS
@@ -178,10 +178,10 @@ class BuiltinService:
             await ended.wait()
 
     async def decode(self, job: Decode, send: Send) -> None:
-        prompt, scope = job.prompt.tokens, job.prompt.scope(self.profile.scope)
+        prompt, scope = job.prompt.tokens, job.prompt.scope(self.info.scope)
         self._check(prompt + job.generated, len(prompt) + job.sampling.max_tokens)
         sequence = Sequence(prompt + job.generated, scope, len(prompt), job.sampling)
-        receipt = Receipt(decode=self.profile.id)
+        receipt = Receipt(decode=self.info.id)
 
         def on_failed_load(fallback: str) -> None:
             receipt.hits = {place: n for place, n in receipt.hits.items() if place in (POOL, PEER)}
@@ -238,7 +238,7 @@ def serve(name: str, role: Role, router: str, options: WorkerOptions, slot: int)
         service = BuiltinService(name, role, options, runner, endpoint)
         log.info("prefilling up to %d tokens a step", runner.chunk_tokens)
         log.info("serving %d tokens of context; joining the router at %s", runner.context, router)
-        member = Member(router, service)
+        member = RouterSession(router, service)
         await run_together(member.run(), service.run(), stop_signal(member.drain))
 
     with options.endpoint() as ours:

@@ -11,9 +11,9 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.base.hub import identity
+from kvfabric.base.huggingface import identity
 from kvfabric.cache.catalog import Label
-from kvfabric.cache.guard import REST_S
+from kvfabric.cache.executor import REST_S
 from kvfabric.cache.options import cache_options_from
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.store import Store, TierFull

@@ -14,7 +14,7 @@ from kvfabric.engines.vllm.strands import Strand, strands_of
 from kvfabric.handoff.pull import Wanted
 from kvfabric.kv.keys import Key, prompt_key
 from kvfabric.kv.layout import Layout
-from kvfabric.worker.holdings import Holdings
+from kvfabric.worker.events import KVEventBuffer
 
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
@@ -38,7 +38,7 @@ class Engine:
         self.shares_prefixes = not (self.held_back or config.num_hash_lookahead_tokens)
         self.origins: dict[str, Origin] = {}
         self.background = Background()
-        self.holdings, self.changed = Holdings(), asyncio.Event()
+        self.holdings, self.changed = KVEventBuffer(), asyncio.Event()
 
     def blocks_of(self, request: Any) -> list[list[Any]]:
         """By strand."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from kvfabric.base.hub import identity
+from kvfabric.base.huggingface import identity
 from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import Key, Scope
 

@@ -11,7 +11,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvfabric.base.errors import HandoffError, describe
-from kvfabric.control.channel import Spoke
+from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import Offer, Ready, Receipt, Shard, Written
 from kvfabric.engines.vllm.background import Background
 from kvfabric.engines.vllm.metadata import Outcome, Outcomes, Pull, Step, Write
@@ -55,7 +55,7 @@ class Rank:
         self._reported: list[Outcome] = []
         self._writes: list[Write] = []
         self._layers_written = 0
-        self._lender: Spoke | None = None
+        self._lender: DealerSocket | None = None
         self._announcing = asyncio.Lock()
 
     # ---- on vLLM's thread ----
@@ -121,7 +121,7 @@ class Rank:
             # Not by the event's own methods, which on these threads would make a context on GPU 0.
             if self._gpu is not None and not has_completed(event.cuda_event):
                 await asyncio.to_thread(device(self._gpu).wait_for, event.cuda_event)
-            self._lender = self._lender or Spoke(self._lender_address, secrets.token_hex(8))
+            self._lender = self._lender or DealerSocket(self._lender_address, secrets.token_hex(8))
             for ticket, ready in news:
                 self._lender.send(Written(ticket, self._rank, ready))
 

@@ -8,10 +8,19 @@ from typing import Any
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_together
+from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
-from kvfabric.cache.keeper import Keeper
-from kvfabric.control.messages import Expect, Job, Lend, Loaded, Measured, Profile, Prompt, Receipt
+from kvfabric.control.messages import (
+    Expect,
+    Job,
+    Lend,
+    Loaded,
+    Measured,
+    Prompt,
+    Receipt,
+    WorkerInfo,
+)
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.engine import Engine
 from kvfabric.engines.vllm.identity import has_flag, job_of
@@ -22,7 +31,7 @@ from kvfabric.engines.vllm.server import find_server, server_exit
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.scheduler.scheduler import Load
-from kvfabric.worker.member import Member, Send
+from kvfabric.worker.session import RouterSession, Send
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +39,14 @@ MAX_EARLY_RECEIPTS = 4096
 
 
 class VllmService:
-    profile: Profile
+    info: WorkerInfo
 
     def __init__(self, engine: Engine, lending: Lending, prefixes: Prefixes, cache: Cache) -> None:
         self._prefixes = prefixes
         self._send: Send = lambda message: None
         self._engine, self._lending, self._background = engine, lending, engine.background
         self._pool, self.cache = VllmPool(engine), cache
-        self.keeper = Keeper(engine.name, cache, self._pool)
+        self.admin = CacheAdmin(engine.name, cache, self._pool)
         self.holdings, self.changed = engine.holdings, engine.changed
         self._requests: dict[str, Any] = {}
         self._rate, self._last_step = Rate(), (0, 0.0)
@@ -81,7 +90,7 @@ class VllmService:
     async def _run(self) -> None:
         engine, model = self._engine, self._engine.config.model_config
         assert engine.settings.router
-        self.profile = Profile(
+        self.info = WorkerInfo(
             id=engine.name,
             incarnation=engine.incarnation,
             role=engine.role,
@@ -98,10 +107,10 @@ class VllmService:
             lends=engine.shares_prefixes,
             url=await find_server(engine.settings.url, engine.settings.host),
         )
-        self._pool.url = self.profile.url
-        log.info("joining the router at %s as %s", engine.settings.router, self.profile.url)
+        self._pool.url = self.info.url
+        log.info("joining the router at %s as %s", engine.settings.router, self.info.url)
         await run_together(
-            Member(engine.settings.router, self).run(), self.keeper.pins.run(), server_exit()
+            RouterSession(engine.settings.router, self).run(), self.admin.pins.run(), server_exit()
         )
 
     def blocks(self) -> BlockCounts:
@@ -134,13 +143,15 @@ class VllmService:
 
     def _held_tokens(self, prompt: Prompt) -> int:
         """Leaving room in the context for the token that is added, and for the one that is made."""
-        scope, tokens = prompt.scope(self._pool.scope), prompt.tokens[: self.profile.context - 2]
+        scope, tokens = prompt.scope(self._pool.scope), prompt.tokens[: self.info.context - 2]
         blocks = Chain(scope, tokens, self._pool.block_tokens)
         pooled = self._pool.catalog.held(blocks) * blocks.size
-        if not self.cache.guards:
+        if not self.cache.executors:
             return pooled
         chunks = self.cache.chain(scope, tokens)
-        stored = max(guard.store.catalog.held(chunks) for guard in self.cache.guards.values())
+        stored = max(
+            executor.store.catalog.held(chunks) for executor in self.cache.executors.values()
+        )
         return max(pooled, stored * chunks.size)
 
     async def serve(self, job: Job, send: Send) -> None:

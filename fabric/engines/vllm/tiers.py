@@ -62,7 +62,7 @@ class Tiers:
 
     def applies_to(self, request: Any) -> bool:
         return (
-            bool(self.cache.guards)
+            bool(self.cache.executors)
             and request.num_prompt_tokens > self._chunk
             and has_tokens(request)
             and not request.skip_reading_external_kv
@@ -131,7 +131,7 @@ class Tiers:
             request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens
         )
         count = computed // self._chunk * self._chunk
-        if self.cache.guards and has_run and count > 0 and has_tokens(request):
+        if self.cache.executors and has_run and count > 0 and has_tokens(request):
             blocks = self._engine.blocks_of(request)
             ticket = self._lending.lend(secrets.token_hex(12), NO_KEY, count, blocks)
             scope = request_scope(request, self._engine.scope)

@@ -5,7 +5,7 @@ import pytest
 
 from kvfabric.transports import Endpoint, Spans, allocate
 from kvfabric.transports.gpu.driver import has_gpu
-from tests.cluster.processes import Up
+from tests.e2e.processes import Up
 from tests.transports.peer import Peer
 from tests.transports.test_endpoint import in_child
 

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from kvfabric.transports import Endpoint, Memory, Spans, TransferError, nics
+from kvfabric.transports import Endpoint, Memory, Spans, TransferError
 from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.gpu import device, driver
+from kvfabric.transports.lanes import nics
+from kvfabric.transports.lanes.tcp import dial
 from kvfabric.transports.region import decode_descriptor
-from kvfabric.transports.tcp import dial
 from tests.transports.gpu import emulated
 from tests.transports.peer import Peer, contents_of, pattern, pool_of, pools_of
 from tests.transports.test_endpoint import in_child

@@ -1,0 +1,1 @@
+"""The built-in tiers: host memory, a folder on a disk, and Redis."""

@@ -1,0 +1,80 @@
+"""What the built-in engine does differently on a GPU."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from kvfabric.engines.builtin.chunking import chunk_at, find_chunk_tokens
+from kvfabric.engines.builtin.progress import DeviceProgress
+from tests.engines.builtin.harness import generate, service
+from tests.models import random_prompt, reference_tokens
+from tests.transports.gpu import emulated
+
+
+@pytest.mark.parametrize(
+    ("tokens_per_s", "fitting", "most", "chunk"),
+    [
+        (32_000, 1 << 20, 16_384, 8192),  # an H100 with 8 billion parameters
+        (3_000, 1 << 20, 16_384, 1024),
+        (300, 1 << 20, 16_384, 256),
+        (32_000, 3000, 16_384, 2048),
+        (10**6, 1 << 20, 3000, 3000),
+    ],
+)
+def test_the_chunk_is_as_large_as_the_device_is_quick_and_roomy(tokens_per_s, fitting, most, chunk):
+    def time_step(tokens):
+        return tokens / tokens_per_s if tokens <= fitting else None
+
+    assert find_chunk_tokens(time_step, most) == chunk
+
+
+@pytest.mark.parametrize(("reserved_after", "fits"), [(400, True), (700, False)])
+async def test_a_trial_step_fits_if_it_leaves_half_of_the_free_memory(
+    tiny_model, monkeypatch, reserved_after, fits
+):
+    reserved = iter([100, reserved_after])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1000, 8000))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved))
+    async with service(tiny_model) as worker:
+        assert (worker.engine.runner._time_prefill(512) is not None) == fits
+
+
+def test_chunks_shrink_deep_in_a_long_prompt():
+    assert [chunk_at(at, 8192) for at in (0, 16_384, 122_880, 10**7)] == [8192, 8192, 2048, 256]
+
+
+async def test_prefill_takes_the_devices_chunks(tiny_model):
+    async with service(tiny_model) as worker:
+        runner, steps, prompt = worker.engine.runner, [], random_prompt(700, 0)
+        run, runner.chunk_tokens = runner.run, 512
+        runner.run = lambda pieces, *rest: steps.append(len(pieces[0].tokens)) or run(pieces, *rest)
+        tokens, _, _ = await generate(worker, prompt, 2)
+    assert (steps, tokens) == ([512, 188, 1], reference_tokens(tiny_model, prompt, 2))
+
+
+async def test_a_handoff_waits_for_the_end_of_the_last_step(tiny_model):
+    async with service(tiny_model, "prefill") as prefiller, service(tiny_model) as decoder:
+        runner = decoder.engine.runner
+        runner.progress.last_step, before = threading.Event(), runner.memory.clone()
+        answer = asyncio.create_task(generate(decoder, random_prompt(100, 0), 1, prefiller))
+        await asyncio.sleep(0.5)
+        assert torch.equal(before, runner.memory)
+        runner.progress.last_step.set()
+        assert (await answer)[1].transferred_tokens == 99
+
+
+def test_a_layer_is_reported_once_it_is_written_without_holding_up_the_step(monkeypatch):
+    stream, layers, devices = emulated.Stream(1), [emulated.Array(8, gpu=1) for _ in range(3)], []
+    monkeypatch.setattr(torch.cuda, "Event", emulated.Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
+    progress, seen = DeviceProgress(torch.device("cuda", 1)), []
+    with stream.held():
+        for layer in layers[:2]:
+            stream.fill(layer, 1)
+            progress.when_reached(lambda layer=layer: seen.append(layer.get().all()))
+        stream.fill(layers[2], 1)
+    progress.end_step()
+    assert (seen, layers[2].get().all(), devices) == ([True, True], True, [torch.device("cuda", 1)])

@@ -1,0 +1,176 @@
+"""The built-in engine over its tiers and its peers. A hit must spare the computing."""
+
+import asyncio
+import errno
+import signal
+import threading
+
+import pytest
+
+from kvfabric.cache import cache as caching
+from kvfabric.cache import executor
+from kvfabric.cache.backends.disk import FolderTier
+from kvfabric.cache.options import CacheOptions
+from kvfabric.control.messages import Decode, Lend, Manage, Output, Prompt, Sampling
+from tests.cache.entries import SECRET
+from tests.engines.builtin.harness import generate, service
+from tests.models import random_prompt, reference_tokens, save_tiny_model
+from tests.redis_server import RedisServer
+from tests.support import until
+
+PROMPT = random_prompt(200, 0)
+
+
+@pytest.fixture
+def redis(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    with RedisServer() as server:
+        yield server
+
+
+def worker(model, role="both", **tiers):
+    return service(model, role, cache=CacheOptions(**{"host_cache": 0} | tiers, chunk_tokens=64))
+
+
+async def empty_pool(engine):
+    await engine.cache.flush()
+    await until(lambda: not engine.blocks().in_use)
+    for key in list(engine.engine.catalog.labels):
+        engine.engine.pool.forget(key)
+
+
+async def ask(model, engine, prompt=PROMPT, prefiller=None, **more):
+    tokens, receipt, _ = await generate(engine, prompt, 6, prefiller, **more)
+    assert tokens == reference_tokens(model, prompt, 6)
+    await empty_pool(prefiller or engine)
+    return receipt
+
+
+@pytest.mark.parametrize("length", [64, 65, 128, 129, 130, 600])
+async def test_host_memory_outlives_the_pool(tiny_model, length):
+    prompt, hit = random_prompt(length, length), (length - 1) // 64 * 64
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        await ask(tiny_model, engine, prompt)
+        receipt = await ask(tiny_model, engine, prompt)
+        assert (receipt.hits.get("host", 0), receipt.recomputed_tokens) == (hit, length - hit)
+        assert (await ask(tiny_model, engine, prompt, salt="another")).hits == {}
+
+
+@pytest.mark.parametrize("tier", ["disk", "redis"])
+async def test_a_shared_tier_outlives_the_worker(tiny_model, tmp_path, redis, tier):
+    tiers = {"disk_cache": str(tmp_path)} if tier == "disk" else {"redis": redis.url}
+    async with worker(tiny_model, **tiers) as first:
+        await ask(tiny_model, first)
+    async with worker(tiny_model, "prefill", **tiers) as second, worker(tiny_model) as decoder:
+        for prompt in (PROMPT, PROMPT[:193]):
+            await empty_pool(decoder)
+            receipt = await ask(tiny_model, decoder, prompt, second)
+            assert (receipt.hits, receipt.recomputed_tokens) == ({tier: 192}, 1)
+    other = save_tiny_model(tmp_path / "other weights", seed=1)
+    async with worker(other, **tiers) as third:
+        assert (await ask(other, third)).hits == {}
+
+
+async def test_a_load_that_overlaps_a_hit_in_the_pool_leaves_those_blocks_alone(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        await ask(tiny_model, engine)
+        await generate(engine, PROMPT[:40], 1)
+        shared = engine.engine.pool.match(list(engine.engine.catalog.labels))
+        runner, written = engine.engine.runner, set()
+        copy_in = runner.copy_in
+        runner.copy_in = lambda at, table, data: written.update(table) or copy_in(at, table, data)
+        assert (await ask(tiny_model, engine)).hits == {"pool": 32, "host": 160}
+        assert len(written) == 10 and written.isdisjoint(shared)
+
+
+async def test_what_the_decoder_generated_serves_the_next_turn(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        answer, _, _ = await generate(engine, PROMPT[:30], 100, ignore_eos=True)
+        await empty_pool(engine)
+        assert (await ask(tiny_model, engine, [*PROMPT[:30], *answer, 7])).hits == {"host": 128}
+
+
+async def test_a_peer_lends_from_its_host_memory(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as peer, worker(tiny_model) as engine:
+        await ask(tiny_model, peer)
+        ticket, sent = peer.info.ticket("prefix"), []
+        await asyncio.gather(
+            peer.lend(Lend("prefix", ticket, Prompt(PROMPT[:-1]))),
+            engine.decode(Decode("j", None, Prompt(PROMPT), Sampling(6), [], ticket), sent.append),
+        )
+    outputs = [each for each in sent if isinstance(each, Output)]
+    assert [each.token for each in outputs] == reference_tokens(tiny_model, PROMPT, 6)
+    assert (outputs[0].receipt.hits, outputs[0].receipt.recomputed_tokens) == ({"peer": 192}, 8)
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+async def test_damage_in_the_last_layer_is_recomputed_and_never_cached(
+    tiny_model, tmp_path, handed_over
+):
+    async with worker(tiny_model, disk_cache=str(tmp_path)) as engine, worker(tiny_model) as other:
+        await ask(tiny_model, engine)
+        for path in tmp_path.rglob("kv-*"):
+            path.write_bytes(path.read_bytes()[:-100] + bytes(100))
+        workers = (other, PROMPT, engine) if handed_over else (engine,)
+        receipt = await ask(tiny_model, *workers)
+        assert (receipt.hits, receipt.recomputed_tokens) == ({}, 200)
+        assert "fails authentication" in receipt.fallbacks[0]
+        assert engine.cache.use()["disk"].counters["damaged"] >= 1
+        await ask(tiny_model, engine)
+        assert (await ask(tiny_model, engine)).hits == {"disk": 192}
+
+
+async def test_a_full_disk_costs_no_request_and_no_entry(tiny_model, tmp_path, monkeypatch):
+    def parts_until_full(parts):
+        yield parts[0]
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
+        await ask(tiny_model, engine)
+        put = FolderTier.put
+        monkeypatch.setattr(FolderTier, "put", lambda *a: put(*a[:2], parts_until_full(a[2])))
+        await ask(tiny_model, engine, random_prompt(200, 1))
+        assert engine.cache.use()["disk"].counters["full"] >= 1
+        assert (await ask(tiny_model, engine)).hits == {"disk": 192}
+    assert not list(tmp_path.rglob(".unfinished*"))
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
+    tiny_model, redis, monkeypatch, fault
+):
+    monkeypatch.setattr(caching, "OPEN_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(executor, "REST_S", 0.5)
+    async with worker(tiny_model, redis=redis.url) as engine:
+        await ask(tiny_model, engine)
+        redis.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+        receipt = await ask(tiny_model, engine)
+        assert receipt.hits == {} and "the redis tier" in receipt.fallbacks[0]
+        assert engine.cache.use()["redis"].counters["errors"] >= 1
+        redis.kill()
+        redis.start()
+        await until(lambda: not engine.cache.executors["redis"].is_resting)
+        await ask(tiny_model, engine)
+        assert (await ask(tiny_model, engine)).hits == {"redis": 192}
+
+
+async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        runner, may_save = engine.engine.runner, threading.Event()
+        copy_out = runner.copy_out
+        runner.copy_out = lambda table: may_save.wait() and copy_out(table)
+        await generate(engine, PROMPT, 1)
+        with engine.engine.pool.reserve(engine.blocks().total - engine.blocks().in_use) as others:
+            runner._paged()[:, others.ids] = 0
+        may_save.set()
+        await empty_pool(engine)
+        assert (await ask(tiny_model, engine)).hits == {"host": 192}
+
+
+async def test_a_pin_comes_back_without_any_lasting_tier(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    async with worker(tiny_model) as first:
+        await first.admin.handle(Manage("", "pin", Prompt(PROMPT), tier="pool"))
+    async with worker(tiny_model) as second:
+        await until(lambda: len(second.engine.catalog.labels) == second.blocks().in_use == 12)
+        assert (await generate(second, PROMPT, 1))[1].hits == {"pool": 192}

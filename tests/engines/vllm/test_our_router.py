@@ -1,0 +1,164 @@
+"""Behind our router."""
+
+import json
+import os
+import signal
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from tests.e2e.processes import Client, Command, Up, is_gone
+from tests.engines.vllm.servers import BIN, SIZES, SMALL, START_S, counting, greedy, vllm
+from tests.models import random_prompt
+from tests.support import eventually, free_port, kvfabric
+
+pytestmark = pytest.mark.timeout(900)
+
+HELLO = [{"role": "user", "content": "Tell me about lighthouses. " * 8}]
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with vllm(model) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(model, plain):
+    options = ["--engine", "vllm", "--decode", 2, *SIZES, "--kv-memory", "64MiB", "--", *SMALL]
+    with Up(model, *options, timeout=START_S) as cluster:
+        plain.wait_until_healthy()
+        yield cluster
+        family = psutil.Process(cluster.process.pid).children(recursive=True)
+        cluster.process.kill()
+        eventually(lambda: all(map(is_gone, family)), 60)
+
+
+def test_the_tokens_are_those_of_one_plain_vllm_and_the_kv_streams(cluster, plain):
+    prompt = random_prompt(2000, 0)
+    with counting(cluster.workers()["decode-0"]["url"], transferred=2000, computed=0):
+        tokens, receipt, cached = cluster.complete(prompt)
+    assert tokens == greedy(plain, prompt)
+    assert (receipt["prefill"], receipt["lane"], receipt["fallbacks"]) == ("prefill-0", "cma", [])
+    assert (receipt["transferred_tokens"], receipt["recomputed_tokens"], cached) == (2000, 1, 0)
+    assert receipt["timeline_ms"]["first_read"] < receipt["timeline_ms"]["prefilled"]
+
+
+def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):
+    prefix = random_prompt(640, 1)
+    first = cluster.complete([*prefix, 1])[1]
+    cluster.wait_until_idle()
+    _, receipt, cached = cluster.complete([*prefix, 2, 3])
+    assert (cached, receipt["transferred_tokens"], receipt["decode"]) == (640, 2, first["decode"])
+    assert cluster.last_decision()["cached_tokens"] == 640
+
+
+def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
+    answer = cluster.complete(prompt := random_prompt(100, 5), 700, ignore_eos=True)[0]
+    cluster.wait_until_idle()
+    turn = [*prompt, *answer, *random_prompt(300, 6)]
+    assert cluster.cache.lookup(tokens=turn)["cached_tokens"] == 768
+    with counting(cluster.workers()["prefill-0"]["url"], transferred=768, computed=1100 - 768):
+        tokens, receipt, cached = cluster.complete(turn)
+    assert (cached, receipt["hits"]["peer"], receipt["fallbacks"]) == (768, 768, [])
+    assert tokens == greedy(plain, turn)
+
+
+def test_the_openai_surface_passes_through(cluster, plain):
+    options = {"model": cluster.model, "temperature": 0, "max_tokens": 6, "messages": HELLO}
+    expected = plain.openai.chat.completions.create(**options).choices[0].message.content
+    chunks = list(cluster.openai.chat.completions.create(**options, stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert chunks[-1].kvfabric["transferred_tokens"] > 0 and chunks[-1].usage.completion_tokens == 6
+    answer = cluster.openai.chat.completions.create(
+        **options | {"temperature": 1}, n=3, logprobs=True, presence_penalty=0.5
+    )
+    assert len(answer.choices) == 3 and answer.choices[2].logprobs.content
+    response = cluster.openai.responses.create(model=cluster.model, input="Hi", max_output_tokens=4)
+    assert response.kvfabric["transferred_tokens"] > 0
+    batch = cluster.openai.completions.create(
+        model=cluster.model, prompt=["a b", "c d"], max_tokens=2
+    )
+    assert len(batch.choices) == 2
+    assert [card.id for card in cluster.openai.models.list()] == [cluster.model]
+    assert cluster.http.post("/tokenize", json={"prompt": "abc"}).json()["count"] == 3
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        cluster.openai.completions.create(model=cluster.model, prompt="x" * 5000)
+    with pytest.raises(openai.NotFoundError):
+        cluster.openai.completions.create(model="another", prompt="x y")
+    cluster.wait_until_idle()
+
+
+@pytest.mark.parametrize("wrap", [lambda params: params, lambda params: {"vllm_xargs": params}])
+def test_a_clients_own_transfer_params_are_refused(cluster, wrap):
+    body = {"prompt": "hi", **wrap({"kv_transfer_params": {"do_remote_prefill": True}})}
+    response = cluster.http.post("/v1/completions", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "kv_transfer_params")
+
+
+def test_a_client_that_leaves_frees_its_blocks(cluster):
+    with cluster.unread_request(prompt=random_prompt(1000, 2), max_tokens=1000, ignore_eos=True):
+        eventually(lambda: any(w["blocks"]["in_use"] for w in cluster.workers().values()))
+    cluster.wait_until_idle()
+
+
+def test_vllm_bench_serve_has_no_failed_request(cluster, tmp_path):
+    load = "--dataset-name random --num-prompts 40 --random-input-len 300 --random-output-len 16"
+    target = ["--base-url", cluster.url, "--model", cluster.model, "--ignore-eos"]
+    saving = ["--save-result", "--result-dir", tmp_path, "--result-filename", "result.json"]
+    subprocess.run([BIN / "vllm", "bench", "serve", *load.split(), *target, *saving], check=True)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert (result["completed"], result["failed"]) == (40, 0)
+    assert "kvfabric_fallbacks_total 1.0" in cluster.http.get("/metrics").text  # the batch's
+
+
+def test_doctor_probes_each_link(cluster):
+    links = json.loads(kvfabric("doctor", "--url", cluster.url, "--json").stdout)["links"]
+    assert [(link["decode"], link["works"]) for link in links] == [
+        ("decode-0", True),
+        ("decode-1", True),
+    ]
+
+
+def test_a_dead_prefiller_costs_no_error(cluster, plain):
+    os.killpg(cluster.workers()["prefill-0"]["pid"], signal.SIGKILL)
+    prompt = random_prompt(300, 3)
+    tokens, receipt, _ = cluster.complete(prompt)
+    assert tokens == greedy(plain, prompt)
+    assert (receipt["recomputed_tokens"], len(receipt["fallbacks"])) == (300, 1)
+
+
+def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
+    options = {"model": cluster.model, "temperature": 0, "max_tokens": 300, "messages": HELLO}
+    options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+    tokens, workers, killed = [], cluster.workers(), None
+    for chunk in cluster.openai.chat.completions.create(**options, stream=True):
+        if len(tokens) >= 20 and not killed:  # vLLM may put several tokens in one chunk
+            killed = cluster.last_decision()["decode"]
+            os.killpg(workers[killed]["pid"], signal.SIGKILL)
+        tokens += getattr(chunk.choices[0], "token_ids", None) or []
+    assert tokens == plain.openai.chat.completions.create(**options).choices[0].token_ids
+    assert (chunk.kvfabric["retries"], chunk.usage.completion_tokens) == (1, 300)
+
+
+def test_running_servers_join_by_naming_the_router(model, plain):
+    port, control = free_port(), free_port()
+    joining = {
+        "router": f"127.0.0.1:{control}",
+        "env": {"KVFABRIC_SECRET": "sixteen letters or more"},
+    }
+    ports = ["--port", port, "--control-port", control]
+    with (
+        vllm(model, "kv_producer", id="p", **joining),
+        vllm(model, "kv_consumer", id="d", **joining),
+        Command("router", "--model", model, *ports, env=joining["env"]),
+    ):
+        client, prompt = Client(port, model), random_prompt(200, 4)
+        client.wait_for("p", "d", timeout=START_S)
+        tokens, receipt, _ = client.complete(prompt)
+    assert (tokens, receipt["transferred_tokens"]) == (
+        greedy(plain.wait_until_healthy(), prompt),
+        200,
+    )

@@ -1,0 +1,340 @@
+import asyncio
+import contextlib
+import random
+import re
+
+import msgspec
+import pytest
+import torch
+from vllm.v1.engine import FinishReason
+from vllm.v1.request import RequestStatus
+
+from kvfabric.base.errors import UsageError
+from kvfabric.control.messages import Lend, Prompt, Ticket
+from kvfabric.engines.vllm.stats import Stats
+from tests.engines.vllm.stepped import SteppedEngine, next_token, run
+
+PREFILL = {"do_remote_decode": True}
+
+
+@pytest.fixture
+def pair(model):
+    with contextlib.ExitStack() as stack:
+
+        def make(theirs=None, ours=None, **both):
+            return [
+                stack.enter_context(
+                    contextlib.closing(SteppedEngine(model, role, **both | (own or {})))
+                )
+                for role, own in (("kv_producer", theirs), ("kv_consumer", ours))
+            ]
+
+        yield make
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(200), k=length)
+
+
+def answer_to(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+def prefilled(prefiller, prompt):
+    """As behind vllm-router: the parameters for the decoder come with the prefiller's reply."""
+    request = prefiller.add(prompt, params=dict(PREFILL))
+    run([prefiller], lambda: request.request_id in prefiller.replies)
+    return prefiller.replies[request.request_id].kv_transfer_params
+
+
+def streamed(prefiller, decoder, prompt, count=4, job="job"):
+    """As behind our router: both get the request at once."""
+    scheduling = prefiller.scheduler.connector._scheduling
+    ticket = Ticket(job, "prefill", scheduling.engine.incarnation, scheduling.lending.address)
+    theirs = prefiller.add(prompt, params=PREFILL | {"kvfabric": {"job": job}})
+    params = {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
+    return theirs, decoder.add(prompt, count, params)
+
+
+def finish(engines, request, prompt, computed):
+    """It must give the right tokens, having computed that much of the prompt, and leak nothing."""
+    run(engines, request.is_finished)
+    count = request.sampling_params.max_tokens
+    assert list(request.output_token_ids) == answer_to(prompt, count)
+    assert engines[-1].computed[request.request_id] == computed + count - 1
+    run(engines, lambda: not any(engine.blocks_in_use for engine in engines), timeout=5)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_resharding_is_right_byte_for_byte(pair, seed):
+    rng = random.Random(seed)
+
+    def side():
+        block, order = (
+            rng.choice([16, 32, 48]),
+            rng.choice(["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC"]),
+        )
+        kernel_block = 16 if order in ("LBHNC", "LBNHC") and rng.random() < 0.5 else block
+        return {
+            "ranks": rng.choice([1, 2, 4]),
+            "block": block,
+            "kernel_block": kernel_block,
+            "order": order,
+        }
+
+    engines = pair(side(), side(), heads=rng.choice([1, 2, 4, 8]), mla=seed % 5 == 0)
+    prompt = prompt_of(rng.choice([2, 15, 16, 17, 47, 96, 97, 200]), seed)
+    if seed % 2:
+        request = streamed(*engines, prompt)[1]
+    else:
+        request = engines[1].add(prompt, 4, prefilled(engines[0], prompt))
+    finish(engines, request, prompt, computed=1)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("length", [31, 32, 33, 48, 49, 200])
+def test_sliding_windows_go_with_full_attention(pair, length, overlap):
+    engines, prompt = pair({"ranks": 2}, window=17, overlap=overlap), prompt_of(length)
+    finish(engines, streamed(*engines, prompt)[1], prompt, computed=1)
+
+
+def loads(decoder):
+    """Has the decoder's receipts put into the list that it returns."""
+    receipts, borrowing = [], decoder.scheduler.connector._scheduling.borrowing
+    settle = borrowing._on_settled
+    borrowing._on_settled = lambda *each: (receipts.append(each[1]), settle(*each))
+    return receipts
+
+
+def test_only_the_blocks_that_the_decoder_lacks_are_moved(pair):
+    engines = prefiller, decoder = pair()
+    receipts, shared = loads(decoder), prompt_of(96)
+    for prompt in ([*shared, 1, 2], [*shared, 3, 4, 5]):
+        finish(engines, decoder.add(prompt, 4, prefilled(prefiller, prompt)), prompt, computed=1)
+    assert [receipt.bytes for receipt in receipts] == [98 * 256, 3 * 256]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_kv_streams_while_prefill_runs(pair, overlap):
+    engines = prefiller, decoder = pair(overlap=overlap)
+    prompt = prompt_of(200)
+    theirs, ours = streamed(prefiller, decoder, prompt)
+    run([prefiller], lambda: prefiller.computed[theirs.request_id])
+    cache = decoder.caches[0]["model.layers.3.self_attn.attn"].view(torch.int32)
+    run([decoder], lambda: cache.count_nonzero() == 64 * cache.shape[1] * cache.shape[3])
+    assert not theirs.is_finished()
+    finish(engines, ours, prompt, computed=1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "named"),
+    [({"dtype": torch.int32}, "KV dtype"), ({"window": 32}, "number of KV groups")],
+)
+def test_a_mismatch_is_refused_by_name_and_recomputed(pair, ours, named):
+    engines = prefiller, decoder = pair(ours=ours)
+    receipts, prompt = loads(decoder), prompt_of(50)
+    finish(engines, decoder.add(prompt, 4, prefilled(prefiller, prompt)), prompt, computed=50)
+    assert named in receipts[0].fallbacks[0]
+
+
+def test_kv_for_another_prompt_or_salt_is_not_taken(pair):
+    engines = prefiller, decoder = pair()
+    prompt = prompt_of(50)
+    finish(engines, decoder.add(prompt, 4, prefilled(prefiller, prompt_of(50, 1))), prompt, 50)
+    finish(engines, decoder.add(prompt, 4, prefilled(prefiller, prompt), salt="x"), prompt, 50)
+
+
+@pytest.mark.parametrize(
+    "ticket", [None, 7, {"id": "x", "lender": "x", "incarnation": "x", "address": "no port"}]
+)
+def test_bad_parameters_cost_only_a_recompute(pair, ticket):
+    _, decoder = pair()
+    prompt, params = prompt_of(50), {"do_remote_prefill": True, "kvfabric": {"ticket": ticket}}
+    finish([decoder], decoder.add(prompt, 4, params), prompt, computed=50)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_a_pull_after_the_lease_lapsed_and_its_blocks_were_reused(
+    pair, recompute, caplog, monkeypatch
+):
+    engines = prefiller, decoder = pair(
+        {"kv_lease_duration": 0.5}, {"recompute": recompute}, blocks=17
+    )
+    prompt = prompt_of(200)
+    params = prefilled(prefiller, prompt)
+    run([prefiller], lambda: not prefiller.blocks_in_use)
+    other = prefiller.add(prompt_of(250, 1))
+    run([prefiller], other.is_finished)
+    request, failures = decoder.add(prompt, 4, params), []
+    monkeypatch.setattr(Stats, "record", lambda _, receipt, failed: failures.append(failed))
+    if recompute:
+        finish(engines, request, prompt, computed=200)
+    else:
+        run(engines, request.is_finished)
+        assert decoder.replies[request.request_id].finish_reason == FinishReason.ERROR
+        assert re.search("failed, because .* the lease lapsed", caplog.text)
+    assert failures == [True]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_preempted_prefill_revokes_its_lease_and_nothing_bad_is_cached(pair, overlap):
+    engines = prefiller, decoder = pair({"blocks": 17}, overlap=overlap, step_tokens=32)
+    prefiller.scheduler.scheduler_reserve_full_isl = False
+    older = prefiller.add(prompt_of(120, 1), 100)
+    run([prefiller], lambda: older.num_output_tokens)
+    receipts, prompt = loads(decoder), prompt_of(200)
+    theirs, ours = streamed(prefiller, decoder, prompt)
+    for _ in range(2):
+        prefiller.step()
+    run([decoder], lambda: ours.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    run(engines, lambda: theirs.num_preemptions)
+    finish(engines, ours, prompt, computed=200)
+    assert "preempted" in receipts[0].fallbacks[0]
+    finish([decoder], decoder.add(prompt, 4), prompt, computed=8)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("who", ["prefiller", "queued decoder", "loading decoder"])
+def test_an_abort_frees_the_blocks_on_both_sides(pair, who, overlap):
+    engines = prefiller, decoder = pair(ours={"ranks": 2}, overlap=overlap)
+    prompt = prompt_of(200)
+    theirs, ours = streamed(prefiller, decoder, prompt)
+    run([prefiller], lambda: prefiller.computed[theirs.request_id])
+    if who != "queued decoder":
+        run([decoder], lambda: ours.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    if who == "prefiller":
+        prefiller.scheduler.finish_requests(theirs.request_id, RequestStatus.FINISHED_ABORTED)
+        return finish(engines, ours, prompt, computed=200)
+    decoder.scheduler.finish_requests(ours.request_id, RequestStatus.FINISHED_ABORTED)
+    run(engines, lambda: theirs.is_finished() and not any(e.blocks_in_use for e in engines), 5)
+    finish([decoder], decoder.add(prompt, 4), prompt, computed=200)
+
+
+def test_a_decoder_that_is_preempted_after_its_load_recomputes(pair):
+    engines = prefiller, decoder = pair(ours={"blocks": 17})
+    prompts = [prompt_of(100, seed) for seed in range(2)]
+    requests = [decoder.add(prompt, 100, prefilled(prefiller, prompt)) for prompt in prompts]
+    run(engines, lambda: all(request.is_finished() for request in requests))
+    assert any(request.num_preemptions for request in requests)
+    assert [list(r.output_token_ids) for r in requests] == [answer_to(p, 100) for p in prompts]
+
+
+def test_the_choices_of_one_request_share_one_load(pair):
+    engines = prefiller, decoder = pair()
+    receipts, prompt = loads(decoder), prompt_of(100)
+    params = prefilled(prefiller, prompt)
+    first, second = (decoder.add(prompt, 4, params) for _ in range(2))
+    finish(engines, first, prompt, computed=1)
+    finish(engines, second, prompt, computed=4)
+    assert len(receipts) == 1
+
+
+def test_a_prefix_hit_is_not_announced_before_the_step_that_writes_it(pair):
+    engines = prefiller, decoder = pair(step_tokens=200, overlap=True)
+    shared = prompt_of(96)
+    prefiller.add([*shared, 1])
+    prompt = [*shared, 2, 3]
+    _, ours = streamed(prefiller, decoder, prompt)
+    prefiller.step()  # schedules both, and runs neither
+    run([decoder], lambda: ours.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    for _ in range(200):
+        run([decoder], iter([False, True]).__next__)
+    assert not any(cache.any() for cache in decoder.caches[0].values())
+    finish(engines, ours, prompt, computed=1)
+
+
+def fetching(peer, prompt, held, salt=None):
+    """Has `peer` lend as its router would. Returns the parameters with which to fetch."""
+    half, asked = peer.scheduler.connector._scheduling, []
+    ticket = Ticket("prefix", "peer", half.engine.incarnation, half.lending.address)
+
+    async def send(prompt, params):
+        asked.append((prompt.tokens, 1, {"kvfabric": params}, salt))
+        await asyncio.Future()
+
+    lending = half.prefixes.lend(Lend("prefix", ticket, Prompt(prompt, salt)), held, send)
+    half.engine.background.post(half.engine.background.start, lending)
+    run([], lambda: asked)
+    peer.add(*asked[0])
+    return {"kvfabric": {"fetch": {"ticket": msgspec.to_builtins(ticket), "tokens": len(prompt)}}}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_busy_peer_lends_its_prefix_past_its_queue(pair, overlap):
+    engines = peer, engine = pair({"ranks": 2, "blocks": 256}, {"block": 32}, overlap=overlap)
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    queued = [peer.add(prompt_of(200, seed)) for seed in range(1, 9)]
+    request = engine.add(longer := prompt + prompt_of(50, 9), 4, fetching(peer, prompt, 96))
+    for _ in range(2):
+        peer.step()
+    run([engine], request.is_finished)
+    assert not any(each.is_finished() for each in queued)
+    finish(engines, request, longer, computed=150 - 96)
+
+
+def test_a_prefix_is_not_lent_before_the_step_that_writes_it(pair):
+    engines = peer, engine = pair(step_tokens=200, overlap=True)
+    peer.add(prompt := prompt_of(100))
+    peer.step()  # schedules it, so vLLM counts its blocks as cached, and does not run it
+    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
+    attend, peer._attend = peer._attend, lambda *each: (let_it_try(), attend(*each))
+
+    def let_it_try():
+        for _ in range(20):
+            run([engine], iter([False, True]).__next__)
+
+    finish(engines, request, prompt, computed=4)
+
+
+def test_a_peer_lends_what_only_its_host_memory_holds(pair):
+    engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
+    store = peer.scheduler.connector._scheduling.tiers.cache.executors["host"].store
+    peer.add(prompt := prompt_of(100))
+    run([peer], lambda: len(store.entries) == 3 and not peer.blocks_in_use)
+    assert peer.scheduler.reset_prefix_cache()
+    finish(engines, engine.add(prompt, 4, fetching(peer, prompt, 96)), prompt, computed=4)
+    assert sum(peer.computed.values()) == 100 + 1
+
+
+@pytest.mark.parametrize("fault", ["another salt", "evicted"])
+def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault):
+    engines = peer, engine = pair(recompute=False)
+    run([peer], peer.add(prompt := prompt_of(100), salt="theirs").is_finished)
+    params = fetching(peer, prompt, 96, "theirs")
+    if fault == "evicted":
+        lending = peer.scheduler.connector._scheduling.lending
+        lending._background.call(lending.revoke, "prefix", "it no longer holds the prefix")
+    salt = "theirs" if fault == "evicted" else "ours"
+    finish(engines, engine.add(prompt, 4, params, salt), prompt, computed=100)
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recompute, caplog):
+    engines = peer, engine = pair(recompute=recompute)
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
+    load = engine.scheduler.connector._scheduling.borrowing._loads[request.request_id]
+    run([peer], lambda: load.offered)
+    lending, rank = peer.scheduler.connector._scheduling.lending, engine.halves[0]._rank
+    begin = rank.begin
+
+    def revoke_and_begin(step):
+        lending._background.call(lending.revoke, "prefix", "its peer gave up")
+        begin(step)
+
+    rank.begin = revoke_and_begin
+    if recompute:
+        finish(engines, request, prompt, computed=100)
+    else:
+        run(engines, request.is_finished)
+        assert engine.replies[request.request_id].finish_reason == FinishReason.ERROR
+    assert load.started
+    assert "because this decoder cannot read from peer: its peer gave up" in caplog.text
+
+
+def test_an_unknown_setting_is_refused_with_the_nearest(model):
+    with pytest.raises(UsageError, match="Did you mean 'transport'"):
+        SteppedEngine(model, "kv_both", transprot="tcp")

@@ -1,0 +1,97 @@
+"""Vectored sockets: the kernel gathers from the peer's pages and scatters into ours."""
+
+import contextlib
+import secrets
+import socket
+from functools import partial
+
+import msgspec
+
+from kvfabric.base.net import listen
+from kvfabric.base.sizes import MIB
+from kvfabric.transports import _core
+from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.lanes import encrypted
+from kvfabric.transports.listener import Listener, greet
+from kvfabric.transports.memory import Memory
+from kvfabric.transports.native_link import NativeLink, reader_threads
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    port: int
+    token: bytes
+    key: bytes = b""
+    """Unlike the token, it never crosses the connection."""
+
+
+def _is_within_host(connection: socket.socket) -> bool:
+    return bool(connection.getsockname()[0] == connection.getpeername()[0])
+
+
+def tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if _is_within_host(connection):
+        # Within one host nothing is congested, and BBR's pacing costs a fifth of the speed.
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    # A host that vanishes says nothing, and would hold a serving thread for ever.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
+
+
+def dial(address: Address, timeout: float) -> socket.socket:
+    connection = socket.create_connection((address.host, address.port), timeout)
+    try:
+        tune(connection)
+        greet(connection, address.token)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -> Address:
+    key = secrets.token_bytes(encrypted.KEY_BYTES)
+    return Address(host, listener.address[1], listener.share(memory, (memory, key)), key)
+
+
+def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
+    memory, key = shared
+    tune(connection)
+    sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
+    _core.stream_serve(connection.fileno(), memory._map, sealing)
+
+
+class TcpTransport(Transport):
+    lanes = ("tcp", "tcp-encrypted")
+    _takes_buffer_lists = True
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._listeners: dict[str, Listener[tuple[Memory, bytes]]] = {}
+
+    def register(self, memory: Memory, lane: str) -> bytes:
+        if lane not in self._listeners:
+            self._listeners[lane] = Listener(listen(self.host, 0), partial(_serve, lane))
+        return msgspec.msgpack.encode(share(self._listeners[lane], self.host, memory))
+
+    def unregister(self, memory: Memory, lane: str) -> None:
+        self._listeners[lane].withdraw(memory)
+
+    def connect(self, address: bytes, lane: str, timeout: float) -> Link:
+        peer = msgspec.msgpack.decode(address, type=Address)
+        with contextlib.ExitStack() as resources:
+            count = reader_threads() + 1  # small reads have a stream of their own
+            streams = [resources.enter_context(dial(peer, timeout)) for _ in range(count)]
+            sealing = None if lane == "tcp" else encrypted.agree(streams, peer.key, serves=False)
+            for stream in streams:
+                stream.settimeout(None)
+            # Long requests hide a network's round trips. Short ones stay in this host's caches.
+            slice_bytes = 2 * MIB if _is_within_host(streams[0]) else 4 * MIB
+            return NativeLink(_core.stream_reader(streams, slice_bytes, sealing), resources)
+
+    def close(self) -> None:
+        for listener in self._listeners.values():
+            listener.close()

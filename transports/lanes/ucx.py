@@ -1,0 +1,183 @@
+"""UCX: one-sided gets, except on TCP, where vectored messages are safer and faster."""
+
+import contextlib
+import copy
+import secrets
+import socket
+import threading
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
+from kvfabric.base.net import listen
+from kvfabric.base.sizes import MIB
+from kvfabric.transports import _core
+from kvfabric.transports.gpu.device import device
+from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.ucx_library import load_ucx
+from kvfabric.transports.lanes.ucx_settings import memlock_advice, settings_for
+from kvfabric.transports.listener import TOKEN_BYTES, Listener
+from kvfabric.transports.memory import Memory, Place, memory_map
+from kvfabric.transports.native_link import NO_SOCKET, NativeLink, reader_threads
+from kvfabric.transports.registry import SAME_HOST_LANES
+
+_COPYING_LANES = ("cma", "tcp")
+"""On these, UCX copies with the CPU of the thread that drives it, so several threads do."""
+
+
+class Address(msgspec.Struct, frozen=True):
+    host: str
+    workers: tuple[bytes, ...]
+    token: bytes
+    buffers: list[Place]
+    keys: tuple[bytes, ...]
+    lifeline: tcp.Address | None
+    """Within a host, a key keeps working after its region has closed. This connection does not."""
+
+
+class _Registration(NamedTuple):
+    region: "_core.UcxRegion"
+    destination: "_core.MemoryMap"
+
+
+@dataclass
+class _Lane:
+    native: "_core.Lane"
+    workers: tuple[bytes, ...]
+    registered: dict[Memory, _Registration] = field(repr=False)
+    closing: list[Memory] = field(default_factory=list, repr=False)
+    """Unregistered memory that replies to a slow reader still point into."""
+
+    def release_closed(self) -> None:
+        for memory in list(self.closing):
+            with _on_gpu_of(memory):
+                is_released = _core.ucx_unregister(self.native, self.registered[memory].region)
+            if is_released:
+                self.closing.remove(memory)
+                del self.registered[memory]
+
+
+def _on_gpu_of(memory: Memory) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if memory.gpu is None else device(memory.gpu).current()
+
+
+def _hold_open(connection: socket.socket, _: object) -> None:
+    tcp.tune(connection)
+    connection.recv(1)
+
+
+class _UcxLink(NativeLink):
+    def __init__(
+        self, reader: "_core.Reader", resources: contextlib.ExitStack, lane: _Lane
+    ) -> None:
+        super().__init__(reader, resources)
+        self._registered = lane.registered
+
+    def destination(self, into: Memory) -> "_core.MemoryMap":
+        registration = self._registered.get(into)
+        if registration is None:
+            raise LaneUnavailable("the destination is not registered with UCX")
+        return registration.destination
+
+
+class UcxTransport(Transport):
+    lanes = ("cuda-ipc", "rdma", "cma", "tcp")
+    gpu_lanes = ("cuda-ipc", "rdma")
+    _takes_buffer_lists = True
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._lanes: dict[str, _Lane | LaneUnavailable] = {}
+        self._lifelines: Listener[tuple[Memory, bytes]] | None = None
+        # No link may outlive its lane, not even one that is being made as we close.
+        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def _lane(self, name: str, gpu: int | None = None) -> _Lane:
+        """The first memory to be registered decides which NICs the lane uses."""
+        if name not in self._lanes:
+            registered: dict[Memory, _Registration] = {}
+            streams = reader_threads() if name in _COPYING_LANES else 1
+            try:
+                settings = settings_for(name, self.host, gpu, load_ucx)
+                native, workers = _core.ucx_open(name != "tcp", streams, settings, registered)
+                self._lanes[name] = _Lane(native, workers, registered)
+            except LaneUnavailable as refusal:
+                self._lanes[name] = copy.copy(refusal)
+            except OSError as error:
+                self._lanes[name] = LaneUnavailable(str(error))
+        lane = self._lanes[name]
+        if isinstance(lane, LaneUnavailable):
+            raise copy.copy(lane)  # a traceback that we kept would hold on to a caller's memory
+        return lane
+
+    def register(self, memory: Memory, lane: str) -> bytes:
+        on_gpu, token = memory.gpu is not None, secrets.token_bytes(TOKEN_BYTES)
+        if lane == "cuda-ipc" and not on_gpu:
+            raise LaneNotApplicable("it is for GPU memory")
+        try:
+            with self._lock, _on_gpu_of(memory):
+                opened = self._lane(lane, memory.gpu)
+                opened.release_closed()
+                region, keys, destination = _core.ucx_register(
+                    opened.native, memory._map, on_gpu, token
+                )
+                opened.registered[memory] = _Registration(region, destination)
+        except OSError as error:
+            advice = memlock_advice() if lane == "rdma" and not on_gpu else None
+            raise LaneUnavailable(f"{error}. {advice}" if advice else str(error)) from None
+        lifeline = None
+        if lane in SAME_HOST_LANES:
+            # Over TCP, since these lanes also work between containers with networks of their own.
+            self._lifelines = self._lifelines or Listener(listen(self.host, 0), _hold_open)
+            lifeline = tcp.share(self._lifelines, self.host, memory)
+        address = Address(self.host, opened.workers, token, memory._places, keys, lifeline)
+        return msgspec.msgpack.encode(address)
+
+    def unregister(self, memory: Memory, lane: str) -> None:
+        if self._lifelines:
+            self._lifelines.withdraw(memory)
+        with self._lock:
+            opened = self._lane(lane)
+            opened.closing.append(memory)
+            opened.release_closed()
+
+    def connect(self, address: bytes, lane: str, timeout: float) -> Link:
+        peer = msgspec.msgpack.decode(address, type=Address)
+        with contextlib.ExitStack() as resources:
+            lifeline = NO_SOCKET
+            if peer.lifeline:
+                lifeline = resources.enter_context(tcp.dial(peer.lifeline, timeout)).fileno()
+            with self._lock:
+                opened = self._lane(lane)
+                if lane == "tcp":
+                    # UCX copies each byte three times. Within a host, short requests keep it in
+                    # the caches meanwhile; over a network, long ones hide the round trips.
+                    slice_bytes = MIB if peer.host == self.host else 8 * MIB
+                    reader = _core.ucx_messages_reader(
+                        opened.native, peer.workers, peer.token, slice_bytes
+                    )
+                else:
+                    remote = memory_map(peer.buffers)
+                    reader = _core.ucx_gets_reader(
+                        opened.native, peer.workers, remote, peer.keys, lifeline
+                    )
+                link = _UcxLink(reader, resources, opened)
+                self._links.add(link)
+        return link
+
+    def close(self) -> None:
+        if self._lifelines:
+            self._lifelines.close()
+        with self._lock:
+            for link in list(self._links):
+                link.close()
+            for lane in self._lanes.values():
+                if isinstance(lane, _Lane):
+                    _core.ucx_close(lane.native)
+                    lane.registered.clear()
+            self._lanes = dict.fromkeys(self.lanes, LaneUnavailable("the transport is closed"))

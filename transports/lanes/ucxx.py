@@ -1,0 +1,157 @@
+"""UCX through UCXX, the continuation of ucx-py.
+
+Its Python API has no gets and no vectored sends, so pages are gathered into one tagged message
+and scattered again. Requests go over a socket, because UCXX's listeners bind every interface.
+"""
+
+import socket
+import time
+from importlib import import_module
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvfabric.base.errors import LaneUnavailable, TransferError, describe
+from kvfabric.base.net import listen
+from kvfabric.base.sizes import KIB, MIB
+from kvfabric.transports import _core
+from kvfabric.transports.blocking import SlicedLink
+from kvfabric.transports.frames import check_connected, receive_frame, send_frame, shut_down
+from kvfabric.transports.interface import Link, Transport
+from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.ucx_library import load_ucx
+from kvfabric.transports.lanes.ucx_settings import settings_for
+from kvfabric.transports.listener import Listener
+from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.slices import gathering, receive_request, scattering, send_request
+from kvfabric.transports.spans import Spans
+
+MESSAGE_BYTES = 4 * MIB
+_ADDRESS_BYTES = 64 * KIB
+_TICK_MS = 20
+_SEND_TIMEOUT_S = 600.0
+
+
+class _Channel:
+    """A UCXX worker and endpoint for one connection. UCX only ever touches `buffer`."""
+
+    def __init__(self, context: Any, control: socket.socket) -> None:
+        api = import_module("ucxx._lib.libucxx")
+        self.buffer = np.empty(MESSAGE_BYTES, np.uint8)
+        self.memory = memory_of(self.buffer)
+        self._array, self._tag = import_module("ucxx._lib.arr").Array, api.UCXXTag(0)
+        self._control = control
+        self._worker = api.UCXWorker(context)
+        self._worker.init_blocking_progress_mode()
+        send_frame(control, bytes(self._worker.address))
+        address = api.UCXAddress.create_from_buffer(receive_frame(control, _ADDRESS_BYTES))
+        self._endpoint = api.UCXEndpoint.create_from_worker_address(self._worker, address, True)
+
+    def move(self, size: int, timeout: float, *, sending: bool) -> None:
+        start = self._endpoint.tag_send if sending else self._endpoint.tag_recv
+        request = start(self._array(self.buffer[:size]), self._tag)
+        deadline = time.monotonic() + timeout
+        while not request.completed:
+            check_connected(self._control)
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            self._worker.progress_worker_event(_TICK_MS)
+        request.check_error()
+
+    def close(self) -> None:
+        self._endpoint.close_blocking()
+        self._worker.cancel_inflight_requests()
+        del self._endpoint, self._worker
+
+
+def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
+    context, memory = shared
+    tcp.tune(control)
+    channel = _Channel(context, control)
+    try:
+        while True:
+            piece = receive_request(control, memory.size, MESSAGE_BYTES)
+            _core.copy(gathering(piece)._table, memory._map, channel.memory._map, False)
+            channel.move(piece.nbytes, _SEND_TIMEOUT_S, sending=True)
+    finally:
+        channel.close()
+
+
+class _UcxxLink(SlicedLink):
+    slice_bytes = MESSAGE_BYTES
+
+    def __init__(self, context: Any, control: socket.socket) -> None:
+        super().__init__()
+        self._control = control
+        self._channel: _Channel | None = _Channel(context, control)
+
+    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
+        assert self._channel
+        self._control.settimeout(timeout)
+        send_request(self._control, piece)
+        self._channel.move(piece.nbytes, timeout, sending=False)
+        _core.copy(scattering(piece)._table, self._channel.memory._map, into._map, True)
+
+    def interrupt(self) -> None:
+        shut_down(self._control)
+
+    def close(self) -> None:
+        super().close()
+        channel, self._channel = self._channel, None
+        if channel:
+            channel.close()
+        self._control.close()
+
+
+class UcxxTransport(Transport):
+    lanes = ("rdma", "tcp")
+    _takes_buffer_lists = True
+
+    def __init__(self, host: str) -> None:
+        super().__init__(host)
+        self._contexts: dict[str, Any] = {}
+        self._listener: Listener[tuple[Any, Memory]] | None = None
+
+    def _context(self, lane: str) -> Any:
+        if lane not in self._contexts:
+            try:
+                api = import_module("ucxx._lib.libucxx")  # first, so that its libucp is the one
+            except ImportError as error:
+                raise LaneUnavailable(
+                    f"UCXX does not load ({describe(error)}). Install it: pip install ucxx-cu13"
+                ) from None
+            ours = settings_for(lane, self.host, None, load_ucx)
+            # The rest tune our own C core's way of using UCX.
+            names = ("TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+            settings = {name: ours[name] for name in names if name in ours}
+            try:
+                features = api.Feature.TAG, api.Feature.WAKEUP
+                self._contexts[lane] = api.UCXContext(settings, features)
+            except Exception as error:
+                raise LaneUnavailable(f"UCXX could not start: {describe(error)}") from None
+        return self._contexts[lane]
+
+    def register(self, memory: Memory, lane: str) -> bytes:
+        shared = self._context(lane), memory
+        self._listener = self._listener or Listener(listen(self.host, 0), _serve)
+        token = self._listener.share(memory, shared)
+        return msgspec.msgpack.encode(tcp.Address(self.host, self._listener.address[1], token))
+
+    def unregister(self, memory: Memory, lane: str) -> None:
+        if self._listener:
+            self._listener.withdraw(memory)
+
+    def connect(self, address: bytes, lane: str, timeout: float) -> Link:
+        context = self._context(lane)
+        control = tcp.dial(msgspec.msgpack.decode(address, type=tcp.Address), timeout)
+        try:
+            return _UcxxLink(context, control)
+        except Exception as error:
+            control.close()
+            raise TransferError(f"UCXX could not reach the peer: {describe(error)}") from None
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._contexts.clear()

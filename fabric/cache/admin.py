@@ -1,8 +1,9 @@
-"""A worker's answers to the cache's controller."""
+"""How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
 
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,146 +14,229 @@ from kvfabric.cache.executor import TierExecutor
 from kvfabric.cache.options import HOST, OWN_TIERS
 from kvfabric.cache.pins import Pins
 from kvfabric.cache.pool import Pool
-from kvfabric.cache.store import Pin
+from kvfabric.cache.store import Entry, Pin
 from kvfabric.control.messages import Manage, Prompt
 from kvfabric.kv.keys import Key, shared_length
 from kvfabric.scheduler.scheduler import POOL
 
 MAX_LISTED = 10_000
+_EXCERPT_TOKENS = 32
 
 Row = dict[str, Any]
 
 
+class _TierView(NamedTuple):
+    """The catalog of the pool or of one tier, with a job's prompt cut into its blocks or chunks."""
+
+    tier: str
+    catalog: Catalog
+    chain: Chain | None
+    """None if the job names no prompt."""
+
+
+@dataclass
+class _Removal:
+    """The keys that a job removes from one tier, and the number that pins keep there."""
+
+    keys: list[Key] = field(default_factory=list)
+    pinned: int = 0
+
+
 class CacheAdmin:
+    """Runs `Manage` jobs on one worker's pool and tiers. It belongs to the cache's event loop."""
+
     def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
-        self._worker, self._cache, self._pool = worker, cache, pool
+        self._worker = worker
+        self._cache = cache
+        self._pool = pool
         self.pins = Pins(worker, cache, pool)
+        self._actions: dict[str, Callable[[Manage], Awaitable[list[Row]]]] = {
+            "lookup": self._lookup,
+            "resolve": self._resolve,
+            "list": self._list,
+            "pins": self._list_pins,
+            "pin": self._pin,
+            "unpin": self._unpin,
+            "compress": self._compress,
+            "copy": self._copy,
+            "drop": self._drop,
+            "clear": self._clear,
+            "explain": self._explain,
+        }
 
     async def handle(self, job: Manage) -> list[Row]:
+        """Catch up with the shared tiers, run the job's action, and return its result as rows."""
         await self._cache.listed.wait()
         if job.tier not in (None, POOL) and job.action in ("pin", "copy"):
-            executor_named(self._cache, job.tier)
+            executor_named(self._cache, job.tier)  # refuses a tier that this worker lacks
         for executor in self._executors(job):
             if executor.name != HOST and not executor.is_resting and job.action != "pins":
                 await self._cache.refresh(executor)
-        rows: list[Row] = await getattr(self, f"_{job.action}")(job)
-        return rows
+        return await self._actions[job.action](job)
 
     def _executors(self, job: Manage) -> list[TierExecutor]:
-        return [
-            executor for name, executor in self._cache.executors.items() if job.tier in (None, name)
-        ]
+        executors = self._cache.executors.values()
+        return [executor for executor in executors if job.tier in (None, executor.name)]
 
-    def _places(self, job: Manage) -> Iterator[tuple[str, Catalog, Chain | None]]:
-        """Each catalog, locked for as long as it is looked at, and the prompt in its pieces."""
+    def _views(self, job: Manage) -> Iterator[_TierView]:
+        """Yield the pool and tiers that the job names. A tier is locked until the next is taken."""
         scope = job.prompt.scope(self._pool.scope) if job.prompt else None
         tokens = job.prompt.tokens if job.prompt else []
         if job.tier in (None, POOL):
             blocks = Chain(scope, tokens, self._pool.block_tokens) if scope else None
-            yield POOL, self._pool.catalog, blocks
+            yield _TierView(POOL, self._pool.catalog, blocks)
         chunks = self._cache.chain(scope, tokens) if scope else None
         for executor in self._executors(job):
             with executor.store.lock:
-                yield executor.name, executor.store.catalog, chunks
+                yield _TierView(executor.name, executor.store.catalog, chunks)
 
-    def _row(self, tier: str, **more: Any) -> Row:
-        """A shared tier belongs to no worker."""
-        return {"worker": self._worker if tier in OWN_TIERS else None, "tier": tier, **more}
+    def _piece_tokens(self, tier: str) -> int:
+        return self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
 
-    def _pinned(self, tier: str) -> set[Key]:
-        return self.pins.pool_keys() if tier == POOL else self._cache.executors[tier].store.pinned()
+    def _row(self, tier: str, **columns: Any) -> Row:
+        """Make a row about a tier. A shared tier belongs to no worker, so its row names none."""
+        worker = self._worker if tier in OWN_TIERS else None
+        return {"worker": worker, "tier": tier, **columns}
 
-    def _describe(self, tier: str, labels: list[Label], pinned: set[Key]) -> Row:
+    def _pinned_keys(self, tier: str) -> set[Key]:
+        if tier == POOL:
+            return self.pins.pool_keys()
+        return self._cache.executors[tier].store.pinned()
+
+    def _prefix_row(self, tier: str, labels: list[Label], pinned: set[Key]) -> Row:
         last = labels[-1]
         row = self._row(tier, tokens=last.end, key=last.hint.hex(), pinned=last.key in pinned)
         if tier == POOL:
             size = len(labels) * self._pool.block_tokens * self._pool.token_bytes
             return row | {"bytes": size, "codec": "none"}
-        entries = [self._cache.executors[tier].store.entries[label.key] for label in labels]
-        codecs = "+".join(sorted({entry.header.codec for entry in entries}))
-        return row | {"bytes": sum(entry.size for entry in entries), "codec": codecs}
+        store = self._cache.executors[tier].store
+        return row | _size_and_codec([store.entries[label.key] for label in labels])
+
+    def _pin_row(self, pin: Pin) -> Row:
+        return self._row(
+            pin.tier,
+            name=pin.name,
+            tenant=pin.prompt.tenant,
+            tokens=len(pin.prompt.tokens),
+            expires=pin.expires,
+        )
+
+    # ---- looking ----
 
     async def _lookup(self, job: Manage) -> list[Row]:
-        return [
-            self._describe(
-                tier, [catalog.labels[key] for key in chain.keys[:held]], self._pinned(tier)
-            )
-            for tier, catalog, chain in self._places(job)
-            if chain is not None and (held := catalog.held(chain))
-        ]
+        rows = []
+        for tier, catalog, chain in self._views(job):
+            if chain is None:
+                continue
+            labels = [catalog.labels[key] for key in chain.keys[: catalog.held(chain)]]
+            if labels:
+                rows.append(self._prefix_row(tier, labels, self._pinned_keys(tier)))
+        return rows
 
     async def _resolve(self, job: Manage) -> list[Row]:
-        """The prompt behind a key, or behind the start of one."""
-        for _, catalog, _ in self._places(job):
-            for label in catalog.labels.values():
-                if label.hint.hex().startswith(job.key or "-") and _selects(job, label):
-                    tokens = [t for each in catalog.lineage(label.key) for t in each.token_list()]
-                    if len(tokens) == label.end:
-                        scope = label.scope
-                        return [{"prompt": Prompt(tokens, scope.salt, scope.tenant, scope.lossy)}]
+        """Find the prompt whose key begins with the job's hex digits, if all of it is here."""
+        if not job.key:
+            return []
+        for view in self._views(job):
+            for label in view.catalog.labels.values():
+                if not label.hint.hex().startswith(job.key) or not _passes_filters(job, label):
+                    continue
+                tokens = []
+                for piece in view.catalog.lineage(label.key):
+                    tokens += piece.token_list()
+                if len(tokens) == label.end:
+                    scope = label.scope
+                    return [{"prompt": Prompt(tokens, scope.salt, scope.tenant, scope.lossy)}]
         return []
 
     async def _list(self, job: Manage) -> list[Row]:
         rows: list[Row] = []
-        for tier, catalog, _ in self._places(job):
-            pinned = self._pinned(tier)
-            for leaf in (leaf for leaf in catalog.leaves() if _selects(job, leaf)):
-                if len(rows) < MAX_LISTED:
-                    row = self._describe(tier, catalog.lineage(leaf.key), pinned)
-                    about = {"tenant": leaf.scope.tenant, "model": leaf.scope.model}
-                    rows.append(row | about | {"age_s": round(time.time() - leaf.created, 1)})
+        for tier, catalog, _ in self._views(job):
+            pinned = self._pinned_keys(tier)
+            for leaf in catalog.leaves():
+                if len(rows) < MAX_LISTED and _passes_filters(job, leaf):
+                    row = self._prefix_row(tier, catalog.lineage(leaf.key), pinned)
+                    row["tenant"] = leaf.scope.tenant
+                    row["model"] = leaf.scope.model
+                    row["age_s"] = round(time.time() - leaf.created, 1)
+                    rows.append(row)
         return rows
 
-    def _pin_row(self, pin: Pin) -> Row:
-        about = {"name": pin.name, "tenant": pin.prompt.tenant, "tokens": len(pin.prompt.tokens)}
-        return self._row(pin.tier, **about, expires=pin.expires)
+    async def _explain(self, job: Manage) -> list[Row]:
+        """Say how much of the prompt each tier holds, and where its nearest prefix diverges."""
+        rows = []
+        for tier, catalog, chain in self._views(job):
+            assert chain is not None
+            held = catalog.held(chain)
+            held_tokens = held * chain.size
+            rest = chain.tokens[held_tokens:]
+            others = [label.token_list() for label in catalog.children(chain.parent(held))]
+            matches = [(shared_length(rest, other), other) for other in others]
+            shared, nearest = max(matches, default=(0, []))
+            holder = self._pool if tier == POOL else self._cache.executors[tier].store
+            row = self._row(
+                tier,
+                tokens=held_tokens,
+                piece_tokens=chain.size,
+                evicted=held < len(chain) and holder.was_evicted(chain.keys[held]),
+                shared_tokens=held_tokens + shared,
+                their_tokens=nearest[shared : shared + _EXCERPT_TOKENS],
+            )
+            rows.append(row)
+        return rows
 
-    def _chosen_pins(self, job: Manage) -> list[Pin]:
-        def begins(pin: Pin, prompt: Prompt) -> bool:
-            ours = pin.prompt
-            size = self._pool.block_tokens if pin.tier == POOL else self._cache.form.chunk_tokens
-            whole = prompt.tokens[: len(prompt.tokens) // size * size]
-            return (ours.salt, ours.tenant, ours.tokens) == (prompt.salt, prompt.tenant, whole)
+    # ---- pinning ----
 
+    def _is_pin_of(self, pin: Pin, prompt: Prompt) -> bool:
+        """Return whether pinning `prompt`, in whole blocks or chunks, gives the pin's prefix."""
+        size = self._piece_tokens(pin.tier)
+        whole_pieces = prompt.tokens[: len(prompt.tokens) // size * size]
+        return (
+            pin.prompt.salt == prompt.salt
+            and pin.prompt.tenant == prompt.tenant
+            and pin.prompt.tokens == whole_pieces
+        )
+
+    def _matching_pins(self, job: Manage) -> list[Pin]:
         return [
             pin
             for pin in self.pins.all()
             if job.tier in (None, pin.tier)
             and job.name in (None, pin.name)
-            and (job.tenant is None or pin.prompt.tenant == job.tenant)
-            and (job.prompt is None or begins(pin, job.prompt))
+            and job.tenant in (None, pin.prompt.tenant)
+            and (job.prompt is None or self._is_pin_of(pin, job.prompt))
         ]
 
-    async def _pins(self, job: Manage) -> list[Row]:
-        return [self._pin_row(pin) for pin in self._chosen_pins(job)]
+    async def _list_pins(self, job: Manage) -> list[Row]:
+        return [self._pin_row(pin) for pin in self._matching_pins(job)]
 
     async def _pin(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
-        return [
-            self._pin_row(await self.pins.add(job.prompt, job.tier, job.name, job.ttl, job.fetch))
-        ]
+        pin = await self.pins.add(job.prompt, job.tier, job.name, job.ttl, job.fetch)
+        return [self._pin_row(pin)]
 
     async def _unpin(self, job: Manage) -> list[Row]:
-        await self.pins.remove(pins := self._chosen_pins(job))
+        pins = self._matching_pins(job)
+        await self.pins.remove(pins)
         return [self._pin_row(pin) for pin in pins]
+
+    # ---- changing ----
 
     async def _compress(self, job: Manage) -> list[Row]:
         await self._cache.flush()
         rows = []
         for before in await self._lookup(job):
-            if before["tier"] != POOL:
-                assert job.prompt
-                executor, tokens = (
-                    self._cache.executors[before["tier"]],
-                    job.prompt.tokens[: before["tokens"]],
-                )
-                keys = self._cache.chain(job.prompt.scope(self._pool.scope), tokens).keys
-                entries = [await copy_chunk([executor], executor, key, job.codec) for key in keys]
-                size = sum(entry.size for entry in entries if entry)
-                codec = "+".join(sorted({entry.header.codec for entry in entries if entry}))
-                rows.append(
-                    before | {"bytes_before": before["bytes"], "bytes": size, "codec": codec}
-                )
+            if before["tier"] == POOL:
+                continue
+            assert job.prompt
+            executor = self._cache.executors[before["tier"]]
+            tokens = job.prompt.tokens[: before["tokens"]]
+            entries = []
+            for key in self._cache.chain(job.prompt.scope(self._pool.scope), tokens).keys:
+                entry = await copy_chunk([executor], executor, key, job.codec)
+                if entry is not None:
+                    entries.append(entry)
+            rows.append(before | {"bytes_before": before["bytes"]} | _size_and_codec(entries))
         return rows
 
     async def _copy(self, job: Manage) -> list[Row]:
@@ -164,63 +248,52 @@ class CacheAdmin:
         return await self._lookup(job)
 
     async def _drop(self, job: Manage) -> list[Row]:
-        """After a move. Longer prompts that begin with it stay."""
-        return await self._clear(job, longer_too=False)
+        """Remove a prefix that has been moved elsewhere. Longer prompts that begin with it stay."""
+        return await self._remove([job], Catalog.pieces_of)
 
-    async def _clear(self, job: Manage, *, longer_too: bool = True) -> list[Row]:
-        await self._cache.flush()
-        chosen: dict[str, tuple[list[Key], int]] = {}
+    async def _clear(self, job: Manage) -> list[Row]:
+        """Remove a prefix, both exact and lossy, with every longer prompt that begins with it."""
         jobs = [job]
-        if job.prompt and longer_too:
-            jobs.append(replace(job, prompt=replace(job.prompt, lossy=not job.prompt.lossy)))
-        for each in jobs:
-            for tier, catalog, chain in self._places(each):
-                keys = list(catalog.labels) if chain is None else catalog.covered_by(chain)
-                if chain is not None and not longer_too:
-                    keys = [key for key in reversed(chain.keys) if key in catalog.labels]
-                keys = [key for key in keys if _selects(job, catalog.labels[key])]
-                pinned, (doomed, kept) = self._pinned(tier), chosen.get(tier, ([], 0))
-                free = [key for key in keys if key not in pinned]
-                chosen[tier] = doomed + free, kept + len(keys) - len(free)
+        if job.prompt:
+            counterpart = replace(job.prompt, lossy=not job.prompt.lossy)
+            jobs.append(replace(job, prompt=counterpart))
+        return await self._remove(jobs, Catalog.covered_by)
+
+    async def _remove(
+        self, jobs: list[Manage], keys_of: Callable[[Catalog, Chain], list[Key]]
+    ) -> list[Row]:
+        """Remove what the jobs select and no pin keeps. `keys_of` selects by a job's prompt."""
+        await self._cache.flush()
+        removals: dict[str, _Removal] = {}
+        for job in jobs:
+            for tier, catalog, chain in self._views(job):
+                keys = list(catalog.labels) if chain is None else keys_of(catalog, chain)
+                keys = [key for key in keys if _passes_filters(job, catalog.labels[key])]
+                pinned = self._pinned_keys(tier)
+                removal = removals.setdefault(tier, _Removal())
+                removal.keys += [key for key in keys if key not in pinned]
+                removal.pinned += sum(key in pinned for key in keys)
         rows = []
-        for tier, (keys, kept) in chosen.items():
+        for tier, removal in removals.items():
             if tier == POOL:
-                self._pool.evict(keys)
+                self._pool.evict(removal.keys)
             else:
                 executor = self._cache.executors[tier]
-                await executor.call(REFRESH_TIMEOUT_S, executor.store.delete, keys)
-            size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
-            rows.append(self._row(tier, tokens=len(keys) * size, pinned_tokens=kept * size))
-        return rows
-
-    async def _explain(self, job: Manage) -> list[Row]:
-        """For each place: what it holds, and the nearest piece there that goes on differently."""
-        rows = []
-        for tier, catalog, chain in self._places(job):
-            assert chain is not None
-            held = catalog.held(chain)
-            rest = chain.tokens[held * chain.size :]
-            others = [label.token_list() for label in catalog.children(chain.parent(held))]
-            shared, nearest = max(
-                ((shared_length(rest, each), each) for each in others), default=(0, [])
-            )
-            memory = self._pool if tier == POOL else self._cache.executors[tier].store
-            rows.append(
-                self._row(
-                    tier,
-                    tokens=held * chain.size,
-                    piece_tokens=chain.size,
-                    evicted=held < len(chain) and memory.was_evicted(chain.keys[held]),
-                    shared_tokens=held * chain.size + shared,
-                    their_tokens=nearest[shared : shared + 32],
-                )
-            )
+                await executor.call(REFRESH_TIMEOUT_S, executor.store.delete, removal.keys)
+            size = self._piece_tokens(tier)
+            tokens = len(removal.keys) * size
+            rows.append(self._row(tier, tokens=tokens, pinned_tokens=removal.pinned * size))
         return rows
 
 
-def _selects(job: Manage, label: Label) -> bool:
+def _size_and_codec(entries: list[Entry]) -> Row:
+    codecs = sorted({entry.header.codec for entry in entries})
+    return {"bytes": sum(entry.size for entry in entries), "codec": "+".join(codecs)}
+
+
+def _passes_filters(job: Manage, label: Label) -> bool:
     return (
-        (job.tenant is None or label.scope.tenant == job.tenant)
+        job.tenant in (None, label.scope.tenant)
         and job.model in (None, label.scope.model)
         and (job.older_than is None or time.time() - label.created >= job.older_than)
     )

@@ -1,4 +1,8 @@
-"""What a pool or a tier holds, as a tree: each piece of a prompt under the piece before it."""
+"""What a pool or a tier holds, as a tree of prefixes.
+
+A piece is a block in the pool, or a chunk in a tier. Its parent is the piece before it in the
+prompt.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -10,36 +14,49 @@ from kvfabric.kv.keys import Key, Scope, block_keys, bound_key
 
 
 class Label(msgspec.Struct, frozen=True):
+    """A label identifies one piece of a prompt. It is stored with each entry, so it is fixed."""
+
     key: Key
     parent: Key
     hint: Key
-    """The key before it was bound to a layout, which is how routers and users know it."""
+    """Routers and users know the piece by this key, which is not bound to a layout."""
     scope: Scope
     tokens: bytes
-    """Its own, as little-endian 32-bit numbers."""
+    """These are the piece's own token ids, as little-endian 32-bit numbers."""
     end: int
-    """The length of the prefix that it completes."""
+    """This is the length, in tokens, of the prefix that ends with this piece."""
     created: float
 
     def token_list(self) -> list[int]:
+        """Decode `tokens` into token ids."""
         return list(np.frombuffer(self.tokens, "<u4").tolist())
 
 
 class Chain:
-    """A prompt in whole pieces of `size` tokens. `layout` says how their bytes are arranged."""
+    """A prompt cut into whole pieces of `size` tokens, with the chained hash of each.
+
+    `hints` depend on the scope and the tokens alone. `keys` are also bound to `layout`, which says
+    how the pieces' bytes are arranged.
+    """
 
     def __init__(self, scope: Scope, tokens: Sequence[int], size: int, layout: str = "") -> None:
-        self.scope, self.tokens, self.size = scope, tokens, size
-        self.hints = block_keys(root := scope.root(), tokens, size)
-        self.root, *self.keys = (bound_key(key, layout) for key in (root, *self.hints))
+        self.scope = scope
+        self.tokens = tokens
+        self.size = size
+        root = scope.root()
+        self.hints = block_keys(root, tokens, size)
+        self.root = bound_key(root, layout)
+        self.keys = [bound_key(hint, layout) for hint in self.hints]
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def parent(self, index: int) -> Key:
+        """Return the key of the piece before `index`, or the scope's root for the first piece."""
         return self.keys[index - 1] if index else self.root
 
     def label(self, index: int) -> Label:
+        """Make the label to store with piece number `index`, dated now."""
         end = (index + 1) * self.size
         tokens = np.asarray(self.tokens[end - self.size : end], "<u4").tobytes()
         key, hint = self.keys[index], self.hints[index]
@@ -47,50 +64,71 @@ class Chain:
 
 
 class Catalog:
+    """An index of the pieces in one pool or tier, by key and by parent.
+
+    It has no lock. A pool's catalog belongs to the pool's thread, and a tier's is guarded by
+    `Store.lock`.
+    """
+
     def __init__(self) -> None:
         self.labels: dict[Key, Label] = {}
         self._children: dict[Key, set[Key]] = {}
 
     def add(self, label: Label) -> None:
+        """Record a piece, in place of any earlier label with its key."""
         self.remove(label.key)
         self.labels[label.key] = label
         self._children.setdefault(label.parent, set()).add(label.key)
 
     def remove(self, key: Key) -> Label | None:
-        if label := self.labels.pop(key, None):
+        """Forget one piece and return its label, if it was here. Its children stay."""
+        label = self.labels.pop(key, None)
+        if label is not None:
             self._children[label.parent].remove(key)
             if not self._children[label.parent]:
                 del self._children[label.parent]
         return label
 
     def children(self, key: Key) -> list[Label]:
+        """Return the pieces that directly follow `key` in some prompt."""
         return [self.labels[child] for child in self._children.get(key, ())]
 
     def held(self, chain: Chain) -> int:
-        """The pieces that are here without a gap."""
-        return next((at for at, key in enumerate(chain.keys) if key not in self.labels), len(chain))
+        """Count the chain's leading pieces that are here, up to the first gap."""
+        for index, key in enumerate(chain.keys):
+            if key not in self.labels:
+                return index
+        return len(chain)
 
     def subtree(self, key: Key) -> list[Key]:
-        """Tails first."""
+        """Return `key` and all its descendants that are here, children before their parents."""
         keys = [key]
         for each in keys:
             keys.extend(self._children.get(each, ()))
         return [each for each in reversed(keys) if each in self.labels]
 
+    def pieces_of(self, chain: Chain) -> list[Key]:
+        """Return the keys of the prompt's own pieces that are here, last first."""
+        return [key for key in reversed(chain.keys) if key in self.labels]
+
     def covered_by(self, chain: Chain) -> list[Key]:
-        """The prompt's own pieces, and those of every longer prompt that begins with it."""
-        rest = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
-        longer = (c for c in self.children(chain.parent(len(chain))) if c.tokens.startswith(rest))
-        own = [key for key in reversed(chain.keys) if key in self.labels]
-        return [key for child in longer for key in self.subtree(child.key)] + own
+        """Return the keys of every longer prompt that begins with this one, and then its own."""
+        remainder = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
+        keys = []
+        for child in self.children(chain.parent(len(chain))):
+            if child.tokens.startswith(remainder):
+                keys += self.subtree(child.key)
+        return keys + self.pieces_of(chain)
 
     def lineage(self, key: Key) -> list[Label]:
-        """From the first piece that is still here."""
+        """Return the unbroken run of pieces that ends with `key`, in the prompt's order."""
         labels = []
-        while label := self.labels.get(key):
+        while key in self.labels:
+            label = self.labels[key]
             labels.append(label)
             key = label.parent
         return labels[::-1]
 
     def leaves(self) -> Iterator[Label]:
+        """Yield the last piece of each cached prefix: those that no other piece follows."""
         return (label for key, label in self.labels.items() if key not in self._children)

@@ -1,5 +1,6 @@
 """How a layer's bytes are compressed."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -12,18 +13,43 @@ from kvfabric.kv.layout import DTYPE_BYTES
 
 Codec = Literal["none", "lossless", "int8"]
 GROUP = 64
-"""Values that share a scale in `int8`."""
+"""In the codec `int8`, this many values share one scale."""
 
 
 def encode(codec: Codec, data: Bytes, dtype: str) -> Bytes:
+    """Compress one layer of a chunk. Raises UsageError if the KV has no form in that codec."""
     if codec == "none":
         return data
     if codec == "lossless":
-        # With the sign moved to the other end, the exponent's byte alone is worth compressing.
-        words = _words(data, dtype)
-        words = (words << 1) | (words >> (8 * words.itemsize - 1))
-        planes = np.ascontiguousarray(words.view(np.uint8).reshape(-1, words.itemsize).T)
-        return zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress(_bytes(planes))
+        return _encode_lossless(data, dtype)
+    return _encode_int8(data, dtype)
+
+
+def decode(codec: Codec, data: Bytes, dtype: str, size: int) -> Bytes:
+    """Undo `encode`. `size` is the layer's length in bytes before it was encoded."""
+    if codec == "none":
+        return data
+    if codec == "lossless":
+        return _decode_lossless(data, dtype, size)
+    return _decode_int8(data, dtype, size)
+
+
+def _encode_lossless(data: Bytes, dtype: str) -> Bytes:
+    # Rotating the sign to the other end gives the exponent, which compresses well, its own byte.
+    words = _words(data, dtype)
+    words = (words << 1) | (words >> (8 * words.itemsize - 1))
+    planes = np.ascontiguousarray(words.view(np.uint8).reshape(-1, words.itemsize).T)
+    return zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compress(_bytes(planes))
+
+
+def _decode_lossless(data: Bytes, dtype: str, size: int) -> Bytes:
+    width = DTYPE_BYTES.get(dtype, 1)
+    planes = np.frombuffer(zstandard.decompress(data, size), np.uint8).reshape(width, -1)
+    words = np.stack(list(planes), axis=1).view(f"<u{width}").ravel()
+    return _bytes((words >> 1) | (words << (8 * width - 1)))
+
+
+def _encode_int8(data: Bytes, dtype: str) -> Bytes:
     values = _floats(data, dtype)
     if not np.isfinite(values).all():
         raise UsageError("the KV holds values that are not finite, so it has no 8-bit form")
@@ -33,19 +59,13 @@ def encode(codec: Codec, data: Bytes, dtype: str) -> Bytes:
     return b"".join([_bytes(scales.astype("<f4")), _bytes(steps)])
 
 
-def decode(codec: Codec, data: Bytes, dtype: str, size: int) -> Bytes:
-    if codec == "none":
-        return data
-    width = DTYPE_BYTES.get(dtype, 1)
-    if codec == "lossless":
-        planes = np.frombuffer(zstandard.decompress(data, size), np.uint8).reshape(width, -1)
-        words = np.stack(list(planes), axis=1).view(f"<u{width}").ravel()
-        return _bytes((words >> 1) | (words << (8 * width - 1)))
-    count = -(-size // width // GROUP)
-    scales = np.frombuffer(data, "<f4", count)[:, None]
-    values = (np.frombuffer(data, np.int8, offset=4 * count).reshape(-1, GROUP) * scales).ravel()
-    values = values[: size // width]
-    if dtype == "bfloat16":
+def _decode_int8(data: Bytes, dtype: str, size: int) -> Bytes:
+    count = size // DTYPE_BYTES.get(dtype, 1)
+    groups = math.ceil(count / GROUP)
+    scales = np.frombuffer(data, "<f4", groups)
+    steps = np.frombuffer(data, np.int8, offset=scales.nbytes).reshape(-1, GROUP)
+    values = (steps * scales[:, None]).ravel()[:count]
+    if dtype == "bfloat16":  # NumPy lacks it: round each float32 to its upper half
         return _bytes(((values.view(np.uint32) + 0x8000) >> 16).astype("<u2"))
     return _bytes(values.astype(dtype, copy=False))
 

@@ -12,6 +12,7 @@ from kvfabric.kv.keys import Key
 
 
 def executor_named(cache: Cache, tier: str) -> TierExecutor:
+    """Look up a tier that a user has named, or raise a UsageError that lists the choices."""
     if tier not in cache.executors:
         raise UsageError(
             f"there is no tier {tier!r} here. It has: {', '.join(['pool', *cache.executors])}."
@@ -20,53 +21,71 @@ def executor_named(cache: Cache, tier: str) -> TierExecutor:
 
 
 def _read_whole(store: Store, key: Key) -> tuple[Entry, list[Bytes]] | None:
-    if not (entry := store.open(key)):
+    entry = store.open(key)
+    if entry is None:
         return None
-    return entry, [store.read(entry, layer) for layer in range(len(entry.header.layer_bytes))]
+    layers = [store.read(entry, layer) for layer in range(len(entry.header.layer_bytes))]
+    return entry, layers
 
 
 async def copy_chunk(
     sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
 ) -> Entry | None:
-    """None if no source has it. Without a codec it keeps the one that it has."""
+    """Copy a chunk to `target` from the first source that has it, or return None if none has.
+
+    With no `codec`, the chunk keeps the one that it has.
+    """
     for source in sources:
         try:
             found = await source.call(WRITE_TIMEOUT_S, _read_whole, source.store, key)
         except TierFailed:
             continue
-        if not found:
+        if found is None:
             continue
-        (entry, layers), header = found, found[0].header
-        # What has been lossy must stay marked so, or it would be served as exact.
-        wanted = header.codec if header.codec == "int8" else codec or header.codec
-        if source is target and wanted == header.codec:
+        entry, layers = found
+        header = entry.header
+        # A chunk that has been lossy must stay marked so, or it would be served as exact.
+        if codec is None or header.codec == "int8":
+            codec = header.codec
+        if source is target and codec == header.codec:
             return entry
         write = target.store.write
         return await target.call(
-            WRITE_TIMEOUT_S, write, header.label, header.layout, header.dtype, layers, wanted
+            WRITE_TIMEOUT_S, write, header.label, header.layout, header.dtype, layers, codec
         )
     return None
+
+
+async def _copy_prefix(
+    cache: Cache, target: TierExecutor, keys: list[Key], codec: Codec | None
+) -> list[Entry] | None:
+    """Copy chunks to `target` in order. Stop and return None at one that no tier has."""
+    others = [executor for executor in cache.executors.values() if executor is not target]
+    entries = []
+    for key in keys:
+        entry = await copy_chunk([target, *others], target, key, codec)
+        if entry is None:
+            return None
+        entries.append(entry)
+    return entries
 
 
 async def ensure_stored(
     cache: Cache, pool: Pool, prompt: Prompt, tier: str, codec: Codec | None, fetch: Ticket | None
 ) -> list[Entry]:
-    """When it returns, each chunk has been written to the tier, or read back from it."""
+    """Put all of a prompt's chunks in one tier, fetching or prefilling those that no tier has.
+
+    When it returns, each chunk has just been written to that tier, or read back from it.
+    """
     target = executor_named(cache, tier)
-    sources = [
-        target,
-        *(executor for executor in cache.executors.values() if executor is not target),
-    ]
     keys = cache.chain(prompt.scope(pool.scope), prompt.tokens).keys
-    for has_warmed in (False, True):
-        entries = []
-        for key in keys:
-            if not (entry := await copy_chunk(sources, target, key, codec)):
-                break
-            entries.append(entry)
-        if len(entries) == len(keys):
-            return entries
-        if not has_warmed:
-            await pool.warm(prompt, fetch, None)
-            await cache.flush()
-    raise TierFailed(f"the {tier} tier did not take the whole prefix. The worker's log says why.")
+    entries = await _copy_prefix(cache, target, keys, codec)
+    if entries is None:
+        await pool.warm(prompt, fetch, None)
+        await cache.flush()
+        entries = await _copy_prefix(cache, target, keys, codec)
+    if entries is None:
+        raise TierFailed(
+            f"the {tier} tier did not take the whole prefix. The worker's log says why."
+        )
+    return entries

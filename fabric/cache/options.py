@@ -14,19 +14,22 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
+from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
-from kvfabric.cache.tier import HostTier, Tier, plugged_in_tier
+from kvfabric.cache.tier import Tier, plugged_in_tier
 from kvfabric.scheduler.scheduler import POOL
 
 HOST = "host"
 OWN_TIERS = (POOL, HOST)
-"""Those that belong to one worker. The others are shared."""
+"""These tiers belong to one worker and end with it. All others are shared, and persistent."""
 
 
 @dataclass(frozen=True)
 class CacheOptions:
+    """The settings of a worker's tiers. Each field is a flag, and sizes are in bytes."""
+
     host_cache: int = GIB
     disk_cache: str | None = None
     disk_cache_size: int = 16 * GIB
@@ -44,20 +47,24 @@ class CacheOptions:
             raise UsageError(f"--tenant-quota is a share from 0 to 1, not {self.tenant_quota}")
 
     def check(self) -> None:
-        """Refuses at once what would fail only after a model has loaded."""
+        """Open each tier once, so that a wrong setting is refused before the model loads."""
         self.stores()
 
     def stores(self, allocate: Callable[[int], NDArray[np.uint8]] | None = None) -> list[Store]:
-        """Fastest first."""
-        stores, secret = [], cluster_secret()
+        """Open the configured tiers, fastest first. `allocate` provides the host tier's memory."""
+        stores = []
+        secret = cluster_secret()
         if self.host_cache:
             stores.append(
                 Store(HOST, HostTier(allocate), Seal(None), self.host_cache, self.tenant_quota)
             )
         if self.disk_cache:
-            check_writable(place := os.path.expanduser(self.disk_cache))
-            ours = secret or folder_secret(place)
-            stores.append(self._sealed("disk", FolderTier, place, ours, self.disk_cache_size))
+            folder = os.path.expanduser(self.disk_cache)
+            check_writable(folder)
+            disk_secret = secret or folder_secret(folder)
+            stores.append(
+                self._sealed("disk", FolderTier, folder, disk_secret, self.disk_cache_size)
+            )
         if self.redis:
             stores.append(self._sealed("redis", RedisTier, self.redis, secret, self.redis_size))
         if self.plugin_cache:
@@ -80,10 +87,11 @@ class CacheOptions:
 
 
 def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
-    """From an engine's extra configuration, or else from the KVFABRIC_* variables."""
+    """Read each option from `settings`, else its KVFABRIC_* variable, else `defaults`."""
     values = dict(defaults)
     for field in fields(CacheOptions):
-        given = settings.get(field.name, os.environ.get(f"KVFABRIC_{field.name.upper()}") or None)
+        variable = os.environ.get(f"KVFABRIC_{field.name.upper()}") or None
+        given = settings.get(field.name, variable)
         if given is not None:
             is_size = field.name == "host_cache" or field.name.endswith("_size")
             values[field.name] = parse_size(str(given), 0) if is_size else given
@@ -94,10 +102,11 @@ def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOpt
 
 
 def state_folder() -> Path:
-    """Holds the pins of a worker that has no lasting tier."""
+    """Return the folder where a worker with no persistent tier records its pins."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvfabric")
 
 
 def state_store() -> Store:
+    """Open the state folder as a store with no budget: it holds pins, and never KV."""
     seal = Seal(cluster_secret() or folder_secret(str(state_folder())))
     return Store("state", FolderTier(str(state_folder()), seal.namespace), seal, 0)

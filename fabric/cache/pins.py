@@ -24,51 +24,72 @@ from kvfabric.scheduler.scheduler import POOL
 log = logging.getLogger(__name__)
 
 PINNED_SHARE = 0.5
-"""Of a pool or a tier."""
+"""Pins may fill at most this fraction of a pool or a tier."""
 MAX_PINS = 4096
 
 
 class Pins:
-    """A pin in a lasting tier is recorded there. One in the pool or in host memory is recorded in
-    the first lasting tier, where it keeps a copy too, or else in the state folder."""
+    """One worker's pins, which it records and restores. It belongs to the cache's event loop.
+
+    A pin's registry is the store that holds its record. A persistent tier is the registry of its
+    own pins. For pins in the pool or in host memory it is the first persistent tier, which keeps a
+    copy of their KV too, or the state folder if there is no such tier.
+    """
 
     def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
-        self._worker, self._cache, self._pool = worker, cache, pool
+        self._worker = worker
+        self._cache = cache
+        self._pool = pool
         self._model = pool.scope.root().hex()
-        self._shelf = next((g for name, g in cache.executors.items() if name != HOST), None)
-        self._held: set[str] = set()
+        persistent = [executor for executor in cache.executors.values() if executor.name != HOST]
+        self._own_registry = persistent[0] if persistent else None
+        self._holds: set[str] = set()
+        """The pool holds the blocks of pinned prefixes under these names."""
         self._changing = asyncio.Lock()
-        if host := cache.executors.get(HOST):
-            host.store.pinned = lambda: {
-                k for pin in self.all() if pin.tier == HOST for k in pin.keys
-            }
+        if HOST in cache.executors:
+            cache.executors[HOST].store.pinned = self._host_keys
 
-    def _shelf_for(self, tier: str) -> TierExecutor:
+    def _host_keys(self) -> set[Key]:
+        """Return the chunks that the host tier must keep. Its own threads call this too."""
+        return _chunk_keys([pin for pin in self.all() if pin.tier == HOST])
+
+    def _registry_for(self, tier: str) -> TierExecutor:
         if tier not in OWN_TIERS:
             return self._cache.executors[tier]
-        self._shelf = self._shelf or TierExecutor(state_store())
-        return self._shelf
+        self._own_registry = self._own_registry or TierExecutor(state_store())
+        return self._own_registry
 
     def all(self) -> list[Pin]:
-        executors = {*self._cache.executors.values(), self._shelf}
-        pins = (pin for executor in executors if executor for pin in executor.store.live_pins())
-        return [
-            pin for pin in pins if pin.model == self._model and pin.worker in ("", self._worker)
-        ]
+        """Return the unexpired pins for this model: this worker's own, and the shared tiers'."""
+        registries = set(self._cache.executors.values())
+        if self._own_registry is not None:
+            registries.add(self._own_registry)
+        pins = []
+        for registry in registries:
+            for pin in registry.store.live_pins():
+                if pin.model == self._model and pin.worker in ("", self._worker):
+                    pins.append(pin)
+        return pins
 
     def pool_keys(self, pins: list[Pin] | None = None) -> set[Key]:
-        chains = (self._blocks(pin.prompt) for pin in pins or self.all() if pin.tier == POOL)
-        return {key for chain in chains for key in chain.keys}
+        """Return the keys of the blocks that these pins, or else all pins, keep in the pool."""
+        keys: set[Key] = set()
+        for pin in pins or self.all():
+            if pin.tier == POOL:
+                keys.update(self._blocks(pin.prompt).keys)
+        return keys
 
     def _blocks(self, prompt: Prompt) -> Chain:
         return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.block_tokens)
 
     async def run(self) -> None:
+        """Restore this worker's pins after a restart, then release expired ones until cancelled."""
         await self._cache.listed.wait()
-        if not self._shelf and state_folder().is_dir():
+        if not self._own_registry and state_folder().is_dir():
             with contextlib.suppress(UsageError):
-                await self._cache.refresh(self._shelf_for(POOL))
-        for pin in (pin for pin in self.all() if pin.worker):
+                await self._cache.refresh(self._registry_for(POOL))
+        own_pins = [pin for pin in self.all() if pin.worker]
+        for pin in own_pins:
             try:
                 async with self._changing:
                     self._check_room(pin)
@@ -78,21 +99,28 @@ class Pins:
                 log.warning("cannot restore the pin %r: %s", pin.name, error)
         while True:
             await asyncio.sleep(0.5)
-            if self._held and not self._changing.locked():
-                self._release_others()
+            if self._holds and not self._changing.locked():
+                self._release_stale_holds()
 
-    def _release_others(self) -> None:
-        for hold in self._held - {_hold_of(pin) for pin in self.all()}:
-            self._held.remove(hold)
+    def _release_stale_holds(self) -> None:
+        """Let the pool reuse the blocks of pins that have expired or been removed."""
+        for hold in self._holds - {_hold_name(pin) for pin in self.all()}:
+            self._holds.remove(hold)
             self._pool.release(hold)
 
     async def add(
         self, prompt: Prompt, tier: str, name: str | None, ttl: float | None, fetch: Ticket | None
     ) -> Pin:
+        """Pin a prompt's whole blocks or chunks, and return once the tier holds their KV.
+
+        It replaces the tenant's pin of that name in that tier. If it fails, the pins stay as they
+        were. `fetch` names a peer to copy the KV from, and `ttl` is in seconds.
+        """
         if tier != POOL:
             executor_named(self._cache, tier)
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
-        if not (length := len(prompt.tokens) // size * size):
+        length = len(prompt.tokens) // size * size
+        if not length:
             raise UsageError(
                 f"the {tier} keeps whole pieces of {size} tokens, "
                 f"and the prompt has only {len(prompt.tokens)}"
@@ -101,67 +129,78 @@ class Pins:
         keys = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
         worker = self._worker if tier in OWN_TIERS else ""
-        pin = Pin(name, tier, worker, self._model, prompt, keys, ttl and time.time() + ttl)
+        expires = ttl and time.time() + ttl
+        pin = Pin(name, tier, worker, self._model, prompt, keys, expires)
         async with self._changing:
             self._check_room(pin)
-            shelf = self._shelf_for(tier)
-            replaced = next((each for each in self.all() if _is_namesake(each, pin)), None)
-            # Recorded first, so that nothing evicts its head while its tail is on the way.
-            await shelf.call(WRITE_TIMEOUT_S, shelf.store.add_pin, pin)
+            registry = self._registry_for(tier)
+            replaced = next((each for each in self.all() if _has_same_identity(each, pin)), None)
+            # Record it first, so that nothing evicts its head while its tail is on the way.
+            await registry.call(WRITE_TIMEOUT_S, registry.store.add_pin, pin)
             try:
                 await self._fill(pin, fetch)
             except BaseException:
-                undo = shelf.store.add_pin if replaced else shelf.store.remove_pin
-                await shelf.call(WRITE_TIMEOUT_S, undo, replaced or pin)
+                undo = registry.store.add_pin if replaced else registry.store.remove_pin
+                await registry.call(WRITE_TIMEOUT_S, undo, replaced or pin)
                 raise
             finally:
-                self._release_others()
+                self._release_stale_holds()
         return pin
 
     async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
+        """Get the pin's KV into its tier."""
         if pin.tier != POOL:
             await ensure_stored(self._cache, self._pool, pin.prompt, pin.tier, None, fetch)
-        elif (hold := _hold_of(pin)) not in self._held:
-            self._held.add(hold)
+            return
+        hold = _hold_name(pin)
+        if hold not in self._holds:
+            self._holds.add(hold)
             await self._pool.warm(pin.prompt, fetch, hold)
 
     def _check_room(self, pin: Pin) -> None:
-        pins = [p for p in self.all() if p.tier == pin.tier and not _is_namesake(p, pin)] + [pin]
+        """Refuse a pin that would take the tier's pins, or its tenant's, past their limit."""
+        in_tier = [other for other in self.all() if other.tier == pin.tier]
+        pins = [other for other in in_tier if not _has_same_identity(other, pin)]
+        pins.append(pin)
         if len(pins) > MAX_PINS:
             raise UsageError(f"the {pin.tier} has {MAX_PINS} pins already")
-        tenant, quota = pin.prompt.tenant, self._cache.options.tenant_quota
-        own = [each for each in pins if each.prompt.tenant == tenant]
-        for whose, share, chosen in (
-            ("", 1.0, pins),
-            ("the tenant's ", quota if tenant else 1.0, own),
-        ):
-            if pin.tier == POOL:
-                needed = len(self.pool_keys(chosen)) * self._pool.block_tokens
-                most = min(self._pool.total_tokens * PINNED_SHARE * share, self._pool.spare_tokens)
-                sizes = f"{needed} tokens, and may have {max(int(most), 0)}"
-            else:
-                needed = (
-                    len({key for each in chosen for key in each.keys})
-                    * self._cache.form.chunk_bytes
-                )
-                most = executor_named(self._cache, pin.tier).store.budget * PINNED_SHARE * share
-                sizes = f"{format_size(needed)}, and may have {format_size(most)}"
-            if needed > most:
-                raise UsageError(
-                    f"this pin would starve the {pin.tier}: {whose}pins would hold {sizes}"
-                )
+        self._check_share(pin.tier, pins, 1.0, "pins")
+        tenant = pin.prompt.tenant
+        tenant_pins = [other for other in pins if other.prompt.tenant == tenant]
+        quota = self._cache.options.tenant_quota if tenant else 1.0
+        self._check_share(pin.tier, tenant_pins, quota, "the tenant's pins")
+
+    def _check_share(self, tier: str, pins: list[Pin], share: float, subject: str) -> None:
+        if tier == POOL:
+            needed = len(self.pool_keys(pins)) * self._pool.block_tokens
+            limit = min(self._pool.total_tokens * PINNED_SHARE * share, self._pool.spare_tokens)
+            sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
+        else:
+            needed = len(_chunk_keys(pins)) * self._cache.form.chunk_bytes
+            limit = executor_named(self._cache, tier).store.budget * PINNED_SHARE * share
+            sizes = f"{format_size(needed)}, and may have {format_size(limit)}"
+        if needed > limit:
+            raise UsageError(f"this pin would starve the {tier}: {subject} would hold {sizes}")
 
     async def remove(self, pins: list[Pin]) -> None:
+        """Delete the pins' records. Their KV stays cached until it is evicted."""
         async with self._changing:
             for pin in pins:
-                shelf = self._shelf_for(pin.tier)
-                await shelf.call(WRITE_TIMEOUT_S, shelf.store.remove_pin, pin)
-            self._release_others()
+                registry = self._registry_for(pin.tier)
+                await registry.call(WRITE_TIMEOUT_S, registry.store.remove_pin, pin)
+            self._release_stale_holds()
 
 
-def _is_namesake(one: Pin, other: Pin) -> bool:
+def _chunk_keys(pins: list[Pin]) -> set[Key]:
+    keys: set[Key] = set()
+    for pin in pins:
+        keys.update(pin.keys)
+    return keys
+
+
+def _has_same_identity(one: Pin, other: Pin) -> bool:
     return (one.name, one.tier, one.prompt.tenant) == (other.name, other.tier, other.prompt.tenant)
 
 
-def _hold_of(pin: Pin) -> str:
+def _hold_name(pin: Pin) -> str:
     return hashlib.sha256(msgspec.msgpack.encode([pin.tier, pin.name, pin.prompt])).hexdigest()

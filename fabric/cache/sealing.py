@@ -20,29 +20,37 @@ from kvfabric.cache.tier import Bytes
 VERSION = 1
 MAGIC = b"KVFE"
 MAX_RECORD_BYTES = 64 << 20
-_FRONT = struct.Struct("<4sHI16s")  # magic, version, the record's length, salt
+_TAG_BYTES = 16
+_NONCE_BYTES = 12
+_PREAMBLE = struct.Struct("<4sHI16s")  # magic, version, the record's length, salt
 _ALIGNMENT = 64
 
 Record = TypeVar("Record")
 
 
 class Damaged(KVFabricError):
-    """It was changed, cut short, or put under another name."""
+    """A stored entry or pin was changed, cut short, or put under another name."""
 
 
 class Header(msgspec.Struct, frozen=True):
+    """The record at the start of a stored entry, which describes the layers that follow it."""
+
     label: Label
     layout: str
     dtype: str
     codec: Codec
     layer_bytes: list[int]
-    """Before encoding."""
+    """These are the layers' sizes before they were encoded."""
     stored_bytes: list[int]
+    """These are their sizes in the tier, once encoded and encrypted."""
     salt: bytes
 
 
 class Seal:
-    """Without a secret it encrypts nothing, which is only for this process's own memory."""
+    """Names, encrypts and authenticates what a tier stores. Any thread may use it.
+
+    With no secret it encrypts nothing, which is only right for this process's own memory.
+    """
 
     def __init__(self, secret: str | None) -> None:
         self._master = derive_key(secret, "cache") if secret else None
@@ -53,40 +61,48 @@ class Seal:
         return hmac.digest(key or self._master or b"", msgspec.msgpack.encode(parts), "sha256")
 
     def name(self, kind: str, *parts: bytes) -> str:
-        """Keyed, so that whoever sees the storage cannot test a guess at a prompt."""
+        """Derive a name to store under. It is keyed, so the storage cannot confirm a guessed
+        prompt.
+        """
         return f"{kind}-{self._derive(b'name', *parts)[:20].hex()}"
 
     def pack_record(self, name: str, record: object) -> bytes:
-        content, salt = msgspec.msgpack.encode(record), secrets.token_bytes(16)
-        front = _FRONT.pack(MAGIC, VERSION, len(content) + self.tag_bytes, salt)
+        """Serialize and encrypt a header or a pin, so that it opens only under `name`."""
+        content = msgspec.msgpack.encode(record)
+        salt = secrets.token_bytes(16)
+        preamble = _PREAMBLE.pack(MAGIC, VERSION, len(content) + self.tag_bytes, salt)
         if self._master:
             cipher = AESGCM(self._derive(b"record", salt))
-            content = cipher.encrypt(bytes(12), content, front + name.encode())
-        return (front + content).ljust(self.record_end(front), b"\0")
+            content = cipher.encrypt(bytes(_NONCE_BYTES), content, preamble + name.encode())
+        return (preamble + content).ljust(self.record_end(preamble), b"\0")
 
     @property
     def tag_bytes(self) -> int:
-        return 16 if self._master else 0
+        """The number of bytes that encryption adds to a record or a layer."""
+        return _TAG_BYTES if self._master else 0
 
     @staticmethod
     def record_end(start: Bytes) -> int:
-        """From its first bytes: where the record ends, and an entry's first layer begins."""
-        if len(start) < _FRONT.size:
+        """Read from a record's first bytes where it ends, and so where the first layer begins."""
+        if len(start) < _PREAMBLE.size:
             raise Damaged("it is cut short")
-        magic, version, length, _ = _FRONT.unpack_from(start)
+        magic, version, length, _ = _PREAMBLE.unpack_from(start)
         if (magic, version) != (MAGIC, VERSION) or length > MAX_RECORD_BYTES:
             raise Damaged("it does not begin like an entry")
-        return int(-(-(_FRONT.size + length) // _ALIGNMENT) * _ALIGNMENT)
+        end: int = _PREAMBLE.size + length
+        padding = -end % _ALIGNMENT
+        return end + padding
 
     def unpack_record(self, name: str, data: Bytes, kind: type[Record]) -> Record:
-        self.record_end(data)
-        front = bytes(data[: _FRONT.size])
-        _, _, length, salt = _FRONT.unpack(front)
-        content = data[_FRONT.size : _FRONT.size + length]
+        """Authenticate and decode what `pack_record` made, or raise Damaged."""
+        self.record_end(data)  # checks the preamble
+        preamble = bytes(data[: _PREAMBLE.size])
+        _, _, length, salt = _PREAMBLE.unpack(preamble)
+        content = data[_PREAMBLE.size : _PREAMBLE.size + length]
         try:
             if self._master:
                 cipher = AESGCM(self._derive(b"record", salt))
-                content = cipher.decrypt(bytes(12), content, front + name.encode())
+                content = cipher.decrypt(bytes(_NONCE_BYTES), content, preamble + name.encode())
             return msgspec.msgpack.decode(content, type=kind)
         except (InvalidTag, msgspec.DecodeError):
             raise Damaged("its header fails authentication") from None
@@ -97,23 +113,26 @@ class Seal:
         return self._recent_cipher(label.scope.tenant, header.salt, label.key, header.layout)
 
     def _new_cipher(self, tenant: str | None, salt: bytes, key: bytes, layout: str) -> AESGCM:
-        theirs = self._derive(b"tenant", msgspec.msgpack.encode(tenant))
-        return AESGCM(self._derive(salt, key, layout.encode(), key=theirs))
+        tenant_key = self._derive(b"tenant", msgspec.msgpack.encode(tenant))
+        return AESGCM(self._derive(salt, key, layout.encode(), key=tenant_key))
 
     def pack_layers(self, header: Header, layers: Sequence[Bytes]) -> Sequence[Bytes]:
+        """Encrypt each layer by itself, so that each can be read and checked without the others."""
         if not self._master:
             return layers
         cipher = self._cipher(header)
-        return [cipher.encrypt(at.to_bytes(12), layer, None) for at, layer in enumerate(layers)]
+        return [
+            cipher.encrypt(index.to_bytes(_NONCE_BYTES), layer, None)
+            for index, layer in enumerate(layers)
+        ]
 
     def unpack_layer(self, header: Header, index: int, data: Bytes | None) -> Bytes:
+        """Authenticate and decrypt what a tier returned for one layer, or raise Damaged."""
         if data is None or len(data) != header.stored_bytes[index]:
             raise Damaged("it is cut short, or has gone")
+        if not self._master:
+            return data
         try:
-            return (
-                self._cipher(header).decrypt(index.to_bytes(12), data, None)
-                if self._master
-                else data
-            )
+            return self._cipher(header).decrypt(index.to_bytes(_NONCE_BYTES), data, None)
         except InvalidTag:
             raise Damaged(f"its layer {index} fails authentication") from None

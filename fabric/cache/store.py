@@ -1,4 +1,4 @@
-"""One tier's entries and pins, within its budget. Every method may block."""
+"""One tier's entries and pins, kept within its budget."""
 
 import secrets
 import threading
@@ -20,64 +20,85 @@ from kvfabric.kv.keys import Key
 from kvfabric.scheduler.eviction import Eviction
 
 _FIRST_READ = 4096
+"""A record's length is not known in advance, and most fit in this many bytes."""
 
 
 class TierFull(KVFabricError):
-    pass
+    """A tier cannot make room for an entry, because all the rest is pinned or in use."""
 
 
 class Pin(msgspec.Struct, frozen=True):
+    """The stored record of a prefix that eviction must spare in one tier."""
+
     name: str
     tier: str
     worker: str
-    """Empty in a shared tier."""
+    """This is the worker whose pool or host memory is meant. It is empty for a shared tier."""
     model: str
+    """This is the root key of the model's scope, in hex."""
     prompt: Prompt
     keys: list[Key]
     expires: float | None
 
     @property
     def has_expired(self) -> bool:
+        """Whether the pin's time to live has run out, by the wall clock."""
         return self.expires is not None and self.expires < time.time()
 
 
 class Entry(msgspec.Struct):
+    """One stored chunk whose header has been read. `Store.read` reads its layers."""
+
     name: str
     header: Header
     offsets: list[int]
+    """These say where each layer begins, and finally where the last one ends."""
     damage: str | None = None
-    """Why it was removed, for the reads of its other layers, which only find it gone."""
+    """If it was removed as damaged, this says why, so reads of its other layers can say so too."""
 
     @property
     def size(self) -> int:
+        """The number of bytes that it takes in the tier, header included."""
         return self.offsets[-1]
 
 
 class Store:
+    """Adds an index, sealing, eviction and pins to the plain storage of a `Tier`.
+
+    Any thread may call it, and a method that reaches the tier may block. `budget` is in bytes, and
+    `quota` is the fraction of it that one tenant may fill.
+    """
+
     def __init__(self, name: str, tier: Tier, seal: Seal, budget: int, quota: float = 1.0) -> None:
-        """`quota` is the share of the budget that one tenant may fill."""
-        self.name, self.budget, self.quota = name, budget, quota
+        self.name = name
+        self.budget = budget
+        self.quota = quota
         self.catalog = Catalog()
         self.entries: dict[Key, Entry] = {}
         self.pins: dict[str, Pin] = {}
         self.used: Counter[str | None] = Counter()
+        """This counts the stored bytes of each tenant."""
         self.counters: Counter[str] = Counter()
         self.on_change: Callable[[Header, bool], None] = lambda header, is_held: None
-        self.pinned: Callable[[], set[Key]] = lambda: {k for p in self.live_pins() for k in p.keys}
+        self.pinned: Callable[[], set[Key]] = self._keys_of_live_pins
+        """This returns the keys to spare. A store whose pins are recorded elsewhere replaces it."""
         self.lock = threading.RLock()
-        """For the bookkeeping only. It is never held while the tier is called."""
+        """This guards the index alone. It is never held while the tier is called."""
         self._writing = threading.RLock()
-        self._tier, self._seal = tier, seal
+        self._tier = tier
+        self._seal = seal
         self._eviction: Eviction[Key] = Eviction(1)
 
-    def _record(self, name: str, kind: type[Record]) -> tuple[Record, int] | None:
-        """A damaged one is counted and removed."""
+    def _read_record(self, name: str, kind: type[Record]) -> tuple[Record, int] | None:
+        """Return a header or a pin, and where it ends. A damaged one is counted and deleted."""
         try:
-            if (start := self._tier.get(name, 0, _FIRST_READ)) is None:
+            data = self._tier.get(name, 0, _FIRST_READ)
+            if data is None:
                 return None
-            if (end := self._seal.record_end(start)) > len(start):
-                start = self._tier.get(name, 0, end) or b""
-            return self._seal.unpack_record(name, start, kind), end
+            end = self._seal.record_end(data)
+            if end > len(data):
+                data = self._tier.get(name, 0, end) or b""
+            return self._seal.unpack_record(name, data, kind), end
         except Damaged:
             self.counters["damaged"] += 1
             self._tier.delete(name)
@@ -86,7 +107,7 @@ class Store:
     # ---- entries ----
 
     def open(self, key: Key) -> Entry | None:
-        """Asks the tier, where another worker may have put it."""
+        """Read a chunk's header from the tier itself, where another worker may have put it."""
         entry = self._open(self._seal.name("kv", key))
         if entry is None and key in self.entries:
             with self.lock:  # what follows it has probably gone too, as when Redis restarts
@@ -95,15 +116,18 @@ class Store:
         return entry
 
     def _open(self, name: str) -> Entry | None:
-        if not (found := self._record(name, Header)):
+        found = self._read_record(name, Header)
+        if found is None:
             return None
-        return self._remember(name, *found)
+        header, end = found
+        return self._remember(name, header, end)
 
     def _remember(self, name: str, header: Header, start: int) -> Entry:
         entry = Entry(name, header, list(accumulate(header.stored_bytes, initial=start)))
         key = header.label.key
         with self.lock:
-            if known := self.entries.get(key):
+            known = self.entries.get(key)
+            if known is not None:
                 self.used[known.header.label.scope.tenant] -= known.size
             else:
                 self._eviction.capacity = max(self.budget // entry.size, 1)
@@ -117,7 +141,8 @@ class Store:
 
     def _forget(self, key: Key) -> Entry | None:
         with self.lock:
-            if entry := self.entries.pop(key, None):
+            entry = self.entries.pop(key, None)
+            if entry is not None:
                 self.used[entry.header.label.scope.tenant] -= entry.size
                 self.catalog.remove(key)
                 self._eviction.forget(key)
@@ -125,17 +150,18 @@ class Store:
         return entry
 
     def read(self, entry: Entry, layer: int) -> Bytes:
-        """Only bytes that have been authenticated come out."""
-        header, (start, stop) = entry.header, entry.offsets[layer : layer + 2]
+        """Return one layer, authenticated and decoded. A damaged entry raises, and is deleted."""
+        header = entry.header
+        start, stop = entry.offsets[layer : layer + 2]
         try:
-            data = self._seal.unpack_layer(
-                header, layer, self._tier.get(entry.name, start, stop - start)
-            )
+            sealed = self._tier.get(entry.name, start, stop - start)
+            data = self._seal.unpack_layer(header, layer, sealed)
         except Damaged as error:
             if entry.damage:
                 raise Damaged(entry.damage) from None
-            # Unless it was only evicted or replaced as we read.
-            if (now := self.open(header.label.key)) and now.header.salt == header.salt:
+            # It is not damaged if it was only evicted or replaced as we read.
+            current = self.open(header.label.key)
+            if current is not None and current.header.salt == header.salt:
                 entry.damage = str(error)
                 self.counters["damaged"] += 1
                 self.delete([header.label.key])
@@ -145,9 +171,12 @@ class Store:
     def write(
         self, label: Label, layout: str, dtype: str, layers: Sequence[Bytes], codec: Codec = "none"
     ) -> Entry:
+        """Encode, seal and store one chunk, evicting others for room. It may raise TierFull."""
         encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
-        sizes = [len(layer) for layer in layers], [len(e) + self._seal.tag_bytes for e in encoded]
-        header = Header(label, layout, dtype, codec, *sizes, secrets.token_bytes(16))
+        layer_bytes = [len(layer) for layer in layers]
+        stored_bytes = [len(layer) + self._seal.tag_bytes for layer in encoded]
+        salt = secrets.token_bytes(16)
+        header = Header(label, layout, dtype, codec, layer_bytes, stored_bytes, salt)
         name = self._seal.name("kv", label.key)
         parts = [self._seal.pack_record(name, header), *self._seal.pack_layers(header, encoded)]
         with self._writing:
@@ -157,25 +186,36 @@ class Store:
             return self._remember(name, header, len(parts[0]))
 
     def touch(self, keys: Sequence[Key], *, hit: bool) -> None:
-        """A prefix has just been used."""
+        """Mark a prefix as just used. With `hit` it was reused, which delays its eviction more."""
         with self.lock:
-            for key in (key for key in reversed(keys) if key in self.entries):
-                (self._eviction.hit if hit else self._eviction.withdraw)(key)
+            for key in reversed(keys):  # so that the prefix loses its tail before its head
+                if key not in self.entries:
+                    continue
+                if hit:
+                    self._eviction.hit(key)
+                else:
+                    self._eviction.withdraw(key)
                 self._eviction.offer(key)
 
     def was_evicted(self, key: Key) -> bool:
+        """Return whether this worker has lately evicted the chunk to make room."""
         return self._eviction.was_evicted(key)
 
     def delete(self, keys: Iterable[Key]) -> int:
+        """Remove chunks from the tier, pinned or not, and count those that were in the index."""
         count = 0
         for key in keys:
             self._tier.delete(self._seal.name("kv", key))
-            count += self._forget(key) is not None
+            if self._forget(key) is not None:
+                count += 1
         return count
 
     def _make_room(self, label: Label, size: int) -> None:
-        tenant, old = label.scope.tenant, self.entries.get(label.key)
-        needed, spared = size - (old.size if old else 0), None
+        """Evict until a chunk of `size` bytes fits both the budget and its tenant's quota."""
+        tenant = label.scope.tenant
+        replaced = self.entries.get(label.key)
+        needed = size - (replaced.size if replaced else 0)
+        spared = None
         while True:
             over_quota = (
                 tenant is not None and self.used[tenant] + needed > self.quota * self.budget
@@ -184,17 +224,15 @@ class Store:
                 return
             with self.lock:
                 if spared is None:
-                    spared = self.pinned() | {
-                        each.key for each in self.catalog.lineage(label.parent)
-                    }
-                    spared.add(label.key)
+                    ancestors = {each.key for each in self.catalog.lineage(label.parent)}
+                    spared = self.pinned() | ancestors | {label.key}
                 victims = self._victims(spared, tenant if over_quota else None)
             if not victims:
                 raise TierFull(f"the {self.name} tier has no room beside what is pinned or in use")
             self.counters["evictions"] += self.delete(victims)
 
     def _victims(self, spared: set[Key], tenant: str | None) -> list[Key]:
-        """The next to go, with whatever follows it, which would be of no use without it."""
+        """Choose the next chunk to evict, with those that follow it, which are useless alone."""
 
         def may_go(key: Key) -> bool:
             return key not in spared and tenant in (None, self.catalog.labels[key].scope.tenant)
@@ -203,44 +241,60 @@ class Store:
         return [each for each in self.catalog.subtree(key) if each not in spared] if key else []
 
     def refresh(self) -> None:
-        """Catches up with what other workers, or an earlier life of this one, have done."""
+        """Bring the index up to date with what other workers, or an earlier run, have stored."""
         with self.lock:
-            known, pins = {entry.name: key for key, entry in self.entries.items()}, set(self.pins)
+            known = {entry.name: key for key, entry in self.entries.items()}
+            known_pins = set(self.pins)
         names = self._tier.names()
         for name in known.keys() - names:
             self._forget(known[name])
         new = [self._open(name) for name in names - known.keys() if name.startswith("kv-")]
         labels = [entry.header.label for entry in new if entry]
+        # Queue them for eviction by age, and within one minute with tails before heads.
         for label in sorted(labels, key=lambda label: (label.created // 60, -label.end)):
             self.touch([label.key], hit=False)
-        for name in pins | {name for name in names if name.startswith("pin-")}:
+        for name in known_pins | {name for name in names if name.startswith("pin-")}:
             self._reread_pin(name)
 
     # ---- pins ----
 
     def _reread_pin(self, name: str) -> None:
         with self._writing:
-            found = self._record(name, Pin)
-            if found and not found[0].has_expired:
-                self.pins[name] = found[0]
-            else:
+            found = self._read_record(name, Pin)
+            if found is None:
                 self.pins.pop(name, None)
-                if found:
-                    self._tier.delete(name)
+                return
+            pin, _ = found
+            if pin.has_expired:
+                self.pins.pop(name, None)
+                self._tier.delete(name)
+            else:
+                self.pins[name] = pin
 
     def live_pins(self) -> list[Pin]:
+        """Return the unexpired pins of all workers and models, without calling the tier."""
         return [pin for pin in list(self.pins.values()) if not pin.has_expired]
+
+    def _keys_of_live_pins(self) -> set[Key]:
+        keys: set[Key] = set()
+        for pin in self.live_pins():
+            keys.update(pin.keys)
+        return keys
 
     def _pin_name(self, pin: Pin) -> str:
         identity = pin.name, pin.tier, pin.worker, pin.model, pin.prompt.tenant
         return self._seal.name("pin", msgspec.msgpack.encode(identity))
 
     def add_pin(self, pin: Pin) -> None:
+        """Store a pin's record, in place of one with the same name, tier and owner."""
+        name = self._pin_name(pin)
         with self._writing:
-            self._tier.put(name := self._pin_name(pin), [self._seal.pack_record(name, pin)])
+            self._tier.put(name, [self._seal.pack_record(name, pin)])
             self.pins[name] = pin
 
     def remove_pin(self, pin: Pin) -> None:
+        """Delete a pin's record. Its chunks stay until they are evicted."""
+        name = self._pin_name(pin)
         with self._writing:
-            self._tier.delete(name := self._pin_name(pin))
+            self._tier.delete(name)
             self.pins.pop(name, None)

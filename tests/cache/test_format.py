@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.sealing import Damaged, Seal
 from kvfabric.cache.store import Store
-from kvfabric.cache.tier import HostTier
 from tests.cache.entries import ENTRY_BYTES, SECRET, chain, disk, layers_of, read, write
 
 VALUES = np.linspace(-1, 1, 3 * 128, dtype=np.float32).reshape(3, -1)

@@ -16,8 +16,8 @@ _UNFINISHED = ".unfinished-"
 
 
 @contextlib.contextmanager
-def _written(folder: Path, parts: Sequence[Bytes], *, durable: bool) -> Iterator[Path]:
-    """A whole, private file under a passing name."""
+def _temporary_file(folder: Path, parts: Sequence[Bytes], *, durable: bool) -> Iterator[Path]:
+    """Write a private file under a temporary name, for the caller to rename or link."""
     path = folder / f"{_UNFINISHED}{secrets.token_hex(8)}"
     try:
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -31,17 +31,21 @@ def _written(folder: Path, parts: Sequence[Bytes], *, durable: bool) -> Iterator
 
 
 class FolderTier(Tier):
+    """Keeps each entry in a file. It has no state of its own, so any thread may call it."""
+
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         self._folder = Path(place, namespace)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        """Write a temporary file and rename it, so that no reader sees half an entry."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         # An entry that a power cut tears fails its check and is a miss. A pin would be lost.
-        with _written(self._folder, parts, durable=name.startswith("pin")) as path:
+        with _temporary_file(self._folder, parts, durable=name.startswith("pin")) as path:
             path.replace(self._folder / name)
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
+        """Read a range of the entry's file, which is opened anew for each call."""
         try:
             file = os.open(f"{self._folder}/{name}", os.O_RDONLY | os.O_NONBLOCK)
         except FileNotFoundError:
@@ -52,11 +56,14 @@ class FolderTier(Tier):
             os.close(file)
 
     def delete(self, name: str) -> None:
+        """Unlink the entry's file, if another worker has not done so already."""
         (self._folder / name).unlink(missing_ok=True)
 
     def names(self) -> set[str]:
+        """List the finished files, and delete those that a crashed writer left long ago."""
         names = set(os.listdir(self._folder)) if self._folder.exists() else set()
-        for name in (unfinished := {name for name in names if name.startswith(_UNFINISHED)}):
+        unfinished = {name for name in names if name.startswith(_UNFINISHED)}
+        for name in unfinished:
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - (self._folder / name).stat().st_mtime > ABANDONED_S:
                     self.delete(name)
@@ -64,6 +71,7 @@ class FolderTier(Tier):
 
 
 def check_writable(place: str) -> None:
+    """Create the cache's folder if need be, and raise UsageError if we cannot write in it."""
     try:
         Path(place).mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -73,14 +81,17 @@ def check_writable(place: str) -> None:
 
 
 def folder_secret(place: str) -> str:
-    """For a folder without a cluster secret. Of workers that start together, the first makes it."""
+    """Return the secret in the folder's key file, which stands in for a cluster secret.
+
+    The file is made on first use. If several workers start together, the first one's key wins.
+    """
     check_writable(place)
     path = Path(place, KEY_FILE)
     try:
         if not path.exists():
             new = [secrets.token_hex(32).encode()]
             with (
-                _written(path.parent, new, durable=True) as file,
+                _temporary_file(path.parent, new, durable=True) as file,
                 contextlib.suppress(FileExistsError),
             ):
                 os.link(file, path)

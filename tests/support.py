@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 KVFABRIC = [sys.executable, "-m", "kvfabric"]
 _PORTS = iter(random.SystemRandom().sample(range(20_000, 32_768), 5_000))
@@ -32,6 +33,12 @@ def free_port():
     for port in _PORTS:
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+
+
+def python_path_with(*folders):
+    """The environment in which a child process can import the tests, and from these folders."""
+    paths = [*folders, Path(__file__).parents[1], os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path)}
 
 
 def kvfabric(*arguments, env=None, timeout=240):

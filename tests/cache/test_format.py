@@ -1,33 +1,14 @@
-"""The stored format. Never make `sample-v1` anew: every later release must open it."""
+"""The stored format detects any change. tests/release opens what earlier releases stored."""
 
 import contextlib
-import shutil
-from pathlib import Path
 
-import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.sealing import Damaged, Seal
 from kvfabric.cache.store import Store
-from tests.cache.entries import ENTRY_BYTES, SECRET, chain, disk, layers_of, read, write
-
-VALUES = np.linspace(-1, 1, 3 * 128, dtype=np.float32).reshape(3, -1)
-
-
-def test_the_sample_of_version_1_opens(tmp_path, monkeypatch):
-    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
-    store = disk(shutil.copytree(Path(__file__).with_name("sample-v1"), tmp_path / "sample"))
-    store.refresh()
-    prefix = chain(1, 3, "tenant")
-    for key, codec in zip(prefix.keys, ("none", "lossless", "int8"), strict=True):
-        assert store.entries[key].header.codec == codec
-        values = np.frombuffer(b"".join(read(store, key)), np.float32)
-        assert values == pytest.approx(VALUES.ravel(), abs=0.004 if codec == "int8" else 0)
-    (pin,) = store.live_pins()
-    assert (pin.name, pin.prompt.tokens, pin.keys) == ("kept", prefix.tokens, prefix.keys)
+from tests.cache.entries import ENTRY_BYTES, SECRET, chain, layers_of, read, write
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)

@@ -6,6 +6,7 @@ from kvfabric.scheduler import Placement
 from tests.cache.entries import SECRET
 from tests.e2e.processes import Up
 from tests.redis_server import RedisServer
+from tests.support import python_path_with
 
 ADMIN, ALICE, BOB = (f"the-key-of-{name}-in-the-tests" for name in ("admin", "alice", "bob"))
 KEYS = f'admin = "{ADMIN}"\n[tenants]\nalice = "{ALICE}"\n"<i>bob</i>" = "{BOB}"\n'
@@ -49,7 +50,7 @@ def running(tiny_model, tmp_path_factory):
             "--redis",
             redis.url,
             key=ADMIN,
-            env={"PYTHONPATH": "."},
+            env=python_path_with(),
         ) as cluster,
     ):
         cluster.folder = folder

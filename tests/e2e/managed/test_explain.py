@@ -1,7 +1,7 @@
 import pytest
 
+from tests.canonical.test_canonical import chat
 from tests.models import random_prompt
-from tests.test_canonical import chat
 
 RULES = "You are a careful assistant. Keep to these rules, and answer briefly. "
 STORY = "The ferry left the harbour at dawn and crossed the grey sound towards the island. "

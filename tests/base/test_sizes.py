@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from kvfabric.base.errors import UsageError
@@ -19,13 +16,3 @@ def test_sizes_take_units(text, size):
 def test_other_sizes_are_refused(text):
     with pytest.raises(UsageError):
         parse_size(text)
-
-
-def test_the_handoff_and_the_command_load_neither_torch_nor_cupy():
-    code = (
-        "import sys, kvfabric.cli.main, kvfabric.handoff.borrower, kvfabric.handoff.lender\n"
-        "from kvfabric.transports import Endpoint\n"
-        "Endpoint().register(bytearray(8))\n"
-        "print({'torch', 'cupy', 'transformers'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,6 +1,6 @@
 """The HiCache backend under SGLang's own factory, page hashes and host pool.
 
-It lives here because vLLM's environment has what SGLang imports.
+scripts/test-vllm runs it, because vLLM's environment has what SGLang imports.
 """
 
 import pytest
@@ -12,13 +12,16 @@ from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvfabric.base.errors import UsageError
+from tests.cache.entries import disk
+from tests.release.surface import recorded
 
 PAGE, PAGES, LAYERS = 16, 4, 2
 HASHES = get_hash_str(list(range(PAGE * PAGES)), None, PAGE)
+RELEASED = recorded("names")["classes_named_in_configuration"]["sglang"]
 DYNAMIC = {
     "backend_name": "kvfabric",
-    "module_path": "kvfabric.engines.sglang.backend",
-    "class_name": "KVFabricStorage",
+    "module_path": RELEASED["module"],
+    "class_name": RELEASED["name"],
 }
 
 
@@ -33,11 +36,11 @@ def host_pool(layout):
 
 
 @pytest.fixture
-def backend_for(model, tmp_path):
+def backend_for(tiny_model, tmp_path):
     def backend_for(layout="page_first", rank=0, **extra):
         settings = {**DYNAMIC, "disk_cache": str(tmp_path), **extra}
         config = HiCacheStorageConfig(
-            rank, 2, 0, 1, 0, 1, False, False, True, model, extra_config=settings
+            rank, 2, 0, 1, 0, 1, False, False, True, tiny_model, extra_config=settings
         )
         backend = StorageBackendFactory.create_backend("dynamic", config, pool := host_pool(layout))
         backend.register_mem_pool_host(pool)
@@ -83,6 +86,16 @@ def test_a_damaged_page_is_a_miss(backend_for, tmp_path):
     path = next(tmp_path.rglob("kv-*"))
     path.write_bytes(path.read_bytes()[:-50] + bytes(50))
     assert sum(page is None for page in prefetch(*ours)) == 1
+
+
+def test_entries_name_their_form_as_the_release_did(backend_for, tmp_path):
+    """That text is hashed into each key, so another wording would orphan every stored entry."""
+    back_up(*backend_for())
+    store = disk(tmp_path)
+    store.refresh()
+    assert {entry.header.layout for entry in store.entries.values()} == {
+        "sglang: page_first, 16 tokens, 16384 bytes, rank 0/2, [(0, 1), (0, 1), (0, 1)]"
+    }
 
 
 def test_what_it_cannot_do_is_refused(backend_for):

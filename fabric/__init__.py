@@ -4,14 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvfabric.base.errors import KVFabricError
+    from kvfabric.base.errors import HandoffError, KVFabricError
     from kvfabric.canonical import canonicalize
+    from kvfabric.handoff.agent import KVAgent
+    from kvfabric.handoff.groups import KVGroup
+    from kvfabric.handoff.leases import OfferOutcome
+    from kvfabric.handoff.load import KVLoad
+    from kvfabric.handoff.offer import KVOffer
     from kvfabric.router.client import CacheClient
 
-__all__ = ["CacheClient", "KVFabricError", "canonicalize"]
+__all__ = [
+    "CacheClient",
+    "HandoffError",
+    "KVAgent",
+    "KVFabricError",
+    "KVGroup",
+    "KVLoad",
+    "KVOffer",
+    "OfferOutcome",
+    "canonicalize",
+]
 _HOMES = {
     "CacheClient": "router.client",
+    "HandoffError": "base.errors",
+    "KVAgent": "handoff.agent",
     "KVFabricError": "base.errors",
+    "KVGroup": "handoff.groups",
+    "KVLoad": "handoff.load",
+    "KVOffer": "handoff.offer",
+    "OfferOutcome": "handoff.leases",
     "canonicalize": "canonical",
 }
 

@@ -1,14 +1,16 @@
-"""Holds reads back until their events have completed.
+"""This module holds reads and announcements back until their events have completed.
 
 The waiting is done on the host, in one way for every lane. A wait on the copier's stream would hold
 up the reads behind it, and could be neither cancelled nor timed out.
 """
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvfabric.base.errors import TransferError
 from kvfabric.transports.blocking import CANCELLED, CLOSED, Pending, fault_of
 from kvfabric.transports.fences import Fence
 from kvfabric.transports.interface import Fault
@@ -40,7 +42,7 @@ class _Entry(NamedTuple):
 
 
 class EventWaiter:
-    """An endpoint's deferred reads. Any thread may call it; its own runs only while it has some."""
+    """Watches fences. Any thread may call it, and its own thread runs only while it has some."""
 
     def __init__(self) -> None:
         self._entries: dict[Deferred, _Entry] = {}
@@ -49,13 +51,29 @@ class EventWaiter:
         self._last_added = 0.0
 
     def add(self, deferred: Deferred, owner: object, start: Callable[[], None]) -> None:
-        """Has `start` called once the fence is passed, unless the read has ended by then."""
+        """Have `start` called once the fence is passed, unless the read has ended by then."""
         with self._changed:
             if not self._is_running:
                 threading.Thread(target=self._run, name="kvfabric-events", daemon=True).start()
                 self._is_running = True
             self._entries[deferred] = _Entry(owner, start)
             self._last_added = time.monotonic()
+
+    async def until_passed(self, fence: Fence, timeout: float) -> None:
+        """Wait for a fence from asyncio. Raise TransferError if its work fails or is late."""
+        deferred = Deferred(self, fence, timeout)
+        ended = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        loop.add_reader(deferred.fileno(), ended.set)
+        try:
+            self.add(deferred, self, lambda: None)
+            await ended.wait()
+        finally:
+            loop.remove_reader(deferred.fileno())
+            self.cancel(deferred)
+        fault = deferred.fault()
+        if fault:
+            raise TransferError(fault[1])
 
     def cancel(self, deferred: Deferred) -> None:
         """When this returns, the read has either ended or started."""
@@ -64,7 +82,7 @@ class EventWaiter:
                 self._end(deferred, CANCELLED)
 
     def abandon(self, owner: object) -> None:
-        """Ends that owner's reads that have not started."""
+        """End that owner's reads that have not started."""
         with self._changed:
             for deferred, entry in list(self._entries.items()):
                 if entry.owner is owner:

@@ -1,4 +1,4 @@
-"""What a read has to wait for before it may write: an event, or its caller's current streams."""
+"""This module finds what a read must wait for: an event, or its caller's current streams."""
 
 import sys
 import threading
@@ -17,15 +17,27 @@ _DEFAULT_STREAM = 0
 
 @dataclass(frozen=True)
 class Fence:
-    """Work that has not completed yet. The fences of one event are equal."""
+    """A fence marks work that may not have completed yet. The fences of one event are equal."""
 
     key: int
     is_passed: Callable[[], bool] = field(compare=False)
     keep: object = field(default=None, compare=False)
 
 
+_PASSED = Fence(0, lambda: True)
+
+
+def fence_now(after: Any, gpu: int | None) -> Fence:
+    """Mark what a read that started here would wait for, so that another thread can start it."""
+    if after is None and gpu is None:
+        return _PASSED
+    return fence_for(after, gpu) or _PASSED
+
+
 def fence_for(after: Any, gpu: int | None) -> Fence | None:
-    """Returns the fence for a read that has an event or goes to a GPU, or None if it may start."""
+    """Return the fence for a read that has an event or goes to a GPU, or None if it may start."""
+    if isinstance(after, Fence):
+        return None if after.is_passed() else after
     if after is None and gpu is not None:
         return _fence_for_streams(gpu)
     is_passed = _query_of(after, gpu)
@@ -66,7 +78,7 @@ def _fence_for_streams(gpu: int) -> Fence | None:
 
 
 def _current_streams(gpu: int) -> set[int]:
-    """Returns this thread's streams in the libraries that the process has imported."""
+    """Return this thread's streams in the libraries that the process has imported."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     streams = {cupy.cuda.get_current_stream(gpu).ptr if cupy else _DEFAULT_STREAM}
     if torch and torch.cuda.is_initialized():

@@ -25,17 +25,23 @@ _AT_ONCE, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 Sender = NewType("Sender", bytes)
+"""This is ZeroMQ's routing id of the peer that a message came from."""
 
 
-class _Context(zmq.Context[zmq.Socket[bytes]]):
+class Context(zmq.Context[zmq.Socket[bytes]]):
+    """Owns ZeroMQ's I/O thread. Its `term` blocks until closed sockets have sent their queues."""
+
     _instance = None  # apart from that of an engine in this process, which may destroy its own
 
 
 class _Channel:
-    """It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio."""
+    """The base of both sockets, each of which belongs to one event loop.
 
-    def __init__(self, kind: int, host: str) -> None:
-        self._socket: zmq.Socket[bytes] = _Context.instance().socket(kind)
+    It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio.
+    """
+
+    def __init__(self, kind: int, host: str, context: Context | None) -> None:
+        self._socket: zmq.Socket[bytes] = (context or Context.instance()).socket(kind)
         self._descriptor = self._socket.fileno()
         self._watcher: asyncio.AbstractEventLoop | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -47,14 +53,19 @@ class _Channel:
         # TCP alone takes many minutes to give up a connection that a partition has cut.
         self._socket.setsockopt(zmq.HEARTBEAT_IVL, 2_000)
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 10_000)
-        if secret := cluster_secret():
+        secret = cluster_secret()
+        if secret:
             self._secure(z85.encode(derive_key(secret, "zeromq")), listens=kind == zmq.ROUTER)
 
     def _secure(self, private_key: bytes, *, listens: bool) -> None:
-        """CURVE never sends the server's public key, and a client cannot say hello without it.
-        As that key comes from the secret, the handshake proves both sides."""
+        """Encrypt the socket with CURVE.
+
+        CURVE never sends the server's public key, and a client cannot say hello without it. As that
+        key comes from the secret, the handshake proves both sides.
+        """
         if listens:
-            self._socket.curve_server, self._socket.curve_secretkey = True, private_key
+            self._socket.curve_server = True
+            self._socket.curve_secretkey = private_key
         else:
             self._socket.curve_serverkey = zmq.curve_public(private_key)
             self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
@@ -101,6 +112,7 @@ class _Channel:
             await asyncio.sleep(0)  # a ready socket never suspends, and would starve other tasks
 
     def close(self, linger_ms: int = 0) -> None:
+        """Close the socket. Messages that are still queued get that long to leave."""
         if self._watcher:
             self._watcher.remove_reader(self._descriptor)
             self._watcher = None
@@ -112,10 +124,10 @@ class _Channel:
 class RouterSocket(_Channel):
     """The side that listens. It takes over `listening`, whose errors the caller has explained."""
 
-    def __init__(self, listening: socket.socket) -> None:
+    def __init__(self, listening: socket.socket, context: Context | None = None) -> None:
         host, port = listening.getsockname()[:2]
         check_may_listen(host)
-        super().__init__(zmq.ROUTER, host)
+        super().__init__(zmq.ROUTER, host, context)
         self.address = join_address(host, port)
         listening.setblocking(False)
         self._socket.setsockopt(zmq.USE_FD, listening.detach())
@@ -123,6 +135,7 @@ class RouterSocket(_Channel):
         self._socket.bind(f"tcp://{self.address}")
 
     def send(self, to: Sender, message: Message) -> None:
+        """Queue a message for a peer. It is dropped if the peer is gone or far behind."""
         self._send(to, message=message)
 
     async def __aiter__(self) -> AsyncIterator[tuple[Sender, Message]]:
@@ -133,15 +146,16 @@ class RouterSocket(_Channel):
 class DealerSocket(_Channel):
     """The side that connects, and reconnects for as long as it is open."""
 
-    def __init__(self, address: str, name: str) -> None:
+    def __init__(self, address: str, name: str, context: Context | None = None) -> None:
         host, port = split_address(address)
         host = resolve(host)
-        super().__init__(zmq.DEALER, host)
+        super().__init__(zmq.DEALER, host, context)
         # With a name of its own it is the same sender after a reconnection.
         self._socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._socket.connect(f"tcp://{join_address(host, port)}")
 
     def send(self, message: Message) -> None:
+        """Queue a message. It is dropped if the queue is full."""
         self._send(message=message)
 
     async def __aiter__(self) -> AsyncIterator[Message]:

@@ -1,25 +1,27 @@
 """Every message, and how it goes on the wire: the MessagePack array [version, message]."""
 
 import hashlib
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
 
-from kvfabric.base.errors import ProtocolError
+from kvfabric.base.errors import ProtocolError, UsageError
+from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.keys import Scope
 from kvfabric.kv.layout import Layout
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
 
-VERSION = 1
-HOLE = (1 << 32) - 1
+VERSION = 2
+MOST_TOKENS = (1 << 32) - 1
+"""A layer that has this many tokens ready has all of them."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Role = Literal["prefill", "decode", "both"]
 
 
 class Record(msgspec.Struct, frozen=True):
-    pass
+    """The base of the immutable values that messages are made of."""
 
 
 class Tagged(Record, frozen=True, tag=True):
@@ -30,38 +32,56 @@ class Ticket(Record, frozen=True):
     """Names one attempt at one handoff, from one life of one worker."""
 
     id: str
-    lender: str
+    producer: str
     incarnation: str
     address: str
 
+    def encode(self) -> bytes:
+        """Return the ticket as `KVAgent` takes it."""
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, ticket: bytes) -> Self:
+        """Parse a ticket that a user has passed on. Raise UsageError if it is none."""
+        try:
+            return msgspec.msgpack.decode(ticket, type=cls)
+        except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+            raise UsageError(f"that is not an offer's ticket: {error}") from None
+
 
 class Fetch(Record, frozen=True):
-    """A peer's prefix, in a request to vLLM. Its key covers `tokens`; the peer may hold fewer."""
+    """Says where to load a prompt's first `tokens` from. A peer that lends may hold fewer."""
 
     ticket: Ticket
     tokens: Count
 
 
 class Prompt(Record, frozen=True):
+    """A prompt's tokens, with all that decides who may share their KV."""
+
     tokens: list[Count]
     salt: str | None = None
     tenant: str | None = None
     lossy: bool = False
 
     def scope(self, base: Scope) -> Scope:
+        """Return a model's scope, narrowed to this prompt's salt, tenant and lossiness."""
         return msgspec.structs.replace(base, salt=self.salt, tenant=self.tenant, lossy=self.lossy)
 
     def folded_fields(self) -> dict[str, str | bool | None]:
+        """Return the fields that `folded_salt` hashes, for an engine's connector to check."""
         return {"tenant": self.tenant, "salt": self.salt, "lossy": self.lossy}
 
     def folded_salt(self) -> str | None:
-        """For an engine whose own prefix cache knows only a salt."""
+        """Return one salt that stands for all three, as an engine's prefix cache knows no more."""
         if not (self.tenant or self.lossy):
             return self.salt
         return hashlib.sha256(msgspec.json.encode([self.tenant, self.lossy, self.salt])).hexdigest()
 
 
 class Sampling(Record, frozen=True):
+    """Tells the built-in engine how to choose tokens, and when to stop."""
+
     max_tokens: Count
     temperature: float = 0.0
     top_p: float = 1.0
@@ -70,7 +90,7 @@ class Sampling(Record, frozen=True):
 
 
 class Receipt(msgspec.Struct):
-    """How a request's KV reached its decoder. Clients see it as `kvfabric`."""
+    """Records how a request's KV reached its decoder. Clients see it as `kvfabric`."""
 
     prefill: str | None = None
     decode: str | None = None
@@ -83,24 +103,26 @@ class Receipt(msgspec.Struct):
     retries: int = 0
     fallbacks: list[str] = []
     hits: dict[str, int] = {}
-    """The cached tokens, by where they were found: a tier, or `peer`."""
+    """This counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
     timeline_ms: dict[str, float] = {}
-    """When the decoder saw each step of the handoff, counted from its asking."""
+    """This says when the decoder saw each step of the handoff, counted from its first asking."""
 
 
 # ---- router to worker ----
 
 
 class Prefill(Tagged, frozen=True):
+    """Has a built-in worker compute a prompt's KV, and offer it under the ticket."""
+
     job: str
     ticket: Ticket
     prompt: Prompt
     fetch: Ticket | None = None
-    """For a prefix that a peer lends."""
+    """This is the ticket of a prefix that a peer lends."""
 
 
 class Lend(Tagged, frozen=True):
-    """Offer what you hold of this prompt, and compute nothing."""
+    """Has a worker offer what it has cached of this prompt."""
 
     job: str
     ticket: Ticket
@@ -108,26 +130,29 @@ class Lend(Tagged, frozen=True):
 
 
 class Expect(Tagged, frozen=True):
-    """For an engine with its own HTTP server: a request of this name is on its way there."""
+    """Tells a worker that a request of this name is on its way to its engine's HTTP server."""
 
     job: str
     tokens: Count
-    """Those that it is likely to compute."""
+    """The engine is likely to compute this many."""
     lends: bool
+    """This is true if the worker prefills the request for another."""
 
 
 class Decode(Tagged, frozen=True):
+    """Has a built-in worker generate. With a ticket, it first loads the prompt's KV."""
+
     job: str
     ticket: Ticket | None
     prompt: Prompt
     sampling: Sampling
     generated: list[Count] = []
-    """What the client already has from an earlier attempt."""
+    """The client has these tokens already, from an earlier attempt."""
     fetch: Ticket | None = None
 
 
 class Manage(Tagged, frozen=True):
-    """From the cache's controller. Fields that are None select everything."""
+    """Has a worker act on its cache, for the controller. Fields that are None select everything."""
 
     job: str
     action: Literal[
@@ -147,6 +172,8 @@ class Manage(Tagged, frozen=True):
 
 
 class Cancel(Tagged, frozen=True):
+    """Has a worker end a job, and free what the job holds."""
+
     job: str
 
 
@@ -155,6 +182,8 @@ class Resync(Tagged, frozen=True):
 
 
 class Rejected(Tagged, frozen=True):
+    """Tells a worker that it may not join, and why."""
+
     reason: str
 
 
@@ -162,7 +191,7 @@ class Rejected(Tagged, frozen=True):
 
 
 class WorkerInfo(Record, frozen=True):
-    """What stays the same for one life of a worker."""
+    """Holds the facts that stay the same for one life of a worker."""
 
     id: str
     incarnation: str
@@ -178,21 +207,24 @@ class WorkerInfo(Record, frozen=True):
     chunk_tokens: Annotated[int, msgspec.Meta(ge=1)]
     lends: bool = False
     url: str | None = None
-    """Of an engine that answers HTTP itself."""
+    """This is set if the engine answers HTTP itself."""
     aliases: list[str] = []
 
     def ticket(self, name: str) -> Ticket:
+        """Return the ticket of the offer that this worker will make under that name."""
         return Ticket(name, self.id, self.incarnation, self.handoff_address)
 
 
 class Change(Record, frozen=True):
-    """Hints of prefixes, as little-endian 64-bit numbers."""
+    """Lists prefixes that a tier has gained and lost, as little-endian 64-bit hints."""
 
     added: bytes
     removed: bytes
 
 
 class TierUse(Record, frozen=True):
+    """Says how full one tier is, in bytes and entries, and what it has counted."""
+
     budget: int
     used: int
     entries: int
@@ -209,35 +241,39 @@ class Report(Tagged, frozen=True):
     tiers: dict[str, TierUse]
     number: int
     prefixes: dict[str, Change]
-    """By tier: since the report before this one, or all of them if `complete`."""
+    """These are each tier's changes since the last report, or all that it holds if `complete`."""
     complete: bool
     draining: bool = False
 
 
 class Output(Tagged, frozen=True):
+    """Carries one token that a built-in decoder has generated."""
+
     job: str
     index: Count
     token: Count
     finish: Literal["stop", "length"] | None
     receipt: Receipt | None
-    """Sent when it has changed."""
+    """This is sent with the first token, and again when it has changed."""
 
 
 class Loaded(Tagged, frozen=True):
-    """The answer to `Expect`, once the decoder has the prompt's KV or starts to compute it."""
+    """Answers `Expect`, once the decoder has the prompt's KV or starts to compute it."""
 
     job: str
     receipt: Receipt
 
 
 class Managed(Tagged, frozen=True):
+    """Answers `Manage`, with rows of results or the reason for a refusal."""
+
     job: str
     rows: list[dict[str, Any]]
     refusal: str | None = None
 
 
 class Measured(Tagged, frozen=True):
-    """A read from the worker `source`."""
+    """Reports a read from the worker `source`, from which the router learns the link's speed."""
 
     source: str
     bytes: int
@@ -245,15 +281,17 @@ class Measured(Tagged, frozen=True):
 
 
 class Failed(Tagged, frozen=True):
+    """Says that a job has ended without its result."""
+
     job: str
     reason: str
 
 
 class Leaving(Tagged, frozen=True):
-    pass
+    """Says that the worker is shutting down."""
 
 
-# ---- decoder to prefiller, and back ----
+# ---- a handoff's consumer to its producer, and back ----
 
 
 class Shard(Record, frozen=True):
@@ -263,19 +301,24 @@ class Shard(Record, frozen=True):
     descriptor: bytes
 
 
-class Ready(Record, frozen=True):
-    """Every layer holds `tokens`, and the first `layers` hold `ahead`."""
+class Reader(Record, frozen=True):
+    """Identifies one load, by one of the consumer's tensor-parallel ranks."""
 
-    tokens: Count = 0
-    layers: Count = 0
-    ahead: Count = 0
+    id: str
+    rank: Count
+    ranks: Count
 
 
-class Origin(Record, frozen=True):
-    """What the lender knows that belongs on the receipt."""
+class Terms(Record, frozen=True):
+    """What a lease offers: the first `tokens` of the prompt that `key` names."""
 
-    hits: dict[str, Count] = {}
-    fallbacks: list[str] = []
+    key: bytes
+    tokens: Count
+    blocks: list[BlockTable]
+    """There is one table for each KV group."""
+    growing: bool = False
+    """This is true while the tables may still get longer."""
+    metadata: bytes = b""
 
 
 class Want(Tagged, frozen=True):
@@ -283,63 +326,91 @@ class Want(Tagged, frozen=True):
 
     ticket: str
     incarnation: str
-    reader: str
-    readers: Count
+    reader: Reader
     needs_shards: bool
 
 
 class Waiting(Tagged, frozen=True):
+    """Answers `Want` before the offer exists. `expected` says that the engine has the request."""
+
     ticket: str
     expected: bool
 
 
 class Offer(Tagged, frozen=True):
+    """Answers `Want` with the lease's terms, and with the tokens that each layer has ready."""
+
     ticket: str
     lease: str
-    prompt_key: bytes
-    tokens: Count
-    origin: Origin
-    blocks: list[list[Count]]
-    """A block table for each KV group. `HOLE` stands for a block that is no longer kept."""
-    ready: Ready
+    terms: Terms
+    ready: list[Count]
     shards: list[Shard] | None
 
 
 class Progress(Tagged, frozen=True):
+    """Announces the tokens that each layer has ready."""
+
     ticket: str
     lease: str
-    ready: Ready
+    ready: list[Count]
 
 
 class Refusal(Tagged, frozen=True):
+    """Says that the ticket's lease has ended, or cannot begin."""
+
     ticket: str
     reason: str
 
 
 class Release(Tagged, frozen=True):
+    """Gives a lease back. `complete` says that the reader has read all that it wanted."""
+
     ticket: str
     lease: str | None
-    reader: str
-    readers: Count
+    reader: Reader
+    complete: bool
 
 
 class Released(Tagged, frozen=True):
+    """Answers `Release`. Only if the lease `held` until then was the KV that was read right."""
+
     ticket: str
     lease: str | None
-    reader: str
+    reader: Reader
     held: bool
 
 
 class Ping(Tagged, frozen=True):
-    """A lender sends it back, so that a reader with nothing to ask knows that it lives."""
+    """A producer sends this back, so that a reader with nothing to ask knows that it lives."""
 
 
 class Written(Tagged, frozen=True):
-    """From one of the lender's own ranks. It announces what all of them have written."""
+    """Tells the holder of a lease what one of its own ranks has written. None means all."""
 
     ticket: str
     rank: Count
-    ready: Ready
+    layer: Count | None
+    tokens: Count | None
+
+
+# ---- an engine's ranks to its cache, and back ----
+
+
+class NextPart(Tagged, frozen=True):
+    """Asks for part `index` of a load from the tiers. The rank has copied all earlier parts."""
+
+    load: str
+    rank: Count
+    index: Count
+
+
+class Staged(Tagged, frozen=True):
+    """Answers `NextPart`: those tokens lie in those blocks. After the last part there are none."""
+
+    load: str
+    start: Count
+    stop: Count
+    blocks: list[BlockTable]
 
 
 Job = Prefill | Decode | Lend | Expect | Manage
@@ -347,6 +418,7 @@ Message = (
     Job | Cancel | Resync | Rejected
     | Report | Output | Loaded | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
+    | NextPart | Staged
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 
@@ -355,10 +427,12 @@ _messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 
 def encode(message: Message) -> bytes:
+    """Return a message as one frame."""
     return msgspec.msgpack.encode((VERSION, message))
 
 
 def decode(frame: bytes) -> Message:
+    """Parse a peer's frame. Raise ProtocolError if it is malformed or of another version."""
     try:
         version, body = _envelopes.decode(frame)
         if version != VERSION:

@@ -1,4 +1,4 @@
-"""The prefiller's side of the handoff, without I/O: messages and ticks in, messages out.
+"""The producer's table of leases. It does no I/O: messages and ticks go in, and messages come out.
 
 Time only decides when blocks are taken back. Whether a read was valid is decided by the answer to
 its release.
@@ -9,20 +9,25 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
+    MOST_TOKENS,
     Message,
     Offer,
-    Origin,
     Ping,
     Progress,
-    Ready,
+    Reader,
     Refusal,
     Release,
     Released,
     Shard,
+    Terms,
     Waiting,
     Want,
     Written,
@@ -31,183 +36,224 @@ from kvfabric.control.messages import (
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
-LEASE_TICKS = 20
 MAX_TICKETS = 16_384
 
 
-@dataclass
-class _Terms:
-    prompt_key: bytes
-    tokens: int
-    origin: Origin
-    blocks: list[list[int]]
+class OfferOutcome(StrEnum):
+    """Says how an offer ended. After any of these, its blocks may be reused."""
+
+    READ = "read"
+    """Every rank of the reader has copied what it wanted."""
+    ABANDONED = "abandoned"
+    """The reader failed, was cancelled, or did not need the KV."""
+    LAPSED = "lapsed"
+    """No reader renewed the lease in time."""
+    CANCELLED = "cancelled"
+    """The producer cancelled the offer, or closed its agent."""
 
 
-class _Ended(NamedTuple):
-    id: str
-    released: tuple[str, ...]
-    reason: str
+OnEnd = Callable[[OfferOutcome], None]
 
 
 @dataclass(eq=False)
-class Lease:
-    """One ticket's blocks, on loan. They must not change until `on_end` has been called."""
+class _Lease:
+    """The state of one ticket, from the first time that anybody names it until it ends."""
 
     ticket: str
-    _table: "Leases"
+    ticks_left: int
+    written: NDArray[np.int64]
+    """This holds, for each of our ranks and each layer, the tokens that have been written."""
+    ready: list[int]
+    """This holds, for each layer, the tokens that every rank has written."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
-    ended: bool = False
-    _on_end: Callable[[], None] | None = None
-    _terms: _Terms | None = None
-    _ready: Ready = field(default_factory=Ready)
-    _written: dict[int, Ready] = field(default_factory=dict)
-    _ticks_left: int = 0
-    _readers: dict[str, tuple[Sender, bool]] = field(default_factory=dict)
-    _released: set[str] = field(default_factory=set)
-
-    def offer(
-        self, prompt_key: bytes, tokens: int, blocks: list[list[int]], origin: Origin | None = None
-    ) -> None:
-        """Names the blocks. An engine that allocates as it goes offers again with longer tables."""
-        self._terms = _Terms(prompt_key, tokens, origin or Origin(), blocks)
-        self._ticks_left = self._table.lease_ticks
-        for sender, needs_shards in self._readers.values():
-            self._table.send(sender, self._state(needs_shards))
-
-    def announce(self, ready: Ready) -> None:
-        """Call only once the step that wrote this KV has completed."""
-        self._ready = ready
-        self._tell_readers(Progress(self.ticket, self.id, ready))
-
-    def _note_written(self, rank: int, ready: Ready) -> None:
-        self._written[rank] = ready
-        if len(self._written) == len(self._table.shards):
-            slowest = min(self._written.values(), key=_progress)
-            if _progress(slowest) > _progress(self._ready):
-                self.announce(slowest)
-
-    def __enter__(self) -> Self:
-        """For the job that lends. The lease must not outlive it."""
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.revoke("its job was cancelled or failed")
-
-    def revoke(self, reason: str) -> None:
-        if self.ended:
-            return
-        self.ended = True
-        self._table._retire(self, reason)
-        self._tell_readers(Refusal(self.ticket, reason))
-        self._readers.clear()
-        if self._on_end:
-            self._on_end()
-
-    def _tell_readers(self, message: Message) -> None:
-        for sender, _ in self._readers.values():
-            self._table.send(sender, message)
-
-    def _state(self, needs_shards: bool) -> Offer | Waiting:
-        if (terms := self._terms) is None:
-            return Waiting(self.ticket, expected=self._on_end is not None)
-        return Offer(
-            self.ticket,
-            self.id,
-            terms.prompt_key,
-            terms.tokens,
-            terms.origin,
-            terms.blocks,
-            self._ready,
-            self._table.shards if needs_shards else None,
-        )
+    terms: Terms | None = None
+    on_end: list[OnEnd] = field(default_factory=list)
+    """This is empty until the engine has heard of the ticket. A reader may ask before that."""
+    readers: dict[Reader, tuple[Sender, bool]] = field(default_factory=dict)
+    """This maps each reader to its socket, and to whether it needs our shards."""
+    released: dict[Reader, bool] = field(default_factory=dict)
+    """This maps each reader that is done to whether it had read all that it wanted."""
 
 
-def _progress(ready: Ready) -> tuple[int, int]:
-    return ready.tokens, ready.layers
+class _EndedLease(NamedTuple):
+    id: str
+    released: tuple[Reader, ...]
+    outcome: OfferOutcome
+    reason: str
 
 
 class Leases:
+    """Holds one producer's leases, by ticket. It belongs to the agent's event loop.
+
+    A lease's blocks must not change until its `on_end` has been called.
+    """
+
     def __init__(
         self,
         incarnation: str,
         shards: list[Shard],
         send: Callable[[Sender, Message], None],
-        lease_ticks: int = LEASE_TICKS,
+        lease_ticks: int,
     ) -> None:
-        self.incarnation = incarnation
-        self.shards = shards
-        self.send = send
-        self.lease_ticks = lease_ticks
-        self._live: dict[str, Lease] = {}
-        self._ended: OrderedDict[str, _Ended] = OrderedDict()
+        self._incarnation = incarnation
+        self._shards = shards
+        self._layers = sum(layout.layers for layout in shards[0].layouts)
+        self._send = send
+        self._lease_ticks = lease_ticks
+        self._live: dict[str, _Lease] = {}
+        self._ended: OrderedDict[str, _EndedLease] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._live)
 
-    def expect(self, ticket: str, on_end: Callable[[], None]) -> Lease:
-        """The ticket's lease. If its readers have come and gone, it has ended already."""
-        lease = self._find(ticket)
-        if lease is None or lease._on_end:
-            on_end()
-            return Lease(ticket, self, ended=True)
-        lease._on_end = on_end
-        return lease
+    # ---- for the engine ----
 
-    def _find(self, ticket: str) -> Lease | None:
-        # A reader may ask before the engine has heard of the ticket.
-        if ticket not in self._live and ticket not in self._ended and len(self) < MAX_TICKETS:
-            self._live[ticket] = Lease(ticket, self, _ticks_left=self.lease_ticks)
-        return self._live.get(ticket)
+    def expect(self, ticket: str, on_end: OnEnd) -> None:
+        """Begin the ticket's lease, or join it. If it has ended, `on_end` is called at once."""
+        lease = self._find_or_begin(ticket)
+        if lease is not None:
+            lease.on_end.append(on_end)
+        elif ticket in self._ended:
+            on_end(self._ended[ticket].outcome)
+        else:
+            log.warning("%s: not offered, as %d leases are open already", ticket, MAX_TICKETS)
+            on_end(OfferOutcome.CANCELLED)
 
-    def _retire(self, lease: Lease, reason: str) -> None:
-        del self._live[lease.ticket]
-        lease._terms = None
-        self._ended[lease.ticket] = _Ended(lease.id, (*lease._released,), reason)
-        if len(self._ended) > MAX_TICKETS:
-            self._ended.popitem(last=False)
+    def offer(self, ticket: str, terms: Terms) -> None:
+        """Name the lease's blocks, or add more of them, and tell its readers."""
+        lease = self._live.get(ticket)
+        if lease is None:
+            return
+        if lease.terms is not None and not _extends(terms, lease.terms):
+            # A reader may have read the blocks that were named before.
+            log.warning("%s: cancelled, as an update did more than add blocks", ticket)
+            self.cancel(ticket, "its offer was changed while it could be read")
+            return
+        lease.terms = terms
+        lease.ticks_left = self._lease_ticks
+        for sender, needs_shards in lease.readers.values():
+            self._send(sender, self._state_of(lease, needs_shards))
 
-    def handle(self, sender: Sender, message: Message) -> None:
-        if isinstance(message, Want):
-            self.send(sender, self._answer_want(sender, message))
-        elif isinstance(message, Release):
-            held = self._release(message)
-            self.send(sender, Released(message.ticket, message.lease, message.reader, held))
-        elif isinstance(message, Ping):
-            self.send(sender, message)
-        elif isinstance(message, Written) and (lease := self._live.get(message.ticket)):
-            lease._note_written(message.rank, message.ready)
+    def announce(
+        self, ticket: str, rank: int | None, layer: int | None, tokens: int | None
+    ) -> None:
+        """Record that KV has been written. None stands for all ranks, layers or tokens."""
+        lease = self._find_or_begin(ticket)
+        if lease is None:
+            return
+        written = lease.written[_one_or_all(rank), _one_or_all(layer)]
+        np.maximum(written, MOST_TOKENS if tokens is None else tokens, out=written)
+        lease.ticks_left = self._lease_ticks
+        ready = lease.written.min(axis=0).tolist()
+        if ready != lease.ready:
+            lease.ready = ready
+            self._tell_readers(lease, Progress(ticket, lease.id, ready))
 
-    def _answer_want(self, sender: Sender, want: Want) -> Message:
-        if want.incarnation != self.incarnation:
-            return Refusal(want.ticket, "it has restarted since the ticket was issued")
-        if (lease := self._find(want.ticket)) is None:
-            past = self._ended.get(want.ticket)
-            return Refusal(want.ticket, past.reason if past else "it has too many leases open")
-        if want.reader not in lease._released:
-            lease._readers[want.reader] = sender, want.needs_shards
-            lease._ticks_left = self.lease_ticks
-        return lease._state(want.needs_shards)
+    def cancel(self, ticket: str, reason: str) -> None:
+        """End a lease. No read of it is confirmed from now on, and its readers get the reason."""
+        if ticket in self._live:
+            self._end(self._live[ticket], OfferOutcome.CANCELLED, reason)
 
-    def _release(self, release: Release) -> bool:
-        if (lease := self._find(release.ticket)) is None:
-            # A repeated release gets the same answer: its reads ended before the first.
-            past = self._ended.get(release.ticket)
-            return past is not None and past.id == release.lease and release.reader in past.released
-        if release.lease not in (None, lease.id):
-            return False
-        lease._released.add(release.reader)
-        lease._readers.pop(release.reader, None)
-        if len(lease._released) >= release.readers:
-            lease.revoke("every reader has released the lease")
-        return release.lease == lease.id
+    def cancel_all(self, reason: str) -> None:
+        """End every lease."""
+        for ticket in list(self._live):
+            self.cancel(ticket, reason)
 
     def tick(self) -> None:
-        """Ticks, not a clock: time that this process spent frozen counts against nobody."""
+        """Let leases lapse. They count ticks, so time that we spent frozen harms no reader."""
         for lease in list(self._live.values()):
-            if lease._on_end and not lease._terms:
-                continue  # it is queued in the engine, and holds no blocks
-            lease._ticks_left -= 1
-            if lease._ticks_left <= 0:
-                if lease._terms:
+            is_queued = lease.on_end and lease.terms is None
+            if is_queued:  # It holds no blocks yet.
+                continue
+            lease.ticks_left -= 1
+            if lease.ticks_left <= 0 and lease.ticket in self._live:
+                if lease.terms is not None:
                     log.warning("%s: the lease lapsed, as no reader renewed it", lease.ticket)
-                lease.revoke("the lease lapsed")
+                self._end(lease, OfferOutcome.LAPSED, "the lease lapsed")
+
+    # ---- for peers ----
+
+    def handle(self, sender: Sender, message: Message) -> None:
+        """Answer a message from a reader, or take note of one from a rank of ours."""
+        match message:
+            case Want():
+                self._send(sender, self._answer_want(sender, message))
+            case Release():
+                self._release(sender, message)
+            case Ping():
+                self._send(sender, message)
+            case Written(ticket, rank, layer, tokens):
+                self.announce(ticket, rank, layer, tokens)
+
+    def _answer_want(self, sender: Sender, want: Want) -> Message:
+        if want.incarnation != self._incarnation:
+            return Refusal(want.ticket, "it has restarted since the ticket was issued")
+        lease = self._find_or_begin(want.ticket)
+        if lease is None:
+            past = self._ended.get(want.ticket)
+            return Refusal(want.ticket, past.reason if past else "it has too many leases open")
+        if want.reader not in lease.released:
+            lease.readers[want.reader] = sender, want.needs_shards
+            lease.ticks_left = self._lease_ticks
+        return self._state_of(lease, want.needs_shards)
+
+    def _release(self, sender: Sender, release: Release) -> None:
+        ticket, reader = release.ticket, release.reader
+        lease = self._find_or_begin(ticket)
+        if lease is None:
+            # A repeated release gets the same answer, since its reads ended before the first.
+            past = self._ended.get(ticket)
+            held = past is not None and past.id == release.lease and reader in past.released
+            self._send(sender, Released(ticket, release.lease, reader, held))
+            return
+        # The answer goes first, because the engine may exit as soon as the lease has ended.
+        self._send(sender, Released(ticket, release.lease, reader, release.lease == lease.id))
+        if release.lease not in (None, lease.id):
+            return
+        lease.released[reader] = release.complete or lease.released.get(reader, False)
+        lease.readers.pop(reader, None)
+        if len({each.rank for each in lease.released}) >= reader.ranks:
+            was_read = all(lease.released.values())
+            outcome = OfferOutcome.READ if was_read else OfferOutcome.ABANDONED
+            self._end(lease, outcome, "every reader has released the lease")
+
+    # ---- for both ----
+
+    def _find_or_begin(self, ticket: str) -> _Lease | None:
+        is_new = ticket not in self._live and ticket not in self._ended
+        if is_new and len(self._live) < MAX_TICKETS:
+            written = np.zeros((len(self._shards), self._layers), np.int64)
+            self._live[ticket] = _Lease(ticket, self._lease_ticks, written, [0] * self._layers)
+        return self._live.get(ticket)
+
+    def _state_of(self, lease: _Lease, needs_shards: bool) -> Offer | Waiting:
+        if lease.terms is None:
+            return Waiting(lease.ticket, expected=bool(lease.on_end))
+        shards = self._shards if needs_shards else None
+        return Offer(lease.ticket, lease.id, lease.terms, lease.ready, shards)
+
+    def _tell_readers(self, lease: _Lease, message: Message) -> None:
+        for sender, _ in lease.readers.values():
+            self._send(sender, message)
+
+    def _end(self, lease: _Lease, outcome: OfferOutcome, reason: str) -> None:
+        del self._live[lease.ticket]
+        self._ended[lease.ticket] = _EndedLease(lease.id, tuple(lease.released), outcome, reason)
+        if len(self._ended) > MAX_TICKETS:
+            self._ended.popitem(last=False)
+        self._tell_readers(lease, Refusal(lease.ticket, reason))
+        for on_end in lease.on_end:
+            on_end(outcome)
+
+
+def _one_or_all(index: int | None) -> slice:
+    return slice(None) if index is None else slice(index, index + 1)
+
+
+def _extends(terms: Terms, earlier: Terms) -> bool:
+    """Tell whether new terms differ from earlier ones only by blocks that were added."""
+    if not earlier.growing:
+        return terms == earlier
+    if (terms.key, terms.tokens) != (earlier.key, earlier.tokens):
+        return False
+    return all(new.extends(old) for new, old in zip(terms.blocks, earlier.blocks, strict=True))

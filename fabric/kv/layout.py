@@ -12,7 +12,7 @@ AXES = ("layer", "block", "part", "head", "token")
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
-    """One rank's share of layers that use the same block table. Offsets and strides are bytes.
+    """Describes one rank's share of the layers of a KV group. Offsets and strides are in bytes.
 
     A row is the contiguous run for one token of one head of one part. K and V are two parts, or
     one part whose rows hold both. MLA is one part with one head.
@@ -32,9 +32,11 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     head_stride: int
     token_stride: int
     packing: str = ""
-    """Names a kernel's private arrangement of each head's block, which is then moved whole."""
+    """This names a kernel's private arrangement of each head's block, which is then moved whole."""
     backend: str = ""
-    """The attention kernel, where an engine has several that may order a row differently."""
+    """This names the attention kernel, where an engine has several that order a row differently."""
+    has_token_axis: bool = True
+    """If this is false, blocks are opaque, and a handoff moves all those of its table whole."""
 
     def __post_init__(self) -> None:
         counts = (self.row_bytes, self.parts, self.heads, self.block_tokens, self.blocks)
@@ -46,17 +48,21 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def layers(self) -> int:
+        """This counts the group's layers."""
         return len(self.layer_offsets)
 
     @property
     def token_bytes(self) -> int:
+        """This is the size of one token's KV on this rank, over all the group's layers."""
         return self.layers * self.parts * self.heads * self.row_bytes
 
     @property
     def head_range(self) -> range:
+        """These are the model's KV heads that this rank holds."""
         return range(self.first_head, self.first_head + self.heads)
 
     def blocks_for(self, tokens: int) -> int:
+        """Return how many blocks that many tokens take."""
         return -(-tokens // self.block_tokens)
 
 
@@ -73,7 +79,7 @@ def dense_layout(
     first_head: int = 0,
     total_heads: int | None = None,
 ) -> Layout:
-    """The layout of one gapless array whose axes come in `order`, with the rows innermost."""
+    """Return the layout of one gapless array whose axes come in `order`, with rows innermost."""
     if dtype not in DTYPE_BYTES:
         raise UsageError(f"unknown KV dtype {dtype!r}. Choose from: {', '.join(DTYPE_BYTES)}.")
     sizes = dict(zip(AXES, (layers, blocks, parts, heads, block_tokens), strict=True))
@@ -100,11 +106,15 @@ def dense_layout(
 
 
 def check_compatible(theirs: Layout, ours: Layout) -> None:
-    """Axis order, head split and block size are converted. Anything else is refused by name."""
+    """Raise a HandoffError that names the first difference which a copy cannot convert.
+
+    Axis order, the split of heads over ranks, and the block size can be converted.
+    """
     fields = {
         "dtype": ("KV dtype", "the same --dtype"),
         "layers": ("layer count", "the same model"),
         "backend": ("attention backend", "the same one"),
+        "has_token_axis": ("token axis", "a token axis, or both without"),
         "packing": ("packing", "the same cache settings, on the same kind of processor"),
         "total_heads": ("KV head count", "the same model"),
         "parts": ("number of K and V parts", "the same attention backend"),
@@ -113,8 +123,12 @@ def check_compatible(theirs: Layout, ours: Layout) -> None:
     if ours.packing:
         fields["block_tokens"] = ("block size", "the same block size")
     for field, (name, remedy) in fields.items():
-        if (other := getattr(theirs, field)) != (own := getattr(ours, field)):
+        other, own = getattr(theirs, field), getattr(ours, field)
+        if other != own:
             raise HandoffError(
-                f"its {name} is {other or 'none'}, ours is {own or 'none'}. "
-                f"Start both with {remedy}."
+                f"its {name} is {_shown(other)}, ours is {_shown(own)}. Start both with {remedy}."
             )
+
+
+def _shown(value: object) -> object:
+    return "named" if value is True else value or "none"

@@ -15,16 +15,17 @@ Axis = tuple[Offsets, Offsets]
 
 
 class Placed(NamedTuple):
-    """A sequence in a pool: block `i` of the sequence is `table[i]` of the layout."""
+    """Says where a sequence lies in a pool: its block `skipped + i` is the pool's `table[i]`."""
 
     layout: Layout
     table: Offsets
+    skipped: int = 0
 
 
 def spans_between(
     source: Placed, target: Placed, layers: range, heads: range, tokens: range
 ) -> Spans:
-    """Returns the spans that copy those tokens. `heads` counts over the whole model.
+    """Return the spans that copy those tokens. `heads` counts over the whole model.
 
     They are a grid of layers, blocks and the pieces of a block. A first or last block that is
     wanted only in part has other pieces, and so a grid of its own.
@@ -58,11 +59,13 @@ def _layer_offsets(layout: Layout, layers: range) -> Offsets:
 
 
 def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
-    """Returns where, within a layer, the first of `heads` lies for each of those tokens."""
+    """Return where, within a layer, the first of `heads` lies for each of those tokens."""
     layout = placed.layout
+    if firsts.start < placed.skipped * layout.block_tokens:
+        raise IndexError("the block table begins after the tokens do")
     if firsts.step == layout.block_tokens:
         # Whole blocks are the usual case, and a long prompt has thousands of them.
-        first_block = firsts.start // layout.block_tokens
+        first_block = firsts.start // layout.block_tokens - placed.skipped
         blocks = placed.table[first_block : first_block + len(firsts)]
         if len(blocks) < len(firsts):
             raise IndexError("the block table ends before the tokens do")
@@ -71,14 +74,15 @@ def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
         places, tokens = np.divmod(
             np.arange(firsts.start, firsts.stop, firsts.step), layout.block_tokens
         )
-        offsets = placed.table[places] * layout.block_stride + tokens * layout.token_stride
+        blocks = placed.table[places - placed.skipped]
+        offsets = blocks * layout.block_stride + tokens * layout.token_stride
     if heads.start != layout.first_head:
         offsets += (heads.start - layout.first_head) * layout.head_stride
     return offsets
 
 
 def _pieces(theirs: Layout, ours: Layout, heads: int, tokens: int) -> tuple[list[Axis], int]:
-    """Returns the axes within a stretch of tokens, and the length of each piece."""
+    """Return the axes within a stretch of tokens, and the length of each piece."""
     axes, length = [], ours.row_bytes
     for remote_stride, local_stride, count in sorted(
         [

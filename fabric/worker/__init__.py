@@ -1,1 +1,4 @@
-"""What every engine shares: joining a router, reporting, serving tickets."""
+"""This package is what every engine shares. Start at `kv_worker.py`.
+
+`request.py` decides where a prompt's KV comes from, and `adapter.py` says what an engine provides.
+"""

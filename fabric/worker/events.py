@@ -9,18 +9,23 @@ from kvfabric.kv.keys import Key, hint_of
 
 
 class KVEventBuffer:
-    """For use on one thread."""
+    """Collects which prefixes each tier gains and loses. It belongs to the worker's event loop."""
 
     def __init__(self) -> None:
         self._held: defaultdict[str, set[int]] = defaultdict(set)
         self._changed: defaultdict[str, set[int]] = defaultdict(set)
 
     def note(self, tier: str, key: Key, is_held: bool) -> None:
+        """Record that a tier now holds a prefix, or no longer does."""
         hint = hint_of(key)
-        (self._held[tier].add if is_held else self._held[tier].discard)(hint)
+        if is_held:
+            self._held[tier].add(hint)
+        else:
+            self._held[tier].discard(hint)
         self._changed[tier].add(hint)
 
     def changes(self, *, everything: bool) -> dict[str, Change]:
+        """Return each tier's changes since the last call, or else `everything` that it holds."""
         changed = self._held if everything else self._changed
         self._changed = defaultdict(set)
         return {

@@ -6,7 +6,6 @@ from kvfabric.base.errors import check_choice
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions
-from kvfabric.transports import Endpoint
 from kvfabric.transports.registry import routes_for
 
 DTYPES = ("auto", "float32", "float16", "bfloat16")
@@ -14,6 +13,8 @@ DTYPES = ("auto", "float32", "float16", "bfloat16")
 
 @dataclass(frozen=True)
 class WorkerOptions:
+    """Holds the settings that a worker of any engine is started with. Each field is a flag."""
+
     model: str
     host: str = LOOPBACK
     transport: str = "auto"
@@ -31,7 +32,3 @@ class WorkerOptions:
         check_choice("dtype", self.dtype, DTYPES)
         routes_for(self.transport, self.require_lane, self.encrypt)
         check_may_listen(reachable_address(self.host), insists=self.encrypt)
-
-    def endpoint(self) -> Endpoint:
-        safety = {"encrypt": self.encrypt, "verify": self.verify}
-        return Endpoint(self.transport, host=self.host, require_lane=self.require_lane, **safety)

@@ -25,7 +25,7 @@ async def test_a_full_disk_costs_no_request_and_is_used_again_once_it_has_room(
         with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC):
             filler.write_bytes(bytes(2 << 20))
         await ask(tiny_model, engine, other)
-        assert engine.cache.use()["disk"].counters["full"] >= 1
+        assert engine.worker.cache.use()["disk"].counters["full"] >= 1
         assert (await ask(tiny_model, engine)).hits == {"disk": 192}
         assert not list(small_disk.rglob(".unfinished*"))
         filler.unlink()

@@ -1,55 +1,50 @@
-"""A lender and a borrower over real sockets and transports, with NumPy pools and no torch."""
+"""A producer and a consumer over real sockets and transports, with NumPy pools and no torch."""
 
 import asyncio
 import contextlib
-import itertools
 
-from kvfabric.control.messages import Receipt, Shard, Ticket
-from kvfabric.handoff.borrower import Borrower
-from kvfabric.handoff.lender import Lender
-from kvfabric.handoff.pull import Wanted
-from kvfabric.transports import Endpoint
+from kvfabric import KVAgent
 
 KEY = b"the prompt's key"
 
 
 class Pair:
-    def __init__(self, lender, borrowers):
-        self.lender, self.borrowers = lender, borrowers
-        self._numbers = itertools.count()
+    def __init__(self, producer, consumers):
+        self.producer, self.consumers = producer, consumers
 
-    def lease(self):
-        ticket = Ticket(f"t{next(self._numbers)}", "prefill-0", "life", self.lender.address)
-        return ticket, self.lender.leases.expect(ticket.id, lambda: None)
+    @property
+    def leases(self):
+        return self.producer._producer.leases
 
-    async def receive(self, ticket, table, tokens, *, rank=0, key=KEY, before=None, receipt=None):
-        async def reserve(offer):
-            if before:
-                await before()
-            return [Wanted(table, tokens)]
+    def lease_of(self, offer):
+        return self.leases._live[offer._ticket.id]
 
-        receipt = receipt or Receipt()
-        await self.borrowers[rank].receive(
-            ticket, key, reserve, receipt, reader=str(rank), readers=len(self.borrowers)
-        )
-        return receipt
+    def load(self, offer, table, tokens, *, rank=0, key=KEY):
+        return self.consumers[rank].load(offer.ticket, table, tokens=tokens, key=key)
+
+    async def load_after(self, before, offer, table, tokens):
+        """As an engine that finds room only once it has the offer. `before` stands for that."""
+        load = self.consumers[0].load(offer.ticket, key=KEY)
+        await asyncio.wrap_future(load.offered)
+        await before()
+        load.into(table, tokens=tokens)
+        return await load
 
 
 @contextlib.asynccontextmanager
-async def pair_of(sources, targets, transport="ucx:tcp", host="127.0.0.1", **lender_options):
-    with Endpoint(transport, host=host) as theirs, Endpoint(transport, host=host) as ours:
-        shards = [Shard([pool.layout], theirs.register(pool.bytes).descriptor) for pool in sources]
-        lender = Lender("127.0.0.1", "life", shards, **lender_options)
-        borrowers = [
-            Borrower("decode-0", ours, ours.register(pool.bytes), [pool.layout], rank)
-            for rank, pool in enumerate(targets)
-        ]
-        tasks = [asyncio.create_task(part.run()) for part in (lender, *borrowers)]
-        pair = Pair(lender, borrowers)
-        pair.stop_lender = tasks[0].cancel
-        try:
-            yield pair
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+async def pair_of(sources, targets, transport="ucx:tcp", host="127.0.0.1", **producer_options):
+    """The agents run on the test's own loop, so that a test may touch their leases."""
+    common = {"loop": asyncio.get_running_loop(), "host": host}
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def ranks_of(pools, name):
+            options = common | {"transport": transport, "name": name, "ranks": len(pools)}
+            return [
+                await stack.enter_async_context(KVAgent(pool.kv_group(), rank=rank, **options))
+                for rank, pool in enumerate(pools)
+            ]
+
+        handshakes = [rank.handshake for rank in await ranks_of(sources, "a rank")]
+        producer = KVAgent.for_ranks(handshakes, name="prefill-0", **common, **producer_options)
+        await stack.enter_async_context(producer)
+        yield Pair(producer, await ranks_of(targets, "decode-0"))

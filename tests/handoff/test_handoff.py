@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from kvfabric.base.errors import HandoffError
-from kvfabric.control.messages import Ready, Receipt
+from kvfabric.control.messages import Terms
+from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import AXES
 from tests.handoff.pair import KEY, pair_of
 from tests.kv.pools import ArrayPool
@@ -24,12 +25,11 @@ class Case:
         return pair_of([self.source], [self.target], **options)
 
     def offer(self, pair, computed=True):
-        ticket, lease = pair.lease()
-        lease.offer(KEY, len(self.tokens), [self.theirs])
+        offer = pair.producer.offer(self.theirs, tokens=len(self.tokens), key=KEY)
         if computed:
             self.source.put(self.theirs, self.tokens, self.kv)
-            lease.announce(Ready(len(self.tokens)))
-        return ticket, lease
+            offer.ready()
+        return offer
 
     def received(self):
         return self.target.get(self.ours, self.tokens)
@@ -40,17 +40,17 @@ class Case:
 async def test_the_bytes_arrive_and_the_lease_ends(transport, tokens):
     case = Case(tokens)
     async with case.pair(transport=transport) as pair:
-        ticket, lease = case.offer(pair)
-        receipt = await pair.receive(ticket, case.ours, case.tokens)
+        offer = case.offer(pair)
+        receipt = await pair.load(offer, case.ours, case.tokens)
     assert np.array_equal(case.received(), case.kv)
     assert receipt.bytes == case.kv.size == np.count_nonzero(case.target.bytes)
-    assert lease.ended
+    assert offer.wait(0) == "read"
 
 
 async def test_blocks_that_the_decoder_has_are_not_touched():
     case = Case()
     async with case.pair() as pair:
-        receipt = await pair.receive(case.offer(pair)[0], case.ours, range(32, 50))
+        receipt = await pair.load(case.offer(pair), case.ours, range(32, 50))
     assert not case.received()[:32].any()
     assert np.array_equal(case.received()[32:], case.kv[32:])
     assert receipt.bytes == case.kv[32:].size
@@ -60,15 +60,15 @@ async def test_layers_and_chunks_are_read_as_they_are_announced_and_no_sooner():
     case = Case()
     case.source.bytes[:] = 255
     async with case.pair() as pair:
-        ticket, lease = case.offer(pair, computed=False)
-        receipt = Receipt()
-        pull = asyncio.create_task(pair.receive(ticket, case.ours, case.tokens, receipt=receipt))
+        offer = case.offer(pair, computed=False)
+        pull = pair.load(offer, case.ours, case.tokens)
+        receipt = pull.receipt
         moved = 0
         for chunk in (range(20), range(20, 50)):
             kv = case.kv[chunk.start : chunk.stop]
             for layer in range(3):
                 case.source.put(case.theirs, chunk, kv, slice(layer, layer + 1))
-                lease.announce(Ready(chunk.start, layer + 1, chunk.stop))
+                offer.ready(layer, tokens=chunk.stop)
                 moved += kv[:, layer].size
                 await until(lambda moved=moved: receipt.bytes >= moved)
                 assert np.count_nonzero(case.target.bytes) == moved
@@ -80,36 +80,34 @@ async def test_a_lease_that_ends_unannounced_is_caught_by_the_release():
     """The refusal is lost and the reads succeed, on another request's KV."""
     case = Case()
     async with case.pair() as pair:
-        ticket, lease = case.offer(pair)
+        offer = case.offer(pair)
 
         async def reuse_the_blocks():
-            lease._readers.clear()
-            lease.revoke("preempted")
+            pair.lease_of(offer).readers.clear()
+            offer.cancel("preempted")
             case.source.bytes[:] = 7
 
         with pytest.raises(HandoffError, match=r"lapsed during the transfer|preempted"):
-            await pair.receive(ticket, case.ours, case.tokens, before=reuse_the_blocks)
+            await pair.load_after(reuse_the_blocks, offer, case.ours, case.tokens)
 
 
 async def test_a_decoder_waiting_for_room_keeps_the_lease_alive():
     case = Case()
-    async with case.pair(lease_ticks=3) as pair:
-        ticket, _ = case.offer(pair)
-        await pair.receive(ticket, case.ours, case.tokens, before=lambda: asyncio.sleep(2.5))
+    async with case.pair(lease_duration=1) as pair:
+        offer = case.offer(pair)
+        await pair.load_after(lambda: asyncio.sleep(2.5), offer, case.ours, case.tokens)
     assert np.array_equal(case.received(), case.kv)
 
 
 async def test_a_revocation_interrupts_a_decoder_that_waits_for_room():
     case = Case()
     async with case.pair() as pair:
-        ticket, lease = case.offer(pair)
-
-        async def never():
-            lease.revoke("preempted")
-            await asyncio.Future()
-
+        offer = case.offer(pair)
+        load = pair.consumers[0].load(offer.ticket, key=KEY)
+        await asyncio.wrap_future(load.offered)
+        offer.cancel("preempted")
         with pytest.raises(HandoffError, match="decode-0 cannot read from prefill-0: preempted"):
-            await pair.receive(ticket, case.ours, case.tokens, before=never)
+            await load
 
 
 @pytest.mark.parametrize(
@@ -122,42 +120,43 @@ async def test_a_revocation_interrupts_a_decoder_that_waits_for_room():
 async def test_a_refused_offer_moves_nothing_and_frees_the_lease(geometry, key, cause):
     case = Case(**geometry)
     async with case.pair() as pair:
-        ticket, lease = case.offer(pair)
+        offer = case.offer(pair)
         with pytest.raises(HandoffError, match=cause):
-            await pair.receive(ticket, case.ours, case.tokens, key=key)
-        await until(lambda: lease.ended, timeout=5)
+            await pair.load(offer, case.ours, case.tokens, key=key)
+        await until(offer.done, timeout=5)
     assert not case.target.bytes.any()
 
 
 async def test_a_decoder_that_is_cancelled_frees_the_lease():
     case = Case()
     async with case.pair() as pair:
-        ticket, lease = case.offer(pair, computed=False)
-        pull = asyncio.create_task(pair.receive(ticket, case.ours, case.tokens))
-        await until(lambda: lease._readers)
+        offer = case.offer(pair, computed=False)
+        pull = asyncio.ensure_future(pair.load(offer, case.ours, case.tokens))
+        await until(lambda: pair.lease_of(offer).readers)
         pull.cancel()
-        await until(lambda: lease.ended, timeout=5)
+        await until(offer.done, timeout=5)
+        assert offer.wait() == "abandoned"
 
 
 async def test_no_answer_to_the_release_means_not_held():
     case = Case()
     async with case.pair() as pair:
 
-        async def lose_the_lender():
-            pair.stop_lender()
+        async def lose_the_producer():
+            pair.producer._producer._socket.close()
 
         with pytest.raises(HandoffError, match="has not answered"):
-            await pair.receive(case.offer(pair)[0], case.ours, case.tokens, before=lose_the_lender)
+            await pair.load_after(lose_the_producer, case.offer(pair), case.ours, case.tokens)
 
 
 async def test_an_offer_of_a_block_outside_the_pool_is_refused():
     case = Case()
     async with case.pair() as pair:
-        ticket, lease = pair.lease()
-        lease.announce(Ready(50))
-        lease.offer(KEY, 50, [[0, 1, 2, 40]])
+        offer = pair.producer.offer(name="t")
+        pair.leases.offer("t", Terms(KEY, 50, [BlockTable.of([0, 1, 2, 40], 41)]))
+        offer.ready()
         with pytest.raises(HandoffError, match="does not have"):
-            await pair.receive(ticket, case.ours, case.tokens)
+            await pair.load(offer, case.ours, case.tokens)
 
 
 def ranks(size, total_heads, rng):
@@ -182,11 +181,10 @@ async def test_heads_are_resharded_between_any_parallel_sizes(theirs, ours, tota
     for pool in sources:
         pool.put(their_table, tokens, kv[:, :, :, pool.layout.head_range])
     async with pair_of(sources, targets, "shm") as pair:
-        ticket, lease = pair.lease()
-        lease.announce(Ready(70))
-        lease.offer(KEY, 70, [their_table])
+        offer = pair.producer.offer(their_table, tokens=70, key=KEY)
+        offer.ready()
         for rank, pool in enumerate(targets):
-            assert not lease.ended
-            await pair.receive(ticket, our_table, tokens, rank=rank)
+            assert not offer.done()
+            await pair.load(offer, our_table, tokens, rank=rank)
             assert np.array_equal(pool.get(our_table, tokens), kv[:, :, :, pool.layout.head_range])
-        assert lease.ended
+        assert offer.wait(0) == "read"

@@ -1,4 +1,4 @@
-"""The pool, the leases and the loans under a network that delays, drops, repeats and reorders.
+"""The pool, the leases and their readers under a network that delays, drops, repeats and reorders.
 
 A block's bytes are one value here: the key of what was last written to it.
 """
@@ -9,13 +9,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvfabric.control.messages import Ready, Ticket, decode, encode
+from kvfabric.control.messages import Reader, Shard, Terms, Ticket, decode, encode
 from kvfabric.handoff.leases import Leases
-from kvfabric.handoff.loan import Loan
+from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
+from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.keys import block_keys
+from kvfabric.kv.layout import dense_layout
 from kvfabric.kv.pool import BlockPool
 
 BLOCKS, LEASE_TICKS = 4, 2
+LAYOUT = dense_layout(dtype="float16", layers=1, heads=1, head_size=1, blocks=4, block_tokens=1)
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=3)
 ANY = st.integers(0, 63)
 
@@ -34,13 +37,13 @@ class Side:
 @dataclass(eq=False)
 class Handoff:
     keys: list
-    loan: Loan
-    lease: object = None
+    remote: RemoteLease
+    leases: object = None
+    """The table in which it was offered."""
     lent: object = None
     written: int = 0
     borrowed: object = None
     read: int = 0
-    is_releasing: bool = False
     is_over: bool = False
 
 
@@ -51,14 +54,17 @@ class Handoffs(RuleBasedStateMachine):
         super().__init__()
         self.source, self.target = Side(), Side()
         self.wire, self.handoffs, self.lives = [], [], 0
-        self.start_lender()
+        self.start_producer()
 
-    def start_lender(self):
+    def start_producer(self):
         self.lives += 1
-        self.leases = Leases(str(self.lives), [], self.to_decoder, LEASE_TICKS)
+        self.leases = Leases(str(self.lives), [Shard([LAYOUT], b"")], self.to_decoder, LEASE_TICKS)
 
     def to_decoder(self, _, message):
         self.wire.append((False, encode(message)))
+
+    def to_producer(self, message):
+        self.wire.append((True, encode(message)))
 
     def pick(self, number):
         recent = self.handoffs[-3:]
@@ -71,9 +77,9 @@ class Handoffs(RuleBasedStateMachine):
     @rule(prompt=PROMPTS, head_start=st.integers(0, 4))
     def begin(self, prompt, head_start):
         ticket = Ticket(f"t{len(self.handoffs)}", "p", str(self.lives), "")
-        loan = Loan(ticket, "0", 1, 1, lambda message: self.wire.append((True, encode(message))))
-        self.handoffs.append(Handoff(block_keys(b"", prompt, 1), loan))
-        loan.ask()
+        remote = RemoteLease(ticket, Reader("r", 0, 1), self.to_producer, needs_shards=False)
+        self.handoffs.append(Handoff(block_keys(b"", prompt, 1), remote))
+        remote.ask()
         for _ in range(head_start):
             self.prefill_step(self.handoffs[-1])
             self.deliver_all()
@@ -87,38 +93,39 @@ class Handoffs(RuleBasedStateMachine):
         self.prefill_step(self.pick(number))
 
     def prefill_step(self, each):
-        if each.lease is None:
+        name = each.remote.ticket.id
+        if each.leases is None:
             if blocks := self.source.pool.reserve(len(each.keys), each.keys):
-                each.lent, each.written = blocks, blocks.reused
-                each.lease = self.leases.expect(each.loan.ticket.id, blocks.release)
-                each.lease.announce(Ready(each.written))
-                each.lease.offer(each.keys[-1], len(each.keys), [list(blocks.ids)])
-        elif not each.lease.ended and each.written < len(each.keys):
+                each.leases, each.lent, each.written = self.leases, blocks, blocks.reused
+                table = BlockTable.of(blocks.ids, BLOCKS)
+                self.leases.expect(name, lambda _: blocks.release())
+                self.leases.announce(name, None, None, each.written)
+                self.leases.offer(name, Terms(each.keys[-1], len(each.keys), [table]))
+        elif name in each.leases._live and each.written < len(each.keys):
             self.source.bytes[each.lent.ids[each.written]] = each.keys[each.written]
             each.written += 1
             each.lent.publish(each.keys[: each.written])
-            each.lease.announce(Ready(each.written))
+            each.leases.announce(name, None, None, each.written)
 
     @rule(number=ANY)
     def decode(self, number):
         self.decode_step(self.pick(number))
 
     def decode_step(self, each):
-        loan = each.loan
-        if each.is_over or not (loan.offer or loan.failure):
+        remote = each.remote
+        if each.is_over or not (remote.terms or remote.failure):
             return
-        if loan.failure or loan._held is not None:
-            self.end(each, is_valid=not loan.failure and loan._held)
+        if remote.state in (LeaseState.FAILED, LeaseState.CONFIRMED):
+            self.end(each, is_valid=remote.state is LeaseState.CONFIRMED)
         elif not each.borrowed:
             each.borrowed = self.target.pool.reserve(len(each.keys), each.keys)
             each.read = each.borrowed.reused if each.borrowed else 0
-        elif each.read < loan.ready[0]:
-            theirs, ours = loan.offer.blocks[0][each.read], each.borrowed.ids[each.read]
+        elif each.read < remote.ready[0]:
+            theirs, ours = remote.terms.blocks[0].ids[each.read], each.borrowed.ids[each.read]
             self.target.bytes[ours] = self.source.bytes[theirs]
             each.read += 1
-        elif each.read == len(each.keys) and not each.is_releasing:
-            each.is_releasing = True
-            loan.give_up()
+        elif each.read == len(each.keys):
+            remote.release()
 
     def end(self, each, *, is_valid):
         each.is_over = True
@@ -126,7 +133,7 @@ class Handoffs(RuleBasedStateMachine):
             assert [self.target.bytes[block] for block in each.borrowed.ids] == each.keys
             each.borrowed.publish(each.keys)
         else:
-            each.loan.give_up()
+            each.remote.abandon()
         if each.borrowed:
             each.borrowed.release()
 
@@ -139,12 +146,12 @@ class Handoffs(RuleBasedStateMachine):
         if fate != "is lost":
             self.deliver(*frame)
 
-    def deliver(self, to_lender, frame):
+    def deliver(self, to_producer, frame):
         message = decode(frame)
-        if to_lender:
+        if to_producer:
             self.leases.handle(b"decoder", message)
         elif not (each := self.handoffs[int(message.ticket[1:])]).is_over:
-            each.loan.handle(message)
+            each.remote.handle(message)
 
     @rule(number=ANY, rounds=st.integers(1, 9))
     def go_well_for_a_while(self, number, rounds):
@@ -158,8 +165,8 @@ class Handoffs(RuleBasedStateMachine):
     @rule(number=ANY, is_heard=st.booleans())
     def preempt_and_reuse(self, number, is_heard):
         told = len(self.wire)
-        if lease := self.pick(number).lease:
-            lease.revoke("preempted")
+        if (each := self.pick(number)).leases is not None:
+            each.leases.cancel(each.remote.ticket.id, "preempted")
         if not is_heard:
             del self.wire[told:]
         self.overwrite_what_is_not_held()
@@ -176,22 +183,23 @@ class Handoffs(RuleBasedStateMachine):
             self.end(each, is_valid=False)
 
     @rule()
-    def tick_at_the_lender(self):
+    def tick_at_the_producer(self):
         self.leases.tick()
 
-    @rule(lender_is_alive=st.booleans())
-    def tick_at_the_decoder(self, lender_is_alive=False):
+    @rule(producer_is_alive=st.booleans())
+    def tick_at_the_decoder(self, producer_is_alive=False):
         for each in self.handoffs:
             if not each.is_over:
-                each.loan.tick(lender_is_alive=lender_is_alive)
+                each.remote.tick(producer_is_alive=producer_is_alive)
 
     @rule()
-    def restart_the_lender(self):
+    def restart_the_producer(self):
         for each in self.handoffs:
-            if each.lease:
-                each.lease.ended, each.lent = True, None
+            if each.leases is not None:
+                each.leases._live.clear()
+                each.lent = None
         self.source = Side()
-        self.start_lender()
+        self.start_producer()
 
     @invariant()
     def blocks_add_up_and_what_is_published_is_right(self):
@@ -203,7 +211,7 @@ class Handoffs(RuleBasedStateMachine):
         if self.handoffs:
             self.go_well_for_a_while(-1, 9)
         for _ in range(8):
-            self.tick_at_the_lender()
+            self.tick_at_the_producer()
             self.tick_at_the_decoder()
         for each in self.handoffs:
             self.decode_step(each)

@@ -4,30 +4,31 @@ import asyncio
 import contextlib
 
 import msgpack
+import numpy as np
 import pytest
 import zmq
 import zmq.asyncio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvfabric import KVAgent
 from kvfabric.base.errors import ProtocolError
 from kvfabric.control.channel import MAX_FRAME_BYTES
-from kvfabric.control.messages import Cancel, decode, encode
-from kvfabric.handoff.lender import Lender
+from kvfabric.control.messages import Cancel, Ticket, decode, encode
 
-WANT = {"type": "Want", "ticket": "t", "incarnation": "life", "reader": "0", "readers": 1}
+WANT = {"type": "Want", "ticket": "t", "reader": {"id": "r", "rank": 0, "ranks": 1}}
 
 
 def test_a_message_is_a_version_and_a_tagged_map():
-    assert msgpack.unpackb(encode(Cancel("job"))) == [1, {"type": "Cancel", "job": "job"}]
+    assert msgpack.unpackb(encode(Cancel("job"))) == [2, {"type": "Cancel", "job": "job"}]
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ([2, {"type": "Cancel", "job": "j"}], "version 2"),
-        ([1, {"type": "Cancel", "job": 5}], "Expected `str`"),
-        ([1, {"type": "Exec"}], "Exec"),
+        ([1, {"type": "Cancel", "job": "j"}], "version 1"),
+        ([2, {"type": "Cancel", "job": 5}], "Expected `str`"),
+        ([2, {"type": "Exec"}], "Exec"),
     ],
 )
 def test_a_wrong_message_is_refused_with_the_cause(content, cause):
@@ -43,28 +44,35 @@ def test_damaged_frames_decode_or_raise_our_error(noise, at):
         assert decode(frame[:at] + noise + frame[at + len(noise) :]).__struct_config__.tag
 
 
-async def test_a_lender_outlives_garbage():
-    lender = Lender("127.0.0.1", "life", [])
-    task = asyncio.create_task(lender.run())
+@pytest.fixture
+def ticket():
+    with KVAgent([np.zeros((4, 8))], block_axis=0, transport="tcp") as agent:
+        yield Ticket.decode(agent.ticket("t"))
+
+
+async def check_that_it_answers(peer, ticket):
+    want = WANT | {"incarnation": ticket.incarnation, "needs_shards": False}
+    await peer.send(msgpack.packb([2, want]))
+    answer = msgpack.unpackb(await peer.recv())
+    assert answer == [2, {"type": "Waiting", "ticket": "t", "expected": False}]
+
+
+async def test_a_producer_outlives_garbage(ticket):
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
-        peer.connect(f"tcp://{lender.address}")
-        for garbage in (b"", b"\xc1", b"\x92\x01" + b"\x91" * 100_000, msgpack.packb([1, WANT])):
+        peer.connect(f"tcp://{ticket.address}")
+        for garbage in (b"", b"\xc1", b"\x92\x02" + b"\x91" * 100_000, msgpack.packb([2, WANT])):
             await peer.send(garbage)
-        await peer.send(msgpack.packb([1, WANT | {"needs_shards": False}]))
-        answer = msgpack.unpackb(await peer.recv())
-    task.cancel()
-    assert answer == [1, {"type": "Waiting", "ticket": "t", "expected": False}]
+        await check_that_it_answers(peer, ticket)
 
 
-async def test_a_huge_frame_is_refused_by_its_length_alone():
-    lender = Lender("127.0.0.1", "life", [])
-    task = asyncio.create_task(lender.run())
+async def test_a_huge_frame_is_refused_by_its_length_alone(ticket):
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
         peer.linger = 0
         with peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hang_ups:
-            peer.connect(f"tcp://{lender.address}")
+            peer.connect(f"tcp://{ticket.address}")
             await peer.send(bytes(MAX_FRAME_BYTES + 1))
             await asyncio.wait_for(hang_ups.recv_multipart(), 20)
             peer.disable_monitor()
-    assert not task.done()
-    task.cancel()
+    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
+        peer.connect(f"tcp://{ticket.address}")
+        await check_that_it_answers(peer, ticket)

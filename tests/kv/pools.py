@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvfabric import KVGroup
 from kvfabric.kv.layout import AXES, DTYPE_BYTES, dense_layout
 from kvfabric.transports import allocate
 
@@ -18,6 +19,11 @@ class ArrayPool:
         self.bytes = allocate(int(np.prod(shape)))
         wanted = ("block", "token", "layer", "part", "head")
         self._view = self.bytes.reshape(shape).transpose(*map(order.index, wanted), 5)
+
+    def kv_group(self):
+        layers = np.moveaxis(self._view, 2, 0)
+        axes = {"block_axis": 0, "token_axis": 1, "head_axis": 3}
+        return KVGroup(layers, **axes, total_heads=self.layout.total_heads, dtype=self.layout.dtype)
 
     def _slots(self, table, tokens):
         block, token = np.divmod(np.array(tokens, int), self.layout.block_tokens)

@@ -69,10 +69,10 @@ def test_auto_reads_a_stopped_source_over_every_nic_and_soon_notices_a_dead_one(
 async def test_a_leased_handoff_crosses_the_nic():
     case = Case(100)
     async with case.pair(transport="ucx:rdma", host=HOST) as pair:
-        ticket, lease = case.offer(pair)
+        offer = case.offer(pair)
         before = packets()
-        receipt = await pair.receive(ticket, case.ours, case.tokens)
+        receipt = await pair.load(offer, case.ours, case.tokens)
     assert np.array_equal(case.received(), case.kv)
-    assert (receipt.lane, receipt.bytes, lease.ended) == ("rdma", case.kv.size, True)
+    assert (receipt.lane, receipt.bytes, offer.wait(0)) == ("rdma", case.kv.size, "read")
     assert sum(packets_since(before).values()) > 0
     assert "torch" not in sys.modules

@@ -10,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvfabric.cache.catalog import Catalog, Label
+from kvfabric.cache.catalog import Label
 from kvfabric.cache.executor import TierFailed
-from kvfabric.control.messages import Ready
 from kvfabric.engines.builtin.chunking import chunk_at
 from kvfabric.engines.builtin.progress import use_device
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
@@ -21,8 +20,7 @@ from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool, Blocks
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
-from kvfabric.scheduler.scheduler import POOL
-from kvfabric.worker.events import KVEventBuffer
+from kvfabric.worker.index import PoolIndex
 
 log = logging.getLogger(__name__)
 
@@ -30,51 +28,62 @@ MAX_BATCH = 64
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
+    """Admits sequences to the pool, and steps them through the model. It belongs to its event loop.
+
+    `on_computed` gets a sequence, its blocks and its count of tokens when it will compute no more.
+    `on_prefilled` is called after each step of a prefill.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        index: PoolIndex,
+        on_computed: Callable[[Sequence, Blocks, int], None],
+        on_prefilled: Callable[[], None],
+    ) -> None:
         self.runner = runner
+        self._index = index
+        self._on_computed = on_computed
+        self._on_prefilled = on_prefilled
         self._work = asyncio.Event()
-        self.holdings, self.catalog = KVEventBuffer(), Catalog()
         self.pool = BlockPool(runner.layout.blocks, self._work.set, self._on_findable)
-        self.on_computed: Callable[[Sequence, Blocks, int], None] = lambda *_: None
-        """Told of a sequence's blocks and tokens when it will compute no more of them."""
         self.prefill_rate = Rate()
-        self.changed = asyncio.Event()
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._thread = ThreadPoolExecutor(1, "kvfabric-model", use_device, (runner.device,))
 
     def _on_findable(self, key: Key, is_findable: bool) -> None:
-        self.holdings.note(POOL, key, is_findable)
         if not is_findable:
-            self.catalog.remove(key)
+            self._index.note_eviction(key)
 
-    def publish(self, sequence: Sequence, blocks: Blocks, tokens: int) -> None:
-        """Lets others reuse the first `tokens`, whose KV is complete and known to be right."""
+    def _publish(self, sequence: Sequence, blocks: Blocks, tokens: int) -> None:
+        """Let others reuse the first `tokens`, whose KV is complete and known to be right."""
         keys = sequence.keys(tokens)
         for at in blocks.publish(keys):
             end = (at + 1) * BLOCK_TOKENS
             own = np.asarray(sequence.tokens[end - BLOCK_TOKENS : end], "<u4").tobytes()
             parent = keys[at - 1] if at else sequence.root
-            self.catalog.add(
+            self._index.add(
                 Label(keys[at], parent, keys[at], sequence.scope, own, end, time.time())
             )
 
     def mark_computed(self, sequence: Sequence, tokens: int, *, reused: bool = False) -> None:
+        """Record that the first `tokens` are in its blocks. `reused` counts them as cache hits."""
         assert sequence.blocks
         sequence.computed = tokens
-        self.publish(sequence, sequence.blocks, tokens)
+        self._publish(sequence, sequence.blocks, tokens)
         if reused:
             self.pool.credit(sequence.keys(tokens))
 
     async def admit(self, sequence: Sequence) -> None:
-        """Waits in line until all its tokens have blocks, reusing what is cached."""
+        """Wait in line until all its tokens have blocks, reusing what is cached."""
         if not sequence.blocks and sequence not in self._waiting:
             self._waiting.append(sequence)
             self._admit_waiting()
         await sequence.admitted.wait()
 
     async def complete(self, sequence: Sequence) -> None:
-        """Raises TierFailed if its `loading` fails. It can then be completed again."""
+        """Run the sequence to its end. If its `loading` raises TierFailed, call this again."""
         await self.admit(sequence)
         if sequence.computed < len(sequence.tokens):
             sequence.ended = asyncio.Future()
@@ -83,12 +92,12 @@ class Engine:
             await sequence.ended
 
     def drop(self, sequence: Sequence) -> None:
-        """Every sequence ends here, at any point of its life."""
+        """Free what a sequence holds. Every sequence ends here, at any point of its life."""
         for line in (self._waiting, self._running):
             with contextlib.suppress(ValueError):
                 line.remove(sequence)
         if sequence.blocks:
-            self.on_computed(sequence, sequence.blocks, sequence.computed)
+            self._on_computed(sequence, sequence.blocks, sequence.computed)
             sequence.blocks.release()
             sequence.blocks = None
         self._admit_waiting()
@@ -98,17 +107,21 @@ class Engine:
             sequence = self._waiting[0]
             count = self.runner.layout.blocks_for(len(sequence.tokens))
             keys = sequence.reusable_keys()
-            if self._is_being_computed(keys) or not (blocks := self.pool.reserve(count, keys)):
+            if self._is_being_computed(keys):
+                return
+            blocks = self.pool.reserve(count, keys)
+            if blocks is None:
                 return
             self._waiting.popleft()
-            sequence.blocks, sequence.computed = blocks, blocks.reused * BLOCK_TOKENS
+            sequence.blocks = blocks
+            sequence.computed = blocks.reused * BLOCK_TOKENS
             sequence.admitted.set()
             if sequence.preemptions:
                 self._running.append(sequence)
                 self._work.set()
 
     def _is_being_computed(self, keys: list[Key]) -> bool:
-        """Whether the first block that is missing will be here after some more steps."""
+        """Tell whether the first block that is missing will be here after some more steps."""
         held = len(self.pool.match(keys))
         return held < len(keys) and any(
             other.computed < (held + 1) * BLOCK_TOKENS <= other.prompt_length
@@ -117,25 +130,32 @@ class Engine:
         )
 
     async def run(self) -> None:
+        """Alternate between one decode step for all and one chunk of a prefill, until cancelled."""
         try:
             while True:
                 await self._work.wait()
                 self._work.clear()
                 self._admit_waiting()
-                if batch := self._decode_batch():
+                batch = self._decode_batch()
+                if batch:
                     await self._step(batch, 1)
-                if filling := next((s for s in self._running if not s.is_decoding), None):
-                    left, loads = len(filling.tokens) - filling.next_token, filling.loading
-                    count = min(left, chunk_at(filling.next_token, self.runner.chunk_tokens))
-                    started = time.perf_counter()
-                    await self._step([filling], count)
-                    if count >= MEASURED_TOKENS and not loads:
-                        self.prefill_rate.add(count, time.perf_counter() - started)
-                    self.changed.set()
-                if self._running or batch or filling:
+                prefilling = next((each for each in self._running if not each.is_decoding), None)
+                if prefilling:
+                    await self._prefill_chunk(prefilling)
+                if self._running or batch or prefilling:
                     self._work.set()
         finally:
             self._thread.shutdown()
+
+    async def _prefill_chunk(self, sequence: Sequence) -> None:
+        left = len(sequence.tokens) - sequence.next_token
+        count = min(left, chunk_at(sequence.next_token, self.runner.chunk_tokens))
+        measures_prefill = count >= MEASURED_TOKENS and not sequence.loading
+        started = time.perf_counter()
+        await self._step([sequence], count)
+        if measures_prefill:
+            self.prefill_rate.add(count, time.perf_counter() - started)
+        self._on_prefilled()
 
     def _decode_batch(self) -> list[Sequence]:
         batch: list[Sequence] = []
@@ -171,9 +191,7 @@ class Engine:
                 for s, blocks in zip(batch, held, strict=True)
             ]
             try:
-                tokens = await loop.run_in_executor(
-                    self._thread, self._compute, loop, batch, pieces
-                )
+                tokens = await loop.run_in_executor(self._thread, self._compute, batch, pieces)
             except TierFailed as error:
                 return self._unload(batch[0], error)
             except Exception as error:
@@ -183,28 +201,31 @@ class Engine:
             for sequence, blocks in zip(batch, held, strict=True):
                 # A decoder can finish reading, and so end the prefill, before the step returns.
                 if not sequence.blocks:
-                    self.publish(sequence, blocks, sequence.next_token + count)
-                    self.on_computed(sequence, blocks, sequence.next_token + count)
+                    self._publish(sequence, blocks, sequence.next_token + count)
+                    self._on_computed(sequence, blocks, sequence.next_token + count)
         for sequence, token in zip(batch, tokens, strict=True):
             if sequence.blocks:
                 self._advance(sequence, count, token)
 
-    def _compute(
-        self, loop: asyncio.AbstractEventLoop, batch: list[Sequence], pieces: list[Piece]
-    ) -> list[int | None]:
-        start, stop = pieces[0].start, pieces[0].start + len(pieces[0].tokens)
-        on_ready, loading, held = batch[0].on_ready, batch[0].loading, batch[0].computed
+    def _compute(self, batch: list[Sequence], pieces: list[Piece]) -> list[int | None]:
+        """Run one step on the model's thread, and return each sequence's new token, if any."""
+        # A sequence that loads or announces is prefilling, and so is alone in its batch.
+        first = batch[0]
+        loading = first.loading
+        start = pieces[0].start
+        stop = start + len(pieces[0].tokens)
 
         def fill_layer(layer: int) -> None:
             assert loading
             for hit, content in zip(loading.hits, loading.take(layer), strict=True):
-                end, size = hit.entry.header.label.end, len(hit.entry.header.label.tokens) // 4
-                table = pieces[0].table[max(end - size, held) // BLOCK_TOKENS : end // BLOCK_TOKENS]
+                label = hit.entry.header.label
+                chunk_start = max(label.end - len(label.tokens) // 4, first.computed)
+                table = pieces[0].table[chunk_start // BLOCK_TOKENS : label.end // BLOCK_TOKENS]
                 self.runner.copy_in(layer, table, content)
 
         def on_layer(layers: int) -> None:
-            assert on_ready
-            loop.call_soon_threadsafe(on_ready, Ready(held, layers, stop))
+            assert first.on_layer
+            first.on_layer(layers - 1, stop)
 
         if start == stop:
             try:
@@ -214,7 +235,7 @@ class Engine:
                 self.runner.progress.end_step()
             return [None]
         logits = self.runner.run(
-            pieces, on_layer if on_ready else None, fill_layer if loading else None
+            pieces, on_layer if first.on_layer else None, fill_layer if loading else None
         )
         return [
             sample(row, sequence.sampling, len(sequence.tokens))
@@ -237,8 +258,7 @@ class Engine:
             self.mark_computed(sequence, start, reused=True)
         sequence.prompt_tokens_run += max(min(start + count, sequence.prompt_length) - start, 0)
         self.mark_computed(sequence, start + count)
-        if sequence.on_ready:
-            sequence.on_ready(Ready(sequence.computed))
+        sequence.on_step(sequence.computed)
         if token is not None and sequence.sampling:
             sequence.tokens.append(token)
             length = len(sequence.tokens)

@@ -3,7 +3,6 @@
 import inspect
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK, find_chunk_tokens
 from kvfabric.engines.builtin.loading import context_length, load_model, refuse
 from kvfabric.engines.builtin.paged_cache import paged_cache
 from kvfabric.engines.builtin.progress import DeviceProgress, use_device
+from kvfabric.handoff.groups import KVGroup
 from kvfabric.kv.layout import Layout, dense_layout
 from kvfabric.transports import allocate
 from kvfabric.worker.options import WorkerOptions
@@ -36,6 +36,8 @@ class Piece(NamedTuple):
 
 
 class Runner:
+    """Owns the model and the pool's memory. Only the model's thread calls `run` and `copy_in`."""
+
     def __init__(self, options: WorkerOptions, device: torch.device) -> None:
         self.device = device
         use_device(device)
@@ -68,7 +70,7 @@ class Runner:
 
     @torch.inference_mode()
     def _run_unpaged(self, name: str, tokens: list[int]) -> tuple[torch.Tensor, tuple[int, ...]]:
-        """The model's own logits, and the layers, heads and row size of what it caches."""
+        """Return the model's own logits, and the layers, heads and row size of its KV."""
         if self._cache_argument not in self._arguments:
             raise refuse(name, "it keeps no KV cache")
         cache: Any = DynamicCache()
@@ -122,7 +124,7 @@ class Runner:
             raise refuse(name, "its results change when its KV is paged, chunked or batched")
 
     def _time_prefill(self, tokens: int) -> float | None:
-        """Times a step in the empty pool. None if it took half of the GPU's free memory or more."""
+        """Time a step in the empty pool. Return None if it took half of the GPU's free memory."""
         piece = Piece([0] * tokens, 0, range(self.layout.blocks_for(tokens)))
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.device)
@@ -145,10 +147,10 @@ class Runner:
         on_layer: Callable[[int], None] | None = None,
         fill_layer: Callable[[int], None] | None = None,
     ) -> torch.Tensor:
-        """Each piece's last logits. Pieces have equal lengths. On return their KV is in the pool.
+        """Run pieces of equal length, and return each one's last logits. Their KV is then written.
 
-        `on_layer` is told how many layers' KV is there already. `fill_layer` may put earlier
-        tokens into a layer, just before attention reads them.
+        `on_layer` is told how many layers' writes have been queued. `fill_layer` may put
+        earlier tokens into a layer, just before attention reads them.
         """
         new = len(pieces[0].tokens)
         ends = torch.tensor([piece.start + new for piece in pieces])
@@ -167,7 +169,7 @@ class Runner:
             if fill_layer:
                 fill_layer(layers - 1)
             if on_layer:
-                self.progress.when_reached(partial(on_layer, layers))
+                on_layer(layers)
 
         optional = {
             self._cache_argument: paged_cache(
@@ -188,17 +190,23 @@ class Runner:
             self.progress.end_step()  # a step that failed has queued writes too
         return logits
 
+    def kv_group(self) -> KVGroup:
+        """Describe the pool to a `KVAgent`."""
+        layout = self.layout
+        layers = self.memory.view(layout.layers, layout.blocks, BLOCK_TOKENS, layout.heads, -1)
+        return KVGroup(layers, block_axis=0, token_axis=1, head_axis=2, dtype=layout.dtype)
+
     def _paged(self) -> torch.Tensor:
         return self.memory.view(self.layout.layers, self.layout.blocks, -1)
 
     def copy_out(self, table: Sequence[int]) -> list[memoryview]:
-        """Those blocks, a layer at a time."""
+        """Return a copy of each layer's bytes in those blocks."""
         use_device(self.device)
         blocks = self._paged()[:, torch.tensor(table, device=self.device)]
         return [layer.data for layer in blocks.flatten(1).cpu().numpy()]
 
     def copy_in(self, layer: int, table: Sequence[int], content: bytes | memoryview) -> None:
-        """Fills those blocks of one layer from the end of `content`."""
+        """Fill those blocks of one layer from the end of `content`."""
         pool = self._paged()[layer]
         blocks = np.frombuffer(content, np.uint8).reshape(-1, pool.shape[1])[-len(table) :]
         if self.device.type == "cpu":
@@ -210,5 +218,6 @@ class Runner:
             )
 
     def allocate_on_host(self, size: int) -> NDArray[np.uint8]:
+        """Return memory for the host tier, which is pinned if the pool is on a GPU."""
         use_device(self.device)
         return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda").numpy()

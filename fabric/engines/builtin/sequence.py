@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from kvfabric.cache.loading import Loading
-from kvfabric.control.messages import Ready, Sampling
+from kvfabric.control.messages import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.kv.keys import Key, Scope, block_keys
 from kvfabric.kv.pool import Blocks
@@ -15,19 +15,25 @@ from kvfabric.kv.pool import Blocks
 
 @dataclass(eq=False)
 class Sequence:
+    """A prompt and the tokens generated after it. It belongs to the engine's event loop."""
+
     tokens: list[int]
     scope: Scope
     prompt_length: int
     sampling: Sampling | None = None
-    """None for a sequence that is only prefilled."""
-    on_ready: Callable[[Ready], None] | None = None
+    """This is None for a sequence that is only prefilled."""
+    is_saved: bool = True
+    """This says whether its KV is written to the cache's tiers when it ends."""
+    on_layer: Callable[[int, int], None] | None = None
+    """The model's thread calls this with a layer and a count, once it has queued those writes."""
+    on_step: Callable[[int], None] = lambda computed: None
     on_token: Callable[[int], None] = lambda token: None
 
     blocks: Blocks | None = None
     computed: int = 0
-    """Tokens whose KV is in the blocks."""
+    """This counts the tokens whose KV is in the blocks."""
     loading: Loading | None = None
-    """What follows those tokens, on its way from the cache's tiers."""
+    """This is the KV that follows those tokens, on its way from the cache's tiers."""
     prompt_tokens_run: int = 0
     preemptions: int = 0
     finish: Literal["stop", "length"] | None = None
@@ -37,19 +43,21 @@ class Sequence:
 
     @cached_property
     def root(self) -> Key:
+        """This is the key that the first block's key is chained to."""
         return self.scope.root()
 
     @property
     def next_token(self) -> int:
-        """The first that the model has to run."""
+        """This is the position of the first token that the model has to run."""
         return self.loading.stop if self.loading else self.computed
 
     @property
     def is_decoding(self) -> bool:
+        """This is true if its next step runs one token and samples another."""
         return bool(self.sampling) and not self.loading and self.computed == len(self.tokens) - 1
 
     def keys(self, tokens: int) -> list[Key]:
-        """The keys of the blocks that the first `tokens` fill."""
+        """Return the keys of the blocks that the first `tokens` fill."""
         known = len(self._keys) * BLOCK_TOKENS
         if tokens - known >= BLOCK_TOKENS:
             parent = self._keys[-1] if self._keys else self.root
@@ -57,5 +65,6 @@ class Sequence:
         return self._keys[: tokens // BLOCK_TOKENS]
 
     def reusable_keys(self) -> list[Key]:
+        """Return the keys of the blocks that it may take from the prefix cache."""
         # To sample, the last token must run, and it may not write to a shared block.
         return self.keys(len(self.tokens) - (self.sampling is not None))

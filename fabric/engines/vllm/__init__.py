@@ -1,4 +1,4 @@
-"""KVFabricConnector, for vLLM. See docs/vllm.md."""
+"""KVFabricConnector, for vLLM. Start at `connector.py`. The manual's page is docs/vllm.md."""
 
 
 def register() -> None:

@@ -1,4 +1,4 @@
-"""vLLM's connector interface, handed on to a `Scheduling` or a `Rank`."""
+"""vLLM's connector interface. Each call goes on to a `SchedulerSide` or a `WorkerSide`."""
 
 import logging
 from collections import Counter
@@ -13,28 +13,31 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvfabric.engines.vllm.engine import Engine
+from kvfabric.engines.vllm.config import settings_of
+from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
-from kvfabric.engines.vllm.rank import Rank
-from kvfabric.engines.vllm.scheduling import Scheduling
-from kvfabric.engines.vllm.settings import settings_of
+from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
-from kvfabric.engines.vllm.strands import strands_of
+from kvfabric.engines.vllm.worker_side import WorkerSide
+from kvfabric.worker.request import TierSource
 
 log = logging.getLogger(__name__)
 
 
 class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
+    """vLLM makes one of these in its scheduler, and one in each of its tensor-parallel workers."""
+
     supports_transfer_polling = True
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
         transfer = vllm_config.kv_transfer_config
-        self._settings = settings_of(transfer.kv_connector_extra_config)
-        strands_of(vllm_config, kv_cache_config)  # refuses what we cannot move
-        self._halves: list[Scheduling | Rank] = []
-        if role == KVConnectorRole.SCHEDULER and self._settings.recompute:
+        settings = settings_of(transfer.kv_connector_extra_config)
+        layer_groups_of(vllm_config, kv_cache_config)  # This refuses what we cannot move.
+        self._configs = vllm_config, kv_cache_config, settings
+        self._open_side: SchedulerSide | WorkerSide | None = None
+        if role == KVConnectorRole.SCHEDULER and settings.recompute:
             transfer.kv_load_failure_policy = "recompute"
             log.info('a failed load is recomputed. To fail it instead, set "recompute": false.')
 
@@ -60,82 +63,78 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return Metrics(*arguments)
 
     def shutdown(self) -> None:
-        while self._halves:
-            self._halves.pop().close()
+        side, self._open_side = self._open_side, None
+        if side is not None:
+            side.close()
 
     # ---- in the scheduler ----
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
-        shards = [metadata[rank].shard for rank in sorted(metadata)]
-        configs = self._vllm_config, self._kv_cache_config, self._settings
-        self._scheduling = Scheduling(Engine(*configs, self._kv_cache_manager, shards))
-        self._halves.append(self._scheduling)
+        ranks = list(metadata.values())
+        self._scheduler_side = SchedulerSide(*self._configs, self._kv_cache_manager, ranks)
+        self._open_side = self._scheduler_side
 
     def on_new_request(self, request: Any) -> None:
-        self._scheduling.on_new_request(request)
+        self._scheduler_side.on_new_request(request)
 
     def may_load_async(self, request: Any) -> bool:
-        half = self._scheduling
-        return half.borrowing.is_loading(request) or half.tiers.applies_to(request)
+        return self._scheduler_side.may_load(request)
 
-    def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
-    ) -> tuple[int | None, bool]:
-        count = self._scheduling.matched_tokens(request, num_computed_tokens)
+    def get_num_new_matched_tokens(self, request: Any, computed: int) -> tuple[int | None, bool]:
+        count = self._scheduler_side.matched_tokens(request, computed)
         return count, bool(count)
 
     def get_external_cache_hit_sources(self, request: Any, count: int) -> dict[Any, int]:
+        source = self._scheduler_side.source_of(request)
+        if not isinstance(source, TierSource):
+            return {CacheHitSource.P2P: count}
         sources = Counter[Any]()
-        for tier, tokens in self._scheduling.engine.origin_of(request).hits.items():
+        for tier, tokens in source.loading.tokens_by_tier(source.tokens.start).items():
             sources[CacheHitSource.HOST if tier == "host" else CacheHitSource.DISK] += tokens
-        return dict(sources) or {CacheHitSource.P2P: count}
+        return dict(+sources)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         return tuple(self._kv_cache_config.transfer_group_ids)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduling.on_allocated(request, num_external_tokens)
+        self._scheduler_side.on_allocated(request, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
-        return self._scheduling.next_step(scheduler_output)
+        return self._scheduler_side.next_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduling.on_outcomes(connector_output.kv_connector_worker_meta)
+        outcomes = connector_output.kv_connector_worker_meta
+        for outcome in outcomes.each if outcomes else ():
+            self._scheduler_side.loads.on_outcome(outcome)
 
-    def request_finished_all_groups(
-        self, request: Any, block_ids: object
-    ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduling.on_finished(request)
+    def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, Any]:
+        return False, self._scheduler_side.on_finished(request)
 
-    def request_finished(
-        self, request: Any, block_ids: object
-    ) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(self, request: Any, block_ids: object) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        """Keeps the engine stepping, since only its thread can take blocks back from a lease."""
-        return bool(self._halves) and self._scheduling.holds_blocks
+        return self._open_side is not None and self._scheduler_side.adapter.holder.expects_release
 
     def get_kv_connector_stats(self) -> Stats | None:
-        if self.role != KVConnectorRole.SCHEDULER or self._scheduling.stats.is_empty():
+        if self.role != KVConnectorRole.SCHEDULER or self._scheduler_side.stats.is_empty():
             return None
-        stats, self._scheduling.stats = self._scheduling.stats, Stats()
+        stats, self._scheduler_side.stats = self._scheduler_side.stats, Stats()
         return stats
 
-    # ---- in each rank ----
+    # ---- in each worker ----
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        configs = self._vllm_config, self._kv_cache_config, self._settings
-        self._rank = Rank(*configs, kv_caches, get_tensor_model_parallel_rank())
-        self._halves.append(self._rank)
+        self._worker_side = WorkerSide(*self._configs, kv_caches, get_tensor_model_parallel_rank())
+        self._open_side = self._worker_side
 
     def get_handshake_metadata(self) -> Handshake:
-        return Handshake(self._rank.shard)
+        return self._worker_side.handshake
 
     def bind_connector_metadata(self, connector_metadata: Step) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._rank.begin(connector_metadata)
+        self._worker_side.begin(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         """Loads began when the step's metadata was bound."""
@@ -144,20 +143,21 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         """A request runs only once its whole load has been confirmed."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        self._rank.layer_written(layer_name)
+        self._worker_side.announce(layer_name)
 
     def wait_for_save(self) -> None:
-        self._rank.step_written()
+        self._worker_side.announce(None)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return self._rank.results()
+        return self._worker_side.take_results()
 
     def build_connector_worker_meta(self) -> Outcomes | None:
-        return self._rank.outcomes()
+        return self._worker_side.take_outcomes()
 
 
 def _log_as_vllm_does() -> None:
     ours, theirs = logging.getLogger("kvfabric"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.handlers = list(theirs.handlers)
+        ours.propagate = False
         ours.setLevel(theirs.level)

@@ -1,26 +1,28 @@
-"""The keys of vLLM's requests. Its own block hashes leave out the model."""
+"""Reading vLLM's requests: their scopes, which its own block hashes leave out, and parameters."""
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from kvfabric.base.huggingface import identity
 from kvfabric.control.messages import Prompt
-from kvfabric.kv.keys import Key, Scope
+from kvfabric.kv.keys import Scope
 
 _PLACE_AND_VERSION = ("_name_or_path", "transformers_version", "_commit_hash", "dtype")
 
 
 def scope_of(config: Any) -> Scope:
+    """Return all that the engine's configuration adds to the keys of its KV."""
     model = config.model_config
     name, revision = identity(model.model, model.revision)
     # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
     settings = {k: v for k, v in model.hf_config.to_dict().items() if k not in _PLACE_AND_VERSION}
     is_random = config.load_config.load_format == "dummy"
     text = json.dumps([settings, model.quantization, is_random], default=str)
-    dtype, cache_dtype = str(model.dtype).removeprefix("torch."), config.cache_config.cache_dtype
+    dtype = str(model.dtype).removeprefix("torch.")
+    cache_dtype = config.cache_config.cache_dtype
     return Scope(
         model=name,
         revision=f"{revision}+{hashlib.sha256(text.encode()).hexdigest()[:16]}",
@@ -28,14 +30,11 @@ def scope_of(config: Any) -> Scope:
     )
 
 
-def root_of(request: Any, scope: Scope) -> Key:
-    return request_scope(request, scope).root()
-
-
 def request_scope(request: Any, scope: Scope) -> Scope:
+    """Return the engine's scope, narrowed to a request's salt, tenant, adapter and media."""
     lora = request.lora_request
     return msgspec.structs.replace(
-        prompt_of(request).scope(scope),
+        _sharing_of(request).scope(scope),
         adapter=json.dumps([lora.lora_name, lora.lora_path]) if lora else None,
         media=tuple(
             f"{item.identifier}@{item.mm_position.offset}+{item.mm_position.length}"
@@ -44,8 +43,8 @@ def request_scope(request: Any, scope: Scope) -> Scope:
     )
 
 
-def prompt_of(request: Any) -> Prompt:
-    """Its salt, tenant and lossiness. Our router folds them into the salt, and names them."""
+def _sharing_of(request: Any) -> Prompt:
+    """Return the salt, tenant and lossiness. Our router names them, and folds them into one."""
     try:
         told = msgspec.convert({**our_params(request)["scope"], "tokens": []}, Prompt)
     except (KeyError, TypeError, msgspec.ValidationError):
@@ -54,20 +53,24 @@ def prompt_of(request: Any) -> Prompt:
 
 
 def has_tokens(request: Any) -> bool:
-    """A prompt of embeddings has no key, and so is never handed over."""
+    """Tell whether the prompt is tokens. One of embeddings has no key, and is never shared."""
     return bool(request.prompt_token_ids) and request.prompt_embeds is None
 
 
 def our_params(request: Any) -> dict[str, Any]:
+    """Return our part of the request's `kv_transfer_params`."""
     params = request.kv_transfer_params
     ours = params.get("kvfabric") if isinstance(params, dict) else None
     return ours if isinstance(ours, dict) else {}
 
 
 def has_flag(request: Any, name: str) -> bool:
-    return isinstance(params := request.kv_transfer_params, dict) and bool(params.get(name))
+    """Tell whether `kv_transfer_params` has that flag of vLLM's, such as `do_remote_decode`."""
+    params = request.kv_transfer_params
+    return isinstance(params, dict) and bool(params.get(name))
 
 
-def job_of(request: Any) -> str | None:
-    """Its name at our router, if it came from there."""
-    return job if isinstance(job := our_params(request).get("job"), str) else None
+def our_name(request: Any, kind: Literal["job", "hold"]) -> str | None:
+    """Return the name that our router gave the request's job, or that we gave our own prefill."""
+    name = our_params(request).get(kind)
+    return name if isinstance(name, str) else None

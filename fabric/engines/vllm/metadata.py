@@ -1,4 +1,4 @@
-"""What vLLM carries between the connector's scheduler half and its ranks."""
+"""What vLLM carries between the connector's scheduler side and its worker sides."""
 
 from dataclasses import dataclass, field
 
@@ -8,57 +8,33 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvfabric.control.messages import Receipt, Shard, Ticket
-from kvfabric.handoff.pull import Wanted
+from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    shard: Shard
+    """Describes one rank's KV cache to the scheduler side, once, at the start."""
 
-
-@dataclass
-class Part:
-    ticket: Ticket
-    prompt_key: bytes
-    wanted: list[Wanted]
-
-
-@dataclass
-class Pull:
-    request: str
-    parts: list[Part]
-    failure: str | None
-    """Set if it is known to be hopeless, and vLLM's policy is to fail it."""
-
-
-@dataclass
-class Write:
-    """A streamed prefill's part in this step."""
-
-    ticket: str
-    announced: int
-    stop: int
+    agent: bytes
+    kernel_block_sizes: list[int]
+    token_bytes: int
 
 
 @dataclass
 class Step(KVConnectorMetadata):
-    lender: str
-    pulls: list[Pull] = field(default_factory=list)
+    """Tells the ranks what to do in one engine step."""
+
+    loads: list[RankLoad] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
-
-
-@dataclass
-class Outcome:
-    request: str
-    receipt: Receipt
-    failure: str | None
+    writes: dict[bytes, int] = field(default_factory=dict)
+    """This maps the ticket of each streamed prefill to the tokens that it has after this step."""
 
 
 @dataclass
 class Outcomes(KVConnectorWorkerMetadata):
-    each: list[Outcome]
+    """Carries the outcomes of one step to the scheduler side."""
+
+    each: list[RankOutcome]
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
         return Outcomes(self.each + other.each)

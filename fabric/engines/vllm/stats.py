@@ -16,9 +16,10 @@ _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10]
 
 @dataclass
 class Stats(KVConnectorStats):
-    """`data["loads"]` has a [lane, bytes, seconds, failed, fallbacks] for each load."""
+    """Collects loads. `data["loads"]` has a [lane, bytes, seconds, failed, fallbacks] for each."""
 
     def record(self, receipt: Receipt, failed: bool) -> None:
+        """Count one load from another worker."""
         lane = f"{receipt.transport}:{receipt.lane}" if receipt.lane else "none"
         row = [lane, receipt.bytes, receipt.transfer_ms / 1e3, failed, len(receipt.fallbacks)]
         self.data.setdefault("loads", []).append(row)
@@ -45,6 +46,8 @@ class Stats(KVConnectorStats):
 
 
 class Metrics(KVConnectorPromMetrics):
+    """Publishes the `Stats` as Prometheus metrics, in vLLM's API server."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
 

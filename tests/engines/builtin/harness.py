@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import itertools
 
-from kvfabric.control.messages import Decode, Output, Prefill, Prompt, Sampling, Ticket
+from kvfabric.control.messages import Decode, Output, Prefill, Prompt, Sampling
+from kvfabric.engines.builtin.adapter import BuiltinAdapter
 from kvfabric.engines.builtin.loading import pick_device
 from kvfabric.engines.builtin.runner import Runner
-from kvfabric.engines.builtin.service import BuiltinService
-from kvfabric.transports import Endpoint
 from kvfabric.worker.options import WorkerOptions
 
 _numbers = itertools.count()
@@ -16,13 +15,13 @@ _numbers = itertools.count()
 
 @contextlib.asynccontextmanager
 async def service(model, role="both", transport="ucx", device="cpu", **options):
-    chosen = WorkerOptions(model, **options)
+    chosen = WorkerOptions(model, transport=transport, **options)
     runner = Runner(chosen, pick_device(device, 0))
-    with Endpoint(transport) as endpoint:
-        worker = BuiltinService(role, role, chosen, runner, endpoint)
-        task = asyncio.create_task(worker.run())
+    adapter = BuiltinAdapter(role, role, chosen, runner)
+    async with adapter.agent:
+        task = asyncio.create_task(adapter.run())
         try:
-            yield worker
+            yield adapter
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
@@ -34,14 +33,10 @@ async def generate(decoder, tokens, count, prefiller=None, salt=None, **sampling
     ticket = None
     async with asyncio.TaskGroup() as jobs:
         if prefiller:
-            lender = prefiller.info
-            ticket = Ticket(name, lender.id, lender.incarnation, lender.handoff_address)
-            jobs.create_task(prefiller.prefill(Prefill(name, ticket, prompt)))
+            ticket = prefiller.worker.info.ticket(name)
+            jobs.create_task(prefiller.serve(Prefill(name, ticket, prompt), outputs.append))
         job = Decode(name, ticket, prompt, Sampling(count, **sampling))
-        jobs.create_task(decoder.decode(job, outputs.append))
+        jobs.create_task(decoder.serve(job, outputs.append))
     outputs = [each for each in outputs if isinstance(each, Output)]
-    return (
-        [output.token for output in outputs],
-        outputs[0].receipt,
-        sum(outputs[0].receipt.hits.values()),
-    )
+    receipt = [output.receipt for output in outputs if output.receipt][-1]
+    return [output.token for output in outputs], receipt, sum(receipt.hits.values())

@@ -65,16 +65,12 @@ async def test_a_handoff_waits_for_the_end_of_the_last_step(tiny_model):
         assert (await answer)[1].transferred_tokens == 99
 
 
-def test_a_layer_is_reported_once_it_is_written_without_holding_up_the_step(monkeypatch):
-    stream, layers, devices = emulated.Stream(1), [emulated.Array(8, gpu=1) for _ in range(3)], []
+def test_a_step_ends_only_when_its_writes_have_run(monkeypatch):
+    stream, layer = emulated.Stream(1), emulated.Array(8, gpu=1)
     monkeypatch.setattr(torch.cuda, "Event", emulated.Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "set_device", devices.append)
-    progress, seen = DeviceProgress(torch.device("cuda", 1)), []
+    progress = DeviceProgress(torch.device("cuda", 1))
     with stream.held():
-        for layer in layers[:2]:
-            stream.fill(layer, 1)
-            progress.when_reached(lambda layer=layer: seen.append(layer.get().all()))
-        stream.fill(layers[2], 1)
+        stream.fill(layer, 1)
     progress.end_step()
-    assert (seen, layers[2].get().all(), devices) == ([True, True], True, [torch.device("cuda", 1)])
+    assert layer.get().all() and progress.last_step.cuda_event

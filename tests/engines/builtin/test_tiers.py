@@ -33,9 +33,9 @@ def worker(model, role="both", **tiers):
 
 
 async def empty_pool(engine):
-    await engine.cache.flush()
+    await engine.worker.cache.flush()
     await until(lambda: not engine.blocks().in_use)
-    for key in list(engine.engine.catalog.labels):
+    for key in list(engine.worker.catalog.labels):
         engine.engine.pool.forget(key)
 
 
@@ -75,7 +75,7 @@ async def test_a_load_that_overlaps_a_hit_in_the_pool_leaves_those_blocks_alone(
     async with worker(tiny_model, host_cache=1 << 24) as engine:
         await ask(tiny_model, engine)
         await generate(engine, PROMPT[:40], 1)
-        shared = engine.engine.pool.match(list(engine.engine.catalog.labels))
+        shared = engine.engine.pool.match(list(engine.worker.catalog.labels))
         runner, written = engine.engine.runner, set()
         copy_in = runner.copy_in
         runner.copy_in = lambda at, table, data: written.update(table) or copy_in(at, table, data)
@@ -93,10 +93,10 @@ async def test_what_the_decoder_generated_serves_the_next_turn(tiny_model):
 async def test_a_peer_lends_from_its_host_memory(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as peer, worker(tiny_model) as engine:
         await ask(tiny_model, peer)
-        ticket, sent = peer.info.ticket("prefix"), []
+        ticket, sent = peer.worker.info.ticket("prefix"), []
         await asyncio.gather(
-            peer.lend(Lend("prefix", ticket, Prompt(PROMPT[:-1]))),
-            engine.decode(Decode("j", None, Prompt(PROMPT), Sampling(6), [], ticket), sent.append),
+            peer.worker.lend(Lend("prefix", ticket, Prompt(PROMPT[:-1]))),
+            engine.serve(Decode("j", None, Prompt(PROMPT), Sampling(6), [], ticket), sent.append),
         )
     outputs = [each for each in sent if isinstance(each, Output)]
     assert [each.token for each in outputs] == reference_tokens(tiny_model, PROMPT, 6)
@@ -115,7 +115,7 @@ async def test_damage_in_the_last_layer_is_recomputed_and_never_cached(
         receipt = await ask(tiny_model, *workers)
         assert (receipt.hits, receipt.recomputed_tokens) == ({}, 200)
         assert "fails authentication" in receipt.fallbacks[0]
-        assert engine.cache.use()["disk"].counters["damaged"] >= 1
+        assert engine.worker.cache.use()["disk"].counters["damaged"] >= 1
         await ask(tiny_model, engine)
         assert (await ask(tiny_model, engine)).hits == {"disk": 192}
 
@@ -130,7 +130,7 @@ async def test_a_full_disk_costs_no_request_and_no_entry(tiny_model, tmp_path, m
         put = FolderTier.put
         monkeypatch.setattr(FolderTier, "put", lambda *a: put(*a[:2], parts_until_full(a[2])))
         await ask(tiny_model, engine, random_prompt(200, 1))
-        assert engine.cache.use()["disk"].counters["full"] >= 1
+        assert engine.worker.cache.use()["disk"].counters["full"] >= 1
         assert (await ask(tiny_model, engine)).hits == {"disk": 192}
     assert not list(tmp_path.rglob(".unfinished*"))
 
@@ -146,10 +146,10 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
         redis.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         receipt = await ask(tiny_model, engine)
         assert receipt.hits == {} and "the redis tier" in receipt.fallbacks[0]
-        assert engine.cache.use()["redis"].counters["errors"] >= 1
+        assert engine.worker.cache.use()["redis"].counters["errors"] >= 1
         redis.kill()
         redis.start()
-        await until(lambda: not engine.cache.executors["redis"].is_resting)
+        await until(lambda: not engine.worker.cache.executors["redis"].is_resting)
         await ask(tiny_model, engine)
         assert (await ask(tiny_model, engine)).hits == {"redis": 192}
 
@@ -170,7 +170,7 @@ async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_mo
 async def test_a_pin_comes_back_without_any_lasting_tier(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     async with worker(tiny_model) as first:
-        await first.admin.handle(Manage("", "pin", Prompt(PROMPT), tier="pool"))
+        await first.worker.admin.handle(Manage("", "pin", Prompt(PROMPT), tier="pool"))
     async with worker(tiny_model) as second:
-        await until(lambda: len(second.engine.catalog.labels) == second.blocks().in_use == 12)
+        await until(lambda: len(second.worker.catalog.labels) == second.blocks().in_use == 12)
         assert (await generate(second, PROMPT, 1))[1].hits == {"pool": 192}

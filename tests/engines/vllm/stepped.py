@@ -29,7 +29,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvfabric.engines.vllm import connector, strands
+from kvfabric.engines.vllm import connector, layout
+from tests.support import free_port
 
 LAYERS = [f"model.layers.{index}.self_attn.attn" for index in range(4)]
 _numbers = itertools.count()
@@ -63,6 +64,9 @@ class SteppedEngine:
         step_tokens=64,
         **settings,
     ):
+        # With a router the connector lists its prefixes. It never joins, as no server answers.
+        nobody = f"127.0.0.1:{free_port()}"
+        settings = {"router": nobody, "url": f"http://{nobody}", "id": role} | settings
         transfer = KVTransferConfig(
             kv_connector="KVFabricConnector", kv_role=role, kv_connector_extra_config=settings
         )
@@ -115,8 +119,8 @@ class SteppedEngine:
             )
             with (
                 mock.patch.object(connector, "get_tensor_model_parallel_rank", return_value=rank),
-                mock.patch.object(strands, "get_current_attn_backends", return_value=[]),
-                mock.patch.object(strands.current_platform, "is_cpu", return_value=False),
+                mock.patch.object(layout, "get_current_attn_backends", return_value=[]),
+                mock.patch.object(layout.current_platform, "is_cpu", return_value=False),
             ):
                 self.halves[-1].register_kv_caches(self.caches[-1])
         kind = AsyncScheduler if overlap else Scheduler
@@ -124,6 +128,8 @@ class SteppedEngine:
         self.scheduler.connector.set_xfer_handshake_metadata(
             {rank: half.get_handshake_metadata() for rank, half in enumerate(self.halves)}
         )
+        self.side = self.scheduler.connector._scheduler_side
+        self.worker = self.side.adapter.worker
         self.pool = self.scheduler.kv_cache_manager.block_pool
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(block, sha256)

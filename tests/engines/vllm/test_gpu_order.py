@@ -4,12 +4,10 @@ import contextlib
 import threading
 import time
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kvfabric.engines.vllm import rank
 from tests.engines.vllm import stepped
 from tests.engines.vllm.stepped import SteppedEngine, run
 from tests.engines.vllm.test_scheduler import answer_to, prompt_of, streamed
@@ -41,15 +39,13 @@ def check_that_no_kv_moves_before(event, prefiller, decoder):
 
 def test_a_load_waits_for_the_steps_that_were_queued_before_it(engines):
     event = threading.Event()
-    engines[1].halves[0]._rank._record_event = lambda: event
+    engines[1].halves[0]._worker_side._record_event = lambda: event
     check_that_no_kv_moves_before(event, *engines)
 
 
-def test_a_layer_is_announced_only_once_its_event_has_completed(engines, monkeypatch):
-    event, ours = threading.Event(), engines[0].halves[0]._rank
-    ours._gpu, ours._record_event = 1, lambda: SimpleNamespace(cuda_event=event)
-    monkeypatch.setattr(rank, "has_completed", threading.Event.is_set)
-    monkeypatch.setattr(rank, "device", {1: SimpleNamespace(wait_for=lambda e: e.wait(30))}.get)
+def test_a_layer_is_announced_only_once_its_event_has_completed(engines):
+    event = threading.Event()
+    engines[0].halves[0]._worker_side._record_event = lambda: event
     check_that_no_kv_moves_before(event, *engines)
 
 
@@ -65,5 +61,5 @@ def test_layers_may_be_allocations_of_their_own(model, monkeypatch):
         contextlib.closing(SteppedEngine(model, "kv_consumer")) as decoder,
     ):
         event = threading.Event()
-        decoder.halves[0]._rank._record_event = lambda: event
+        decoder.halves[0]._worker_side._record_event = lambda: event
         check_that_no_kv_moves_before(event, prefiller, decoder)

@@ -10,9 +10,12 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import UsageError
-from kvfabric.control.messages import Lend, Prompt, Ticket
+from kvfabric.cache import staging
+from kvfabric.control.messages import Lend, Prompt
 from kvfabric.engines.vllm.stats import Stats
+from kvfabric.kv.pool import BlockCounts
 from tests.engines.vllm.stepped import SteppedEngine, next_token, run
+from tests.support import until
 
 PREFILL = {"do_remote_decode": True}
 
@@ -52,8 +55,7 @@ def prefilled(prefiller, prompt):
 
 def streamed(prefiller, decoder, prompt, count=4, job="job"):
     """As behind our router: both get the request at once."""
-    scheduling = prefiller.scheduler.connector._scheduling
-    ticket = Ticket(job, "prefill", scheduling.engine.incarnation, scheduling.lending.address)
+    ticket = prefiller.worker.info.ticket(job)
     theirs = prefiller.add(prompt, params=PREFILL | {"kvfabric": {"job": job}})
     params = {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
     return theirs, decoder.add(prompt, count, params)
@@ -102,10 +104,9 @@ def test_sliding_windows_go_with_full_attention(pair, length, overlap):
 
 
 def loads(decoder):
-    """Has the decoder's receipts put into the list that it returns."""
-    receipts, borrowing = [], decoder.scheduler.connector._scheduling.borrowing
-    settle = borrowing._on_settled
-    borrowing._on_settled = lambda *each: (receipts.append(each[1]), settle(*each))
+    """Has the receipts of the decoder's loads put into the list that it returns."""
+    receipts = []
+    decoder.worker.on_transfer = lambda receipt, failed: receipts.append(receipt)
     return receipts
 
 
@@ -148,7 +149,7 @@ def test_kv_for_another_prompt_or_salt_is_not_taken(pair):
 
 
 @pytest.mark.parametrize(
-    "ticket", [None, 7, {"id": "x", "lender": "x", "incarnation": "x", "address": "no port"}]
+    "ticket", [None, 7, {"id": "x", "producer": "x", "incarnation": "x", "address": "no port"}]
 )
 def test_bad_parameters_cost_only_a_recompute(pair, ticket):
     _, decoder = pair()
@@ -246,20 +247,18 @@ def test_a_prefix_hit_is_not_announced_before_the_step_that_writes_it(pair):
     finish(engines, ours, prompt, computed=1)
 
 
-def fetching(peer, prompt, held, salt=None):
+def fetching(peer, prompt, salt=None):
     """Has `peer` lend as its router would. Returns the parameters with which to fetch."""
-    half, asked = peer.scheduler.connector._scheduling, []
-    ticket = Ticket("prefix", "peer", half.engine.incarnation, half.lending.address)
-
-    async def send(prompt, params):
-        asked.append((prompt.tokens, 1, {"kvfabric": params}, salt))
-        await asyncio.Future()
-
-    lending = half.prefixes.lend(Lend("prefix", ticket, Prompt(prompt, salt)), held, send)
-    half.engine.background.post(half.engine.background.start, lending)
-    run([], lambda: asked)
-    peer.add(*asked[0])
+    ticket = peer.worker.info.ticket(f"prefix-{len(prompt)}-{random.random()}")
+    peer.worker.loop.spawn(peer.worker.lend(Lend("prefix", ticket, Prompt(prompt, salt))))
+    peer.worker.loop.run(asyncio.sleep(0.05))
+    peer.lent = lambda: peer.worker.agent.offer(name=ticket.id)
     return {"kvfabric": {"fetch": {"ticket": msgspec.to_builtins(ticket), "tokens": len(prompt)}}}
+
+
+def listed_tokens(engine):
+    engine.worker.loop.run(asyncio.sleep(0))
+    return len(engine.worker.catalog.labels) * 16
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -267,7 +266,7 @@ def test_a_busy_peer_lends_its_prefix_past_its_queue(pair, overlap):
     engines = peer, engine = pair({"ranks": 2, "blocks": 256}, {"block": 32}, overlap=overlap)
     run([peer], peer.add(prompt := prompt_of(100)).is_finished)
     queued = [peer.add(prompt_of(200, seed)) for seed in range(1, 9)]
-    request = engine.add(longer := prompt + prompt_of(50, 9), 4, fetching(peer, prompt, 96))
+    request = engine.add(longer := prompt + prompt_of(50, 9), 4, fetching(peer, prompt))
     for _ in range(2):
         peer.step()
     run([engine], request.is_finished)
@@ -275,38 +274,101 @@ def test_a_busy_peer_lends_its_prefix_past_its_queue(pair, overlap):
     finish(engines, request, longer, computed=150 - 96)
 
 
+def test_an_idle_peer_lends_its_prefix_without_a_request_or_a_step(pair):
+    peer, engine = pair()
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    finish([engine], engine.add(prompt, 4, fetching(peer, prompt)), prompt, computed=4)
+    assert len(peer.computed) == 1
+    finish([peer], peer.add(prompt, 4), prompt, computed=4)
+
+
+def test_requests_that_wake_an_idle_peer_cannot_take_the_blocks_that_it_has_lent(pair):
+    engines = peer, engine = pair({"blocks": 17})
+    run([peer], peer.add(prompt := prompt_of(100)).is_finished)
+    params = fetching(peer, prompt)
+    for seed in range(1, 4):
+        run([peer], peer.add(prompt_of(150, seed)).is_finished)
+    finish(engines, engine.add(prompt, 4, params), prompt, computed=4)
+
+
 def test_a_prefix_is_not_lent_before_the_step_that_writes_it(pair):
     engines = peer, engine = pair(step_tokens=200, overlap=True)
-    peer.add(prompt := prompt_of(100))
+    theirs = peer.add(prompt := prompt_of(100))
     peer.step()  # schedules it, so vLLM counts its blocks as cached, and does not run it
-    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
+    request = engine.add(prompt, 4, fetching(peer, prompt))
     attend, peer._attend = peer._attend, lambda *each: (let_it_try(), attend(*each))
 
     def let_it_try():
         for _ in range(20):
             run([engine], iter([False, True]).__next__)
 
-    finish(engines, request, prompt, computed=4)
+    finish(engines, request, prompt, computed=100)
+    assert theirs.is_finished() and engine.scheduler.reset_prefix_cache()
+    finish(engines, engine.add(prompt, 4, fetching(peer, prompt)), prompt, computed=4)
+
+
+def test_the_index_follows_vllms_evictions_and_resets(pair):
+    engine, _ = pair({"blocks": 17})
+    run([engine], engine.add(prompt_of(100)).is_finished)
+    assert listed_tokens(engine) == 96
+    first = set(engine.worker.catalog.labels)
+    run([engine], engine.add(prompt_of(250, 1)).is_finished)
+    assert listed_tokens(engine) == 240
+    assert all(map(engine.worker.was_evicted, first))
+    assert engine.side.adapter.blocks() == BlockCounts(total=16, free=1, cached=15, in_use=0)
+    assert engine.scheduler.reset_prefix_cache()
+    run([engine], engine.add(prompt_of(5)).is_finished)
+    assert listed_tokens(engine) == 0
 
 
 def test_a_peer_lends_what_only_its_host_memory_holds(pair):
     engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
-    store = peer.scheduler.connector._scheduling.tiers.cache.executors["host"].store
+    store, posted = peer.worker.cache.executors["host"].store, []
     peer.add(prompt := prompt_of(100))
     run([peer], lambda: len(store.entries) == 3 and not peer.blocks_in_use)
     assert peer.scheduler.reset_prefix_cache()
-    finish(engines, engine.add(prompt, 4, fetching(peer, prompt, 96)), prompt, computed=4)
-    assert sum(peer.computed.values()) == 100 + 1
+    run([peer], peer.add(prompt_of(1)).is_finished)
+
+    async def complete(body):
+        posted.append(body)
+        await until(lambda: len(peer.replies) == 3)
+
+    peer.side.adapter.server.complete = complete
+    params = fetching(peer, prompt)
+    run([], lambda: posted)
+    peer.add(posted[0]["prompt"], 1, posted[0]["kv_transfer_params"])
+    finish(engines, engine.add(prompt, 4, params), prompt, computed=4)
+    assert sum(peer.computed.values()) == 100 + 1 + 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_load_from_the_tiers_goes_through_the_slots_in_many_parts(pair, ranks, monkeypatch):
+    monkeypatch.setattr(staging, "SLOT_BYTES", 1)
+    engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32, "ranks": ranks})
+    store, prompts = engine.worker.cache.executors["host"].store, [prompt_of(200, 1), prompt_of(99)]
+    for prompt in prompts:
+        engine.add(prompt)
+    run([engine], lambda: len(store.entries) == 9 and not engine.blocks_in_use)
+    assert engine.scheduler.reset_prefix_cache()
+    aborted = engine.add(prompts[0])
+    run([engine], lambda: aborted.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    engine.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
+    requests = [engine.add(prompt, 4) for prompt in prompts]
+    finish([engine], requests[0], prompts[0], computed=8)
+    finish([engine], requests[1], prompts[1], computed=3)
+    # Entries that the first release stored are found only under this very text.
+    assert engine.worker.cache.form.layout == (
+        "vllm: 4 layers of 32 tokens in blocks of 2 x 16 x 32 bytes of float32 (; )"
+    )
 
 
 @pytest.mark.parametrize("fault", ["another salt", "evicted"])
 def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault):
     engines = peer, engine = pair(recompute=False)
     run([peer], peer.add(prompt := prompt_of(100), salt="theirs").is_finished)
-    params = fetching(peer, prompt, 96, "theirs")
+    params = fetching(peer, prompt, "theirs")
     if fault == "evicted":
-        lending = peer.scheduler.connector._scheduling.lending
-        lending._background.call(lending.revoke, "prefix", "it no longer holds the prefix")
+        peer.lent().cancel("it no longer holds the prefix")
     salt = "theirs" if fault == "evicted" else "ours"
     finish(engines, engine.add(prompt, 4, params, salt), prompt, computed=100)
 
@@ -315,14 +377,14 @@ def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault)
 def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recompute, caplog):
     engines = peer, engine = pair(recompute=recompute)
     run([peer], peer.add(prompt := prompt_of(100)).is_finished)
-    request = engine.add(prompt, 4, fetching(peer, prompt, 96))
-    load = engine.scheduler.connector._scheduling.borrowing._loads[request.request_id]
-    run([peer], lambda: load.offered)
-    lending, rank = peer.scheduler.connector._scheduling.lending, engine.halves[0]._rank
+    request = engine.add(prompt, 4, fetching(peer, prompt))
+    rank, loads_begun = engine.halves[0]._worker_side, []
     begin = rank.begin
 
     def revoke_and_begin(step):
-        lending._background.call(lending.revoke, "prefix", "its peer gave up")
+        if step.loads:
+            loads_begun.append(step)
+            peer.lent().cancel("its peer gave up")
         begin(step)
 
     rank.begin = revoke_and_begin
@@ -331,8 +393,8 @@ def test_a_prefix_that_is_lost_after_its_offer_follows_the_policy(pair, recomput
     else:
         run(engines, request.is_finished)
         assert engine.replies[request.request_id].finish_reason == FinishReason.ERROR
-    assert load.started
-    assert "because this decoder cannot read from peer: its peer gave up" in caplog.text
+    assert len(loads_begun) == 1
+    assert "because kv_consumer cannot read from kv_producer: its peer gave up" in caplog.text
 
 
 def test_an_unknown_setting_is_refused_with_the_nearest(model):

@@ -6,7 +6,7 @@ import torch
 from kvfabric.control.messages import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.engines.builtin.sampler import sample
-from kvfabric.handoff import pull
+from kvfabric.handoff import pools as handoff_pools
 from kvfabric.kv.keys import block_keys
 from kvfabric.transports import Spans
 from tests.engines.builtin.harness import generate, service
@@ -23,11 +23,11 @@ async def pools(tiny_model):
         yield prefiller, decoder
 
 
-def cached_kv(worker, prompt):
-    keys = block_keys(worker.info.scope.root(), prompt, BLOCK_TOKENS)
-    runner = worker.engine.runner
+def cached_kv(adapter, prompt):
+    keys = block_keys(adapter.worker.scope.root(), prompt, BLOCK_TOKENS)
+    runner = adapter.engine.runner
     pages = runner.memory.view(runner.layout.layers, runner.layout.blocks, -1)
-    return pages[:, worker.engine.pool.match(keys)].cpu()
+    return pages[:, adapter.engine.pool.match(keys)].cpu()
 
 
 async def check_handoff(model, prefiller, decoder):
@@ -45,13 +45,13 @@ async def test_the_received_kv_is_byte_identical(tiny_model, pools):
 
 
 async def test_that_check_fails_when_the_transfer_is_sabotaged(tiny_model, pools, monkeypatch):
-    honest = pull.spans_between
+    honest = handoff_pools.spans_between
 
     def from_the_wrong_place(*arguments):
         remote, local, length = honest(*arguments).rows().T
         return Spans(remote + BLOCK_BYTES, local, length)
 
-    monkeypatch.setattr(pull, "spans_between", from_the_wrong_place)
+    monkeypatch.setattr(handoff_pools, "spans_between", from_the_wrong_place)
     with pytest.raises(AssertionError):
         await check_handoff(tiny_model, *pools)
     prompt = random_prompt(100, 2)

@@ -10,15 +10,14 @@ from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.net import LOOPBACK, address_towards, reachable_address, split_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions, cache_options_from
-from kvfabric.transports import Endpoint
 from kvfabric.transports.registry import routes_for
 
-# Of NixlConnector. They are passed over, so that changing the connector's name is enough.
+# These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
 _FOR_NIXL = {"backends", "num_threads", "enforce_handshake_compat", "enable_cross_layers_blocks"}
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Each can also be set by its KVFABRIC_* variable."""
+    """Holds the connector's settings. Each can also be set by its KVFABRIC_* variable."""
 
     host: str = LOOPBACK
     transport: str = "auto"
@@ -32,23 +31,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
     cache: CacheOptions = CacheOptions(host_cache=0)
 
-    def endpoint(self, *, strict: bool = True) -> Endpoint:
-        lane, safety = (
-            self.require_lane if strict else None,
-            {"encrypt": self.encrypt, "verify": self.verify},
-        )
-        return Endpoint(self.transport, host=self.host, require_lane=lane, **safety)
+    def transport_options(self) -> dict[str, Any]:
+        """Return the settings that an agent and an endpoint take under the same names."""
+        names = "host", "transport", "encrypt", "verify"
+        return {name: getattr(self, name) for name in names}
 
 
 def settings_of(extra_config: dict[str, Any]) -> Settings:
+    """Read and check the settings. Raise UsageError for one that is unknown or wrong."""
     names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
     for name in extra_config.keys() - {*names, *_FOR_NIXL}:
         raise UsageError(f"KVFabricConnector has no setting {name!r}.{suggestion(name, names)}")
     variables = {name: os.environ.get(f"KVFABRIC_{name.upper()}") for name in names}
-    variables["url"] = None  # there it names the router, for commands such as `status`
+    variables["url"] = None  # KVFABRIC_URL names the router, for commands such as `status`.
     given = {name: value for name, value in variables.items() if value} | extra_config
-    if isinstance(router := given.get("router"), str):
-        given.setdefault("host", address_towards(split_address(router)[0]))
+    if isinstance(given.get("router"), str):
+        router_host, _ = split_address(given["router"])
+        given.setdefault("host", address_towards(router_host))
     try:
         settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
@@ -59,5 +58,5 @@ def settings_of(extra_config: dict[str, Any]) -> Settings:
 
 
 def recomputes(settings: Settings, config: Any) -> bool:
-    """After a failed load. A rank's own config lacks the policy that the scheduler's half sets."""
+    """Tell whether a failed load is recomputed. A rank's `config` lacks the policy that we set."""
     return settings.recompute or config.kv_transfer_config.kv_load_failure_policy == "recompute"

@@ -1,0 +1,309 @@
+"""The built-in engine as a worker: each of a router's jobs becomes a sequence."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from collections.abc import Sequence as SequenceOf
+from typing import cast
+
+from kvfabric.base.errors import HandoffError, UsageError
+from kvfabric.base.lifecycle import run_together
+from kvfabric.cache.cache import Form
+from kvfabric.cache.executor import TierFailed
+from kvfabric.cache.tier import Bytes
+from kvfabric.control.messages import Decode, Fetch, Job, Output, Prefill, Prompt, Role, Ticket
+from kvfabric.engines.builtin.engine import Engine
+from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
+from kvfabric.engines.builtin.sequence import Sequence
+from kvfabric.engines.gpu import gpu_utilization
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.handoff.offer import KVOffer
+from kvfabric.kv.keys import Key, Scope, prompt_key
+from kvfabric.kv.pool import BlockCounts, Blocks
+from kvfabric.scheduler.scheduler import Load
+from kvfabric.worker.adapter import HeldBlocks, Send
+from kvfabric.worker.kv_worker import KVWorker, describe_worker
+from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.request import KVRequest, RemoteSource, TierSource
+
+LEASE_DURATION_S = 10.0
+OFFERS_AHEAD = 16
+"""At most this many prompts are offered but not yet computed. Each holds blocks on both sides."""
+FETCH_ROOM_S = 5.0
+"""A peer's prefix waits this long for room. Two full pools could otherwise wait for each other."""
+
+
+class BuiltinAdapter:
+    """Connects the built-in engine to a `KVWorker`. It belongs to the event loop that made it.
+
+    A prefill worker computes all but the prompt's last token. The decode worker runs that one,
+    which gives it the logits for the first new token.
+    """
+
+    def __init__(self, name: str, role: Role, options: WorkerOptions, runner: Runner) -> None:
+        self._runner = runner
+        self._streams = options.streaming
+        self._offers_ahead = asyncio.Semaphore(OFFERS_AHEAD)
+        self._computing: set[Sequence] = set()
+        self.agent = KVAgent(
+            runner.kv_group(),
+            name=name,
+            host=options.host,
+            transport=options.transport,
+            require_lane=options.require_lane,
+            encrypt=options.encrypt,
+            verify=options.verify,
+            lease_duration=LEASE_DURATION_S,
+            loop=asyncio.get_running_loop(),
+        )
+        layout = runner.layout
+        chunk_tokens = options.cache.chunk_tokens
+        info = describe_worker(
+            self.agent,
+            role=role,
+            pid=os.getpid(),
+            model=options.model,
+            scope=Scope(model=runner.name, revision=runner.revision, dtype=layout.dtype),
+            context=runner.context,
+            vocabulary=runner.vocabulary,
+            block_tokens=BLOCK_TOKENS,
+            token_bytes=layout.token_bytes,
+            chunk_tokens=chunk_tokens,
+            lends=True,
+        )
+        # Stored keys depend on this text, word for word.
+        shape = (
+            f"builtin: {layout.layers} layers of {chunk_tokens} tokens x {layout.heads} x "
+            f"{layout.row_bytes} bytes of {layout.dtype}"
+        )
+        form = Form(shape, layout.dtype, chunk_tokens, chunk_tokens * layout.token_bytes)
+        stores = options.cache.stores(runner.allocate_on_host)
+        self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
+        self.engine = Engine(runner, self.worker.index, self._save, self.worker.changed.set)
+
+    async def run(self) -> None:
+        """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""
+        worker = self.worker
+        await run_together(self.engine.run(), worker.cache.run(), worker.admin.pins.run())
+
+    # ---- the router's requests ----
+
+    async def serve(self, job: Job, send: Send) -> None:
+        """Run a `Prefill` or a `Decode` job."""
+        if isinstance(job, Prefill):
+            await self._serve_prefill(job)
+        elif isinstance(job, Decode):
+            await self._serve_decode(job, send)
+        else:
+            raise UsageError(f"the built-in engine takes no job of the kind {type(job).__name__}")
+
+    async def _serve_prefill(self, job: Prefill) -> None:
+        """Compute the prompt under an offer. The job ends when the offer does, even if early."""
+        tokens = job.prompt.tokens[:-1]
+        sequence = Sequence(tokens, job.prompt.scope(self.worker.scope), len(tokens))
+        self._computing.add(sequence)
+
+        async def compute_in_turn() -> None:
+            self._check(tokens, len(tokens))
+            # One that fetches cannot wait for its turn, because its peer holds blocks meanwhile.
+            async with contextlib.nullcontext() if job.fetch else self._offers_ahead:
+                await self._compute_for(offer, sequence, request)
+            await asyncio.Future()
+
+        async def offer_ends() -> None:
+            await offer
+
+        with (
+            self._running(job.job, sequence, len(tokens), peer=job.fetch) as request,
+            self.agent.offer(name=job.ticket.id) as offer,
+        ):
+            await run_together(compute_in_turn(), offer_ends())
+
+    async def _compute_for(self, offer: KVOffer, sequence: Sequence, request: KVRequest) -> None:
+        await self._gather(sequence, request)
+        assert sequence.blocks
+        lent = sequence.blocks.share()
+        offer.add_done_callback(lambda _: lent.release())
+
+        def announce(tokens: int) -> None:
+            offer.ready(tokens=tokens, after=self._runner.progress.last_step)
+
+        if self._streams:
+            sequence.on_layer = lambda layer, tokens: offer.ready(layer, tokens=tokens)
+            sequence.on_step = announce
+            announce(sequence.computed)
+        count = len(sequence.tokens)
+        key = prompt_key(sequence.root, sequence.tokens)
+        offer.update(lent.ids, tokens=count, key=key, metadata=request.offer_metadata)
+        try:
+            await self.engine.complete(sequence)
+        except TierFailed as error:
+            offer.cancel(str(error))  # Layers that were announced would be written again.
+        announce(count)
+
+    async def _serve_decode(self, job: Decode, send: Send) -> None:
+        prompt = job.prompt.tokens
+        self._check(prompt + job.generated, len(prompt) + job.sampling.max_tokens)
+        scope = job.prompt.scope(self.worker.scope)
+        sequence = Sequence(prompt + job.generated, scope, len(prompt), job.sampling)
+        stop = len(prompt) - 1
+        with self._running(job.job, sequence, stop, job.ticket, job.fetch) as request:
+            if job.ticket is None:
+                self._computing.add(sequence)
+            from_tiers = await self._gather(sequence, request)
+            self._computing.add(sequence)
+            sequence.on_token = _TokenSender(job.job, sequence, request, send)
+            await self._complete(sequence, request, from_tiers)
+
+    def _check(self, tokens: list[int], longest: int) -> None:
+        if not tokens or longest > self._runner.context or max(tokens) >= self._runner.vocabulary:
+            raise UsageError("the prompt is empty, too long, or has tokens that the model lacks")
+
+    # ---- the steps of any request ----
+
+    @contextlib.contextmanager
+    def _running(
+        self,
+        name: str,
+        sequence: Sequence,
+        stop: int,
+        prefiller: Ticket | None = None,
+        peer: Ticket | None = None,
+    ) -> Iterator[KVRequest]:
+        """Begin to look for the KV of the first `stop` tokens, and free everything afterwards."""
+        request = self.worker.request(
+            name,
+            sequence.scope,
+            sequence.tokens[: sequence.prompt_length],
+            stop,
+            prefiller=prefiller and Fetch(prefiller, stop),
+            peer=peer and Fetch(peer, stop),
+        )
+        try:
+            yield request
+        finally:
+            request.stop_loading()
+            self._computing.discard(sequence)
+            self.engine.drop(sequence)
+
+    async def _gather(self, sequence: Sequence, request: KVRequest) -> TierSource | None:
+        """Admit the sequence, and load all of its KV that exists already.
+
+        A load from the tiers is only begun, and is returned. It goes on within the next step.
+        """
+        await request.wait_for_offer()
+        no_room = f"there was no room for it within {FETCH_ROOM_S:g} s"
+        timer = asyncio.get_running_loop().call_later(
+            FETCH_ROOM_S, request.give_up_on_peer, no_room
+        )
+        try:
+            await self.engine.admit(sequence)
+        finally:
+            timer.cancel()
+        source = await request.wait_for_source(sequence.computed)
+        if isinstance(source, RemoteSource):
+            await self._load_from_worker(sequence, request, source)
+            source = await request.wait_for_source(sequence.computed)
+        assert not isinstance(source, RemoteSource)
+        if source is not None:
+            await source.loading.first_layer()
+            sequence.loading = source.loading
+            request.loaded(source)
+        request.start(sequence.next_token)
+        return source
+
+    async def _load_from_worker(
+        self, sequence: Sequence, request: KVRequest, source: RemoteSource
+    ) -> None:
+        assert sequence.blocks
+        # A step holds its blocks until it has ended, so reads need not wait for the one that runs.
+        last_step = self._runner.progress.last_step
+        source.load.into(sequence.blocks.ids, tokens=source.tokens, after=last_step)
+        try:
+            receipt = await source.load
+        except HandoffError as error:
+            request.failed(source, str(error), [source.load.receipt])
+        else:
+            self.engine.mark_computed(sequence, source.tokens.stop, reused=not request.is_handoff)
+            request.loaded(source, [receipt])
+
+    async def _complete(
+        self, sequence: Sequence, request: KVRequest, from_tiers: TierSource | None
+    ) -> None:
+        try:
+            await self.engine.complete(sequence)
+        except TierFailed as error:
+            assert from_tiers is not None
+            request.failed(from_tiers, str(error))
+            request.start(sequence.computed)
+            await self.engine.complete(sequence)
+
+    def _save(self, sequence: Sequence, blocks: Blocks, computed: int) -> None:
+        count = self.worker.tokens_to_save(computed)
+        if count and sequence.is_saved:
+            self.worker.save(sequence.scope, sequence.tokens, _held(blocks.share(), count))
+
+    # ---- the rest of `EngineAdapter` ----
+
+    def blocks(self) -> BlockCounts:
+        return self.engine.pool.counts()
+
+    def load(self) -> Load:
+        queued = sum(max(each.prompt_length - each.next_token, 0) for each in self._computing)
+        blocks = self.blocks()
+        room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
+        utilization = gpu_utilization(self._runner.device.index)
+        return Load(queued, room, self.engine.prefill_rate.value, gpu_utilization=utilization)
+
+    async def hold(self, keys: SequenceOf[Key]) -> HeldBlocks:
+        blocks = self.engine.pool.lend(keys)
+        return _held(blocks, len(blocks.ids) * BLOCK_TOKENS)
+
+    async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+        count = len(prompt.tokens)
+        self._check(prompt.tokens, count)
+        sequence = Sequence(list(prompt.tokens), prompt.scope(self.worker.scope), count)
+        sequence.is_saved = saves
+        with self._running("the cache's prefill", sequence, count, peer=fetch) as request:
+            from_tiers = await self._gather(sequence, request)
+            assert sequence.blocks
+            with sequence.blocks.share():  # The sequence's own references end with it.
+                await self._complete(sequence, request, from_tiers)
+                return await self.hold(sequence.keys(count))
+
+    async def read_chunk(self, blocks: HeldBlocks, index: int) -> SequenceOf[Bytes]:
+        count = self.worker.info.chunk_tokens // BLOCK_TOKENS
+        table = blocks.tables[0][index * count : (index + 1) * count]
+        return await asyncio.to_thread(self._runner.copy_out, cast(list[int], table))
+
+    def evict(self, keys: SequenceOf[Key]) -> None:
+        for key in keys:
+            self.engine.pool.forget(key)
+
+
+def _held(blocks: Blocks, tokens: int) -> HeldBlocks:
+    return HeldBlocks([blocks.ids], tokens, blocks.release)
+
+
+class _TokenSender:
+    """Sends the router each token. The receipt goes with the first, and after each preemption."""
+
+    def __init__(self, job: str, sequence: Sequence, request: KVRequest, send: Send) -> None:
+        self._job = job
+        self._sequence = sequence
+        self._request = request
+        self._send = send
+        self._reported_preemptions: int | None = None
+
+    def __call__(self, token: int) -> None:
+        sequence = self._sequence
+        receipt = None
+        if self._reported_preemptions != sequence.preemptions:
+            self._reported_preemptions = sequence.preemptions
+            receipt = self._request.receipt
+            receipt.recomputed_tokens = sequence.prompt_tokens_run
+            if sequence.preemptions:
+                receipt.fallbacks.append("preempted, because the decoder's pool was full")
+        index = len(sequence.tokens) - sequence.prompt_length - 1
+        self._send(Output(self._job, index, token, sequence.finish, receipt))

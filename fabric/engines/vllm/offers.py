@@ -1,0 +1,103 @@
+"""A vLLM prefill worker's offers.
+
+While a request runs, its blocks are its own, and its offer is cancelled before vLLM can reuse them.
+When the request ends, the offer takes references of its own.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from vllm.v1.request import RequestStatus
+
+from kvfabric.control.messages import Ticket
+from kvfabric.engines.vllm.adapter import VllmAdapter
+from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_name, request_scope
+from kvfabric.handoff.offer import KVOffer
+from kvfabric.kv.keys import prompt_key
+from kvfabric.worker.request import KVRequest
+
+_ENDED_WELL = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
+
+
+class _Prefill(NamedTuple):
+    offer: KVOffer
+    key: bytes
+    streams: bool
+    """Only our router tells the decoder the ticket before the prefill has ended."""
+
+
+class Offers:
+    """Offers the KV of each request that is decoded elsewhere. It belongs to vLLM's thread."""
+
+    def __init__(self, adapter: VllmAdapter) -> None:
+        self._adapter = adapter
+        self._holder = adapter.holder
+        self._prefills: dict[str, _Prefill] = {}
+
+    def on_new_request(self, request: Any) -> None:
+        """Begin the request's offer, if it needs one. That may shorten its prompt."""
+        if not has_flag(request, "do_remote_decode"):
+            return
+        job = our_name(request, "job")
+        offer = self._adapter.agent.offer(name=job)
+        if not has_tokens(request) or not self._shorten(request):
+            offer.cancel("the prompt cannot be handed over")
+            return
+        scope = request_scope(request, self._adapter.worker.scope)
+        key = prompt_key(scope.root(), request.prompt_token_ids)
+        self._prefills[request.request_id] = _Prefill(offer, key, streams=job is not None)
+
+    def _shorten(self, request: Any) -> bool:
+        """Cut off the tokens that the decoder must run itself. Return False if none are left."""
+        count = self._adapter.held_back_tokens
+        if count == 0:
+            return True
+        if request.num_prompt_tokens <= count or request.skip_reading_external_kv:
+            return False
+        request.prompt_token_ids = request.prompt_token_ids[:-count]  # Choices share the old list.
+        del request._all_token_ids[-count:]
+        request.num_prompt_tokens -= count
+        request.max_tokens = 1
+        lookahead = self._adapter.config.num_hash_lookahead_tokens
+        request.truncate_block_hashes(self._adapter.cache_config.hash_block_size, lookahead)
+        return True
+
+    def on_preempted(self, request_id: str) -> None:
+        """Cancel a streamed offer, whose blocks may be written again in the very next step."""
+        prefill = self._prefills.get(request_id)
+        if prefill is not None and prefill.streams:
+            self._prefills.pop(request_id).offer.cancel("its prefill was preempted")
+
+    def on_scheduled(self, request: Any, kv: KVRequest, new_tokens: int) -> dict[bytes, int]:
+        """Add this step's blocks to a streamed offer, and return what the ranks must announce."""
+        prefill = self._prefills.get(request.request_id)
+        start, length = request.num_computed_tokens, request.num_prompt_tokens
+        if prefill is None or not prefill.streams or start >= length:
+            return {}
+        stop = min(start + new_tokens, length)
+        # The blocks of a window or a state are freed or overwritten as the prefill goes on.
+        groups = zip(self._adapter.groups, self._holder.blocks_of(request), strict=True)
+        lasting = [blocks if group.kind == "full" else [] for group, blocks in groups]
+        tables = self._holder.tables(lasting, stop)
+        terms = {"tokens": length, "key": prefill.key, "metadata": kv.offer_metadata}
+        prefill.offer.update(tables, growing=True, **terms)
+        # A prefix hit may be written by this very step, so it is announced only with the step.
+        return {prefill.offer.ticket: stop}
+
+    def on_finished(self, request: Any, kv: KVRequest) -> dict[str, Any] | None:
+        """Complete the request's offer, and return the `kv_transfer_params` for its decoder."""
+        prefill = self._prefills.pop(request.request_id, None)
+        if prefill is None:
+            return None
+        length = request.num_prompt_tokens
+        if request.status not in _ENDED_WELL or request.num_computed_tokens < length:
+            prefill.offer.cancel("its prefill was aborted or failed")
+            return None
+        held = self._holder.hold(request, length)
+        prefill.offer.add_done_callback(lambda _: held.release())
+        prefill.offer.update(
+            held.tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata
+        )
+        prefill.offer.ready()
+        ticket = msgspec.to_builtins(Ticket.decode(prefill.offer.ticket))
+        return {"do_remote_prefill": True, "kvfabric": {"ticket": ticket}}

@@ -1,0 +1,212 @@
+"""The connector in vLLM's scheduler: it turns vLLM's hooks into the steps of each `KVRequest`."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from vllm.v1.request import RequestStatus
+
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.control.messages import Fetch, Receipt, Ticket
+from kvfabric.engines.vllm.adapter import VllmAdapter
+from kvfabric.engines.vllm.blocks import CachedBlock
+from kvfabric.engines.vllm.config import Settings, recomputes
+from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_name, our_params, request_scope
+from kvfabric.engines.vllm.metadata import Handshake, Step
+from kvfabric.engines.vllm.offers import Offers
+from kvfabric.engines.vllm.stats import Stats
+from kvfabric.scheduler.rate import MEASURED_TOKENS
+from kvfabric.worker.rank_loads import LoadTracker
+from kvfabric.worker.request import KVRequest, Source
+
+
+@dataclass
+class _Tracked:
+    """One of vLLM's requests, from its arrival to its end."""
+
+    request: Any
+    kv: KVRequest
+    ticket: Ticket | None
+    leader: "_Tracked | None"
+    """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
+    source: Source | None = None
+    """This is where vLLM has been told that its next tokens will come from."""
+    has_started: bool = False
+
+
+class SchedulerSide:
+    """Follows each request through vLLM's scheduler. It belongs to that scheduler's thread."""
+
+    def __init__(
+        self,
+        config: Any,
+        cache_config: Any,
+        settings: Settings,
+        manager: Any,
+        ranks: list[Handshake],
+    ) -> None:
+        async def make_adapter() -> VllmAdapter:
+            return VllmAdapter(config, cache_config, settings, manager, ranks)
+
+        self._loop = EventLoop()  # No message has to wait for an engine step.
+        self.adapter = self._loop.run(make_adapter())
+        self.loads = LoadTracker(len(ranks), self.adapter.staging)
+        self.stats = Stats()
+        self._worker = self.adapter.worker
+        self._worker.on_transfer = lambda receipt, failed: self.stats.record(receipt, failed)
+        self._holder = self.adapter.holder
+        self._offers = Offers(self.adapter)
+        self._has_router = settings.router is not None
+        self._recomputes = recomputes(settings, config)
+        self._tracked: dict[str, _Tracked] = {}
+        self._leaders: dict[Ticket, _Tracked] = {}
+        self._step = Step()
+        self._last_prefill = 0, 0.0
+
+    # ---- before a request runs ----
+
+    def on_new_request(self, request: Any) -> None:
+        """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
+        self._holder.catch_up(is_idle=False)
+        self._offers.on_new_request(request)
+        try:
+            sources, is_malformed = self._sources_of(request), False
+        except msgspec.ValidationError:
+            sources, is_malformed = {}, True
+        ticket = next((fetch.ticket for fetch in sources.values()), None)
+        leader = self._leaders.get(ticket) if ticket else None
+        tokens = request.prompt_token_ids or []
+        # vLLM must run the last token to sample. For our own prefills it can step back for that.
+        stop = len(tokens) if our_name(request, "hold") else len(tokens) - 1
+        scope = request_scope(request, self._worker.scope)
+        options = {"may_recompute": self._recomputes, **({} if leader else sources)}
+        kv = self._worker.request(request.request_id, scope, tokens, stop, **options)
+        if is_malformed:
+            kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
+        if not has_tokens(request) or request.skip_reading_external_kv:
+            kv.stop_loading()
+        tracked = self._tracked[request.request_id] = _Tracked(request, kv, ticket, leader)
+        self.adapter.requests[request.request_id] = request
+        if ticket and not leader:
+            self._leaders[ticket] = tracked
+        job = our_name(request, "job")
+        if job and self._has_router:
+            self._loop.post(self.adapter.server.on_arrival, job)
+
+    def _sources_of(self, request: Any) -> dict[str, Fetch]:
+        params = our_params(request)
+        if has_flag(request, "do_remote_prefill"):
+            ticket = msgspec.convert(params.get("ticket"), Ticket)
+            tokens = max(request.num_prompt_tokens - self.adapter.held_back_tokens, 0)
+            return {"prefiller": Fetch(ticket, tokens)}
+        if params.get("fetch") and self.adapter.shares_prefixes:
+            return {"peer": msgspec.convert(params["fetch"], Fetch)}
+        return {}
+
+    def may_load(self, request: Any) -> bool:
+        """Tell whether the request might wait for KV from outside vLLM."""
+        tracked = self._tracked[request.request_id]
+        return tracked.leader is not None or tracked.kv.may_load
+
+    def matched_tokens(self, request: Any, computed: int) -> int | None:
+        """Count the tokens to load after the `computed` ones, or return None if not known yet."""
+        tracked = self._tracked[request.request_id]
+        leader = tracked.leader
+        if leader is not None:
+            is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            if is_loading or leader.kv.awaits_another_worker:
+                return None
+            tracked.leader = None
+        source = tracked.kv.next_source(computed)
+        if isinstance(source, Future):
+            return None
+        tracked.source = source
+        return len(source.tokens) if source else 0
+
+    def source_of(self, request: Any) -> Source | None:
+        """Return the source of the tokens that `matched_tokens` has counted."""
+        return self._tracked[request.request_id].source
+
+    def on_allocated(self, request: Any, external_tokens: int) -> None:
+        """Have the ranks fill the blocks that vLLM has just set aside."""
+        tracked = self._tracked[request.request_id]
+        if not external_tokens or tracked.source is None:
+            tracked.kv.stop_loading()
+            return
+        tables = self._holder.tables(self._holder.blocks_of(request), tracked.source.tokens.stop)
+        self._step.loads.append(self.loads.begin(tracked.kv, tracked.source, tables))
+
+    # ---- at each step ----
+
+    def next_step(self, output: Any) -> Step:
+        """Return what the ranks must do in the step that vLLM has just scheduled."""
+        self._holder.catch_up(is_idle=not self._tracked)
+        step, self._step = self._step, Step()
+        for request_id in output.preempted_req_ids or ():
+            self._offers.on_preempted(request_id)
+        for request_id, new_tokens in output.num_scheduled_tokens.items():
+            tracked = self._tracked[request_id]
+            if not tracked.has_started:
+                self._on_started(tracked)
+            step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
+        self._measure_prefill(output.num_scheduled_tokens.values())
+        return step
+
+    def _on_started(self, tracked: _Tracked) -> None:
+        tracked.has_started = True
+        tracked.source = None
+        tracked.kv.start(tracked.request.num_computed_tokens)
+        job = our_name(tracked.request, "job")
+        if job and self._has_router:
+            self._loop.post(self.adapter.server.on_receipt, job, tracked.kv.receipt)
+
+    def _measure_prefill(self, scheduled: Any) -> None:
+        tokens, started = self._last_prefill
+        now = time.monotonic()
+        if tokens:
+            self.adapter.prefill_rate.add(tokens, now - started)
+            self._loop.post(self._worker.changed.set)
+        self._last_prefill = sum(count for count in scheduled if count >= MEASURED_TOKENS), now
+
+    # ---- when a request ends ----
+
+    def on_finished(self, request: Any) -> dict[str, Any] | None:
+        """Keep what is needed of a request's blocks, and return its `kv_transfer_params`."""
+        tracked = self._tracked.pop(request.request_id)
+        del self.adapter.requests[request.request_id]
+        if tracked.ticket and self._leaders.get(tracked.ticket) is tracked:
+            del self._leaders[tracked.ticket]
+        if self.loads.forget(request.request_id):
+            self._step.cancelled.append(request.request_id)
+            if request.status == RequestStatus.FINISHED_ERROR:  # vLLM's policy was quicker than we.
+                self.stats.record(Receipt(), failed=True)
+        tracked.kv.stop_loading()
+        if tracked.has_started and has_tokens(request):
+            self._keep_computed(request)
+        params = self._offers.on_finished(request, tracked.kv)
+        self._holder.catch_up(is_idle=not self._tracked)
+        return params
+
+    def _keep_computed(self, request: Any) -> None:
+        """Save the KV that the request leaves behind, list it, and hold it if we asked for it."""
+        written = request.num_computed_tokens - request.num_in_flight_tokens
+        tokens = list(request.all_token_ids[: max(written, 0)])
+        scope = request_scope(request, self._worker.scope)
+        count = self._worker.tokens_to_save(len(tokens))
+        if count and not our_params(request).get("unsaved"):
+            self._worker.save(scope, tokens, self._holder.hold(request, count))
+        if self._has_router:
+            blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
+            self._loop.post(self.adapter.index.add, scope, tokens, blocks)
+        held = self.adapter.own_prefills.pop(our_name(request, "hold"), None)
+        if held is not None and held.set_running_or_notify_cancel():
+            whole_blocks = len(tokens) - len(tokens) % self._worker.block_tokens
+            held.set_result(self._holder.hold(request, whole_blocks))
+
+    def close(self) -> None:
+        """Let the saves that have begun finish, for a few seconds, and then stop."""
+        self._loop.run(self._worker.stop())
+        self.adapter.agent.close()
+        self._loop.stop()

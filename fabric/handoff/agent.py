@@ -1,0 +1,332 @@
+"""The public entry to the handoff. The manual's page is docs/agent.md."""
+
+import asyncio
+import atexit
+import contextlib
+import math
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import msgspec
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.net import LOOPBACK, reachable_address
+from kvfabric.base.secret import check_may_listen
+from kvfabric.control.channel import Context
+from kvfabric.control.messages import Shard, Ticket
+from kvfabric.handoff.announcer import Announcer
+from kvfabric.handoff.consumer import KVConsumer
+from kvfabric.handoff.groups import KVGroup, describe_pool
+from kvfabric.handoff.load import KVLoad
+from kvfabric.handoff.offer import KVOffer
+from kvfabric.handoff.pools import LocalPool
+from kvfabric.handoff.producer import KVProducer
+from kvfabric.handoff.ranks import Handshake, LeaderSockets, decode_handshakes
+from kvfabric.handoff.tables import Blocks, check_bytes, destination_in, terms_of
+from kvfabric.transports import Endpoint
+from kvfabric.transports.shared_memory import use_huge_pages
+
+LEASE_DURATION_S = 30.0
+
+
+class KVAgent:
+    """Hands blocks of an engine's paged KV cache to other engines, and loads blocks from them.
+
+    `kv_caches`, the axes and `total_heads` are those of a `KVGroup`. For a model with several KV
+    groups, pass a list of `KVGroup` in their place. `rank` and `ranks` give this process's place in
+    its engine's tensor parallelism.
+
+    `host` is the address at which peers reach this process. `transport`, `require_lane`, `encrypt`
+    and `verify` are those of an `Endpoint`. `name` appears in receipts and errors. An offer lapses
+    once no reader has asked for it, and nothing has been announced, for `lease_duration` seconds.
+
+    Any thread may use an agent. It does its work on a thread of its own, or on the running asyncio
+    `loop` that it is given.
+    """
+
+    def __init__(
+        self,
+        kv_caches: Any,
+        *,
+        block_axis: int | None = None,
+        token_axis: int | None = None,
+        head_axis: int | None = None,
+        total_heads: int | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        name: str | None = None,
+        host: str = LOOPBACK,
+        transport: str = "auto",
+        require_lane: str | None = None,
+        encrypt: bool = False,
+        verify: bool = False,
+        lease_duration: float = LEASE_DURATION_S,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        _check_settings(host, lease_duration, encrypt)
+        groups = _groups_of(kv_caches, block_axis, token_axis, head_axis, total_heads)
+        memory, layouts, layer_names = describe_pool(groups, rank, ranks)
+        use_huge_pages(memory)
+        with contextlib.ExitStack() as on_failure:
+            endpoint = Endpoint(
+                transport, host=host, require_lane=require_lane, encrypt=encrypt, verify=verify
+            )
+            on_failure.enter_context(endpoint)
+            pool = LocalPool(endpoint, memory, layouts, rank)
+            self._start([pool.shard], layer_names, pool, ranks, name, host, lease_duration, loop)
+            on_failure.pop_all()
+
+    @classmethod
+    def for_ranks(
+        cls,
+        handshakes: Sequence[bytes],
+        *,
+        name: str | None = None,
+        host: str = LOOPBACK,
+        lease_duration: float = LEASE_DURATION_S,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Self:
+        """Return the agent that makes offers for all the tensor-parallel ranks of one engine.
+
+        It takes the `handshake` of each rank's agent, and has no memory of its own. It belongs
+        with the engine's scheduler. Readers copy straight from the ranks.
+        """
+        _check_settings(host, lease_duration, encrypt=False)
+        ranks = decode_handshakes(handshakes)
+        shards = [rank.shard for rank in ranks]
+        agent = cls.__new__(cls)
+        agent._start(shards, ranks[0].layer_names, None, 1, name, host, lease_duration, loop)
+        return agent
+
+    def _start(
+        self,
+        shards: list[Shard],
+        layer_names: list[str | None],
+        pool: LocalPool | None,
+        ranks: int,
+        name: str | None,
+        host: str,
+        lease_duration: float,
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        name = name or f"{socket.gethostname()}-{os.getpid()}"
+        self._pool = pool
+        self._ranks = ranks
+        self._layouts = shards[0].layouts
+        self._layer_names = layer_names
+        self._lock = threading.RLock()
+        self._is_closed = False
+        self._context = Context()
+        self._producer: KVProducer | None = None
+        if ranks == 1:
+            self._producer = KVProducer(name, host, shards, lease_duration, self._context)
+        self._consumer = KVConsumer(name, pool, ranks, self._context)
+        self._leaders = LeaderSockets(pool.rank if pool else 0, self._context)
+        self._loop = EventLoop(loop)
+        gpu = pool.region.memory.gpu if pool else None
+        self._announcer = Announcer(self._loop, layer_names, gpu, self._deliver)
+        self._loop.spawn(self._consumer.run())
+        if self._producer is not None:
+            self._loop.spawn(self._producer.run())
+        # A producer that exits right after its offer has ended must still confirm the last read.
+        atexit.register(self.close)
+
+    # ---- offering ----
+
+    def offer(
+        self,
+        blocks: Blocks | None = None,
+        *,
+        tokens: int | None = None,
+        key: bytes = b"",
+        metadata: bytes = b"",
+        growing: bool = False,
+        name: str | None = None,
+    ) -> KVOffer:
+        """Offer one sequence's blocks to one reader, who reads nothing until `ready` announces it.
+
+        `blocks` are block ids in the sequence's order, or a list of such for each KV group. Leading
+        Nones stand for blocks that are no longer kept. They hold the sequence's first `tokens`, and
+        are full by default. The reader must give the same `key`, and it is shown `metadata`.
+
+        An offer without blocks waits, without lapsing, until `update` names them. With `growing`,
+        `update` may add more. An offer's `name` makes its ticket known beforehand: see `ticket`.
+        """
+        producer = self._own_producer()
+        if blocks is not None:  # A refusal must not leave an offer open, or use up its name.
+            terms = terms_of(self._layouts, blocks, tokens, key, metadata, growing)
+        elif tokens is not None or key or metadata or growing:
+            raise UsageError(
+                "an offer without blocks takes only a name. Give the rest to update()."
+            )
+        ticket = producer.ticket(secrets.token_hex(12) if name is None else str(name))
+        with self._while_open():
+            offer = KVOffer(self._loop, producer.leases, self._announcer, self._layouts, ticket)
+            if blocks is not None:
+                self._loop.post(producer.leases.offer, ticket.id, terms)
+        return offer
+
+    def ticket(self, name: str) -> bytes:
+        """Return the ticket of the offer with that name, so that a reader can ask before it exists.
+
+        A name serves one handoff. While that lasts, offering the name again gives the same offer.
+        """
+        return self._own_producer().ticket(str(name)).encode()
+
+    def _own_producer(self) -> KVProducer:
+        if self._producer is None:
+            raise UsageError(
+                f"this agent holds one of {self._ranks} ranks' KV. "
+                "Make offers with KVAgent.for_ranks(), given every rank's `handshake`."
+            )
+        return self._producer
+
+    # ---- as one of several ranks ----
+
+    @property
+    def handshake(self) -> bytes:
+        """These bytes describe this rank's KV cache to `KVAgent.for_ranks`."""
+        pool = self._own_pool()
+        handshake = Handshake(pool.rank, self._ranks, pool.shard, self._layer_names)
+        return msgspec.msgpack.encode(handshake)
+
+    def ready(
+        self,
+        ticket: bytes,
+        layer: int | str | None = None,
+        *,
+        tokens: int | None = None,
+        after: Any = None,
+    ) -> None:
+        """Announce, as `KVOffer.ready` does, what this rank has written for its engine's offer.
+
+        The reader hears of it once every rank has announced it.
+        """
+        self._own_pool()
+        with self._while_open():
+            self._announcer.announce(Ticket.decode(ticket), layer, tokens, after)
+
+    def _own_pool(self) -> LocalPool:
+        if self._pool is None:
+            raise UsageError("this agent has no memory of its own. Use each rank's agent.")
+        return self._pool
+
+    def _deliver(self, ticket: Ticket, layer: int | None, tokens: int | None) -> None:
+        producer = self._producer
+        if producer is not None and ticket == producer.ticket(ticket.id):
+            producer.leases.announce(ticket.id, None, layer, tokens)
+        else:
+            self._leaders.send(ticket, layer, tokens)
+
+    # ---- loading ----
+
+    def load(
+        self,
+        ticket: bytes,
+        blocks: Blocks | None = None,
+        *,
+        tokens: range | None = None,
+        key: bytes = b"",
+        after: Any = None,
+    ) -> KVLoad:
+        """Start copying an offer's KV into our `blocks`, as fast as it is announced.
+
+        `blocks` are as in `offer`, and begin at the sequence's first token. `tokens` are the
+        positions to fill, and all that are offered by default. Nothing is written until the event
+        `after` has completed. Without an event, on a GPU, the load waits for the work that is
+        queued on this thread's current streams.
+
+        A load without blocks keeps the lease alive until `into` gives it some.
+        """
+        parsed = Ticket.decode(ticket)
+        check_bytes(key=key)
+        destination = None
+        if blocks is not None:
+            destination = destination_in(self._pool, blocks, tokens, after)
+        elif tokens is not None or after is not None:
+            raise UsageError("a load without blocks takes only a key. Give the rest to into().")
+        with self._while_open():
+            return KVLoad(self._loop, self._consumer, parsed, key, destination)
+
+    # ---- closing ----
+
+    @contextlib.contextmanager
+    def _while_open(self) -> Iterator[None]:
+        """Keep the agent from closing until the block has posted its work to the loop."""
+        with self._lock:
+            if self._is_closed:
+                raise UsageError("the agent is closed")
+            yield
+
+    def close(self) -> None:
+        """Cancel every offer and load, and stop serving. Afterwards the memory may be freed."""
+        if self._loop.is_current:
+            raise UsageError("close() would block the agent's own event loop: await aclose()")
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        atexit.unregister(self.close)
+        was_alive = self._loop.is_alive
+        if was_alive:
+            self._loop.run(self._stop_tasks())
+            self._loop.stop()
+        if self._pool is not None:
+            self._pool.endpoint.close()
+        if was_alive:
+            self._context.term()
+
+    async def _stop_tasks(self) -> None:
+        await self._loop.cancel_tasks()
+        self._leaders.close()
+
+    async def aclose(self) -> None:
+        """Close the agent without blocking the caller's event loop."""
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+def _check_settings(host: str, lease_duration: float, encrypt: bool) -> None:
+    check_may_listen(reachable_address(host), insists=encrypt)
+    if not 0 < lease_duration < math.inf:
+        raise UsageError(f"`lease_duration` must be a positive time, not {lease_duration}")
+
+
+def _groups_of(
+    kv_caches: Any,
+    block_axis: int | None,
+    token_axis: int | None,
+    head_axis: int | None,
+    total_heads: int | None,
+) -> list[KVGroup]:
+    given = list(kv_caches) if isinstance(kv_caches, list | tuple) else [kv_caches]
+    if given and all(isinstance(each, KVGroup) for each in given):
+        if (block_axis, token_axis, head_axis, total_heads) != (None, None, None, None):
+            raise UsageError("give the axes and `total_heads` to each KVGroup, not to the agent")
+        return given
+    if block_axis is None:
+        raise UsageError("say which axis of a layer's array counts its blocks, as in block_axis=1")
+    group = KVGroup(
+        kv_caches,
+        block_axis=block_axis,
+        token_axis=token_axis,
+        head_axis=head_axis,
+        total_heads=total_heads,
+    )
+    return [group]

@@ -1,0 +1,91 @@
+"""Telling a lease what has been written, once the device has really written it."""
+
+import logging
+import operator
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kvfabric.base.errors import TransferError, UsageError, suggestion
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.control.messages import Ticket
+from kvfabric.handoff.leases import TICK_S
+from kvfabric.handoff.remote_lease import STALLED_TICKS
+from kvfabric.handoff.tables import token_count
+from kvfabric.transports.event_waiter import EventWaiter
+from kvfabric.transports.fences import Fence, fence_now
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Ticket, int | None, int | None], None]
+"""Takes a ticket, a layer and a count of tokens to the lease. None stands for all."""
+
+
+class _Announcement(NamedTuple):
+    layer: int | None
+    tokens: int | None
+    fence: Fence
+
+
+class Announcer:
+    """Delivers each ticket's announcements in order, each after its event has completed.
+
+    Any thread may call `announce`. All else happens on the agent's event loop.
+    """
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        layer_names: list[str | None],
+        gpu: int | None,
+        deliver: Deliver,
+    ) -> None:
+        self._loop = loop
+        self._layers = len(layer_names)
+        self._numbers = {name: at for at, name in enumerate(layer_names) if name is not None}
+        self._gpu = gpu
+        self._deliver = deliver
+        self._waiter = EventWaiter()
+        self._waiting: dict[Ticket, deque[_Announcement]] = {}
+
+    def announce(
+        self, ticket: Ticket, layer: int | str | None, tokens: int | None, after: Any
+    ) -> None:
+        """Check a caller's announcement, and queue it. This never waits for the device."""
+        announcement = _Announcement(
+            None if layer is None else self._number_of(layer),
+            None if tokens is None else token_count(tokens),
+            fence_now(after, self._gpu),
+        )
+        self._loop.post(self._enqueue, ticket, announcement)
+
+    def _number_of(self, layer: int | str) -> int:
+        if isinstance(layer, str):
+            if layer not in self._numbers:
+                raise UsageError(f"there is no layer {layer!r}.{suggestion(layer, self._numbers)}")
+            return self._numbers[layer]
+        if not hasattr(layer, "__index__") or not 0 <= operator.index(layer) < self._layers:
+            raise UsageError(f"there is no layer {layer!r}: they are 0 to {self._layers - 1}")
+        return operator.index(layer)
+
+    def _enqueue(self, ticket: Ticket, announcement: _Announcement) -> None:
+        if ticket in self._waiting:
+            self._waiting[ticket].append(announcement)
+        elif announcement.fence.is_passed():
+            self._deliver(ticket, announcement.layer, announcement.tokens)
+        else:
+            self._waiting[ticket] = deque([announcement])
+            self._loop.spawn(self._deliver_in_turn(ticket))
+
+    async def _deliver_in_turn(self, ticket: Ticket) -> None:
+        waiting = self._waiting[ticket]
+        try:
+            while waiting:
+                layer, tokens, fence = waiting.popleft()
+                if not fence.is_passed():
+                    await self._waiter.until_passed(fence, STALLED_TICKS * TICK_S)
+                self._deliver(ticket, layer, tokens)
+        except TransferError as error:
+            log.error("%s: KV was not announced, because %s", ticket.id, error)
+        finally:
+            del self._waiting[ticket]

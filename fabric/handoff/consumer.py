@@ -1,0 +1,115 @@
+"""The consumer's side of the handoff: the flow of one load, from its ticket to its receipt."""
+
+import asyncio
+import secrets
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from kvfabric.base.errors import HandoffError, KVFabricError
+from kvfabric.control.channel import Context
+from kvfabric.control.messages import Reader, Receipt, Ticket
+from kvfabric.handoff.leases import TICK_S
+from kvfabric.handoff.peer_session import PeerSession
+from kvfabric.handoff.pools import LocalPool
+from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
+from kvfabric.handoff.streaming import Destination, read_as_announced
+
+
+class Offered(NamedTuple):
+    """Tells a reader what a ticket offers, before it has to set any blocks aside."""
+
+    tokens: int
+    metadata: bytes
+
+
+class LoadRequest(NamedTuple):
+    """Holds what one load and its caller exchange, from whichever thread the caller is on."""
+
+    ticket: Ticket
+    key: bytes
+    offered: "Future[Offered]"
+    destination: "Future[Destination]"
+    receipt: Receipt
+
+
+class KVConsumer:
+    """Loads offers into one rank's pool. It belongs to the agent's loop, where `run` must run.
+
+    Without a pool it can only hold leases, on behalf of ranks that do the reading.
+    """
+
+    def __init__(self, name: str, pool: LocalPool | None, ranks: int, context: Context) -> None:
+        self.name = name
+        self.pool = pool
+        self._ranks = ranks
+        self._context = context
+        self._sessions: dict[tuple[str, str], PeerSession] = {}
+        self._loads: set[asyncio.Task[Any] | None] = set()
+
+    async def run(self) -> None:
+        """Renew leases and close spent sessions, until cancelled."""
+        closing: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                await asyncio.sleep(TICK_S)
+                for key, session in list(self._sessions.items()):
+                    session.tick()
+                    if session.is_spent:
+                        task = asyncio.create_task(self._sessions.pop(key).close())
+                        closing.add(task)
+                        task.add_done_callback(closing.discard)
+        finally:
+            # The loads end first, since each has a last message for its producer.
+            await asyncio.gather(*filter(None, self._loads), return_exceptions=True)
+            still_open = [session.close() for session in self._sessions.values()]
+            await asyncio.gather(*still_open, *closing, return_exceptions=True)
+
+    async def load(self, request: LoadRequest) -> Receipt:
+        """Wait for the offer and for the destination, copy the KV, and have the lease confirmed.
+
+        The KV is right only if this returns. However it ends, nothing writes afterwards.
+        """
+        ticket = request.ticket
+        reader = Reader(secrets.token_hex(8), self.pool.rank if self.pool else 0, self._ranks)
+        self._loads.add(asyncio.current_task())
+        try:
+            session = self._session_for(ticket)
+            with session.lease(ticket, reader, reads=self.pool is not None) as lease:
+                await lease.until(lambda: lease.state is LeaseState.HELD)
+                async with lease.while_held():
+                    await self._fill(session, lease, request)
+                lease.release()
+                await lease.until(lambda: lease.state is LeaseState.CONFIRMED)
+        except KVFabricError as error:
+            request.receipt.transferred_tokens = 0
+            message = f"{self.name} cannot read from {ticket.producer}: {error}"
+            raise HandoffError(message) from error
+        finally:
+            self._loads.discard(asyncio.current_task())
+        lease.note("loaded")
+        request.receipt.timeline_ms = lease.timeline_ms
+        return request.receipt
+
+    def _session_for(self, ticket: Ticket) -> PeerSession:
+        key = ticket.address, ticket.incarnation
+        if key not in self._sessions:
+            self._sessions[key] = PeerSession(ticket.address, self._context)
+        return self._sessions[key]
+
+    async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
+        assert lease.terms is not None
+        peer = None
+        if self.pool is not None:
+            await lease.until(lambda: session.shards is not None)
+            peer = await session.connect(self.pool)
+        if lease.terms.key != request.key:
+            raise HandoffError(
+                "it offered KV for another prompt, model or revision: its key is not ours. "
+                "Start both with the same weights."
+            )
+        request.offered.set_result(Offered(lease.terms.tokens, lease.terms.metadata))
+        if not request.destination.done():
+            await asyncio.wrap_future(request.destination)
+        assert peer is not None  # An agent without a pool refuses a destination.
+        await read_as_announced(lease, peer, request.destination.result(), request.receipt)
+        request.receipt.fallbacks += peer.fallbacks

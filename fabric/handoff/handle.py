@@ -1,0 +1,117 @@
+"""The base of offers and loads: work on the agent's loop that any thread can wait for."""
+
+import asyncio
+import concurrent.futures
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Generic, Self, TypeVar
+
+from kvfabric.base.errors import TransferCancelled, TransferTimeout, UsageError
+from kvfabric.base.event_loop import EventLoop
+
+Result = TypeVar("Result")
+
+
+def pending_future() -> "concurrent.futures.Future[Any]":
+    """Return a future that only its maker can end: a waiter that is cancelled leaves it alone."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+class Handle(ABC, Generic[Result]):
+    """Stands for work that holds blocks until it is done. Any thread may use it."""
+
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
+        self._future: concurrent.futures.Future[Result] = pending_future()
+
+    @abstractmethod
+    def _request_cancel(self) -> None:
+        """Have the work end soon, without blocking."""
+
+    def done(self) -> bool:
+        """Tell whether it has ended, so that its blocks may be reused. `wait` then says how."""
+        return self._future.done()
+
+    def wait(self, timeout: float | None = None) -> Result:
+        """Block until it has ended, and return its result or raise its error.
+
+        If `timeout` seconds pass first, this raises TransferTimeout, and the blocks are still in
+        use. Wait again, or cancel.
+        """
+        if timeout is not None and not timeout >= 0:
+            raise UsageError(f"the timeout must not be negative, as {timeout} is")
+        self._block_until_done(timeout)
+        return self._future.result()
+
+    def _block_until_done(self, timeout: float | None = None) -> None:
+        if self.done():
+            return
+        if self._loop.is_current:
+            raise UsageError("blocking on the agent's own event loop would never end: use `await`")
+        if not concurrent.futures.wait([self._future], timeout).done:
+            raise TransferTimeout(f"the handoff is still under way after {timeout:g} s")
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Have `callback(self)` called once it has ended: on the agent's loop, or else at once."""
+        self._future.add_done_callback(lambda _: callback(self))
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        """Wait from any event loop.
+
+        Cancelling the task cancels this too. The task sees CancelledError only once it has ended.
+        """
+        return self._finish().__await__()
+
+    async def _finish(self) -> Result:
+        ended = asyncio.wrap_future(self._future)
+        interruption: asyncio.CancelledError | None = None
+        while not ended.done():
+            try:
+                await asyncio.wait([ended])
+            except asyncio.CancelledError as error:
+                interruption = error
+                self._request_cancel()
+        if interruption is not None:
+            ended.exception()  # This keeps asyncio from logging it as never retrieved.
+            raise interruption
+        return ended.result()
+
+
+class TaskHandle(Handle[Result]):
+    """A handle whose work is one coroutine. It is done only once that has cleaned up."""
+
+    _task: "asyncio.Task[Result]"
+
+    def __init__(self, loop: EventLoop, work: Coroutine[Any, Any, Result]) -> None:
+        super().__init__(loop)
+        loop.post(self._start, work)
+
+    def _start(self, work: Coroutine[Any, Any, Result]) -> None:
+        self._task = self._loop.create_task(work)
+        self._task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: "asyncio.Task[Result]") -> None:
+        error = (
+            TransferCancelled("the load was cancelled") if task.cancelled() else task.exception()
+        )
+        if error is None:
+            self._future.set_result(task.result())
+        else:
+            self._future.set_exception(error)
+
+    def _request_cancel(self) -> None:
+        if not self.done():
+            # It takes two turns, so that the task has begun. If not, it would skip its clean-up.
+            loop = self._loop.loop
+            loop.call_soon_threadsafe(loop.call_soon, lambda: self._task.cancel())
+
+    def cancel(self, *, wait: bool = True) -> None:
+        """Stop it, and block until nothing writes to its blocks.
+
+        With `wait=False` this returns at once, and the blocks are in use until `done()`.
+        """
+        self._request_cancel()
+        if wait:
+            self._block_until_done()

@@ -1,0 +1,100 @@
+"""All that a consumer has open to one producer: a socket, leases, and connections to its pool."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Iterator
+
+from kvfabric.base.errors import KVFabricError
+from kvfabric.control.channel import Context, DealerSocket
+from kvfabric.control.messages import (
+    Offer,
+    Ping,
+    Progress,
+    Reader,
+    Refusal,
+    Released,
+    Shard,
+    Ticket,
+    Waiting,
+)
+from kvfabric.handoff.pools import LocalPool, PeerPool
+from kvfabric.handoff.producer import LINGER_MS
+from kvfabric.handoff.remote_lease import RemoteLease
+
+IDLE_TICKS = 1200
+PING_TICKS = 6
+
+
+class PeerSession:
+    """Carries a consumer's leases from one life of one producer. It belongs to the agent's loop."""
+
+    def __init__(self, address: str, context: Context) -> None:
+        self.shards: list[Shard] | None = None
+        """The producer's ranks are known once an offer has named them."""
+        self._socket = DealerSocket(address, secrets.token_hex(8), context)
+        self._leases: dict[str, list[RemoteLease]] = {}
+        self._connecting: asyncio.Task[PeerPool] | None = None
+        self._idle_ticks = 0
+        self._silent_ticks = 0
+        self._listener = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        async for message in self._socket:
+            self._silent_ticks = 0
+            if isinstance(message, Offer) and self.shards is None:
+                self.shards = message.shards or None
+            if isinstance(message, Waiting | Offer | Progress | Refusal | Released):
+                for lease in self._leases.get(message.ticket, ()):
+                    lease.handle(message)
+
+    @contextlib.contextmanager
+    def lease(self, ticket: Ticket, reader: Reader, *, reads: bool) -> Iterator[RemoteLease]:
+        """Ask for a ticket's lease, and keep renewing it. An exception abandons it."""
+        needs_shards = reads and self.shards is None
+        lease = RemoteLease(ticket, reader, self._socket.send, needs_shards=needs_shards)
+        self._leases.setdefault(ticket.id, []).append(lease)
+        try:
+            lease.ask()
+            yield lease
+        except BaseException:
+            lease.abandon()
+            raise
+        finally:
+            self._leases[ticket.id].remove(lease)
+            if not self._leases[ticket.id]:
+                del self._leases[ticket.id]
+            self._idle_ticks = IDLE_TICKS if lease.went_silent else 0
+
+    async def connect(self, pool: LocalPool) -> PeerPool:
+        """Return the connections to the producer's ranks. They are made once, for all leases."""
+        assert self.shards is not None
+        task = self._connecting
+        if task is None or (task.done() and task.exception()):
+            task = self._connecting = asyncio.create_task(pool.connect(self.shards))
+        return await asyncio.shield(task)
+
+    def tick(self) -> None:
+        """Renew the leases, and check that the producer lives."""
+        for leases in self._leases.values():
+            for lease in leases:
+                lease.tick(producer_is_alive=self._silent_ticks == 0)
+        self._idle_ticks += 1
+        self._silent_ticks += 1
+        if self._leases or self._silent_ticks % PING_TICKS == 0:
+            self._socket.send(Ping())
+
+    @property
+    def is_spent(self) -> bool:
+        """This is true if it should close. A dead producer's pool lasts while we have it mapped."""
+        is_dead = self._silent_ticks > 3 * PING_TICKS
+        return not self._leases and (is_dead or self._idle_ticks > IDLE_TICKS)
+
+    async def close(self) -> None:
+        """Close the socket and the connections."""
+        self._listener.cancel()
+        self._socket.close(LINGER_MS)
+        if self._connecting is not None:
+            with contextlib.suppress(KVFabricError):
+                peer = await self._connecting
+                await asyncio.to_thread(peer.close)

@@ -1,0 +1,160 @@
+"""Copying blocks into our pool from whichever of a peer's ranks hold our KV heads."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kvfabric.base.errors import HandoffError, TransferError
+from kvfabric.control.messages import Receipt, Shard
+from kvfabric.kv.block_table import BlockTable
+from kvfabric.kv.layout import Layout, check_compatible
+from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.transports import Connection, Endpoint, Read, Spans
+from kvfabric.transports.fences import Fence
+
+CONNECT_TIMEOUT_S = 10.0
+READ_TIMEOUT_S = 30.0
+SLOWEST_BYTES_PER_S = 10e6
+
+
+class Copy(NamedTuple):
+    """Some tokens of some layers of one KV group, with their block table on each side."""
+
+    group: int
+    layers: range
+    tokens: range
+    theirs: BlockTable
+    ours: BlockTable
+
+
+class _Share(NamedTuple):
+    """The heads of one KV group that we read from one of the peer's ranks."""
+
+    rank: int
+    layout: Layout
+    heads: range
+
+
+class LocalPool:
+    """One rank's KV memory, registered with an endpoint. Any thread may use it."""
+
+    def __init__(self, endpoint: Endpoint, memory: Any, layouts: list[Layout], rank: int) -> None:
+        self.endpoint = endpoint
+        self.region = endpoint.register(memory)
+        self.layouts = layouts
+        self.rank = rank
+        self.shard = Shard(layouts, self.region.descriptor)
+
+    async def connect(self, shards: list[Shard]) -> "PeerPool":
+        """Connect to a peer's ranks. Raise HandoffError if their KV does not fit this pool."""
+        return await asyncio.to_thread(PeerPool, self, shards)
+
+
+class PeerPool:
+    """Connections from our pool to the ranks of a peer's pool. Making one blocks."""
+
+    def __init__(self, pool: LocalPool, shards: list[Shard]) -> None:
+        self.our_layouts = pool.layouts
+        self.their_layouts = shards[0].layouts
+        _check_groups(shards, pool.layouts)
+        self._shares = [
+            _plan_shares([shard.layouts[group] for shard in shards], layout, pool.rank)
+            for group, layout in enumerate(pool.layouts)
+        ]
+        self._connections: dict[int, Connection] = {}
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            for rank in {share.rank for shares in self._shares for share in shares}:
+                self._connections[rank] = pool.endpoint.connect(
+                    shards[rank].descriptor, pool.region, timeout=CONNECT_TIMEOUT_S
+                )
+            on_failure.pop_all()
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """This lists each faster lane that should have worked, and why it did not."""
+        every = (text for each in self._connections.values() for text in each.fallbacks)
+        return list(dict.fromkeys(every))
+
+    async def copy(self, copies: Sequence[Copy], receipt: Receipt, after: Fence | None) -> None:
+        """Make the copies, and count them on the receipt. No read ever outlives this call."""
+        batch = [each for copy in copies for each in self._spans_for(copy)]
+        size = sum(spans.nbytes for _, spans in batch)
+        timeout = READ_TIMEOUT_S + size / SLOWEST_BYTES_PER_S
+        reads: list[Read] = []
+        started = time.perf_counter()
+        try:
+            for connection, spans in batch:
+                reads.append(connection.read(spans, timeout=timeout, after=after))
+            for read in reads:
+                await read
+        except BaseException:
+            await _drain(reads)
+            raise
+        finally:
+            receipt.retries += sum(read.retried for read in reads)
+        receipt.transfer_ms += (time.perf_counter() - started) * 1e3
+        receipt.bytes += size
+        receipt.transport = reads[-1].transport
+        receipt.lane = reads[-1].lane
+
+    def _spans_for(self, copy: Copy) -> Iterator[tuple[Connection, Spans]]:
+        their_ids = copy.theirs.ids
+        target = Placed(self.our_layouts[copy.group], copy.ours.ids, copy.ours.skipped)
+        for rank, layout, heads in self._shares[copy.group]:
+            if copy.tokens.start < copy.theirs.skipped * layout.block_tokens:
+                raise HandoffError(f"it no longer keeps the block of token {copy.tokens.start}")
+            if their_ids.max() >= layout.blocks:
+                raise HandoffError("it offered a block that its pool does not have")
+            source = Placed(layout, their_ids, copy.theirs.skipped)
+            spans = spans_between(source, target, copy.layers, heads, copy.tokens)
+            yield self._connections[rank], spans
+
+    def close(self) -> None:
+        """Close the connections. This blocks until none of their reads can write."""
+        for connection in self._connections.values():
+            connection.close()
+
+
+def _check_groups(shards: list[Shard], ours: list[Layout]) -> None:
+    for shard in shards:
+        if len(shard.layouts) != len(ours):
+            raise HandoffError(
+                f"its number of KV groups is {len(shard.layouts)}, ours is {len(ours)}. "
+                "Start both with the same model and cache settings."
+            )
+        for theirs, layout in zip(shard.layouts, ours, strict=True):
+            check_compatible(theirs, layout)
+
+
+def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Share]:
+    """Choose, for each of our heads, one of the peer's ranks to read it from."""
+    shares = []
+    head = ours.head_range.start
+    while head < ours.head_range.stop:
+        holders = [rank for rank, layout in enumerate(theirs) if head in layout.head_range]
+        if not holders:
+            raise HandoffError(f"none of its ranks holds KV head {head}")
+        rank = holders[our_rank % len(holders)]  # Our ranks spread over the replicas.
+        stop = min(ours.head_range.stop, theirs[rank].head_range.stop)
+        shares.append(_Share(rank, theirs[rank], range(head, stop)))
+        head = stop
+    return shares
+
+
+async def _drain(reads: list[Read]) -> None:
+    """End the reads. The blocks are freed next, so not even a cancellation may cut this short."""
+    for read in reads:
+        read.cancel()
+    interruption: asyncio.CancelledError | None = None
+    for read in reads:
+        try:
+            await read
+        except TransferError:
+            pass
+        except asyncio.CancelledError as error:
+            interruption = error
+    if interruption:
+        raise interruption

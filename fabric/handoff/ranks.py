@@ -1,0 +1,70 @@
+"""What the tensor-parallel ranks of one engine tell the agent that makes offers for all of them."""
+
+import secrets
+from collections.abc import Sequence
+
+import msgspec
+
+from kvfabric.base.errors import HandoffError, UsageError
+from kvfabric.control.channel import Context, DealerSocket
+from kvfabric.control.messages import Record, Shard, Ticket, Written
+from kvfabric.handoff.producer import LINGER_MS
+from kvfabric.kv.layout import check_compatible
+
+
+class Handshake(Record, frozen=True):
+    """Describes one rank's pool. A user sees it only as the bytes of `KVAgent.handshake`."""
+
+    rank: int
+    ranks: int
+    shard: Shard
+    layer_names: list[str | None]
+
+
+def decode_handshakes(handshakes: Sequence[bytes]) -> list[Handshake]:
+    """Parse the handshakes of all of an engine's ranks, and return them in the ranks' order."""
+    try:
+        ranks = [msgspec.msgpack.decode(each, type=Handshake) for each in handshakes]
+    except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+        raise UsageError(f"that is not an agent's handshake: {error}") from None
+    ranks.sort(key=lambda each: each.rank)
+    found = [(each.rank, each.ranks) for each in ranks]
+    if not ranks or found != [(rank, len(ranks)) for rank in range(len(ranks))]:
+        listed = ", ".join(f"rank {rank} of {count}" for rank, count in found) or "none"
+        raise UsageError(f"one handshake is needed from each rank, but there are: {listed}")
+    for each in ranks[1:]:
+        _check_alike(each, ranks[0])
+    return ranks
+
+
+def _check_alike(rank: Handshake, first: Handshake) -> None:
+    if len(rank.shard.layouts) != len(first.shard.layouts):
+        raise UsageError(f"rank {rank.rank} has other KV groups than rank 0")
+    for theirs, ours in zip(rank.shard.layouts, first.shard.layouts, strict=True):
+        try:
+            check_compatible(theirs, ours)
+        except HandoffError as error:
+            raise UsageError(f"rank {rank.rank} differs from rank 0: {error}") from None
+        if (theirs.blocks, theirs.block_tokens) != (ours.blocks, ours.block_tokens):
+            raise UsageError(f"rank {rank.rank} has other blocks than rank 0")
+
+
+class LeaderSockets:
+    """Sends one rank's announcements to the agents that hold the leases. It belongs to the loop."""
+
+    def __init__(self, rank: int, context: Context) -> None:
+        self._rank = rank
+        self._context = context
+        self._sockets: dict[str, DealerSocket] = {}
+
+    def send(self, ticket: Ticket, layer: int | None, tokens: int | None) -> None:
+        """Tell the ticket's producer what this rank has written."""
+        if ticket.address not in self._sockets:
+            name = secrets.token_hex(8)
+            self._sockets[ticket.address] = DealerSocket(ticket.address, name, self._context)
+        self._sockets[ticket.address].send(Written(ticket.id, self._rank, layer, tokens))
+
+    def close(self) -> None:
+        """Close the sockets."""
+        for socket in self._sockets.values():
+            socket.close(LINGER_MS)

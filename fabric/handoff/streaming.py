@@ -1,0 +1,114 @@
+"""Reading a lease's KV piece by piece, as its producer announces layers and tokens."""
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvfabric.base.errors import HandoffError
+from kvfabric.control.messages import MOST_TOKENS, Receipt, Terms
+from kvfabric.handoff.pools import Copy, PeerPool
+from kvfabric.handoff.remote_lease import RemoteLease
+from kvfabric.kv.block_table import BlockTable
+from kvfabric.transports.fences import Fence
+
+TokensByLayer = NDArray[np.int64]
+
+
+class Destination(NamedTuple):
+    """Says which of our blocks a load fills, and when it may begin to."""
+
+    tables: list[BlockTable]
+    tokens: range | None
+    """None stands for all the tokens that are offered."""
+    after: Fence
+
+
+async def read_as_announced(
+    lease: RemoteLease, peer: PeerPool, destination: Destination, receipt: Receipt
+) -> None:
+    """Fill the destination. Whatever is announced during one round of reads makes up the next."""
+    assert lease.terms is not None
+    tokens = range(lease.terms.tokens) if destination.tokens is None else destination.tokens
+    if tokens and tokens.stop > lease.terms.tokens:
+        raise HandoffError(
+            f"its offer does not cover the prompt: it has {lease.terms.tokens} tokens, "
+            f"and we want {tokens.stop}"
+        )
+    layer_edges = [0, *accumulate(layout.layers for layout in peer.our_layouts)]
+    if (len(lease.terms.blocks), len(lease.ready)) != (len(peer.our_layouts), layer_edges[-1]):
+        raise HandoffError("its offer does not have the groups and layers of its pool")
+    groups = [
+        _GroupStream(peer, group, slice(first, stop), destination.tables[group], tokens)
+        for group, (first, stop) in enumerate(pairwise(layer_edges))
+    ]
+    copies: list[Copy] = []
+
+    def take_news() -> bool:
+        assert lease.terms is not None
+        copies[:] = [copy for group in groups for copy in group.take(lease.terms, lease.ready)]
+        return bool(copies)
+
+    while not all(group.is_complete for group in groups):
+        await lease.until(take_news)
+        if "first_read" not in lease.timeline_ms:
+            lease.note("first_read")
+        await peer.copy(copies, receipt, destination.after)
+    receipt.transferred_tokens = len(tokens)
+
+
+class _GroupStream:
+    """Tracks how far each layer of one KV group has been read."""
+
+    def __init__(
+        self, peer: PeerPool, group: int, layers: slice, table: BlockTable, tokens: range
+    ) -> None:
+        self._group = group
+        self._layers = layers
+        self._table = table
+        self._ours = peer.our_layouts[group]
+        self._theirs = peer.their_layouts[group]
+        first_kept = table.skipped * self._ours.block_tokens
+        room = table.length * self._ours.block_tokens
+        if not self._ours.has_token_axis:
+            tokens = range(room)
+        elif tokens and tokens.stop > room:
+            raise HandoffError(f"it offers {tokens.stop} tokens, and our blocks hold only {room}")
+        self._stop = tokens.stop
+        self._taken: TokensByLayer = np.full(self._ours.layers, max(tokens.start, first_kept))
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._taken.min() >= self._stop)
+
+    def take(self, terms: Terms, ready: TokensByLayer) -> Iterator[Copy]:
+        """Yield what has become readable, as one copy for neighbouring layers that are alike."""
+        taken = self._taken
+        self._taken = readable = np.maximum(self._readable(terms, ready[self._layers]), taken)
+        differs = (taken[1:] != taken[:-1]) | (readable[1:] != readable[:-1])
+        edges = [0, *(np.flatnonzero(differs) + 1).tolist(), len(taken)]
+        for first, stop in pairwise(edges):
+            tokens = range(taken[first], readable[first])
+            if tokens:
+                theirs = terms.blocks[self._group]
+                yield Copy(self._group, range(first, stop), tokens, theirs, self._table)
+
+    def _readable(self, terms: Terms, ready: TokensByLayer) -> TokensByLayer:
+        offered_blocks = terms.blocks[self._group].length
+        if not self._ours.has_token_axis:
+            if terms.growing:
+                return np.zeros_like(ready)
+            if offered_blocks != self._table.length:
+                raise HandoffError(
+                    f"it offers {offered_blocks} blocks, and we gave {self._table.length} to fill"
+                )
+            return np.where(ready >= (terms.tokens or MOST_TOKENS), self._stop, 0)
+        offered_tokens = offered_blocks * self._theirs.block_tokens
+        ready = np.minimum(ready, min(self._stop, offered_tokens))
+        if (
+            self._ours.packing
+        ):  # A packed block moves whole, so wait until it is as full as it gets.
+            return np.where(ready == self._stop, ready, ready - ready % self._ours.block_tokens)
+        return ready

@@ -1,0 +1,79 @@
+"""The small protocol between a `KVWorker` and its engine."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvfabric.cache.tier import Bytes
+from kvfabric.control.messages import Job, Message, Prompt, Ticket
+from kvfabric.kv.block_table import BlockIds
+from kvfabric.kv.keys import Key
+from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.scheduler import Load
+
+Send = Callable[[Message], None]
+"""Sends a message to the router."""
+
+
+@dataclass(eq=False)
+class HeldBlocks:
+    """References on the blocks of a sequence's first `tokens`, whose KV has been written.
+
+    The engine does not reuse the blocks until `release` is called, once, on the worker's loop.
+    """
+
+    tables: list[BlockIds]
+    """There is one table for each KV group."""
+    tokens: int
+    release: Callable[[], None]
+    is_pinned: bool = False
+    """This tells the engine not to expect the blocks back soon."""
+
+
+class EngineAdapter(Protocol):
+    """What a `KVWorker` needs of an engine. The worker calls each method on its event loop.
+
+    In turn the adapter asks `KVWorker.request` where each prompt's KV comes from, keeps
+    `KVWorker.index` up to date, and gives finished sequences to `KVWorker.save`.
+    """
+
+    def blocks(self) -> BlockCounts:
+        """Count the pool's blocks, for the report to the router."""
+
+    def load(self) -> Load:
+        """Say how much work is queued, for the report to the router."""
+
+    async def serve(self, job: Job, send: Send) -> None:
+        """Run one of the router's requests. Cancelling this must free what the request holds."""
+
+    async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
+        """Take references on as many of these leading blocks as are cached. Compute nothing."""
+
+    async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+        """Run a prompt as any request would be run, and hold its whole blocks afterwards.
+
+        `fetch` names a peer's prefix to load. Only if it `saves` is the KV written to the tiers.
+        """
+
+    async def read_chunk(self, blocks: HeldBlocks, index: int) -> Sequence[Bytes]:
+        """Copy one chunk of held blocks out of the pool, and return each layer's bytes."""
+
+    def evict(self, keys: Sequence[Key]) -> None:
+        """Take those blocks out of the engine's prefix cache."""
+
+
+@contextlib.contextmanager
+def pending_hold() -> Iterator["Future[HeldBlocks]"]:
+    """Yield a future for the engine's thread to fill. If the waiter fails, no blocks stay held.
+
+    The engine's thread calls `set_running_or_notify_cancel` before it takes any references.
+    """
+    future: Future[HeldBlocks] = Future()
+    try:
+        yield future
+    except BaseException:
+        if not future.cancel():
+            future.result().release()
+        raise

@@ -1,0 +1,154 @@
+"""A worker whose engine takes its requests from an HTTP server of its own, as vLLM does.
+
+The router posts each request to that server, and sends this worker an `Expect` job with the same
+name. The job carries the receipt back, or holds a prefill's offer.
+"""
+
+import asyncio
+import ipaddress
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import psutil
+
+from kvfabric.base import http
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.lifecycle import run_together
+from kvfabric.base.net import join_address
+from kvfabric.control.messages import Expect, Job, Loaded, Receipt
+from kvfabric.worker.adapter import Send
+from kvfabric.worker.kv_worker import KVWorker
+from kvfabric.worker.session import MAX_JOBS, RouterSession
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.25
+COMPLAIN_AFTER_S = 300.0
+HEALTH_TIMEOUT_S = 2.0
+PREFILL_TIMEOUT_S = 3600.0
+
+
+@dataclass
+class _Request:
+    """One of the router's requests. Its job and its HTTP request may come in either order."""
+
+    expected_tokens: int = 0
+    has_arrived: bool = False
+    receipt: "asyncio.Future[Receipt]" = field(default_factory=asyncio.Future)
+
+
+class EngineServer:
+    """Stands for the engine's HTTP server, which is this process's parent.
+
+    It belongs to the worker's event loop. The engine's thread posts `on_arrival` and `on_receipt`.
+    """
+
+    def __init__(self, worker: KVWorker, host: str, url: str | None, api_key: str | None) -> None:
+        self._worker = worker
+        self._host = host
+        self._url = url and url.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._requests: OrderedDict[str, _Request] = OrderedDict()
+
+    async def join(self, router: str) -> None:
+        """Wait until the server is healthy, and then serve the router until the server exits."""
+        worker = self._worker
+        self._url = await self._find()
+        worker.info = msgspec.structs.replace(worker.info, url=self._url)
+        log.info("joining the router at %s as %s", router, self._url)
+        session = RouterSession(router, worker)
+        await run_together(session.run(), worker.admin.pins.run(), _parent_exit())
+
+    async def _find(self) -> str:
+        """Return the server's URL. An engine does not tell its connectors, so look at its ports."""
+        advice = "cannot find the engine's HTTP server, and so not the router. Set `url`."
+        complaint = asyncio.get_running_loop().call_later(COMPLAIN_AFTER_S, log.warning, advice)
+        try:
+            while True:
+                urls = [self._url] if self._url else await asyncio.to_thread(self._parents_urls)
+                for url in urls:
+                    if await _is_healthy(url):
+                        return url
+                await asyncio.sleep(POLL_S)
+        finally:
+            complaint.cancel()
+
+    def _parents_urls(self) -> list[str]:
+        parent = psutil.Process().parent()
+        urls = []
+        for connection in parent.net_connections("tcp") if parent else []:
+            if connection.status == psutil.CONN_LISTEN and connection.laddr:
+                address, port = connection.laddr
+                is_wildcard = ipaddress.ip_address(address).is_unspecified
+                urls.append(f"http://{join_address(self._host if is_wildcard else address, port)}")
+        return urls
+
+    async def complete(self, body: dict[str, Any]) -> None:
+        """Post a completion request to the server. Only a request makes its engine compute."""
+        url = f"{self._url}/v1/completions"
+        try:
+            response = await http.request(
+                "POST", url, json=body, headers=self._headers, timeout=PREFILL_TIMEOUT_S
+            )
+        except http.HttpError as error:
+            raise KVFabricError(f"the engine's server did not answer: {error}") from None
+        if response.status != 200:
+            raise UsageError(f"the engine refused the prompt: {response.excerpt()}")
+
+    # ---- the router's requests ----
+
+    async def serve(self, job: Job, send: Send) -> None:
+        """Run an `Expect` job. A decoder's lasts until the router cancels it."""
+        if not isinstance(job, Expect):
+            raise UsageError(f"this engine takes no job of the kind {type(job).__name__}")
+        request = self._request(job.job)
+        request.expected_tokens = job.tokens
+        try:
+            if job.lends:
+                await self._worker.agent.offer(name=job.job)
+            else:
+                send(Loaded(job.job, await request.receipt))
+                await asyncio.Future()
+        finally:
+            self._requests.pop(job.job, None)
+
+    def on_arrival(self, job: str) -> None:
+        """Record that a job's HTTP request has reached the engine."""
+        self._request(job).has_arrived = True
+
+    def on_receipt(self, job: str, receipt: Receipt) -> None:
+        """Send the router a job's receipt. If a request has several choices, the first's counts."""
+        future = self._request(job).receipt
+        if not future.done():
+            future.set_result(receipt)
+
+    @property
+    def expected_tokens(self) -> int:
+        """This counts the prompt tokens to compute in requests that are still on their way."""
+        requests = self._requests.values()
+        return sum(request.expected_tokens for request in requests if not request.has_arrived)
+
+    def _request(self, job: str) -> _Request:
+        if job not in self._requests:
+            self._requests[job] = _Request()
+            if len(self._requests) > 2 * MAX_JOBS:  # The oldest is one whose job never came.
+                self._requests.popitem(last=False)
+        return self._requests[job]
+
+
+async def _is_healthy(url: str) -> bool:
+    try:
+        response = await http.request("GET", f"{url}/health", timeout=HEALTH_TIMEOUT_S)
+    except http.HttpError:
+        return False
+    return response.status == 200
+
+
+async def _parent_exit() -> None:
+    """Return once our parent has gone. An engine outlives a server that was killed."""
+    parent = psutil.Process().ppid()
+    while psutil.Process().ppid() == parent:
+        await asyncio.sleep(2 * POLL_S)

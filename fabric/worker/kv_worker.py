@@ -1,0 +1,183 @@
+"""The one core behind every engine: it finds, saves, lends and pins KV, and serves the router."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.cache.admin import CacheAdmin
+from kvfabric.cache.cache import Cache, Form
+from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store import Store
+from kvfabric.control.messages import Lend, Measured, Prompt, Receipt, Ticket, WorkerInfo
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
+from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
+from kvfabric.worker.events import KVEventBuffer
+from kvfabric.worker.index import PoolIndex
+from kvfabric.worker.request import KVRequest, Services
+
+log = logging.getLogger(__name__)
+
+LAST_SAVES_TIMEOUT_S = 3.0
+RESTORE_TIMEOUT_S = 10.0
+"""If a prefix does not come up from a tier in this time, only its pooled part is lent."""
+
+_WRITTEN = threading.Event()
+"""Held blocks have been written already, so their announcement need not wait for the GPU."""
+_WRITTEN.set()
+
+
+def describe_worker(agent: KVAgent, **fields: Any) -> WorkerInfo:
+    """Return a worker's description for the router. Its name and address are those of its agent."""
+    ticket = Ticket.decode(agent.ticket("any"))
+    return WorkerInfo(
+        id=ticket.producer, incarnation=ticket.incarnation, handoff_address=ticket.address, **fields
+    )
+
+
+class KVWorker:
+    """Does all of a worker's KV work that does not depend on its engine.
+
+    It belongs to the event loop that made it, where `cache.run` must be running. The engine's own
+    thread may call `request` and `save`.
+    """
+
+    def __init__(
+        self,
+        engine: EngineAdapter,
+        agent: KVAgent,
+        info: WorkerInfo,
+        blocks: int,
+        options: CacheOptions,
+        stores: list[Store],
+        form: Form,
+    ) -> None:
+        self.engine = engine
+        self.agent = agent
+        self.info = info
+        self.loop = EventLoop(asyncio.get_running_loop())
+        self.events = KVEventBuffer()
+        self.index = PoolIndex(self.events, blocks)
+        self.cache = Cache(options, stores, form, self.events.note)
+        self.changed = asyncio.Event()
+        """Set this to have a report sent to the router soon."""
+        self.send: Send = lambda message: None
+        """A `RouterSession` puts its own function here."""
+        self.on_transfer: Callable[[Receipt, bool], None] = lambda receipt, failed: None
+        """This is told of each load from another worker, on the thread of its request."""
+        self._services = Services(info.id, self.loop, agent, self.cache, self._on_transfer)
+        self._pinned: dict[str, HeldBlocks] = {}
+        # These make it the `Pool` that the cache's controller works on.
+        self.scope = info.scope
+        self.catalog = self.index.catalog
+        self.block_tokens = info.block_tokens
+        self.token_bytes = info.token_bytes
+        self.total_tokens = blocks * info.block_tokens
+        self.spare_tokens = self.total_tokens - info.context
+        self.admin = CacheAdmin(info.id, self.cache, self)
+
+    async def stop(self) -> None:
+        """Give the saves under way a few seconds, and cancel what `loop.spawn` has started."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_SAVES_TIMEOUT_S):
+                await self.cache.flush()
+        await self.loop.cancel_tasks()
+
+    # ---- for the engine ----
+
+    def request(
+        self, name: str, scope: Scope, tokens: Sequence[int], stop: int, **sources: Any
+    ) -> KVRequest:
+        """Begin to look for a prompt's KV. The arguments are those of `KVRequest`."""
+        return KVRequest(self._services, name, scope, tokens, stop, **sources)
+
+    def _on_transfer(self, receipt: Receipt, failed: bool) -> None:
+        self.on_transfer(receipt, failed)
+        if receipt.prefill and receipt.bytes and not failed:
+            measured = Measured(receipt.prefill, receipt.bytes, receipt.transfer_ms / 1e3)
+            self.loop.post(lambda: self.send(measured))
+
+    def tokens_to_save(self, computed: int) -> int:
+        """Return how many of a sequence's computed tokens the tiers take: whole chunks, or none."""
+        if not self.cache.executors:
+            return 0
+        return computed - computed % self.cache.form.chunk_tokens
+
+    def save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks) -> None:
+        """Write a sequence's held tokens to the tiers in the background, and release its blocks."""
+        self.loop.post(self._save, scope, tokens[: held.tokens], held)
+
+    def _save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks) -> None:
+        def on_copied(task: "asyncio.Task[None]") -> None:
+            held.release()
+            error = None if task.cancelled() else task.exception()
+            if error is not None:
+                log.warning("a prefix was not saved: %s", describe(error))
+
+        read_chunk = partial(self.engine.read_chunk, held)
+        self.cache.save_behind(scope, tokens, read_chunk).add_done_callback(on_copied)
+
+    # ---- for peers ----
+
+    async def lend(self, job: Lend) -> None:
+        """Offer a peer what is cached here of a prompt, and return when the offer has ended."""
+        scope = job.prompt.scope(self.scope)
+        with self.agent.offer(name=job.ticket.id) as offer:
+            held = await self._hold_prefix(job.prompt, scope)
+            offer.add_done_callback(lambda _: held.release())
+            if not held.tokens:
+                offer.cancel("it no longer holds the prefix")
+                return
+            key = prompt_key(scope.root(), job.prompt.tokens)
+            offer.update(held.tables, tokens=held.tokens, key=key)
+            offer.ready(after=_WRITTEN)
+            await offer
+
+    async def _hold_prefix(self, prompt: Prompt, scope: Scope) -> HeldBlocks:
+        """Hold the prompt's longest cached prefix. If a tier has more than the pool, load it."""
+        tokens = prompt.tokens[: self.info.context - 1]
+        keys = block_keys(scope.root(), tokens, self.block_tokens)
+        pooled = sum(1 for _ in itertools.takewhile(self.catalog.labels.__contains__, keys))
+        stored = await self.cache.find(scope, tokens, pooled * self.block_tokens, [])
+        if stored is not None and stored.stop > pooled * self.block_tokens:
+            prefix = msgspec.structs.replace(prompt, tokens=tokens[: stored.stop])
+            try:
+                async with asyncio.timeout(RESTORE_TIMEOUT_S):
+                    # Saving it anew would undo a move out of one of the tiers.
+                    return await self.engine.prefill(prefix, None, saves=False)
+            except (TimeoutError, KVFabricError) as error:
+                log.warning("lending only what is in the pool: %s", describe(error))
+        return await self.engine.hold(keys)
+
+    # ---- for the cache's controller ----
+
+    async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
+        """Get a prompt's KV into the pool. With `hold`, it stays until `release` gets that name."""
+        held = await self.engine.prefill(prompt, fetch, saves=True)
+        if hold is None:
+            held.release()
+        else:
+            held.is_pinned = True
+            self._pinned[hold] = held
+
+    def release(self, hold: str) -> None:
+        """Let the pool reuse the blocks that `warm` has held under that name."""
+        if hold in self._pinned:
+            self._pinned.pop(hold).release()
+
+    def evict(self, keys: Iterable[Key]) -> None:
+        """Take those blocks out of the pool's prefix cache."""
+        self.engine.evict([key for key in keys if self.index.remove(key)])
+
+    def was_evicted(self, key: Key) -> bool:
+        """Tell whether the engine has lately given that block up for lack of room."""
+        return self.index.was_evicted(key)

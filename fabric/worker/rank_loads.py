@@ -1,0 +1,129 @@
+"""Loads in an engine whose pool lies in several processes, one for each tensor-parallel rank.
+
+The engine carries each `RankLoad` from its scheduler to all its ranks, and each `RankOutcome` back.
+"""
+
+from typing import Any, NamedTuple
+
+from kvfabric.base.errors import describe
+from kvfabric.cache.staged_loads import StagedLoads, StagingTicket
+from kvfabric.cache.staging import Staging
+from kvfabric.control.messages import Receipt
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.handoff.handle import TaskHandle
+from kvfabric.kv.block_table import BlockIds
+from kvfabric.worker.request import KVRequest, RemoteSource, Source
+
+
+class RankLoad(NamedTuple):
+    """Has each rank fill a request's blocks, from another worker or from the cache's tiers."""
+
+    request_id: str
+    ticket: bytes | StagingTicket
+    blocks: list[BlockIds]
+    tokens: range
+    key: bytes = b""
+    failure: str | None = None
+    """If this is set, the ranks only report it, since the engine hears of failures from them."""
+
+
+class RankOutcome(NamedTuple):
+    """Says how one rank's load has ended. Whatever it says, the rank writes no more."""
+
+    request_id: str
+    receipt: Receipt
+    failure: str | None
+
+
+class _Running(NamedTuple):
+    request: KVRequest
+    source: Source
+    ticket: bytes | StagingTicket
+    outcomes: list[RankOutcome]
+
+
+class LoadTracker:
+    """Hands loads to the ranks, and reports their ends. It belongs to the scheduler's thread."""
+
+    def __init__(self, ranks: int, staging: Staging | None) -> None:
+        self._ranks = ranks
+        self._staging = staging
+        self._running: dict[str, _Running] = {}
+
+    def begin(self, request: KVRequest, source: Source, blocks: list[BlockIds]) -> RankLoad:
+        """Return the order for the ranks to load a source into those blocks."""
+        name, tokens = request.name, source.tokens
+        if isinstance(source, RemoteSource):
+            load = RankLoad(name, source.ticket, blocks, tokens, source.key, source.failure)
+        else:
+            assert self._staging is not None
+            load = RankLoad(name, self._staging.begin(source.loading, tokens.start), blocks, tokens)
+        self._running[name] = _Running(request, source, load.ticket, [])
+        return load
+
+    def on_outcome(self, outcome: RankOutcome) -> None:
+        """Take in one rank's outcome. With the last one, the request learns how its load ended."""
+        running = self._running.get(outcome.request_id)
+        if running is None:
+            return
+        running.outcomes.append(outcome)
+        if outcome.failure is not None:  # The other ranks would wait for this one's slots.
+            self._end_staging(running)
+        if len(running.outcomes) < self._ranks:
+            return
+        self.forget(outcome.request_id)
+        receipts = [each.receipt for each in running.outcomes]
+        failures = [each.failure for each in running.outcomes if each.failure is not None]
+        if failures:
+            running.request.failed(running.source, failures[0], receipts)
+        else:
+            running.request.loaded(running.source, receipts)
+
+    def forget(self, request_id: str) -> bool:
+        """Stop following a request's load. Return True if it had one, which ranks may still run."""
+        running = self._running.pop(request_id, None)
+        if running is not None:
+            self._end_staging(running)
+        return running is not None
+
+    def _end_staging(self, running: _Running) -> None:
+        if self._staging is not None and isinstance(running.ticket, StagingTicket):
+            self._staging.end(running.ticket)
+
+
+class RankLoader:
+    """Runs loads on one rank's agent. It belongs to the thread that runs that rank's model."""
+
+    def __init__(self, agent: KVAgent) -> None:
+        self._agent = agent
+        self._staged_loads = StagedLoads(agent)
+        self._running: dict[str, TaskHandle[Receipt]] = {}
+        self._refused: list[RankOutcome] = []
+
+    def start(self, load: RankLoad, after: Any) -> None:
+        """Start a load. It writes nothing until the event `after` has completed."""
+        if load.failure is not None:
+            self._refused.append(RankOutcome(load.request_id, Receipt(), load.failure))
+        elif isinstance(load.ticket, StagingTicket):
+            self._running[load.request_id] = self._staged_loads.load(
+                load.ticket, load.blocks, tokens=load.tokens, after=after
+            )
+        else:
+            self._running[load.request_id] = self._agent.load(
+                load.ticket, load.blocks, tokens=load.tokens, key=load.key, after=after
+            )
+
+    def cancel(self, request_id: str) -> None:
+        """Have a request's load end soon. It still gets an outcome."""
+        if request_id in self._running:
+            self._running[request_id].cancel(wait=False)
+
+    def take_outcomes(self) -> list[RankOutcome]:
+        """Return the outcomes of the loads that have ended since the last call."""
+        outcomes, self._refused = self._refused, []
+        for request_id in [name for name, load in self._running.items() if load.done()]:
+            try:
+                outcomes.append(RankOutcome(request_id, self._running.pop(request_id).wait(), None))
+            except Exception as error:
+                outcomes.append(RankOutcome(request_id, Receipt(), describe(error)))
+        return outcomes

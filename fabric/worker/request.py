@@ -1,0 +1,318 @@
+"""Where one prompt's KV comes from, and the receipt that says so.
+
+The order is the same for every engine: its own pool, then the prefill worker or else a peer that
+lends a prefix, then the cache's tiers. What is left is computed.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.loading import Loading
+from kvfabric.control.messages import Fetch, Receipt
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.handoff.load import KVLoad
+from kvfabric.kv.keys import Scope, prompt_key
+from kvfabric.scheduler.scheduler import PEER, POOL
+
+log = logging.getLogger(__name__)
+
+
+class RemoteSource(NamedTuple):
+    """Another worker offers these tokens. `load` holds its lease, and has no blocks yet."""
+
+    tokens: range
+    load: KVLoad
+    ticket: bytes
+    key: bytes
+    failure: str | None = None
+    """This is set if the load is known to fail, and the engine may not recompute."""
+
+
+class TierSource(NamedTuple):
+    """The cache's tiers hold these tokens."""
+
+    tokens: range
+    loading: Loading
+
+
+Source = RemoteSource | TierSource
+
+
+class Services(NamedTuple):
+    """The parts of a worker that its requests use. Any thread may use them as a request does."""
+
+    worker_id: str
+    loop: EventLoop
+    agent: KVAgent
+    cache: Cache
+    on_transfer: Callable[[Receipt, bool], None]
+    """This gets the receipt of each load from another worker, and whether the load failed."""
+
+
+class _Origin(msgspec.Struct):
+    """What a prefill worker knows that belongs on the receipt. It is its offer's metadata."""
+
+    hits: dict[str, int] = {}
+    fallbacks: list[str] = []
+
+
+class _Search(NamedTuple):
+    first_chunk: int
+    result: "Future[tuple[Loading | None, list[str]]]"
+
+
+class KVRequest:
+    """Chooses the sources of one prompt's KV. It belongs to the thread that schedules the prompt.
+
+    The engine calls `next_source`, loads what it is given, and reports with `loaded` or `failed`,
+    until there is no source left. Then it calls `start`, and computes the rest.
+
+    Tiers are asked for the first `stop` tokens. Unless it `may_recompute`, a handoff that has
+    failed stays the request's source, so that the engine's own policy ends the request.
+    """
+
+    def __init__(
+        self,
+        services: Services,
+        name: str,
+        scope: Scope,
+        tokens: Sequence[int],
+        stop: int,
+        *,
+        prefiller: Fetch | None = None,
+        peer: Fetch | None = None,
+        may_recompute: bool = True,
+    ) -> None:
+        self._services = services
+        self.name = name
+        self._scope = scope
+        self._tokens = tokens
+        self._stop = stop
+        self.is_handoff = prefiller is not None
+        self._may_recompute = may_recompute
+        self._remote: RemoteSource | None = None
+        self._search: _Search | None = None
+        self._may_use_tiers = bool(services.cache.executors)
+        self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
+        self._hits: Counter[str] = Counter()
+        self._fallbacks: list[str] = []
+        self._cached = 0
+        fetch = prefiller or peer
+        if fetch is not None:
+            ticket = fetch.ticket.encode()
+            key = prompt_key(scope.root(), tokens[: fetch.tokens])
+            load = services.agent.load(ticket, key=key)
+            self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
+
+    # ---- choosing ----
+
+    def next_source(self, cached: int) -> "Source | Future[Any] | None":
+        """Say where to load from, now that the pool has `cached` tokens. None means: compute.
+
+        This never blocks. A future means that the answer is not known yet: ask again once it is
+        done. No blocks need to be set aside until then, however long a prefill worker's queue is.
+        """
+        return self._ask_remote(cached) or self._ask_tiers(cached)
+
+    async def wait_for_source(self, cached: int) -> Source | None:
+        """Do what `next_source` does, for an engine that runs on an event loop."""
+        while isinstance(source := self.next_source(cached), Future):
+            await _until_done(source)
+        return source
+
+    async def wait_for_offer(self) -> None:
+        """Wait until the other worker, if there is one, has made its offer or has failed."""
+        if self._remote is not None:
+            await _until_done(self._remote.load.offered)
+
+    @property
+    def may_load(self) -> bool:
+        """This is true if `next_source` might yet give a source."""
+        has_whole_chunk = self._stop >= self._services.cache.form.chunk_tokens
+        return self._remote is not None or (self._may_use_tiers and has_whole_chunk)
+
+    @property
+    def awaits_another_worker(self) -> bool:
+        """This is true until the load from a prefill worker or a peer has ended."""
+        return self._remote is not None
+
+    def _ask_remote(self, cached: int) -> "RemoteSource | Future[Any] | None":
+        remote = self._remote
+        if remote is None or cached >= remote.tokens.stop:
+            return None
+        wanted = remote._replace(tokens=range(cached, remote.tokens.stop))
+        offered = remote.load.offered
+        if remote.load.done():
+            cause = _error_of(remote.load)
+            if self.is_handoff and not self._may_recompute:
+                return wanted._replace(failure=cause)
+            self.failed(wanted, cause)
+            return None
+        if not offered.done() or offered.exception():
+            return offered
+        if self.is_handoff:
+            return wanted
+        lent = range(cached, min(remote.tokens.stop, offered.result().tokens))
+        return remote._replace(tokens=lent) if lent else None
+
+    def _ask_tiers(self, cached: int) -> "TierSource | Future[Any] | None":
+        chunk_tokens = self._services.cache.form.chunk_tokens
+        first_chunk = cached // chunk_tokens
+        if not self._may_use_tiers or first_chunk >= self._stop // chunk_tokens:
+            return None
+        # The pool may have lost blocks since an earlier search.
+        if self._search is None or first_chunk < self._search.first_chunk:
+            self._search = _Search(first_chunk, self._services.loop.submit(self._find(cached)))
+        if not self._search.result.done():
+            return self._search.result
+        loading, faults = self._search.result.result()
+        self._fallbacks += [fault for fault in faults if fault not in self._fallbacks]
+        if loading is None or loading.stop <= cached:
+            return None
+        return TierSource(range(cached, loading.stop), loading)
+
+    async def _find(self, cached: int) -> tuple[Loading | None, list[str]]:
+        faults: list[str] = []
+        try:
+            tokens = self._tokens[: self._stop]
+            return await self._services.cache.find(self._scope, tokens, cached, faults), faults
+        except Exception as error:  # On the engine's thread it would end every request.
+            log.exception("%s: the search of the tiers failed", self.name)
+            return None, [f"the search of the tiers failed: {describe(error)}"]
+
+    # ---- reporting ----
+
+    def loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
+        """Record that a source's tokens are in the pool. A remote one has each rank's receipt."""
+        if isinstance(source, TierSource):
+            self._may_use_tiers = False
+            self._hits += source.loading.tokens_by_tier(source.tokens.start)
+            return
+        receipt = _sum_of(receipts, source.load.receipt)
+        receipt.transferred_tokens = len(source.tokens)
+        if self.is_handoff:
+            origin = _decode_origin(source.load.offered.result().metadata)
+            receipt.hits = dict(origin.hits)
+            receipt.fallbacks += origin.fallbacks
+        else:
+            self._hits[PEER] += len(source.tokens)
+        self._settle_remote(receipt, failed=False)
+
+    def failed(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
+        """Record that a source's tokens did not arrive, even if `loaded` was called for a tier."""
+        if isinstance(source, TierSource):
+            self._may_use_tiers = False
+            self._hits = Counter({PEER: self._hits[PEER]})
+            self._fallbacks.append(self._logged(f"recomputed, because {cause}"))
+            return
+        receipt = _sum_of(receipts, source.load.receipt)
+        receipt.transferred_tokens = 0
+        what = "recomputed" if self.is_handoff else "recomputed a peer's prefix"
+        receipt.fallbacks.append(self._logged(f"{what}, because {cause}"))
+        self._settle_remote(receipt, failed=True)
+
+    def refuse_handoff(self, cause: str) -> None:
+        """Record that the request asked for a handoff which cannot even be tried."""
+        fallback = self._logged(f"recomputed, because {cause}")
+        self._settle_remote(Receipt(fallbacks=[fallback]), failed=True)
+
+    def give_up_on_peer(self, cause: str) -> None:
+        """Let a peer have back a prefix that the engine has not begun to load."""
+        if self._remote is not None and not self.is_handoff:
+            self.failed(self._remote, cause)
+
+    def _logged(self, fallback: str) -> str:
+        log.warning("%s: %s", self.name, fallback)
+        return fallback
+
+    def _settle_remote(self, receipt: Receipt, *, failed: bool) -> None:
+        self._release_lease()
+        self._fallbacks += receipt.fallbacks
+        if self.is_handoff:
+            self._handoff = receipt
+        self._services.on_transfer(receipt, failed)
+
+    def _release_lease(self) -> None:
+        if self._remote is not None:
+            self._remote.load.cancel(wait=False)
+            self._remote = None
+
+    def stop_loading(self) -> None:
+        """Give up every source that has not been loaded. Every request must come to this."""
+        self._release_lease()
+        self._may_use_tiers = False
+
+    def start(self, cached: int) -> None:
+        """Record that the engine begins to compute the prompt, from that token on."""
+        self.stop_loading()
+        self._cached = min(cached, len(self._tokens))
+
+    # ---- the receipt ----
+
+    @property
+    def receipt(self) -> Receipt:
+        """This says how the prompt's KV got here. It is complete once `start` has been called."""
+        was_handed_over = self._handoff.transferred_tokens > 0
+        return msgspec.structs.replace(
+            self._handoff,
+            decode=self._services.worker_id,
+            recomputed_tokens=len(self._tokens) - self._cached,
+            fallbacks=list(self._fallbacks),
+            hits=self._handoff.hits if was_handed_over else self._own_hits(),
+        )
+
+    @property
+    def offer_metadata(self) -> bytes:
+        """A prefill worker puts this in its offer, and its decoder copies it to the receipt."""
+        return msgspec.msgpack.encode(_Origin(self._own_hits(), self._fallbacks))
+
+    def _own_hits(self) -> dict[str, int]:
+        """Count the tokens that were not computed. An engine may run the last one again."""
+        left = self._cached
+        hits = {}
+        for place, tokens in {POOL: max(left - self._hits.total(), 0), **self._hits}.items():
+            hits[place] = min(tokens, left)
+            left -= hits[place]
+        return {place: tokens for place, tokens in hits.items() if tokens}
+
+
+async def _until_done(future: "Future[Any]") -> None:
+    waiter = asyncio.wrap_future(future)
+    await asyncio.gather(waiter, return_exceptions=True)
+
+
+def _error_of(load: KVLoad) -> str:
+    """Say why a load has ended although it never had any blocks."""
+    try:
+        load.wait()
+    except Exception as error:
+        return describe(error)
+    raise KVFabricError("a load that succeeded was not reported")
+
+
+def _sum_of(ranks: Sequence[Receipt], of_lease: Receipt) -> Receipt:
+    """Return one receipt for a load that each rank made a share of. The slowest gives the times."""
+    slowest = max(ranks, key=lambda receipt: receipt.transfer_ms, default=of_lease)
+    return msgspec.structs.replace(
+        slowest,
+        prefill=of_lease.prefill,
+        bytes=sum(receipt.bytes for receipt in ranks),
+        retries=sum(receipt.retries for receipt in ranks),
+        fallbacks=list(dict.fromkeys(text for receipt in ranks for text in receipt.fallbacks)),
+    )
+
+
+def _decode_origin(metadata: bytes) -> _Origin:
+    try:
+        return msgspec.msgpack.decode(metadata, type=_Origin)
+    except msgspec.DecodeError:  # The producer is an agent that is no worker of ours.
+        return _Origin()

@@ -125,7 +125,7 @@ class KVAgent:
         self._producer: KVProducer | None = None
         if ranks == 1:
             self._producer = KVProducer(name, host, shards, lease_duration, self._context)
-        self._consumer = KVConsumer(name, pool, ranks, self._context)
+        self._consumer = KVConsumer(name, self._layouts, pool, ranks, self._context)
         self._leaders = LeaderSockets(pool.rank if pool else 0, self._context)
         self._loop = EventLoop(loop)
         gpu = pool.region.memory.gpu if pool else None

@@ -10,9 +10,10 @@ from kvfabric.control.channel import Context
 from kvfabric.control.messages import Reader, Receipt, Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.peer_session import PeerSession
-from kvfabric.handoff.pools import LocalPool
+from kvfabric.handoff.pools import LocalPool, check_groups
 from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
 from kvfabric.handoff.streaming import Destination, read_as_announced
+from kvfabric.kv.layout import Layout
 
 
 class Offered(NamedTuple):
@@ -38,9 +39,12 @@ class KVConsumer:
     Without a pool it can only hold leases, on behalf of ranks that do the reading.
     """
 
-    def __init__(self, name: str, pool: LocalPool | None, ranks: int, context: Context) -> None:
+    def __init__(
+        self, name: str, layouts: list[Layout], pool: LocalPool | None, ranks: int, context: Context
+    ) -> None:
         self.name = name
         self.pool = pool
+        self._layouts = layouts
         self._ranks = ranks
         self._context = context
         self._sessions: dict[tuple[str, str], PeerSession] = {}
@@ -74,7 +78,7 @@ class KVConsumer:
         self._loads.add(asyncio.current_task())
         try:
             session = self._session_for(ticket)
-            with session.lease(ticket, reader, reads=self.pool is not None) as lease:
+            with session.lease(ticket, reader) as lease:
                 await lease.until(lambda: lease.state is LeaseState.HELD)
                 async with lease.while_held():
                     await self._fill(session, lease, request)
@@ -97,16 +101,16 @@ class KVConsumer:
         return self._sessions[key]
 
     async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
-        assert lease.terms is not None
-        peer = None
-        if self.pool is not None:
-            await lease.until(lambda: session.shards is not None)
-            peer = await session.connect(self.pool)
+        await lease.until(lambda: session.shards is not None)
+        assert lease.terms is not None and session.shards is not None
+        # Another dtype changes the key too, but this check can name the cause.
+        check_groups(session.shards, self._layouts)
         if lease.terms.key != request.key:
             raise HandoffError(
                 "it offered KV for another prompt, model or revision: its key is not ours. "
                 "Start both with the same weights."
             )
+        peer = await session.connect(self.pool) if self.pool else None
         request.offered.set_result(Offered(lease.terms.tokens, lease.terms.metadata))
         if not request.destination.done():
             await asyncio.wrap_future(request.destination)

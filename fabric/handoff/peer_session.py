@@ -49,9 +49,9 @@ class PeerSession:
                     lease.handle(message)
 
     @contextlib.contextmanager
-    def lease(self, ticket: Ticket, reader: Reader, *, reads: bool) -> Iterator[RemoteLease]:
+    def lease(self, ticket: Ticket, reader: Reader) -> Iterator[RemoteLease]:
         """Ask for a ticket's lease, and keep renewing it. An exception abandons it."""
-        needs_shards = reads and self.shards is None
+        needs_shards = self.shards is None
         lease = RemoteLease(ticket, reader, self._socket.send, needs_shards=needs_shards)
         self._leases.setdefault(ticket.id, []).append(lease)
         try:

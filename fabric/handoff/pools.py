@@ -48,7 +48,7 @@ class LocalPool:
         self.shard = Shard(layouts, self.region.descriptor)
 
     async def connect(self, shards: list[Shard]) -> "PeerPool":
-        """Connect to a peer's ranks. Raise HandoffError if their KV does not fit this pool."""
+        """Connect to the ranks of a peer whose KV has been found to fit this pool."""
         return await asyncio.to_thread(PeerPool, self, shards)
 
 
@@ -58,7 +58,6 @@ class PeerPool:
     def __init__(self, pool: LocalPool, shards: list[Shard]) -> None:
         self.our_layouts = pool.layouts
         self.their_layouts = shards[0].layouts
-        _check_groups(shards, pool.layouts)
         self._shares = [
             _plan_shares([shard.layouts[group] for shard in shards], layout, pool.rank)
             for group, layout in enumerate(pool.layouts)
@@ -118,7 +117,8 @@ class PeerPool:
             connection.close()
 
 
-def _check_groups(shards: list[Shard], ours: list[Layout]) -> None:
+def check_groups(shards: list[Shard], ours: list[Layout]) -> None:
+    """Raise a HandoffError that names the cause, unless a peer's KV fits our layouts."""
     for shard in shards:
         if len(shard.layouts) != len(ours):
             raise HandoffError(

@@ -5,16 +5,21 @@ from typing import NamedTuple
 from kvfabric.scheduler.placement import Request, Worker
 
 HANDOFF_S = 0.002
-"""The messages around a transfer."""
+"""The messages around a transfer take this many seconds."""
 UNSTREAMED_SHARE = 1 / 16
-"""The part of a transfer that can only start when prefill has ended: about its last layers."""
+"""This part of a transfer, about its last layers, can only start when prefill has ended."""
 DECODE_TOKENS = 4
-"""What one sequence adds to a decode step, in prompt tokens."""
-_UNTRIED = float("inf")  # so that a tier without a measurement gets one
+"""One more sequence in a decode step costs as much as prefilling this many tokens."""
+_UNTRIED = float("inf")
+"""A tier that has not been measured counts as this fast, so that it is tried."""
 
 
 class Estimate(NamedTuple):
-    """Seconds, and the tokens that need no computing."""
+    """An estimate splits the time to first token into terms, in seconds.
+
+    `load` is from the lower tiers, `fetch` from a peer, and `transfer` from prefiller to decoder.
+    `cached_tokens` counts the prompt tokens that need no computing.
+    """
 
     queue: float
     load: float
@@ -26,38 +31,54 @@ class Estimate(NamedTuple):
 
     @property
     def ttft(self) -> float:
+        """The time to first token, which is the sum of the terms."""
         return self.queue + self.load + self.fetch + self.prefill + self.transfer + self.decode
 
 
 def prefill_terms(
     request: Request, worker: Worker, may_fetch: bool = True
 ) -> tuple[float, float, float, float, int]:
-    """An `Estimate`'s first five. A tier or a peer is used only where it beats recomputing."""
-    rate, load, fetch = worker.prefill_rate, 0.0, 0.0
-    have = pooled = request.pooled.get(worker.id, 0)
-    if tiers := request.stored.get(worker.id):
+    """Return `queue`, `load`, `fetch`, `prefill` and `cached_tokens` of the worker's `Estimate`.
+
+    A tier or a peer is used only where it beats recomputing. The result is a plain tuple because
+    this runs for every prefill worker on every request.
+    """
+    rate = worker.prefill_rate
+    load = fetch = 0.0
+    cached = pooled = request.pooled.get(worker.id, 0)
+    tiers = request.stored.get(worker.id)
+    if tiers:
         for tier, tokens in tiers.items():
             seconds = (tokens - pooled) / worker.tier_rates.get(tier, _UNTRIED)
-            if tokens > have and seconds - load < (tokens - have) / rate:
-                have, load = tokens, seconds
-    if may_fetch and (peer := request.peer) and peer.tokens > have and peer.id != worker.id:
-        size = (peer.tokens - have) * worker.token_bytes
+            if tokens > cached and seconds - load < (tokens - cached) / rate:
+                cached = tokens
+                load = seconds
+    peer = request.peer
+    if may_fetch and peer and peer.tokens > cached and peer.id != worker.id:
+        size = (peer.tokens - cached) * worker.token_bytes
         seconds = HANDOFF_S + size / worker.links.get(peer.id, request.untried_link)
-        if seconds < (peer.tokens - have) / rate:
-            have, fetch = peer.tokens, seconds
-    return worker.queued_tokens / rate, load, fetch, (request.prompt_tokens - have) / rate, have
+        if seconds < (peer.tokens - cached) / rate:
+            cached = peer.tokens
+            fetch = seconds
+    queue = worker.queued_tokens / rate
+    prefill = (request.prompt_tokens - cached) / rate
+    return queue, load, fetch, prefill, cached
 
 
 def transfer_time(request: Request, prefiller: str, decoder: Worker, prefilled_in: float) -> float:
-    """The part that does not hide behind prefill."""
+    """Return the seconds of the transfer that remain when prefill ends, in `prefilled_in` s."""
     size = (request.prompt_tokens - request.pooled.get(decoder.id, 0)) * decoder.token_bytes
     bandwidth = decoder.links.get(prefiller, request.untried_link)
-    tail, late = size * UNSTREAMED_SHARE / bandwidth, (decoder.inbound_bytes + size) / bandwidth
-    return HANDOFF_S + (tail if tail > late - prefilled_in else late - prefilled_in)
+    last_layers = size * UNSTREAMED_SHARE / bandwidth
+    backlog = (decoder.inbound_bytes + size) / bandwidth - prefilled_in
+    return HANDOFF_S + (last_layers if last_layers > backlog else backlog)  # max() is slower
 
 
 def decode_time(request: Request, decoder: Worker) -> float:
-    """Its first step. Room that it lacks costs as much as recomputing what is pushed out."""
+    """Return the seconds of the decoder's first step.
+
+    Room that its pool lacks costs as much as recomputing what is pushed out.
+    """
     lacking = request.prompt_tokens - decoder.free_tokens
     work = (decoder.decoding + 1) * DECODE_TOKENS + (lacking if lacking > 0 else 0)
     return work / request.usual_rate
@@ -66,6 +87,7 @@ def decode_time(request: Request, decoder: Worker) -> float:
 def estimate(
     request: Request, prefiller: Worker | None, decoder: Worker, may_fetch: bool = True
 ) -> Estimate:
+    """Estimate one placement. With no `prefiller`, the decoder computes the prompt itself."""
     terms = prefill_terms(request, prefiller or decoder, may_fetch)
     transfer = transfer_time(request, prefiller.id, decoder, sum(terms[:4])) if prefiller else 0.0
     return Estimate(*terms, transfer, decode_time(request, decoder))

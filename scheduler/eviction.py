@@ -7,38 +7,46 @@ just after their eviction, and shrinks when the others are, so at worst this is 
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from itertools import islice
 from typing import Generic, TypeVar
 
 REMEMBERED = 8
-"""How many cachefuls of evicted keys are remembered."""
+"""Evicted keys are remembered, up to this many times the capacity."""
 _STEP = 2
 
 Key = TypeVar("Key", bound=Hashable)
 
 
 class Eviction(Generic[Key]):
-    """Time is counted in entries stored. Offer a prefix's tail before its head."""
+    """Orders one cache's evictable entries. Its length is their number.
+
+    Its clock counts the entries stored. It has no lock, and belongs to the cache that it serves.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._now = 0
         self._grace = float(capacity)
         self._returned: set[Key] = set()
-        # Indexed by whether the entry has returned.
+        """These entries have been asked for again, and so get the grace."""
+        # The queues (of keys, with when they were offered) and the counts of recent evictions are
+        # both indexed by whether the entry has returned.
         self._queues: tuple[OrderedDict[Key, int], ...] = (OrderedDict(), OrderedDict())
         self._evictions = [1.0, 1.0]
         self._ghosts: OrderedDict[Key, tuple[bool, int]] = OrderedDict()
+        """For each evicted key, this says whether it had returned, and when it was evicted."""
 
     def __len__(self) -> int:
         return len(self._queues[0]) + len(self._queues[1])
 
     def was_evicted(self, key: Key) -> bool:
+        """Return whether the key was evicted lately, and has not been stored again since."""
         return key in self._ghosts
 
     def stored(self, key: Key) -> None:
+        """Record a new entry. If it was evicted only just now, that tunes the grace."""
         self._now += 1
-        if ghost := self._ghosts.pop(key, None):
+        ghost = self._ghosts.pop(key, None)
+        if ghost is not None:
             self._returned.add(key)
             had_returned, when = ghost
             if self._now - when < self.capacity:
@@ -47,21 +55,25 @@ class Eviction(Generic[Key]):
                 self._grace = min(max(self._grace, 0), REMEMBERED * self.capacity / 2)
 
     def hit(self, key: Key) -> None:
-        """It is in use, and cannot be evicted until it is offered again."""
+        """Record that an entry was reused. It cannot be evicted until it is offered again."""
         self.withdraw(key)
         self._returned.add(key)
 
     def offer(self, key: Key) -> None:
+        """Make an entry evictable. Offer a prefix's tail before its head, so that it goes first."""
         self._queues[key in self._returned][key] = self._now
 
     def withdraw(self, key: Key) -> None:
+        """Keep an entry from eviction until it is offered again, without counting a hit."""
         self._queues[key in self._returned].pop(key, None)
 
     def forget(self, key: Key) -> None:
+        """Drop an entry that the cache has removed for a reason other than making room."""
         self.withdraw(key)
         self._returned.discard(key)
 
     def evict(self) -> Key:
+        """Evict the next entry and return its key. At least one must be on offer."""
         once, again = self._queues
         returned = bool(again) and (
             not once or next(iter(again.values())) + self._grace < next(iter(once.values()))
@@ -70,14 +82,17 @@ class Eviction(Generic[Key]):
         return self._evicted(key, returned)
 
     def evict_among(self, may_go: Callable[[Key], bool]) -> Key | None:
-        firsts = [
-            (queue[key] + returned * self._grace, bool(returned), key)
-            for returned, queue in enumerate(self._queues)
-            for key in islice(filter(may_go, queue), 1)
-        ]
-        if not firsts:
+        """Evict the first entry that `may_go` accepts and return its key, or None if none is."""
+        candidates = []
+        for returned in (False, True):
+            queue = self._queues[returned]
+            oldest = next(filter(may_go, queue), None)
+            if oldest is not None:
+                grace = self._grace if returned else 0
+                candidates.append((queue[oldest] + grace, returned, oldest))
+        if not candidates:
             return None
-        _, returned, key = min(firsts)
+        _, returned, key = min(candidates)
         self.withdraw(key)
         return self._evicted(key, returned)
 

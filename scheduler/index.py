@@ -10,29 +10,37 @@ Holder = TypeVar("Holder", bound=Hashable)
 
 
 class PrefixIndex(Generic[Holder]):
-    """Each hint has a bit for each of its holders, so one walk matches them all."""
+    """Maps each hint to the pools or tiers that hold it. It belongs to its `Scheduler`'s thread.
+
+    A hint's holders are a bit mask, so one walk along a prompt matches them all.
+    """
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
         self._room = max_entries
         self._masks: dict[int, int] = {}
         self._bits: dict[Holder, int] = {}
         self._holders: list[Holder | None] = []
+        """This lists the holder of each bit, or None where the bit is free."""
         self._held: dict[Holder, set[int]] = {}
 
     def __len__(self) -> int:
         return len(self._masks)
 
-    def _enter(self, holder: Holder) -> None:
+    def _assign_bit(self, holder: Holder) -> None:
         if holder not in self._bits:
             if None not in self._holders:
                 self._holders.append(None)
-            self._holders[place := self._holders.index(None)] = holder
-            self._bits[holder], self._held[holder] = 1 << place, set()
+            slot = self._holders.index(None)
+            self._holders[slot] = holder
+            self._bits[holder] = 1 << slot
+            self._held[holder] = set()
 
     def add(self, holder: Holder, hints: Iterable[int]) -> None:
-        """A full index ignores what is new."""
-        self._enter(holder)
-        held, masks, bit = self._held[holder], self._masks, self._bits[holder]
+        """Record that the holder has these hints. A full index ignores new ones."""
+        self._assign_bit(holder)
+        held = self._held[holder]
+        bit = self._bits[holder]
+        masks = self._masks
         for hint in hints:
             if self._room and hint not in held:
                 held.add(hint)
@@ -40,34 +48,49 @@ class PrefixIndex(Generic[Holder]):
                 self._room -= 1
 
     def remove(self, holder: Holder, hints: Iterable[int]) -> None:
-        held, masks = self._held.get(holder, set()), self._masks
+        """Record that the holder has lost these hints. Unknown ones are ignored."""
+        held = self._held.get(holder, set())
+        masks = self._masks
         for hint in hints:
             if hint in held:
                 held.remove(hint)
                 self._room += 1
-                if mask := masks.pop(hint) ^ self._bits[holder]:
+                mask = masks.pop(hint) ^ self._bits[holder]
+                if mask:
                     masks[hint] = mask
 
     def drop(self, holder: Holder) -> None:
+        """Forget a holder and all its hints, and free its bit for another."""
         if holder in self._bits:
             self.remove(holder, list(self._held[holder]))
-            self._holders[self._bits.pop(holder).bit_length() - 1] = None
+            slot = self._bits.pop(holder).bit_length() - 1
+            self._holders[slot] = None
             del self._held[holder]
 
     def holders(self) -> list[Holder]:
+        """List the holders that have been added and not dropped."""
         return list(self._bits)
 
     def match(self, hints: Sequence[int]) -> dict[Holder, int]:
-        """For each holder of the first hint, how many it has without a gap. The most come last."""
+        """Count the leading hints that each holder has without a gap, leaving out those with none.
+
+        The result is ordered by that count, with the longest prefix last.
+        """
         found: dict[Holder, int] = {}
-        count, alive, holders = 0, self._masks.get(hints[0], 0) if hints else 0, self._holders
-        # Python runs only where the holders change. None, at the end, is nobody.
+        holders = self._holders
+        count = 0
+        matching = self._masks.get(hints[0], 0) if hints else 0
+        # groupby skips, in C, each run of hints that have the same holders. The None at the end is
+        # a hint that nobody holds, so every holder drops out by then.
         for mask, run in groupby(chain(map(self._masks.get, hints), [None])):
-            gone = alive ^ (alive := alive & mask if mask else 0)
-            while gone:
-                gone ^= 1 << (place := gone.bit_length() - 1)
-                found[holders[place]] = count  # type: ignore[index]
-            if not alive:
+            remaining = matching & mask if mask else 0
+            dropped = matching ^ remaining
+            while dropped:
+                slot = dropped.bit_length() - 1
+                dropped ^= 1 << slot
+                found[holders[slot]] = count  # type: ignore[index]
+            if not remaining:
                 break
+            matching = remaining
             count += len([*run])
         return found

@@ -6,39 +6,51 @@ from dataclasses import dataclass
 
 
 @dataclass(eq=False, slots=True)
-class Promise:
-    """The worker will compute a prompt's blocks from `start` on."""
+class InflightPrefix:
+    """A prompt whose blocks, from number `start` on, a worker is about to compute."""
 
     worker: str
     hints: Sequence[int]
     start: int
 
     def shared_with(self, hints: Sequence[int]) -> int:
-        """Hints are chained, so two prompts that have parted never agree again."""
-        places = range(min(len(hints), len(self.hints)))
-        return bisect_left(places, True, self.start, key=lambda at: hints[at] != self.hints[at])
+        """Count the leading blocks that another prompt has in common with this one."""
+        # Hints are chained, so two prompts that have parted never agree again.
+        blocks = range(min(len(hints), len(self.hints)))
+        return bisect_left(blocks, True, self.start, key=lambda at: hints[at] != self.hints[at])
 
 
 class InflightPrefixes:
-    """Each is filed under its first hint alone, so a long prompt costs no more than a short one."""
+    """Lets a request follow a prefix that is still being computed.
+
+    Each prefix is filed under its first new hint alone, so a long prompt costs no more than a short
+    one. It belongs to its `Scheduler`'s thread.
+    """
 
     def __init__(self) -> None:
-        self._by_first: dict[int, list[Promise]] = {}
+        self._by_first: dict[int, list[InflightPrefix]] = {}
 
-    def make(self, worker: str, hints: Sequence[int], start: int) -> Promise | None:
+    def add(self, worker: str, hints: Sequence[int], start: int) -> InflightPrefix | None:
+        """Record that a worker will compute the blocks from `start` on, if there are any."""
         if start >= len(hints):
             return None
-        self._by_first.setdefault(hints[start], []).append(promise := Promise(worker, hints, start))
-        return promise
+        prefix = InflightPrefix(worker, hints, start)
+        self._by_first.setdefault(hints[start], []).append(prefix)
+        return prefix
 
-    def end(self, promise: Promise) -> None:
-        self._by_first[first := promise.hints[promise.start]].remove(promise)
+    def remove(self, prefix: InflightPrefix) -> None:
+        """Forget a prefix that has been computed or abandoned."""
+        first = prefix.hints[prefix.start]
+        self._by_first[first].remove(prefix)
         if not self._by_first[first]:
             del self._by_first[first]
 
     def extend(self, held: dict[str, int], hints: Sequence[int]) -> None:
-        """Adds to the number of a prompt's blocks that each worker holds."""
-        for first in filter(self._by_first.__contains__, hints if self._by_first else ()):
-            for promise in self._by_first[first]:
-                if (count := held.get(promise.worker, 0)) >= promise.start:
-                    held[promise.worker] = max(count, promise.shared_with(hints))
+        """Raise each worker's count of a prompt's blocks, in `held`, by those that are to come."""
+        if not self._by_first:
+            return
+        for first in filter(self._by_first.__contains__, hints):
+            for prefix in self._by_first[first]:
+                count = held.get(prefix.worker, 0)
+                if count >= prefix.start:
+                    held[prefix.worker] = max(count, prefix.shared_with(hints))

@@ -22,13 +22,13 @@ def test_it_matches_as_plain_sets_would(steps):
     assert index.match(range(8)) == {name: length for name, length in lengths.items() if length}
 
 
-def test_promises_go_on_from_what_is_held_and_from_each_other():
-    promises, held = InflightPrefixes(), {"a": 3, "b": 1}
-    promises.make("a", [0, 1, 2, 3, 4, -5], 2)
-    promises.make("a", [0, 1, 2, 3, 4, 5, 6], 5)
-    promises.make("b", [0, 1, 2, 3], 2)  # after a gap
-    promises.end(promises.make("c", [0, 1], 0))
-    promises.extend(held, range(9))
+def test_inflight_prefixes_go_on_from_what_is_held_and_from_each_other():
+    inflight, held = InflightPrefixes(), {"a": 3, "b": 1}
+    inflight.add("a", [0, 1, 2, 3, 4, -5], 2)
+    inflight.add("a", [0, 1, 2, 3, 4, 5, 6], 5)
+    inflight.add("b", [0, 1, 2, 3], 2)  # after a gap
+    inflight.remove(inflight.add("c", [0, 1], 0))
+    inflight.extend(held, range(9))
     assert held == {"a": 7, "b": 1}
 
 

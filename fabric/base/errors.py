@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 
 class KVFabricError(Exception):
-    """The base of them all. The message is fit to show to a user."""
+    """Every error of kvfabric derives from this one. Its message is fit to show to a user."""
 
 
 class UsageError(KVFabricError, ValueError):
@@ -41,17 +41,19 @@ class ProtocolError(KVFabricError):
 
 
 def check_choice(option: str, value: str, choices: Collection[str]) -> None:
+    """Raise a UsageError that lists the choices, unless the flag's value is one of them."""
     if value not in choices:
         raise UsageError(f"unknown --{option} {value!r}. Choose from: {', '.join(choices)}.")
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """To append to the refusal of an unknown name."""
-    return "".join(f" Did you mean {n!r}?" for n in difflib.get_close_matches(name, known, 1, 0.5))
+    """Return " Did you mean ...?" for the refusal of an unknown name, or "" if none is close."""
+    matches = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]!r}?" if matches else ""
 
 
 def describe(error: BaseException) -> str:
-    """The cause in one line, with the error's type where the text alone would not explain it."""
+    """Put an error in one line, with its type where the text alone would not explain it."""
     text = " ".join(str(error).split())
     if isinstance(error, KVFabricError | OSError) and text:
         return text

@@ -13,7 +13,10 @@ MAX_BYTES = 4 * MIB
 
 
 def read_text(path: Path, most: int = MAX_BYTES) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Line ends stay as they are."""
+    """Read at most `most` bytes of UTF-8, or of UTF-16 with a byte order mark.
+
+    Line ends stay as they are. Any failure is a UsageError that names the file.
+    """
     try:
         with path.open("rb") as file:
             content = file.read(most + 1)
@@ -28,7 +31,9 @@ def read_text(path: Path, most: int = MAX_BYTES) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file with any kind of line end, or raise a UsageError that names it."""
+    text = re.sub(r"\r\n?", "\n", read_text(path))
     try:
-        return tomllib.loads("\n".join(re.split(r"\r\n?|\n", read_text(path))))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

@@ -14,6 +14,7 @@ _WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
 
 @contextlib.contextmanager
 def loading(model: str, what: str) -> Iterator[None]:
+    """Wrap the loading of a part of a model, so that a failure is a UsageError that names it."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if model.startswith(("/", ".")) and not Path(model).is_dir():
@@ -30,15 +31,20 @@ def loading(model: str, what: str) -> Iterator[None]:
 
 
 def identity(model: str, revision: str | None = None) -> tuple[str, str]:
-    """A loaded model's name and revision for keys. A folder is named by its contents alone."""
-    if not (place := Path(model)).exists():
+    """Return the name and revision that a downloaded model has in keys.
+
+    A folder is named by its contents alone, so that copies of it share their KV.
+    """
+    place = Path(model)
+    if not place.exists():
         from transformers.utils.hub import cached_file
 
         config_file = cached_file(model, "config.json", revision=revision, local_files_only=True)
         return model, Path(str(config_file)).parent.name  # the snapshot's commit
     files = [path for pattern in _WEIGHT_FILES for path in place.glob(pattern)] or [place]
     with ThreadPoolExecutor() as threads:
-        return "folder", hashlib.sha256(b"".join(threads.map(_digest, sorted(files)))).hexdigest()
+        digests = b"".join(threads.map(_digest, sorted(files)))
+    return "folder", hashlib.sha256(digests).hexdigest()
 
 
 def _digest(path: Path) -> bytes:

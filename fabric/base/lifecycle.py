@@ -13,6 +13,7 @@ Work = Coroutine[Any, Any, object]
 
 
 def start_logging(name: str) -> None:
+    """Log to stderr at KVFABRIC_LOG_LEVEL, with the process's `name` on each line."""
     level = os.environ.get("KVFABRIC_LOG_LEVEL", "INFO").upper()
     if level not in logging.getLevelNamesMapping():
         raise UsageError(f"KVFABRIC_LOG_LEVEL is {level!r}. Use DEBUG, INFO, WARNING or ERROR.")
@@ -22,7 +23,7 @@ def start_logging(name: str) -> None:
 
 
 async def run_together(*parts: Work) -> None:
-    """Runs until the first part ends, then stops the others. Its error comes out unwrapped."""
+    """Run coroutines until the first ends, then cancel the others. Its error is raised as it is."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -35,7 +36,7 @@ async def run_together(*parts: Work) -> None:
 
 
 async def stop_signal(drain: Callable[[], Work] | None = None) -> None:
-    """Returns on SIGINT, and on SIGTERM once `drain` is done or another signal has come."""
+    """Return on SIGINT, or on SIGTERM once `drain` is done or another signal has come."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

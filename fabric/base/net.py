@@ -12,15 +12,18 @@ LOOPBACK = "127.0.0.1"
 
 
 def resolve(host: str) -> str:
+    """Return a host's IP address, preferring IPv4, or raise UsageError."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot resolve the host {host!r}: {error}") from None
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    addresses = [str(address[0]) for *_, address in found]
+    ipv4 = [address for address in addresses if _family(address) == socket.AF_INET]
+    return (ipv4 or addresses)[0]
 
 
 def reachable_address(host: str) -> str:
-    """The IP address behind `host`, which must be one that a peer can be told to connect to."""
+    """Return a host's IP address, refusing one such as 0.0.0.0 that a peer cannot connect to."""
     address = resolve(host)
     if ipaddress.ip_address(address).is_unspecified:
         raise UsageError(f"peers cannot connect to {host}. Give this machine's own address.")
@@ -28,7 +31,7 @@ def reachable_address(host: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """Of this machine's addresses, the one on the route to `host`. Nothing is sent."""
+    """Return this machine's address on the route to `host`. Nothing is sent to find it."""
     address = resolve(host)
     with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
         try:
@@ -43,14 +46,17 @@ def _family(address: str) -> socket.AddressFamily:
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether only this machine can reach the host's address."""
     return ipaddress.ip_address(resolve(host)).is_loopback
 
 
 def join_address(host: str, port: int) -> str:
+    """Write `host:port`, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Parse `host:port` or `tcp://host:port`, or raise UsageError."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(f"{address!r} is not an address. Write it like 127.0.0.1:8001.")
@@ -58,13 +64,14 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def raise_open_file_limit() -> None:
-    """Raises this process's soft limit, which is often only 1,024, to its hard limit."""
+    """Raise this process's soft limit, which is often only 1,024, to its hard limit."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # a sandbox may refuse, and that limit may do
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open a listening TCP socket, or raise a UsageError that says why it cannot be."""
     address = resolve(host)
     try:
         return socket.create_server((address, port), family=_family(address), backlog=1024)

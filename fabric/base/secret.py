@@ -14,8 +14,10 @@ _HOW = "Make one with `openssl rand -hex 32`"
 
 
 def cluster_secret() -> str | None:
+    """Return the secret in KVFABRIC_SECRET_FILE or else KVFABRIC_SECRET, or None without one."""
     secret = os.environ.get("KVFABRIC_SECRET") or None
-    if path := os.environ.get("KVFABRIC_SECRET_FILE"):
+    path = os.environ.get("KVFABRIC_SECRET_FILE")
+    if path:
         try:
             with Path(path).open(encoding="utf-8-sig") as file:
                 secret = file.read(1 << 16)
@@ -32,16 +34,23 @@ def _stretched(secret: str) -> bytes:
 
 
 def derive_key(secret: str, purpose: str) -> bytes:
+    """Derive a 32-byte key from the secret. Keys for different purposes are unrelated."""
     return hmac.digest(_stretched(secret), purpose.encode(), "sha256")
 
 
 def is_insecure() -> bool:
+    """Return whether the user has allowed listening beyond loopback without a secret."""
     return os.environ.get("KVFABRIC_INSECURE", "").lower() in ("1", "true", "yes")
 
 
 def check_may_listen(host: str, *, insists: bool = False) -> None:
-    """Whoever encrypts `insists`: the keys travel over ZeroMQ, which the secret protects."""
-    if not (cluster_secret() or is_loopback(host) or (is_insecure() and not insists)):
+    """Refuse to listen beyond loopback without a secret, unless --insecure allows it.
+
+    A caller that encrypts passes `insists`, which overrides --insecure: the keys travel over
+    ZeroMQ, which only the secret protects.
+    """
+    is_waived = is_insecure() and not insists
+    if not (cluster_secret() or is_loopback(host) or is_waived):
         raise UsageError(
             f"listening on {host} needs a cluster secret. {_HOW}, and give it to every process "
             "in KVFABRIC_SECRET or KVFABRIC_SECRET_FILE. On a network that you trust, "

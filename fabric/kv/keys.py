@@ -11,7 +11,7 @@ Key = NewType("Key", bytes)
 
 
 class Scope(msgspec.Struct, frozen=True, kw_only=True):
-    """Everything but the tokens that changes the KV, or who may share it."""
+    """A scope holds everything but the tokens that changes the KV, or who may share it."""
 
     model: str
     revision: str
@@ -23,6 +23,7 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
     lossy: bool = False
 
     def root(self) -> Key:
+        """Return the key of the empty prefix, from which the keys of this scope are chained."""
         # A map of named, length-prefixed values: a salt can never pass for an adapter.
         return _hash(b"scope", msgspec.msgpack.encode(self, order="sorted"))
 
@@ -36,31 +37,35 @@ def _pack(tokens: Sequence[int]) -> bytes:
 
 
 def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Key]:
-    """A key for each full block, chained so that it names the whole prefix."""
-    packed, step = _pack(tokens), 4 * block_tokens
+    """Return a key for each full block, chained from `parent` so that it names the whole prefix."""
+    packed = _pack(tokens)
+    step = 4 * block_tokens
     keys = []
     for end in range(step, len(packed) + 1, step):
-        # As `_hash` would. The router does this for each block of each request.
+        # This is `_hash` inlined, since the router runs it for each block of each request.
         parent = Key(sha256(b"kvfabric/1/block\0" + parent + packed[end - step : end]).digest())
         keys.append(parent)
     return keys
 
 
 def bound_key(key: Key, layout: str) -> Key:
-    """Names the same KV in one arrangement of its bytes."""
+    """Return the key of the same KV in one arrangement of its bytes, which `layout` names."""
     return _hash(b"layout", key, layout.encode()) if layout else key
 
 
 def hint_of(key: Key) -> int:
-    """A key cut short for the router's index, where a collision only misplaces a request."""
+    """Cut a key short for the router's index, where a collision only misplaces a request."""
     return int.from_bytes(key[:8], "little", signed=True)
 
 
 def prompt_key(root: Key, tokens: Sequence[int]) -> Key:
-    """Names exactly these tokens, whatever the block size."""
+    """Return a key that names exactly these tokens, whatever the block size."""
     return _hash(b"prompt", root, _pack(tokens))
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+    """Return the length of the longest common prefix of two sequences."""
+    for index, (ours, theirs) in enumerate(zip(one, other, strict=False)):
+        if ours != theirs:
+            return index
+    return min(len(one), len(other))

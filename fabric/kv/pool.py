@@ -1,4 +1,4 @@
-"""Who holds each block. Ids and keys only: the bytes live elsewhere. For use on one thread."""
+"""Allocating KV blocks, with prefix caching. It keeps ids and keys: the bytes live elsewhere."""
 
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -10,6 +10,8 @@ from kvfabric.scheduler.eviction import Eviction
 
 
 class BlockCounts(msgspec.Struct, frozen=True):
+    """The number of a pool's blocks in each state. The three states add up to `total`."""
+
     total: int
     free: int
     cached: int
@@ -17,7 +19,12 @@ class BlockCounts(msgspec.Struct, frozen=True):
 
 
 class BlockPool:
-    """A block is free, in use, or cached: held by nobody, but findable until its room is needed."""
+    """Hands out reference-counted blocks, and finds them again by key.
+
+    A block is free, in use, or cached: held by nobody, but findable until its room is needed. The
+    pool and its `Blocks` belong to one thread, on which the callbacks run too. `on_findable` is
+    called when a key appears or goes, and `on_release` when there may be room again.
+    """
 
     def __init__(
         self,
@@ -26,29 +33,36 @@ class BlockPool:
         on_findable: Callable[[Key, bool], None] = lambda key, is_findable: None,
     ) -> None:
         self.total = total
-        self._on_release, self._on_findable = on_release, on_findable
+        self._on_release = on_release
+        self._on_findable = on_findable
         self._free = list(reversed(range(total)))
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}
         self._cached: Eviction[Key] = Eviction(total)
         self._block_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
 
     def counts(self) -> BlockCounts:
-        return BlockCounts(self.total, len(self._free), len(self._cached), len(self._holders))
+        """Count the blocks in each state."""
+        return BlockCounts(self.total, len(self._free), len(self._cached), len(self._ref_counts))
 
     def match(self, keys: Sequence[Key]) -> list[int]:
-        """The blocks of the longest prefix of `keys` that is here."""
+        """Return the blocks of the longest prefix of `keys` that is here, without holding them."""
         blocks = []
         for key in keys:
-            if (block := self._block_of.get(key)) is None:
+            block = self._block_of.get(key)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
 
     def reserve(self, count: int, keys: Sequence[Key] = ()) -> "Blocks | None":
-        """`count` blocks or none. They begin with what is here of `keys`, which is read-only."""
+        """Hold `count` blocks, or return None and change nothing if there is no room for all.
+
+        They begin with the longest prefix of `keys` that is here, whose blocks are read-only.
+        """
         reused = self.match(keys[:count])
-        spare = self.total - len(self._holders) - sum(b not in self._holders for b in reused)
+        reused_from_cache = sum(block not in self._ref_counts for block in reused)
+        spare = self.total - len(self._ref_counts) - reused_from_cache
         if count - len(reused) > spare:
             return None
         for key in keys[: len(reused)]:
@@ -58,31 +72,33 @@ class BlockPool:
         return blocks
 
     def lend(self, keys: Sequence[Key]) -> "Blocks":
-        """What is here of `keys`, for a peer to copy. That is no sign that it is wanted here."""
+        """Hold the longest prefix of `keys` that is here for a peer to copy. It is not a hit."""
         found = self.match(keys)
         for key in keys[: len(found)]:
             self._cached.withdraw(key)
         return Blocks(self, found)
 
     def credit(self, keys: Sequence[Key]) -> None:
-        """These blocks, which are in use, came from a peer or a tier: that is a hit too."""
+        """Count a hit for blocks in use whose KV has just come from a peer or a tier."""
         for key in keys:
-            if self._block_of.get(key) in self._holders:
+            if self._block_of.get(key) in self._ref_counts:
                 self._cached.hit(key)
 
     def forget(self, key: Key) -> None:
-        """Its block is free as soon as nobody holds it."""
+        """Make a key unfindable. Its block is free as soon as nobody holds it."""
         if key in self._block_of:
             self._cached.forget(key)
-            if (block := self._unname(key)) not in self._holders:
+            block = self._remove_key(key)
+            if block not in self._ref_counts:
                 self._free.append(block)
 
     def was_evicted(self, key: Key) -> bool:
+        """Return whether the key's block was lately evicted to make room."""
         return self._cached.was_evicted(key)
 
     def _hold(self, blocks: Sequence[int]) -> None:
         for block in blocks:
-            self._holders[block] = self._holders.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def _take(self, count: int) -> list[int] | None:
         if count > len(self._free) + len(self._cached):
@@ -92,17 +108,19 @@ class BlockPool:
         return blocks
 
     def _evict(self) -> int:
-        return self._unname(self._cached.evict())
+        return self._remove_key(self._cached.evict())
 
-    def _unname(self, key: Key) -> int:
-        del self._key_of[block := self._block_of.pop(key)]
+    def _remove_key(self, key: Key) -> int:
+        block = self._block_of.pop(key)
+        del self._key_of[block]
         self._on_findable(key, False)
         return block
 
-    def _name(self, block: int, key: Key) -> bool:
+    def _add_key(self, block: int, key: Key) -> bool:
         if key in self._block_of or block in self._key_of:
             return False
-        self._block_of[key], self._key_of[block] = block, key
+        self._block_of[key] = block
+        self._key_of[block] = key
         self._cached.stored(key)
         self._on_findable(key, True)
         return True
@@ -110,10 +128,10 @@ class BlockPool:
     def _release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix loses its tail before its head.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._holders[block]
+            del self._ref_counts[block]
             if block in self._key_of:
                 self._cached.offer(self._key_of[block])
             else:
@@ -122,37 +140,43 @@ class BlockPool:
 
 
 class Blocks:
-    """One holder's references to a sequence's blocks, in order."""
+    """One holder's references to a sequence's blocks, in order. Leaving `with` releases them."""
 
     def __init__(self, pool: BlockPool, ids: Sequence[int]) -> None:
         pool._hold(ids)
         self._pool = pool
         self.ids = list(ids)
-        self.reused = self._published = len(ids)
+        self.reused = len(ids)
+        """This many leading blocks held their KV already, and must not be written."""
+        self._published = len(ids)
 
     def grow(self, count: int) -> bool:
-        """Extends to `count` blocks, or leaves things as they are and returns False."""
+        """Extend to `count` blocks, or change nothing and return False if there is no room."""
         more = self._pool._take(max(count - len(self.ids), 0))
-        self.ids += more or []
-        return more is not None
+        if more is None:
+            return False
+        self.ids += more
+        return True
 
     def share(self) -> "Blocks":
-        """References of its own, for a holder that may outlive this one."""
+        """Take new references to the same blocks, for a holder that may outlive this one."""
         shared = Blocks(self._pool, self.ids)
         shared._published = self._published
         return shared
 
     def publish(self, keys: Sequence[Key]) -> list[int]:
-        """Lets others reuse the first blocks, whose KV must be complete and known to be right.
+        """Let others reuse the first blocks, whose KV must be complete and known to be right.
 
-        Returns the places of those that the pool did not have yet.
+        Returns the indices, in `keys`, of those that the pool did not have yet.
         """
-        places = range(self._published, len(keys))
+        indices = range(self._published, len(keys))
         self._published = max(self._published, len(keys))
-        return [at for at in places if self._pool._name(self.ids[at], keys[at])]
+        return [index for index in indices if self._pool._add_key(self.ids[index], keys[index])]
 
     def release(self) -> None:
-        ids, self.ids = self.ids, []
+        """Give the blocks back to the pool. Calling it again does no harm."""
+        ids = self.ids
+        self.ids = []
         self._pool._release(ids)
 
     def __enter__(self) -> Self:

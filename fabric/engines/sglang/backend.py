@@ -26,14 +26,19 @@ _UNSUPPORTED = ("interface_v1", "should_split_heads", "unified_suffixes", "kv_sh
 
 
 class KVFabricStorage(HiCacheStorage):
-    """SGLang calls it from threads of its own, so it may block. A fault is a miss."""
+    """Stores SGLang's KV pages in kvfabric's shared tiers, as a HiCache storage backend.
+
+    SGLang calls it from several threads of its own, where it may block. A tier's fault is a miss.
+    Users name this class and its module in their configuration, so neither may move.
+    """
 
     def __init__(self, config: Any, _: object = None) -> None:
         extra = config.extra_config or {}
         for name in _UNSUPPORTED:
             if extra.get(name) or getattr(config, name, None):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")
-        self._config, self._tenant = config, extra.get("tenant")
+        self._config = config
+        self._tenant = extra.get("tenant")
         self._stores = cache_options_from(extra, host_cache=0).stores()
         if not self._stores:
             raise UsageError('KVFabricStorage needs "disk_cache" or "redis" in its extra config')
@@ -41,28 +46,24 @@ class KVFabricStorage(HiCacheStorage):
         self._next_refresh = 0.0
 
     def register_mem_pool_host(self, pool: Any) -> None:
+        """Learn the pages' format from SGLang's host pool. SGLang calls this first."""
         super().register_mem_pool_host(pool)
-        config, page = self._config, pool.get_dummy_flat_data_page()
+        page = pool.get_dummy_flat_data_page()
         self._dtype = str(page.dtype).removeprefix("torch.")
-        name, revision = identity(config.model_name)
+        name, revision = identity(self._config.model_name)
         self._scope = Scope(model=name, revision=revision, dtype=self._dtype, tenant=self._tenant)
-        ranks = (
-            "every rank" if config.is_rank_replicated else f"rank {config.tp_rank}/{config.tp_size}"
-        )
-        splits = [(config.pp_rank, config.pp_size), (config.attn_cp_rank, config.attn_cp_size)]
-        splits.append((config.dcp_rank, config.dcp_size))
-        shape = f"{pool.layout}, {pool.page_size} tokens, {page.nbytes} bytes"
-        self._layout = f"sglang: {shape}, {ranks}, {splits}"
         self._root = self._scope.root()
+        self._layout = _layout_of(self._config, pool, page.nbytes)
 
     def _key(self, page_hash: str) -> Key:
         return bound_key(self._root, f"{self._layout}\0{page_hash}")
 
-    def _usable(self) -> Iterator[Store]:
+    def _healthy_stores(self) -> Iterator[Store]:
         return (store for store in self._stores if self._resting_until[store] < time.monotonic())
 
     @contextlib.contextmanager
-    def _trying(self, store: Store) -> Iterator[None]:
+    def _fault_as_miss(self, store: Store) -> Iterator[None]:
+        """Log a tier's error and go on. Unless it is damage or lack of room, the tier rests."""
         try:
             yield
         except (Damaged, TierFull) as error:
@@ -72,16 +73,19 @@ class KVFabricStorage(HiCacheStorage):
             self._resting_until[store] = time.monotonic() + REST_S
 
     def exists(self, key: str) -> bool:
-        for store in self._usable():
-            with self._trying(store):
+        """Return whether any tier has the page with this hash."""
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
                 if store.open(self._key(key)):
                     return True
         return False
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
-        for store in self._usable():
-            with self._trying(store):
-                if (entry := store.open(self._key(key))) and entry.header.codec != "int8":
+        """Read a page from the fastest tier into `target_location` and return it, or None."""
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
+                entry = store.open(self._key(key))
+                if entry is not None and entry.header.codec != "int8":
                     target = target_location
                     if target is None:
                         target = self.mem_pool_host.get_dummy_flat_data_page()
@@ -92,6 +96,7 @@ class KVFabricStorage(HiCacheStorage):
     def batch_get(
         self, keys: list[str], target_locations: Any = None, target_sizes: Any = None
     ) -> Any:
+        """Read each page as `get` does, and mark them all as reused."""
         targets = target_locations or [None] * len(keys)
         pages = [self.get(key, target) for key, target in zip(keys, targets, strict=True)]
         for store in self._stores:
@@ -101,6 +106,7 @@ class KVFabricStorage(HiCacheStorage):
     def set(
         self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None
     ) -> bool:
+        """Store one page, and return whether any tier has it now."""
         return self.batch_set([key], [value])
 
     def batch_set(
@@ -110,38 +116,54 @@ class KVFabricStorage(HiCacheStorage):
         target_locations: Any = None,
         target_sizes: Any = None,
     ) -> bool:
-        """The pages follow one another."""
+        """Store consecutive pages in every tier, and return whether any tier has them all now."""
         if time.monotonic() > self._next_refresh:
             self._next_refresh = time.monotonic() + REFRESH_S
             self._refresh()
-        ours, is_stored = [self._key(key) for key in keys], False
-        for store in self._usable():
-            with self._trying(store):
-                for at, (key, parent, page) in enumerate(
-                    zip(ours, [self._root, *ours], values, strict=False)
-                ):
-                    if not store.open(key):
-                        end = (at + 1) * self.mem_pool_host.page_size
-                        label = Label(key, parent, key, self._scope, b"", end, time.time())
-                        store.write(
-                            label, self._layout, self._dtype, [_bytes_of(page.contiguous()).data]
-                        )
-                store.touch(ours, hit=False)
+        our_keys = [self._key(key) for key in keys]
+        is_stored = False
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
+                self._write_pages(store, our_keys, values)
                 is_stored = True
         return is_stored
 
+    def _write_pages(self, store: Store, keys: list[Key], pages: list[torch.Tensor]) -> None:
+        parent = self._root
+        end = 0
+        for key, page in zip(keys, pages, strict=False):
+            end += self.mem_pool_host.page_size
+            if not store.open(key):
+                label = Label(key, parent, key, self._scope, b"", end, time.time())
+                data = _bytes_of(page.contiguous()).data
+                store.write(label, self._layout, self._dtype, [data])
+            parent = key
+        store.touch(keys, hit=False)
+
     def _refresh(self) -> None:
-        for store in self._usable():
-            with self._trying(store):
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
                 store.refresh()
 
     def clear(self) -> None:
-        """Only this model's and this tenant's pages."""
+        """Delete the pages of this model and tenant from every tier, and leave the others."""
         self._refresh()
-        for store in self._usable():
-            with self._trying(store):
-                entries = list(store.entries.items())
-                store.delete(key for key, e in entries if e.header.label.scope == self._scope)
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
+                labels = [entry.header.label for entry in list(store.entries.values())]
+                store.delete(label.key for label in labels if label.scope == self._scope)
+
+
+def _layout_of(config: Any, pool: Any, page_bytes: int) -> str:
+    """Name the pages' format. The text is hashed into each stored key, so it must not change."""
+    shape = f"{pool.layout}, {pool.page_size} tokens, {page_bytes} bytes"
+    ranks = "every rank" if config.is_rank_replicated else f"rank {config.tp_rank}/{config.tp_size}"
+    other_splits = [
+        (config.pp_rank, config.pp_size),
+        (config.attn_cp_rank, config.attn_cp_size),
+        (config.dcp_rank, config.dcp_size),
+    ]
+    return f"sglang: {shape}, {ranks}, {other_splits}"
 
 
 def _bytes_of(page: torch.Tensor) -> Any:

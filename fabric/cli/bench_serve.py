@@ -1,4 +1,4 @@
-"""bench serve."""
+"""`kvfabric bench serve`, which drives a live endpoint."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,8 @@ def serve(
     from kvfabric.bench.trace.reading import read_trace
 
     check_choice("workload", workload, ("chat", "documents", "trace"))
-    for mode in (modes := items(cache) or [""]):
+    modes = items(cache) or [""]
+    for mode in modes:
         check_choice("cache", mode, ("off", "on"))
     if url and model:
         raise UsageError("give --url for a running endpoint, or --model to start one, not both")
@@ -64,7 +65,9 @@ def serve(
         make = workloads.chat if workload == "chat" else workloads.documents
         plan = make(sessions, rounds, context_tokens, question_tokens, output_tokens)
     rows = []
-    steps = len(modes) * sum(map(len, plan.sessions)) + ("on" in modes) * len(plan.warm_up)
+    steps = len(modes) * sum(map(len, plan.sessions))
+    if "on" in modes:
+        steps += len(plan.warm_up)
     with contextlib.closing(_endpoints(url, model)) as endpoints:
         for name, address in endpoints:
             with progress_bar() as on_step:
@@ -76,13 +79,15 @@ def serve(
         print_json({"rows": msgspec.to_builtins(rows)})
     else:
         _print_rows(rows)
-    if failed := next((row for row in rows if row.failed), None):
+    failed = next((row for row in rows if row.failed), None)
+    if failed:
         raise KVFabricError(
             f"{failed.failed} requests to {failed.name} failed: {failed.first_error}"
         )
 
 
 def _endpoints(urls: str | None, model: str | None) -> Generator[tuple[str, str], None, None]:
+    """Yield each endpoint's name and URL. A cluster for `model` runs until the next is taken."""
     from kvfabric.launch.commands import Workers
     from kvfabric.launch.launcher import Deployment
     from kvfabric.launch.local import LocalLauncher

@@ -1,4 +1,4 @@
-"""bench trace."""
+"""`kvfabric bench trace`, which replays a trace through the scheduler."""
 
 import itertools
 from pathlib import Path
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kvfabric.bench.trace.report import Row
 
 MAX_WORKERS = 4096
-_PER_TICK = 200
+_REQUESTS_PER_STEP = 200
 
 
 def trace(
@@ -52,23 +52,38 @@ def trace(
     pool = count(cache_tokens, "--cache-tokens", least=0) or 1 << 60
     if pool < block_tokens:
         raise UsageError(f"--cache-tokens must hold a block of {block_tokens}")
-    speeds = prefill_rate, decode_rate, max_batch, token_bytes, parse_bandwidth(link)
+    bandwidth = parse_bandwidth(link)
+    shapes = itertools.product(_sizes(prefill, "--prefill"), _sizes(decode, "--decode"))
+    policies = items(policy) or [""]
+    for name in policies:
+        policy_named(name)  # refuses an unknown one before the trace is read
     setups = [
-        Setup(name, prefillers, decoders, pool, *speeds, block_tokens, ttft_target)
-        for prefillers, decoders, name in itertools.product(
-            _sizes(prefill, "--prefill"), _sizes(decode, "--decode"), items(policy) or [""]
+        Setup(
+            policy=name,
+            prefill=prefillers,
+            decode=decoders,
+            cache_tokens=pool,
+            prefill_rate=prefill_rate,
+            decode_rate=decode_rate,
+            max_batch=max_batch,
+            token_bytes=token_bytes,
+            link=bandwidth,
+            block_tokens=block_tokens,
+            ttft_target=ttft_target,
         )
-        if policy_named(name)
+        for (prefillers, decoders), name in itertools.product(shapes, policies)
     ]
     entries = read_trace(file, block_tokens)
     entries = [each for each in entries if seconds is None or each.timestamp <= seconds * 1e3]
     entries = overlay(entries, copies) if copies > 1 else entries
     with progress_bar() as on_step:
-        requests, steps = itertools.count(), len(setups) * len(entries) // _PER_TICK
+        requests = itertools.count()
+        steps = len(setups) * len(entries) // _REQUESTS_PER_STEP
 
         def on_request() -> None:
-            if not (done := next(requests)) % _PER_TICK:
-                on_step("replaying", max(steps, done // _PER_TICK + 20))
+            done = next(requests)
+            if done % _REQUESTS_PER_STEP == 0:
+                on_step("replaying", max(steps, done // _REQUESTS_PER_STEP + 20))
 
         rows = [report.replay(setup, entries, on_request) for setup in setups]
         advice = report.recommend(setups[-1], entries, on_request) if ttft_target else None

@@ -1,6 +1,7 @@
-"""bench transfer."""
+"""`kvfabric bench transfer`, which measures the lanes."""
 
 import contextlib
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -125,7 +126,7 @@ def _model_workloads(model: str, tokens: int, layers: int | None) -> list["Workl
     from kvfabric.kv.geometry import geometry_of
 
     geometry = geometry_of(model)
-    blocks = -(-tokens // _BLOCK_TOKENS)
+    blocks = math.ceil(tokens / _BLOCK_TOKENS)
     page_bytes = _BLOCK_TOKENS * geometry.values * geometry.value_bytes
     return [Workload.of(page_bytes, geometry.layers * blocks, layers or geometry.layers)]
 

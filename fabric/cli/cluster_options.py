@@ -3,7 +3,7 @@
 import os
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB
@@ -14,6 +14,10 @@ from kvfabric.cli.options import option
 if TYPE_CHECKING:
     from kvfabric.router.options import RouterOptions
     from kvfabric.worker.options import WorkerOptions
+
+
+def _budget(flag: str) -> Any:
+    return options.size_option(flag, "Its budget.")
 
 
 def worker_options(
@@ -43,24 +47,23 @@ def worker_options(
     disk_cache: Annotated[
         str | None, option("disk-cache", "A folder to cache in.", metavar="DIR")
     ] = None,
-    disk_cache_size: Annotated[int, options.size_option("disk-cache-size", "Its budget.")] = 16
-    * GIB,
+    disk_cache_size: Annotated[int, _budget("disk-cache-size")] = 16 * GIB,
     redis: Annotated[
         str | None, option("redis", "A Redis or Valkey to cache in.", metavar="URL")
     ] = None,
-    redis_size: Annotated[int, options.size_option("redis-size", "Its budget.")] = 4 * GIB,
+    redis_size: Annotated[int, _budget("redis-size")] = 4 * GIB,
     plugin_cache: Annotated[
         str | None, option("plugin-cache", "A tier from a plug-in.", metavar="NAME:PLACE")
     ] = None,
-    plugin_cache_size: Annotated[int, options.size_option("plugin-cache-size", "Its budget.")] = 16
-    * GIB,
+    plugin_cache_size: Annotated[int, _budget("plugin-cache-size")] = 16 * GIB,
     chunk_tokens: Annotated[int, option("chunk-tokens", "Tokens in one cache entry.")] = 256,
     tenant_quota: Annotated[
         float, option("tenant-quota", "The share of a tier that one tenant may fill.")
     ] = 1.0,
     streaming: Annotated[bool, options.switch("streaming", "For benchmarks.", hidden=True)] = True,
 ) -> "WorkerOptions":
-    given = dict(locals())
+    """Collect a worker's flags, and check its tiers before any model loads."""
+    given = dict(locals())  # each parameter is named after the field that it sets
     from kvfabric.cache.options import CacheOptions
     from kvfabric.worker.options import WorkerOptions
 
@@ -92,7 +95,8 @@ def router_options(
         option("canonicalize", "Sort JSON keys, tools and documents, and even out whitespace."),
     ] = False,
 ) -> "RouterOptions":
-    given = dict(locals())
+    """Collect a router's flags."""
+    given = dict(locals())  # each parameter is named after the field that it sets
     from kvfabric.router.options import RouterOptions
 
     return RouterOptions(**given)
@@ -107,7 +111,7 @@ def access_options(
         bool, option("insecure", "Listen beyond loopback without a secret.")
     ] = False,
 ) -> None:
-    """Into the environment, where every layer and every child process finds them."""
+    """Put the security flags in the environment, where every layer and child process finds them."""
     if secret_file:
         os.environ["KVFABRIC_SECRET_FILE"] = str(secret_file.absolute())
     if insecure:

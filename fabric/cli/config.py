@@ -13,7 +13,7 @@ _PATHS = ("disk-cache", "api-keys", "secret-file")
 
 
 def _options_of(command: Any) -> Iterator[tuple[str, str]]:
-    """Each flag that has a variable too, and the name of its parameter."""
+    """Yield each flag that has a variable too, with the name of its parameter."""
     for parameter in command.params:
         if parameter.envvar and parameter.name != "config":
             yield parameter.opts[0].removeprefix("--"), parameter.name
@@ -22,16 +22,20 @@ def _options_of(command: Any) -> Iterator[tuple[str, str]]:
 
 
 def _load(context: typer.Context, path: Path | None) -> None:
+    """Make the file's values the command's defaults. It may hold other commands' keys too."""
     if path is None:
         return
-    known, values = dict(_options_of(context.find_root().command)), {}
+    known = dict(_options_of(context.find_root().command))
+    values = {}
     for key, value in read_toml(path).items():
-        if (flag := key.replace("_", "-")) not in known:
+        flag = key.replace("_", "-")
+        if flag not in known:
             raise UsageError(f"{path} has the unknown key {key!r}.{suggestion(flag, known)}")
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
-        # A relative path is meant from the file's own folder.
-        values[flag] = str(path.parent / Path(str(value)).expanduser() if flag in _PATHS else value)
+        if flag in _PATHS:  # a relative path is meant from the file's own folder
+            value = path.parent / Path(str(value)).expanduser()
+        values[flag] = str(value)
     context.default_map = {
         name: values[flag] for flag, name in _options_of(context.command) if flag in values
     }

@@ -1,4 +1,4 @@
-"""demo."""
+"""`kvfabric demo`, which starts a small cluster and asks it a few questions."""
 
 import os
 import time
@@ -19,7 +19,7 @@ _NOTE = (
     "Puffins nest on the northern cliffs, and seals rest on the rocks below them.\n\n"
 )
 _PROMPTS = [
-    ("What is the capital of France?",) * 2,
+    ("What is the capital of France?", "What is the capital of France?"),
     ("(a note on a lighthouse) How tall is it?", _NOTE + "How tall is the lighthouse?"),
     ("(the same note) When was it built?", _NOTE + "When was the lighthouse built?"),
 ]
@@ -38,9 +38,9 @@ def demo(
 
     start_logging("demo")
     err.print(f"Starting a router, a prefill worker and a decode worker for {model}.")
-    each = Workers(WorkerOptions(model, transport=transport))
+    workers = Workers(WorkerOptions(model, transport=transport))
     os.environ.setdefault("KVFABRIC_LOG_LEVEL", "WARNING")
-    cluster = LocalLauncher(Deployment(each, RouterOptions()), err.print)
+    cluster = LocalLauncher(Deployment(workers, RouterOptions()), err.print)
     with started(cluster):
         for title, prompt in _PROMPTS:
             out.print(f"\n> {title}", style="bold")

@@ -1,4 +1,4 @@
-"""doctor."""
+"""`kvfabric doctor`, which tries each lane and each link."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -44,7 +44,8 @@ def doctor(
             _print_links(links)
     if not any(lane.works for lane in lanes):
         raise KVFabricError("no lane works on this machine")
-    if broken := sum(not link["works"] for link in links):
+    broken = sum(not link["works"] for link in links)
+    if broken:
         raise KVFabricError(f"{broken} of {len(links)} links do not work")
 
 
@@ -52,7 +53,8 @@ def _print_machine(ucx: "Ucx", lanes: list["Lane"]) -> None:
     if ucx.problem:
         out.print(f"UCX is not loaded: {ucx.problem}\n", soft_wrap=True)
     else:
-        verbs, cuda = (("with" if name in ucx.modules else "without") for name in ("ib", "cuda"))
+        verbs = "with" if "ib" in ucx.modules else "without"
+        cuda = "with" if "cuda" in ucx.modules else "without"
         out.print(f"UCX {ucx.version}, {verbs} verbs, {cuda} CUDA: {ucx.path}\n", soft_wrap=True)
     table = new_table(["transport", "lane", "memory", "result"], [])
     for lane in lanes:
@@ -63,7 +65,8 @@ def _print_machine(ucx: "Ucx", lanes: list["Lane"]) -> None:
 
 def _print_links(links: list[dict[str, Any]]) -> None:
     if not links:
-        return out.print("\nThe cluster has no link from a prefill worker to a decode worker.")
+        out.print("\nThe cluster has no link from a prefill worker to a decode worker.")
+        return
     out.print()
     table = new_table(["prefill", "decode", "result"], [])
     for link in links:

@@ -9,7 +9,11 @@ Command = Callable[..., None]
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """Each named parameter of the command gives way to those of the function that builds it."""
+    """Decorate a command so that one of its parameters stands for a whole group of flags.
+
+    With `@takes(routing=router_options)`, the command gets a flag for each parameter of
+    `router_options`, and receives that function's result as `routing`.
+    """
     members = {name: inspect.signature(build).parameters for name, build in groups.items()}
 
     def decorate(command: Command) -> Command:
@@ -19,11 +23,11 @@ def takes(**groups: Callable[..., object]) -> Callable[[Command], Command]:
                 values[name] = build(**{member: values.pop(member) for member in members[name]})
             command(**values)
 
-        parameters = [
-            member.replace(kind=member.KEYWORD_ONLY)
-            for name, parameter in inspect.signature(command).parameters.items()
-            for member in (members[name].values() if name in members else [parameter])
-        ]
+        # Typer makes the flags from this signature.
+        parameters: list[inspect.Parameter] = []
+        for name, parameter in inspect.signature(command).parameters.items():
+            parameters += members[name].values() if name in members else [parameter]
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run

@@ -45,6 +45,7 @@ app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:
+    """Run the command. Our own errors print one line, and exit 2 for wrong use or else 1."""
     raise_open_file_limit()  # a router or a benchmark holds several sockets for each request
     try:
         app(prog_name="kvfabric")

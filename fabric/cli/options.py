@@ -10,17 +10,23 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
 from kvfabric.router import client
 
+_SCALES = {"k": 10**3, "m": 10**6, "g": 10**9}
+
 
 def option(name: str, meaning: str, **more: Any) -> Any:
+    """Declare the flag `--name`, which the variable KVFABRIC_NAME can also set."""
     variable = "KVFABRIC_" + name.partition("/")[0].upper().replace("-", "_")
     return typer.Option(f"--{name}", help=meaning, envvar=variable, show_envvar=False, **more)
 
 
 def switch(name: str, meaning: str, **more: Any) -> Any:
+    """Declare the pair of flags `--name` and `--no-name`."""
     return option(f"{name}/--no-{name}", meaning, **more)
 
 
 def size_option(name: str, meaning: str, least: int = 1) -> Any:
+    """Declare a flag that takes a size such as 4KiB, and gives it in bytes."""
+
     def size(text: str) -> int:
         try:
             return parse_size(str(text), least)
@@ -31,18 +37,23 @@ def size_option(name: str, meaning: str, least: int = 1) -> Any:
 
 
 def items(text: str) -> list[str]:
+    """Split a comma-separated list, dropping empty and repeated items."""
     return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
 
 
 def count(text: str, flag: str, least: int = 1, most: int = 1 << 60) -> int:
-    """A whole number, which may be written like 3M or 3e6."""
-    scale = {"k": 10**3, "m": 10**6, "g": 10**9}.get(text.strip()[-1:].lower(), 1)
+    """Parse a flag's whole number, which may be written like 3M or 3e6."""
+    refusal = UsageError(f"{flag} takes a whole number from {least} to {most}, not {text!r}")
+    number = text.strip()
+    scale = _SCALES.get(number[-1:].lower(), 1)
+    if scale > 1:
+        number = number[:-1]
     try:
-        value = float(text.strip()[: -1 if scale > 1 else None]) * scale
+        value = float(number) * scale
     except ValueError:
-        value = -1
-    if not least <= value <= most or value % 1:
-        raise UsageError(f"{flag} takes a whole number from {least} to {most}, not {text!r}")
+        raise refusal from None
+    if not least <= value <= most or not value.is_integer():
+        raise refusal
     return int(value)
 
 

@@ -16,10 +16,12 @@ err = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap
 
 
 def print_json(content: Any, *, on_one_line: bool = False) -> None:
+    """Print JSON to the real stdout, even while a live display has redirected it."""
     print(json.dumps(content, indent=None if on_one_line else 2), file=sys.__stdout__, flush=True)
 
 
 def new_table(text_columns: list[str], number_columns: list[str]) -> Table:
+    """Make a borderless table with columns of text, followed by right-aligned numbers."""
     table = Table(box=None, pad_edge=False)
     for name in text_columns:
         table.add_column(name, overflow="fold")
@@ -29,6 +31,7 @@ def new_table(text_columns: list[str], number_columns: list[str]) -> Table:
 
 
 def print_table(table: RenderableType) -> None:
+    """Print a table, fitted to the terminal if there is one."""
     # A file or a pipe has no width to fit.
     console = out if out.is_terminal else Console(markup=False, emoji=False, width=200)
     console.print(table)
@@ -36,8 +39,10 @@ def print_table(table: RenderableType) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int], None]]:
-    """Yields a function of what comes next and the number of steps. Only its calls redraw the
-    bar, so that drawing takes no time from a measurement."""
+    """Show a progress bar, and yield `step(what_comes_next, total_steps)` to advance it.
+
+    Only those calls redraw the bar, so drawing takes no time from a measurement.
+    """
     hidden = not err.is_terminal
     with Progress(console=err, transient=True, auto_refresh=False, disable=hidden) as progress:
         bar = progress.add_task("", total=None)
@@ -47,4 +52,5 @@ def progress_bar() -> Iterator[Callable[[str, int], None]]:
 
 
 def printable(text: str) -> str:
+    """Escape control characters, so that text from elsewhere cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

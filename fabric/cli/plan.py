@@ -1,4 +1,4 @@
-"""plan."""
+"""`kvfabric plan`, which sizes a deployment from arithmetic alone."""
 
 import math
 from typing import Annotated, Any
@@ -59,10 +59,8 @@ def plan(
         raise UsageError("give either --model, or all of --layers, --kv-heads and --head-dim")
     if dtype:
         geometry = geometry._replace(value_bytes=DTYPE_BYTES[_DTYPE_NAMES.get(dtype, dtype)])
-    size, prefill_s = (
-        geometry.bytes_for(tokens) * batch,
-        prefill_rate and tokens * batch / prefill_rate,
-    )
+    size = geometry.bytes_for(tokens) * batch
+    prefill_s = tokens * batch / prefill_rate if prefill_rate else None
     hours = None
     if requests_per_hour is not None and hit_rate is not None and prefill_rate:
         hours = requests_per_hour * hit_rate * tokens / prefill_rate / 3600 * 24
@@ -80,24 +78,26 @@ def plan(
         "gpu_hours_saved_per_day": hours,
         "money_saved_per_day": hours and hours * gpu_hour_price,
     }
-    return (
-        print_json(result) if as_json else _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
-    )
+    if as_json:
+        print_json(result)
+    else:
+        _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
 
 
 def _print(result: dict[str, Any], tokens: str, price: float) -> None:
     total = format_size(result["bytes_total"])
     out.print(f"KV: {result['bytes_per_token']:,} bytes a token; {total} for {tokens} tokens.")
-    if prefill_s := result["prefill_s"]:
+    prefill_s = result["prefill_s"]
+    if prefill_s:
         out.print(f"Prefill: {prefill_s * 1e3:,.0f} ms.")
-    table = new_table(
-        ["\nlink, at its nominal speed"], ["transfer ms", *(["of prefill"] if prefill_s else [])]
-    )
+    numbers = ["transfer ms", "of prefill"] if prefill_s else ["transfer ms"]
+    table = new_table(["\nlink, at its nominal speed"], numbers)
     for link in result["links"]:
         share = [f"{link['transfer_s'] / prefill_s:.1%}"] if prefill_s else []
         table.add_row(link["name"], f"{link['transfer_s'] * 1e3:,.1f}", *share)
     print_table(table)
-    if (hours := result["gpu_hours_saved_per_day"]) is not None:
+    hours = result["gpu_hours_saved_per_day"]
+    if hours is not None:
         money = result["money_saved_per_day"]
         out.print(
             f"\nThe cache saves {hours:,.1f} GPU-hours a day: {money:,.0f} at {price:g} an hour."

@@ -1,4 +1,4 @@
-"""up, router and worker."""
+"""`kvfabric up`, `router` and `worker`, the commands that run a cluster."""
 
 import contextlib
 import dataclasses
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class Role(StrEnum):
+    """A worker's role says which part of a request it runs."""
+
     prefill = "prefill"
     decode = "decode"
     both = "both"
@@ -36,7 +38,7 @@ class Role(StrEnum):
 
 @contextlib.contextmanager
 def started(cluster: "Launcher") -> Iterator["Launcher"]:
-    """Shows progress until it is ready, and stops it at the end, on SIGTERM too."""
+    """Start a cluster and show progress until it is ready. Leaving, or SIGTERM, stops it."""
     with cluster:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
@@ -50,9 +52,9 @@ def started(cluster: "Launcher") -> Iterator["Launcher"]:
         yield cluster
 
 
-@takes(_access=access_options, each=worker_options, routing=router_options)
+@takes(_access=access_options, worker_settings=worker_options, routing=router_options)
 def up(
-    each: "WorkerOptions",
+    worker_settings: "WorkerOptions",
     routing: "RouterOptions",
     _access: None,
     prefill: Annotated[
@@ -80,7 +82,7 @@ def up(
 
     start_logging("up")
     check_choice("launcher", launcher, ("local", "ray"))
-    workers = Workers(each, routing.engine, engine_arguments or ())
+    workers = Workers(worker_settings, routing.engine, engine_arguments or ())
     deployment = Deployment(workers, routing, prefill, decode, host, port)
     resources = {"prefill": _resources(prefill_resources), "decode": _resources(decode_resources)}
     cluster: Launcher
@@ -91,18 +93,19 @@ def up(
     else:
         cluster = LocalLauncher(deployment, err.print)
     with contextlib.suppress(KeyboardInterrupt), started(cluster):
-        out.print(f"Ready: {each.model} is served at {cluster.url}/v1", soft_wrap=True)
+        out.print(f"Ready: {worker_settings.model} is served at {cluster.url}/v1", soft_wrap=True)
         cluster.supervise()
 
 
 def _resources(text: str) -> dict[str, float]:
+    resources = {}
     try:
-        return {
-            name.strip(): float(amount)
-            for name, amount in (each.split("=") for each in items(text))
-        }
+        for item in items(text):
+            name, amount = item.split("=")
+            resources[name.strip()] = float(amount)
     except ValueError:
         raise UsageError(f"{text!r} does not name resources. Write it like GPU=1,CPU=4.") from None
+    return resources
 
 
 @takes(routing=router_options, _access=access_options)
@@ -125,20 +128,21 @@ def router(
 ) -> None:
     """Start a router: the OpenAI API, and the address that workers join."""
     start_logging("router")
-    if sockets:
+    if sockets:  # the launcher has bound them, and passes their file descriptors
         http, control = (socket.socket(fileno=int(each)) for each in sockets.split(","))
     else:
         check_may_listen(host)
         check_may_listen(control_host or host)
-        http, control = listen(host, port), listen(control_host or host, control_port)
+        http = listen(host, port)
+        control = listen(control_host or host, control_port)
     from kvfabric.router.server import serve
 
     serve(model, routing, http, control, wait_for)
 
 
-@takes(_access=access_options, ours=worker_options)
+@takes(_access=access_options, settings=worker_options)
 def worker(
-    ours: "WorkerOptions",
+    settings: "WorkerOptions",
     _access: None,
     role: Annotated[Role, option("role", "What it does.")],
     router: Annotated[str, option("router", "The router's control address.")] = "127.0.0.1:8001",
@@ -152,7 +156,8 @@ def worker(
     """Start one worker with the built-in engine, and join a router."""
     name = name or f"{role}-{socket.gethostname()}-{os.getpid()}"
     start_logging(name)
-    ours = dataclasses.replace(ours, host=host or address_towards(split_address(router)[0]))
+    host = host or address_towards(split_address(router)[0])
+    settings = dataclasses.replace(settings, host=host)
     from kvfabric.engines.builtin.service import serve
 
-    serve(name, role.value, router, ours, slot)
+    serve(name, role.value, router, settings, slot)

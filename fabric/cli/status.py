@@ -1,4 +1,4 @@
-"""status and scale."""
+"""`kvfabric status` and `scale`, which show and resize a running cluster."""
 
 import contextlib
 import time
@@ -59,6 +59,7 @@ def status(
 
 
 def _workers(cluster: Json) -> Group:
+    """Draw the answer of /status, with a row for each worker."""
     table = new_table(
         ["worker", "role"], ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"]
     )
@@ -74,6 +75,7 @@ def _workers(cluster: Json) -> Group:
 
 
 def _decisions(answer: Json) -> Table:
+    """Draw the latest placements in the answer of /decisions, with times in milliseconds."""
     terms = ["queue", "load", "fetch", "prefill", "transfer", "decode"]
     table = new_table(
         ["request", "placed on", "prefix from"], ["tokens", "cached", *terms, "TTFT ms"]
@@ -99,9 +101,8 @@ def scale(
     config: Config = None,
 ) -> None:
     """Grow or drain a pool of `kvfabric up` while it serves."""
-    wanted = {
-        pool: n for pool, n in {"prefill": prefill, "decode": decode}.items() if n is not None
-    }
+    given = {"prefill": prefill, "decode": decode}
+    wanted = {pool: size for pool, size in given.items() if size is not None}
     if not wanted:
         raise UsageError("give --prefill, --decode or both")
     router, deadline = RouterClient(url), time.monotonic() + SCALE_TIMEOUT_S

@@ -16,7 +16,10 @@ _prctl = ctypes.CDLL(None).prctl
 def spawn(
     command: Sequence[str], *, orphaned: int = signal.SIGKILL, **options: Any
 ) -> "subprocess.Popen[Any]":
-    """Call from the main thread: when the calling thread ends, the child gets `orphaned`."""
+    """Start a child process in a process group of its own. `options` are those of Popen.
+
+    Call it from the main thread: the child gets the signal `orphaned` when that thread ends.
+    """
     parent = os.getpid()
 
     def die_with_parent() -> None:
@@ -30,6 +33,7 @@ def spawn(
 
 
 def stop(processes: "Iterable[subprocess.Popen[Any]]", grace_s: float = 5.0) -> None:
+    """Send SIGTERM to each process, wait for up to `grace_s` in all, and kill what is left."""
     running = [process for process in processes if process.poll() is None]
     try:
         for process in running:
@@ -44,13 +48,14 @@ def stop(processes: "Iterable[subprocess.Popen[Any]]", grace_s: float = 5.0) -> 
 
 
 def kill(process: "subprocess.Popen[Any]") -> None:
-    """With whatever it started: `spawn` made it the leader of a group."""
+    """Kill a child from `spawn`, with all that it started, and wait for it to end."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
 def exit_cause(status: int) -> str:
+    """Put a return code into words that follow the process's name."""
     if status >= 0:
         return f"exited with status {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -23,23 +23,28 @@ _OURS_IN_VLLM = ("--host", "--port", "--kv-transfer-config", "--uds")
 
 
 class Command(NamedTuple):
+    """A command line, with the environment variables to add for it."""
+
     arguments: list[str]
     environment: dict[str, str]
-    """Options travel here, because some hold passwords and anyone can read arguments."""
+    """Options travel here because some hold passwords and anyone can read arguments."""
 
 
 def _variables(options: Any) -> dict[str, str]:
+    """Turn a dataclass of options into the KVFABRIC_* variables that set them."""
     values = dataclasses.asdict(options)
     values |= values.pop("cache", {})
     return {f"KVFABRIC_{name.upper()}": str(v) for name, v in values.items() if v is not None}
 
 
 def router_command(model: str, options: RouterOptions, key: str, flags: dict[str, Any]) -> Command:
+    """Make the router's command. `key` is the admin key with which the launcher calls it."""
     arguments = [f"--{flag}={value}" for flag, value in {"model": model, **flags}.items()]
     return Command([*_KVFABRIC, "router", *arguments], _variables(options) | {LAUNCHER_KEY: key})
 
 
 def thread_limits(count: int) -> dict[str, str]:
+    """Return the variables that keep a process to about `count` compute threads."""
     return {
         "OMP_NUM_THREADS": str(max(count, 1)),
         "TOKENIZERS_PARALLELISM": "false",
@@ -49,7 +54,7 @@ def thread_limits(count: int) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """What all of a cluster's workers have in common."""
+    """The settings that all of a cluster's workers have in common."""
 
     options: WorkerOptions
     engine: str = "builtin"
@@ -59,18 +64,23 @@ class Workers:
         if self.engine_arguments and self.engine != "vllm":
             raise UsageError(f"only --engine vllm takes more arguments: {self.engine_arguments[0]}")
         for argument in self.engine_arguments:
-            if (flag := argument.partition("=")[0].replace("_", "-")) in _OURS_IN_VLLM:
+            flag = argument.partition("=")[0].replace("_", "-")
+            if flag in _OURS_IN_VLLM:
                 raise UsageError(f"kvfabric sets vLLM's {flag} itself")
 
     @property
     def gpus_each(self) -> int:
-        words = [word for argument in self.engine_arguments for word in argument.split("=", 1)]
+        """The number of GPUs that one worker needs: vLLM's tensor-parallel size, or else 1."""
+        words = []
+        for argument in self.engine_arguments:
+            words += argument.split("=", 1)
         for flag, value in pairwise(words):
             if flag.replace("_", "-") in ("-tp", "--tensor-parallel-size") and value.isdecimal():
                 return int(value)
         return 1
 
     def command(self, name: str, role: str, router: str, host: str, slot: int = 0) -> Command:
+        """Make one worker's command. `slot` numbers a machine's workers, to spread them out."""
         options = dataclasses.replace(self.options, host=host)
         if self.engine == "vllm":
             return self._vllm(name, role, router, options)
@@ -103,6 +113,7 @@ class Workers:
 def _vllm_program() -> list[str]:
     if find_spec("vllm"):
         return [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main"]
-    if program := shutil.which("vllm"):
+    program = shutil.which("vllm")
+    if program:
         return [program]
     raise UsageError("--engine vllm needs vLLM. Install kvfabric into vLLM's environment.")

@@ -24,7 +24,7 @@ POLL_S = 0.5
 
 @dataclass(frozen=True)
 class Deployment:
-    """With no prefill workers, the decode workers do both jobs."""
+    """A deployment says what to start. With no prefill workers, the decode workers do both jobs."""
 
     workers: Workers
     routing: RouterOptions
@@ -35,12 +35,17 @@ class Deployment:
 
 
 class Launcher(ABC):
-    """Entering starts the router and the pools, and leaving stops them."""
+    """Runs a deployment: entering starts the router and the pools, and leaving stops them.
+
+    It belongs to the main thread. `on_line` gets the processes' output, and may be called from
+    other threads.
+    """
 
     url: str
 
     def __init__(self, deployment: Deployment, on_line: Callable[[str], None]) -> None:
-        self.deployment, self._on_line = deployment, on_line
+        self.deployment = deployment
+        self._on_line = on_line
         self._key = secrets.token_hex(32)
         self._pools: dict[str, list[str]] = {"prefill": [], "decode": []}
         self._numbers = {pool: itertools.count() for pool in self._pools}
@@ -48,24 +53,27 @@ class Launcher(ABC):
 
     @abstractmethod
     def _start_router(self) -> int:
-        """Returns its HTTP port. Whatever must be undone goes on `_exit`."""
+        """Start the router and return its HTTP port. Whatever must be undone goes on `_exit`."""
 
     @abstractmethod
-    def _start_worker(self, name: str, role: str) -> None: ...
+    def _start_worker(self, name: str, role: str) -> None:
+        """Start a worker, without waiting for it to load or to join the router."""
 
     @abstractmethod
     def _drain(self, name: str) -> None:
-        """Tells it to finish its work and end, and returns at once."""
+        """Tell a worker to finish its requests and exit, without waiting for it."""
 
     @abstractmethod
     def _failure(self) -> KVFabricError | None:
-        """Why a process could not start, if one could not."""
+        """Return why a process could not start, or None if none has failed."""
 
     @abstractmethod
-    def _maintain(self) -> None: ...
+    def _maintain(self) -> None:
+        """Restart the processes that have crashed, and clear away those that have drained."""
 
     @property
     def names(self) -> list[str]:
+        """The ids of the workers that should be running, prefill workers first."""
         return [*self._pools["prefill"], *self._pools["decode"]]
 
     def __enter__(self) -> Self:
@@ -89,21 +97,21 @@ class Launcher(ABC):
             names = self._pools[pool]
             while len(names) < count:
                 name = f"{pool}-{next(self._numbers[pool])}"
-                self._start_worker(
-                    name, pool if pool == "prefill" or self.deployment.prefill else "both"
-                )
+                does_both = pool == "decode" and not self.deployment.prefill
+                self._start_worker(name, "both" if does_both else pool)
                 names.append(name)
             while len(names) > count:
                 self._drain(names.pop())
 
     def wait_until_ready(self, on_progress: Callable[[list[str]], None]) -> None:
-        """`on_progress` is told which workers are still loading."""
+        """Block until every worker has joined, telling `on_progress` which are still loading."""
         deadline = time.monotonic() + START_TIMEOUT_S
         loading = self.names
         while loading:
             on_progress(loading)
             time.sleep(0.2)
-            if failure := self._failure():
+            failure = self._failure()
+            if failure is not None:
                 raise failure
             if time.monotonic() > deadline:
                 raise KVFabricError(f"{', '.join(loading)} did not start within an hour")
@@ -112,6 +120,7 @@ class Launcher(ABC):
                 loading = [name for name in self.names if name not in joined]
 
     def supervise(self) -> None:
+        """Keep the processes running, and the pools at the sizes asked for, until interrupted."""
         while True:
             time.sleep(POLL_S)
             self._maintain()

@@ -1,6 +1,7 @@
 """A router and its pools, as processes on this machine."""
 
 import itertools
+import math
 import os
 import shutil
 import subprocess
@@ -18,6 +19,8 @@ STOP_GRACE_S = 15.0
 
 
 class LocalLauncher(Launcher):
+    """Runs a deployment as child processes of this one. It belongs to the main thread."""
+
     def __init__(self, deployment: Deployment, on_line: Callable[[str], None]) -> None:
         super().__init__(deployment, on_line)
         self._children: dict[str, Child] = {}
@@ -43,29 +46,31 @@ class LocalLauncher(Launcher):
 
     def _start_worker(self, name: str, role: str) -> None:
         workers = self.deployment.workers
-        self._slots[name] = slot = next(
-            n for n in itertools.count() if n not in self._slots.values()
-        )
+        slot = next(free for free in itertools.count() if free not in self._slots.values())
+        self._slots[name] = slot
         sharers = max(self.deployment.prefill + self.deployment.decode, len(self._slots))
 
         def command() -> Command:
             plain = workers.command(name, role, self._address, LOOPBACK, slot)
-            return (
-                _on_gpus(plain, slot, workers.gpus_each, sharers)
-                if workers.engine == "vllm"
-                else plain
-            )
+            if workers.engine == "vllm":
+                return _on_gpus(plain, slot, workers.gpus_each, sharers)
+            return plain
 
         threads = thread_limits(len(os.sched_getaffinity(0)) // sharers)
         self._children[name] = Child(name, command, threads, self._on_line)
 
     def _drain(self, name: str) -> None:
         del self._slots[name]
-        self._draining.append(child := self._children.pop(name))
+        child = self._children.pop(name)
+        self._draining.append(child)
         child.process.terminate()
 
     def _failure(self) -> KVFabricError | None:
-        return next(filter(None, (child.failure() for child in self._children.values())), None)
+        for child in self._children.values():
+            failure = child.failure()
+            if failure is not None:
+                return failure
+        return None
 
     def _maintain(self) -> None:
         for child in self._children.values():
@@ -75,24 +80,28 @@ class LocalLauncher(Launcher):
             kill(child.process)
 
     def _stop(self) -> None:
-        stop((child.process for child in (*self._children.values(), *self._draining)), STOP_GRACE_S)
+        children = [*self._children.values(), *self._draining]
+        stop([child.process for child in children], STOP_GRACE_S)
 
 
-def _on_gpus(command: Command, slot: int, each: int, workers: int) -> Command:
-    """Deals a vLLM worker its GPUs. Workers that have to share one share its memory."""
-    if not (gpus := _visible_gpus()):
+def _on_gpus(command: Command, slot: int, gpus_each: int, workers: int) -> Command:
+    """Give a vLLM worker its GPUs, in rotation. Workers that share a GPU split its memory."""
+    gpus = _visible_gpus()
+    if not gpus:
         return command
-    ours = ",".join(gpus[(slot * each + rank) % len(gpus)] for rank in range(each))
-    sharers = -(-workers * each // len(gpus))
-    # Before the user's own arguments, which then win.
-    at = command.arguments.index("serve") + 2
-    share = [f"--gpu-memory-utilization={0.85 / sharers:.3f}"] if sharers > 1 else []
-    arguments = command.arguments[:at] + share + command.arguments[at:]
-    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ours})
+    assigned = [gpus[(slot * gpus_each + rank) % len(gpus)] for rank in range(gpus_each)]
+    arguments = list(command.arguments)
+    sharers = math.ceil(workers * gpus_each / len(gpus))
+    if sharers > 1:
+        # It goes before the user's own arguments, so that those win.
+        after_model = arguments.index("serve") + 2
+        arguments.insert(after_model, f"--gpu-memory-utilization={0.85 / sharers:.3f}")
+    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ",".join(assigned)})
 
 
 def _visible_gpus() -> list[str]:
-    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if given is not None:
         return [gpu for gpu in given.split(",") if gpu.strip()]
     if not shutil.which("nvidia-smi"):
         return []

@@ -28,8 +28,11 @@ _PASSED_ON = (
 )
 
 
-class Process:
-    """The actor. When its process crashes it exits too, and Ray starts it again."""
+class ProcessActor:
+    """The Ray actor that runs one process. If that crashes it exits too, and Ray restarts both.
+
+    Ray calls its methods on one thread. A thread of its own waits for the process to end.
+    """
 
     def __init__(
         self, name: str, command: Callable[[], Command], variables: dict[str, str], cpus: float
@@ -48,10 +51,12 @@ class Process:
             time.sleep(RESTART_PAUSE_S)  # in which a launcher that is starting hears of it
             os._exit(1)
 
-    def failure(self) -> tuple[bool, str] | None:
-        return (isinstance(self._error, UsageError), str(self._error)) if self._error else None
+    def failure(self) -> KVFabricError | None:
+        """Return why the process has crashed, or None if it has not."""
+        return self._error
 
     def drain(self, timeout: float | None) -> None:
+        """Send the process SIGTERM, and wait for up to `timeout` seconds for it to exit."""
         self._is_draining = True
         self._child.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -59,12 +64,23 @@ class Process:
 
 
 def _worker_command(workers: Workers, name: str, role: str, router: str) -> Command:
-    """Made on the worker's own node, whose address it needs."""
+    """Make a worker's command. This runs on the worker's own node, whose address it needs."""
     return workers.command(name, role, router, address_towards(split_address(router)[0]))
 
 
+def _usable_port(host: str, port: int) -> int:
+    """Check that the router may listen there, and return the port, which is chosen if it is 0."""
+    check_may_listen(host)
+    with listen(host, port) as probe:
+        return int(probe.getsockname()[1])
+
+
 class RayLauncher(Launcher):
-    """The router runs on this node, so that its address outlasts any other."""
+    """Runs a deployment as actors of an existing Ray cluster. It belongs to the main thread.
+
+    The router runs on this node, so that its address outlasts any other. `resources` says, for
+    each pool, what one worker needs, and may include CPU and GPU.
+    """
 
     def __init__(
         self,
@@ -72,7 +88,6 @@ class RayLauncher(Launcher):
         on_line: Callable[[str], None],
         resources: dict[str, dict[str, float]],
     ) -> None:
-        """`resources` are each worker's, by pool. They may include CPU and GPU."""
         super().__init__(deployment, on_line)
         if not find_spec("ray"):
             raise UsageError("--launcher ray needs Ray, on every node: pip install ray")
@@ -80,13 +95,17 @@ class RayLauncher(Launcher):
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         import ray
 
-        self._ray, self._resources = ray, resources
+        self._ray = ray
+        self._resources = resources
         self._actors: dict[str, Any] = {}
-        self._asked: dict[str, Any] = {}
+        self._failure_calls: dict[str, Any] = {}
+        """This holds each actor's pending call of `failure`."""
         self._draining: dict[Any, Any] = {}
+        """This maps each pending call of `drain` to its actor."""
 
     def _start_router(self) -> int:
-        ray, plan = self._ray, self.deployment
+        ray = self._ray
+        plan = self.deployment
         try:
             ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level="ERROR")
         except ConnectionError as error:
@@ -96,19 +115,16 @@ class RayLauncher(Launcher):
         self._exit.callback(ray.shutdown)
         self._exit.callback(self._stop)
         node = ray.util.get_node_ip_address()
-        ports = []
-        for host, port in ((plan.host, plan.port), (node, 0)):
-            check_may_listen(host)
-            with listen(host, port) as probe:
-                ports.append(probe.getsockname()[1])
-        self._address = join_address(node, ports[1])
+        http_port = _usable_port(plan.host, plan.port)
+        control_port = _usable_port(node, 0)
+        self._address = join_address(node, control_port)
         flags = {
             "host": plan.host,
-            "port": ports[0],
+            "port": http_port,
             "control-host": node,
-            "control-port": ports[1],
+            "control-port": control_port,
+            "wait-for": plan.prefill + plan.decode,
         }
-        flags["wait-for"] = plan.prefill + plan.decode
         command = partial(
             router_command, plan.workers.options.model, plan.routing, self._key, flags
         )
@@ -117,7 +133,7 @@ class RayLauncher(Launcher):
         )
         self._start("router", command, {"CPU": 0}, here)
         self._check_fit()
-        return int(ports[0])
+        return http_port
 
     def _needs(self, pool: str) -> dict[str, float]:
         workers = self.deployment.workers
@@ -125,9 +141,11 @@ class RayLauncher(Launcher):
         return {"CPU": 1, "GPU": workers.gpus_each if has_gpus else 0, **self._resources[pool]}
 
     def _check_fit(self) -> None:
+        """Warn if the pools need more of some resource than the Ray cluster has."""
         counts = {"prefill": self.deployment.prefill, "decode": self.deployment.decode}
-        needs, total = {pool: self._needs(pool) for pool in counts}, self._ray.cluster_resources()
-        for name in {name for each in needs.values() for name in each}:
+        needs = {pool: self._needs(pool) for pool in counts}
+        total = self._ray.cluster_resources()
+        for name in needs["prefill"] | needs["decode"]:
             needed = sum(count * needs[pool].get(name, 0) for pool, count in counts.items())
             if needed > total.get(name, 0):
                 self._on_line(
@@ -139,48 +157,45 @@ class RayLauncher(Launcher):
         self, name: str, command: Callable[[], Command], needs: dict[str, float], strategy: Any
     ) -> None:
         variables = {n: value for n, value in os.environ.items() if n.startswith(_PASSED_ON)}
-        if secret := cluster_secret():
+        secret = cluster_secret()
+        if secret:
             variables["KVFABRIC_SECRET"] = secret
-        self._actors[name] = (
-            self._ray.remote(Process)
-            .options(
-                num_cpus=needs["CPU"],
-                num_gpus=needs.get("GPU", 0),
-                resources={n: amount for n, amount in needs.items() if n not in ("CPU", "GPU")},
-                scheduling_strategy=strategy,
-                max_restarts=-1,
-            )
-            .remote(name, command, variables, needs["CPU"])
+        actor_class = self._ray.remote(ProcessActor).options(
+            num_cpus=needs["CPU"],
+            num_gpus=needs.get("GPU", 0),
+            resources={n: amount for n, amount in needs.items() if n not in ("CPU", "GPU")},
+            scheduling_strategy=strategy,
+            max_restarts=-1,
         )
+        self._actors[name] = actor_class.remote(name, command, variables, needs["CPU"])
 
     def _start_worker(self, name: str, role: str) -> None:
         command = partial(_worker_command, self.deployment.workers, name, role, self._address)
-        self._start(
-            name, command, self._needs("prefill" if role == "prefill" else "decode"), "SPREAD"
-        )
+        pool = "prefill" if role == "prefill" else "decode"
+        self._start(name, command, self._needs(pool), "SPREAD")
 
     def _drain(self, name: str) -> None:
         actor = self._actors.pop(name)
         self._draining[actor.drain.remote(None)] = actor
 
-    def _ready(self, references: list[Any]) -> list[Any]:
-        return (
-            list(self._ray.wait(references, num_returns=len(references), timeout=0)[0])
-            if references
-            else []
-        )
+    def _ready(self, calls: list[Any]) -> list[Any]:
+        """Return the remote calls that have finished, without waiting for the others."""
+        if not calls:
+            return []
+        finished, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
+        return list(finished)
 
     def _failure(self) -> KVFabricError | None:
         for name, actor in self._actors.items():
-            if name not in self._asked:
-                self._asked[name] = actor.failure.remote()
-            if self._ready([self._asked[name]]):
+            if name not in self._failure_calls:
+                self._failure_calls[name] = actor.failure.remote()
+            if self._ready([self._failure_calls[name]]):
                 try:
-                    failure = self._ray.get(self._asked.pop(name))
+                    failure: KVFabricError | None = self._ray.get(self._failure_calls.pop(name))
                 except self._ray.exceptions.RayError as error:
                     return KVFabricError(f"Ray could not start {name}: {describe(error)[-600:]}")
-                if failure:
-                    return (UsageError if failure[0] else KVFabricError)(failure[1])
+                if failure is not None:
+                    return failure
         return None
 
     def _maintain(self) -> None:

@@ -19,6 +19,12 @@ LONGEST_BACKOFF_S = 30.0
 
 
 class Child:
+    """Runs one process, passes its output to `on_line`, and restarts it with a growing backoff.
+
+    One thread uses it at a time. A relay thread of its own calls `on_line` and sets `error`.
+    `environment` holds defaults, which the user's own variables override.
+    """
+
     def __init__(
         self,
         name: str,
@@ -27,23 +33,25 @@ class Child:
         on_line: Callable[[str], None],
         files: Sequence[int] = (),
     ) -> None:
-        """`environment` holds defaults, which the user's own variables override."""
         self.name = name
         self.error: str | None = None
-        self._command, self._environment = command, environment
-        self._files, self._on_line = files, on_line
+        self._command = command
+        self._environment = environment
+        self._files = files
+        self._on_line = on_line
         self._backoff_s = 0.5
         self._restart_at: float | None = None
+        """After a crash, this is when to start it again. Otherwise it is None."""
         self._start()
 
     def _start(self) -> None:
         self._started = time.monotonic()
         arguments, variables = self._command()
-        self._is_ours = "kvfabric" in arguments
+        self._is_kvfabric = "kvfabric" in arguments
         self.process = spawn(
             arguments,
             # vLLM has children of its own, which only it can stop.
-            orphaned=signal.SIGKILL if self._is_ours else signal.SIGTERM,
+            orphaned=signal.SIGKILL if self._is_kvfabric else signal.SIGTERM,
             env={**self._environment, **os.environ, **variables, "PYTHONUNBUFFERED": "1"},
             pass_fds=self._files,
             stdout=subprocess.PIPE,
@@ -61,26 +69,33 @@ class Child:
                 if line.startswith(ERROR_PREFIX):
                     self.error = line.removeprefix(ERROR_PREFIX)
                 else:
-                    self._on_line(line if self._is_ours else f"{self.name} {line}")
+                    self._on_line(line if self._is_kvfabric else f"{self.name} {line}")
 
     def failure(self) -> KVFabricError | None:
-        if (status := self.process.poll()) is None:
+        """Return None while the process runs. Otherwise kill its leftovers and say why it ended."""
+        status = self.process.poll()
+        if status is None:
             return None
         kill(self.process)
         self._relay.join(2)
         kind = UsageError if status == 2 else KVFabricError
-        return kind(
-            f"{self.name}: {self.error}" if self.error else f"{self.name} {exit_cause(status)}"
-        )
+        if self.error:
+            return kind(f"{self.name}: {self.error}")
+        return kind(f"{self.name} {exit_cause(status)}")
 
     def restart_if_crashed(self) -> None:
+        """Notice a crash, and restart the process once its backoff is over. Call this regularly."""
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:
-                self._restart_at = self.error = None
+                self._restart_at = None
+                self.error = None
                 self._start()
-        elif self.process.poll() != 0 and (failure := self.failure()):
-            ran_well = now - self._started > 2 * LONGEST_BACKOFF_S
-            self._backoff_s = 1.0 if ran_well else min(2 * self._backoff_s, LONGEST_BACKOFF_S)
-            self._restart_at = now + self._backoff_s
-            log.warning("%s; starting it again in %g s", failure, self._backoff_s)
+            return
+        if self.process.poll() in (None, 0):  # it is running, or has ended as it was told to
+            return
+        failure = self.failure()
+        ran_well = now - self._started > 2 * LONGEST_BACKOFF_S
+        self._backoff_s = 1.0 if ran_well else min(2 * self._backoff_s, LONGEST_BACKOFF_S)
+        self._restart_at = now + self._backoff_s
+        log.warning("%s; starting it again in %g s", failure, self._backoff_s)

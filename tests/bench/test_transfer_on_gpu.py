@@ -6,7 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.transports.gpu import emulated, hardware_figures
+from bench.experiments import hardware_figures
+from tests.transports.gpu import emulated
 
 ROOT = Path(__file__).parents[2]
 AS_IF_ON_A_GPU = """

@@ -91,8 +91,8 @@ typedef struct {
     void (*release)(void *state_or_null);
 } mover_t;
 
-/* Channel 0 is kept for small reads. The crew owns `state`, even when it cannot start. */
-reader_t *crew_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault);
+/* Channel 0 is kept for small reads. The pool owns `state`, even when it cannot start. */
+reader_t *reader_pool_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault);
 
 /* ---- copy.c ---- */
 

@@ -102,7 +102,7 @@ static PyObject *callback_reader(PyObject *module, PyObject *callback)
     static const mover_t mover = {call_python, keep_callback};
     fault_t fault;
     reader_t *reader;
-    WITHOUT_GIL(reader = crew_start(&mover, callback, 2, 4 * MIB, &fault));
+    WITHOUT_GIL(reader = reader_pool_start(&mover, callback, 2, 4 * MIB, &fault));
     return wrap_reader(reader, callback, &fault);
 }
 

@@ -151,7 +151,7 @@ reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cip
         socket_wake_each_tick(channels[i].socket = sockets[i]);
         start_session(&channels[i].session, cipher, keys + i * 2 * SEALED_KEY_BYTES);
     }
-    return crew_start(&mover, channels, count, slice_bytes, fault);
+    return reader_pool_start(&mover, channels, count, slice_bytes, fault);
 }
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */

@@ -50,5 +50,5 @@ reader_t *shm_reader(const memory_t *remote, int pid, int lifeline, int threads,
     peer_t *peer = malloc(sizeof *peer);
     if (peer)
         *peer = (peer_t){remote, pid, lifeline};
-    return crew_start(&mover, peer, threads + 1, MIB, fault);
+    return reader_pool_start(&mover, peer, threads + 1, MIB, fault);
 }

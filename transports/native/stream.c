@@ -86,7 +86,7 @@ reader_t *stream_reader(const int *sockets, int count, uint64_t slice_bytes, fau
     channel_t *channels = calloc(count, sizeof *channels);
     for (int i = 0; channels && i < count; i++)
         socket_wake_each_tick(channels[i].socket = sockets[i]);
-    return crew_start(&mover, channels, count, slice_bytes, fault);
+    return reader_pool_start(&mover, channels, count, slice_bytes, fault);
 }
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */

@@ -139,5 +139,5 @@ reader_t *messages_reader(lane_t *lane, const char **addresses, int count, const
             return NULL;
         }
     }
-    return crew_start(&mover, all, channels, slice_bytes, fault);
+    return reader_pool_start(&mover, all, channels, slice_bytes, fault);
 }

@@ -9,11 +9,11 @@ from statistics import median
 import numpy as np
 import psutil
 
+from bench.experiments.timing import interleaved
 from kvfabric.kv.layout import AXES, dense_layout
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Endpoint, Spans, allocate
 from kvfabric.transports.shared_memory import HUGE_PAGE
-from tests.measure.timing import interleaved
 from tests.transports.gpu import emulated
 from tests.transports.peer import contents_of, pattern
 

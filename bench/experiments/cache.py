@@ -5,9 +5,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from bench.experiments.timing import ALL_CORES, interleaved, real_cluster, timed
 from kvfabric.scheduler import Placement
 from tests.cache.entries import SECRET
-from tests.measure.timing import ALL_CORES, interleaved, real_cluster, timed
 from tests.models import random_prompt
 from tests.redis_server import RedisServer
 

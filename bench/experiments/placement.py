@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from bench.experiments.timing import interleaved, real_cluster, timed
 from kvfabric.bench.serve.driver import measure
 from kvfabric.bench.serve.workloads import from_trace
 from kvfabric.bench.trace.reading import Entry, read_trace
@@ -16,7 +17,6 @@ from kvfabric.scheduler.policies import Cost
 from kvfabric.scheduler.scheduler import POOL, Hints, Load, Scheduler
 from tests.chaos.network import Network
 from tests.chaos.rig import Rig
-from tests.measure.timing import interleaved, real_cluster, timed
 from tests.models import SMOLLM, random_prompt
 
 TOKEN_BYTES = 46_080

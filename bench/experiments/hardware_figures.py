@@ -1,6 +1,6 @@
 """Runs the benchmark on a GPU for scripts/test-gpu, and prints each figure beside its target.
 
-python -m tests.transports.gpu.hardware_figures FOLDER      also keeps the reports there
+python -m bench.experiments.hardware_figures FOLDER      also keeps the reports there
 """
 
 import json

@@ -10,9 +10,9 @@ from statistics import median
 import aiohttp
 import psutil
 
+from bench.experiments.timing import real_cluster, timed
 from tests.chaos.network import Network
 from tests.chaos.rig import Rig
-from tests.measure.timing import real_cluster, timed
 from tests.models import SMOLLM, random_prompt
 from tests.support import eventually
 

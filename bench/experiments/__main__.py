@@ -1,6 +1,6 @@
 import sys
 
-from tests.measure import cache, grids, links, load, placement, tiers
+from bench.experiments import cache, grids, links, load, placement, tiers
 
 MEASUREMENTS = {
     each.__name__: each

@@ -11,12 +11,12 @@ import torch
 import transformers
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from bench.experiments.timing import interleaved, timed
 from kvfabric.cache import codecs as coding
 from kvfabric.cache.cache import Cache, Form
 from kvfabric.cache.options import CacheOptions
 from kvfabric.kv.keys import Scope
 from tests.cache.entries import SECRET
-from tests.measure.timing import interleaved, timed
 from tests.models import SMOLLM
 from tests.redis_server import RedisServer
 

@@ -1,4 +1,10 @@
-"""Moves bytes between registered regions, and knows nothing of KV. See docs/transports.md."""
+"""This package reads byte ranges from another process's memory. It knows nothing of KV.
+
+Start at `endpoint.py`. An `Endpoint` registers memory as a `Region`, and opens a `Connection` to a
+peer's region. `Connection.read` takes `Spans` and returns a `Read`. A transport, such as `ucx`,
+offers one or more lanes, such as `rdma`; the pair `ucx:rdma` is called a route. The manual's page
+is docs/transports.md.
+"""
 
 from kvfabric.base.errors import (
     LaneUnavailable,

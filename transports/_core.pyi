@@ -1,4 +1,7 @@
-"""The C core. It trusts its callers with addresses, and checks offsets against their memory."""
+"""These are the types of the C core, whose source is in native/.
+
+The C core trusts its callers with addresses, and checks each offset against its memory.
+"""
 
 from collections.abc import Callable
 from socket import socket
@@ -19,7 +22,7 @@ UcxRegion = NewType("UcxRegion", object)
 
 Column = NDArray[np.int64]
 Measured = tuple[Table, int, int, int, int]
-"""A table, with its count of spans, its bytes, its remote end and its local end."""
+"""This is a table of spans, then its span count, byte count, remote end and local end."""
 Cursor = tuple[int, int, int, int]
 
 WIRE_SPANS: int
@@ -30,29 +33,48 @@ RING_BYTES: int
 # ---- spans and memory. Bad input raises ValueError. ----
 
 def memory_map(places: NDArray[np.uint64], /) -> MemoryMap:
-    """`places` has an (address, size) row for each buffer."""
+    """Describe a region to the C core. `places` has an (address, size) row for each buffer."""
 
-def memory_id(memory: MemoryMap, /) -> int: ...
-def table_of_spans(remote: Column, local: Column, length: Column, /) -> Measured: ...
+def memory_id(memory: MemoryMap, /) -> int:
+    """Return a number that identifies the map in a callback."""
+
+def table_of_spans(remote: Column, local: Column, length: Column, /) -> Measured:
+    """Check and merge a flat list of spans."""
+
 def table_of_grids(grids: list[tuple[list[tuple[Column, Column]], int]], /) -> Measured:
-    """Each grid is its axes and the length of its spans."""
+    """Check and merge grids. Each grid is given as its axes and the length of its spans."""
 
-def rows(table: Table, /) -> bytes: ...
+def rows(table: Table, /) -> bytes:
+    """List the table's spans as (remote, local, length) rows of 64-bit integers."""
+
 def cut(
     table: Table, cursor: Cursor, max_bytes: int, max_spans: int, /
 ) -> tuple[Measured, Cursor] | None:
-    """The next slice, from a cursor that starts as zeros."""
+    """Return the next slice and cursor, or None at the end. The first cursor is all zeros."""
 
-def packed(slice: Table, remote_side: bool, /) -> Measured: ...
-def swapped(slice: Table, /) -> Measured: ...
-def encode(slice: Table, /) -> bytes: ...
-def decode(request: bytes, size: int, /) -> Measured: ...
-def copy(table: Table, source: MemoryMap, target: MemoryMap, streaming: bool, /) -> None: ...
-def choose_copy(instruction_set: str | None = None, /) -> str | None: ...
+def packed(slice: Table, remote_side: bool, /) -> Measured:
+    """Return the slice with one side laid end to end: the remote side, or else the local."""
+
+def swapped(slice: Table, /) -> Measured:
+    """Return the slice with its remote and its local side exchanged."""
+
+def encode(slice: Table, /) -> bytes:
+    """Serialize a slice as a request for its remote side."""
+
+def decode(request: bytes, size: int, /) -> Measured:
+    """Parse a request, and check that it lies within `size` bytes."""
+
+def copy(table: Table, source: MemoryMap, target: MemoryMap, streaming: bool, /) -> None:
+    """Copy within this process. With `streaming`, the stores bypass the CPU's caches."""
+
+def choose_copy(instruction_set: str | None = None, /) -> str | None:
+    """Choose the instruction set for streaming stores, and return its name."""
 
 # ---- reads. A reader's sockets and memory must last until it has been closed. ----
 
 class Transfer:
+    """This is a native read in progress. It implements `interface.Transfer`."""
+
     def done(self) -> bool: ...
     def wait(self, timeout: float = ..., /) -> None: ...
     def cancel(self) -> None: ...
@@ -84,15 +106,15 @@ def ucx_load(path: str, /) -> tuple[int, int, int]: ...
 def ucx_open(
     one_sided: bool, streams: int, settings: dict[str, str], keep: object, /
 ) -> tuple[Lane, tuple[bytes, ...]]:
-    """Returns the lane and the addresses of its serving workers. `keep` outlives its threads."""
+    """Return the lane and the addresses of its serving workers. `keep` outlives its threads."""
 
 def ucx_register(
     lane: Lane, memory: MemoryMap, on_gpu: bool, token: bytes, /
 ) -> tuple[UcxRegion, tuple[bytes, ...], MemoryMap]:
-    """Also returns the keys for peers, and the map to use for our own reads into this memory."""
+    """Return the region, the keys for peers, and the map for our own reads into this memory."""
 
 def ucx_unregister(lane: Lane, region: UcxRegion, /) -> bool:
-    """False: replies still point into the memory, so keep it and call again later."""
+    """Return False if replies still point into the memory. Then keep it, and call again later."""
 
 def ucx_gets_reader(
     lane: Lane,

@@ -1,4 +1,4 @@
-"""Transfers written in Python, for transports whose own calls block."""
+"""This module builds asynchronous reads in Python, for transports whose own calls block."""
 
 import os
 import threading
@@ -23,26 +23,35 @@ LATE: Fault = ("timeout", "the peer did not deliver before the deadline")
 
 
 def fault_of(error: Exception) -> Fault:
+    """Convert an exception into the fault that a transfer reports."""
     if isinstance(error, TimeoutError | TransferTimeout):
         return LATE
     return "failed", describe(error)
 
 
 def read_and_wait(link: Link, spans: Spans, into: Memory, timeout: float) -> Fault | None:
+    """Make one read and block until it ends. Return its fault, or None if it succeeded."""
     transfer = link.read(spans, into, timeout)
     transfer.wait()
     return transfer.fault()
 
 
 def read_through(link: Link, spans: Spans, into: Memory, timeout: float) -> None:
-    """Makes one blocking read, for a link that is built on another."""
+    """Make one blocking read, and raise if it fails. A link that wraps another link uses this."""
     fault = read_and_wait(link, spans, into, timeout)
-    if fault:
-        raise TimeoutError if fault[0] == "timeout" else TransferError(fault[1])
+    if fault is None:
+        return
+    outcome, reason = fault
+    if outcome == "timeout":
+        raise TimeoutError
+    raise TransferError(reason)
 
 
 class Pending:
-    """A `Transfer` that some thread will `finish`."""
+    """A `Pending` is a `Transfer` whose work is done in Python.
+
+    The thread that does the work calls `finish`. Any thread may wait for it or cancel it.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.deadline = time.monotonic() + timeout
@@ -53,14 +62,17 @@ class Pending:
         self._descriptor: int | None = None
 
     def reason_to_stop(self) -> Fault | None:
+        """Return a fault if the read has been cancelled or has passed its deadline."""
         if self.cancelled:
             return CANCELLED
         return LATE if time.monotonic() > self.deadline else None
 
     def time_left(self) -> float:
+        """Return the seconds until the deadline, but at least a millisecond."""
         return max(self.deadline - time.monotonic(), 1e-3)
 
     def finish(self, fault: Fault | None) -> None:
+        """End the transfer and wake its waiters. A fault of None means success."""
         with self._lock:
             self._fault = fault
             self._finished.set()
@@ -91,7 +103,11 @@ class Pending:
 
 
 class SlicedLink(Link):
-    """A link whose reads take turns on one thread, slice by slice."""
+    """A `SlicedLink` cuts each read into slices, and copies them one by one on its own thread.
+
+    Any thread may start a read. Concurrent reads take turns slice by slice, so a small read does
+    not wait for a huge one. After one slice has failed, every later read fails too.
+    """
 
     slice_bytes = 4 * MIB
     slice_spans = 4096
@@ -102,10 +118,10 @@ class SlicedLink(Link):
 
     @abstractmethod
     def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
-        """Does for one slice what `BlockingLink.copy` does for its rows."""
+        """Copy one slice, under the same rules as `BlockingLink.copy`."""
 
     def interrupt(self) -> None:
-        """Called by `close`, from another thread. Override it to make a copy give up early."""
+        """Make a copy in progress give up early. `close` calls this hook from another thread."""
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         pending = Pending(timeout)
@@ -113,22 +129,28 @@ class SlicedLink(Link):
         return pending
 
     def _queue_next(self, pending: Pending, slices: Iterator[Spans], into: Memory) -> None:
+        """Put the read's next slice at the back of the queue, or finish the read."""
+
         def take_turn(piece: Spans) -> None:
-            if fault := self._broken or pending.reason_to_stop():
-                return pending.finish(fault)
+            fault = self._broken or pending.reason_to_stop()
+            if fault:
+                pending.finish(fault)
+                return
             try:
                 self._copy_slice(piece, into, pending.time_left())
             except Exception as error:
                 self._broken = self._broken or fault_of(error)
-                return pending.finish(self._broken)
+                pending.finish(self._broken)
+                return
             self._queue_next(pending, slices, into)
 
         piece = next(slices, None)
         if piece is None:
-            return pending.finish(None)
+            pending.finish(None)
+            return
         try:
             self._thread.submit(take_turn, piece)
-        except RuntimeError:
+        except RuntimeError:  # The executor has been shut down.
             pending.finish(CLOSED)
 
     def close(self) -> None:
@@ -138,13 +160,18 @@ class SlicedLink(Link):
 
 
 class BlockingLink(SlicedLink):
-    """A link made from one blocking method. Reads take turns on a thread, slice by slice."""
+    """A plug-in subclasses `BlockingLink` to make a link from one blocking method, `copy`.
+
+    The link calls `copy` on its own thread, one slice at a time. It adds deadlines, cancelling and
+    fair turns among concurrent reads.
+    """
 
     @abstractmethod
     def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
-        """Copies each (remote, local, length) row, or raises: TimeoutError when time runs out.
+        """Copy each (remote, local, length) row, or raise. Raise TimeoutError if time runs out.
 
-        Nothing may write after it has returned or raised. Once it raises, it is not called again.
+        Nothing may write to `into` after this method has returned or raised. Once it has raised, it
+        is not called again.
         """
 
     def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:

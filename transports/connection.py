@@ -1,4 +1,4 @@
-"""Reads from one peer region, and what happens when their lane breaks."""
+"""This module runs reads from one peer region, and retries a read whose lane breaks."""
 
 import asyncio
 import logging
@@ -31,14 +31,20 @@ _LONGEST_POLL_S = 3600.0
 
 
 class Opened(NamedTuple):
+    """This record describes a link that has passed its probe read."""
+
     route: Route
     link: Link
     skipped: list[str]
+    """Each entry names a faster route that should have worked, and says why it did not."""
     staged: bool
 
 
 class Connection:
-    """From `Endpoint.connect`. Any thread may read; reads share the link fairly."""
+    """A connection reads from one region of a peer into one region of ours.
+
+    `Endpoint.connect` makes it. Any thread may use it, and concurrent reads share the link fairly.
+    """
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class Connection:
         self._remote_size = remote_size
         self._into = into
         self._connect_timeout = timeout
-        self._siblings = siblings
+        self._siblings = siblings  # These are all the open connections of the endpoint.
         self._waiter = waiter
         self._reopening = threading.Lock()
         self._closed = False
@@ -63,35 +69,34 @@ class Connection:
 
     @property
     def transport(self) -> str:
+        """This is the name of the transport in use, such as `ucx`."""
         return self._current.route.transport
 
     @property
     def lane(self) -> str:
+        """This is the name of the lane in use, such as `rdma`."""
         return self._current.route.lane
 
     @property
     def staged(self) -> bool:
-        """Whether GPU memory is reached through pinned host memory."""
+        """This is true if GPU memory is reached through pinned host memory."""
         return self._current.staged
 
     @property
     def fallbacks(self) -> list[str]:
-        """Each faster lane that should have worked, and why it did not."""
+        """This lists each faster lane that should have worked, and why it did not."""
         return list(self._current.skipped)
 
     def read(self, spans: Spans, *, timeout: float = 30.0, after: Any = None) -> "Read":
-        """Starts copying. Spans must not overlap in our region.
+        """Start copying the spans, which must not overlap in our region.
 
-        Nothing is copied until the event `after` has completed. Without one, a read into GPU
+        Nothing is copied until the event `after` has completed. Without an event, a read into GPU
         memory waits for the work that this thread has queued on its current streams.
         """
-        if spans._remote_end > self._remote_size or spans._local_end > self._into.size:
-            side, end, size = (
-                ("the peer's", spans._remote_end, self._remote_size)
-                if spans._remote_end > self._remote_size
-                else ("our", spans._local_end, self._into.size)
-            )
-            raise UsageError(f"a span ends at byte {end}, but {side} region has only {size}")
+        if spans._remote_end > self._remote_size:
+            raise _out_of_range("the peer's", spans._remote_end, self._remote_size)
+        if spans._local_end > self._into.size:
+            raise _out_of_range("our", spans._local_end, self._into.size)
         if self._closed:
             raise UsageError("the connection is closed")
         if not timeout > 0:
@@ -101,6 +106,7 @@ class Connection:
         return Read(self, spans, timeout, fence)
 
     def _reopen(self, broken: Opened, timeout: float) -> Opened:
+        """Replace a broken link, unless another read has replaced it already."""
         with self._reopening:
             if self._closed:
                 raise TransferCancelled("the connection was closed")
@@ -111,7 +117,7 @@ class Connection:
             return self._current
 
     def close(self) -> None:
-        """Ends its reads, and returns once none of them can write."""
+        """End this connection's reads, and return once none of them can write."""
         self._closed = True
         self._waiter.abandon(self)
         with self._reopening:
@@ -126,12 +132,21 @@ class Connection:
 
 
 class Read:
-    """A read under way. Until it is done, whatever the outcome, its destination may be written.
+    """A `Read` is a copy in progress. Until it is done, it may write to its destination.
 
-    If its lane breaks it is made once more, on the best lane that still works.
+    If its lane breaks, the read is made once more, on the best lane that still works. The retry
+    starts from `done`, so one thread at a time may poll or wait. Any thread may cancel.
     """
 
-    __slots__ = ("_connection", "_deadline", "_may_retry", "_opened", "_spans", "_transfer")
+    __slots__ = (
+        "_connection",
+        "_deadline",
+        "_may_retry",
+        "_opened",
+        "_retried",
+        "_spans",
+        "_transfer",
+    )
 
     def __init__(
         self, connection: Connection, spans: Spans, timeout: float, fence: Fence | None
@@ -140,16 +155,18 @@ class Read:
         self._spans = spans
         self._deadline = time.monotonic() + timeout
         self._opened = connection._current
-        self._may_retry: bool | None = True  # None once it has been retried
+        self._may_retry = True
+        self._retried = False
         self._transfer: Transfer
         if fence is None:
             self._start()
         else:
-            self._transfer = deferred = Deferred(connection._waiter, fence, timeout)
+            deferred = Deferred(connection._waiter, fence, timeout)
+            self._transfer = deferred
             connection._waiter.add(deferred, connection, self._start)
 
     def _start(self) -> None:
-        """Replaces `_transfer`. For a deferred read, this runs on the event waiter's thread."""
+        """Issue the read and set `_transfer`. The event waiter's thread starts a deferred read."""
         connection = self._connection
         self._opened = connection._current
         if self._opened is connection._broken:
@@ -160,18 +177,23 @@ class Read:
 
     @property
     def transport(self) -> str:
+        """This is the name of the transport that carries the read."""
         return self._opened.route.transport
 
     @property
     def lane(self) -> str:
+        """This is the name of the lane that carries the read."""
         return self._opened.route.lane
 
     @property
     def retried(self) -> bool:
-        return self._may_retry is None
+        """This is true if the first lane broke and the read was made again."""
+        return self._retried
 
     def done(self) -> bool:
+        """Tell whether the read has ended, in success or failure. `wait` then says which."""
         transfer = self._transfer
+        # A deferred read that has just started has put a new transfer in place of this one.
         if not transfer.done() or transfer is not self._transfer:
             return False
         fault = transfer.fault()
@@ -183,26 +205,28 @@ class Read:
         return True
 
     def cancel(self) -> None:
-        """Stops issuing. What is in flight cannot be recalled, so still wait for the read."""
-        self._may_retry = self._may_retry and False
+        """Stop issuing copies. Those in flight cannot be recalled, so still wait for the read."""
+        self._may_retry = False
         transfer = self._transfer
         transfer.cancel()
-        if transfer is not self._transfer:  # it was deferred, and has just started
+        if transfer is not self._transfer:  # The read was deferred, and has just started.
             self._transfer.cancel()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Blocks until it is done. Raises TransferError unless every byte arrived.
+        """Block until the read is done. Raise TransferError unless every byte arrived.
 
-        If `timeout` seconds pass first, it raises TransferTimeout, but the read goes on and may
-        still write. Wait again, or cancel it and then wait.
+        If `timeout` seconds pass first, this raises TransferTimeout, but the read goes on and may
+        still write. Wait again, or cancel the read and then wait.
         """
         if timeout is None:
             while not self.done():
                 self._transfer.wait()
         else:
             self._wait_at_most(timeout)
-        if fault := self._transfer.fault():
-            raise _ERRORS[fault[0]](f"a read over {self._opened.route} ended: {fault[1]}")
+        fault = self._transfer.fault()
+        if fault:
+            outcome, reason = fault
+            raise _ERRORS[outcome](f"a read over {self._opened.route} ended: {reason}")
 
     def _wait_at_most(self, timeout: float) -> None:
         if not timeout >= 0:
@@ -217,7 +241,11 @@ class Read:
             _wait_for(self._transfer, min(time_left, _LONGEST_POLL_S))
 
     def __await__(self) -> Generator[Any, None, None]:
-        """As `wait`. Cancelling the task cancels the read, and takes effect once it is done."""
+        """Wait without blocking the event loop.
+
+        Cancelling the task cancels the read. The task sees CancelledError only once the read is
+        done.
+        """
         return self._finish().__await__()
 
     async def _finish(self) -> None:
@@ -233,8 +261,11 @@ class Read:
         self.wait()
 
     def _retry(self, cause: str) -> None:
-        self._may_retry = None
-        self._transfer = pending = Pending(self._deadline - time.monotonic())
+        """Reconnect and read again on a new thread, because connecting blocks."""
+        self._may_retry = False
+        self._retried = True
+        pending = Pending(self._deadline - time.monotonic())
+        self._transfer = pending
 
         def run() -> None:
             try:
@@ -246,7 +277,8 @@ class Read:
 
     def _read_again(self, pending: Pending) -> Fault | None:
         self._opened = self._connection._reopen(self._opened, pending.time_left())
-        if fault := pending.reason_to_stop():
+        fault = pending.reason_to_stop()
+        if fault:
             return fault
         again = self._opened.link.read(self._spans, self._connection._into, pending.time_left())
         while not again.done():
@@ -256,9 +288,14 @@ class Read:
         return again.fault()
 
 
+def _out_of_range(side: str, end: int, size: int) -> UsageError:
+    return UsageError(f"a span ends at byte {end}, but {side} region has only {size}")
+
+
 def _wait_for(transfer: Transfer, seconds: float) -> None:
     if isinstance(transfer, _core.Transfer):
-        return transfer.wait(seconds)  # which needs no descriptor
+        transfer.wait(seconds)  # A native transfer can wait without opening a file descriptor.
+        return
     finished = select.poll()
     finished.register(transfer.fileno(), select.POLLIN)
     finished.poll(seconds * 1e3)

@@ -1,4 +1,4 @@
-"""Finding the best way from a peer's region to one of ours."""
+"""This module finds the fastest working route from a peer's region to one of ours."""
 
 import contextlib
 import copy
@@ -36,10 +36,13 @@ from kvfabric.transports.verifying import VerifiedLink
 log = logging.getLogger(__name__)
 
 PROBE_BYTES = 4096
-_CUDA, _MAPPED = Route("cuda", "cuda-ipc"), Route("shm", "mapped")
+_CUDA = Route("cuda", "cuda-ipc")
+_MAPPED = Route("shm", "mapped")
 
 
-class _Way(NamedTuple):
+class _Candidate(NamedTuple):
+    """A candidate is one way to use a route: directly, from pinned memory, or through rings."""
+
     name: str
     route: Route
     staged: bool
@@ -47,7 +50,7 @@ class _Way(NamedTuple):
 
 
 class Dialer:
-    """Tries an endpoint's routes in order, and takes the first that passes a probe read."""
+    """A dialer opens links for one endpoint. Any thread may use it."""
 
     def __init__(
         self,
@@ -58,37 +61,47 @@ class Dialer:
         register: Callable[[Memory], Region],
         stager: Callable[[], Stager],
     ) -> None:
-        self._routes, self._required, self._verifies = routes, required_lane, verifies
-        self._transport, self._register, self._stager = transport, register, stager
+        self._routes = routes
+        self._required = required_lane
+        self._verifies = verifies
+        self._transport = transport
+        self._register = register
+        self._stager = stager
         self._probe_targets: dict[int | None, Region] = {}
         self._lock = threading.Lock()
 
     def open(self, peer: Descriptor, into: Region, timeout: float) -> Opened:
+        """Try the endpoint's routes in order, and return the first that passes a probe read."""
         failures: dict[str, Exception] = {}
-        for way in self._ways(peer.staging is not None, into.memory.gpu is not None):
+        from_gpu = peer.staging is not None
+        to_gpu = into.memory.gpu is not None
+        for candidate in self._candidates(from_gpu, to_gpu):
             try:
-                if way.route.lane in SAME_HOST_LANES and peer.machine != this_machine():
+                if candidate.route.lane in SAME_HOST_LANES and peer.machine != this_machine():
                     raise LaneNotApplicable("the peer is on another host")
-                link = self._checked(way.open(way.route, peer, into, timeout), peer, into, timeout)
+                link = candidate.open(candidate.route, peer, into, timeout)
+                link = self._checked(link, peer, into, timeout)
             except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
-                failures[way.name] = error
+                failures[candidate.name] = error
                 continue
             skipped = [f"{name}: {describe(error)}" for name, error in unexpected(failures).items()]
             if skipped:
-                log.warning("falling back to %s, because %s", way.name, "; ".join(skipped))
-            return Opened(way.route, link, skipped, way.staged)
+                log.warning("falling back to %s, because %s", candidate.name, "; ".join(skipped))
+            return Opened(candidate.route, link, skipped, candidate.staged)
         required = f"lane as fast as {self._required}" if self._required else "lane"
         raise TransferError(f"no {required} reaches the peer. {explain(failures)}")
 
-    def _ways(self, from_gpu: bool, to_gpu: bool) -> Iterator[_Way]:
+    def _candidates(self, from_gpu: bool, to_gpu: bool) -> Iterator[_Candidate]:
+        """Yield the candidates, fastest first. Staging through rings is the last resort."""
         for route in self._routes:
-            yield _Way(str(route), route, False, self._direct)
+            yield _Candidate(str(route), route, False, self._direct)
             if route == _CUDA and from_gpu and not to_gpu:
-                yield _Way(f"{route}, pinned", route, True, _pinned_destination)
+                yield _Candidate(f"{route}, pinned", route, True, _pinned_destination)
             if route == _MAPPED and to_gpu and not from_gpu:
-                yield _Way(f"{route}, pinned", route, True, _pinned_source)
-        for route in self._routes if from_gpu or to_gpu else ():
-            yield _Way(f"{route}, staged", route, True, self._through_rings)
+                yield _Candidate(f"{route}, pinned", route, True, _pinned_source)
+        if from_gpu or to_gpu:
+            for route in self._routes:
+                yield _Candidate(f"{route}, staged", route, True, self._through_rings)
 
     def _direct(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
         if str(route) in peer.broken:
@@ -98,9 +111,12 @@ class Dialer:
         return self._transport(route).connect(_address_for(route, peer), route.lane, timeout)
 
     def _through_rings(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
-        if str(route) not in (peer.staging.routes if peer.staging else peer.addresses):
+        """Open a host lane, with a staging ring in place of each region that is on a GPU."""
+        offered = peer.staging.routes if peer.staging else peer.addresses
+        if str(route) not in offered:
             raise LaneNotApplicable("the peer does not offer it for host memory")
-        gatherer = ring = None
+        gatherer = None
+        ring = None
         with contextlib.ExitStack() as resources:
             if peer.staging:
                 gatherer = resources.enter_context(tcp.dial(peer.staging.address, timeout))
@@ -114,7 +130,7 @@ class Dialer:
             return StagedLink(lane, gatherer, ring, resources)
 
     def _checked(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> Link:
-        """Adds checksums if the endpoint verifies, and probes. It closes the link if that fails."""
+        """Add checksums if the endpoint verifies, and probe the link. Close it if that fails."""
         try:
             if self._verifies:
                 if peer.checker is None:
@@ -137,6 +153,7 @@ class Dialer:
             return self._probe_targets[gpu].memory
 
     def close(self) -> None:
+        """Drop the memory that probe reads wrote to."""
         self._probe_targets.clear()
 
 
@@ -157,9 +174,10 @@ def _address_for(route: Route, peer: Descriptor) -> bytes:
 
 
 def unexpected(errors: dict[Any, Any]) -> dict[Any, Exception]:
-    """Leaves out the lanes that were never meant for the case."""
+    """Return the failures worth reporting, without those of lanes that never applied."""
     return {way: e for way, e in errors.items() if not isinstance(e, LaneNotApplicable)}
 
 
 def explain(errors: dict[Any, Any]) -> str:
+    """Join the failure of each route into one line for an error message."""
     return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())

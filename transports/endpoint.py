@@ -1,4 +1,4 @@
-"""A process's door to the transports: it registers memory, and connects to a peer's."""
+"""This module is the entry to the transports: it registers memory and connects to peers."""
 
 import atexit
 import copy
@@ -43,13 +43,15 @@ log = logging.getLogger(__name__)
 
 
 class Endpoint:
-    """Serves registered memory to peers, and reads theirs.
+    """An endpoint serves this process's registered memory to peers, and reads their memory.
 
-    `transport` is `auto`, a name such as `ucx`, one lane such as `ucx:tcp`, or a comma-separated
-    list of those in order of preference. `host` is the address that peers reach us at. With
-    `require_lane`, that lane must work here, and no slower one is ever used. With
-    `encrypt`, bytes leave the host only encrypted. With `verify`, on both sides, each read is
-    compared with the source's checksum.
+    Any thread may use it. `transport` is `auto`, a name such as `ucx`, one lane such as `ucx:tcp`,
+    or a comma-separated list of those in order of preference. `host` is the address at which peers
+    reach this process.
+
+    With `require_lane`, that lane must work here, and no slower one is ever used. With `encrypt`,
+    bytes leave the host only encrypted. With `verify` on both sides, each read is compared with the
+    source's checksum.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Endpoint:
         self._routes = routes_for(transport, require_lane, encrypt)
         self._required = require_lane
         self._host = reachable_address(host)
-        raise_open_file_limit()  # each reader takes a socket and a pipe for each of its streams
+        raise_open_file_limit()  # Each reader takes a socket and a pipe for each of its streams.
         self._transports: dict[str, Transport] = {}
         self._regions: dict[Memory, Region] = {}
         self._stager: Stager | None = None
@@ -82,10 +84,10 @@ class Endpoint:
         atexit.register(self.close)
 
     def register(self, data: Any) -> Region:
-        """Registers a torch tensor, a CuPy or NumPy array, a buffer, or a list of those.
+        """Register a torch tensor, a CuPy or NumPy array, a buffer, or a list of those.
 
         Offsets run through a list's buffers end to end. Each buffer must be dense, as a permuted
-        view of a contiguous tensor is; its offsets follow the order of its bytes in memory.
+        view of a contiguous tensor is. A buffer's offsets follow the order of its bytes in memory.
         """
         region = self._register(memory_of(data))
         if not any(self._required in (None, route.lane) for route in region._served):
@@ -98,38 +100,40 @@ class Endpoint:
         return region
 
     def _register(self, memory: Memory) -> Region:
+        """Offer the memory on every route, and record why any route refuses it."""
         addresses: dict[Route, bytes | None] = {}
         refusals: dict[Route, LaneUnavailable] = {}
         with self._lock:
             self._check_open()
-            if memory in self._regions:  # transports tell regions apart by their memory
+            if memory in self._regions:  # Transports tell regions apart by their Memory object.
                 memory = dataclasses.replace(memory, owner=memory)
             if memory.gpu is not None:
-                device(memory.gpu)  # without CUDA no lane can work, and this says so once
+                device(memory.gpu)  # If CUDA is missing, fail once here and not on every route.
             for route in self._routes:
                 try:
                     addresses[route] = self._serve(route, memory)
                 except LaneUnavailable as refusal:
-                    refusals[route] = copy.copy(refusal)  # without the frames of its traceback
+                    refusals[route] = copy.copy(refusal)  # The copy has no traceback to keep alive.
                 except (TransferError, OSError) as error:
                     refusals[route] = LaneUnavailable(describe(error))
-            served, staging = [*addresses], None
+            served = list(addresses)
+            staging = None
             if memory.gpu is not None:
                 stager = self._staging()
                 ring_routes = stager.routes(memory.gpu)
                 served += ring_routes
-                staging = Staging(stager.share(memory), [*map(str, ring_routes)])
+                staging = Staging(stager.share(memory), [str(route) for route in ring_routes])
             descriptor = Descriptor(
-                DESCRIPTOR_VERSION,
-                this_machine(),
-                memory.size,
-                {str(route): address for route, address in addresses.items() if address},
-                {str(route): str(refusal) for route, refusal in unexpected(refusals).items()},
-                staging,
-                tcp.share(self._checker, self._host, memory) if self._checker else None,
+                version=DESCRIPTOR_VERSION,
+                machine=this_machine(),
+                size=memory.size,
+                addresses={str(route): address for route, address in addresses.items() if address},
+                broken={str(route): str(error) for route, error in unexpected(refusals).items()},
+                staging=staging,
+                checker=tcp.share(self._checker, self._host, memory) if self._checker else None,
             )
             encoded = msgspec.msgpack.encode(descriptor)
-            region = Region(encoded, memory, (*served,), refusals, self._unregister)
+            region = Region(encoded, memory, tuple(served), refusals, self._unregister)
             self._regions[memory] = region
         return region
 
@@ -139,7 +143,7 @@ class Endpoint:
             if self._regions.get(memory) is not region:
                 return
             del self._regions[memory]
-        # Without the lock, because these wait for threads that may need it.
+        # These calls run without the lock, because they wait for threads that may need it.
         for connection in list(self._connections):
             if connection._into is memory:
                 connection.close()
@@ -174,9 +178,9 @@ class Endpoint:
             return self._transports[route.transport]
 
     def connect(self, descriptor: bytes, into: Region, *, timeout: float = 10.0) -> Connection:
-        """Connects a peer's region to one of ours, over the first lane that passes a probe read.
+        """Connect a peer's region to one of ours, over the first lane that passes a probe read.
 
-        It blocks, for at most `timeout` seconds a lane.
+        This call blocks for at most `timeout` seconds for each lane that it tries.
         """
         peer = decode_descriptor(descriptor)
         self._check_registered(into)
@@ -187,7 +191,7 @@ class Endpoint:
             open_link, peer.size, into.memory, timeout, self._connections, self._waiter
         )
         try:
-            self._check_registered(into)  # another thread may have closed it meanwhile
+            self._check_registered(into)  # Another thread may have closed the region meanwhile.
         except UsageError:
             connection.close()
             raise
@@ -206,10 +210,11 @@ class Endpoint:
             raise UsageError("the endpoint is closed")
 
     def close(self) -> None:
-        """Ends every read, and stops serving. Afterwards the registered memory may be freed."""
+        """End every read and stop serving. Afterwards the registered memory may be freed."""
         with self._lock:
             self._closed = True
-            transports, self._transports = self._transports, {}
+            transports = self._transports
+            self._transports = {}
         for connection in list(self._connections):
             connection.close()
         if self._checker:

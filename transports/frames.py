@@ -1,4 +1,4 @@
-"""Length-prefixed messages on a blocking socket."""
+"""These functions send and receive length-prefixed messages on a blocking socket."""
 
 import contextlib
 import select
@@ -11,19 +11,24 @@ _LENGTH = struct.Struct("<I")
 
 
 def receive_exactly(connection: socket.socket, size: int) -> bytearray:
-    rest = memoryview(data := bytearray(size))
+    """Receive `size` bytes, or raise ConnectionError if the peer closes first."""
+    data = bytearray(size)
+    rest = memoryview(data)
     while rest:
-        if not (count := connection.recv_into(rest)):
+        count = connection.recv_into(rest)
+        if not count:
             raise ConnectionError("the peer closed the connection")
         rest = rest[count:]
     return data
 
 
 def send_frame(connection: socket.socket, data: bytes) -> None:
+    """Send the data with its length in front."""
     connection.sendall(_LENGTH.pack(len(data)) + data)
 
 
 def receive_frame(connection: socket.socket, limit: int) -> bytes:
+    """Receive one message, and refuse it if it is longer than `limit` bytes."""
     (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
     if length > limit:
         raise ProtocolError(f"the peer sent a frame of {length} bytes, and the limit is {limit}")
@@ -31,6 +36,7 @@ def receive_frame(connection: socket.socket, limit: int) -> bytes:
 
 
 def check_connected(connection: socket.socket) -> None:
+    """Raise ConnectionError if the peer has hung up. This does not block."""
     hang_up = select.poll()
     hang_up.register(connection, select.POLLRDHUP)
     if hang_up.poll(0):
@@ -38,6 +44,6 @@ def check_connected(connection: socket.socket) -> None:
 
 
 def shut_down(connection: socket.socket) -> None:
-    """Wakes whichever thread is blocked on it."""
+    """Shut the socket down, which wakes any thread that is blocked on it."""
     with contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -1,4 +1,4 @@
-"""What a transport implements. `Endpoint` adds checking, probing and falling back."""
+"""A transport implements these classes. `Endpoint` adds checking, probing and falling back."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, Protocol
@@ -7,71 +7,79 @@ from kvfabric.transports.memory import Memory
 from kvfabric.transports.spans import Spans
 
 Fault = tuple[Literal["cancelled", "timeout", "failed"], str]
+"""A fault says how a read ended, and gives the reason in words."""
 
 
 class Transfer(Protocol):
-    """A read under way. It is done only once nothing can still write to the destination."""
+    """A transfer is one read on one link. It is done only once nothing can still write."""
 
-    def done(self) -> bool: ...
+    def done(self) -> bool:
+        """Tell, without blocking, whether the transfer has ended."""
 
     def wait(self) -> None:
-        """Blocks until it is done, which the read's deadline bounds."""
+        """Block until the transfer is done. The read's deadline bounds the wait."""
 
     def cancel(self) -> None:
-        """Stops issuing, and returns at once."""
+        """Stop issuing copies, and return at once."""
 
     def fileno(self) -> int:
-        """A descriptor that becomes readable when it is done."""
+        """Return a file descriptor that becomes readable when the transfer is done."""
 
     def fault(self) -> Fault | None:
-        """Once it is done: why it did not complete, if it did not."""
+        """Return why the transfer failed, or None if it succeeded. Call this once it is done."""
 
 
 class Link(ABC):
-    """A connection to one region of one peer."""
+    """A link reads from one region of one peer over one lane. Any thread may call it."""
 
     @abstractmethod
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
-        """Starts a read, from any thread. The spans are merged, and lie within both regions."""
+        """Start a read. The spans have been merged, and they lie within both regions."""
 
     @abstractmethod
     def close(self) -> None:
-        """Ends all reads, and returns once none can write. May be called again."""
+        """End all reads, and return once none can write. This may be called more than once."""
 
 
 class Transport(ABC):
-    """Registered under the `kvfabric.transports` entry point, whose name users then give."""
+    """A transport serves memory and opens links, over one or more lanes.
+
+    A package registers its subclass under the entry point `kvfabric.transports`, and users choose
+    it by that entry's name. Each endpoint makes its own instance. The endpoint calls `register` and
+    `unregister` under its lock, and `connect` from any thread.
+    """
 
     lanes: ClassVar[tuple[str, ...]]
-    """Fastest first."""
+    """These are the names of the transport's lanes, fastest first."""
 
     gpu_lanes: ClassVar[tuple[str, ...]] = ()
-    """The lanes that take GPU memory directly. The others reach it through staging."""
+    """These lanes take GPU memory directly. The others reach it through staging."""
 
     _takes_buffer_lists: ClassVar[bool] = False
     """The built-in transports set this. The others are given one contiguous buffer at a time."""
 
     def __init__(self, host: str) -> None:
         self.host = host
-        """The IP address to listen on, and to tell peers."""
+        """The transport listens on this IP address, and gives it to peers."""
 
     @abstractmethod
     def register(self, memory: Memory, lane: str) -> bytes | None:
-        """Serves `memory` until `close`. Returns what `connect` needs, or raises LaneUnavailable.
+        """Start serving `memory`. Return what a peer's `connect` needs, or raise LaneUnavailable.
 
-        A read's destination comes through here too. Return None if it can be nothing else.
+        The destinations of reads are registered here too. Return None for memory that this lane can
+        read into but cannot serve.
         """
 
     def unregister(self, memory: Memory, lane: str) -> None:  # noqa: B027
-        """Stops serving `memory`, so that peers' reads of it fail. `Region.close` calls this.
+        """Stop serving `memory`, so that peers' reads of it fail. `Region.close` calls this.
 
-        If a transport leaves it out, the memory is kept, and stays readable, until `close`.
+        If a transport does not override it, the memory is kept, and stays readable, until `close`.
         """
 
     @abstractmethod
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        """Reaches the memory that a peer's `register` described, or raises LaneUnavailable."""
+        """Open a link to the address from a peer's `register`, or raise LaneUnavailable."""
 
     @abstractmethod
     def close(self) -> None:
-        """Stops serving. Our own links have been closed already."""
+        """Stop serving. The endpoint has already closed this transport's own links."""

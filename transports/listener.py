@@ -1,4 +1,4 @@
-"""A thread for each connection, and the greeting that says which region a connection may read."""
+"""This module accepts readers' connections. A secret token says which region each may read."""
 
 import hmac
 import logging
@@ -23,6 +23,7 @@ Shared = TypeVar("Shared")
 
 
 def greet(connection: socket.socket, token: bytes) -> None:
+    """Present a region's token to a `Listener`, and raise if the listener does not know it."""
     connection.sendall(token)
     if connection.recv(1) != _WELCOME:
         raise LaneUnavailable(
@@ -31,7 +32,11 @@ def greet(connection: socket.socket, token: bytes) -> None:
 
 
 class Listener(Generic[Shared]):
-    """Calls `serve` with each connection that greets with a token, and what that token names."""
+    """A listener admits each connection that presents a known token, and serves it.
+
+    It accepts on one thread, and runs `serve(connection, item)` on a new thread for each
+    connection, with the item that the token names. Any thread may call its methods.
+    """
 
     def __init__(
         self, listening: socket.socket, serve: Callable[[socket.socket, Shared], None]
@@ -48,17 +53,21 @@ class Listener(Generic[Shared]):
         self._acceptor.start()
 
     def share(self, owner: object, item: Shared) -> bytes:
-        """Returns a token that names `item` until its owner is withdrawn."""
+        """Return a new token that gives access to `item` until its owner is withdrawn."""
         token = secrets.token_bytes(TOKEN_BYTES)
         with self._lock:
             self._shared[token] = owner, item
         return token
 
     def withdraw(self, owner: object) -> None:
-        """Ends the connections to that owner's items, and returns once no thread touches them."""
+        """End the connections to that owner's items, and return once no thread touches them."""
         with self._lock:
-            self._shared = {t: entry for t, entry in self._shared.items() if entry[0] is not owner}
-            connections = [each for each, its in self._owners.items() if its is owner]
+            self._shared = {
+                token: (its_owner, item)
+                for token, (its_owner, item) in self._shared.items()
+                if its_owner is not owner
+            }
+            connections = [each for each, its_owner in self._owners.items() if its_owner is owner]
         self._end(connections)
 
     def _end(self, connections: list[socket.socket]) -> None:
@@ -74,7 +83,8 @@ class Listener(Generic[Shared]):
             known = [token for token in self._shared if hmac.compare_digest(token, given)]
             if not known:
                 raise LaneUnavailable("its token names no region")
-            self._owners[connection], item = self._shared[known[0]]
+            owner, item = self._shared[known[0]]
+            self._owners[connection] = owner
         return item
 
     def _accept(self) -> None:
@@ -84,7 +94,8 @@ class Listener(Generic[Shared]):
             except OSError as error:
                 if not self._closed:
                     log.warning("cannot accept a reader: %s", error)
-                    time.sleep(0.1)  # out of descriptors, most likely; trying at once would spin
+                    # The process is probably out of descriptors, so trying at once would spin.
+                    time.sleep(0.1)
                 continue
             with self._lock:
                 if len(self._threads) >= MAX_CONNECTIONS:
@@ -115,7 +126,7 @@ class Listener(Generic[Shared]):
                 connection.close()
 
     def close(self) -> None:
-        """Returns once no thread touches what was shared."""
+        """Stop accepting, end all connections, and return once no thread touches a shared item."""
         self._closed = True
         shut_down(self._listening)
         self._acceptor.join()

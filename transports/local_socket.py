@@ -1,4 +1,8 @@
-"""How a process hands a file to another on its host, and how that one knows it is still there."""
+"""This module passes open files to another process on this host, over a Unix socket.
+
+The connection then stays open as a lifeline: when it closes, the reader knows that the owner has
+died or has withdrawn the memory.
+"""
 
 import contextlib
 import os
@@ -12,10 +16,12 @@ import msgspec
 from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports.listener import Listener, greet
 
-_FILES_PER_MESSAGE = 250  # the kernel's SCM_MAX_FD is 253
+_FILES_PER_MESSAGE = 250  # The kernel's limit, SCM_MAX_FD, is 253.
 
 
 class LocalAddress(msgspec.Struct, frozen=True):
+    """This tells a reader which socket to dial, with what token, and how many files to expect."""
+
     name: bytes
     token: bytes
     files: int
@@ -24,11 +30,15 @@ class LocalAddress(msgspec.Struct, frozen=True):
 def _serve(connection: socket.socket, files: Sequence[int]) -> None:
     for start in range(0, len(files), _FILES_PER_MESSAGE):
         socket.send_fds(connection, [b"f"], files[start : start + _FILES_PER_MESSAGE])
-    connection.recv(1)  # the open connection is the reader's proof that we still serve
+    connection.recv(1)  # Hold the lifeline open until either side ends it.
 
 
 class LocalServer:
-    """Listens in the abstract namespace, which leaves no file behind."""
+    """A local server hands a region's files to each reader that presents the region's token.
+
+    It listens in the abstract namespace, which leaves no file behind. Its transport calls it under
+    the endpoint's lock.
+    """
 
     def __init__(self) -> None:
         listening = socket.socket(socket.AF_UNIX)
@@ -38,16 +48,18 @@ class LocalServer:
         self._files: dict[object, list[int]] = {}
 
     def share(self, owner: object, files: Sequence[int]) -> LocalAddress:
-        """Takes over the files, and closes them when their owner is withdrawn."""
+        """Offer the files to readers. The server closes them when their owner is withdrawn."""
         self._files.setdefault(owner, []).extend(files)
         token = self._listener.share(owner, files)
         return LocalAddress(self._listener.address, token, len(files))
 
     def withdraw(self, owner: object) -> None:
+        """Cut the lifelines of that owner's readers, and close the owner's files."""
         self._listener.withdraw(owner)
         close_files(self._files.pop(owner, []))
 
     def close(self) -> None:
+        """Stop listening, and withdraw every owner."""
         self._listener.close()
         for owner in list(self._files):
             self.withdraw(owner)
@@ -56,9 +68,10 @@ class LocalServer:
 def dial_local(
     address: LocalAddress, timeout: float, resources: contextlib.ExitStack
 ) -> tuple[socket.socket, list[int]]:
-    """Returns a connection that turns readable when the peer stops serving, and the peer's files.
+    """Connect to a `LocalServer`, and return the lifeline and the peer's files.
 
-    Closing `resources` closes the connection, and whichever files are still on the list.
+    The lifeline turns readable when the peer stops serving. Closing `resources` closes the
+    lifeline, and whichever files are still on the list.
     """
     lifeline = resources.enter_context(socket.socket(socket.AF_UNIX))
     files: list[int] = []
@@ -80,12 +93,12 @@ def dial_local(
 
 
 def close_files(files: list[int]) -> None:
-    """Closes them all, and empties the list."""
+    """Close every file, and empty the list so that none is closed twice."""
     while files:
         os.close(files.pop())
 
 
 def peer_pid(lifeline: socket.socket) -> int:
-    """The peer's process id as our namespace sees it, or 0 if it does not."""
+    """Return the peer's process id in our PID namespace, or 0 if it is not visible there."""
     credentials = lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int(struct.unpack("iii", credentials)[0])

@@ -1,4 +1,4 @@
-"""Memory as transports see it."""
+"""This module reduces tensors, arrays and buffers to what transports need: addresses and sizes."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -13,15 +13,15 @@ from kvfabric.base.errors import LaneUnavailable, UsageError
 from kvfabric.transports import _core
 
 Place = tuple[int, int]
-"""The address and the size of one buffer."""
+"""A place is the address and the size of one buffer."""
 
 
 @dataclass(frozen=True, eq=False)
 class Memory:
-    """Bytes on the host, or on the GPU with the ordinal `gpu`.
+    """A `Memory` describes bytes on the host, or on the GPU with the ordinal `gpu`.
 
     It is one contiguous range from `address`, or else a list of such `buffers`, whose offsets run
-    through them end to end. A list has no address of its own.
+    through them end to end. A list has no address of its own. `owner` keeps the bytes alive.
     """
 
     address: int
@@ -33,11 +33,11 @@ class Memory:
 
     @property
     def buffers(self) -> tuple["Memory", ...]:
-        """The contiguous ranges that it is made of."""
+        """These are the contiguous ranges that make up the memory."""
         return self._list or (self,)
 
     def view(self) -> NDArray[np.uint8]:
-        """Host memory as a NumPy array of bytes. It is valid while this object lives."""
+        """Return host memory as a NumPy array of bytes, which is valid while this object lives."""
         if self.gpu is not None:
             raise UsageError("GPU memory has no NumPy view")
         if self._list:
@@ -45,7 +45,7 @@ class Memory:
         return np.asarray((ctypes.c_uint8 * self.size).from_address(self.address))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy makes its own map, which cannot be pickled."""
+        """Leave out the cached native map, which cannot be pickled. A copy makes its own."""
         return {name: value for name, value in vars(self).items() if name != "_map"}
 
     @property
@@ -58,7 +58,7 @@ class Memory:
 
 
 def memory_map(places: Iterable[Place]) -> "_core.MemoryMap":
-    """Tells the C core where a region's buffers are. The places may have come from a peer."""
+    """Tell the C core where a region's buffers are. The places may have come from a peer."""
     try:
         return _core.memory_map(np.array(list(places), np.uint64))
     except (ValueError, OverflowError) as error:
@@ -66,7 +66,7 @@ def memory_map(places: Iterable[Place]) -> "_core.MemoryMap":
 
 
 def memory_of(data: Any) -> Memory:
-    """Finds the memory of a torch tensor, a CuPy or NumPy array, a buffer, or a list of those."""
+    """Find the memory of a torch tensor, a CuPy or NumPy array, a buffer, or a list of those."""
     if not isinstance(data, list | tuple):
         return _memory_of_one(data)
     if not 1 <= len(data) <= _core.MAX_BUFFERS:
@@ -104,13 +104,13 @@ def _device_name(memory: Memory) -> str:
 def _memory_of_one(data: Any) -> Memory:
     if isinstance(data, Memory):
         return data
-    if hasattr(data, "data_ptr"):
+    if hasattr(data, "data_ptr"):  # It is a torch tensor.
         if data.device.type not in ("cpu", "cuda"):
             raise UsageError(f"cannot register a tensor on {data.device}: use the CPU or CUDA")
         is_dense = _is_dense(data.shape, data.stride(), 1)
         gpu = data.device.index if data.is_cuda else None
         memory = Memory(data.data_ptr(), data.numel() * data.element_size(), gpu, owner=data)
-    elif hasattr(data, "__cuda_array_interface__"):
+    elif hasattr(data, "__cuda_array_interface__"):  # It is a CuPy array.
         is_dense = _is_dense(data.shape, data.strides, data.itemsize)
         memory = Memory(data.data.ptr, data.nbytes, data.device.id, owner=data)
     else:
@@ -131,7 +131,7 @@ def _memory_of_one(data: Any) -> Memory:
 
 
 def _is_dense(shape: Sequence[int], strides: Sequence[int], item_stride: int) -> bool:
-    """Tells whether some order of the axes is contiguous, as in a permuted view of a tensor."""
+    """Tell whether some order of the axes is contiguous, as in a permuted view of a tensor."""
     expected = item_stride
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride != expected:

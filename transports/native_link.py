@@ -1,4 +1,4 @@
-"""Links whose reads run in the C core."""
+"""The links in this module run their reads in the C core, without the GIL."""
 
 import contextlib
 import os
@@ -10,15 +10,20 @@ from kvfabric.transports.memory import Memory
 from kvfabric.transports.spans import Spans
 
 NO_SOCKET = -1
+"""The C core takes this in place of a file descriptor, where a reader has no such socket."""
 
 
 def reader_threads() -> int:
-    """Beyond eight threads a copy is bound by memory, not by cores."""
+    """Return how many threads a link copies with. Beyond eight, memory is the bottleneck."""
     return min(len(os.sched_getaffinity(0)), 8)
 
 
 class NativeLink(Link):
-    """A reader of the C core. It takes over `resources`, and frees them once it has stopped."""
+    """A native link wraps a reader of the C core, which has threads of its own.
+
+    Any thread may use the link. It takes over `resources`, such as sockets and mappings, and frees
+    them once the reader has stopped.
+    """
 
     def __init__(
         self, reader: "_core.Reader", resources: contextlib.ExitStack | None = None
@@ -27,7 +32,7 @@ class NativeLink(Link):
         self._resources = resources.pop_all() if resources else contextlib.ExitStack()
 
     def destination(self, into: Memory) -> "_core.MemoryMap":
-        """Returns the map by which this link's reader writes to that memory."""
+        """Return the map through which this link's reader writes to that memory."""
         return into._map
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
@@ -39,7 +44,7 @@ class NativeLink(Link):
 
 
 class _PythonLinkAdapter(NativeLink):
-    """Lets the C core read through a link that is written in Python."""
+    """This adapter lets the C core's threads read through a link that is written in Python."""
 
     def __init__(self, link: Link) -> None:
         destinations: dict[int, Memory] = {}
@@ -52,17 +57,18 @@ class _PythonLinkAdapter(NativeLink):
                 return fault_of(error)
 
         super().__init__(_core.callback_reader(move))
-        self._link, self._destinations = link, destinations
+        self._link = link
+        self._destinations = destinations
 
     def destination(self, into: Memory) -> "_core.MemoryMap":
         self._destinations[_core.memory_id(into._map)] = into
         return into._map
 
     def close(self) -> None:
-        self._link.close()  # first, because the reader's threads may be waiting for it
+        self._link.close()  # Close it first, because the reader's threads may be waiting for it.
         super().close()
 
 
 def as_native(link: Link) -> NativeLink:
-    """Returns the link in a form that other readers of the C core can build on."""
+    """Return the link in a form that other readers of the C core can build on."""
     return link if isinstance(link, NativeLink) else _PythonLinkAdapter(link)

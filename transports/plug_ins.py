@@ -1,4 +1,4 @@
-"""Regions of many buffers for plug-in transports, which take one contiguous buffer at a time."""
+"""This module adapts plug-in transports, which take one buffer, to regions of many buffers."""
 
 import contextlib
 import time
@@ -20,14 +20,18 @@ Offsets = NDArray[np.int64]
 
 
 class Buffer(msgspec.Struct, frozen=True):
-    """One buffer, with the address that the plug-in's `register` gave for it."""
+    """This record describes one buffer, with the address that the plug-in's `register` gave."""
 
     address: bytes
     size: int
 
 
 class PlugIn(Transport):
-    """Registers each buffer with the plug-in, and opens one of its links to each."""
+    """A `PlugIn` wraps a third-party transport, and gives it one contiguous buffer at a time.
+
+    It registers each buffer of a region separately, and opens one of the transport's links to each.
+    Its endpoint calls it from the same threads as any other `Transport`.
+    """
 
     def __init__(self, transport: Transport, host: str) -> None:
         super().__init__(host)
@@ -47,6 +51,7 @@ class PlugIn(Transport):
 
     def unregister(self, memory: Memory, lane: str) -> None:
         if type(self._transport).unregister is Transport.unregister:
+            # The plug-in cannot stop serving the memory, so keep the memory alive until `close`.
             self._still_served.append(memory)
         for buffer in memory.buffers:
             self._transport.unregister(buffer, lane)
@@ -69,7 +74,7 @@ class PlugIn(Transport):
 
 
 class _LinkPerBuffer(SlicedLink):
-    """Splits each slice by the pair of buffers that its spans join."""
+    """This link splits each slice by the source and destination buffer of each span."""
 
     slice_bytes = 32 * MIB
     slice_spans = 16_384
@@ -107,11 +112,12 @@ class _LinkPerBuffer(SlicedLink):
 
 
 def _has_plain_read(link: BlockingLink) -> bool:
+    """Tell whether the plug-in has left `BlockingLink.read` as it is."""
     return type(link).read is BlockingLink.read
 
 
 def _read_on_this_thread(link: Link, spans: Spans, into: Memory, timeout: float) -> None:
-    """A blocking link's own `read` would start a thread, and there is a link for each buffer."""
+    """Read without `BlockingLink.read`, which would start a thread for each buffer's link."""
     if isinstance(link, BlockingLink) and _has_plain_read(link):
         for piece in cut(spans, link.slice_bytes, link.slice_spans):
             link.copy(piece.rows(), into, timeout)
@@ -122,9 +128,10 @@ def _read_on_this_thread(link: Link, spans: Spans, into: Memory, timeout: float)
 def _by_buffers(
     rows: Offsets, remote_starts: Offsets, local_starts: Offsets
 ) -> Iterator[tuple[int, int, Spans]]:
-    """Yields pairs of buffers, each with spans between them whose offsets count from their starts.
+    """Group spans by buffer. Yield each remote buffer's and local buffer's number with its spans.
 
-    A span that crosses into the next buffer has its rest taken in a later round.
+    The yielded offsets count from the starts of those two buffers. Where a span crosses into the
+    next buffer, a later round of the loop takes the rest of it.
     """
     remote, local, length = rows.T
     while len(length):
@@ -135,11 +142,10 @@ def _by_buffers(
         within = np.stack([remote - remote_starts[theirs], local - local_starts[ours], taken])
         pairs = theirs * len(local_starts) + ours
         order = np.argsort(pairs, kind="stable")
-        for group in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1):
+        group_starts = np.flatnonzero(np.diff(pairs[order])) + 1
+        for group in np.split(order, group_starts):
             yield int(theirs[group[0]]), int(ours[group[0]]), Spans(*within[:, group])
         left = length > taken
-        remote, local, length = (
-            (remote + taken)[left],
-            (local + taken)[left],
-            (length - taken)[left],
-        )
+        remote = (remote + taken)[left]
+        local = (local + taken)[left]
+        length = (length - taken)[left]

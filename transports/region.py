@@ -1,4 +1,4 @@
-"""Registered memory, and what a peer is told of it."""
+"""This module defines a region of registered memory, and the descriptor that peers get for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,41 +17,49 @@ DESCRIPTOR_VERSION = 2
 
 
 class Staging(msgspec.Struct, frozen=True):
-    """Where to ask for GPU memory to be gathered into a host ring, and the routes to that ring."""
+    """This tells a reader where to ask for GPU memory to be gathered into a host ring.
+
+    `routes` lists the routes over which that ring can then be read.
+    """
 
     address: tcp.Address
     routes: list[str]
 
 
 class Descriptor(msgspec.Struct, frozen=True):
+    """A descriptor holds all that a peer needs to read a region. It travels as MessagePack."""
+
     version: int
     machine: str
     size: int
     addresses: dict[str, bytes]
-    """By route, as each transport's `register` gave it."""
+    """This maps each route to the address that its transport's `register` returned."""
     broken: dict[str, str]
-    """Why a route that should be among the addresses is not."""
+    """This maps each route that should have worked at the owner to the reason why it did not."""
     staging: Staging | None
-    """There if, and only if, the memory is on a GPU."""
+    """This is set if, and only if, the memory is on a GPU."""
     checker: tcp.Address | None
-    """Where to ask for checksums, if its endpoint verifies."""
+    """A reader asks for checksums here. It is None unless the owner's endpoint verifies."""
 
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Registered memory. It stays registered, and alive, until it or its endpoint closes."""
+    """A region is memory that an endpoint has registered. Any thread may use or close it.
+
+    The memory stays registered, and alive, until the region or its endpoint closes.
+    """
 
     descriptor: bytes = field(repr=False)
-    """Give it to a peer, by any means. Whoever holds it can read the region."""
+    """Send these bytes to a peer by any means. Whoever holds them can read the region."""
     memory: Memory
     _served: tuple[Route, ...]
     _refusals: dict[Route, LaneUnavailable] = field(repr=False)
     _unregister: Callable[["Region"], None] = field(repr=False)
 
     def close(self) -> None:
-        """Closes the connections that read into the region, and stops serving it to peers.
+        """Close the connections that read into the region, and stop serving it to peers.
 
-        Their reads fail from then on, so the memory may be changed. It may be freed too, unless a
+        Peers' reads fail from then on, so the memory may be changed. It may be freed too, unless a
         reader has it mapped over CUDA IPC. A plug-in transport needs `unregister` to take part.
         """
         self._unregister(self)
@@ -65,10 +73,12 @@ class Region:
 
 @cache
 def this_machine() -> str:
+    """Return an id that all processes and containers on this host share: the kernel's boot id."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def decode_descriptor(descriptor: bytes) -> Descriptor:
+    """Parse a peer's descriptor. Raise UsageError if it is malformed or of another version."""
     try:
         peer = msgspec.msgpack.decode(descriptor, type=Descriptor)
     except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:

@@ -1,4 +1,4 @@
-"""Finding transports by name, and ordering their lanes."""
+"""This module finds transports by name, and turns a user's choice into a list of routes."""
 
 from functools import cache
 from importlib.metadata import entry_points
@@ -10,11 +10,13 @@ from kvfabric.transports.interface import Transport
 GROUP = "kvfabric.transports"
 LANES_BY_SPEED = ("cuda-ipc", "mapped", "rdma", "cma", "tcp", "tcp-encrypted")
 SAME_HOST_LANES = frozenset({"cuda-ipc", "mapped", "cma"})
-# Where two have the same lane, the earlier one is the faster on it.
+# `auto` uses these transports. Where two have the same lane, the earlier one is faster on it.
 _AUTO = ("cuda", "shm", "tcp", "ucx")
 
 
 class Route(NamedTuple):
+    """A route is one lane of one transport, and is written as in `ucx:rdma`."""
+
     transport: str
     lane: str
 
@@ -23,11 +25,13 @@ class Route(NamedTuple):
 
 
 def transport_names() -> list[str]:
+    """List the installed transports, plug-ins included."""
     return sorted(entry_points(group=GROUP).names)
 
 
 @cache
 def transport_class(name: str) -> type[Transport]:
+    """Load a transport's class from its entry point, or raise UsageError with the cause."""
     found = entry_points(group=GROUP, name=name)
     if not found:
         known = ", ".join(["auto", *transport_names()])
@@ -42,18 +46,22 @@ def transport_class(name: str) -> type[Transport]:
 
 
 def slowness(lane: str) -> int:
+    """Rank a lane for sorting. The fastest has 0, and a plug-in's own lanes come last."""
     return LANES_BY_SPEED.index(lane) if lane in LANES_BY_SPEED else len(LANES_BY_SPEED)
 
 
 def routes_for(choice: str, require_lane: str | None = None, encrypt: bool = False) -> list[Route]:
-    """The routes to try, in order, for `auto`, `ucx`, `ucx:tcp`, or a list such as `shm,tcp`."""
-    routes = [route for item in choice.split(",") for route in _expand(item.strip())]
+    """List the routes to try, in order, for a choice such as `auto`, `ucx:tcp` or `shm,tcp`."""
+    routes: list[Route] = []
+    for item in choice.split(","):
+        routes += _expand(item.strip())
     if encrypt:
         routes = [route for route in routes if route.lane in {*SAME_HOST_LANES, "tcp-encrypted"}]
         if not routes:
             raise UsageError(f"the transport {choice!r} has no lane that --encrypt allows")
     if require_lane is not None:
-        if require_lane not in (lanes := dict.fromkeys(route.lane for route in routes)):
+        lanes = dict.fromkeys(route.lane for route in routes)
+        if require_lane not in lanes:
             raise UsageError(
                 f"the transport {choice!r} has no lane {require_lane!r} to require. "
                 f"It has: {', '.join(lanes)}."
@@ -64,10 +72,14 @@ def routes_for(choice: str, require_lane: str | None = None, encrypt: bool = Fal
 
 def _expand(item: str) -> list[Route]:
     if item == "auto":
-        everything = (route for name in _AUTO for route in _expand(name))
+        everything: list[Route] = []
+        for name in _AUTO:
+            everything += _expand(name)
         return sorted(everything, key=lambda route: slowness(route.lane))
     name, _, lane = item.partition(":")
     lanes = transport_class(name).lanes
     if lane and lane not in lanes:
         raise UsageError(f"{name} has no lane {lane!r}. It has: {', '.join(lanes)}.")
-    return [Route(name, each) for each in ([lane] if lane else lanes)]
+    if lane:
+        return [Route(name, lane)]
+    return [Route(name, each) for each in lanes]

@@ -1,4 +1,4 @@
-"""Pools of host memory that a peer on this host can map."""
+"""This module allocates host memory that another process on this host can map."""
 
 import ctypes
 import fcntl
@@ -16,21 +16,29 @@ from kvfabric.base.sizes import MIB, format_size
 from kvfabric.transports.memory import Memory
 
 HUGE_PAGE = 2 * MIB
-_MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 0x10, 22, 25
+# Python's mmap module lacks these constants of Linux.
+_MAP_FIXED = 0x10
+_MADV_POPULATE_READ = 22
+_MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_files: dict[int, tuple[int, int]] = {}  # the address of a live allocation -> its size and file
+_files: dict[int, tuple[int, int]] = {}
+"""This maps the address of each live allocation to its size and its file descriptor."""
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed host memory that `shm` can map. It has no name, so a crash leaves nothing behind."""
+    """Allocate zeroed host memory that peers can read over `shm:mapped`, the fastest host lane.
+
+    The file behind the memory has no name, so a crash leaves nothing behind.
+    """
     if size <= 0:
         raise UsageError(f"cannot allocate {size} bytes")
-    if size > (available := psutil.virtual_memory().available):
+    available = psutil.virtual_memory().available
+    if size > available:
         raise UsageError(
             f"cannot allocate {format_size(size)}: only {format_size(available)} is available"
         )
@@ -51,19 +59,20 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def _forget(address: int) -> None:
-    os.close(_files.pop(address)[1])
+    _, file = _files.pop(address)
+    os.close(file)
 
 
 def backing_file(memory: Memory) -> tuple[int, int] | None:
-    """The file and offset of memory that lies within something from `allocate`."""
-    for address, (size, file) in _files.copy().items():  # a finalizer may change it meanwhile
+    """Return the file and offset behind memory from `allocate`, or None for other memory."""
+    for address, (size, file) in _files.copy().items():  # A finalizer may change _files meanwhile.
         if address <= memory.address and memory.address + memory.size <= address + size:
             return file, memory.address - address
     return None
 
 
 def map_file(file: int, size: int, *, writable: bool) -> NDArray[np.uint8]:
-    """Maps at a huge-page boundary, which Python's mmap cannot, and takes the faults up front."""
+    """Map a file at a huge-page boundary, which Python's mmap cannot, and fault its pages in."""
     arena = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
     start = -arena.ctypes.data % HUGE_PAGE
     address = arena.ctypes.data + start
@@ -77,8 +86,13 @@ def map_file(file: int, size: int, *, writable: bool) -> NDArray[np.uint8]:
 
 
 def use_huge_pages(memory: Memory) -> None:
-    """A hint, for resident host memory. A peer's `cma` read pins it page by page."""
-    for buffer in memory.buffers if memory.gpu is None else ():
+    """Ask the kernel to move resident host memory onto huge pages. It may refuse.
+
+    A peer's `cma` read pins the memory page by page, so larger pages make that read faster.
+    """
+    if memory.gpu is not None:
+        return
+    for buffer in memory.buffers:
         skipped = -buffer.address % HUGE_PAGE
         size = (buffer.size - skipped) // HUGE_PAGE * HUGE_PAGE
         if size > 0:

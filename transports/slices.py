@@ -1,4 +1,7 @@
-"""Cutting a read into slices, and what code in Python does with one. A slice stays a grid."""
+"""These functions cut a read into slices of bounded size, and pack or send one slice.
+
+A slice of a grid is still a grid, so it stays small however many spans it has.
+"""
 
 import socket
 from collections.abc import Iterator
@@ -9,12 +12,12 @@ from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.spans import Spans
 
 WIRE_SPANS = _core.WIRE_SPANS
-"""The most spans in a slice that is packed or sent."""
+"""A slice that is packed or sent has at most this many spans."""
 _REQUEST_BYTES = 8 * (1 + _core.WIRE_WORDS)
 
 
 def cut(spans: Spans, max_bytes: int, max_spans: int = WIRE_SPANS) -> Iterator[Spans]:
-    """Yields the same bytes as slices within those limits. Only the lengths decide the cuts."""
+    """Yield the same bytes as slices within those limits. Only the lengths decide the cuts."""
     cursor = (0, 0, 0, 0)
     while True:
         found = _core.cut(spans._table, cursor, max_bytes, max_spans)
@@ -25,27 +28,30 @@ def cut(spans: Spans, max_bytes: int, max_spans: int = WIRE_SPANS) -> Iterator[S
 
 
 def gathering(piece: Spans) -> Spans:
-    """Returns the spans that copy a slice's remote side into a buffer, end to end."""
+    """Return the spans that copy a slice's remote side into a buffer, end to end."""
     return Spans._of_table(_core.packed(piece._table, False))
 
 
 def scattering(piece: Spans) -> Spans:
-    """Returns the spans that copy from such a buffer to the slice's local side."""
+    """Return the spans that copy a buffer that `gathering` filled to the slice's local side."""
     return Spans._of_table(_core.packed(piece._table, True))
 
 
 def swapped(piece: Spans) -> Spans:
-    """Returns the slice with its remote and its local side exchanged."""
+    """Return the slice with its remote and its local side exchanged."""
     return Spans._of_table(_core.swapped(piece._table))
 
 
 def send_request(connection: socket.socket, piece: Spans) -> None:
-    """Asks a server for the remote side of a slice."""
+    """Ask a server for the remote side of a slice."""
     send_frame(connection, _core.encode(piece._table))
 
 
 def receive_request(connection: socket.socket, size: int, max_bytes: int) -> Spans:
-    """Returns a slice whose remote side lies within `size` bytes. Its local side means nothing."""
+    """Receive a request for a slice, and check that it lies within a region of `size` bytes.
+
+    Only the remote side of the returned slice has a meaning.
+    """
     try:
         piece = Spans._of_table(_core.decode(receive_frame(connection, _REQUEST_BYTES), size))
     except ValueError as error:

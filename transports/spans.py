@@ -1,4 +1,4 @@
-"""What a read copies."""
+"""This module describes what a read copies: byte ranges, as a flat list or as a grid."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -11,18 +11,18 @@ from kvfabric.base.errors import UsageError
 from kvfabric.transports import _core
 
 MAX_SPANS = 1 << 24
-"""The most entries in a flat list of spans, and in one axis of a grid."""
+"""A flat list of spans, and each axis of a grid, has at most this many entries."""
 _INT64 = np.dtype(np.int64)
 
 Axis = tuple[ArrayLike, ArrayLike]
-"""The remote and the local offsets along one axis of a grid."""
+"""An axis of a grid is a pair of arrays: the remote offsets and the local offsets."""
 
 
 class Spans:
-    """Byte ranges to copy: `length[i]` bytes from `remote[i]` to `local[i]`.
+    """A `Spans` lists the byte ranges to copy: `length[i]` bytes from `remote[i]` to `local[i]`.
 
-    One length may stand for all. Empty spans are dropped, and neighbours that touch on both
-    sides are merged. The object is immutable, and may be read any number of times.
+    One length may stand for all. Empty spans are dropped, and neighbours that touch on both sides
+    are merged. The object is immutable, so any thread may use it for any number of reads.
     """
 
     __slots__ = ("_count", "_local_end", "_remote_end", "_table", "nbytes")
@@ -37,7 +37,7 @@ class Spans:
 
     @classmethod
     def grid(cls, *axes: Axis, length: int) -> Self:
-        """Describes one span of `length` bytes for each combination of one entry of each axis.
+        """Describe one span of `length` bytes for each combination of one entry of each axis.
 
         An axis is a pair of remote and local offsets, and a span's offset is the sum of its
         entries. For paged KV the axes are the layers, the blocks and the pieces of a block.
@@ -47,7 +47,7 @@ class Spans:
 
     @classmethod
     def _of_grids(cls, grids: Iterable[tuple[Sequence[Axis], int]]) -> Self:
-        """Joins several grids, each given as its axes and its length, into one read."""
+        """Join several grids, each given as its axes and its length, into one read."""
         converted = [([_axis(axis) for axis in axes], _length(length)) for axes, length in grids]
         try:
             return cls._of_table(_core.table_of_grids(converted))
@@ -67,9 +67,9 @@ class Spans:
         return f"<{self._count} spans, {self.nbytes} bytes>"
 
     def rows(self) -> NDArray[np.int64]:
-        """Lists the merged spans, one (remote, local, length) row each.
+        """List the merged spans, with one (remote, local, length) row each.
 
-        Flat spans keep their order. A grid's come in the order that is cheapest to copy.
+        Flat spans keep their order. The spans of a grid come in the order that is cheapest to copy.
         """
         if self._count > MAX_SPANS:
             raise UsageError(f"at most {MAX_SPANS} spans can be listed, not {self._count}")

@@ -1,4 +1,4 @@
-"""Checksums from one pool to the other, whatever the lane: each side hashes its own memory."""
+"""This module checks each read against the source, on any lane. Each side hashes its own memory."""
 
 import contextlib
 import socket
@@ -34,15 +34,16 @@ _GATHER_TIMEOUT_S = 60.0
 
 
 class _Hasher:
-    """Hashes slices of memory through one small buffer. It belongs to one thread."""
+    """A hasher checksums slices of memory through one small buffer. It belongs to one thread."""
 
     def __init__(self) -> None:
         self._buffer = memory_of(allocate(_BUFFER_BYTES))
         self._gatherers: dict[Memory, CopierLink] = {}
 
     def checksum(self, memory: Memory, piece: Spans) -> bytes:
-        """Returns the XXH3-128 of the bytes on the slice's remote side."""
-        digest, content = xxhash.xxh3_128(), self._buffer.view()
+        """Return the XXH3-128 of the bytes on the slice's remote side."""
+        digest = xxhash.xxh3_128()
+        content = self._buffer.view()
         for part in cut(piece, _BUFFER_BYTES):
             self._gather(memory, gathering(part))
             digest.update(content[: part.nbytes].data)
@@ -50,18 +51,23 @@ class _Hasher:
 
     def _gather(self, memory: Memory, spans: Spans) -> None:
         if memory.gpu is None:
-            return _core.copy(spans._table, memory._map, self._buffer._map, False)
+            _core.copy(spans._table, memory._map, self._buffer._map, False)
+            return
         if memory not in self._gatherers:
             self._gatherers[memory] = CopierLink(device(memory.gpu), Path.TO_HOST, memory._places)
         read_through(self._gatherers[memory], spans, self._buffer, _GATHER_TIMEOUT_S)
 
     def close(self) -> None:
         while self._gatherers:
-            self._gatherers.popitem()[1].close()
+            _, gatherer = self._gatherers.popitem()
+            gatherer.close()
 
 
 def serve_checksums(connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
-    """They are sealed, since that of a short span would give its bytes away."""
+    """Answer one reader's requests for checksums until it disconnects.
+
+    The answers are encrypted, because the checksum of a short span would give its bytes away.
+    """
     memory, key = shared
     tcp.tune(connection)
     with contextlib.closing(_Hasher()) as hasher:
@@ -71,14 +77,19 @@ def serve_checksums(connection: socket.socket, shared: tuple[Memory, bytes]) -> 
 
 
 class VerifiedLink(SlicedLink):
-    """Reads through another link, and compares each slice with the source's checksum."""
+    """This link reads through another, and compares each slice with the source's checksum.
+
+    Its socket and its hasher belong to the thread that copies the slices.
+    """
 
     slice_bytes = CHECKED_BYTES
     slice_spans = WIRE_SPANS
 
     def __init__(self, inner: Link, checker: socket.socket, key: bytes) -> None:
         super().__init__()
-        self._inner, self._checker, self._key = inner, checker, key
+        self._inner = inner
+        self._checker = checker
+        self._key = key
         self._hasher = _Hasher()
 
     def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
@@ -86,7 +97,8 @@ class VerifiedLink(SlicedLink):
         send_request(self._checker, piece)
         read_through(self._inner, piece, into, timeout)
         ours = self._hasher.checksum(into, swapped(piece))
-        if ours != open_once(self._key, receive_frame(self._checker, 64)):
+        theirs = open_once(self._key, receive_frame(self._checker, 64))
+        if ours != theirs:
             raise TransferError("the bytes that arrived do not have the source's checksum")
 
     def interrupt(self) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench.experiments import hardware_figures
 from tests.transports.gpu import emulated
+from tests.transports.peer import python_path
 
 ROOT = Path(__file__).parents[2]
 AS_IF_ON_A_GPU = """
@@ -19,7 +20,7 @@ main()
 
 
 def run(arguments):
-    path = f"{ROOT / 'tests/transports/gpu/fake_cupy'}:{ROOT}"
+    path = python_path(ROOT / "tests/transports/gpu/fake_cupy", ROOT)
     command = [sys.executable, "-c", AS_IF_ON_A_GPU, *arguments]
     return subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}, text=True)
 

@@ -12,6 +12,12 @@ import psutil
 from kvfabric.transports import Endpoint, allocate
 
 
+def python_path(*folders):
+    """Return a PYTHONPATH for a child that adds these folders, and finds the same kvfabric."""
+    inherited = os.environ.get("PYTHONPATH")
+    return os.pathsep.join(str(each) for each in (*folders, inherited) if each)
+
+
 def pattern(size, seed=0):
     """No two words are alike, so a span from the wrong place cannot pass for the right one."""
     words = np.arange(seed << 40, (seed << 40) + (size + 7) // 8, dtype=np.uint64)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.transports.gpu import emulated
+from tests.transports.peer import python_path
 
 ROOT = Path(__file__).parents[2]
 EMBEDDING, PLUG_IN = re.findall(
@@ -40,8 +41,8 @@ def test_the_plug_in_passes_the_conformance_suite(tmp_path):
         [sys.executable, "-m", "pytest", "-q", "tests/transports/test_conformance.py"],
         cwd=ROOT,
         env=os.environ
-        | {"PYTHONPATH": str(tmp_path), "CONFORMANCE_ROUTES": "proc", "CONFORMANCE_MIB": "8"}
-        | {"CONFORMANCE_MEMORY": memory},
+        | {"PYTHONPATH": python_path(tmp_path), "CONFORMANCE_ROUTES": "proc"}
+        | {"CONFORMANCE_MIB": "8", "CONFORMANCE_MEMORY": memory},
         capture_output=True,
         text=True,
     )

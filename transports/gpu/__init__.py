@@ -1,1 +1,1 @@
-"""GPU memory: the copy kernel, CUDA IPC, and staging through pinned host memory."""
+"""This package reaches GPU memory: by a copy kernel, by CUDA IPC, and by staging on the host."""

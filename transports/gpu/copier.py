@@ -1,4 +1,4 @@
-"""The GPU copier as a link. Peers' pools, staging and checksums all copy through it."""
+"""This module makes the GPU copy kernel a link. CUDA IPC, staging and checksums all use it."""
 
 import contextlib
 import threading
@@ -12,9 +12,10 @@ from kvfabric.transports.native_link import NO_SOCKET, NativeLink
 
 
 class CopierLink(NativeLink):
-    """Copies with a kernel from `source`, whose addresses that GPU must reach.
+    """This link copies with a kernel from `source`, whose addresses the GPU must be able to reach.
 
-    A destination in host memory is pinned when it is first used, and until the link closes.
+    Any thread may use it. A destination in host memory is pinned when it is first used, and stays
+    pinned until the link closes.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One GPU: its context, the copy kernel compiled for it, and its copiers."""
+"""This module holds what a process keeps for each GPU: a context, the copy kernel and copiers."""
 
 import contextlib
 import enum
@@ -16,7 +16,7 @@ from kvfabric.transports.memory import Memory
 
 
 class Path(enum.Enum):
-    """Where a copy's other end lies. Each path has a copier, and so a stream, of its own."""
+    """A path says where a copy's other end lies. Each path has its own copier and CUDA stream."""
 
     SAME_GPU = enum.auto()
     PEER_GPU = enum.auto()
@@ -25,15 +25,21 @@ class Path(enum.Enum):
 
 
 class Bounds(NamedTuple):
-    """The most blocks and bytes in one launch. A slice takes under a millisecond on an H100."""
+    """These bounds limit the thread blocks and the bytes of one kernel launch.
+
+    They are chosen so that a launch should take under a millisecond on an H100.
+    """
 
     blocks: int
     slice_bytes: int
 
 
 def bounds_for(path: Path, multiprocessors: int) -> Bounds:
-    """A block that waits on a slow link keeps its multiprocessor from the engine, so each path
-    gets only as many as fill its link. On an H100, four fill PCIe."""
+    """Choose the bounds of a launch on that path.
+
+    A thread block that waits on a slow link keeps its multiprocessor from the engine, so each path
+    gets only as many blocks as fill its link. On an H100, four blocks fill PCIe.
+    """
     if path is Path.SAME_GPU:
         return Bounds(2 * multiprocessors, GIB)
     if path is Path.PEER_GPU:
@@ -42,10 +48,11 @@ def bounds_for(path: Path, multiprocessors: int) -> Bounds:
 
 
 def compile_kernel(architecture: str) -> bytes:
-    """Compiles copy.cu to machine code for an architecture such as `sm_90`."""
+    """Compile copy.cu to machine code for an architecture such as `sm_90`."""
     nvrtc = gpu_package("cuda.bindings.nvrtc")
     files = resources.files(__package__)
-    source, header = (files.joinpath(name).read_bytes() for name in ("copy.cu", "copy_plan.h"))
+    source = files.joinpath("copy.cu").read_bytes()
+    header = files.joinpath("copy_plan.h").read_bytes()
     program = call(nvrtc.nvrtcCreateProgram, source, b"copy.cu", 1, [header], [b"copy_plan.h"])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={architecture}".encode()])
@@ -62,9 +69,10 @@ def compile_kernel(architecture: str) -> bytes:
 
 
 class Device:
-    """A GPU that holds memory of ours. Any thread may use it, and it lasts as long as the process.
+    """A `Device` stands for one GPU on which this process has registered memory.
 
-    It works in the primary context, which torch and CuPy use too, and touches no other GPU.
+    Any thread may use it, and it lasts as long as the process. It works in the GPU's primary
+    context, which torch and CuPy use too, and it touches no other GPU.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -88,7 +96,7 @@ class Device:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes it this thread's GPU for a while. A thread that had none has none afterwards."""
+        """Make this GPU the calling thread's current one, and restore the old state afterwards."""
         call(driver().cuCtxPushCurrent, self._context)
         try:
             yield
@@ -96,7 +104,7 @@ class Device:
             driver().cuCtxPopCurrent()
 
     def copier(self, path: Path) -> "_core.Copier":
-        """Returns the one copier for that path, so that its bound holds for all peers together."""
+        """Return the one copier for that path, so that its bound holds for all peers together."""
         with self._lock:
             if path not in self._copiers:
                 bounds = bounds_for(path, self._attribute("MULTIPROCESSOR_COUNT"))
@@ -106,7 +114,7 @@ class Device:
             return self._copiers[path]
 
     def allocate(self, size: int) -> Memory:
-        """Allocates memory that is freed when the returned object is."""
+        """Allocate GPU memory, which is freed when the returned object is collected."""
         with self.current():
             address = int(call(driver().cuMemAlloc, size))
         memory = Memory(address, size, self.ordinal)
@@ -118,8 +126,9 @@ class Device:
             driver().cuMemFree(address)
 
     def record_events_on_busy(self, streams: Iterable[int]) -> list[Any]:
-        """Records an event on each of those streams that has work queued."""
-        cuda, events = driver(), []
+        """Record an event on each of those streams that has work queued, and return the events."""
+        cuda = driver()
+        events = []
         with self.current():
             for stream in streams:
                 if not is_ready(cuda.cuStreamQuery, stream):
@@ -129,16 +138,21 @@ class Device:
         return events
 
     def destroy_events(self, events: Iterable[Any]) -> None:
+        """Destroy events that `record_events_on_busy` returned."""
         with self.current():
             for event in events:
                 driver().cuEventDestroy(event)
 
     def wait_for(self, event: int) -> None:
-        """Blocks until the event with that handle has completed. It spins unless it is blocking."""
+        """Block until the CUDA event with that handle has completed.
+
+        The calling thread spins, unless the event was created with the flag for blocking waits.
+        """
         with self.current():
             is_ready(driver().cuEventSynchronize, event)
 
     def pci_address(self) -> str:
+        """Return the GPU's PCI address as sysfs spells it."""
         name = call(driver().cuDeviceGetPCIBusId, 32, self._handle)
         return str(name.partition(b"\0")[0].decode().lower())
 
@@ -148,7 +162,7 @@ _devices_lock = threading.Lock()
 
 
 def device(ordinal: int) -> Device:
-    """Returns the GPU with that ordinal. The first call makes a context on it, if it has none."""
+    """Return the GPU with that ordinal. The first call makes a context on it, if it has none."""
     if ordinal not in _devices:
         with _devices_lock:
             if ordinal not in _devices:

@@ -1,4 +1,4 @@
-"""Calling CUDA's driver, through NVIDIA's Python bindings. Nothing here makes a context."""
+"""These functions call CUDA's driver through NVIDIA's bindings. None of them makes a context."""
 
 import ctypes
 import os
@@ -12,12 +12,12 @@ from kvfabric.base.errors import LaneUnavailable, describe
 
 
 def has_gpu() -> bool:
-    """Tells without loading CUDA. The second file is WSL's."""
+    """Tell whether this host has an NVIDIA GPU, without loading CUDA. WSL has /dev/dxg."""
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
 def gpu_package(name: str) -> Any:
-    """Imports a package of the extra `gpu`, or says how to install it."""
+    """Import a package of the extra `gpu`, or raise an error that says how to install it."""
     try:
         return import_module(name)
     except ImportError as error:
@@ -29,15 +29,15 @@ def gpu_package(name: str) -> Any:
 
 @cache
 def driver() -> Any:
-    """Returns the bindings' module."""
+    """Return the module of CUDA's driver bindings, which is imported on first use."""
     return gpu_package("cuda.bindings.driver")
 
 
 def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """Calls a function of the driver or of NVRTC, and returns its results or raises its error."""
+    """Call a function of the driver or of NVRTC, and return its results or raise its error."""
     try:
         status, *results = function(*arguments)
-    except RuntimeError as error:  # the bindings could not load the library
+    except RuntimeError as error:  # The bindings could not load the library.
         raise LaneUnavailable(f"{function.__name__}: {describe(error)[:300]}") from None
     if status:
         raise LaneUnavailable(f"{function.__name__} gave {status.name}")
@@ -45,9 +45,10 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 def is_ready(query: Callable[[Any], tuple[Any]], handle: Any) -> bool:
-    """Calls cuEventQuery, cuEventSynchronize or cuStreamQuery.
+    """Call cuEventQuery, cuEventSynchronize or cuStreamQuery, and tell whether the work is done.
 
-    In the default capture mode they fail, and spoil the graph, while another thread captures one.
+    The call is made in the relaxed capture mode. In the default mode it would fail, and spoil the
+    graph, while another thread captures a CUDA graph.
     """
     cuda = driver()
     set_mode = cuda.cuThreadExchangeStreamCaptureMode
@@ -60,27 +61,26 @@ def is_ready(query: Callable[[Any], tuple[Any]], handle: Any) -> bool:
 
 
 def has_completed(event: Any) -> bool:
-    """Tells whether the work before a CUDA event, given by its handle, has run."""
+    """Tell whether the work before a CUDA event, given by its handle, has run."""
     return is_ready(driver().cuEventQuery, event)
 
 
 def gpu_name(ordinal: int) -> str:
-    """Ordinals differ between processes under CUDA_VISIBLE_DEVICES. This name does not."""
+    """Return the GPU's UUID. Unlike its ordinal, this does not depend on CUDA_VISIBLE_DEVICES."""
     identity = call(driver().cuDeviceGetUuid, call(driver().cuDeviceGet, ordinal))
     return f"GPU-{uuid.UUID(bytes=ctypes.string_at(identity.getPtr(), 16))}"
 
 
 def ordinal_if_in_use(name: str) -> int | None:
-    """Finds the GPU of that name, if this process has a context on it already."""
+    """Return the ordinal of the GPU with that UUID, if this process already has a context on it."""
     try:
         ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         count = call(driver().cuDeviceGetCount)
     except (OSError, LaneUnavailable):
         return None
     for ordinal in range(count):
-        _, is_active = call(
-            driver().cuDevicePrimaryCtxGetState, call(driver().cuDeviceGet, ordinal)
-        )
+        handle = call(driver().cuDeviceGet, ordinal)
+        _, is_active = call(driver().cuDevicePrimaryCtxGetState, handle)
         if is_active and gpu_name(ordinal) == name:
             return ordinal
     return None

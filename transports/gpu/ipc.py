@@ -1,6 +1,7 @@
-"""Sharing GPU memory between processes: by handle for cudaMalloc's, by file for VMM memory.
+"""This module shares GPU memory between processes. Call it with the GPU current.
 
-Call everything here with the GPU current.
+Memory from cudaMalloc is shared by a legacy IPC handle. Memory from CUDA's virtual memory
+management (VMM), such as torch's expandable segments, is shared by a file or a fabric handle.
 """
 
 import contextlib
@@ -14,26 +15,27 @@ from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports.gpu.driver import call, driver
 from kvfabric.transports.memory import Memory
 
-HANDLE_BYTES = 64  # of CUipcMemHandle and of CUmemFabricHandle
+HANDLE_BYTES = 64  # CUipcMemHandle and CUmemFabricHandle both have this size.
 
 
 class Allocations(NamedTuple):
-    """The allocations that hold a buffer: one of cudaMalloc's, or a run of VMM mappings."""
+    """These allocations hold one buffer: one from cudaMalloc, or a run of VMM mappings."""
 
     base: int
     sizes: tuple[int, ...]
 
 
 class Export(msgspec.Struct, frozen=True):
-    """What a peer needs to map a run of allocations. Handles cover each of them whole."""
+    """An export tells a peer how to map a run of allocations. Each is mapped whole."""
 
     kind: Literal["legacy", "file", "fabric"]
     sizes: tuple[int, ...]
     handles: list[bytes]
-    """Empty for the kind `file`, whose handles travel as open files."""
+    """This is empty for the kind `file`, whose handles travel as open files."""
 
     @property
     def file_count(self) -> int:
+        """This is the number of open files that travel with the export."""
         return len(self.sizes) if self.kind == "file" else 0
 
 
@@ -49,22 +51,27 @@ def _filled(handle: Any, content: bytes) -> Any:
 
 
 def allocations_of(buffer: Memory) -> Allocations:
+    """Find the consecutive allocations that cover a buffer."""
     base, size = call(driver().cuMemGetAddressRange, buffer.address)
-    sizes, end = [size], int(base) + size
+    sizes = [size]
+    end = int(base) + size
     while end < buffer.address + buffer.size:
-        sizes.append(call(driver().cuMemGetAddressRange, end)[1])
-        end += sizes[-1]
+        _, size = call(driver().cuMemGetAddressRange, end)
+        sizes.append(size)
+        end += size
     return Allocations(int(base), tuple(sizes))
 
 
 def export(allocations: Allocations) -> tuple[Export, list[int]]:
-    """Returns what `map_export` needs, and the files to go with it, which the caller must close."""
-    cuda, (start, sizes) = driver(), allocations
+    """Return what a peer's `map_export` needs, and its files, which the caller must close."""
+    cuda = driver()
+    start, sizes = allocations
     is_legacy = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
     if call(cuda.cuPointerGetAttribute, is_legacy, start):
         if len(sizes) > 1:
             raise LaneUnavailable("a buffer lies in more than one of cudaMalloc's allocations")
-        return Export("legacy", sizes, [_bytes_of(call(cuda.cuIpcGetMemHandle, start))]), []
+        handle = _bytes_of(call(cuda.cuIpcGetMemHandle, start))
+        return Export("legacy", sizes, [handle]), []
     files: list[int] = []
     handles: list[bytes] = []
     with contextlib.ExitStack() as on_failure:
@@ -83,16 +90,15 @@ def export(allocations: Allocations) -> tuple[Export, list[int]]:
 
 
 def _share_allocation(address: int) -> int | bytes:
+    """Export one VMM allocation as a file descriptor, or else as the bytes of a fabric handle."""
     cuda = driver()
     kinds = cuda.CUmemAllocationHandleType
-    as_file, as_fabric = (
-        kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-        kinds.CU_MEM_HANDLE_TYPE_FABRIC,
-    )
+    as_file = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    as_fabric = kinds.CU_MEM_HANDLE_TYPE_FABRIC
     allocation = call(cuda.cuMemRetainAllocationHandle, address)
     try:
         properties = call(cuda.cuMemGetAllocationPropertiesFromHandle, allocation)
-        # Read as a number: the bindings' enum has no member for both kinds at once.
+        # Read requestedHandleTypes as a number: the bindings' enum cannot hold both kinds at once.
         allowed = ctypes.c_int.from_address(properties.getPtr() + 4).value
         if allowed & as_file:
             return int(call(cuda.cuMemExportToShareableHandle, allocation, as_file, 0))
@@ -107,7 +113,7 @@ def _share_allocation(address: int) -> int | bytes:
 
 
 def map_export(peer: Export, files: list[int], ordinal: int, undo: contextlib.ExitStack) -> int:
-    """Returns the first allocation's address for kernels on our GPU. Closing `undo` unmaps it."""
+    """Map a peer's export for our GPU, and return its address. Closing `undo` unmaps it."""
     cuda = driver()
     if peer.kind == "legacy":
         handle = _filled(cuda.CUipcMemHandle(), b"".join(peer.handles))
@@ -115,23 +121,26 @@ def map_export(peer: Export, files: list[int], ordinal: int, undo: contextlib.Ex
         base = int(call(cuda.cuIpcOpenMemHandle, handle, flags))
         undo.callback(cuda.cuIpcCloseMemHandle, base)
         return base
-    kinds, total = cuda.CUmemAllocationHandleType, sum(peer.sizes)
+    kinds = cuda.CUmemAllocationHandleType
+    total = sum(peer.sizes)
     fabric = [_filled(cuda.CUmemFabricHandle(), handle) for handle in peer.handles]
-    handles, kind = (
-        (files, kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
-        if peer.kind == "file"
-        else ([handle.getPtr() for handle in fabric], kinds.CU_MEM_HANDLE_TYPE_FABRIC)
-    )
+    if peer.kind == "file":
+        handles = files
+        kind = kinds.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+    else:
+        handles = [handle.getPtr() for handle in fabric]
+        kind = kinds.CU_MEM_HANDLE_TYPE_FABRIC
     if len(handles) != len(peer.sizes):
         raise LaneUnavailable("some of the peer's CUDA handles are missing")
-    start = base = int(call(cuda.cuMemAddressReserve, total, 0, 0, 0))
+    base = int(call(cuda.cuMemAddressReserve, total, 0, 0, 0))
     undo.callback(cuda.cuMemAddressFree, base, total)
+    start = base
     for handle, size in zip(handles, peer.sizes, strict=True):
         allocation = call(cuda.cuMemImportFromShareableHandle, handle, kind)
         try:
             call(cuda.cuMemMap, start, size, 0, allocation, 0)
         finally:
-            call(cuda.cuMemRelease, allocation)  # the mapping holds it from here on
+            call(cuda.cuMemRelease, allocation)  # The mapping keeps the allocation alive.
         undo.callback(cuda.cuMemUnmap, start, size)
         start += size
     access = cuda.CUmemAccessDesc()

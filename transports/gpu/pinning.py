@@ -1,4 +1,7 @@
-"""Pinning host memory, so that kernels reach it. Each range is pinned once, however many use it."""
+"""This module pins host memory so that kernels can reach it. Any thread may call it.
+
+Each range is pinned once and reference-counted, however many links use it.
+"""
 
 import contextlib
 import mmap
@@ -12,15 +15,16 @@ from kvfabric.transports.gpu.driver import call, driver
 from kvfabric.transports.memory import Memory, Place
 
 _users: Counter[range] = Counter()
-"""For each range of addresses that we have pinned, how many use it."""
+"""This counts the users of each range of addresses that this module has pinned."""
 _lock = threading.Lock()
 
 
 def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
-    """Pins host memory until `resources` closes, and returns where kernels reach its buffers."""
+    """Pin host memory until `resources` closes, and return where kernels reach its buffers."""
     addresses: dict[Memory, int] = {}
     for group in _groups_that_share_pages(memory.buffers):
-        start, end = group[0].address, max(each.address + each.size for each in group)
+        start = group[0].address
+        end = max(each.address + each.size for each in group)
         whole = Memory(start, end - start, writable=memory.writable, owner=group)
         base = resources.enter_context(pinned(whole, gpu))
         addresses |= {each: base + each.address - start for each in group}
@@ -28,7 +32,10 @@ def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> lis
 
 
 def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
-    """CUDA pins whole pages, and arrays from one heap can end and begin on the same one."""
+    """Group the buffers that must be pinned together.
+
+    CUDA pins whole pages, and two arrays from one heap can end and begin on the same page.
+    """
     groups: list[list[Memory]] = []
     last_page = -1
     for buffer in sorted(buffers, key=lambda each: each.address):
@@ -41,7 +48,7 @@ def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
 
 @contextlib.contextmanager
 def pinned(buffer: Memory, gpu: Device) -> Iterator[int]:
-    """Gives the address at which that GPU's kernels reach one contiguous buffer of host memory."""
+    """Pin one contiguous host buffer, and yield the address at which the GPU's kernels reach it."""
     with _lock, gpu.current():
         ours = _pin(buffer)
         if ours:
@@ -56,13 +63,14 @@ def pinned(buffer: Memory, gpu: Device) -> Iterator[int]:
 
 
 def _pin(buffer: Memory) -> range | None:
-    """Returns the range of ours that covers the buffer, or None if its owner has pinned it."""
-    cuda, wanted = driver(), range(buffer.address, buffer.address + buffer.size)
+    """Return our pinned range that covers the buffer, or None if the buffer's owner pinned it."""
+    cuda = driver()
+    wanted = range(buffer.address, buffer.address + buffer.size)
     for ours in _users:
         if wanted[0] in ours and wanted[-1] in ours:
             return ours
     for ours in _users:
-        # CUDA would take it for pinned, and it would stop being so when the other is released.
+        # CUDA would see a shared page as pinned, but would unpin it along with the other range.
         if _page_of(wanted[0]) <= _page_of(ours[-1]) and _page_of(ours[0]) <= _page_of(wanted[-1]):
             raise LaneUnavailable("cannot pin host memory that shares a page with another buffer")
     if _is_pinned(wanted[0]) and _is_pinned(wanted[-1]):
@@ -88,5 +96,6 @@ def _release(ours: range, gpu: Device) -> None:
         _users[ours] -= 1
         if not _users[ours]:
             del _users[ours]
-            with contextlib.suppress(LaneUnavailable), gpu.current():  # at exit, CUDA may go first
+            # When the process exits, CUDA may have shut down already.
+            with contextlib.suppress(LaneUnavailable), gpu.current():
                 driver().cuMemHostUnregister(ours.start)

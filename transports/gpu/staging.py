@@ -1,8 +1,8 @@
-"""Reaching GPU memory over a lane that cannot, through rings of pinned host memory.
+"""This module carries GPU memory over a host lane, through rings of pinned host memory.
 
-The source's kernel gathers into some slots while the lane carries others and the reader's kernel
-scatters yet others. This file sets that up, and native/staging_*.c run it. A reader has the
-source's ring to itself for as long as its connection lasts.
+The source's kernel gathers into some slots of a ring, while the lane carries other slots and the
+reader's kernel scatters yet others. This file sets that pipeline up, and native/staging_*.c run it.
+A reader has the source's ring to itself for as long as its connection lasts.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ MAX_RINGS = 256
 
 @dataclass(frozen=True)
 class Ring:
-    """Pinned host memory that lanes reach as `region`, and one GPU's kernels at `places`."""
+    """A ring is pinned host memory. Lanes reach it as `region`, and GPU kernels at `places`."""
 
     region: Region
     gpu: int
@@ -40,10 +40,11 @@ class Ring:
 
 
 class Stager:
-    """An endpoint's rings, and the server that fills them for readers. Any thread may use it."""
+    """A stager owns an endpoint's rings, and fills them for readers. Any thread may use it."""
 
     def __init__(self, host: str, register: Callable[[Memory], Region]) -> None:
-        self._host, self._register = host, register
+        self._host = host
+        self._register = register
         self._listener = Listener(listen(host, 0), self._serve)
         self._pins = contextlib.ExitStack()
         self._rings: list[Ring] = []
@@ -52,7 +53,7 @@ class Stager:
 
     @contextlib.contextmanager
     def ring(self, gpu: int) -> Iterator[Ring]:
-        """Lends a ring. Rings are kept for later connections, because pinning stalls the GPU."""
+        """Yield a ring for one connection. Rings are reused, because pinning stalls the GPU."""
         ring = self._take_spare(gpu) or self._new_ring(gpu)
         try:
             yield ring
@@ -79,18 +80,21 @@ class Stager:
         return ring
 
     def routes(self, gpu: int) -> tuple[Route, ...]:
-        """Returns the routes that reach a ring, which it finds out by making the first."""
+        """Return the routes that can read a ring. The first call makes a ring to find out."""
         if not self._rings:
             self._spare.append(self._new_ring(gpu))
         return self._rings[0].region._served
 
     def share(self, memory: Memory) -> tcp.Address:
+        """Offer GPU memory for staging, and return the address at which readers ask for it."""
         return tcp.share(self._listener, self._host, memory)
 
     def withdraw(self, memory: Memory) -> None:
+        """Stop staging that memory, and end its readers' connections."""
         self._listener.withdraw(memory)
 
     def _serve(self, reader: socket.socket, shared: tuple[Memory, bytes]) -> None:
+        """Tell one reader which ring is its own, then fill that ring as the reader asks."""
         memory, key = shared
         assert memory.gpu is not None
         tcp.tune(reader)
@@ -101,16 +105,22 @@ class Stager:
             _core.staging_serve(reader.fileno(), gatherer.reader, memory.size, slots)
 
     def stop_serving(self) -> None:
+        """End all readers' connections. The rings stay pinned until `unpin`."""
         self._listener.close()
 
     def unpin(self) -> None:
+        """Release the rings. Call this only once no transport can touch them."""
         self._pins.close()
         self._rings.clear()
         self._spare.clear()
 
 
 class StagedLink(NativeLink):
-    """`gatherer` is there if the source is on a GPU, and `ring` if the destination is."""
+    """This link reads over a host lane, with a ring at each end that is on a GPU.
+
+    `gatherer` is the socket on which a source on a GPU is asked to fill its ring. `ring` is our own
+    ring, for a destination on a GPU. Any thread may use the link.
+    """
 
     def __init__(
         self,
@@ -127,11 +137,12 @@ class StagedLink(NativeLink):
         else:
             reader = _core.staging_reader(lane.reader, requests)
         super().__init__(reader, resources)
-        self._lane, self._has_ring = lane, ring is not None
+        self._lane = lane
+        self._has_ring = ring is not None
 
     def destination(self, into: Memory) -> "_core.MemoryMap":
         return into._map if self._has_ring else self._lane.destination(into)
 
     def close(self) -> None:
-        self._lane.close()  # first, because the pipeline's thread may be waiting inside it
+        self._lane.close()  # Close it first, because the pipeline's thread may be waiting in it.
         super().close()

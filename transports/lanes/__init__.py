@@ -1,1 +1,1 @@
-"""The built-in transports. Each offers one or more lanes, such as `ucx:rdma` or `shm:cma`."""
+"""These are the built-in transports. Each offers one or more lanes, such as `ucx:rdma`."""

@@ -1,4 +1,4 @@
-"""GPUs of one host: map the peer's pool once, and then copy from it with the GPU copier."""
+"""The `cuda` transport reads GPU memory on one host: it maps the peer's pool and runs a kernel."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ from kvfabric.transports.spans import Spans
 
 
 class Buffer(NamedTuple):
-    """One buffer of a region: `offset` bytes into an export, and at `address` in its owner."""
+    """A buffer lies `offset` bytes into export number `export`, and at `address` in its owner."""
 
     export: int
     offset: int
@@ -36,6 +36,8 @@ class Buffer(NamedTuple):
 
 
 class Address(msgspec.Struct, frozen=True):
+    """This tells a reader how to map a GPU region. `gpu` is the UUID of the region's GPU."""
+
     server: LocalAddress
     gpu: str
     exports: list[ipc.Export]
@@ -43,7 +45,10 @@ class Address(msgspec.Struct, frozen=True):
 
 
 class CudaTransport(Transport):
-    lanes = gpu_lanes = ("cuda-ipc",)
+    """This transport exports GPU regions over CUDA IPC. It belongs to one endpoint."""
+
+    lanes = ("cuda-ipc",)
+    gpu_lanes = ("cuda-ipc",)
     _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
@@ -55,7 +60,7 @@ class CudaTransport(Transport):
             raise LaneNotApplicable("it is for GPU memory")
         gpu = device(memory.gpu)
         self._server = self._server or LocalServer()
-        numbers: dict[ipc.Allocations, int] = {}  # layers often share an allocation
+        export_numbers: dict[ipc.Allocations, int] = {}  # Layers often share an allocation.
         exports: list[ipc.Export] = []
         buffers: list[Buffer] = []
         files: list[int] = []
@@ -63,13 +68,15 @@ class CudaTransport(Transport):
             on_failure.callback(close_files, files)
             for buffer in memory.buffers:
                 allocations = ipc.allocations_of(buffer)
-                if allocations not in numbers:
-                    numbers[allocations] = len(exports)
+                if allocations not in export_numbers:
+                    export_numbers[allocations] = len(exports)
                     export, its_files = ipc.export(allocations)
                     exports.append(export)
                     files += its_files
                 offset = buffer.address - allocations.base
-                buffers.append(Buffer(numbers[allocations], offset, buffer.size, buffer.address))
+                buffers.append(
+                    Buffer(export_numbers[allocations], offset, buffer.size, buffer.address)
+                )
             on_failure.pop_all()
         server = self._server.share(memory, files)
         return msgspec.msgpack.encode(Address(server, gpu.name, exports, buffers))
@@ -87,15 +94,17 @@ class CudaTransport(Transport):
 
 
 class _LinkToAnyGpu(Link):
-    """Connects at its first read, the probe, because only a destination tells it our GPU."""
+    """This link connects at its first read, the probe, because only a destination names our GPU."""
 
     def __init__(self, peer: Address, timeout: float) -> None:
-        self._peer, self._timeout = peer, timeout
+        self._peer = peer
+        self._timeout = timeout
         self._link: CopierLink | None = None
         self._connecting = threading.Lock()
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
-        return (self._link or self._connect(into)).read(spans, into, timeout)
+        link = self._link or self._connect(into)
+        return link.read(spans, into, timeout)
 
     def _connect(self, into: Memory) -> CopierLink:
         assert into.gpu is not None
@@ -111,7 +120,10 @@ class _LinkToAnyGpu(Link):
 
 
 def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
-    """Reads a peer's GPU memory straight into pinned host memory, with a kernel on the same GPU."""
+    """Open a link that reads a peer's GPU memory into pinned host memory, with no ring.
+
+    The copy is a kernel on the peer's GPU, so this process must already use that GPU.
+    """
     peer = _decode(address)
     ordinal = ordinal_if_in_use(peer.gpu)
     if ordinal is None:
@@ -119,7 +131,7 @@ def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
     with contextlib.ExitStack() as on_failure:
         link = _open(peer, device(ordinal), Path.TO_HOST, timeout)
         on_failure.callback(link.close)
-        link.destination(into)  # pins it now, while a failure can still fall back to a ring
+        link.destination(into)  # Pin it now, while a failure can still fall back to a ring.
         on_failure.pop_all()
     return link
 
@@ -148,7 +160,7 @@ def _map(
     gpu: Device,
     resources: contextlib.ExitStack,
 ) -> list[Place]:
-    """Returns where our kernels reach the peer's buffers, until `resources` closes."""
+    """Map the peer's buffers until `resources` closes, and return where our kernels reach them."""
     if peer_pid(lifeline) == os.getpid():
         if peer.gpu == gpu.name:
             return [(buffer.address, buffer.size) for buffer in peer.buffers]
@@ -156,7 +168,8 @@ def _map(
             raise LaneUnavailable("a process cannot map its own memory on another GPU")
     mappings = contextlib.ExitStack()
     resources.callback(_unmap, gpu, mappings)
-    bases, unused_files = [], iter(files)
+    bases = []
+    unused_files = iter(files)
     try:
         with gpu.current():
             for export in peer.exports:
@@ -171,5 +184,6 @@ def _map(
 
 
 def _unmap(gpu: Device, mappings: contextlib.ExitStack) -> None:
-    with contextlib.suppress(LaneUnavailable), gpu.current():  # at exit, CUDA may go first
+    # When the process exits, CUDA may have shut down already.
+    with contextlib.suppress(LaneUnavailable), gpu.current():
         mappings.close()

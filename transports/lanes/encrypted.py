@@ -1,7 +1,8 @@
-"""Keys and the cipher for the lane `tcp-encrypted`, whose records native/sealed.c moves.
+"""This module sets up the keys and the cipher of `tcp-encrypted`; native/sealed.c moves the data.
 
-Each connection derives a key for each direction from one that only the descriptor carries and a
-nonce from each side. Records are numbered, so none can be read, changed, reordered or replayed.
+Each connection derives a key for each direction, from a key that only the region's descriptor
+carries and a nonce from each side. Records are encrypted and numbered, so none can be read,
+changed, reordered or replayed.
 """
 
 import hmac
@@ -23,27 +24,35 @@ _RECORD_KEY_BYTES = 16
 
 
 class Sealing(NamedTuple):
+    """This gives the C core the addresses of the cipher's functions, and each connection's keys."""
+
     encrypt: int
     decrypt: int
     keys: bytes
 
 
 def _address_of(function: str) -> int:
-    """PyNaCl's own wrappers would copy each record twice, and hold the GIL meanwhile."""
-    import_module("nacl.bindings")  # which has libsodium choose its instruction set
+    """Return the address of a libsodium function, for the C core to call directly.
+
+    PyNaCl's own wrappers would copy each record twice, and would hold the GIL meanwhile.
+    """
+    import_module("nacl.bindings")  # This import makes libsodium choose its instruction set.
     sodium = import_module("nacl._sodium")
     return int(sodium.ffi.cast("uintptr_t", sodium.ffi.addressof(sodium.lib, function)))
 
 
 def _keys_for(connection: socket.socket, key: bytes, serves: bool) -> bytes:
-    connection.sendall(ours := secrets.token_bytes(_NONCE_BYTES))
+    ours = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(ours)
     theirs = bytes(receive_exactly(connection, _NONCE_BYTES))
     nonces = ours + theirs if serves else theirs + ours
-    keys = (hmac.digest(key, way + nonces, "sha256") for way in (b"ask", b"answer"))
-    return b"".join(each[:_RECORD_KEY_BYTES] for each in keys)
+    request_key = hmac.digest(key, b"ask" + nonces, "sha256")
+    reply_key = hmac.digest(key, b"answer" + nonces, "sha256")
+    return request_key[:_RECORD_KEY_BYTES] + reply_key[:_RECORD_KEY_BYTES]
 
 
 def agree(connections: Sequence[socket.socket], key: bytes, *, serves: bool) -> Sealing:
+    """Exchange nonces on each connection, and derive its keys. The source passes `serves=True`."""
     return Sealing(
         _address_of("crypto_aead_aegis128l_encrypt"),
         _address_of("crypto_aead_aegis128l_decrypt"),
@@ -52,10 +61,13 @@ def agree(connections: Sequence[socket.socket], key: bytes, *, serves: bool) -> 
 
 
 def seal_once(key: bytes, content: bytes) -> bytes:
-    return (nonce := secrets.token_bytes(12)) + AESGCM(key).encrypt(nonce, content, None)
+    """Encrypt one small message with AES-GCM, under a random nonce that goes in front of it."""
+    nonce = secrets.token_bytes(12)
+    return nonce + AESGCM(key).encrypt(nonce, content, None)
 
 
 def open_once(key: bytes, sealed: bytes) -> bytes:
+    """Decrypt a message from `seal_once`, or raise ProtocolError if it has been changed."""
     try:
         return AESGCM(key).decrypt(sealed[:12], sealed[12:], None)
     except (InvalidTag, ValueError):

@@ -1,4 +1,4 @@
-"""The RDMA NICs of this host, and which are nearest a GPU, from sysfs."""
+"""This module finds the host's RDMA NICs in sysfs, and tells which are nearest to a GPU."""
 
 import os
 from pathlib import Path
@@ -8,25 +8,27 @@ SYSFS = Path("/sys")
 
 
 class Port(NamedTuple):
+    """This record describes one port of an RDMA NIC."""
+
     name: str
-    """As UCX_NET_DEVICES has it: mlx5_0:1."""
+    """The name is spelled as in UCX_NET_DEVICES, for example `mlx5_0:1`."""
     active: bool
     place: Path
+    """This is the NIC's folder in sysfs, whose path shows its place in the PCIe tree."""
 
 
 def rdma_ports() -> list[Port]:
-    return [
-        Port(
-            f"{port.parent.parent.name}:{port.name}",
-            "ACTIVE" in _read(port / "state"),
-            (port.parent.parent / "device").resolve(),
-        )
-        for port in sorted(SYSFS.glob("class/infiniband/*/ports/*"))
-    ]
+    """List every RDMA port of this host, active or not."""
+    ports = []
+    for folder in sorted(SYSFS.glob("class/infiniband/*/ports/*")):
+        nic = folder.parent.parent
+        is_active = "ACTIVE" in _read(folder / "state")
+        ports.append(Port(f"{nic.name}:{folder.name}", is_active, (nic / "device").resolve()))
+    return ports
 
 
 def nearest(ports: list[Port], pci_address: str) -> list[Port]:
-    """Those under the closest PCIe switch, or else on the same NUMA node, or else all."""
+    """Return the ports under the GPU's closest PCIe switch, else on its NUMA node, else all."""
     gpu = (SYSFS / "bus/pci/devices" / pci_address).resolve()
 
     def closeness(port: Port) -> tuple[int, bool]:

@@ -1,4 +1,8 @@
-"""Two processes on one host: copy from a mapping of the peer's pool, or through the kernel."""
+"""The `shm` transport reads host memory between two processes on one host.
+
+The lane `mapped` maps the peer's pool and copies from the mapping. The lane `cma` (cross-memory
+attach) has the kernel copy with process_vm_readv, which works for any memory.
+"""
 
 import contextlib
 import os
@@ -27,7 +31,7 @@ from kvfabric.transports.shared_memory import backing_file, map_file
 
 
 class Buffer(NamedTuple):
-    """On `mapped`, `start` is an offset in the `file`-th file. On `cma` it is an address."""
+    """A buffer's `start` is an offset in file number `file`, or an address on the lane `cma`."""
 
     start: int
     size: int
@@ -35,11 +39,15 @@ class Buffer(NamedTuple):
 
 
 class Address(msgspec.Struct, frozen=True):
+    """This tells a reader where to get a region's files, and where the region's buffers lie."""
+
     server: LocalAddress
     buffers: list[Buffer]
 
 
 class ShmTransport(Transport):
+    """This transport serves host memory to processes on this host. It belongs to one endpoint."""
+
     lanes = ("mapped", "cma")
     _takes_buffer_lists = True
 
@@ -48,7 +56,7 @@ class ShmTransport(Transport):
         self._server = LocalServer()
 
     def register(self, memory: Memory, lane: str) -> bytes | None:
-        numbers: dict[int, int] = {}
+        file_numbers: dict[int, int] = {}  # This maps each descriptor to its index in `files`.
         buffers = []
         for buffer in memory.buffers:
             if lane == "cma":
@@ -56,11 +64,12 @@ class ShmTransport(Transport):
                 continue
             backing = backing_file(buffer)
             if backing is None:
-                return None  # only memory from allocate() has a file to map
+                return None  # Only memory from allocate() has a file to map.
             file, offset = backing
-            buffers.append(Buffer(offset, buffer.size, numbers.setdefault(file, len(numbers))))
-        # Opened anew and read-only, so that the kernel refuses the peer a writable mapping.
-        files = [os.open(f"/proc/self/fd/{file}", os.O_RDONLY) for file in numbers]
+            number = file_numbers.setdefault(file, len(file_numbers))
+            buffers.append(Buffer(offset, buffer.size, number))
+        # Open each file anew and read-only, so that the kernel refuses the peer a writable mapping.
+        files = [os.open(f"/proc/self/fd/{file}", os.O_RDONLY) for file in file_numbers]
         return msgspec.msgpack.encode(Address(self._server.share(memory, files), buffers))
 
     def unregister(self, memory: Memory, lane: str) -> None:
@@ -72,9 +81,11 @@ class ShmTransport(Transport):
             lifeline, files = dial_local(peer.server, timeout, resources)
             if lane == "mapped":
                 mappings = _map_files(peer, files, resources)
-                places, pid = _places(peer, [mapping.address for mapping in mappings]), 0
+                places = _places(peer, [mapping.address for mapping in mappings])
+                pid = 0  # The C core then copies within this process.
             else:
-                places, pid = [(each.start, each.size) for each in peer.buffers], peer_pid(lifeline)
+                places = [(each.start, each.size) for each in peer.buffers]
+                pid = peer_pid(lifeline)
                 if not pid:
                     raise LaneUnavailable(
                         "the peer is in another PID namespace. Share one, as with --pid=host."
@@ -87,8 +98,9 @@ class ShmTransport(Transport):
 
 
 def connect_to_gpu(address: bytes, ordinal: int, timeout: float) -> Link:
-    """Maps and pins a peer's pool on the lane `mapped`, so that a kernel reads it directly."""
-    peer, gpu = msgspec.msgpack.decode(address, type=Address), device(ordinal)
+    """Map and pin a peer's pool on the lane `mapped`, so that a GPU kernel reads it directly."""
+    peer = msgspec.msgpack.decode(address, type=Address)
+    gpu = device(ordinal)
     with contextlib.ExitStack() as resources:
         lifeline, files = dial_local(peer.server, timeout, resources)
         mappings = _map_files(peer, files, resources)
@@ -101,7 +113,7 @@ def _places(peer: Address, file_addresses: list[int]) -> list[Place]:
 
 
 def _map_files(peer: Address, files: list[int], resources: contextlib.ExitStack) -> list[Memory]:
-    """Maps the peer's files until `resources` closes, and closes them."""
+    """Map the peer's files until `resources` closes. The files themselves are closed at once."""
     mappings = [_mapping_of(file) for file in files]
     close_files(files)
     # Left to the garbage collector, a dead peer's pool could stay allocated for hours.
@@ -117,7 +129,7 @@ _mappings_lock = threading.Lock()
 
 
 def _mapping_of(file: int) -> Memory:
-    """All connections of this process share one mapping of a file, and so pin it once."""
+    """Return this process's one mapping of a file. Connections share it, so it is pinned once."""
     status = os.fstat(file)
     identity = status.st_dev, status.st_ino
     with _mappings_lock:

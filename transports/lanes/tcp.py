@@ -1,4 +1,4 @@
-"""Vectored sockets: the kernel gathers from the peer's pages and scatters into ours."""
+"""The `tcp` transport uses vectored sockets, so the kernel gathers and scatters the pages."""
 
 import contextlib
 import secrets
@@ -18,11 +18,13 @@ from kvfabric.transports.native_link import NativeLink, reader_threads
 
 
 class Address(msgspec.Struct, frozen=True):
+    """This tells a reader where to connect, and which token gives access to the region."""
+
     host: str
     port: int
     token: bytes
     key: bytes = b""
-    """Unlike the token, it never crosses the connection."""
+    """The key encrypts what is sent. Unlike the token, it never crosses the connection."""
 
 
 def _is_within_host(connection: socket.socket) -> bool:
@@ -30,6 +32,7 @@ def _is_within_host(connection: socket.socket) -> bool:
 
 
 def tune(connection: socket.socket) -> None:
+    """Set the socket options that every data connection uses, on both of its ends."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if _is_within_host(connection):
         # Within one host nothing is congested, and BBR's pacing costs a fifth of the speed.
@@ -42,6 +45,7 @@ def tune(connection: socket.socket) -> None:
 
 
 def dial(address: Address, timeout: float) -> socket.socket:
+    """Connect to a peer's listener, and present the region's token."""
     connection = socket.create_connection((address.host, address.port), timeout)
     try:
         tune(connection)
@@ -53,8 +57,11 @@ def dial(address: Address, timeout: float) -> socket.socket:
 
 
 def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -> Address:
+    """Offer the memory on a listener under a new token and key, and return its address."""
     key = secrets.token_bytes(encrypted.KEY_BYTES)
-    return Address(host, listener.address[1], listener.share(memory, (memory, key)), key)
+    token = listener.share(memory, (memory, key))
+    port = listener.address[1]
+    return Address(host, port, token, key)
 
 
 def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
@@ -65,6 +72,8 @@ def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -
 
 
 class TcpTransport(Transport):
+    """This transport serves one endpoint's host memory over TCP, plain or encrypted."""
+
     lanes = ("tcp", "tcp-encrypted")
     _takes_buffer_lists = True
 
@@ -83,7 +92,7 @@ class TcpTransport(Transport):
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
         with contextlib.ExitStack() as resources:
-            count = reader_threads() + 1  # small reads have a stream of their own
+            count = reader_threads() + 1  # Small reads have a stream of their own.
             streams = [resources.enter_context(dial(peer, timeout)) for _ in range(count)]
             sealing = None if lane == "tcp" else encrypted.agree(streams, peer.key, serves=False)
             for stream in streams:

@@ -1,4 +1,8 @@
-"""UCX: one-sided gets, except on TCP, where vectored messages are safer and faster."""
+"""The `ucx` transport reads with one-sided gets, except on TCP.
+
+On TCP it uses vectored active messages, which are faster there. They are also safer, because UCX
+does not check the bounds of the gets that it emulates.
+"""
 
 import contextlib
 import copy
@@ -26,33 +30,40 @@ from kvfabric.transports.native_link import NO_SOCKET, NativeLink, reader_thread
 from kvfabric.transports.registry import SAME_HOST_LANES
 
 _COPYING_LANES = ("cma", "tcp")
-"""On these, UCX copies with the CPU of the thread that drives it, so several threads do."""
+"""On these lanes the thread that drives UCX does the copying, so several threads drive it."""
 
 
 class Address(msgspec.Struct, frozen=True):
+    """This tells a reader the peer's UCX workers, and the buffers and remote keys of a region."""
+
     host: str
     workers: tuple[bytes, ...]
     token: bytes
     buffers: list[Place]
     keys: tuple[bytes, ...]
     lifeline: tcp.Address | None
-    """Within a host, a key keeps working after its region has closed. This connection does not."""
+    """This connection ends when the region closes. Within a host, a remote key would not notice."""
 
 
 class _Registration(NamedTuple):
+    """This is what the C core keeps for one registered region."""
+
     region: "_core.UcxRegion"
     destination: "_core.MemoryMap"
 
 
 @dataclass
 class _Lane:
+    """This is one open UCX lane with its registered memory. The transport's lock guards changes."""
+
     native: "_core.Lane"
     workers: tuple[bytes, ...]
     registered: dict[Memory, _Registration] = field(repr=False)
     closing: list[Memory] = field(default_factory=list, repr=False)
-    """Unregistered memory that replies to a slow reader still point into."""
+    """This memory has been unregistered, but replies to a slow reader still point into it."""
 
     def release_closed(self) -> None:
+        """Release each region in `closing` that no reply uses any more."""
         for memory in list(self.closing):
             with _on_gpu_of(memory):
                 is_released = _core.ucx_unregister(self.native, self.registered[memory].region)
@@ -66,11 +77,14 @@ def _on_gpu_of(memory: Memory) -> contextlib.AbstractContextManager[None]:
 
 
 def _hold_open(connection: socket.socket, _: object) -> None:
+    """Keep a lifeline open until the reader leaves or the region is withdrawn."""
     tcp.tune(connection)
     connection.recv(1)
 
 
 class _UcxLink(NativeLink):
+    """This link writes to its destinations through their UCX registrations."""
+
     def __init__(
         self, reader: "_core.Reader", resources: contextlib.ExitStack, lane: _Lane
     ) -> None:
@@ -85,6 +99,11 @@ class _UcxLink(NativeLink):
 
 
 class UcxTransport(Transport):
+    """This transport serves host and GPU memory through UCX. It belongs to one endpoint.
+
+    A lock makes it safe from any thread, and the C core's own threads drive UCX.
+    """
+
     lanes = ("cuda-ipc", "rdma", "cma", "tcp")
     gpu_lanes = ("cuda-ipc", "rdma")
     _takes_buffer_lists = True
@@ -98,7 +117,7 @@ class UcxTransport(Transport):
         self._lock = threading.Lock()
 
     def _lane(self, name: str, gpu: int | None = None) -> _Lane:
-        """The first memory to be registered decides which NICs the lane uses."""
+        """Return the lane, and open it on first use. The first region's GPU decides its NICs."""
         if name not in self._lanes:
             registered: dict[Memory, _Registration] = {}
             streams = reader_threads() if name in _COPYING_LANES else 1
@@ -112,11 +131,13 @@ class UcxTransport(Transport):
                 self._lanes[name] = LaneUnavailable(str(error))
         lane = self._lanes[name]
         if isinstance(lane, LaneUnavailable):
-            raise copy.copy(lane)  # a traceback that we kept would hold on to a caller's memory
+            # Raise a copy: a traceback on the stored error would keep the caller's memory alive.
+            raise copy.copy(lane)
         return lane
 
     def register(self, memory: Memory, lane: str) -> bytes:
-        on_gpu, token = memory.gpu is not None, secrets.token_bytes(TOKEN_BYTES)
+        on_gpu = memory.gpu is not None
+        token = secrets.token_bytes(TOKEN_BYTES)
         if lane == "cuda-ipc" and not on_gpu:
             raise LaneNotApplicable("it is for GPU memory")
         try:
@@ -132,7 +153,7 @@ class UcxTransport(Transport):
             raise LaneUnavailable(f"{error}. {advice}" if advice else str(error)) from None
         lifeline = None
         if lane in SAME_HOST_LANES:
-            # Over TCP, since these lanes also work between containers with networks of their own.
+            # The lifeline uses TCP, because these lanes also work across network namespaces.
             self._lifelines = self._lifelines or Listener(listen(self.host, 0), _hold_open)
             lifeline = tcp.share(self._lifelines, self.host, memory)
         address = Address(self.host, opened.workers, token, memory._places, keys, lifeline)

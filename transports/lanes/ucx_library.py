@@ -1,4 +1,7 @@
-"""Choosing the libucp to load. A process gets one, because its libraries share their names."""
+"""This module chooses and loads libucp.
+
+A process can load only one build, because the libraries of all builds have the same names.
+"""
 
 import ctypes
 import os
@@ -17,8 +20,8 @@ from kvfabric.transports import _core
 OLDEST = (1, 19)
 SONAME = "libucp.so.0"
 
-# Read once, as the library loads. Left alone, UCX takes over signals and patches mmap. We
-# register pools ourselves and name their memory type, so its caches have nothing to learn.
+# UCX reads these variables once, as it loads. Without them it takes over signals and patches mmap.
+# We register pools ourselves and name their memory type, so its caches have nothing to learn.
 _WHILE_LOADING = {
     "UCX_DEBUG_SIGNO": "0",
     "UCX_ERROR_SIGNALS": "",
@@ -34,11 +37,13 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class Library:
+    """This record describes the build of UCX that the process has loaded."""
+
     path: Path
     version: tuple[int, int, int]
 
     def has_module(self, name: str) -> bool:
-        """Whether this build has the transports of `ib`, `cuda` or `cma`."""
+        """Tell whether this build has the UCX module `ib`, `cuda` or `cma`."""
         return any((self.path.parent / "ucx").glob(f"libuct_{name}.so*"))
 
     def __str__(self) -> str:
@@ -46,6 +51,7 @@ class Library:
 
 
 def load_ucx() -> Library:
+    """Load UCX on the first call and describe it, or raise LaneUnavailable. Any thread may call."""
     with _loading:
         return _load()
 
@@ -69,7 +75,8 @@ def _load() -> Library:
 
 
 def _choose() -> str:
-    if given := os.environ.get("KVFABRIC_UCX_LIBRARY"):
+    given = os.environ.get("KVFABRIC_UCX_LIBRARY")
+    if given:
         for path in (Path(given), Path(given, SONAME), Path(given, "lib", SONAME)):
             if path.is_file():
                 return str(path.absolute())
@@ -86,19 +93,24 @@ def _choose() -> str:
 
 
 def _installed_builds() -> Iterator[str]:
-    """System and conda builds come before the wheel, because they can have verbs."""
+    """Yield the conda and system builds. They come before the wheel, which has no verbs."""
     for prefix in dict.fromkeys([os.environ.get("CONDA_PREFIX"), sys.prefix, sys.base_prefix]):
-        if prefix and (path := Path(prefix, "lib", SONAME)).is_file():
+        if not prefix:
+            continue
+        path = Path(prefix, "lib", SONAME)
+        if path.is_file():
             yield str(path)
     yield SONAME
 
 
 def _is_recent(path: str) -> bool:
-    # Asked in a child, since a rejected library could not be unloaded from this process.
+    # A child process asks, because a rejected library could not be unloaded from this one.
     command = [sys.executable, "-I", "-S", "-c", _ASK_VERSION, path]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-        return tuple(map(int, answer.stdout.split()[-1].split(".")[:2])) >= OLDEST
+        version = answer.stdout.split()[-1]
+        major_and_minor = tuple(int(part) for part in version.split(".")[:2])
+        return major_and_minor >= OLDEST
     except (subprocess.SubprocessError, OSError, ValueError, IndexError):
         return False
 

@@ -1,4 +1,4 @@
-"""How each UCX lane is configured. The user's own UCX_* variables win over ours."""
+"""This module configures each UCX lane. The user's own UCX_* variables win over these settings."""
 
 import ipaddress
 import os
@@ -17,7 +17,7 @@ from kvfabric.transports.lanes.ucx_library import Library
 
 MAX_RAILS = 4
 
-# The names, aliases included, by which UCX_TLS can allow or forbid each lane's own transport.
+# UCX_TLS can allow or forbid each lane's transport by any of these names.
 _NAMES = {
     "cuda-ipc": {"cuda_ipc", "cuda"},
     "rdma": {"ib", "rc", "rc_v", "rc_verbs", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "srd"},
@@ -32,7 +32,10 @@ _SAME_HOST = {**_ONE_SIDED, "POSIX_ERROR_HANDLING": "y"}
 def settings_for(
     lane: str, host: str, gpu: int | None, load: Callable[[], Library]
 ) -> dict[str, str]:
-    """UCX is only loaded if the lane applies."""
+    """Return the UCX settings for a lane, or raise LaneUnavailable with the reason it cannot work.
+
+    `load` loads UCX, and is called only if the lane applies to this host.
+    """
     _check_allowed(lane)
     if lane == "rdma":
         ours = _rdma(host, gpu, load)
@@ -41,35 +44,42 @@ def settings_for(
         # Left alone, UCX does gets over CUDA IPC only where it finds NVLink.
         ours = {**_SAME_HOST, "TLS": "posix,cuda_ipc,cuda_copy", "CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
     elif lane == "cma":
-        if (library := load()).version < (1, 22):
+        library = load()
+        if library.version < (1, 22):
             raise LaneNotApplicable(f"{library} cannot use cma and survive a peer; 1.22 can")
-        # Without the last, UCX finds cma unfit for peer error handling, and drops it.
+        # Without CMA_MEMORY_INVALIDATE, UCX finds cma unfit for peer error handling, and drops it.
         ours = {**_SAME_HOST, "TLS": "posix,cma", "CMA_MEMORY_INVALIDATE": "y"}
     else:
         load()
         ours = _tcp(host)
-    return {n: value for n, value in ours.items() if n == "TLS" or f"UCX_{n}" not in os.environ}
+    # TLS is what selects the lane, so it is always ours. `_check_allowed` has honoured UCX_TLS.
+    return {
+        name: value
+        for name, value in ours.items()
+        if name == "TLS" or f"UCX_{name}" not in os.environ
+    }
 
 
 def _tcp(host: str) -> dict[str, str]:
     return {
         "TLS": "tcp",
         "NET_DEVICES": interface_of(host),
-        "TCP_BRIDGE_ENABLE": "y",  # or an address on a bridge would have no device
+        "TCP_BRIDGE_ENABLE": "y",  # Otherwise an address on a bridge would have no device.
         "TCP_AF_PRIO": "inet6" if ":" in host else "inet",
-        # One reply (see native/ucx_server.c) and UCX's headers, in one vectored send.
+        # One reply (see native/ucx_server.c) and UCX's headers fit in one vectored send.
         "TCP_TX_SEG_SIZE": "516K",
         "TCP_RX_SEG_SIZE": "516K",
         "TCP_MAX_IOV": "136",
         "TCP_TX_BUFS_GROW": "2",
         "TCP_RX_BUFS_GROW": "2",
-        "TCP_CONN_NB": "y",  # a blocking connect would ignore our deadline
+        "TCP_CONN_NB": "y",  # A blocking connect would ignore our deadline.
     }
 
 
 def _rdma(host: str, gpu: int | None, load: Callable[[], Library]) -> dict[str, str]:
     ports = _rdma_ports(host, gpu)
-    if not (library := load()).has_module("ib"):
+    library = load()
+    if not library.has_module("ib"):
         raise LaneUnavailable(
             f"this host has the RDMA port {ports[0]}, but {library} was built without verbs. "
             "Install your NIC vendor's UCX or conda-forge's `ucx`, and point "
@@ -82,20 +92,24 @@ def _rdma(host: str, gpu: int | None, load: Callable[[], Library]) -> dict[str, 
         "TLS": "ib" if gpu is None else "ib,cuda_copy",
         "NET_DEVICES": ",".join(ports),
         "MAX_RMA_RAILS": str(min(len(ports), MAX_RAILS)),
-        # About a second to give up on a dead peer. The defaults take over half a minute.
+        # Give up on a dead peer in about a second. The defaults take over half a minute.
         "RC_RETRY_COUNT": "3",
         "RC_TIMEOUT": "250ms",
     }
 
 
 def _rdma_ports(host: str, gpu: int | None) -> list[str]:
-    if not (ports := nics.rdma_ports()):
+    ports = nics.rdma_ports()
+    if not ports:
         raise LaneNotApplicable("this host has no RDMA NIC")
     names = ", ".join(port.name for port in ports)
-    if not (active := [port for port in ports if port.active]):
+    active = [port for port in ports if port.active]
+    if not active:
         raise LaneUnavailable(f"no RDMA port is active. Check the link of {names}")
-    if (given := os.environ.get("UCX_NET_DEVICES", "all")) != "all":
-        if chosen := [port.name for port in active if _is_named(port.name, given)]:
+    given = os.environ.get("UCX_NET_DEVICES", "all")
+    if given != "all":
+        chosen = [port.name for port in active if _is_named(port.name, given)]
+        if chosen:
             return chosen
         raise LaneUnavailable(f"UCX_NET_DEVICES={given} names no active RDMA port of {names}")
     if is_loopback(host):
@@ -106,8 +120,11 @@ def _rdma_ports(host: str, gpu: int | None) -> list[str]:
 
 
 def _is_named(port: str, devices: str) -> bool:
-    listed = {port, port.partition(":")[0]} & set(devices.removeprefix("^").split(","))
-    return bool(listed) != devices.startswith("^")
+    """Tell whether UCX_NET_DEVICES allows the port. A list that starts with ^ excludes."""
+    nic = port.partition(":")[0]
+    listed = devices.removeprefix("^").split(",")
+    is_listed = port in listed or nic in listed
+    return not is_listed if devices.startswith("^") else is_listed
 
 
 def _check_cuda(library: Library) -> None:
@@ -116,7 +133,7 @@ def _check_cuda(library: Library) -> None:
 
 
 def memlock_advice() -> str | None:
-    """What to do if the limit on pinned memory is too low for a pool."""
+    """Return advice if the limit on pinned memory is likely too low for a pool, or else None."""
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if limit == resource.RLIM_INFINITY or limit >= 64 * GIB:
         return None
@@ -127,13 +144,19 @@ def memlock_advice() -> str | None:
 
 
 def _check_allowed(lane: str) -> None:
+    """Raise if the user's UCX_TLS rules the lane out. A list that starts with ^ excludes."""
     given = os.environ.get("UCX_TLS", "all")
     named = {name.strip("\\ ") for name in given.removeprefix("^").split(",")}
-    if "all" not in named and bool(named & _NAMES[lane]) == given.startswith("^"):
+    if "all" in named:
+        return
+    is_listed = bool(named & _NAMES[lane])
+    is_allowed = not is_listed if given.startswith("^") else is_listed
+    if not is_allowed:
         raise LaneNotApplicable(f"UCX_TLS={given} leaves it out")
 
 
 def interface_of(host: str) -> str:
+    """Return the name of the network interface that has this IP address."""
     wanted = ipaddress.ip_address(host.partition("%")[0])
     if wanted.is_loopback:
         return "lo"

@@ -1,6 +1,6 @@
-"""UCX through UCXX, the continuation of ucx-py.
+"""The `ucxx` transport reaches UCX through UCXX, the continuation of ucx-py.
 
-Its Python API has no gets and no vectored sends, so pages are gathered into one tagged message
+UCXX's Python API has no gets and no vectored sends, so pages are gathered into one tagged message
 and scattered again. Requests go over a socket, because UCXX's listeners bind every interface.
 """
 
@@ -34,13 +34,17 @@ _SEND_TIMEOUT_S = 600.0
 
 
 class _Channel:
-    """A UCXX worker and endpoint for one connection. UCX only ever touches `buffer`."""
+    """A channel is the UCXX worker and endpoint of one connection. One thread at a time uses it.
+
+    UCX only ever touches `buffer`, and never a pool.
+    """
 
     def __init__(self, context: Any, control: socket.socket) -> None:
         api = import_module("ucxx._lib.libucxx")
         self.buffer = np.empty(MESSAGE_BYTES, np.uint8)
         self.memory = memory_of(self.buffer)
-        self._array, self._tag = import_module("ucxx._lib.arr").Array, api.UCXXTag(0)
+        self._array = import_module("ucxx._lib.arr").Array
+        self._tag = api.UCXXTag(0)
         self._control = control
         self._worker = api.UCXWorker(context)
         self._worker.init_blocking_progress_mode()
@@ -49,6 +53,7 @@ class _Channel:
         self._endpoint = api.UCXEndpoint.create_from_worker_address(self._worker, address, True)
 
     def move(self, size: int, timeout: float, *, sending: bool) -> None:
+        """Send or receive the first `size` bytes of the buffer, and block until that is done."""
         start = self._endpoint.tag_send if sending else self._endpoint.tag_recv
         request = start(self._array(self.buffer[:size]), self._tag)
         deadline = time.monotonic() + timeout
@@ -79,6 +84,8 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
 
 
 class _UcxxLink(SlicedLink):
+    """This link requests each slice over the socket, and receives it as one UCXX message."""
+
     slice_bytes = MESSAGE_BYTES
 
     def __init__(self, context: Any, control: socket.socket) -> None:
@@ -98,13 +105,16 @@ class _UcxxLink(SlicedLink):
 
     def close(self) -> None:
         super().close()
-        channel, self._channel = self._channel, None
+        channel = self._channel
+        self._channel = None
         if channel:
             channel.close()
         self._control.close()
 
 
 class UcxxTransport(Transport):
+    """This transport serves host memory through UCXX. It belongs to one endpoint."""
+
     lanes = ("rdma", "tcp")
     _takes_buffer_lists = True
 
@@ -116,13 +126,14 @@ class UcxxTransport(Transport):
     def _context(self, lane: str) -> Any:
         if lane not in self._contexts:
             try:
-                api = import_module("ucxx._lib.libucxx")  # first, so that its libucp is the one
+                # Import UCXX before load_ucx runs, so that the process uses UCXX's libucp.
+                api = import_module("ucxx._lib.libucxx")
             except ImportError as error:
                 raise LaneUnavailable(
                     f"UCXX does not load ({describe(error)}). Install it: pip install ucxx-cu13"
                 ) from None
             ours = settings_for(lane, self.host, None, load_ucx)
-            # The rest tune our own C core's way of using UCX.
+            # The other settings only suit the way in which our own C core uses UCX.
             names = ("TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
             settings = {name: ours[name] for name in names if name in ours}
             try:

@@ -92,7 +92,8 @@ typedef struct {
 } mover_t;
 
 /* Channel 0 is kept for small reads. The pool owns `state`, even when it cannot start. */
-reader_t *reader_pool_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault);
+reader_t *reader_pool_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes,
+                            fault_t *fault);
 
 /* ---- copy.c ---- */
 

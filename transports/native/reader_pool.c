@@ -177,7 +177,8 @@ static void reader_pool_destroy(reader_t *reader)
     free(reader);
 }
 
-reader_t *reader_pool_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes, fault_t *fault)
+reader_t *reader_pool_start(const mover_t *mover, void *state, int channels, uint64_t slice_bytes,
+                            fault_t *fault)
 {
     reader_pool_t *pool = state ? calloc(1, sizeof *pool + channels * sizeof(pool_thread_t)) : NULL;
     if (!pool) {

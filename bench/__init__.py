@@ -1,1 +1,1 @@
-"""Benchmarks."""
+"""This package holds the benchmarks behind `kvfabric bench`, and `kvfabric doctor`."""

@@ -1,5 +1,6 @@
-"""Which lanes work on this machine, found by using each between two new processes."""
+"""This module finds out which lanes work here, by using each between two new processes."""
 
+import dataclasses
 from collections.abc import Callable
 
 import msgspec
@@ -19,6 +20,8 @@ _WORKLOAD = Workload(32 * KIB, 512)
 
 
 class Ucx(msgspec.Struct):
+    """This record describes the UCX build that was loaded, or says why none was."""
+
     version: str | None = None
     path: str | None = None
     modules: list[str] = []
@@ -26,6 +29,8 @@ class Ucx(msgspec.Struct):
 
 
 class Lane(msgspec.Struct):
+    """This record gives the speed of one lane on one kind of memory, or says why it fails."""
+
     name: str
     lane: str
     device: str
@@ -35,22 +40,30 @@ class Lane(msgspec.Struct):
 
 
 def examine_ucx() -> Ucx:
+    """Load UCX as a worker would, and describe the result."""
     try:
         library = load_ucx()
     except LaneUnavailable as error:
         return Ucx(problem=str(error))
     modules = [name for name in ("ib", "cuda", "cma") if library.has_module(name)]
-    return Ucx(".".join(map(str, library.version)), str(library.path), modules)
+    version = ".".join(str(part) for part in library.version)
+    return Ucx(version, str(library.path), modules)
 
 
 def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[Lane]:
+    """Try every lane of every installed transport. `on_step` gets progress as in `race`."""
     everything = ",".join(["auto", *transport_names()])
-    lanes = _examine(Plan([_WORKLOAD], everything, [], 1, host=host, limits=False), on_step)
+    host_plan = Plan([_WORKLOAD], everything, peers=[], runs=1, host=host, limits=False)
+    host_lanes = _examine(host_plan, on_step)
     if has_gpu():
-        plan = Plan([_WORKLOAD], everything, [], 1, "cuda", host=host, limits=False)
-        return _examine(plan, on_step) + lanes
-    on_gpu = (route for route in routes_for(everything) if route.lane == "cuda-ipc")
-    return [Lane(*route, "cuda", False, reason="this host has no GPU") for route in on_gpu] + lanes
+        gpu_lanes = _examine(dataclasses.replace(host_plan, device="cuda"), on_step)
+    else:
+        gpu_lanes = [
+            Lane(*route, device="cuda", works=False, reason="this host has no GPU")
+            for route in routes_for(everything)
+            if route.lane == "cuda-ipc"
+        ]
+    return gpu_lanes + host_lanes
 
 
 def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
@@ -59,14 +72,20 @@ def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
     reasons = {(entry.name, entry.lane): reason for entry, reason in results.skipped.items()}
     lanes = []
     for route in routes_for(plan.transports):
-        if (row := rows.get(route)) and row.verified:
-            lanes.append(Lane(*route, plan.device, True, round(row.gb_per_s, 3)))
+        row = rows.get(route)
+        if row and row.verified:
+            speed = round(row.gb_per_s, 3)
+            lanes.append(Lane(*route, device=plan.device, works=True, gb_per_s=speed))
         elif row or route in reasons:
-            reason = reasons.get(route, "wrong bytes arrived").rpartition(f"{route}: ")[2]
-            lanes.append(Lane(*route, plan.device, False, reason=reason))
+            error = reasons.get(route, "wrong bytes arrived")
+            _, _, reason = error.rpartition(f"{route}: ")
+            lanes.append(Lane(*route, device=plan.device, works=False, reason=reason))
     return lanes
 
 
 def advice() -> list[str]:
-    """What a small trial does not show."""
-    return [text] if nics.rdma_ports() and (text := memlock_advice()) else []
+    """Return warnings about limits that a real pool would hit, but a small trial does not."""
+    if not nics.rdma_ports():
+        return []
+    warning = memlock_advice()
+    return [warning] if warning else []

@@ -1,1 +1,5 @@
-"""Measurements of the product against its targets. They print figures, and are not tests."""
+"""These experiments print the figures of docs/performance.md that no `kvfabric bench` prints.
+
+They build on the tests' fixtures, so they run from a checkout and are not installed. Most are run
+by `scripts/measure NAME`, which finds them in each module's `MEASUREMENTS`.
+"""

@@ -1,3 +1,5 @@
+"""This is the program behind `scripts/measure`."""
+
 import sys
 
 from bench.experiments import cache, grids, links, load, placement, tiers
@@ -8,9 +10,15 @@ MEASUREMENTS = {
     for each in module.MEASUREMENTS
 }
 
-if __name__ == "__main__":
-    if not sys.argv[1:] or not MEASUREMENTS.keys() >= set(sys.argv[1:]):
+
+def main(names: list[str]) -> None:
+    """Run the named experiments in order."""
+    if not names or any(name not in MEASUREMENTS for name in names):
         sys.exit(f"Name one or more of: {', '.join(MEASUREMENTS)}")
-    for name in sys.argv[1:]:
+    for name in names:
         print(f"{name}:", flush=True)
         MEASUREMENTS[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

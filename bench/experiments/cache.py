@@ -1,45 +1,54 @@
-"""What a hit saves and what the cache costs, on the real model."""
+"""These experiments measure what a hit saves and what the cache costs, on a real model."""
 
 import itertools
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from bench.experiments.timing import ALL_CORES, interleaved, real_cluster, timed
-from kvfabric.scheduler import Placement
+from kvfabric.scheduler import Placement, Request, Worker
 from tests.cache.entries import SECRET
+from tests.e2e.processes import Up
 from tests.models import random_prompt
 from tests.redis_server import RedisServer
 
 
-class Chosen:
-    """A prompt of 2,057 tokens goes to the second worker, which fetches its prefix."""
+class ByLength:
+    """This policy sends a prompt of 2,057 tokens to the second worker, which fetches its prefix."""
 
-    def place(self, request, prefillers, decoders):
-        return Placement(None, decoders[request.prompt_tokens == 2057].id, fetch=True)
+    def place(
+        self, request: Request, prefillers: Sequence[Worker], decoders: Sequence[Worker]
+    ) -> Placement:
+        worker = decoders[1] if request.prompt_tokens == 2057 else decoders[0]
+        return Placement(None, worker.id, fetch=True)
 
 
-def hits():
+def hits() -> None:
+    """Time the first token for a prefix of 2,048 tokens that lies in each tier, and in none."""
     prefix = random_prompt(2048, 0)
+    answers = {}
 
-    def first_token(place, run):
-        """From the request until its first token, which is the whole answer."""
+    def first_token(place: str | None, run: int) -> float:
+        """Leave the prefix in that place alone, and time a request for one token."""
         tier = "pool" if place == "peer" else place
         cluster.cache.pin(tokens=prefix, tier=tier or "host", worker="decode-0")
         cluster.cache.clear(all=True)
         cluster.cache.unpin(all=True)
         if tier in ("pool", "host"):
             cluster.cache.clear(tier="disk", all=True)
-        prompt = prefix + random_prompt(8 + (place == "peer"), run)
+        prompt = prefix + random_prompt(9 if place == "peer" else 8, run)
         salt = {} if place else {"cache_salt": f"afresh {run}"}
         seconds, (_, receipt, _) = timed(cluster.complete, prompt, 1, **salt)
         assert receipt["hits"] == ({place: 2048} if place else {}), receipt
-        answers.setdefault(run, set()).add(tuple(cluster.complete(prompt[:2056], 8, **salt)[0]))
+        tokens, _, _ = cluster.complete(prompt[:2056], 8, **salt)
+        answers.setdefault(run, set()).add(tuple(tokens))
         return seconds
 
     with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
-        tiers = ["--disk-cache", folder, "--redis", redis.url, "--policy", f"{__name__}:Chosen"]
-        env, answers = {"KVFABRIC_SECRET": SECRET, "PYTHONPATH": ".", **ALL_CORES}, {}
+        tiers = ["--disk-cache", folder, "--redis", redis.url, "--policy", f"{__name__}:ByLength"]
+        env = {"KVFABRIC_SECRET": SECRET, "PYTHONPATH": ".", **ALL_CORES}
         with real_cluster("--prefill=0", "--decode=2", *tiers, env=env) as cluster:
             places = [None, "host", "peer", "disk", "redis"]
             times = interleaved({place: partial(first_token, place) for place in places}, 3)
@@ -50,20 +59,28 @@ def hits():
     print(f"  the same tokens: {all(len(each) == 1 for each in answers.values())}")
 
 
-def documents():
-    """Three clients ask about five documents, of which the pool holds three."""
+def documents() -> None:
+    """Compare throughput with and without tiers, on five documents in a pool for three."""
 
-    def ask(cluster, output, document):
+    def ask(cluster: Up, output: int, document: int) -> Any:
         prompt = random_prompt(2048, document) + random_prompt(16, next(seeds))
         return cluster.complete(prompt, output, ignore_eos=True)
 
-    def seconds_each(cluster, output, numbers):
+    def seconds_each(cluster: Up, output: int, numbers: list[int]) -> float:
         with ThreadPoolExecutor(3) as clients:
             seconds, _ = timed(list, clients.map(partial(ask, cluster, output), numbers))
-        writing, _ = timed(cluster.cache.clear, tokens=[256])  # which waits for the writes
+        writing, _ = timed(cluster.cache.clear, tokens=[256])  # This waits for the writes.
         return (seconds + writing) / len(numbers)
 
-    flags, seeds = ["--prefill=0", "--kv-memory=290MiB"], itertools.count(100)
+    def ask_about_new_documents(output: int, _run: int) -> float:
+        return seconds_each(off, output, list(itertools.islice(seeds, 3)))
+
+    def ask_about_cached_documents(output: int, count: int, _run: int) -> float:
+        return seconds_each(on, output, list(itertools.islice(turns, count)))
+
+    flags = ["--prefill=0", "--kv-memory=290MiB"]
+    seeds = itertools.count(100)
+    turns = itertools.cycle(range(4, 9))
     with (
         tempfile.TemporaryDirectory() as folder,
         real_cluster(*flags, "--host-cache=0", env=ALL_CORES) as off,
@@ -77,13 +94,10 @@ def documents():
         }
         times = interleaved(first_reading, 9)
         print(f"  no reuse: {times}; the cache costs {times['on'] / times['off'] - 1:.1%}")
-        turns = itertools.cycle(range(4, 9))
         for output, count in ((4, 15), (64, 3)):
             questions = {
-                "off": lambda _, n=output: seconds_each(off, n, [next(seeds) for _ in range(3)]),
-                "on": lambda _, n=output, k=count: seconds_each(
-                    on, n, [*itertools.islice(turns, k)]
-                ),
+                "off": partial(ask_about_new_documents, output),
+                "on": partial(ask_about_cached_documents, output, count),
             }
             times = interleaved(questions, 3)
             print(f"  {output} output tokens: {times}; {times['off'] / times['on']:.1f} times")

@@ -1,11 +1,13 @@
-"""Runs the benchmark on a GPU for scripts/test-gpu, and prints each figure beside its target.
+"""This program runs the GPU benchmark for scripts/test-gpu, and judges each figure.
 
-python -m bench.experiments.hardware_figures FOLDER      also keeps the reports there
+Run it as `python -m bench.experiments.hardware_figures FOLDER`. It keeps the reports in FOLDER.
 """
 
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tests.support import kvfabric
 
@@ -17,14 +19,15 @@ RUNS = {
 }
 
 
-def arguments_for(device, size="1GiB", runs=7):
+def arguments_for(device: str, size: str = "1GiB", runs: int = 7) -> list[str]:
+    """Return the `kvfabric` command's arguments for one of RUNS."""
     transport, pages = RUNS[device]
     flags = [f"--device={device}", f"--transport={transport}", f"--page-size={pages}"]
     return ["bench", "transfer", *flags, f"--size={size}", f"--runs={runs}", "--json"]
 
 
-def describe(reports):
-    """Yields a line for each target, from the benchmark's report for each of RUNS."""
+def describe(reports: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each target, given the benchmark's report for each of RUNS."""
     rows = {
         (device, row["name"] == "limit", row["page_bytes"]): row
         for device, report in reports.items()
@@ -36,7 +39,8 @@ def describe(reports):
         ("host to GPU", "cpu-to-cuda", 64 * KIB, 0.90),
         ("GPU to host", "cuda-to-cpu", 64 * KIB, 0.90),
     ]:
-        ours, limit = (rows[device, is_limit, page]["gb_per_s"] for is_limit in (False, True))
+        ours = rows[device, False, page]["gb_per_s"]
+        limit = rows[device, True, page]["gb_per_s"]
         figure = f"{ours:.1f} GB/s, {ours / limit:.0%} of one copy's {limit:.1f}"
         yield line(what, figure, f"at least {target:.0%}", ours / limit >= target)
     latency = rows["cuda", False, 64 * KIB]["latency_p50_us"]
@@ -47,11 +51,13 @@ def describe(reports):
     yield line(what, figure, "at most +10%", slowdown is not None and slowdown <= 0.10)
 
 
-def line(what, figure, target, is_met):
+def line(what: str, figure: str, target: str, is_met: bool) -> str:
+    """Format one figure beside its target."""
     return f"{what}: {figure} (target {target}: {'met' if is_met else 'MISSED'})"
 
 
-def main(folder):
+def main(folder: str) -> None:
+    """Run each of RUNS, save its report in the folder, and print the figures."""
     reports = {}
     for device in RUNS:
         done = kvfabric(*arguments_for(device))

@@ -1,4 +1,4 @@
-"""What `bench transfer` does not print by itself."""
+"""These experiments measure the lanes in ways that `kvfabric bench transfer` does not print."""
 
 import json
 import subprocess
@@ -12,36 +12,43 @@ from tests.e2e.processes import Command
 from tests.support import KVFABRIC, eventually
 
 
-def one_socket():
+def one_socket() -> None:
+    """Compare `ucx:tcp` with plain vectored sockets, one and several."""
     workload = Workload(32 << 10, 8192)
     results = race(Plan([workload], "ucx:tcp", [], 21), lambda *_: None)
-    for (entry, heat), samples in results.samples.items():
-        if heat:
-            speed = heat.size / median(samples.seconds) / 1e9
+    for (entry, its_workload), samples in results.samples.items():
+        if its_workload == workload:
+            speed = workload.size / median(samples.seconds) / 1e9
             print(f"  {entry.name} {entry.setting}: {speed:.2f} GB/s")
 
 
-def more_pages():
-    few, many = Workload(4096, 16_384), Workload(4096, 163_840)
+def more_pages() -> None:
+    """Show how the time and the memory of a read grow with ten times the pages."""
+    few = Workload(4096, 16_384)
+    many = Workload(4096, 163_840)
     results = race(Plan([few, many], "shm,tcp:tcp,ucx:tcp", [], 9, limits=False), lambda *_: None)
     for entry, extra in results.extra_memory.items():
-        short, long = (median(results.samples[entry, each].seconds) for each in (few, many))
+        short = median(results.samples[entry, few].seconds)
+        long = median(results.samples[entry, many].seconds)
         print(
             f"  {entry.name} {entry.lane}: {long / short:.1f} times; {extra / 2**20:.0f} MiB extra"
         )
 
 
-def shaped_link():
+def shaped_link() -> None:
+    """Run the TCP lanes between two network namespaces, over links of 1 and 10 Gbit/s."""
     for gbit, size in ((1, "64MiB"), (10, "256MiB")):
         print(f"  {gbit} Gbit/s")
         _shaped_link(gbit, size)
 
 
-def _shaped_link(gbit, size):
+def _shaped_link(gbit: int, size: str) -> None:
     with Network() as network:
-        source, reader = network.host(), network.host()
+        source = network.host()
+        reader = network.host()
         reader.throttle(gbit * 1e9)
-        bench, env = [*KVFABRIC, "bench", "transfer"], {"KVFABRIC_SECRET": SECRET}
+        bench = [*KVFABRIC, "bench", "transfer"]
+        env = {"KVFABRIC_SECRET": SECRET}
         with Command(
             f"--listen={source.address}:9000", program=source.prefix + bench, env=env
         ) as side:

@@ -1,7 +1,10 @@
+"""These experiments measure the scheduler, the simulator, and the gain from streaming."""
+
 import asyncio
 import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,12 +25,14 @@ from tests.models import SMOLLM, random_prompt
 TOKEN_BYTES = 46_080
 
 
-def decision():
-    """32,768 tokens in blocks of 16. Each of 256 workers holds another length of its prefix."""
-    rng, scheduler, samples = random.Random(0), Scheduler(Cost()), []
+def decision() -> None:
+    """Time one placement of 32,768 tokens among 256 workers, which each hold some of its prefix."""
+    rng = random.Random(0)
+    scheduler = Scheduler(Cost())
+    samples = []
     tokens = list(range(32_768))
     hashings = (timed(lambda: [*map(hint_of, block_keys(b"", tokens, 16))]) for _ in range(9))
-    seconds, blocks = sorted(hashings)[4]
+    seconds, blocks = sorted(hashings)[4]  # This is the median run.
     for number in range(256):
         role = "decode" if number % 2 else "prefill"
         scheduler.join(Worker(id=str(number), role=role, token_bytes=327_680, lends=True))
@@ -43,13 +48,15 @@ def decision():
     print(f"  hashing the prompt beforehand: {seconds * 1e3:.1f} ms")
 
 
-def simulator():
-    """The trace's first 40 requests, at 16 tokens a block, on two prefillers and a decoder."""
-    if not (path := os.environ.get("TRACE")):
+def simulator() -> None:
+    """Compare the simulator with a live cluster, on a trace's first 40 requests, shrunk."""
+    path = os.environ.get("TRACE")
+    if not path:
         sys.exit("Set TRACE to a trace in Mooncake's format.")
-    workload = from_trace(read_trace(Path(path))[:40], 16, 9, 1)
+    workload = from_trace(read_trace(Path(path))[:40], block=16, slowdown=9, output=1)
     with real_cluster("--prefill=2") as cluster:
-        warm_up = from_trace([Entry(0, 12_000, 1, [-n] * 24) for n in range(1, 7)], 16, 1, 1)
+        unrelated = [Entry(0, 12_000, 1, [-n] * 24) for n in range(1, 7)]
+        warm_up = from_trace(unrelated, block=16, slowdown=1, output=1)
         asyncio.run(measure("", cluster.url, warm_up, 1, False, lambda: None))
         rate = median(w["prefill_rate"] for w in cluster.workers().values() if w["prefill_rate"])
         step = median(timed(cluster.complete, [n], 1)[0] for n in range(9))
@@ -58,21 +65,34 @@ def simulator():
         Entry(turn.at * 1e3, len(turn.tokens), 1, block_keys(b"", turn.tokens, 16))
         for (turn,) in workload.sessions
     ]
-    setup = Setup("cost", 2, 1, 23_000, rate, 1 / step, 64, TOKEN_BYTES, 5e9, 16)
+    setup = Setup(
+        policy="cost",
+        prefill=2,
+        decode=1,
+        cache_tokens=23_000,
+        prefill_rate=rate,
+        decode_rate=1 / step,
+        max_batch=64,
+        token_bytes=TOKEN_BYTES,
+        link=5e9,
+        block_tokens=16,
+    )
     simulated = replay(setup, entries, lambda: None)
     print(f"  measured beforehand: {rate:.0f} tokens/s, {step * 1e3:.0f} ms a step")
     for name in ("ttft_mean_s", "ttft_p50_s", "ttft_p99_s"):
         print(f"  {name}: live {getattr(live, name):.2f}, simulated {getattr(simulated, name):.2f}")
 
 
-def streaming():
-    """The wait from the end of prefill until the decoder has the KV, for 512 tokens."""
+def streaming() -> None:
+    """Time the wait from the end of prefill until the decoder has the KV, streamed and whole."""
 
-    def steps(name, seed):
-        return rigs[name].complete(random_prompt(513, seed), 1)[1]["timeline_ms"]
+    def steps(name: str, seed: int) -> dict[str, float]:
+        _, receipt, _ = rigs[name].complete(random_prompt(513, seed), 1)
+        return receipt["timeline_ms"]
 
-    def wait(name, seed):
-        return (marks := steps(name, seed))["loaded"] - marks["prefilled"]
+    def wait(name: str, seed: int) -> float:
+        timeline = steps(name, seed)
+        return timeline["loaded"] - timeline["prefilled"]
 
     with (
         Network() as network,
@@ -83,9 +103,11 @@ def streaming():
         for name, rig in rigs.items():
             rig.start("prefill-0", "decode-0", flags=["--transport=ucx:tcp"])
             prefill_ms = steps(name, 100)["prefilled"]
+        # Slow the link down until the transfer takes half as long as prefill.
+        bits_per_s = 8e3 * 512 * TOKEN_BYTES / (prefill_ms / 2)
         for rig in rigs.values():
-            rig.nodes["decode-0"].host.throttle(8e3 * 512 * TOKEN_BYTES / (prefill_ms / 2))
-        waits = interleaved({name: lambda run, name=name: wait(name, run) for name in rigs}, 3)
+            rig.nodes["decode-0"].host.throttle(bits_per_s)
+        waits = interleaved({name: partial(wait, name) for name in rigs}, 3)
     print(f"  prefill {prefill_ms:.0f} ms; waits in ms {waits}")
     print(f"  {waits['streamed'] / waits['whole']:.1%}")
 

@@ -1,10 +1,13 @@
-"""The tiers' and the codecs' own speed, and what the lossy codec does to the model."""
+"""These experiments measure the tiers and the codecs, and the harm that the lossy codec does."""
 
 import asyncio
 import os
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,58 +23,73 @@ from tests.cache.entries import SECRET
 from tests.models import SMOLLM
 from tests.redis_server import RedisServer
 
-CHUNKS, LAYERS, LAYER_BYTES = 16, 30, 256 * 1536  # 4,096 tokens of SmolLM2 in float32
-SCOPE, TOKENS = Scope(model="m", revision="r", dtype="float32"), range(256 * CHUNKS)
+# These sizes are those of 4,096 tokens of SmolLM2-135M in float32.
+CHUNKS = 16
+LAYERS = 30
+LAYER_BYTES = 256 * 1536
+TOKENS = range(256 * CHUNKS)
+SCOPE = Scope(model="m", revision="r", dtype="float32")
 
 
-def load_speeds(options, raw, before=lambda: None):
-    """In GB/s: whole entries from the medium, the cipher on one core, and an engine's load."""
-    (store,), cipher = options.stores(), AESGCM(bytes(32))
+def load_speeds(
+    options: CacheOptions, raw: Callable[[Any], None], before: Callable[[], None] = lambda: None
+) -> str:
+    """Compare an engine's load from one tier with the medium and with the cipher, in GB/s.
+
+    `raw` reads whole entries from the medium. `before` runs, untimed, before each sample.
+    """
+    (store,) = options.stores()
+    cipher = AESGCM(bytes(32))
     layers = [os.urandom(LAYER_BYTES) for _ in range(LAYERS)]
     sealed = [cipher.encrypt(bytes(12), layer, None) for layer in layers]
 
-    async def open_cache():
+    async def open_cache() -> Cache:
         return Cache(options, [store], Form("layout", "float32", 256, 0), lambda *_: None)
 
-    def load():
+    def load() -> None:
         loading = loop.run(cache.find(SCOPE, TOKENS, 0, []))
         assert sum(len(loading.take(layer)) for layer in range(LAYERS)) == CHUNKS * LAYERS
 
-    def decrypt():
+    def decrypt() -> None:
         for layer in sealed * CHUNKS:
             cipher.decrypt(bytes(12), layer, None)
 
-    def speed(work):
+    def speed(work: Callable[[], None], _run: int) -> float:
         before()
-        return round(CHUNKS * LAYERS * LAYER_BYTES / timed(work)[0] / 1e9, 2)
+        seconds, _ = timed(work)
+        return round(CHUNKS * LAYERS * LAYER_BYTES / seconds / 1e9, 2)
 
     with asyncio.Runner() as loop:
-        chain = (cache := loop.run(open_cache())).chain(SCOPE, TOKENS)
+        cache = loop.run(open_cache())
+        chain = cache.chain(SCOPE, TOKENS)
         for index in range(CHUNKS):
             store.write(chain.label(index), "layout", "float32", layers)
         works = {"medium": lambda: raw(store._tier), "cipher": decrypt, "load": load}
-        speeds = interleaved({n: lambda _, work=work: speed(work) for n, work in works.items()}, 15)
+        speeds = interleaved({name: partial(speed, work) for name, work in works.items()}, 15)
     return f"{speeds}; {speeds['load'] / min(speeds['medium'], speeds['cipher']):.0%}"
 
 
-def loads():
-    def read_files(_):
+def loads() -> None:
+    """Print the speed of loading from a warm disk, a cold disk and Redis."""
+
+    def read_files(_: Any) -> None:
         for path in Path(folder).rglob("kv-*"):
             with path.open("rb", 0) as file:
                 while file.readinto(buffer):
                     pass
 
-    def drop_pages():
+    def drop_pages() -> None:
         for path in Path(folder).rglob("kv-*"):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def get_values(tier):
+    def get_values(tier: Any) -> None:
         for name in tier.names():
             tier._client.get(tier._prefix + name)
 
-    os.environ["KVFABRIC_SECRET"], buffer = SECRET, bytearray(1 << 20)
+    os.environ["KVFABRIC_SECRET"] = SECRET
+    buffer = bytearray(1 << 20)
     with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
         disk = CacheOptions(host_cache=0, disk_cache=folder)
         print("  disk, from the page cache:", load_speeds(disk, read_files))
@@ -80,22 +98,23 @@ def loads():
 
 
 @torch.inference_mode()
-def codecs():
-    """The KV of 1,024 tokens of Python's manual goes through each; then 512 more are predicted."""
+def codecs() -> None:
+    """Pass the KV of 1,024 tokens of Python's manual through each codec, and predict 512 more."""
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     ids = torch.tensor([tokenizer.encode(topics["execmodel"] + topics["naming"])[:1537]])
     exact = model(ids[:, :1024]).past_key_values.layers
     rows = torch.stack([torch.cat([e.keys, e.values], -1)[0].transpose(0, 1) for e in exact])
 
-    def predict(kv):
+    def predict(kv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cache = transformers.DynamicCache()
         for index, layer in enumerate(kv.float()):
             cache.update(*layer.transpose(0, 1)[None].chunk(2, -1), index)
         logits = model(ids[:, 1024:-1], cache=cache).logits[0]
-        return torch.nn.functional.cross_entropy(logits, ids[0, 1025:]).exp(), logits.argmax(-1)
+        perplexity = torch.nn.functional.cross_entropy(logits, ids[0, 1025:]).exp()
+        return perplexity, logits.argmax(-1)
 
-    def code(function, codec, inputs, *more):
+    def code(function: Callable[..., Any], codec: str, inputs: list[Any], *more: Any) -> list[Any]:
         return [function(codec, each, dtype, *more) for each in inputs]
 
     for dtype in ("float32", "bfloat16"):

@@ -1,1 +1,1 @@
-"""Driving a live endpoint."""
+"""`kvfabric bench serve` sends a workload to a live endpoint, and reports what clients saw."""

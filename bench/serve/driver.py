@@ -1,4 +1,4 @@
-"""Sending a workload to an OpenAI-compatible endpoint, and what came of it."""
+"""This module sends a workload to an OpenAI-compatible endpoint, and times the answers."""
 
 import asyncio
 import secrets
@@ -19,6 +19,8 @@ REQUEST_TIMEOUT_S = 3600
 
 
 class Row(msgspec.Struct, kw_only=True):
+    """A row reports one workload on one endpoint. ITL is the latency between two tokens."""
+
     name: str
     cache: str
     requests: int
@@ -32,14 +34,16 @@ class Row(msgspec.Struct, kw_only=True):
     requests_per_s: float
     output_tokens_per_s: float
     hit_rate: float
-    """The share of prompt tokens that were cached."""
+    """This is the share of prompt tokens that were cached."""
     handoff_wait_p50_s: float
-    """From the end of prefill until the decoder has the KV."""
+    """This is the median time from the end of prefill until the decoder has the KV."""
     first_error: str | None
 
 
 @dataclass
 class _Tally:
+    """A tally collects the samples of one run. All times are in seconds."""
+
     ttfts: list[float] = field(default_factory=list)
     gaps: list[float] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
@@ -51,22 +55,26 @@ class _Tally:
 
 
 class _Run:
+    """A run plays sessions against one endpoint. It belongs to one event loop."""
+
     def __init__(self, http: aiohttp.ClientSession, url: str, cache: bool) -> None:
         self._http, self._url, self._cache = http, url, cache
-        self._salt = secrets.token_hex(8)  # so that no run meets the cache of an earlier one
+        self._salt = secrets.token_hex(8)  # No run may hit the cache of an earlier one.
         self.tally = _Tally()
 
     async def play(
         self, sessions: list[list[Turn]], concurrency: int, on_request: Callable[[], None]
     ) -> float:
-        turns, started = asyncio.Semaphore(concurrency), time.perf_counter()
+        """Play all the sessions side by side, and return the seconds that they took."""
+        slots = asyncio.Semaphore(concurrency)
+        started = time.perf_counter()
 
         async def converse(session: list[Turn]) -> None:
             history: list[int] = []
             for turn in session:
                 await asyncio.sleep(started + turn.at - time.perf_counter())
                 history += turn.tokens
-                async with turns:
+                async with slots:
                     try:
                         history += await self._ask(history, turn.output_tokens)
                     except (aiohttp.ClientError, TimeoutError, KVFabricError, ValueError) as error:
@@ -109,14 +117,18 @@ class _Run:
         return tokens
 
     def _count(self, gaps: list[float], last_chunk: dict[str, Any]) -> None:
-        tally, usage = self.tally, last_chunk["usage"]
+        """Add one answer to the tally. Its first gap is the time to the first token."""
+        tally = self.tally
+        usage = last_chunk["usage"]
         tally.ttfts.append(gaps[0])
         tally.gaps += gaps[1:]
         tally.prompt_tokens += usage["prompt_tokens"]
         tally.output_tokens += usage["completion_tokens"]
-        tally.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        if "prefilled" in (steps := last_chunk.get("kvfabric", {}).get("timeline_ms", {})):
-            tally.waits.append((steps["loaded"] - steps["prefilled"]) / 1e3)
+        details = usage.get("prompt_tokens_details") or {}
+        tally.cached_tokens += details.get("cached_tokens", 0)
+        timeline = last_chunk.get("kvfabric", {}).get("timeline_ms", {})
+        if "prefilled" in timeline:
+            tally.waits.append((timeline["loaded"] - timeline["prefilled"]) / 1e3)
 
 
 async def measure(
@@ -127,7 +139,10 @@ async def measure(
     cache: bool,
     on_request: Callable[[], None],
 ) -> Row:
-    """With the cache off, each request has a salt of its own, and so nothing to reuse."""
+    """Run a workload against an endpoint, and return its row of the report.
+
+    With the cache off, each request has a salt of its own, and so has nothing to reuse.
+    """
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT_S),
@@ -136,7 +151,8 @@ async def measure(
     ) as http:
         run = _Run(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
-        run.tally = tally = _Tally(errors=run.tally.errors)
+        tally = _Tally(errors=run.tally.errors)  # Of the warm-up, only the errors count.
+        run.tally = tally
         at_once = len(workload.sessions) if workload.paced else concurrency
         seconds = await run.play(workload.sessions, at_once, on_request)
     return Row(

@@ -1,63 +1,72 @@
-"""What the clients ask. Prompts are seeded random tokens, so that their lengths are exact."""
+"""This module builds workloads. Prompts are seeded random tokens, so their lengths are exact."""
 
+import math
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvfabric.bench.trace.reading import BLOCK_TOKENS, Entry
 
-_VOCABULARY = range(10, 250)  # ordinary tokens in any model
+_VOCABULARY = range(10, 250)  # These are ordinary tokens in any model.
 
 
 class Turn(NamedTuple):
+    """A turn is one request within a session."""
+
     tokens: list[int]
     output_tokens: int
     at: float = 0.0
-    """Seconds from the start, before which it is not sent."""
+    """The request is sent no sooner than this many seconds after the start."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A workload is a set of sessions that run side by side, each one turn at a time."""
+
     sessions: list[list[Turn]]
     """A turn's prompt is the session so far, answers included, and then its own tokens."""
     warm_up: list[list[Turn]]
-    """Sent first, and not measured."""
+    """These sessions are sent first, and are not measured."""
     paced: bool = False
+    """A paced workload sends each request at its own time, with no limit on concurrency."""
 
 
-def _text(name: object, length: int) -> list[int]:
-    return random.Random(str(name)).choices(_VOCABULARY, k=length)
+def _random_tokens(seed: object, length: int) -> list[int]:
+    return random.Random(str(seed)).choices(_VOCABULARY, k=length)
 
 
 def chat(users: int, rounds: int, context: int, question: int, output: int) -> Workload:
-    """Every user starts from the same system prompt."""
-    sessions = [
-        [
-            Turn(_text("system", 0 if turn else context) + _text((user, turn), question), output)
-            for turn in range(rounds)
-        ]
-        for user in range(users)
-    ]
-    return Workload(sessions, [])
+    """Build conversations in which every user starts from the same system prompt."""
+    sessions = []
+    for user in range(users):
+        session = []
+        for turn in range(rounds):
+            system_prompt = _random_tokens("system", context) if turn == 0 else []
+            session.append(Turn(system_prompt + _random_tokens((user, turn), question), output))
+        sessions.append(session)
+    return Workload(sessions, warm_up=[])
 
 
 def documents(count: int, rounds: int, context: int, question: int, output: int) -> Workload:
-    """Each document is read once beforehand, and then asked about in turn."""
+    """Build questions on documents. Each document is read once beforehand, to cache it."""
 
     def ask(document: int, turn: int) -> list[Turn]:
-        return [Turn(_text(document, context) + _text((document, turn), question), output)]
+        prompt = _random_tokens(document, context) + _random_tokens((document, turn), question)
+        return [Turn(prompt, output)]
 
     sessions = [ask(document, turn) for turn in range(rounds) for document in range(count)]
-    return Workload(sessions, [ask(document, -1) for document in range(count)])
+    warm_up = [ask(document, -1) for document in range(count)]
+    return Workload(sessions, warm_up)
 
 
 def from_trace(entries: list[Entry], block: int, slowdown: float, output: int) -> Workload:
-    """Each of the trace's blocks becomes `block` tokens, and its prefixes stay shared."""
+    """Shrink a trace so that each of its blocks has `block` tokens. Prefixes stay shared."""
 
     def turn(entry: Entry) -> Turn:
-        tokens = [token for name in entry.hash_ids for token in _text(name, block)]
-        length = max(-(-entry.input_length * block // BLOCK_TOKENS), 1)
-        outputs = min(max(entry.output_length * block // BLOCK_TOKENS, 1), output)
-        return Turn(tokens[:length] or _text(0, 1), outputs, entry.timestamp / 1e3 * slowdown)
+        tokens = [token for name in entry.hash_ids for token in _random_tokens(name, block)]
+        length = max(math.ceil(entry.input_length * block / BLOCK_TOKENS), 1)
+        prompt = tokens[:length] or _random_tokens(0, 1)
+        shrunk_output = max(entry.output_length * block // BLOCK_TOKENS, 1)
+        return Turn(prompt, min(shrunk_output, output), at=entry.timestamp / 1e3 * slowdown)
 
-    return Workload([[turn(entry)] for entry in entries], [], paced=True)
+    return Workload([[turn(entry)] for entry in entries], warm_up=[], paced=True)

@@ -1,1 +1,1 @@
-"""Replaying a trace through the scheduler, in simulated time."""
+"""`kvfabric bench trace` replays a trace through the scheduler, in simulated time."""

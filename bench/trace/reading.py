@@ -1,8 +1,9 @@
-"""Traces in Mooncake's format: a JSON object for each request, one to a line."""
+"""This module reads traces in Mooncake's format, which has a JSON object on each line."""
 
 import codecs
 import gzip
 import io
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,30 +16,40 @@ from kvfabric.base.sizes import MIB
 
 BLOCK_TOKENS = 512
 MAX_LINE_BYTES = 4 * MIB
+_GZIP_MAGIC = b"\x1f\x8b"
+_BYTE_ORDER_MARK = "\ufeff"
 _ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 Length = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 
 
 class Entry(msgspec.Struct, frozen=True):
+    """An entry is one request of a trace."""
+
     timestamp: Annotated[float, msgspec.Meta(ge=0, lt=1e15)]
-    """In milliseconds."""
+    """This is the time of arrival, in milliseconds."""
     input_length: Length
     output_length: Length
     hash_ids: list[int]
-    """One for each block of the input, the partial last one included."""
+    """There is one id for each block of the input, the partial last one included."""
 
 
 def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
-    """By time, which starts at 0. Requests of one instant keep their order."""
-    decoder, entries, number = msgspec.json.Decoder(Entry, strict=False), [], 0
+    """Return a trace's requests in order of time, with the first at time 0.
+
+    Requests that arrive at the same instant keep their order.
+    """
+    decoder = msgspec.json.Decoder(Entry, strict=False)
+    entries = []
+    number = 0
     try:
         with path.open("rb") as file:
             for number, line in enumerate(_lines(file), 1):  # noqa: B007
                 if len(line) > MAX_LINE_BYTES:
                     raise msgspec.DecodeError("it is longer than 4 MiB")
-                if line := line.strip().lstrip("\ufeff"):
-                    entries.append(_checked(decoder.decode(line), block_tokens))
+                content = line.strip().lstrip(_BYTE_ORDER_MARK)
+                if content:
+                    entries.append(_checked(decoder.decode(content), block_tokens))
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path}, line {number}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -51,9 +62,12 @@ def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
 
 
 def _lines(file: io.BufferedReader) -> Iterator[str]:
+    """Yield the lines of a file, which may be gzipped, and may be UTF-8 or UTF-16."""
     source: IO[bytes] = file
-    if (start := file.peek(2)[:2]) == b"\x1f\x8b":
-        source = unpacked = gzip.GzipFile(fileobj=file)  # type: ignore[assignment]
+    start = file.peek(2)[:2]
+    if start == _GZIP_MAGIC:
+        unpacked = gzip.GzipFile(fileobj=file)
+        source = unpacked  # type: ignore[assignment]
         start = unpacked.peek(2)[:2]
     with io.TextIOWrapper(source, _ENCODINGS.get(start, "utf-8"), errors="replace") as text:
         while line := text.readline(MAX_LINE_BYTES + 1):
@@ -61,7 +75,7 @@ def _lines(file: io.BufferedReader) -> Iterator[str]:
 
 
 def _checked(entry: Entry, block_tokens: int) -> Entry:
-    blocks = -(-entry.input_length // block_tokens)
+    blocks = math.ceil(entry.input_length / block_tokens)
     if not blocks - 1 <= len(entry.hash_ids) <= blocks + 1:
         raise msgspec.DecodeError(
             f"{entry.input_length} tokens make {blocks} blocks of {block_tokens}, but it has "
@@ -71,17 +85,14 @@ def _checked(entry: Entry, block_tokens: int) -> Entry:
 
 
 def overlay(entries: list[Entry], copies: int) -> list[Entry]:
-    """That many times the traffic: each copy has prompts of its own, and starts a little later."""
-    numbers: dict[tuple[int, int], int] = {}
-    span = entries[-1].timestamp + 1
-    every = (
-        Entry(
-            (each.timestamp + span * copy / copies) % span,
-            each.input_length,
-            each.output_length,
-            [numbers.setdefault((copy, block), len(numbers)) for block in each.hash_ids],
-        )
-        for copy in range(copies)
-        for each in entries
-    )
-    return sorted(every, key=lambda entry: entry.timestamp)
+    """Multiply the traffic. Each copy has prompts of its own, and starts a little later."""
+    new_ids: dict[tuple[int, int], int] = {}
+    duration = entries[-1].timestamp + 1
+    overlaid = []
+    for copy in range(copies):
+        delay = duration * copy / copies
+        for entry in entries:
+            timestamp = (entry.timestamp + delay) % duration
+            hash_ids = [new_ids.setdefault((copy, block), len(new_ids)) for block in entry.hash_ids]
+            overlaid.append(Entry(timestamp, entry.input_length, entry.output_length, hash_ids))
+    return sorted(overlaid, key=lambda entry: entry.timestamp)

@@ -1,4 +1,4 @@
-"""From simulations to rows, a recommendation and a plot."""
+"""This module turns simulations into rows, a recommendation and a plot."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from kvfabric.bench.trace.simulator import Setup, Simulator
 
 
 class Row(msgspec.Struct, kw_only=True):
+    """A row reports one replay of the trace, under one policy and one split of the workers."""
+
     policy: str
     prefill: int
     decode: int
@@ -24,14 +26,16 @@ class Row(msgspec.Struct, kw_only=True):
     ttft_p90_s: float
     ttft_p99_s: float
     imbalance: float
-    """The busiest prefiller's computed tokens, over the mean."""
+    """This is the busiest prefiller's count of computed tokens, divided by the mean count."""
     bytes_moved: int
     decision_ms: float
     scheduler_load: float
-    """The share of one core that the scheduler needs to keep up with the trace."""
+    """This is the share of one core that the scheduler needs to keep up with the trace."""
 
 
 class Recommendation(msgspec.Struct):
+    """A recommendation says how many workers should prefill, and how many should decode."""
+
     prefill: int
     decode: int
     ttft_p90_s: float
@@ -39,8 +43,10 @@ class Recommendation(msgspec.Struct):
 
 
 def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Row:
+    """Simulate the trace once, and return its row. `on_request` is called for each request."""
     tally = Simulator(setup, entries).run(on_request)
-    ttfts, computed = np.array(tally.ttfts or [0.0]), list(tally.computed.values())
+    ttfts = np.array(tally.ttfts or [0.0])
+    computed = list(tally.computed.values())
     p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
     return Row(
         policy=setup.policy,
@@ -62,9 +68,10 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
 
 
 def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Recommendation:
-    """The split of the same workers with the lowest p90, when no request is turned away."""
+    """Find the split of the same workers with the lowest p90, when no request is refused."""
     assert setup.ttft_target
-    total, tried = setup.prefill + setup.decode, dict[int, float]()
+    total = setup.prefill + setup.decode
+    tried: dict[int, float] = {}
 
     def p90(prefill: int) -> float:
         if prefill not in tried:
@@ -75,15 +82,22 @@ def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]
         return tried[prefill]
 
     # More prefillers help until the decoders run short, so a ternary search finds the best.
-    low, high = 1, total - 1
+    low = 1
+    high = total - 1
     while high - low > 2:
-        left, right = low + (high - low) // 3, high - (high - low) // 3
-        low, high = (low, right - 1) if p90(left) <= p90(right) else (left + 1, high)
+        third = (high - low) // 3
+        left = low + third
+        right = high - third
+        if p90(left) <= p90(right):
+            high = right - 1
+        else:
+            low = left + 1
     best = min(range(low, high + 1), key=p90)
     return Recommendation(best, total - best, p90(best), p90(best) <= setup.ttft_target)
 
 
 def plot(rows: list[Row], path: Path) -> None:
+    """Draw the cached share and the time to the first token of each row into an image file."""
     from matplotlib.figure import Figure
 
     figure = Figure((10, 1.2 + 0.4 * len(rows)), layout="constrained")
@@ -94,9 +108,8 @@ def plot(rows: list[Row], path: Path) -> None:
     }
     panels = figure.subplots(1, len(columns), sharey=True)
     for panel, (title, values) in zip(panels, columns.items(), strict=True):
-        panel.bar_label(
-            panel.barh(range(len(rows)), values, color="#2766b0"), fmt="%.3g", padding=3
-        )
+        bars = panel.barh(range(len(rows)), values, color="#2766b0")
+        panel.bar_label(bars, fmt="%.3g", padding=3)
         panel.set_title(title, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
         panel.margins(x=0.15)

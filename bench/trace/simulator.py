@@ -1,4 +1,6 @@
-"""A cluster as events. Placement and eviction are the real code; the engines are arithmetic.
+"""This module simulates a cluster as a queue of timed events.
+
+Placement and eviction are the real code, and the engines are arithmetic.
 
 A prefiller computes one request at a time, in order. It fetches a prefix while the request waits.
 The KV streams to a decoder, which keeps no cache, and holds each request for its output at a fixed
@@ -23,10 +25,16 @@ from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import POOL, Decision, Hints, Load, Overloaded, Scheduler
 
 HEARTBEAT_S = 0.5
+_UNLIMITED_TOKENS = 1 << 62
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A setup describes the simulated cluster.
+
+    The two rates are in tokens a second, and `link` is in bytes a second.
+    """
+
     policy: str
     prefill: int
     decode: int
@@ -42,6 +50,8 @@ class Setup:
 
 @dataclass
 class Tally:
+    """A tally collects what happened in one simulation."""
+
     ttfts: list[float] = field(default_factory=list)
     input_tokens: int = 0
     cached_tokens: int = 0
@@ -51,14 +61,16 @@ class Tally:
     computed: dict[str, int] = field(default_factory=dict)
     decision_seconds: list[float] = field(default_factory=list)
     scheduler_seconds: float = 0.0
-    """Real time, as are the decisions': all that the scheduler spent."""
+    """This is all the time spent in the scheduler. Like `decision_seconds`, it is real time."""
 
 
 @dataclass
 class _Request:
+    """This is a request that the scheduler has placed."""
+
     entry: Entry
     decision: Decision
-    work: int
+    tokens_to_compute: int
     fetched_blocks: int = 0
     fetched_at: float = 0.0
 
@@ -68,17 +80,23 @@ class _Request:
 
 
 class _Prefiller:
+    """A simulated prefill worker has a real block pool, and computes the head of its queue."""
+
     def __init__(self, name: str, blocks: int) -> None:
         self.name = name
         self.changes: dict[Any, bool] = {}
+        """This maps each key that came or went since the last report to whether it is held."""
         self.pool = BlockPool(blocks, on_findable=self.changes.__setitem__)
         self.queue: deque[_Request] = deque()
         self.waiting_tokens = 0
-        self.busy_until = self.link_free_at = 0.0
+        self.busy_until = 0.0
+        self.link_free_at = 0.0
 
 
 @dataclass
 class _Decoder:
+    """A simulated decode worker queues requests, each with the time at which its prefill ends."""
+
     name: str
     free_tokens: int
     running: int = 0
@@ -88,11 +106,15 @@ class _Decoder:
 
 
 class Simulator:
+    """A simulator replays one trace, once, on the thread that calls `run`."""
+
     def __init__(self, setup: Setup, entries: list[Entry]) -> None:
-        self._setup, self._entries = setup, entries
+        self._setup = setup
+        self._entries = entries
         self._scheduler = Scheduler(policy_named(setup.policy), ttft_target=setup.ttft_target)
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order, self._now = itertools.count(), 0.0
+        self._order = itertools.count()  # Events of one instant run in the order they were added.
+        self._now = 0.0
         references = sum(len(entry.hash_ids) for entry in entries)
         blocks = min(setup.cache_tokens // setup.block_tokens, references + 1)
         self._prefillers = {
@@ -108,6 +130,7 @@ class Simulator:
             self._scheduler.join(Worker(id=name, role=role, lends=True, **sizes))  # type: ignore[arg-type]
 
     def run(self, on_progress: Callable[[], None] = lambda: None) -> Tally:
+        """Replay the trace until its last request has finished, and return the tally."""
         next_heartbeat = 0.0
         for number, entry in enumerate(self._entries):
             self._run_until(entry.timestamp / 1e3)
@@ -128,10 +151,12 @@ class Simulator:
         self._now = end
 
     def _at(self, when: float, event: Callable[..., None], *arguments: Any) -> None:
+        """Schedule a call for a simulated time."""
         call: Callable[[], None] = partial(event, *arguments)
         heapq.heappush(self._events, (when, next(self._order), call))
 
     def _timed(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the scheduler, and add the real time that it takes to the tally."""
         started = time.perf_counter()
         try:
             return call(*arguments)
@@ -139,17 +164,22 @@ class Simulator:
             self._tally.scheduler_seconds += time.perf_counter() - started
 
     def _report(self, prefiller: _Prefiller) -> None:
-        rate, changes = self._setup.prefill_rate, prefiller.changes
+        """Tell the scheduler a prefiller's load and cached blocks, as a heartbeat does."""
+        rate = self._setup.prefill_rate
+        changes = prefiller.changes
         queued = prefiller.waiting_tokens + max(prefiller.busy_until - self._now, 0) * rate
         jobs = {request.decision.job for request in prefiller.queue}
-        self._timed(self._scheduler.report, prefiller.name, Load(int(queued), 1 << 62, rate), jobs)
+        load = Load(int(queued), _UNLIMITED_TOKENS, rate)
+        self._timed(self._scheduler.report, prefiller.name, load, jobs)
         if changes:
-            added, removed = ([k for k, held in changes.items() if held == way] for way in (1, 0))
+            added = [key for key, is_held in changes.items() if is_held]
+            removed = [key for key, is_held in changes.items() if not is_held]
             self._timed(self._scheduler.hold, prefiller.name, POOL, added, removed)
             changes.clear()
 
     def _arrive(self, job: str, entry: Entry) -> None:
-        hints, tally = Hints({self._setup.block_tokens: entry.hash_ids}), self._tally
+        hints = Hints({self._setup.block_tokens: entry.hash_ids})
+        tally = self._tally
         before = tally.scheduler_seconds
         try:
             decision = self._timed(
@@ -161,22 +191,24 @@ class Simulator:
         finally:
             tally.decision_seconds.append(tally.scheduler_seconds - before)
         request = _Request(entry, decision, entry.input_length - decision.estimate.cached_tokens)
-        if decision.prefiller is None:  # a plug-in may have the decoder compute it
+        if decision.prefiller is None:  # A plug-in policy may have the decoder compute the prompt.
             tally.input_tokens += entry.input_length
-            return self._hand_over(
-                request, self._now + entry.input_length / self._setup.prefill_rate
-            )
+            self._hand_over(request, self._now + entry.input_length / self._setup.prefill_rate)
+            return
         prefiller = self._prefillers[decision.prefiller.id]
         if decision.peer:
             self._fetch(request, self._prefillers[decision.peer.id], prefiller)
         prefiller.queue.append(request)
-        prefiller.waiting_tokens += request.work
+        prefiller.waiting_tokens += request.tokens_to_compute
         if len(prefiller.queue) == 1:
             self._start_prefill(prefiller)
 
     def _start_prefill(self, prefiller: _Prefiller) -> None:
-        setup, tally, request = self._setup, self._tally, prefiller.queue[0]
-        keys, length = request.keys[: prefiller.pool.total], request.entry.input_length
+        setup = self._setup
+        tally = self._tally
+        request = prefiller.queue[0]
+        keys = request.keys[: prefiller.pool.total]
+        length = request.entry.input_length
         blocks = prefiller.pool.reserve(len(keys), keys)
         assert blocks
         hits = max(blocks.reused, request.fetched_blocks)
@@ -185,24 +217,25 @@ class Simulator:
         tally.cached_tokens += cached
         tally.block_hits += hits
         tally.computed[prefiller.name] += length - cached
-        prefiller.waiting_tokens -= request.work
-        prefiller.busy_until = (
-            max(self._now, request.fetched_at) + (length - cached) / setup.prefill_rate
-        )
+        prefiller.waiting_tokens -= request.tokens_to_compute
+        start = max(self._now, request.fetched_at)
+        prefiller.busy_until = start + (length - cached) / setup.prefill_rate
         self._at(prefiller.busy_until, self._end_prefill, prefiller, blocks, keys)
         self._hand_over(request, prefiller.busy_until)
 
     def _fetch(self, request: _Request, peer: _Prefiller, reader: _Prefiller) -> None:
+        """Simulate reading the request's prefix from another prefiller's pool."""
         keys = request.keys[: reader.pool.total]
         with peer.pool.lend(keys) as lent:
             request.fetched_blocks = len(lent.ids)
-        tokens = (
-            max(request.fetched_blocks - len(reader.pool.match(keys)), 0) * self._setup.block_tokens
-        )
+        missing_blocks = max(request.fetched_blocks - len(reader.pool.match(keys)), 0)
+        tokens = missing_blocks * self._setup.block_tokens
         seconds = HANDOFF_S + self._move(peer.name, reader.name, tokens)
-        request.fetched_at = reader.link_free_at = max(reader.link_free_at, self._now) + seconds
+        reader.link_free_at = max(reader.link_free_at, self._now) + seconds
+        request.fetched_at = reader.link_free_at
 
     def _move(self, source: str, reader: str, tokens: int) -> float:
+        """Count a transfer, and return the seconds that it takes on the link."""
         size = tokens * self._setup.token_bytes
         self._tally.bytes_moved += size
         self._timed(self._scheduler.measure_link, source, reader, size, size / self._setup.link)
@@ -224,10 +257,12 @@ class Simulator:
         self._admit(decoder)
 
     def _admit(self, decoder: _Decoder) -> None:
+        """Start as many of the queued requests as the decoder has room for."""
         setup = self._setup
         while decoder.queue:
             request, prefilled_at = decoder.queue[0]
-            entry, prefiller = request.entry, request.decision.prefiller
+            entry = request.entry
+            prefiller = request.decision.prefiller
             room = min(entry.input_length + entry.output_length, setup.cache_tokens)
             if decoder.running >= setup.max_batch or room > decoder.free_tokens:
                 return

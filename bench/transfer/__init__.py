@@ -1,1 +1,6 @@
-"""`kvfabric bench transfer`: every contender moves the same pages, in processes of its own."""
+"""`kvfabric bench transfer` has every contender move the same pages, in processes of its own.
+
+Start at `race.py`. A contender is one way to move pages: one of our lanes, another library (a
+"peer"), or a bare loop that shows the machine's limit. Each contender runs in a source process and
+a reader process. Both are a `Runner`, which the race drives through a `Side`.
+"""

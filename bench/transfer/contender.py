@@ -1,4 +1,4 @@
-"""One way to move pages, as each of its two processes sees it."""
+"""This module defines what each contender of the transfer benchmark implements."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,20 +9,25 @@ from kvfabric.bench.transfer.workload import Pages, Workload
 
 TURN_TIMEOUT_S = 300
 DEVICES = ("cpu", "cuda", "cpu-to-cuda", "cuda-to-cpu")
-"""Where both pools lie, or else the source's and the reader's."""
+"""A device says where both pools lie, or else where the source's and the reader's do."""
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """Entries with one name and lane are settings of one row, and the best is reported."""
+    """An entry names one contender in one setting.
+
+    Entries with the same name and lane share a row of the report, which shows the best of them.
+    """
 
     name: str
     lane: str
     setting: str = ""
     pushes: bool = False
-    """The source starts each transfer, and times it."""
+    """If this is set, the source starts and times each transfer, in place of the reader."""
 
 
 class Setup(msgspec.Struct, frozen=True):
+    """A setup tells a runner which side of which contender it is."""
+
     entry: Entry
     is_source: bool
     pool_bytes: int
@@ -30,31 +35,43 @@ class Setup(msgspec.Struct, frozen=True):
 
     @property
     def is_on_gpu(self) -> bool:
-        """Whether this side's pool is."""
-        return (self.device.startswith if self.is_source else self.device.endswith)("cuda")
+        """This is true if this side's pool is in GPU memory."""
+        if self.is_source:
+            return self.device.startswith("cuda")
+        return self.device.endswith("cuda")
 
 
 class Contender(ABC):
+    """A contender is one way to move pages. The source and the reader each have an instance.
+
+    It belongs to its runner, which calls one method at a time.
+    """
+
     needs_polling = False
+    """If this is set, the passive side makes progress only while `poll` is called."""
     scatters = True
+    """If this is false, the contender moves one contiguous range in place of shuffled pages."""
 
     def __init__(self, setup: Setup, pool: Any, host: str) -> None:
-        self.setup, self.pool, self.host = setup, pool, host
+        self.setup = setup
+        self.pool = pool
+        self.host = host
         self.entry = setup.entry
 
     @abstractmethod
     def start(self) -> bytes:
-        """Returns what the other side's `connect` needs."""
+        """Register the pool, and return what the other side's `connect` needs."""
 
     @abstractmethod
-    def connect(self, other: bytes) -> None: ...
+    def connect(self, other: bytes) -> None:
+        """Connect to the other side, given what its `start` returned."""
 
     def prepare(self, workload: Workload) -> None:  # noqa: B027
-        """Untimed work that a deployment would do once."""
+        """Do, untimed, the work that a deployment would do only once."""
 
     @abstractmethod
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
-        """Timed: from page numbers to the last byte in place."""
+        """Copy the source's `remote` pages to the reader's `local` pages. This is timed."""
 
     def poll(self) -> None:  # noqa: B027
-        """Called in a loop on the passive side during a turn, if `needs_polling`."""
+        """Make progress on the passive side. It is called in a loop if `needs_polling`."""

@@ -1,4 +1,4 @@
-"""What the machine can do on each lane, measured with bare C loops or one cudaMemcpy."""
+"""These contenders show what the machine can do on a lane: bare C loops, or one cudaMemcpy."""
 
 import ctypes
 import os
@@ -26,15 +26,21 @@ _REQUEST = struct.Struct("<QQ")
 
 
 def limit_entries(lane: str, device: str) -> list[Entry]:
+    """Return the entries that measure the limit of a lane. Some lanes have none."""
     if device != "cpu":
-        copy = "one device copy" if (device, lane) == ("cuda", "cuda-ipc") else "one pinned copy"
-        return [Entry("limit", lane, copy)] if lane in ("cuda-ipc", "mapped") else []
+        if lane not in ("cuda-ipc", "mapped"):
+            return []
+        stays_on_gpu = device == "cuda" and lane == "cuda-ipc"
+        return [Entry("limit", lane, "one device copy" if stays_on_gpu else "one pinned copy")]
     settings = {"mapped": [""], "cma": [""], "tcp": [ONE_STREAM, "a stream a core"]}
     return [Entry("limit", lane, setting) for setting in settings.get(lane, [])]
 
 
 class GpuLimit(Contender):
-    """One contiguous cudaMemcpy within the reader: on the GPU, or from or to pinned memory."""
+    """This limit is one contiguous cudaMemcpy within the reader process.
+
+    It copies on the GPU, or between the GPU and pinned host memory.
+    """
 
     scatters = False
 
@@ -59,12 +65,15 @@ class GpuLimit(Contender):
         pass
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
-        runtime, size = self._cuda.runtime, len(remote) * page_bytes
+        runtime = self._cuda.runtime
+        size = len(remote) * page_bytes
         runtime.memcpyAsync(*self._addresses, size, runtime.memcpyDefault, self._stream.ptr)
         self._stream.synchronize()
 
 
 class Limit(Contender):
+    """This limit moves host memory with the loops in limits.c, split over a pool of threads."""
+
     def start(self) -> bytes:
         module = import_module("kvfabric.bench.transfer._limits")
         self._loops = ctypes.CDLL(module.__file__, use_errno=True)
@@ -76,8 +85,8 @@ class Limit(Contender):
         listening = listen(self.host, 0)
         threading.Thread(target=self._accept, args=[listening], daemon=True).start()
         file, _ = backing_file(self._memory) or (-1, 0)
-        place = os.getpid(), self._memory.address, file, self.host, listening.getsockname()[1]
-        return msgspec.msgpack.encode(place)
+        port = listening.getsockname()[1]
+        return msgspec.msgpack.encode((os.getpid(), self._memory.address, file, self.host, port))
 
     def connect(self, other: bytes) -> None:
         if self.setup.is_source:
@@ -93,13 +102,15 @@ class Limit(Contender):
                 tune(stream)
 
     def _call(self, loop: str, *arguments: int | Pages) -> None:
+        """Call a C loop. An array is passed as its address."""
         words = (each if isinstance(each, int) else each.ctypes.data for each in arguments)
         if getattr(self._loops, loop)(*map(ctypes.c_size_t, words)):
             raise OSError(f"{loop}: {os.strerror(ctypes.get_errno())}")
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
         def move_share(index: int, theirs: Pages, ours: Pages) -> None:
-            into, pages = self._memory.address, len(ours)
+            into = self._memory.address
+            pages = len(ours)
             if self.entry.lane == "tcp":
                 stream = self._streams[index]
                 stream.sendall(_REQUEST.pack(pages, page_bytes) + theirs.tobytes())
@@ -110,8 +121,9 @@ class Limit(Contender):
             else:
                 self._call("limit_copy", into, ours, self._source, theirs, pages, page_bytes)
 
-        shares = (np.array_split(pages * page_bytes, self._count) for pages in (remote, local))
-        first, *rest = zip(range(self._count), *shares, strict=True)
+        remote_shares = np.array_split(remote * page_bytes, self._count)
+        local_shares = np.array_split(local * page_bytes, self._count)
+        first, *rest = zip(range(self._count), remote_shares, local_shares, strict=True)
         others = [self._threads.submit(move_share, *share) for share in rest]
         move_share(*first)
         for other in others:
@@ -119,9 +131,11 @@ class Limit(Contender):
 
     def _accept(self, listening: socket.socket) -> None:
         while True:
-            threading.Thread(target=self._send, args=listening.accept()[:1], daemon=True).start()
+            stream, _ = listening.accept()
+            threading.Thread(target=self._send, args=[stream], daemon=True).start()
 
     def _send(self, stream: socket.socket) -> None:
+        """Answer one reader's requests for pages, and stop at any that is out of bounds."""
         tune(stream)
         size = self._memory.size
         while stream.recv(1, socket.MSG_PEEK):

@@ -1,4 +1,4 @@
-"""How much a transfer slows an engine on the same GPU, for which matrix products stand."""
+"""This module measures how much a transfer slows an engine that shares its GPU."""
 
 import threading
 from collections.abc import Callable
@@ -16,18 +16,23 @@ ROUNDS = 3
 
 
 class Matmul:
-    """Steps of float16 products, on a stream of their own and timed by the GPU."""
+    """A `Matmul` stands in for an engine, by running steps of float16 matrix products.
+
+    The steps run on a stream of their own, and the GPU times them. It belongs to one thread.
+    """
 
     def __init__(self) -> None:
-        self._cupy = cupy = gpu_package("cupy")
+        cupy = gpu_package("cupy")
+        self._cupy = cupy
         self._stream = cupy.cuda.Stream(non_blocking=True)
         with self._stream:
             self._factor = cupy.full((SIDE, SIDE), 1 / SIDE, np.float16)
-        self._time_steps()  # loads the kernels
+        self._time_steps()  # The first steps load the kernels.
 
     def slowdown_beside(self, move: Callable[[], None]) -> float:
-        """Returns by what share a step is slower while `move` runs over and over."""
-        alone, beside = [], []
+        """Return by what share a step is slower while `move` runs over and over."""
+        alone = []
+        beside = []
         for _ in range(ROUNDS):
             alone += self._time_steps()
             stop = threading.Event()
@@ -41,7 +46,8 @@ class Matmul:
         return float(median(beside) / median(alone) - 1)
 
     def _time_steps(self) -> list[float]:
-        cuda, steps = self._cupy.cuda, []
+        cuda = self._cupy.cuda
+        steps = []
         with self._stream:
             for _ in range(STEPS):
                 started = self._stream.record(cuda.Event())

@@ -1,4 +1,4 @@
-"""Our transports, through the public API."""
+"""This module enters kvfabric's own transports in the benchmark."""
 
 import numpy as np
 
@@ -8,11 +8,13 @@ from kvfabric.bench.transfer.workload import Pages, Workload
 from kvfabric.transports import Endpoint, Spans
 
 
-class Ours(Contender):
+class KVFabric(Contender):
+    """This contender reads over one of kvfabric's lanes, through the public API alone."""
+
     def start(self) -> bytes:
         routes = f"{self.entry.name}:{self.entry.lane}"
         if self.setup.device == "cuda-to-cpu" and self.entry.name == "cuda":
-            routes += ",shm:mapped"  # host memory needs one lane of its own to be registered
+            routes += ",shm:mapped"  # Host memory can be registered only with a host lane.
         self._endpoint = Endpoint(routes, host=self.host)
         self._region = self._endpoint.register(self.pool)
         return self._region.descriptor
@@ -33,7 +35,7 @@ class Ours(Contender):
         if len(layers) == 1:
             spans = Spans(remote * page_bytes, local * page_bytes, page_bytes)
         else:
-            count = len(remote) // len(layers)  # the first layer's pages are the block tables
+            count = len(remote) // len(layers)  # The first layer's pages are the block tables.
             blocks = remote[:count] * page_bytes, local[:count] * page_bytes
             spans = Spans.grid((layers, layers), blocks, length=page_bytes)
         self._connection.read(spans, timeout=TURN_TIMEOUT_S).wait()

@@ -1,4 +1,4 @@
-"""NIXL and Mooncake, each in several settings, so that they are measured at their best."""
+"""This module enters NIXL and Mooncake, each in several settings, so as to show their best."""
 
 import os
 import time
@@ -38,7 +38,10 @@ ENTRIES = {
 
 
 class Nixl(Contender):
-    """As vLLM uses it: descriptor lists prepared once, and a request made from page numbers."""
+    """This contender uses NIXL as vLLM does.
+
+    It prepares the descriptor lists once, and makes each request from page numbers.
+    """
 
     needs_polling = True
 
@@ -51,8 +54,9 @@ class Nixl(Contender):
             os.environ.update(UCX_TCP_TX_SEG_SIZE="1M", UCX_TCP_RX_SEG_SIZE="1M")
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         nixl = import_module("nixl")
-        threads = len(os.sched_getaffinity(0)) if _THREADS in self.entry.setting else 0
-        threads = 0 if self.setup.is_source else min(threads, 8)
+        threads = 0
+        if _THREADS in self.entry.setting and not self.setup.is_source:
+            threads = min(len(os.sched_getaffinity(0)), 8)
         config = nixl.nixl_agent_config(enable_prog_thread=False, num_threads=threads)
         self._agent = nixl.nixl_agent("source" if self.setup.is_source else "reader", config)
         self._kind = "DRAM" if self.device_is_host() else "VRAM"
@@ -62,6 +66,7 @@ class Nixl(Contender):
         return msgspec.msgpack.encode((self._agent.get_agent_metadata(), self._address))
 
     def device_is_host(self) -> bool:
+        """Tell whether both pools are in host memory."""
         return self.setup.device == "cpu"
 
     def connect(self, other: bytes) -> None:
@@ -73,7 +78,8 @@ class Nixl(Contender):
 
         def page_list(agent: str, address: int) -> Any:
             pages = np.zeros((self.setup.pool_bytes // page_bytes, 3), np.uint64)
-            pages[:, 0], pages[:, 1] = address + page_bytes * np.arange(len(pages)), page_bytes
+            pages[:, 0] = address + page_bytes * np.arange(len(pages))
+            pages[:, 1] = page_bytes
             return self._agent.prep_xfer_dlist(agent, pages, self._kind)
 
         if page_bytes not in self._lists:
@@ -82,13 +88,13 @@ class Nixl(Contender):
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
         ours, theirs = self._lists[page_bytes]
-        verb, here, there = (
-            ("WRITE", remote, local) if self.entry.pushes else ("READ", local, remote)
-        )
+        verb = "WRITE" if self.entry.pushes else "READ"
+        here, there = (remote, local) if self.entry.pushes else (local, remote)
         request = self._agent.make_prepped_xfer(
             verb, ours, here.astype(np.int32), theirs, there.astype(np.int32)
         )
-        state, deadline = self._agent.transfer(request), time.monotonic() + TURN_TIMEOUT_S
+        state = self._agent.transfer(request)
+        deadline = time.monotonic() + TURN_TIMEOUT_S
         while state == "PROC" and time.monotonic() < deadline:
             state = self._agent.check_xfer_state(request)
         self._agent.release_xfer_handle(request)
@@ -98,11 +104,13 @@ class Nixl(Contender):
     def poll(self) -> None:
         self._agent.get_new_notifs()
         if _THREADS in self.entry.setting:
-            time.sleep(50e-6)  # spinning would take a core from the reader's threads
+            time.sleep(50e-6)  # Spinning would take a core from the reader's threads.
 
 
 class Mooncake(Contender):
-    _BATCH = 1024  # it refuses many more descriptors at once
+    """This contender uses the batch calls of Mooncake's transfer engine, over TCP."""
+
+    _BATCH = 1024  # Mooncake refuses batches that are much larger.
 
     def start(self) -> bytes:
         os.environ.update(MC_FORCE_TCP="1", MC_TCP_BIND_ADDRESS=self.host)
@@ -121,7 +129,8 @@ class Mooncake(Contender):
         self._other, self._other_address = msgspec.msgpack.decode(other)
 
     def move(self, remote: Pages, local: Pages, page_bytes: int) -> None:
-        engine, pushes = self._engine, self.entry.pushes
+        engine = self._engine
+        pushes = self.entry.pushes
         transfer = engine.batch_transfer_sync_write if pushes else engine.batch_transfer_sync_read
         here, there = (remote, local) if pushes else (local, remote)
         for at in range(0, len(here), self._BATCH):

@@ -1,4 +1,4 @@
-"""Runs the contenders in turns, so that a slow moment of the machine falls on all of them."""
+"""This module runs the contenders in turns, so that a slow moment falls on all of them alike."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 
 import psutil
@@ -15,10 +16,10 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.net import LOOPBACK
 from kvfabric.base.sizes import KIB, format_size
 from kvfabric.bench.transfer import peers
-from kvfabric.bench.transfer.agent import Turn
 from kvfabric.bench.transfer.contender import Entry, Setup
 from kvfabric.bench.transfer.limits import limit_entries
-from kvfabric.bench.transfer.sides import AgentFailed, Side
+from kvfabric.bench.transfer.runner import Turn
+from kvfabric.bench.transfer.sides import RunnerFailed, Side
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports.registry import SAME_HOST_LANES, routes_for
 
@@ -26,12 +27,15 @@ log = logging.getLogger(__name__)
 
 LATENCY_BYTES = 64 * KIB
 LATENCY_READS = 200
+WARM_UP_RUNS = 2
 # After warming up, a peer's setting this far behind its best one is not run again.
 HOPELESS = 0.6
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan says what a race measures. With `connect`, the sources run on that other host."""
+
     workloads: list[Workload]
     transports: str
     peers: list[str]
@@ -44,11 +48,14 @@ class Plan:
 
     @property
     def pool_bytes(self) -> int:
+        """This is the size of each pool, which must hold the largest workload."""
         return max(LATENCY_BYTES, *(workload.size for workload in self.workloads))
 
 
 @dataclass
 class Samples:
+    """These are the timings of one entry on one workload."""
+
     seconds: list[float] = field(default_factory=list)
     cpu_seconds: list[float] = field(default_factory=list)
     verified: bool = True
@@ -57,17 +64,21 @@ class Samples:
 
 @dataclass
 class Results:
+    """These are the results of a race, with the reason for each entry that was skipped."""
+
     same_host_lane: str = "cma"
-    """How peers copy within a host."""
+    """The peers copy within a host by the same means as this lane."""
     samples: dict[tuple[Entry, Workload | None], Samples] = field(
         default_factory=lambda: defaultdict(Samples)
     )
-    """A workload of None is the latency probe."""
+    """Samples are kept by entry and workload. A workload of None is the latency probe."""
     extra_memory: dict[Entry, int] = field(default_factory=dict)
     skipped: dict[Entry, str] = field(default_factory=dict)
 
 
 class _Pair:
+    """A pair is the source process and the reader process of one entry."""
+
     def __init__(self, entry: Entry, plan: Plan, exits: contextlib.ExitStack) -> None:
         self.entry = entry
         self.source = Side.at(plan.connect) if plan.connect else Side.here(plan.host)
@@ -76,18 +87,20 @@ class _Pair:
         exits.callback(self.reader.close)
 
     def start(self, plan: Plan) -> None:
-        sides = self.source, self.reader
-        greetings = [
-            side.call("start", Setup(self.entry, side is self.source, plan.pool_bytes, plan.device))
-            for side in sides
-        ]
+        """Start the contender on both sides, and connect them."""
+        setup = partial(Setup, self.entry, pool_bytes=plan.pool_bytes, device=plan.device)
+        source_greeting = self.source.call("start", setup(is_source=True))
+        reader_greeting = self.reader.call("start", setup(is_source=False))
         with self.awake():
-            for side, greeting in zip(sides, reversed(greetings), strict=True):
-                side.call("connect", greeting)
+            self.source.call("connect", reader_greeting)
+            self.reader.call("connect", source_greeting)
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
-        """A peer's threads may spin when idle, which would slow whoever's turn it is."""
+        """Let a peer's processes run only within this block.
+
+        A peer's threads may spin when idle, which would slow the contender whose turn it is.
+        """
         sides = (self.source, self.reader) if self.entry.name in peers.ENTRIES else ()
         for side in sides:
             side.set_frozen(False)
@@ -96,9 +109,9 @@ class _Pair:
             side.set_frozen(True)
 
     def take(self, turn: Turn, samples: Samples) -> None:
-        active, passive = (
-            (self.source, self.reader) if self.entry.pushes else (self.reader, self.source)
-        )
+        """Run one turn, verify its bytes, and add its timings to `samples`."""
+        active = self.source if self.entry.pushes else self.reader
+        passive = self.reader if self.entry.pushes else self.source
         with self.awake():
             self.source.call("prepare", turn)
             self.reader.call("prepare", turn)
@@ -109,32 +122,40 @@ class _Pair:
             samples.verified &= self.reader.call("verify")
 
     def time_matmul(self, samples: Samples) -> None:
-        """Call after `take`. The products run in the reader, so a peer that pushes is left out."""
+        """Time matrix products beside the last turn.
+
+        The products run in the reader, so a peer that pushes is left out.
+        """
         if self.entry.pushes:
             return
         with self.awake():
             self.source.call("stand_by")
             try:
                 samples.matmul_slowdown = self.reader.call("time_matmul")
-            except AgentFailed as error:  # as without cuBLAS. The transfer's figures still hold.
+            except RunnerFailed as error:
+                # This happens without cuBLAS. The transfer's own figures still hold.
                 log.warning("matrix products were not timed beside %s: %s", self.entry.name, error)
             self.source.call("stand_down")
 
     def extra_memory(self) -> int:
+        """Return the most memory that either side uses beyond its pool."""
         with self.awake():
             return int(max(self.source.call("memory"), self.reader.call("memory")))
 
     def close(self) -> None:
+        """End both processes."""
         self.source.close()
         self.reader.close()
 
 
 def _entries(plan: Plan, results: Results) -> list[Entry]:
+    """List the entries that the plan asks for. A peer that is not installed is skipped."""
     entries = [Entry(*route) for route in routes_for(plan.transports)]
     if plan.device.startswith("cpu"):
         entries = [entry for entry in entries if entry.lane != "cuda-ipc"] or entries
-    for lane in dict.fromkeys(entry.lane for entry in entries if plan.limits):
-        entries += limit_entries(lane, plan.device)
+    if plan.limits:
+        for lane in dict.fromkeys(entry.lane for entry in entries):
+            entries += limit_entries(lane, plan.device)
     for name in plan.peers:
         if name not in peers.ENTRIES:
             raise UsageError(f"unknown peer {name!r}. Choose from: {', '.join(peers.ENTRIES)}.")
@@ -144,63 +165,85 @@ def _entries(plan: Plan, results: Results) -> list[Entry]:
             missing = f"it is not installed: pip install {peers.PACKAGES[name]}"
             results.skipped[Entry(name, "")] = missing
     if plan.connect:
-        entries = [e for e in entries if e.lane not in {*SAME_HOST_LANES, "same-host"}]
+        same_host = {*SAME_HOST_LANES, "same-host"}
+        entries = [entry for entry in entries if entry.lane not in same_host]
     return entries
 
 
 def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
-    """`on_step` gets what is about to run, and the number of steps in all."""
-    results = Results("cma" if plan.device == "cpu" else "cuda-ipc")
+    """Run every contender on every workload, and return the samples.
+
+    Before each step, `on_step` gets a description of the step and the total number of steps.
+    """
+    results = Results(same_host_lane="cma" if plan.device == "cpu" else "cuda-ipc")
     entries = _entries(plan, results)
-    needed = len(entries) * plan.pool_bytes * (1 if plan.connect else 2)
-    if plan.device == "cpu" and needed > 0.9 * psutil.virtual_memory().available:
-        raise UsageError(
-            f"{len(entries)} contenders need {format_size(needed)} for their pools, which is more "
-            "than is free. Lower --size, or name fewer with --transport."
-        )
+    _check_memory(plan, len(entries))
     probe = Workload(LATENCY_BYTES, min(LATENCY_READS, plan.pool_bytes // LATENCY_BYTES))
-    heats = [*plan.workloads, None]
-    steps = len(entries) * (1 + len(heats) * (plan.runs + 2))
-    seeds = itertools.count()
+    workloads = [*plan.workloads, None]  # None stands for the latency probe.
+    runs = range(-WARM_UP_RUNS, plan.runs)  # The warm-ups have the negative numbers.
+    steps = len(entries) * (1 + len(workloads) * len(runs))
     with contextlib.ExitStack() as exits:
         pairs = []
         for entry in entries:
             on_step(f"starting {entry.name} {entry.lane}", steps)
-            pairs.append(pair := _Pair(entry, plan, exits))
+            pair = _Pair(entry, plan, exits)
+            pairs.append(pair)
             with _dropping_on_failure(pair, results):
                 pair.start(plan)
+
         warm_ups = Results()
-        for run, workload in itertools.product(range(-2, plan.runs), heats):
-            turn = Turn(workload or probe, next(seeds), one_by_one=workload is None)
-            for pair in random.Random(turn.seed).sample(pairs, len(pairs)):
-                on_step(f"{pair.entry.name} {pair.entry.lane}", steps)
-                if pair.entry in results.skipped or (not workload and pair.entry.name == "limit"):
+        for seed, (run, workload) in enumerate(itertools.product(runs, workloads)):
+            turn = Turn(workload or probe, seed, one_by_one=workload is None)
+            is_warm_up = run < 0
+            times_matmul = plan.times_matmul and workload is not None and run == runs[-1]
+            for pair in random.Random(seed).sample(pairs, len(pairs)):
+                entry = pair.entry
+                on_step(f"{entry.name} {entry.lane}", steps)
+                if entry in results.skipped:
                     continue
-                if run < 0 or not _is_hopeless(pair.entry, workload, warm_ups):
-                    into = warm_ups if run < 0 else results
-                    with _dropping_on_failure(pair, results):
-                        pair.take(turn, into.samples[pair.entry, workload])
-                        if plan.times_matmul and workload and run == plan.runs - 1:
-                            pair.time_matmul(results.samples[pair.entry, workload])
-        for pair in (pair for pair in pairs if pair.entry not in results.skipped):
-            with _dropping_on_failure(pair, results):
-                results.extra_memory[pair.entry] = pair.extra_memory()
+                if workload is None and entry.name == "limit":
+                    continue
+                if not is_warm_up and _is_hopeless(entry, workload, warm_ups):
+                    continue
+                samples = (warm_ups if is_warm_up else results).samples[entry, workload]
+                with _dropping_on_failure(pair, results):
+                    pair.take(turn, samples)
+                    if times_matmul:
+                        pair.time_matmul(samples)
+
+        for pair in pairs:
+            if pair.entry not in results.skipped:
+                with _dropping_on_failure(pair, results):
+                    results.extra_memory[pair.entry] = pair.extra_memory()
     return results
+
+
+def _check_memory(plan: Plan, contenders: int) -> None:
+    pools_here = 1 if plan.connect else 2
+    needed = contenders * pools_here * plan.pool_bytes
+    if plan.device == "cpu" and needed > 0.9 * psutil.virtual_memory().available:
+        raise UsageError(
+            f"{contenders} contenders need {format_size(needed)} for their pools, which is more "
+            "than is free. Lower --size, or name fewer with --transport."
+        )
 
 
 @contextlib.contextmanager
 def _dropping_on_failure(pair: _Pair, results: Results) -> Iterator[None]:
     try:
         yield
-    except AgentFailed as error:
+    except RunnerFailed as error:
         results.skipped[pair.entry] = str(error)
         pair.close()
 
 
 def _is_hopeless(entry: Entry, workload: Workload | None, warm_ups: Results) -> bool:
-    rivals = {
-        other: min(samples.seconds)
-        for (other, heat), samples in warm_ups.samples.items()
-        if (other.name, other.lane, heat) == (entry.name, entry.lane, workload) and samples.seconds
-    }
-    return entry.name in peers.ENTRIES and min(rivals.values()) < HOPELESS * rivals[entry]
+    """Tell whether a peer's setting fell far behind that peer's best setting in the warm-ups."""
+    if entry.name not in peers.ENTRIES:
+        return False
+    best_seconds = {}
+    for (other, its_workload), samples in warm_ups.samples.items():
+        is_rival = (other.name, other.lane, its_workload) == (entry.name, entry.lane, workload)
+        if is_rival and samples.seconds:
+            best_seconds[other] = min(samples.seconds)
+    return min(best_seconds.values()) < HOPELESS * best_seconds[entry]

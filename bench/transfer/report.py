@@ -1,4 +1,4 @@
-"""From samples to rows, and rows to a plot."""
+"""This module turns a race's samples into rows, and rows into a plot."""
 
 from pathlib import Path
 from statistics import median
@@ -14,6 +14,8 @@ from kvfabric.transports.registry import slowness
 
 
 class Row(msgspec.Struct, kw_only=True):
+    """A row reports one contender, in its best setting, on one workload."""
+
     name: str
     lane: str
     setting: str
@@ -29,36 +31,63 @@ class Row(msgspec.Struct, kw_only=True):
     extra_memory_bytes: int
     verified: bool
     matmul_slowdown: float | None
-    """On a GPU: by what share matrix products are slower while the transfer repeats."""
+    """On a GPU, matrix products are slower by this share while the transfer repeats."""
     limit_lane: str
-    """The lane whose fastest row is the limit."""
+    """The fastest row on this lane is the limit for this row."""
 
     @property
     def heat(self) -> tuple[int, int]:
+        """This is the total size and the page size. Rows that share both are compared."""
         return self.total_bytes, self.page_bytes
 
 
 def rows_of(results: Results) -> list[Row]:
-    best: dict[tuple[str, str, Workload | None], tuple[Entry, Samples]] = {}
-    finished = [each for each in results.samples.items() if each[0][0] not in results.skipped]
-    for (entry, workload), samples in sorted(finished, key=lambda e: median(e[1].seconds)):
-        best.setdefault((entry.name, entry.lane, workload), (entry, samples))
-    rows = [
-        _row(entry, workload, samples, best.get((name, lane, None), (None, None))[1], results)
-        for (name, lane, workload), (entry, samples) in best.items()
-        if workload
-    ]
+    """Return the rows of the report, by workload, then by lane, then fastest first."""
+    best = _best_settings(results)
+    rows = []
+    for (name, lane, workload), (entry, samples) in best.items():
+        if workload is None:
+            continue
+        _, probe = best.get((name, lane, None), (None, None))
+        rows.append(_row(entry, workload, samples, probe, results))
     for row in rows:
-        same = (r for r in rows if (r.heat, r.limit_lane) == (row.heat, row.limit_lane))
-        row.share_of_limit = row.gb_per_s / max(each.gb_per_s for each in same)
-    return sorted(rows, key=lambda r: (r.heat[::-1], slowness(r.limit_lane), -r.gb_per_s))
+        limit = max(
+            other.gb_per_s
+            for other in rows
+            if other.heat == row.heat and other.limit_lane == row.limit_lane
+        )
+        row.share_of_limit = row.gb_per_s / limit
+    return sorted(rows, key=_report_order)
+
+
+def _report_order(row: Row) -> tuple[int, int, int, float]:
+    return row.page_bytes, row.total_bytes, slowness(row.limit_lane), -row.gb_per_s
+
+
+def _best_settings(
+    results: Results,
+) -> dict[tuple[str, str, Workload | None], tuple[Entry, Samples]]:
+    """Return the fastest entry, with its samples, for each name, lane and workload."""
+    finished = [
+        (entry, workload, samples)
+        for (entry, workload), samples in results.samples.items()
+        if entry not in results.skipped
+    ]
+    finished.sort(key=lambda each: median(each[2].seconds))
+    best: dict[tuple[str, str, Workload | None], tuple[Entry, Samples]] = {}
+    for entry, workload, samples in finished:
+        best.setdefault((entry.name, entry.lane, workload), (entry, samples))
+    return best
 
 
 def _row(
     entry: Entry, workload: Workload, samples: Samples, probe: Samples | None, results: Results
 ) -> Row:
     gigabytes = workload.size / 1e9
-    p50, p99 = (np.percentile(probe.seconds, [50, 99]) * 1e6).tolist() if probe else (None, None)
+    p50 = p99 = None
+    if probe:
+        p50, p99 = (np.percentile(probe.seconds, [50, 99]) * 1e6).tolist()
+    limit_lanes = {"same-host": results.same_host_lane, "tcp-encrypted": "tcp"}
     return Row(
         name=entry.name,
         lane=entry.lane,
@@ -74,13 +103,12 @@ def _row(
         extra_memory_bytes=results.extra_memory[entry],
         verified=samples.verified and (probe is None or probe.verified),
         matmul_slowdown=samples.matmul_slowdown,
-        limit_lane={"same-host": results.same_host_lane, "tcp-encrypted": "tcp"}.get(
-            entry.lane, entry.lane
-        ),
+        limit_lane=limit_lanes.get(entry.lane, entry.lane),
     )
 
 
 def plot(rows: list[Row], path: Path) -> None:
+    """Draw a bar for each row, with a panel for each workload, into an image file."""
     from matplotlib.figure import Figure
 
     heats = list(dict.fromkeys(row.heat for row in rows))
@@ -89,9 +117,12 @@ def plot(rows: list[Row], path: Path) -> None:
     panels = figure.subplots(1, len(heats), sharex=True, sharey=True, squeeze=False)[0]
     colours = {"limit": "#b8b8b8", "nixl": "#e08a2e", "mooncake": "#e08a2e"}
     for panel, heat in zip(panels, heats, strict=True):
-        for row in (row for row in rows if row.heat == heat):
+        for row in rows:
+            if row.heat != heat:
+                continue
             spread = [[row.gb_per_s - row.gb_per_s_min], [row.gb_per_s_max - row.gb_per_s]]
-            place, colour = labels.index((row.name, row.lane)), colours.get(row.name, "#2766b0")
+            place = labels.index((row.name, row.lane))
+            colour = colours.get(row.name, "#2766b0")
             bars = panel.barh(place, row.gb_per_s, xerr=spread, color=colour, ecolor="#444444")
             panel.bar_label(bars, [f"{row.gb_per_s:.3g}"], padding=3, fontsize=8)
         panel.set_title(f"{format_size(heat[0])} in {format_size(heat[1])} pages", fontsize=10)

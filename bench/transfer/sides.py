@@ -1,4 +1,4 @@
-"""Starting agents, here or on the listening host, and talking to them."""
+"""This module starts runners, on this host or on a listening one, and talks to them."""
 
 import os
 import signal
@@ -10,44 +10,49 @@ from typing import Any
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.net import join_address, listen, reachable_address, split_address
-from kvfabric.bench.transfer.agent import receive, send
 from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S
+from kvfabric.bench.transfer.runner import receive, send
 from kvfabric.launch.children import spawn, stop
 
 ANSWER_TIMEOUT_S = TURN_TIMEOUT_S + 30
-MAX_AGENTS = 32
+MAX_RUNNERS = 32
 
 
-class AgentFailed(KVFabricError):
-    pass
+class RunnerFailed(KVFabricError):
+    """A runner reported an error, ended or hung. The race goes on without its contender."""
 
 
-def _spawn_agent(connection: socket.socket, host: str) -> "subprocess.Popen[bytes]":
-    module = "kvfabric.bench.transfer.agent"
+def _spawn_runner(connection: socket.socket, host: str) -> "subprocess.Popen[bytes]":
+    module = "kvfabric.bench.transfer.runner"
     command = [sys.executable, "-P", "-m", module, str(connection.fileno()), host]
     with connection:
         return spawn(
             command,
             pass_fds=[connection.fileno()],
-            stdout=subprocess.DEVNULL,  # peers log there, and it is where the report goes
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads spin
+            stdout=subprocess.DEVNULL,  # Peers log to stdout, which is where the report goes.
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads spin.
         )
 
 
 class Side:
+    """A side is the race's handle on one runner. It belongs to the thread that runs the race."""
+
     def __init__(
         self, connection: socket.socket, process: "subprocess.Popen[bytes] | None" = None
     ) -> None:
         connection.settimeout(ANSWER_TIMEOUT_S)
-        self._connection, self._process = connection, process
+        self._connection = connection
+        self._process = process
 
     @classmethod
     def here(cls, host: str) -> "Side":
+        """Start a runner as a child of this process."""
         ours, theirs = socket.socketpair()
-        return cls(ours, _spawn_agent(theirs, host))
+        return cls(ours, _spawn_runner(theirs, host))
 
     @classmethod
     def at(cls, address: str) -> "Side":
+        """Connect to a new runner on a host that runs `serve_sources`."""
         try:
             connection = socket.create_connection(split_address(address), timeout=10)
         except OSError as error:
@@ -60,23 +65,27 @@ class Side:
 
     @property
     def our_address(self) -> str:
+        """This is the IP address from which this host reaches the runner."""
         return str(self._connection.getsockname()[0])
 
     def call(self, command: str, argument: Any = None) -> Any:
+        """Send a command and return its result, or raise RunnerFailed."""
         try:
             send(self._connection, (command, argument))
             result, failure = receive(self._connection)
         except OSError as error:
-            raise AgentFailed(f"its process ended or hung: {describe(error)}") from None
+            raise RunnerFailed(f"its process ended or hung: {describe(error)}") from None
         if failure:
-            raise AgentFailed(failure)
+            raise RunnerFailed(failure)
         return result
 
     def set_frozen(self, frozen: bool) -> None:
+        """Stop or continue the process of a runner on this host."""
         if self._process:
             self._process.send_signal(signal.SIGSTOP if frozen else signal.SIGCONT)
 
     def close(self) -> None:
+        """End the runner."""
         self._connection.close()
         if self._process:
             self._process.kill()
@@ -84,19 +93,19 @@ class Side:
 
 
 def serve_sources(address: str, on_listening: Callable[[str], None]) -> None:
-    """Gives each connection an agent, which ends with the connection."""
+    """Listen, and give each connection a runner, which ends when the connection does."""
     host, port = split_address(address)
     host = reachable_address(host)
-    agents: list[subprocess.Popen[bytes]] = []
+    runners: list[subprocess.Popen[bytes]] = []
     with listen(host, port) as listening:
         on_listening(join_address(host, listening.getsockname()[1]))
         try:
             while True:
                 connection, _ = listening.accept()
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                agents = [agent for agent in agents if agent.poll() is None]
-                if len(agents) < MAX_AGENTS:
-                    agents.append(_spawn_agent(connection, host))
+                runners = [runner for runner in runners if runner.poll() is None]
+                if len(runners) < MAX_RUNNERS:
+                    runners.append(_spawn_runner(connection, host))
                 connection.close()
         finally:
-            stop(agents)
+            stop(runners)

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvfabric.base.errors import KVFabricError
     from kvfabric.canonical import canonicalize
-    from kvfabric.router.client import CacheClient
+    from kvfabric.router.http.client import CacheClient
 
 __all__ = ["CacheClient", "KVFabricError", "canonicalize"]
 _HOMES = {
-    "CacheClient": "router.client",
+    "CacheClient": "router.http.client",
     "KVFabricError": "base.errors",
     "canonicalize": "canonical",
 }

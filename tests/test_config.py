@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from kvfabric.base.errors import UsageError
 from kvfabric.cli import serving
 from kvfabric.cli.main import app
-from kvfabric.router.access import Access
+from kvfabric.router.http.access import Access
 from tests.support import kvfabric
 
 

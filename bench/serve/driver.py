@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import aiohttp
 import msgspec
 import numpy as np
 
 from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.http import HttpClient
 from kvfabric.bench.serve.workloads import Turn, Workload
-from kvfabric.router.client import base_of, key_headers
+from kvfabric.router.http.client import base_of, key_headers
 
 REQUEST_TIMEOUT_S = 3600
 
@@ -51,7 +51,7 @@ class _Tally:
 
 
 class _Run:
-    def __init__(self, http: aiohttp.ClientSession, url: str, cache: bool) -> None:
+    def __init__(self, http: HttpClient, url: str, cache: bool) -> None:
         self._http, self._url, self._cache = http, url, cache
         self._salt = secrets.token_hex(8)  # so that no run meets the cache of an earlier one
         self.tally = _Tally()
@@ -69,7 +69,7 @@ class _Run:
                 async with turns:
                     try:
                         history += await self._ask(history, turn.output_tokens)
-                    except (aiohttp.ClientError, TimeoutError, KVFabricError, ValueError) as error:
+                    except KVFabricError as error:
                         self.tally.errors.append(describe(error))
                 on_request()
 
@@ -89,20 +89,19 @@ class _Run:
         }
         tokens: list[int] = []
         times, chunk = [time.perf_counter()], dict[str, Any]()
-        async with self._http.post(f"{self._url}/v1/completions", json=body) as response:
+        url = f"{self._url}/v1/completions"
+        with await self._http.open("POST", url, json=body, timeout=REQUEST_TIMEOUT_S) as response:
             if response.status == 429:
                 self.tally.rejected += 1
                 return []
             if response.status != 200:
-                raise KVFabricError(f"{response.status}: {(await response.text())[:300]}")
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    chunk = msgspec.json.decode(line.removeprefix(b"data: "))
-                    if "error" in chunk:
-                        raise KVFabricError(str(chunk["error"])[:300])
-                    if chunk["choices"]:
-                        tokens += chunk["choices"][0].get("token_ids") or []
-                        times.append(time.perf_counter())
+                raise KVFabricError(f"{response.status}: {(await response.read_all()).excerpt()}")
+            async for chunk in response.json_events():
+                if "error" in chunk:
+                    raise KVFabricError(str(chunk["error"])[:300])
+                if chunk["choices"]:
+                    tokens += chunk["choices"][0].get("token_ids") or []
+                    times.append(time.perf_counter())
         if "usage" not in chunk or len(times) < 2:
             raise KVFabricError("the stream ended early")
         self._count(np.diff(times).tolist(), chunk)
@@ -128,12 +127,7 @@ async def measure(
     on_request: Callable[[], None],
 ) -> Row:
     """With the cache off, each request has a salt of its own, and so nothing to reuse."""
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT_S),
-        headers=key_headers(),
-        read_bufsize=1 << 22,
-    ) as http:
+    async with HttpClient(key_headers()) as http:
         run = _Run(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
         run.tally = tally = _Tally(errors=run.tally.errors)

@@ -36,7 +36,7 @@ class _Asking(NamedTuple):
 
     def ask(self, action: str, **more: Any) -> Json | None:
         """None if the answer has been printed as JSON."""
-        from kvfabric.router.client import CacheClient
+        from kvfabric.router.http.client import CacheClient
 
         answer: Json = getattr(CacheClient(self.url), action)(**self.fields, **more)
         if self.as_json:

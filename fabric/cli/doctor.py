@@ -26,7 +26,7 @@ def doctor(
 ) -> None:
     """Say which lanes work here, why the others do not, and how to mend them."""
     from kvfabric.bench.doctor import advice, examine_lanes, examine_ucx
-    from kvfabric.router.client import RouterClient
+    from kvfabric.router.http.client import RouterClient
 
     host = reachable_address(host)
     links = RouterClient(url).ask("/links/probe", {})["links"] if url else []

@@ -8,7 +8,7 @@ import typer
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
-from kvfabric.router import client
+from kvfabric.router.http import client
 
 
 def option(name: str, meaning: str, **more: Any) -> Any:

@@ -230,6 +230,12 @@ class Loaded(Tagged, frozen=True):
     receipt: Receipt
 
 
+class FirstToken(Tagged, frozen=True):
+    """Follows `Loaded` once the decoder has made a token, which an unstreamed answer would hide."""
+
+    job: str
+
+
 class Managed(Tagged, frozen=True):
     job: str
     rows: list[dict[str, Any]]
@@ -345,7 +351,7 @@ class Written(Tagged, frozen=True):
 Job = Prefill | Decode | Lend | Expect | Manage
 Message = (
     Job | Cancel | Resync | Rejected
-    | Report | Output | Loaded | Managed | Measured | Failed | Leaving
+    | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())

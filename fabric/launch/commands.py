@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import listen
-from kvfabric.router.access import LAUNCHER_KEY
+from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.session import DRAIN_S

@@ -13,7 +13,7 @@ from typing import Self
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.net import LOOPBACK, join_address
 from kvfabric.launch.commands import Workers
-from kvfabric.router.client import RouterClient, Unreachable
+from kvfabric.router.http.client import RouterClient, Unreachable
 from kvfabric.router.options import RouterOptions
 
 log = logging.getLogger(__name__)

@@ -1,13 +1,20 @@
-"""Errors for HTTP clients, in OpenAI's shape."""
+"""Why a request or one of its attempts failed."""
 
 from typing import Any
 
 from kvfabric.base.errors import KVFabricError
 
 CLIENT_LEFT = 499
+"""The status that is counted for a request whose client hung up, as in nginx."""
+
+
+class EngineFailed(KVFabricError):
+    """One attempt failed through no fault of the request, so another worker may well succeed."""
 
 
 class ApiError(KVFabricError):
+    """The request is over, and its client gets this error in OpenAI's shape."""
+
     def __init__(
         self,
         status: int,
@@ -18,15 +25,41 @@ class ApiError(KVFabricError):
         retry_after: int = 1,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
         self.retry_after = retry_after
 
     def body(self) -> dict[str, Any]:
+        """Return the JSON body of the error response."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
 
-def invalid(message: str, param: str | None = None, code: str | None = None) -> ApiError:
+def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:
+    """Make the 400 for a request that is wrong in itself."""
     return ApiError(400, message, param=param, code=code)
+
+
+def context_exceeded(size: str, context: int) -> ApiError:
+    """Make the 400 for a request that does not fit the model. `size` says how large it is."""
+    return bad_request(
+        f"This model's maximum context length is {context} tokens, but {size}. "
+        "Shorten the prompt or lower max_tokens.",
+        "prompt",
+        "context_length_exceeded",
+    )
+
+
+def unknown_model(name: object, served: str) -> ApiError:
+    """Make the 404 for a request that names a model other than the one `served`."""
+    message = f"The model {str(name)[:200]!r} does not exist. This server has {served!r}."
+    return ApiError(404, message, param="model", code="model_not_found")
+
+
+def no_decoder(causes: list[str]) -> ApiError:
+    """Make the 503 for a request that no decoder is left for, with what went wrong so far."""
+    listed = "".join(f" {cause}." for cause in causes)
+    return ApiError(503, f"No decode worker can take the request.{listed}")

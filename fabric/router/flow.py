@@ -1,51 +1,60 @@
-"""One request's way through built-in workers: tickets, and another try if a decoder fails."""
+"""The attempt loop, which gives every engine the same retries, timing and receipt."""
 
 import contextlib
 from collections.abc import AsyncGenerator
 
 import msgspec
 
-from kvfabric.control.messages import Decode, Failed, Output, Prefill
-from kvfabric.router.cluster import Cluster, Job
+from kvfabric.router.attempt import Attempt
+from kvfabric.router.clients.protocol import Chunk, EngineCall
+from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.errors import ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
-from kvfabric.router.placer import Placer, Route
+from kvfabric.router.schema import Json
+
+MAX_ATTEMPTS = 5
 
 
-class Flow:
-    def __init__(self, cluster: Cluster, placer: Placer) -> None:
-        self._cluster, self._placer = cluster, placer
+async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[Chunk, None]:
+    """Yield the chunks of a streamed answer, or an unstreamed answer as one chunk.
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
-        """Yields each token once. Closing it frees the workers' blocks."""
-        hints = await self._placer.hints(generation.prompt)
-        while True:
-            with contextlib.ExitStack() as attempt:
-                route = attempt.enter_context(self._placer.route(generation, hints))
-                job = self._start(generation, route, attempt)
-                while isinstance(event := await job.events.get(), Output):
-                    if event.index != len(generation.tokens):
-                        break
-                    if event.receipt:
-                        generation.decoder_receipt = event.receipt
-                        self._placer.arrived(route)
-                    generation.note_token()
-                    generation.tokens.append(event.token)
-                    generation.finish = event.finish
-                    yield event.token
-                    if event.finish:
-                        return
-            reason = event.reason if isinstance(event, Failed) else "a token was lost on the way"
-            generation.note_failure(route.decoder.info, reason)
+    When a decoder fails, the request moves to another. When it cannot, this raises ApiError.
+    Closing the generator cancels the workers' jobs, which frees their blocks.
+    """
+    generation = call.generation
+    hints = await dispatcher.prefix_hints(generation.prompt)
+    client_has_chunks = False
+    while True:
+        with dispatcher.route(generation, hints) as route:
+            attempt = Attempt(generation, route, dispatcher)
+            try:
+                async with contextlib.aclosing(call.run(attempt)) as chunks:
+                    async for chunk in chunks:
+                        client_has_chunks = True
+                        yield chunk
+                break
+            except EngineFailed as error:
+                generation.record_failure(route.decoder.info, str(error))
 
-    def _start(self, generation: Generation, route: Route, attempt: contextlib.ExitStack) -> Job:
-        name, prompt, assign = route.decision.job, generation.prompt, self._cluster.assign
-        ticket = fetch = None
-        if route.peer:
-            lent = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
-            fetch = self._cluster.lend(route.peer, f"{name}/prefix", lent, attempt)
-        if route.prefiller:
-            ticket = route.prefiller.info.ticket(name)
-            attempt.enter_context(assign(route.prefiller, Prefill(name, ticket, prompt, fetch)))
-            fetch = None
-        decode = Decode(name, ticket, prompt, generation.sampling, generation.tokens, fetch)
-        return attempt.enter_context(assign(route.decoder, decode))
+        if not call.can_resume:
+            if client_has_chunks:
+                raise ApiError(502, f"The answer was cut off: {generation.fallbacks[-1]}.")
+            generation.ttft = None  # the answer starts over, with a new first token
+        if generation.retries >= MAX_ATTEMPTS:
+            raise no_decoder(generation.fallbacks)
+
+    generation.was_served = True
+    final_chunks = call.final_chunks()
+    if final_chunks:
+        _add_receipt(final_chunks[-1], generation)
+    for chunk in final_chunks:
+        yield chunk
+
+
+def _add_receipt(chunk: Json, generation: Generation) -> None:
+    chunk["kvfabric"] = msgspec.to_builtins(generation.receipt())
+    usage = chunk.get("usage")
+    if isinstance(usage, dict) and "prompt_tokens" in usage:
+        # This replaces the engine's own figure, which counts handed-over tokens as cached.
+        details = usage.get("prompt_tokens_details") or {}
+        usage["prompt_tokens_details"] = details | {"cached_tokens": generation.cached_tokens}

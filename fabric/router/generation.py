@@ -1,4 +1,4 @@
-"""One request as the router sees it."""
+"""The router's record of one request, which is the same for every engine."""
 
 import logging
 import time
@@ -6,51 +6,63 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvfabric.control.messages import Prompt, Receipt, Sampling, WorkerInfo
+from kvfabric.control.messages import Prompt, Receipt, WorkerInfo
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Generation:
-    """What is asked for, and what has come so far."""
+    """What placement needs to know of a request, and what has happened over all its attempts."""
 
     id: str
     prompt: Prompt
-    sampling: Sampling
-    only: tuple[str, ...] = ()
-    """If any, the workers that may serve it."""
-    alone: bool = False
-    """Whether the decoder must compute the prompt itself."""
-    tokens: list[int] = field(default_factory=list)
-    finish: str | None = None
+    max_tokens: int
+    """A decoder must have room for this many tokens after the prompt."""
+    arrival_time: float
+    """When the router received the request, by `time.monotonic`."""
+    allowed_workers: frozenset[str] | None = None
+    """If set, the request must be handed over between these workers, however busy they are."""
+    can_hand_off: bool = True
+    """If false, the decoder computes the prompt itself."""
+
     decoder_receipt: Receipt = field(default_factory=Receipt)
-    failed: list[str] = field(default_factory=list)
-    """The incarnations of the decoders that failed it."""
+    failed_decoders: list[str] = field(default_factory=list)
+    """The incarnation of the decoder of each attempt that failed."""
     fallbacks: list[str] = field(default_factory=list)
-    started: float = field(default_factory=time.monotonic)
+    was_served: bool = False
+    """Whether a decoder has made a token for it."""
     ttft: float | None = None
+    """The seconds from its arrival until its first token was made, if that is known."""
 
     @property
     def retries(self) -> int:
-        return len(self.failed)
+        """The number of attempts that have failed."""
+        return len(self.failed_decoders)
 
     @property
     def cached_tokens(self) -> int:
+        """The number of prompt tokens that no worker had to compute."""
         return sum(self.decoder_receipt.hits.values())
 
-    def note_token(self) -> None:
-        self.ttft = self.ttft or time.monotonic() - self.started
+    def record_token(self) -> None:
+        """Note that a token was made just now. Only the first one sets the TTFT."""
+        if self.ttft is None:
+            self.ttft = time.monotonic() - self.arrival_time
+            self.was_served = True
 
-    def note_fallback(self, text: str) -> None:
+    def record_fallback(self, text: str) -> None:
+        """Log that a slower path was taken, and put it on the receipt."""
         log.warning("%s: %s", self.id, text)
         self.fallbacks.append(text)
 
-    def note_failure(self, decoder: WorkerInfo, reason: str) -> None:
-        self.failed.append(decoder.incarnation)
-        self.note_fallback(f"{decoder.id} failed: {reason}")
+    def record_failure(self, decoder: WorkerInfo, reason: str) -> None:
+        """Note that an attempt failed, so that the next one avoids its decoder."""
+        self.failed_decoders.append(decoder.incarnation)
+        self.record_fallback(f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:
+        """Return the decoder's receipt, with the router's own retries and fallbacks added."""
         theirs = self.decoder_receipt
         return msgspec.structs.replace(
             theirs,

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram
@@ -11,23 +11,42 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kvfabric.control.messages import Receipt
-from kvfabric.router.cluster import Cluster
 from kvfabric.router.generation import Generation
+from kvfabric.router.membership import Cluster
+from kvfabric.router.schema import Json
 
 RECENT_REQUESTS = 40
 MAX_LINKS = 4096
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
+class Link(NamedTuple):
+    """One way by which KV has moved. Its fields are the labels of the links' metrics."""
+
+    prefill: str
+    decode: str
+    transport: str
+    lane: str
+
+
+class LinkTotals(NamedTuple):
+    """How much has moved over a link, and how long reading it took."""
+
+    bytes: int = 0
+    seconds: float = 0.0
+
+
 class Metrics(Collector):
+    """Counts finished requests, and reads the workers' latest reports when it is scraped."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_REQUESTS)
-        self.links: dict[tuple[str, ...], tuple[int, float]] = {}
-        """By prefill, decode, transport and lane: the bytes and the seconds spent reading."""
+        self.recent_requests: deque[Json] = deque(maxlen=RECENT_REQUESTS)
+        self.links: dict[Link, LinkTotals] = {}
+        """The link that was used last comes last."""
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        self.responses = self._counter("responses", "Completion requests, by status.", "status")
+        self._responses = self._counter("responses", "Completion requests, by status.", "status")
         self._served = self._counter("served_requests", "Requests that got a token.", "tenant")
         self._hits = self._counter("cache_hit_requests", "Those with a hit.", "tenant", "tier")
         self._prompt = self._counter("prompt_tokens", "Their prompt tokens.", "tenant")
@@ -48,8 +67,13 @@ class Metrics(Collector):
             f"kvfabric_{name}", meaning, labels, registry=self.registry, buckets=_SECONDS
         )
 
+    def count_refusal(self, status: int) -> None:
+        """Count a request that ended before it could be placed."""
+        self._responses.labels(status).inc()
+
     def count(self, status: int, generation: Generation) -> None:
-        self.responses.labels(status).inc()
+        """Count a request that has ended with this HTTP status."""
+        self._responses.labels(status).inc()
         receipt = generation.receipt()
         self._transferred.inc(receipt.transferred_tokens)
         self._recomputed.inc(receipt.recomputed_tokens)
@@ -57,73 +81,103 @@ class Metrics(Collector):
         self._fallbacks.inc(len(receipt.fallbacks))
         if receipt.lane:
             self._count_link(receipt)
-        if generation.ttft is not None:
-            self._count_first_token(generation, generation.ttft, receipt)
+        if generation.was_served:
+            self._count_served(generation, receipt)
+            self._count_phases(receipt.timeline_ms)
 
     def _count_link(self, receipt: Receipt) -> None:
-        link = tuple(map(str, (receipt.prefill, receipt.decode, receipt.transport, receipt.lane)))
-        size, seconds = self.links.pop(link, (0, 0.0))
-        self.links[link] = size + receipt.bytes, seconds + receipt.transfer_ms / 1e3
+        labels = (receipt.prefill, receipt.decode, receipt.transport, receipt.lane)
+        link = Link(*map(str, labels))
+        totals = self.links.pop(link, LinkTotals())
+        self.links[link] = LinkTotals(
+            totals.bytes + receipt.bytes, totals.seconds + receipt.transfer_ms / 1e3
+        )
         if len(self.links) > MAX_LINKS:
-            del self.links[next(iter(self.links))]
+            longest_unused = next(iter(self.links))
+            del self.links[longest_unused]
 
-    def _count_first_token(self, generation: Generation, ttft: float, receipt: Receipt) -> None:
-        tenant, cached = generation.prompt.tenant or "", generation.cached_tokens
+    def _count_served(self, generation: Generation, receipt: Receipt) -> None:
+        tenant = generation.prompt.tenant or ""
+        cached_tokens = generation.cached_tokens
+        # The router cannot tokenize every prompt that vLLM can.
+        prompt_tokens = max(len(generation.prompt.tokens), cached_tokens)
         self._served.labels(tenant).inc()
-        self._prompt.labels(tenant).inc(tokens := max(len(generation.prompt.tokens), cached))
-        for tier, count in receipt.hits.items():
+        self._prompt.labels(tenant).inc(prompt_tokens)
+        for tier, tokens in receipt.hits.items():
             self._hits.labels(tenant, tier).inc()
-            self._cached.labels(tenant, tier).inc(count)
-        self._hits.labels(tenant, "any").inc(bool(cached))
-        self._saved.inc(cached / self._cluster.scheduler.usual_rate)
-        self._ttft.labels("hit" if cached else "miss").observe(ttft)
-        if "loaded" in (steps := receipt.timeline_ms):
-            started = steps.get("started", steps["offered"])
-            marks = [0, started, steps.get("prefilled", started), steps["loaded"]]
-            for at, phase in enumerate(("queue", "prefill", "transfer")):
-                self._phases.labels(phase).observe(max(marks[at + 1] - marks[at], 0) / 1e3)
-        self.recent.append(
+            self._cached.labels(tenant, tier).inc(tokens)
+        self._hits.labels(tenant, "any").inc(1 if cached_tokens else 0)
+        self._saved.inc(cached_tokens / self._cluster.scheduler.usual_rate)
+        if generation.ttft is not None:
+            self._ttft.labels("hit" if cached_tokens else "miss").observe(generation.ttft)
+        self.recent_requests.append(
             {
                 **msgspec.to_builtins(receipt),
                 "id": generation.id,
                 "tenant": generation.prompt.tenant,
                 "time": time.time(),
-                "prompt_tokens": tokens,
-                "cached_tokens": cached,
-                "ttft_ms": ttft * 1e3,
+                "prompt_tokens": prompt_tokens,
+                "cached_tokens": cached_tokens,
+                "ttft_ms": None if generation.ttft is None else generation.ttft * 1e3,
             }
         )
 
+    def _count_phases(self, timeline_ms: dict[str, float]) -> None:
+        if "loaded" not in timeline_ms:
+            return
+        started = timeline_ms.get("started", timeline_ms["offered"])
+        prefilled = timeline_ms.get("prefilled", started)
+        phases_ms = {
+            "queue": started,
+            "prefill": prefilled - started,
+            "transfer": timeline_ms["loaded"] - prefilled,
+        }
+        for phase, milliseconds in phases_ms.items():
+            self._phases.labels(phase).observe(max(milliseconds, 0) / 1e3)
+
     def collect(self) -> Iterator[Metric]:
-        link = ["prefill", "decode", "transport", "lane"]
-        moved = CounterMetricFamily("kvfabric_transfer_bytes", "KV moved to decoders.", labels=link)
-        spent = CounterMetricFamily("kvfabric_transfer_seconds", "Time reading it.", labels=link)
-        speed = _gauge("link_bytes_per_second", "Their ratio.", *link)
-        for labels, (size, seconds) in self.links.items():
-            moved.add_metric(labels, size)
-            spent.add_metric(labels, seconds)
-            speed.add_metric(labels, size / (seconds or 1))
+        """Yield the metrics whose labels come and go with the workers. The registry calls this."""
+        yield from self._link_metrics()
+        yield from self._pool_metrics()
+        yield from self._tier_metrics()
+
+    def _link_metrics(self) -> list[Metric]:
+        labels = Link._fields
+        moved = _total("transfer_bytes", "KV moved to decoders.", *labels)
+        spent = _total("transfer_seconds", "Time reading it.", *labels)
+        speed = _gauge("link_bytes_per_second", "Their ratio.", *labels)
+        for link, totals in self.links.items():
+            moved.add_metric(link, totals.bytes)
+            spent.add_metric(link, totals.seconds)
+            speed.add_metric(link, totals.bytes / (totals.seconds or 1))
+        return [moved, spent, speed]
+
+    def _pool_metrics(self) -> list[Metric]:
         blocks = _gauge("pool_blocks", "Blocks of each pool.", "worker", "state")
         gpu = _gauge("gpu_utilization_ratio", "Where NVML answers.", "worker")
-        used = _gauge("tier_used_bytes", "As that worker sees the tier.", "worker", "tier")
-        budget = _gauge("tier_budget_bytes", "The tier's budget.", "worker", "tier")
-        events = CounterMetricFamily(
-            "kvfabric_tier_events",
-            "Hits, misses, writes and faults.",
-            labels=["worker", "tier", "event"],
-        )
         for worker in self._cluster.workers():
-            name = worker.info.id
             for state in ("free", "cached", "in_use"):
-                blocks.add_metric([name, state], getattr(worker.blocks, state))
+                blocks.add_metric([worker.info.id, state], getattr(worker.blocks, state))
             if worker.load.gpu_utilization is not None:
-                gpu.add_metric([name], worker.load.gpu_utilization)
+                gpu.add_metric([worker.info.id], worker.load.gpu_utilization)
+        return [blocks, gpu]
+
+    def _tier_metrics(self) -> list[Metric]:
+        labels = ("worker", "tier")
+        used = _gauge("tier_used_bytes", "As that worker sees the tier.", *labels)
+        budget = _gauge("tier_budget_bytes", "The tier's budget.", *labels)
+        events = _total("tier_events", "Hits, misses, writes and faults.", *labels, "event")
+        for worker in self._cluster.workers():
             for tier, use in worker.tiers.items():
-                used.add_metric([name, tier], use.used)
-                budget.add_metric([name, tier], use.budget)
+                used.add_metric([worker.info.id, tier], use.used)
+                budget.add_metric([worker.info.id, tier], use.budget)
                 for event, count in use.counters.items():
-                    events.add_metric([name, tier, event], count)
-        yield from (moved, spent, speed, blocks, gpu, used, budget, events)
+                    events.add_metric([worker.info.id, tier, event], count)
+        return [used, budget, events]
+
+
+def _total(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

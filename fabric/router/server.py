@@ -1,95 +1,86 @@
-"""The router as a process."""
+"""The router as a process: this makes its parts and joins them."""
 
 import asyncio
-import contextlib
 import logging
 import socket
-from collections.abc import Iterator
 
-import uvicorn
 from fastapi import FastAPI
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.lifecycle import run_together, stop_signal
+from kvfabric.base.http import HttpClient
+from kvfabric.base.lifecycle import run_together
 from kvfabric.base.net import join_address
-from kvfabric.router.access import Access
-from kvfabric.router.app import Routes
-from kvfabric.router.cluster import Cluster
-from kvfabric.router.completions import Completions
-from kvfabric.router.controller import Controller
-from kvfabric.router.flow import Flow
+from kvfabric.router.admin.controller import Controller
+from kvfabric.router.admin.probe import LinkProber
+from kvfabric.router.admin.routes import AdminRoutes
+from kvfabric.router.clients.selector import ClientSelector
+from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.http.access import Access
+from kvfabric.router.http.app import create_app, serve_app
+from kvfabric.router.http.openai import OpenAIRoutes
+from kvfabric.router.membership import Cluster
 from kvfabric.router.metrics import Metrics
 from kvfabric.router.options import RouterOptions
-from kvfabric.router.placer import Placer
 from kvfabric.router.prompts import Prompts
-from kvfabric.router.proxy import Proxy
-from kvfabric.router.serving import Serving
 from kvfabric.router.text import Tokenizer
-from kvfabric.router.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
-GRACE_S = 2
 SPARE_CONNECTIONS = 4096
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would raise the signal again after its shutdown, and skip ours
+"""Connections beyond `max_requests` that are still accepted, so that they can be told 429."""
 
 
 def serve(
     model: str, options: RouterOptions, http: socket.socket, control: socket.socket, wait_for: int
 ) -> None:
-    tokenizer = None
-    try:
-        tokenizer = Tokenizer(model)
-    except UsageError as error:
-        if options.engine != "vllm":
-            raise
-        log.warning("requests are placed without regard to their prefixes: %s", error)
+    """Run a router on two listening sockets until a signal stops it.
+
+    Clients connect to `http`, and workers to `control`. `/health` waits for `wait_for` workers.
+    """
+    tokenizer = _load_tokenizer(model, options)
 
     async def main() -> None:
         cluster = Cluster(control, model, options.scheduler())
-        placer, metrics, upstream = Placer(cluster), Metrics(cluster), Upstream()
-        prompts, access = (
-            Prompts(cluster, tokenizer, options.canonicalize),
-            Access(options.api_keys),
-        )
-        completions = Completions(cluster, Flow(cluster, placer), prompts)
-        proxy = Proxy(cluster, placer, prompts, upstream)
-        serving = Serving(
-            cluster, completions, proxy, upstream, metrics, prompts, access, options.max_requests
-        )
-        routes = Routes(
-            cluster, placer, serving, Controller(cluster, prompts), access, metrics, wait_for
-        )
-        async with contextlib.aclosing(upstream):
-            await _serve(routes.app(), cluster, http, options.max_requests + SPARE_CONNECTIONS)
+        async with HttpClient() as http_client:
+            app = build_app(cluster, tokenizer, http_client, options, wait_for)
+            url = f"http://{join_address(*http.getsockname()[:2])}"
+            log.info("serving %s/v1; workers join at %s", url, cluster.address)
+            max_connections = options.max_requests + SPARE_CONNECTIONS
+            await run_together(serve_app(app, http, max_connections), cluster.run())
 
     asyncio.run(main())
 
 
-async def _serve(app: FastAPI, cluster: Cluster, http: socket.socket, connections: int) -> None:
-    server = _HttpServer(
-        uvicorn.Config(
-            app,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            limit_concurrency=connections,
-            timeout_graceful_shutdown=GRACE_S,
-        )
-    )
-    # Accepted sockets inherit it. Without it, each token could wait 40 ms for an acknowledgement.
-    http.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def build_app(
+    cluster: Cluster,
+    tokenizer: Tokenizer | None,
+    http_client: HttpClient,
+    options: RouterOptions,
+    wait_for: int = 0,
+) -> FastAPI:
+    """Make the application with all of the router's routes."""
+    access = Access(options.api_keys)
+    prompts = Prompts(cluster, tokenizer, options.canonicalize)
+    clients = ClientSelector(cluster, prompts, http_client)
+    dispatcher = Dispatcher(cluster)
+    metrics = Metrics(cluster)
+    controller = Controller(cluster, prompts)
+    prober = LinkProber(cluster, clients, dispatcher)
 
-    async def stop_gracefully() -> None:
-        await stop_signal()
-        server.should_exit = True
-        await asyncio.Future()
+    app = create_app()
+    OpenAIRoutes(
+        cluster.model, clients, dispatcher, prompts, access, metrics, options.max_requests
+    ).add_to(app)
+    AdminRoutes(cluster, dispatcher, controller, prober, access, metrics, wait_for).add_to(app)
+    return app
 
-    url = f"http://{join_address(*http.getsockname()[:2])}"
-    log.info("serving %s/v1; workers join at %s", url, cluster.address)
-    await run_together(server.serve([http]), cluster.run(), stop_gracefully())
+
+def _load_tokenizer(model: str, options: RouterOptions) -> Tokenizer | None:
+    """Load the model's tokenizer. vLLM tokenizes for itself, so its router can do without."""
+    try:
+        return Tokenizer(model)
+    except UsageError as error:
+        if options.engine != "vllm":
+            raise
+        log.warning("requests are placed without regard to their prefixes: %s", error)
+        return None

@@ -1,31 +1,28 @@
-"""Between text and tokens."""
+"""The model's tokenizer, and the text of an answer whose tokens arrive one by one."""
 
 import asyncio
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
+
+import tokenizers
+from tokenizers.decoders import Decoder, DecodeStream
 
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
-from kvfabric.router.errors import ApiError, invalid
+from kvfabric.router.errors import bad_request, context_exceeded
 
 _CONTEXT_TOKENS = 5
-
-
-def too_long(size: str, context: int) -> ApiError:
-    return invalid(
-        f"This model's maximum context length is {context} tokens, but {size}. "
-        "Shorten the prompt or lower max_tokens.",
-        "prompt",
-        "context_length_exceeded",
-    )
+"""A token's text can depend on those before it, so decoding starts this far back."""
+_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 @contextlib.contextmanager
 def _without_torch() -> Iterator[None]:
-    """transformers imports it if it can, which would be most of the router's start and memory."""
+    """Hide torch from transformers. It would be most of the router's start-up time and memory."""
     hides = not {"torch", "transformers"} & sys.modules.keys()
     if hides:
         sys.modules["torch"] = None  # type: ignore[assignment]
@@ -37,6 +34,8 @@ def _without_torch() -> Iterator[None]:
 
 
 class Tokenizer:
+    """The model's tokenizer and chat template. It encodes on a thread of its own."""
+
     def __init__(self, model: str) -> None:
         with loading(model, "tokenizer"), _without_torch():
             from transformers import AutoTokenizer
@@ -50,62 +49,111 @@ class Tokenizer:
     async def encode(
         self, prompt: str | list[dict[str, Any]], context: int, tools: Any = None
     ) -> list[int]:
+        """Tokenize a text or a chat. One that is far longer than `context` is refused unread."""
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._encode, prompt, context, tools)
 
     def _encode(self, prompt: str | list[dict[str, Any]], context: int, tools: Any) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt, tools)
         if len(text) > context * self._longest_token:
-            raise too_long(f"the prompt has {len(text)} characters", context)
+            raise context_exceeded(f"the prompt has {len(text)} characters", context)
         # A chat template writes the special tokens itself.
         return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)))
 
     def _render(self, messages: list[dict[str, Any]], tools: Any) -> str:
         if not self._tokenizer.chat_template:
-            raise invalid("This model has no chat template. Use /v1/completions.", "messages")
+            raise bad_request("This model has no chat template. Use /v1/completions.", "messages")
         try:
-            render = self._tokenizer.apply_chat_template
-            return str(render(messages, tools, tokenize=False, add_generation_prompt=True))
-        except Exception as error:
-            cause = describe(error)
-            raise invalid(f"The chat template refused the messages: {cause}", "messages") from None
+            text = self._tokenizer.apply_chat_template(
+                messages, tools, tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template can raise anything
+            message = f"The chat template refused the messages: {describe(error)}"
+            raise bad_request(message, "messages") from None
+        return str(text)
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
-        decode = self._tokenizer.decode
-        return str(
-            decode(tokens, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
+        """Return the text of the tokens."""
+        text = self._tokenizer.decode(
+            tokens, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
         )
+        return str(text)
+
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        """The same tokenizer as an object of the `tokenizers` library, which DecodeStream needs."""
+        backend: tokenizers.Tokenizer | None = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            # A few models have a tokenizer in Python. Here each token's name is its id.
+            names = {str(token): token for token in range(len(self._tokenizer))}
+            backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(names))
+            backend.decoder = Decoder.custom(_PythonDecoder(self))
+        return backend
+
+
+class _PythonDecoder:
+    """Lets the `tokenizers` library decode with a tokenizer that is not its own."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def decode_chain(self, names: list[str]) -> list[str]:
+        return [self._tokenizer.decode([int(name) for name in names])]
 
 
 class TextStream:
-    """Turns tokens into text, holding back half a character and what may become a stop string."""
+    """Turns an answer's tokens into text, and ends the text before its first stop string."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
-        self._tokenizer = tokenizer
-        self._stops = stops
-        # A token's text depends on its neighbours, so each is decoded behind a few earlier ones.
-        self._window = list(before[-_CONTEXT_TOKENS:])
-        self._shown = len(self._window)
-        self._held = ""
+        """`before` are the tokens whose text the answer continues."""
         self.stopped = False
+        """Whether a stop string has come."""
+        self._backend = tokenizer.backend
+        self._stops = stops
+        self._stream = self._stream_after(before)
+        self._undecoded: list[int] = []
+        """The tokens that have given no text yet, such as the first bytes of a character."""
+        self._held_text = ""
+        """The end of the text so far, if it may become a stop string."""
 
     def push(self, token: int, *, last: bool) -> str:
-        self._window.append(token)
-        old = self._tokenizer.decode(self._window[: self._shown])
-        new = self._tokenizer.decode(self._window)
-        if last or (len(new) > len(old) and not new.endswith("\ufffd")):
-            self._held += new[len(old) :]
-            del self._window[: self._shown]
-            self._shown = len(self._window)
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+        """Add a token, and return the text that can be sent now. The last one flushes the rest."""
+        text = self._held_text + self._decode(token, last)
+        if not self._stops:
+            return text
+        stop_positions = [text.index(stop) for stop in self._stops if stop in text]
+        if stop_positions:
             self.stopped = True
-            return self._held[: min(found)]
-        safe = len(self._held) - (0 if last else self._open_stop_length())
-        text, self._held = self._held[:safe], self._held[safe:]
+            return text[: min(stop_positions)]
+        end = len(text) if last else self._start_of_possible_stop(text)
+        self._held_text = text[end:]
+        return text[:end]
+
+    def _decode(self, token: int, last: bool) -> str:
+        self._undecoded.append(token)
+        try:
+            text: str | None = self._stream.step(self._backend, token)
+        except Exception:
+            # The library has no error type for this: with byte fallback, a stray byte spoils the
+            # characters before it, which the stream has already given out.
+            text = self._backend.decode(self._undecoded)
+            self._stream = self._stream_after(self._undecoded)
+        if text is None:
+            if not last:
+                return ""
+            text = self._backend.decode(self._undecoded)
+        self._undecoded.clear()
         return text
 
-    def _open_stop_length(self) -> int:
-        for start in range(len(self._held)):
-            if any(stop.startswith(self._held[start:]) for stop in self._stops):
-                return len(self._held) - start
-        return 0
+    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
+        # After half a character, DecodeStream would give out the context's text as if it were new.
+        context = list(tokens[-_CONTEXT_TOKENS:])
+        while context and _BROKEN_CHARACTER in self._backend.decode(context):
+            del context[0]
+        return DecodeStream(context, skip_special_tokens=True)
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

@@ -11,7 +11,7 @@ from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, WorkerInfo
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.router.cluster import Cluster
+from kvfabric.router.membership import Cluster
 from kvfabric.router.options import RouterOptions
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
 from kvfabric.worker.events import KVEventBuffer
@@ -71,7 +71,7 @@ async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had
     heard, reporter = aiter(spoke), asyncio.create_task(keep_reporting())
     await until(cluster.workers)
     prefill = Prefill("abandoned", PROFILE.ticket("abandoned"), Prompt([1, 2]))
-    with contextlib.suppress(asyncio.CancelledError), cluster.assign(cluster.named("d"), prefill):
+    with contextlib.suppress(asyncio.CancelledError), cluster.assign(cluster.worker("d"), prefill):
         if client_left:
             raise asyncio.CancelledError
     assert await anext(heard) == prefill

@@ -44,7 +44,12 @@ function workerCard({ id, blocks, tiers, requests, draining }) {
   );
 }
 
-function timeline({ timeline_ms: steps, ttft_ms: end }, whole) {
+// How far a request's timeline goes: to its first token, or to its load if that time is unknown.
+const timelineEnd = (request) => request.ttft_ms ?? request.timeline_ms.loaded ?? 0;
+
+function timeline(request, whole) {
+  const steps = request.timeline_ms;
+  const end = timelineEnd(request);
   if (!("loaded" in steps)) return element("div", "timeline", bar("decode", 0, end, whole));
   const { offered, started = offered, loaded, prefilled = started, first_read: firstRead = loaded } = steps;
   return element(
@@ -69,14 +74,14 @@ function show({ model, workers, links, pins, requests }) {
     `${(link.bytes / (link.seconds || 1) / 1e9).toFixed(2)} GB/s`,
   ]);
   byId("links").replaceChildren(table(["link", "lane", "moved", "speed"], linkRows, "No KV has moved yet."));
-  const longest = Math.max(...requests.map((request) => request.ttft_ms));
+  const longest = Math.max(...requests.map(timelineEnd));
   const requestRows = requests.reverse().map((request) => [
     request.id.slice(-8),
     request.tenant,
     [request.prefill, request.decode].filter(Boolean).join(" → "),
     request.prompt_tokens,
     Object.entries(request.hits).map(([tier, count]) => `${count} ${tier}`).join(", "),
-    `${request.ttft_ms.toFixed(0)} ms${request.fallbacks.length ? " (fell back)" : ""}`,
+    `${request.ttft_ms?.toFixed(0) ?? "?"} ms${request.fallbacks.length ? " (fell back)" : ""}`,
     timeline(request, longest),
   ]);
   const heads = ["request", "tenant", "workers", "tokens", "cached", "TTFT", ""];

@@ -1,0 +1,1 @@
+"""What operators use to see and control a cluster."""

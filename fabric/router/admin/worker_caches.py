@@ -1,0 +1,111 @@
+"""Sending the controller's jobs to the workers, which know what they hold."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+
+from msgspec.structs import replace
+
+from kvfabric.control.messages import Failed, Manage, Managed, Prompt
+from kvfabric.router.errors import ApiError, bad_request
+from kvfabric.router.membership import Cluster, Worker
+from kvfabric.router.schema import Json
+from kvfabric.scheduler.scheduler import POOL
+
+ANSWER_TIMEOUT_S = 3600
+_ROW_IDENTITY = ("worker", "tier", "key", "name", "tenant")
+
+
+class WorkerCaches:
+    """Runs `Manage` jobs on workers, and returns the rows that they answer with.
+
+    The rows of a lookup are called places. Each says how many `tokens` of the prompt one `tier` of
+    one `worker` holds. The worker is None for a tier that all of them share.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def worker_named(self, worker_id: str) -> Worker:
+        """Return the worker that a request names, or refuse the request."""
+        known = [worker.info.id for worker in self._cluster.workers()]
+        if worker_id not in known:
+            message = f"There is no worker {worker_id!r}. Choose from: {', '.join(known)}."
+            raise bad_request(message, "worker")
+        return self._cluster.worker(worker_id)
+
+    def check_tier(self, tier: str | None) -> None:
+        """Refuse a request that names a tier which no worker has."""
+        known = [POOL]
+        for worker in self._cluster.workers():
+            known += [name for name in worker.tiers if name not in known]
+        if tier is not None and tier not in known:
+            message = f"There is no tier {tier!r}. Choose from: {', '.join(known)}."
+            raise bad_request(message, "tier")
+
+    def choose_worker(self, worker_id: str | None, tier: str, places: list[Json]) -> Worker:
+        """Return the named worker, or else the best one to keep a prompt in the tier.
+
+        That is one which computes prompts, and of those the one that holds most of this prompt.
+        """
+        if worker_id is not None:
+            return self.worker_named(worker_id)
+
+        def merit(worker: Worker) -> tuple[bool, bool, int]:
+            has_tier = tier == POOL or tier in worker.tiers
+            held = [place["tokens"] for place in places if place["worker"] == worker.info.id]
+            return has_tier, worker.info.role != "decode", max(held, default=0)
+
+        return max(self._cluster.workers(), key=merit)
+
+    async def ask(
+        self, job: Manage, worker_id: str | None = None, *, one_at_a_time: bool = False
+    ) -> list[Json]:
+        """Run the job on the named worker, or on all. A shared tier's rows are kept only once."""
+        workers = [self.worker_named(worker_id)] if worker_id else self._cluster.workers()
+        if one_at_a_time:
+            answers = [await self._ask_one(worker, job) for worker in workers]
+        else:
+            answers = await asyncio.gather(*(self._ask_one(worker, job) for worker in workers))
+        rows: dict[object, Json] = {}
+        for row in itertools.chain.from_iterable(answers):
+            identity = tuple(row.get(name) for name in _ROW_IDENTITY)
+            rows.setdefault(identity, row)
+        return list(rows.values())
+
+    async def ask_with_peer(
+        self, worker: Worker, job: Manage, prompt: Prompt, places: list[Json]
+    ) -> list[Json]:
+        """Run the job on one worker, while a peer that holds more of the prompt offers it."""
+        peer = self._peer_with_more(worker, places)
+        with contextlib.ExitStack() as jobs:
+            if peer is not None:
+                ticket = self._cluster.lend(peer, secrets.token_hex(8), prompt, jobs)
+                job = replace(job, fetch=ticket)
+            return await self._ask_one(worker, job)
+
+    def _peer_with_more(self, worker: Worker, places: list[Json]) -> Worker | None:
+        def is_within_reach(place: Json) -> bool:
+            return place["worker"] in (None, worker.info.id)
+
+        best = max(places, key=lambda each: (each["tokens"], is_within_reach(each)), default=None)
+        if best is None or is_within_reach(best):
+            return None
+        peer = self.worker_named(best["worker"])
+        return peer if peer.info.lends else None
+
+    async def _ask_one(self, worker: Worker, job: Manage) -> list[Json]:
+        name = worker.info.id
+        with self._cluster.assign(worker, replace(job, job=secrets.token_hex(8))) as assigned:
+            try:
+                event = await asyncio.wait_for(assigned.events.get(), ANSWER_TIMEOUT_S)
+            except TimeoutError:
+                raise ApiError(503, f"{name} failed: it did not answer.") from None
+        if isinstance(event, Failed):
+            raise ApiError(503, f"{name} failed: {event.reason}.")
+        if not isinstance(event, Managed):
+            raise ApiError(503, f"{name} failed: it answered with {type(event).__name__}.")
+        if event.refusal:
+            raise ApiError(409, f"{name} refused: {event.refusal.rstrip('.')}.")
+        return event.rows

@@ -1,0 +1,1 @@
+"""The client of the built-in engine, which takes token ids over ZeroMQ."""

@@ -1,0 +1,65 @@
+"""What the router needs from a kind of engine."""
+
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kvfabric.router.attempt import Attempt
+from kvfabric.router.generation import Generation
+from kvfabric.router.schema import Json
+
+Chunk = Json | bytes
+"""A piece of an answer: a JSON object, or a server-sent event that is ready to send."""
+
+
+@dataclass
+class ApiRequest:
+    """A request to generate text, as it came from a client."""
+
+    path: str
+    fields: Json
+    headers: dict[str, str] = field(default_factory=dict)
+    """The headers that an engine may see."""
+    tenant: str | None = None
+    arrival_time: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the client asked for server-sent events."""
+        return self.fields.get("stream") is True
+
+
+class EngineCall(Protocol):
+    """One request in an engine's own terms. It keeps the answer so far between attempts."""
+
+    generation: Generation
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether another attempt would go on where the last one stopped, and not start over."""
+
+    def run(self, attempt: Attempt) -> AsyncGenerator[Chunk, None]:
+        """Run one attempt, and yield the chunks that the client can have before the end.
+
+        It reports the decoder's receipt and first token to `attempt`. It raises EngineFailed if
+        another decoder is worth trying, and ApiError if not. However it ends, no job is left.
+        """
+
+    def final_chunks(self) -> list[Json]:
+        """Return the rest of the answer after a successful attempt. The last gets the receipt."""
+
+
+class EngineClient(Protocol):
+    """Translates the OpenAI API for one kind of engine. It neither places nor retries a call."""
+
+    async def prepare(self, request: ApiRequest) -> EngineCall:
+        """Check and tokenize a request, without contacting a worker. Raises ApiError."""
+
+    async def list_models(self, headers: dict[str, str]) -> list[Json]:
+        """Return the entries of `/v1/models`."""
+
+    async def forward(
+        self, path: str, body: bytes, headers: dict[str, str], tenant: str | None
+    ) -> bytes:
+        """Answer a POST that needs no handoff, such as one for embeddings. Raises ApiError."""

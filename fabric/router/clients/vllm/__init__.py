@@ -1,0 +1,1 @@
+"""The client of vLLM, which has an OpenAI server of its own."""

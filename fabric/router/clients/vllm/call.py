@@ -1,0 +1,145 @@
+"""Running one request on vLLM workers."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack
+
+import msgspec
+
+from kvfabric.base.http import HttpClient, HttpError
+from kvfabric.control.messages import Expect, Fetch
+from kvfabric.router.attempt import Attempt
+from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.router.clients.vllm.monitor import DecoderMonitor
+from kvfabric.router.clients.vllm.relay import relay_for
+from kvfabric.router.clients.vllm.upstream import check_status
+from kvfabric.router.generation import Generation
+from kvfabric.router.membership import Cluster, Job, Worker
+from kvfabric.router.schema import Json
+
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
+
+
+class VllmCall:
+    """The `EngineCall` of vLLM.
+
+    The prefiller and the decoder get the HTTP request at the same time, so the KV streams during
+    prefill. Each also gets an `Expect` job over ZeroMQ, through which it reports and is cancelled.
+    """
+
+    def __init__(
+        self, cluster: Cluster, http: HttpClient, request: ApiRequest, generation: Generation
+    ) -> None:
+        self.generation = generation
+        self._cluster = cluster
+        self._http = http
+        self._headers = request.headers
+        self._relay = relay_for(request)
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the answer is a stream that another decoder can continue."""
+        return self._relay.can_resume
+
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Chunk, None]:
+        """Send the request to the route's workers, and relay the decoder's answer."""
+        path, body = self._relay.begin_attempt()
+        with ExitStack() as jobs:
+            decode_job, transfer_params = self._start_jobs(attempt, path, body, jobs)
+            monitor = jobs.enter_context(DecoderMonitor(decode_job, attempt))
+            opening = self._http.open(
+                "POST",
+                f"{attempt.route.decoder.info.url}{path}",
+                json=body | {"kv_transfer_params": transfer_params},
+                headers=self._headers_for(attempt),
+            )
+            response = jobs.enter_context(await monitor.guard(opening))
+            if response.status >= 400:
+                check_status(await monitor.guard(response.read_all()))
+
+            while parts := await monitor.guard(self._relay.read(response)):
+                for part in parts:
+                    for chunk in self._relay.push(part, attempt.on_token):
+                        yield chunk
+            self._relay.check_complete()
+            await monitor.wait_for_receipt()
+
+    def final_chunks(self) -> list[Json]:
+        """Return what the relay held back for the receipt."""
+        return self._relay.final_chunks()
+
+    def _start_jobs(
+        self, attempt: Attempt, path: str, body: Json, jobs: ExitStack
+    ) -> tuple[Job, Json]:
+        """Start everything but the decoder's HTTP request, until `jobs` closes.
+
+        Returns the decoder's job, and the `kv_transfer_params` for its request.
+        """
+        route = attempt.route
+        prompt = self.generation.prompt
+        identity: Json = {"job": attempt.job_id, "scope": prompt.folded_fields()}
+        # The worker that computes the prompt is the one that fetches the peer's prefix.
+        for_computing = identity | self._lend_prefix(attempt, jobs)
+        tokens_to_compute = len(prompt.tokens) - route.decision.estimate.cached_tokens
+
+        if route.prefiller is None:
+            expect = Expect(attempt.job_id, tokens_to_compute, lends=False)
+            transfer_params: Json = {"kvfabric": for_computing}
+        else:
+            expect_prefill = Expect(attempt.job_id, tokens_to_compute, lends=True)
+            prefill_job = jobs.enter_context(self._cluster.assign(route.prefiller, expect_prefill))
+            prefill_body = _prefill_body(body, for_computing)
+            prefill = asyncio.create_task(
+                self._prefill(attempt, route.prefiller, path, prefill_body, prefill_job)
+            )
+            jobs.callback(prefill.cancel)
+
+            ticket = route.prefiller.info.ticket(attempt.job_id)
+            expect = Expect(attempt.job_id, 0, lends=False)
+            transfer_params = {"do_remote_prefill": True, "kvfabric": identity | {"ticket": ticket}}
+        return jobs.enter_context(self._cluster.assign(route.decoder, expect)), transfer_params
+
+    def _lend_prefix(self, attempt: Attempt, jobs: ExitStack) -> Json:
+        """Have the route's peer offer its prefix. Returns the parameters for fetching it."""
+        route = attempt.route
+        if route.peer is None or route.decision.peer is None:
+            return {}
+        prompt = self.generation.prompt
+        prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[: route.decision.peer.tokens])
+        ticket = self._cluster.lend(route.peer, f"{attempt.job_id}/prefix", prefix, jobs)
+        return {"fetch": Fetch(ticket, len(prefix.tokens))}
+
+    async def _prefill(
+        self, attempt: Attempt, prefiller: Worker, path: str, body: Json, job: Job
+    ) -> None:
+        """Send the prefiller its request.
+
+        If that fails, cancelling the job revokes its lease, so the decoder recomputes at once.
+        """
+        url = f"{prefiller.info.url}{path}"
+        headers = self._headers_for(attempt)
+        try:
+            response = await self._http.request("POST", url, json=body, headers=headers)
+        except HttpError:
+            job.cancel()
+        else:
+            if response.status >= 400:
+                job.cancel()
+
+    def _headers_for(self, attempt: Attempt) -> dict[str, str]:
+        """vLLM logs the request under the job's id, unless the client gave an id of its own."""
+        return {"x-request-id": attempt.job_id, **self._headers}
+
+
+def _prefill_body(body: Json, our_params: Json) -> Json:
+    """Turn the client's request into one for the same prompt and a single token."""
+    prefill = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
+    is_responses_api = "input" in body
+    prefill["max_output_tokens" if is_responses_api else "max_tokens"] = 1
+    for name in _LENGTH_FIELDS:
+        if name in body:
+            prefill[name] = 1
+    prefill["stream"] = False
+    prefill["kv_transfer_params"] = {"do_remote_decode": True, "kvfabric": our_params}
+    return prefill

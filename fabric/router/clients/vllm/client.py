@@ -1,0 +1,106 @@
+"""Preparing requests for vLLM, and forwarding those that need no handoff."""
+
+import secrets
+
+import msgspec
+
+from kvfabric.base.http import HttpClient, HttpError
+from kvfabric.control.messages import Prompt
+from kvfabric.router.clients.protocol import ApiRequest
+from kvfabric.router.clients.vllm.call import VllmCall
+from kvfabric.router.clients.vllm.resumption import is_batch
+from kvfabric.router.clients.vllm.upstream import check_status
+from kvfabric.router.errors import ApiError, EngineFailed, bad_request, no_decoder
+from kvfabric.router.generation import Generation
+from kvfabric.router.membership import Cluster
+from kvfabric.router.prompts import Prompts
+from kvfabric.router.schema import Json, parse_json
+
+FORWARD_TIMEOUT_S = 600
+_PATHS_WITH_PREFIX_CACHE = ("/v1/embeddings", "/v1/score", "/v1/rerank")
+
+
+class VllmClient:
+    """The `EngineClient` of vLLM. It leaves checking a request to vLLM, so every option works."""
+
+    def __init__(self, cluster: Cluster, prompts: Prompts, http: HttpClient) -> None:
+        self._cluster = cluster
+        self._prompts = prompts
+        self._http = http
+
+    async def prepare(self, request: ApiRequest) -> VllmCall:
+        """Scope the request to its tenant, and work out what placement needs to know."""
+        fields = request.fields
+        _refuse_transfer_params(fields)
+        salt = fields.get("cache_salt")
+        if salt is not None and not isinstance(salt, str):
+            raise bad_request("cache_salt must be a string.", "cache_salt")
+        lossy = fields.pop("allow_lossy_cache", False) is True
+        prompt = Prompt(await self._guess_tokens(fields), salt, request.tenant, lossy)
+        folded_salt = prompt.folded_salt()
+        if folded_salt:
+            fields["cache_salt"] = folded_salt
+
+        # vLLM knows the answer's limit and refuses one that is too high, so we ask for the least.
+        generation = Generation(
+            secrets.token_hex(12), prompt, max_tokens=1, arrival_time=request.arrival_time
+        )
+        if is_batch(fields):
+            generation.can_hand_off = False
+            generation.record_fallback("recomputed, because a batch of prompts is not handed over")
+        return VllmCall(self._cluster, self._http, request, generation)
+
+    async def list_models(self, headers: dict[str, str]) -> list[Json]:
+        """Ask a decoder, which also knows the model's aliases and adapters."""
+        content = await self._ask_any_decoder("GET", "/v1/models", None, headers)
+        return list(parse_json(content)["data"])
+
+    async def forward(
+        self, path: str, body: bytes, headers: dict[str, str], tenant: str | None
+    ) -> bytes:
+        """Pass the request to a decoder, with a salt that keeps tenants' prefixes apart."""
+        if "multipart" not in headers.get("content-type", ""):
+            fields = parse_json(body)
+            _refuse_transfer_params(fields)
+            if tenant and path in _PATHS_WITH_PREFIX_CACHE:
+                salt = Prompt([], str(fields.get("cache_salt")), tenant).folded_salt()
+                body = msgspec.json.encode(fields | {"cache_salt": salt})
+        return await self._ask_any_decoder("POST", path, body, headers)
+
+    async def _guess_tokens(self, fields: Json) -> list[int]:
+        """Tokenize the prompt for placement alone. One that we cannot read is placed as empty."""
+        longest_prompt = self._cluster.longest_context - 1
+        try:
+            tokens = await self._prompts.tokens_of(fields)
+        except ApiError:
+            return []
+        return tokens[:longest_prompt]
+
+    async def _ask_any_decoder(
+        self, method: str, path: str, body: bytes | None, headers: dict[str, str]
+    ) -> bytes:
+        """Return the answer of the least busy decoder that gives one."""
+        failures = []
+        for worker in sorted(self._cluster.decoders(), key=lambda worker: len(worker.jobs)):
+            url = f"{worker.info.url}{path}"
+            try:
+                response = await self._http.request(
+                    method, url, body=body, headers=headers, timeout=FORWARD_TIMEOUT_S
+                )
+                check_status(response)
+            except (HttpError, EngineFailed) as error:
+                failures.append(f"{worker.info.id} failed: {error}")
+            else:
+                return response.body
+        raise no_decoder(failures)
+
+
+def _refuse_transfer_params(fields: Json) -> None:
+    """With these, a client could have a worker read KV from an address of the client's choice."""
+    for holder in (fields, fields.get("vllm_xargs")):
+        if isinstance(holder, dict) and holder.get("kv_transfer_params") is not None:
+            raise bad_request(
+                "The router sets kv_transfer_params itself. Leave them out.",
+                "kv_transfer_params",
+                "unsupported_parameter",
+            )

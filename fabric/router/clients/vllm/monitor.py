@@ -1,0 +1,72 @@
+"""Following what a vLLM decoder says over ZeroMQ while its answer comes over HTTP."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from typing import Self, TypeVar
+
+from kvfabric.base.http import HttpError
+from kvfabric.control.messages import Failed, FirstToken, Loaded
+from kvfabric.router.attempt import Attempt
+from kvfabric.router.errors import EngineFailed
+from kvfabric.router.membership import Job
+
+RECEIPT_WAIT_S = 1.0
+
+Result = TypeVar("Result")
+
+
+class DecoderMonitor:
+    """Passes the events of a decoder's job to the attempt, for as long as its `with` block lasts.
+
+    A frozen decoder leaves its HTTP connection open. Only its job's failure shows that it is gone,
+    so every wait for its HTTP server goes through `guard`.
+    """
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._job = job
+        self._attempt = attempt
+        self._has_receipt = asyncio.Event()
+        self._failure: str | None = None
+        self._guarded_wait: asyncio.Timeout | None = None
+
+    def __enter__(self) -> Self:
+        self._follower = asyncio.create_task(self._follow())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._follower.cancel()
+
+    async def guard(self, http_call: Awaitable[Result]) -> Result:
+        """Wait for the call. Raises EngineFailed as soon as the call or the decoder's job fails."""
+        self._guarded_wait = asyncio.timeout(None if self._failure is None else 0)
+        try:
+            async with self._guarded_wait:
+                return await http_call
+        except TimeoutError:
+            raise EngineFailed(self._failure) from None
+        except HttpError as error:
+            raise EngineFailed(str(error)) from None
+        finally:
+            self._guarded_wait = None
+
+    async def wait_for_receipt(self) -> None:
+        """Give the receipt time to arrive. It was sent before the answer, but by another way."""
+        if not self._has_receipt.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_receipt.wait(), RECEIPT_WAIT_S)
+
+    async def _follow(self) -> None:
+        while self._failure is None:
+            event = await self._job.events.get()
+            if isinstance(event, Loaded):
+                self._attempt.on_receipt(event.receipt)
+                self._has_receipt.set()
+            elif isinstance(event, FirstToken):
+                self._attempt.on_token()
+            elif isinstance(event, Failed):
+                self._failure = event.reason
+            else:
+                self._failure = "it is not a vLLM worker"
+        if self._guarded_wait is not None:
+            self._guarded_wait.reschedule(0)  # a deadline in the past interrupts it now

@@ -1,0 +1,174 @@
+"""Passing vLLM's answer on to the client, in each of the three forms that an answer has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from kvfabric.base.http import StreamingResponse
+from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.router.clients.vllm.resumption import Resumption, is_resumable
+from kvfabric.router.clients.vllm.upstream import parse_answer
+from kvfabric.router.errors import EngineFailed
+from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json
+
+OnToken = Callable[[], None]
+
+
+class Relay(ABC):
+    """Turns the responses of one or more attempts into the one answer that the client sees."""
+
+    def __init__(self, request: ApiRequest) -> None:
+        self._request = request
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the next attempt continues the answer, and does not start over."""
+        return False
+
+    def begin_attempt(self) -> tuple[str, Json]:
+        """Return the path and the body of the next attempt's request."""
+        return self._request.path, self._request.fields
+
+    async def read(self, response: StreamingResponse) -> list[bytes]:
+        """Wait for the next parts of the response to `push`. There are none after the last."""
+        return await response.read_events()
+
+    @abstractmethod
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+        """Return what the client gets now. Calls `on_token` if a token was made just now."""
+
+    @abstractmethod
+    def check_complete(self) -> None:
+        """Raise EngineFailed if the response has ended before the answer did."""
+
+    @abstractmethod
+    def final_chunks(self) -> list[Json]:
+        """Return what was held back, so that the receipt can be added to it."""
+
+
+def relay_for(request: ApiRequest) -> Relay:
+    """Make the relay for the form of answer that the request asks for."""
+    if not request.is_streamed:
+        return WholeAnswer(request)
+    if request.path in (COMPLETION_PATH, CHAT_PATH):
+        return CompletionStream(request)
+    return EventStream(request)
+
+
+class WholeAnswer(Relay):
+    """Relays an unstreamed answer.
+
+    Its arrival says when the last token was made. The time of the first comes from the decoder's
+    `FirstToken` message, unless the two tokens are one.
+    """
+
+    _answer: Json | None = None
+
+    async def read(self, response: StreamingResponse) -> list[bytes]:
+        if self._answer is not None:
+            return []
+        whole = await response.read_all()
+        return [whole.body]
+
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+        self._answer = parse_answer(part)
+        usage = self._answer.get("usage")
+        if isinstance(usage, dict):
+            # The Responses and Messages APIs use the second name.
+            token_count = usage.get("completion_tokens", usage.get("output_tokens"))
+            if token_count == 1:
+                on_token()
+        return ()
+
+    def begin_attempt(self) -> tuple[str, Json]:
+        self._answer = None
+        return super().begin_attempt()
+
+    def check_complete(self) -> None:
+        if self._answer is None:
+            raise EngineFailed("it gave no answer")
+
+    def final_chunks(self) -> list[Json]:
+        return [] if self._answer is None else [self._answer]
+
+
+class EventStream(Relay):
+    """Relays a stream of the Responses or Messages API as it is, and so without a receipt."""
+
+    _has_events = False
+
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+        self._has_events = True
+        # Events such as `response.created` come before any token. The text comes in events such
+        # as `response.output_text.delta` and `content_block_delta`.
+        first_line, _, _ = part.partition(b"\n")
+        if first_line.endswith(b"delta"):
+            on_token()
+        return (part + b"\n\n",)
+
+    def check_complete(self) -> None:
+        if not self._has_events:
+            raise EngineFailed("its stream ended early")
+
+    def final_chunks(self) -> list[Json]:
+        return []
+
+
+class CompletionStream(Relay):
+    """Relays a stream of completion or chat chunks, which may move to another decoder midway.
+
+    A chunk that finishes a choice is held back until the next one comes, as the receipt belongs on
+    the last chunk. vLLM is always asked for the usage, whose arrival shows the stream to be whole.
+    """
+
+    def __init__(self, request: ApiRequest) -> None:
+        super().__init__(request)
+        options = request.fields.get("stream_options")
+        self._client_options: Json = options if isinstance(options, dict) else {}
+        self._resumption = Resumption(request) if is_resumable(request.fields) else None
+        self._finishing_chunk: Json | None = None
+        self._usage_chunk: Json | None = None
+
+    @property
+    def can_resume(self) -> bool:
+        return self._resumption is not None and self._resumption.is_possible
+
+    def begin_attempt(self) -> tuple[str, Json]:
+        self._finishing_chunk = None
+        self._usage_chunk = None
+        if self._resumption is None:
+            path, body = super().begin_attempt()
+        else:
+            path, body = self._resumption.begin_attempt()
+        options = self._client_options | {"include_usage": True}
+        return path, body | {"stream": True, "stream_options": options}
+
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+        if not part.startswith(b"data: {"):
+            return ()  # a comment, or `[DONE]`
+        chunk = parse_answer(part.removeprefix(b"data: "))
+        if "error" in chunk:
+            raise EngineFailed(str(chunk["error"])[:300])
+        if self._resumption is not None:
+            self._resumption.follow(chunk)
+        if not chunk.get("choices"):
+            self._usage_chunk = chunk
+            return ()
+
+        on_token()  # vLLM sends no chunk, not even a chat's role, before it has a token
+        ready = [] if self._finishing_chunk is None else [self._finishing_chunk]
+        if any(choice.get("finish_reason") for choice in chunk["choices"]):
+            self._finishing_chunk = chunk
+        else:
+            self._finishing_chunk = None
+            ready.append(chunk)
+        return ready
+
+    def check_complete(self) -> None:
+        if self._finishing_chunk is None or self._usage_chunk is None:
+            raise EngineFailed("its stream ended early")
+
+    def final_chunks(self) -> list[Json]:
+        assert self._finishing_chunk is not None and self._usage_chunk is not None
+        if self._client_options.get("include_usage"):
+            return [self._finishing_chunk, self._usage_chunk]
+        return [self._finishing_chunk | {"usage": self._usage_chunk["usage"]}]

@@ -1,0 +1,38 @@
+"""What the status of vLLM's response means for a request."""
+
+import msgspec
+
+from kvfabric.base.http import Response
+from kvfabric.router.errors import ApiError, EngineFailed
+from kvfabric.router.schema import Json
+
+
+class EngineRefused(ApiError):
+    """vLLM's own answer to a bad request, which the client gets as it is."""
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(response.status, response.body[:1000].decode(errors="replace"))
+        self._content = response.body
+
+    def body(self) -> Json:
+        """Return vLLM's error object, or wrap its text in one."""
+        try:
+            return msgspec.json.decode(self._content, type=Json)
+        except msgspec.DecodeError:
+            return super().body()
+
+
+def check_status(response: Response) -> None:
+    """Raise EngineFailed if the server is at fault, and EngineRefused if the request is."""
+    if response.status >= 500:
+        raise EngineFailed(f"it answered {response.status}: {response.excerpt()}")
+    if response.status >= 400:
+        raise EngineRefused(response)
+
+
+def parse_answer(content: bytes) -> Json:
+    """Decode the JSON object that vLLM answered with."""
+    try:
+        return msgspec.json.decode(content, type=Json)
+    except msgspec.DecodeError as error:
+        raise EngineFailed(f"its answer is not JSON: {error}") from None

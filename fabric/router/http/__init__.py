@@ -1,0 +1,1 @@
+"""The router's HTTP server, and a client for it."""

@@ -1,0 +1,99 @@
+"""Sending an answer as JSON or as server-sent events, and dropping it when the client leaves."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+import msgspec
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from kvfabric.base.lifecycle import run_together
+from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.router.errors import CLIENT_LEFT, ApiError
+from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    """Make a response of anything that msgspec can encode."""
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    """Make the response for an error, with a time to wait if trying again can help."""
+    response = json_response(error.body(), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = str(error.retry_after)
+    return response
+
+
+class AnswerResponse(Response):
+    """Sends a generation's chunks, and closes their generator as soon as the client leaves.
+
+    The headers wait for the first chunk, so that an early failure still gets its own status.
+    """
+
+    def __init__(
+        self,
+        request: ApiRequest,
+        request_id: str,
+        chunks: AsyncGenerator[Chunk, None],
+        on_end: Callable[[int], None],
+    ) -> None:
+        """`on_end` is called once, with the status that the request should be counted under."""
+        super().__init__()
+        self._request = request
+        self._request_id = request_id
+        self._chunks = chunks
+        self._on_end = on_end
+        self._outcome = CLIENT_LEFT  # until the answer is whole or has failed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with contextlib.aclosing(self._chunks):
+                await run_together(self._send(scope, receive, send), _client_leaves(receive))
+        finally:
+            self._on_end(self._outcome)
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._first_chunk_response()
+        response.headers["x-request-id"] = self._request_id
+        if isinstance(response, StreamingResponse):
+            await response.stream_response(send)  # we watch for a disconnect ourselves
+        else:
+            await response(scope, receive, send)
+
+    async def _first_chunk_response(self) -> Response:
+        try:
+            first = await anext(self._chunks)
+        except ApiError as error:
+            self._outcome = error.status
+            return error_response(error)
+        if self._request.is_streamed:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
+        self._outcome = 200
+        return json_response(first)
+
+    async def _events(self, first: Chunk) -> AsyncGenerator[bytes, None]:
+        yield _event(first)
+        try:
+            async for chunk in self._chunks:
+                yield _event(chunk)
+            self._outcome = 200
+        except ApiError as error:
+            self._outcome = error.status
+            yield _event(error.body())
+        if self._request.path in (COMPLETION_PATH, CHAT_PATH):  # the other APIs have no such end
+            yield b"data: [DONE]\n\n"
+
+
+async def _client_leaves(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _event(chunk: Chunk) -> bytes:
+    if isinstance(chunk, bytes):
+        return chunk
+    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"

@@ -1,0 +1,326 @@
+"""Which workers are in the cluster, and the jobs they have. All is rebuilt from their reports."""
+
+import asyncio
+import enum
+import logging
+import socket
+import time
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from kvfabric import scheduler as scheduling
+from kvfabric.base.lifecycle import run_together
+from kvfabric.control import messages
+from kvfabric.control.channel import RouterSocket, Sender
+from kvfabric.control.messages import (
+    Cancel,
+    Failed,
+    FirstToken,
+    Leaving,
+    Lend,
+    Loaded,
+    Managed,
+    Measured,
+    Message,
+    Output,
+    Prefill,
+    Prompt,
+    Rejected,
+    Report,
+    Resync,
+    Ticket,
+    TierUse,
+    WorkerInfo,
+)
+from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.scheduler import Load, Scheduler
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25
+SILENT_TICKS = 10
+"""A worker that sends nothing for longer than this is removed."""
+UNLISTED_TICKS = 20
+"""A job fails when its worker's reports have left it out for this long."""
+GRACE_TICKS = SILENT_TICKS + 2
+"""A job that offers KV outlives its client by this long, so that its reader can end it."""
+
+JobEvent = Output | Loaded | FirstToken | Managed | Failed
+
+
+class Departure(enum.Enum):
+    """Why a worker is no longer a member. Each value completes a sentence about the worker."""
+
+    LEFT = "left"
+    REPLACED = "was replaced"
+    SILENT = "stopped answering"
+
+
+@dataclass(eq=False)
+class Worker:
+    """The router's view of one life of one worker."""
+
+    info: WorkerInfo
+    sender: Sender
+    blocks: BlockCounts
+    load: Load
+    tiers: dict[str, TierUse] = field(default_factory=dict)
+    draining: bool = False
+    jobs: dict[str, "Job"] = field(default_factory=dict)
+    """The jobs that the router has given it and still wants."""
+    reported_jobs: set[str] = field(default_factory=set)
+    """The jobs that its last report listed."""
+    grace_ticks: dict[str, int] = field(default_factory=dict)
+    """The ticks that are left to each job which has outlived its client."""
+    silent_ticks: int = 0
+    next_report: int | None = None
+    """The number of the report that is due, or None while our view of its prefixes has a gap."""
+
+
+class Job:
+    """Work given to one worker. Leaving the `with` block cancels whatever is left of it."""
+
+    def __init__(self, control: RouterSocket, worker: Worker, message: messages.Job) -> None:
+        self.events: asyncio.Queue[JobEvent] = asyncio.Queue()  # max_tokens bounds it
+        self.unlisted_ticks = 0
+        self._control = control
+        self._worker = worker
+        self._id = message.job
+        self._offers_kv = isinstance(message, Prefill | Lend)
+        worker.jobs[self._id] = self
+        control.send(worker.sender, message)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        client_left = isinstance(error, asyncio.CancelledError | GeneratorExit)
+        if client_left and self._offers_kv:
+            self._leave_to_reader()
+        else:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Tell the worker to drop the job, unless it has been told already."""
+        if self._worker.jobs.pop(self._id, None) is not None:
+            self._control.send(self._worker.sender, Cancel(self._id))
+
+    def _leave_to_reader(self) -> None:
+        """Let the reader end the job, which it does by releasing its lease when it is cancelled.
+
+        If this worker heard first, the reader would take that for a fault and start to recompute.
+        """
+        if self._worker.jobs.pop(self._id, None) is not None:
+            self._worker.grace_ticks[self._id] = GRACE_TICKS
+
+
+class Cluster:
+    """Admits workers, tells the scheduler what they report, and delivers their jobs' events."""
+
+    def __init__(self, listening: socket.socket, model: str, scheduler: Scheduler) -> None:
+        self.model = model
+        self.scheduler = scheduler
+        self._control = RouterSocket(listening)
+        self.address = self._control.address
+        self._by_sender: dict[Sender, Worker] = {}
+        self._by_id: dict[str, Worker] = {}
+        self._replaced_senders: deque[Sender] = deque(maxlen=1024)
+
+    # ---- asking ----
+
+    def workers(self) -> list[Worker]:
+        """Return all members in the order of their ids, including those that are draining."""
+        return list(self._by_id.values())
+
+    def prefillers(self) -> list[Worker]:
+        """Return the prefill-only workers that take new work."""
+        return [w for w in self._by_id.values() if w.info.role == "prefill" and not w.draining]
+
+    def decoders(self) -> list[Worker]:
+        """Return the workers that take new work and can decode."""
+        return [w for w in self._by_id.values() if w.info.role != "prefill" and not w.draining]
+
+    def worker(self, worker_id: str) -> Worker:
+        """Return the member with this id, which must exist."""
+        return self._by_id[worker_id]
+
+    @property
+    def common_info(self) -> WorkerInfo | None:
+        """Any member's info, for what they all share: the engine, the scope and the vocabulary."""
+        return next((worker.info for worker in self._by_id.values()), None)
+
+    @property
+    def longest_context(self) -> int:
+        """The most tokens that any member can hold for one request."""
+        return max((worker.info.context for worker in self._by_id.values()), default=1)
+
+    # ---- giving work ----
+
+    def assign(self, worker: Worker, message: messages.Job) -> Job:
+        """Send the worker a job. The caller must use the result as a context manager."""
+        return Job(self._control, worker, message)
+
+    def lend(self, peer: Worker, job_id: str, prompt: Prompt, jobs: ExitStack) -> Ticket:
+        """Have the peer offer what it holds of the prompt, until `jobs` closes."""
+        ticket = peer.info.ticket(job_id)
+        jobs.enter_context(self.assign(peer, Lend(job_id, ticket, prompt)))
+        return ticket
+
+    # ---- hearing from workers ----
+
+    async def run(self) -> None:
+        """Listen to the workers and watch for silent ones, until cancelled."""
+        try:
+            await run_together(self._listen(), self._watch())
+        finally:
+            self._control.close()
+
+    async def _listen(self) -> None:
+        async for sender, message in self._control:
+            worker = self._by_sender.get(sender)
+            if worker is None and isinstance(message, Report):
+                worker = self._admit(sender, message)
+            if worker is not None:
+                self._on_message(worker, message)
+
+    def _on_message(self, worker: Worker, message: Message) -> None:
+        worker.silent_ticks = 0
+        if isinstance(message, JobEvent):
+            job = worker.jobs.get(message.job)
+            if job is not None:
+                job.events.put_nowait(message)
+        elif isinstance(message, Report):
+            self._on_report(worker, message)
+        elif isinstance(message, Measured):
+            reader = worker.info.id
+            self.scheduler.measure_link(message.source, reader, message.bytes, message.seconds)
+        elif isinstance(message, Leaving):
+            self._remove(worker, Departure.LEFT)
+
+    def _on_report(self, worker: Worker, report: Report) -> None:
+        worker.blocks = report.blocks
+        worker.load = report.load
+        worker.tiers = report.tiers
+        worker.reported_jobs = set(report.jobs)
+        if report.draining and not worker.draining:
+            log.info("%s is draining", worker.info.id)
+            worker.draining = True
+            self.scheduler.leave(worker.info.id)
+        if not worker.draining:
+            self.scheduler.report(worker.info.id, report.load, worker.reported_jobs)
+            self._update_prefixes(worker, report)
+
+    def _update_prefixes(self, worker: Worker, report: Report) -> None:
+        if report.complete:
+            self.scheduler.forget_prefixes(worker.info.id)
+        elif report.number != worker.next_report:
+            worker.next_report = None
+            self._control.send(worker.sender, Resync())
+            return
+        worker.next_report = report.number + 1
+        for tier, change in report.prefixes.items():
+            added = _unpack_hints(change.added)
+            removed = _unpack_hints(change.removed)
+            self.scheduler.hold(worker.info.id, tier, added, removed)
+
+    # ---- joining and leaving ----
+
+    def _admit(self, sender: Sender, report: Report) -> Worker | None:
+        info = report.info
+        reason = self._reason_to_reject(sender, info)
+        if reason is not None:
+            log.warning("turned %s away: %s", info.id, reason)
+            self._control.send(sender, Rejected(reason))
+            return None
+        predecessor = self._by_id.get(info.id)
+        if predecessor is not None:
+            self._replaced_senders.append(predecessor.sender)
+            self._remove(predecessor, Departure.REPLACED)
+
+        log.info("%s joined as %s", info.id, info.role)
+        worker = Worker(info, sender, report.blocks, report.load)
+        self._by_sender[sender] = worker
+        self._by_id[info.id] = worker
+        self._by_id = dict(sorted(self._by_id.items()))
+        self.scheduler.join(
+            scheduling.Worker(
+                id=info.id,
+                role=info.role,
+                context=info.context,
+                block_tokens=info.block_tokens,
+                token_bytes=info.token_bytes,
+                lends=info.lends,
+            )
+        )
+        return worker
+
+    def _reason_to_reject(self, sender: Sender, info: WorkerInfo) -> str | None:
+        if sender in self._replaced_senders:
+            return f"a newer worker took the id {info.id}. Give each worker its own --id."
+        if self.model not in (info.model, *info.aliases):
+            return f"it serves {info.model}, and the router {self.model}. Use one --model."
+        others = [worker.info for worker in self.workers() if worker.info.id != info.id]
+        if not others:
+            return None
+        member = others[0]
+        if bool(info.url) != bool(member.url):
+            return f"its engine is not that of {member.id}."
+        for name in ("dtype", "revision"):
+            its_value = getattr(info.scope, name)
+            our_value = getattr(member.scope, name)
+            if its_value != our_value:
+                return f"its {name} is {its_value}, but that of {member.id} is {our_value}."
+        return None
+
+    def _remove(self, worker: Worker, departure: Departure) -> None:
+        level = logging.INFO if departure is Departure.LEFT else logging.WARNING
+        log.log(level, "%s %s", worker.info.id, departure.value)
+        del self._by_sender[worker.sender]
+        del self._by_id[worker.info.id]
+        if not worker.draining:
+            self.scheduler.leave(worker.info.id)
+        for job_id, job in worker.jobs.items():
+            job.events.put_nowait(Failed(job_id, f"it {departure.value}"))
+
+    # ---- deadlines ----
+
+    async def _watch(self) -> None:
+        """Count ticks and not seconds, so that a stall of the router itself condemns nobody."""
+        started = time.monotonic()
+        while True:
+            await asyncio.sleep(TICK_S)
+            self.scheduler.tick(time.monotonic() - started)
+            for worker in self.workers():
+                worker.silent_ticks += 1
+                if worker.silent_ticks > SILENT_TICKS:
+                    self._remove(worker, Departure.SILENT)
+                else:
+                    self._fail_lost_jobs(worker)
+                    self._cancel_orphans(worker)
+
+    def _fail_lost_jobs(self, worker: Worker) -> None:
+        for job_id, job in worker.jobs.items():
+            job.unlisted_ticks = 0 if job_id in worker.reported_jobs else job.unlisted_ticks + 1
+            if job.unlisted_ticks == UNLISTED_TICKS:
+                job.events.put_nowait(Failed(job_id, "it lost the request"))
+
+    def _cancel_orphans(self, worker: Worker) -> None:
+        """Cancel the jobs that nobody waits for.
+
+        Their reader never came, their Cancel was lost, or an earlier router gave them.
+        """
+        worker.grace_ticks = {
+            job_id: ticks - 1 for job_id, ticks in worker.grace_ticks.items() if ticks > 0
+        }
+        orphans = worker.reported_jobs - worker.jobs.keys() - worker.grace_ticks.keys()
+        for job_id in orphans:
+            self._control.send(worker.sender, Cancel(job_id))
+        worker.reported_jobs -= orphans
+
+
+def _unpack_hints(packed: bytes) -> list[int]:
+    return list(np.frombuffer(packed, "<i8", len(packed) // 8).tolist())

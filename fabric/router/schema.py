@@ -1,0 +1,195 @@
+"""The bodies of OpenAI requests. What we cannot honour is refused, never ignored."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvfabric.router.errors import bad_request
+
+COMPLETION_PATH = "/v1/completions"
+CHAT_PATH = "/v1/chat/completions"
+DEFAULT_COMPLETION_TOKENS = 16
+MAX_STOPS = 16
+MAX_NESTING = 100
+
+Json = dict[str, Any]
+Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
+StopText = Annotated[str, Meta(min_length=1, max_length=256)]
+
+# Clients send these whether or not the user asked. With these values they change nothing.
+_HARMLESS: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "frequency_penalty": (0, 0.0),
+    "presence_penalty": (0, 0.0),
+    "repetition_penalty": (1, 1.0),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "suffix": ("",),
+    "store": (False,),
+    "tools": ([],),
+    "tool_choice": ("none",),
+    "response_format": ({"type": "text"},),
+}
+
+
+class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The base of the objects in a request, which refuse a field that they do not know."""
+
+
+class StreamOptions(Strict):
+    """The `stream_options` of a request."""
+
+    include_usage: bool = False
+
+
+class TextPart(Strict):
+    """One part of a message whose content is a list."""
+
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Strict):
+    """A message of a chat that holds nothing but text."""
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        """Return the message as a chat template takes it."""
+        role = "system" if self.role == "developer" else self.role
+        if isinstance(self.content, str):
+            content = self.content
+        else:
+            content = "\n".join(part.text for part in self.content)
+        message = {"role": role, "content": content}
+        if self.name:
+            message["name"] = self.name
+        return message
+
+
+class Body(Strict, kw_only=True):
+    """The fields that the built-in engine honours in both completions and chats."""
+
+    model: str | None = None
+    max_tokens: Positive | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    seed: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    stop: StopText | Annotated[list[StopText], Meta(max_length=MAX_STOPS)] = []
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    allow_lossy_cache: bool = False
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+    user: str | None = None
+    """Identifies the end user to the operator. By OpenAI's definition it affects no output."""
+
+    @property
+    def stops(self) -> list[str]:
+        """The stop strings, whether the request gave one or a list."""
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+class CompletionBody(Body, kw_only=True):
+    """A request to `/v1/completions`."""
+
+    prompt: str | list[int | str | list[int]]
+
+    def single_prompt(self) -> str | list[int]:
+        """Return the prompt as text or token ids. A batch of more than one is refused."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        if len(self.prompt) == 1 and not isinstance(self.prompt[0], int):
+            return self.prompt[0]
+        tokens = [token for token in self.prompt if isinstance(token, int)]
+        if len(tokens) != len(self.prompt):
+            message = "A batch of prompts is not supported. Send a request for each."
+            raise bad_request(message, "prompt")
+        return tokens
+
+
+class ChatBody(Body, kw_only=True):
+    """A request to `/v1/chat/completions`."""
+
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    max_completion_tokens: Positive | None = None
+
+
+BodyType = TypeVar("BodyType", bound=Body)
+
+
+def parse_json(data: bytes) -> Json:
+    """Decode a request's body, which must be a JSON object of modest depth."""
+    try:
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise bad_request(f"The request body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise bad_request("The request body must be a JSON object.")
+    could_be_too_deep = data.count(b"[") + data.count(b"{") > MAX_NESTING
+    if could_be_too_deep and _is_too_deep(fields):
+        raise bad_request(f"The request body nests deeper than {MAX_NESTING} levels.")
+    return fields
+
+
+def _is_too_deep(fields: Json) -> bool:
+    containers: list[Any] = [fields]
+    for _ in range(MAX_NESTING):
+        nested: list[Any] = []
+        for container in containers:
+            values = container.values() if isinstance(container, dict) else container
+            nested += [value for value in values if isinstance(value, dict | list)]
+        if not nested:
+            return False
+        containers = nested
+    return True
+
+
+def parse_body(fields: Json, kind: type[BodyType]) -> BodyType:
+    """Check the fields of a request to the built-in engine. A refusal names the parameter."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in fields.keys() - set(kind.__struct_fields__):
+        _refuse_unless_harmless(name, fields.pop(name))
+    if isinstance(fields.get("messages"), list):
+        fields["messages"] = [_without_empty_fields(message) for message in fields["messages"]]
+    try:
+        body = msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise bad_request(f"Invalid request: {str(error)[:300]}", _parameter_in(error)) from None
+    if body.stream_options and not body.stream:
+        raise bad_request("stream_options needs stream to be true.", "stream_options")
+    return body
+
+
+def _refuse_unless_harmless(name: str, value: object) -> None:
+    harmless = _HARMLESS.get(name, ())
+    # The types are compared too, because 0 == False.
+    if any(type(value) is type(each) and value == each for each in harmless):
+        return
+    exception = f", except as {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
+    message = f"The parameter {name[:100]!r} is not supported{exception}."
+    raise bad_request(message, name[:100], "unsupported_parameter")
+
+
+def _without_empty_fields(message: object) -> object:
+    """Clients send back whole replies, with their null `refusal` and empty `tool_calls`."""
+    if not isinstance(message, dict):
+        return message
+    return {name: value for name, value in message.items() if value not in (None, [])}
+
+
+def _parameter_in(error: msgspec.ValidationError) -> str | None:
+    """Find the top-level field that msgspec's message names, as a path or as a missing field."""
+    match = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+    if match is None:
+        return None
+    return match[1] or match[2]

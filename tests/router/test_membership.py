@@ -6,36 +6,23 @@ import contextlib
 import msgspec
 import pytest
 
-from kvfabric.base.net import listen
 from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, WorkerInfo
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.router.membership import Cluster
-from kvfabric.router.options import RouterOptions
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
 from kvfabric.worker.events import KVEventBuffer
+from tests.router.workers import SECRET
 from tests.support import until
 
 SCOPE = Scope(model="m", revision="r", dtype="float32")
 PROFILE = WorkerInfo("d", "life", "decode", 1, "m", SCOPE, 1024, 257, "127.0.0.1:1", 16, 768, 256)
 KEYS = block_keys(SCOPE.root(), range(64), 16)
-SECRET = "the cluster's own secret"
 
 
 def report(number, prefixes, complete, name="d"):
     info = msgspec.structs.replace(PROFILE, id=name)
     return Report(info, BlockCounts(9, 9, 0, 0), [], Load(), {}, number, prefixes, complete)
-
-
-@pytest.fixture
-async def cluster(monkeypatch):
-    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
-    cluster = Cluster(listen("127.0.0.1", 0), "m", RouterOptions().scheduler())
-    task = asyncio.create_task(cluster.run())
-    yield cluster
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
 
 
 async def test_a_gap_in_the_reports_is_noticed_and_mended(cluster):

@@ -1,0 +1,96 @@
+"""The HTTP client, and the synchronous clients that are built on it."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from kvfabric import CacheClient, KVFabricError
+from kvfabric.base import http
+from tests.support import free_port
+
+EVENT_PIECES = [b': ping\n\ndata: {"n"', b": 1}\r\n\r", b'\nevent: e\ndata: {"n": 2}\n\n']
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.server.paths.append(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/silent":
+            self.rfile.read()  # until the client hangs up
+            return
+        self.send_response(307 if self.path.startswith("/moved") else 200)
+        self.send_header("Location", "/elsewhere")
+        if self.path == "/cut":
+            self.send_header("Content-Length", "1000")
+        self.end_headers()
+        if self.path == "/events":
+            for piece in [*EVENT_PIECES, b"data: [DONE]\n\n"]:
+                self.wfile.write(piece)
+                time.sleep(0.02)
+        else:
+            echo = {"body": body.decode(), "type": self.headers["Content-Type"]}
+            self.wfile.write(json.dumps(echo).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.paths = []
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+async def test_json_is_sent_as_json(server):
+    response = await http.request("POST", server.url, json={"a": 1})
+    assert response.status == 200
+    assert json.loads(response.body) == {"body": '{"a":1}', "type": "application/json"}
+
+
+async def test_events_are_found_however_the_stream_is_cut(server):
+    async with http.HttpClient() as client:
+        with await client.open("POST", f"{server.url}/events") as response:
+            assert [event async for event in response.json_events()] == [{"n": 1}, {"n": 2}]
+
+
+def test_synchronous_code_can_read_events_and_leaves_no_thread(server):
+    with http.open_blocking("POST", f"{server.url}/events") as response:
+        assert list(response.json_events()) == [{"n": 1}, {"n": 2}]
+    assert not [thread for thread in threading.enumerate() if "portal" in thread.name]
+
+
+async def test_every_failure_is_an_http_error(server):
+    with pytest.raises(http.HttpError, match="did not answer in time"):
+        await http.request("POST", f"{server.url}/silent", timeout=0.1)
+    with pytest.raises(http.HttpError, match="not completed"):
+        await http.request("POST", f"{server.url}/cut")
+    with pytest.raises(http.HttpError, match="Cannot connect"):
+        await http.request("POST", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(http.HttpError, match="InvalidU"):
+        await http.request("POST", "http://127.0.0.1:port")
+
+
+async def test_the_cache_client_works_inside_a_running_event_loop(server):
+    assert json.loads(CacheClient(server.url).lookup("hi")["body"]) == {"prompt": "hi"}
+
+
+def test_the_cache_client_uses_no_proxy(server, monkeypatch):
+    for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+        monkeypatch.setenv(name, server.url)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    CacheClient(server.url).list()
+    assert server.paths == ["/cache/list"]  # a proxy would be sent the whole URL
+
+
+def test_the_cache_client_follows_no_redirect(server):
+    with pytest.raises(KVFabricError, match="answered 307"):
+        CacheClient(f"{server.url}/moved").list()
+    assert server.paths == ["/moved/cache/list"]

@@ -1,0 +1,195 @@
+"""vLLM's client, against a server and workers that the test plays."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from kvfabric.control.messages import Failed, FirstToken, Loaded, Receipt
+from tests.router.clients.answers import chunks_of, metric
+from tests.support import until
+
+PAUSE_S = 0.2
+USAGE = {"prompt_tokens": 4, "completion_tokens": 2}
+
+
+class Exchange:
+    """One request to the fake server, which the test answers piece by piece."""
+
+    def __init__(self, request, body):
+        self.body = body
+        self.response = web.StreamResponse()
+        self.ended = asyncio.Event()
+        self._request = request
+
+    async def write(self, text):
+        await self.response.prepare(self._request)
+        await self.response.write(text.encode())
+
+    async def send_chunk(self, **chunk):
+        await self.write(f"data: {json.dumps({'id': 'first', **chunk})}\n\n")
+
+    async def send_token(self, token, finish_reason=None):
+        choice = {"text": f"<{token}>", "token_ids": [token], "finish_reason": finish_reason}
+        await self.send_chunk(choices=[choice | {"prompt_token_ids": [1, 2, 3, 4]}])
+
+    async def end_stream(self, usage=USAGE):
+        await self.send_chunk(choices=[], usage=usage)
+        self.ended.set()
+
+    async def answer(self, content, status=200):
+        self.response.set_status(status)
+        await self.write(json.dumps(content))
+        self.ended.set()
+
+
+@pytest.fixture
+async def vllm():
+    """A server whose `requests` are a queue of exchanges."""
+
+    async def handle(request):
+        exchange = Exchange(request, await request.json())
+        server.requests.put_nowait(exchange)
+        await exchange.ended.wait()
+        return exchange.response
+
+    app = web.Application()
+    app.router.add_post("/{path:.*}", handle)
+    async with Server(app, host="127.0.0.1") as server:
+        server.requests = asyncio.Queue()
+        server.url = f"http://127.0.0.1:{server.port}"
+        yield server
+
+
+@pytest.fixture
+async def decoder(join, vllm):
+    (worker,) = await join("both-0", url=vllm.url)
+    return worker
+
+
+def post(router, path="/v1/completions", **fields):
+    return asyncio.create_task(router.post(path, json={"prompt": "Once", **fields}))
+
+
+async def accept(worker, vllm):
+    """Take the next request as a decoder does, up to its receipt."""
+    job = await worker.next_job()
+    worker.send(Loaded(job.job, Receipt(decode=worker.info.id, hits={"pool": 3})))
+    return job, await vllm.requests.get()
+
+
+async def assert_ttft_is_between_the_pauses(router, started):
+    latency = time.monotonic() - started
+    assert await metric(router, "ttft_seconds_count") == 1
+    assert PAUSE_S <= await metric(router, "ttft_seconds_sum") <= latency - PAUSE_S
+
+
+async def test_an_unstreamed_answer_has_the_ttft_that_its_decoder_reports(router, decoder, vllm):
+    started = time.monotonic()
+    response = post(router)
+    job, exchange = await accept(decoder, vllm)
+    await asyncio.sleep(PAUSE_S)
+    decoder.send(FirstToken(job.job))
+    await asyncio.sleep(2 * PAUSE_S)
+    await exchange.answer({"usage": USAGE})
+    answer = (await response).json()
+    assert answer["usage"] == USAGE | {"prompt_tokens_details": {"cached_tokens": 3}}
+    assert answer["kvfabric"]["decode"] == "both-0"
+    await assert_ttft_is_between_the_pauses(router, started)
+
+
+@pytest.mark.parametrize(("tokens", "ttfts"), [(1, 1), (2, 0)])
+async def test_latency_is_ttft_only_for_an_answer_of_one_token(
+    router, decoder, vllm, tokens, ttfts
+):
+    response = post(router)
+    _, exchange = await accept(decoder, vllm)
+    await exchange.answer({"usage": USAGE | {"completion_tokens": tokens}})
+    await response
+    assert await metric(router, "ttft_seconds_count") == ttfts
+    assert await metric(router, "served_requests_total") == 1
+    assert await metric(router, "cached_tokens_total") == 3
+
+
+async def test_a_streams_ttft_ends_at_its_first_chunk(router, decoder, vllm):
+    started = time.monotonic()
+    response = post(router, stream=True)
+    _, exchange = await accept(decoder, vllm)
+    await asyncio.sleep(PAUSE_S)
+    await exchange.send_token(5)
+    await asyncio.sleep(2 * PAUSE_S)
+    await exchange.send_token(6, "length")
+    await exchange.end_stream()
+    await response
+    await assert_ttft_is_between_the_pauses(router, started)
+
+
+async def test_events_before_the_first_token_do_not_end_the_ttft(router, decoder, vllm):
+    names = ["response.created", "response.output_text.delta", "response.completed"]
+    created, delta, completed = (f"event: {name}\ndata: {{}}\n\n" for name in names)
+    started = time.monotonic()
+    response = post(router, "/v1/responses", stream=True)
+    _, exchange = await accept(decoder, vllm)
+    await exchange.write(created)
+    await asyncio.sleep(PAUSE_S)
+    await exchange.write(delta)
+    await asyncio.sleep(2 * PAUSE_S)
+    await exchange.write(completed)
+    exchange.ended.set()
+    assert (await response).text == created + delta + completed
+    await assert_ttft_is_between_the_pauses(router, started)
+
+
+async def test_a_stream_moves_on_when_its_decoder_freezes(router, decoder, join, vllm):
+    response = post(router, stream=True, max_tokens=2)
+    job, exchange = await accept(decoder, vllm)
+    await exchange.send_token(5)
+    (second,) = await join("both-1", url=vllm.url)
+    decoder.send(Failed(job.job, "it froze"))  # while its connection stays open
+
+    _, resumed = await accept(second, vllm)
+    assert (resumed.body["prompt"], resumed.body["max_tokens"]) == ([1, 2, 3, 4, 5], 1)
+    await resumed.send_token(6, "length")
+    await resumed.end_stream({"prompt_tokens": 5, "completion_tokens": 1})
+    chunks = chunks_of(await response)
+    assert [chunk["choices"][0]["text"] for chunk in chunks] == ["<5>", "<6>"]
+    assert USAGE.items() <= chunks[-1]["usage"].items()
+    assert chunks[-1]["kvfabric"]["fallbacks"] == ["both-0 failed: it froze"]
+
+
+async def test_a_stream_that_cannot_move_ends_in_an_error(router, decoder, join, vllm):
+    response = post(router, stream=True, stop=["x"])
+    _, exchange = await accept(decoder, vllm)
+    await join("both-1", url=vllm.url)
+    await exchange.send_token(5)
+    exchange.ended.set()
+    token, error = chunks_of(await response)
+    assert token["choices"][0]["text"] == "<5>"
+    assert "cut off: both-0 failed: its stream ended early" in error["error"]["message"]
+
+
+async def test_a_server_error_is_retried_and_a_refusal_passed_on(router, decoder, join, vllm):
+    response = post(router)
+    _, exchange = await accept(decoder, vllm)
+    (second,) = await join("both-1", url=vllm.url)
+    await exchange.answer({}, status=500)
+    _, exchange = await accept(second, vllm)
+    await exchange.answer({"error": {"message": "too long"}}, status=400)
+    refusal = await response
+    assert (refusal.status_code, refusal.json()) == (400, {"error": {"message": "too long"}})
+
+
+async def test_a_failed_prefill_request_revokes_the_prefillers_job(router, join, vllm):
+    prefiller, decoder = await join("prefill-0", "decode-0", url=vllm.url)
+    response = post(router, max_tokens=9)
+    job, first = await accept(decoder, vllm)
+    second = await vllm.requests.get()
+    prefill, decode = sorted([first, second], key=lambda exchange: exchange.body["max_tokens"])
+    assert (prefill.body["max_tokens"], decode.body["max_tokens"]) == (1, 9)
+    await prefill.answer({}, status=500)
+    await until(lambda: job.job in prefiller.cancelled)
+    await decode.answer({"usage": USAGE})
+    assert (await response).json()["kvfabric"]["retries"] == 0

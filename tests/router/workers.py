@@ -1,0 +1,65 @@
+"""Workers that a test plays, joined to a real cluster over real sockets."""
+
+import asyncio
+
+from kvfabric.control.channel import DealerSocket
+from kvfabric.control.messages import Cancel, Report, WorkerInfo
+from kvfabric.kv.keys import Scope
+from kvfabric.kv.pool import BlockCounts
+from kvfabric.scheduler.scheduler import Load
+
+MODEL = "m"
+SECRET = "the cluster's own secret"
+
+
+class FakeWorker:
+    """Sends heartbeats and notes what it is told. Its role is the first word of its name."""
+
+    def __init__(self, cluster, name, url=None):
+        self.info = WorkerInfo(
+            id=name,
+            incarnation=f"life of {name}",
+            role=name.split("-")[0],
+            pid=1,
+            model=MODEL,
+            scope=Scope(model=MODEL, revision="r", dtype="float32"),
+            context=1024,
+            vocabulary=257,
+            handoff_address="127.0.0.1:1",
+            block_tokens=16,
+            token_bytes=768,
+            chunk_tokens=256,
+            url=url,
+        )
+        self.cancelled = []
+        self._running = set()
+        self._jobs = asyncio.Queue()
+        self._socket = DealerSocket(cluster.address, self.info.incarnation)
+        self._tasks = [asyncio.create_task(self._report()), asyncio.create_task(self._listen())]
+
+    def send(self, message):
+        self._socket.send(message)
+
+    async def next_job(self):
+        return await asyncio.wait_for(self._jobs.get(), 30)
+
+    async def stop(self):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._socket.close()
+
+    async def _report(self):
+        blocks = BlockCounts(9, 9, 0, 0)
+        while True:
+            self.send(Report(self.info, blocks, list(self._running), Load(), {}, 0, {}, True))
+            await asyncio.sleep(0.05)
+
+    async def _listen(self):
+        async for message in self._socket:
+            if isinstance(message, Cancel):
+                self._running.discard(message.job)
+                self.cancelled.append(message.job)
+            else:
+                self._running.add(message.job)
+                self._jobs.put_nowait(message)

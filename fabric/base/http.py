@@ -5,6 +5,7 @@ and keeps no cookie, because either could carry one caller's credentials somewhe
 """
 
 import contextlib
+import errno
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -197,4 +198,8 @@ def open_blocking(method: str, url: str, **options: Any) -> Iterator[BlockingRes
 def _http_error(error: Exception) -> HttpError:
     if isinstance(error, TimeoutError):
         return HttpError("it did not answer in time")
+    if isinstance(error, aiohttp.InvalidURL):
+        return HttpError("that is not a valid address")
+    if isinstance(error, OSError) and error.errno == errno.ECONNREFUSED:
+        return HttpError("the connection was refused")
     return HttpError(describe(error))

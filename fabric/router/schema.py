@@ -16,6 +16,7 @@ MAX_STOPS = 16
 MAX_NESTING = 100
 
 Json = dict[str, Any]
+
 Positive = Annotated[int, Meta(ge=1, lt=1 << 31)]
 StopText = Annotated[str, Meta(min_length=1, max_length=256)]
 

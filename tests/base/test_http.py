@@ -71,9 +71,9 @@ async def test_every_failure_is_an_http_error(server):
         await http.request("POST", f"{server.url}/silent", timeout=0.1)
     with pytest.raises(http.HttpError, match="not completed"):
         await http.request("POST", f"{server.url}/cut")
-    with pytest.raises(http.HttpError, match="Cannot connect"):
+    with pytest.raises(http.HttpError, match="connection was refused"):
         await http.request("POST", f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(http.HttpError, match="InvalidU"):
+    with pytest.raises(http.HttpError, match="not a valid address"):
         await http.request("POST", "http://127.0.0.1:port")
 
 

@@ -79,10 +79,6 @@ class WholeAnswer(Relay):
                 on_token()
         return ()
 
-    def begin_attempt(self) -> tuple[str, Json]:
-        self._answer = None
-        return super().begin_attempt()
-
     def check_complete(self) -> None:
         if self._answer is None:
             raise EngineFailed("it gave no answer")

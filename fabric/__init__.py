@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvfabric.handoff.leases import OfferOutcome
     from kvfabric.handoff.load import KVLoad
     from kvfabric.handoff.offer import KVOffer
-    from kvfabric.router.client import CacheClient
+    from kvfabric.router.http.client import CacheClient
 
 __all__ = [
     "CacheClient",
@@ -25,7 +25,7 @@ __all__ = [
     "canonicalize",
 ]
 _HOMES = {
-    "CacheClient": "router.client",
+    "CacheClient": "router.http.client",
     "HandoffError": "base.errors",
     "KVAgent": "handoff.agent",
     "KVFabricError": "base.errors",

@@ -36,7 +36,7 @@ class _Query(NamedTuple):
 
     def ask(self, action: str, **more: Any) -> Json | None:
         """Call the controller and return its answer. With --json, print it and return None."""
-        from kvfabric.router.client import CacheClient
+        from kvfabric.router.http.client import CacheClient
 
         answer: Json = getattr(CacheClient(self.url), action)(**self.fields, **more)
         if self.as_json:

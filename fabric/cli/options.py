@@ -8,7 +8,7 @@ import typer
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
-from kvfabric.router import client
+from kvfabric.router.http import client
 
 _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9}
 

@@ -264,6 +264,12 @@ class Loaded(Tagged, frozen=True):
     receipt: Receipt
 
 
+class FirstToken(Tagged, frozen=True):
+    """Follows `Loaded` once the decoder has made a token, which an unstreamed answer would hide."""
+
+    job: str
+
+
 class Managed(Tagged, frozen=True):
     """Answers `Manage`, with rows of results or the reason for a refusal."""
 
@@ -416,7 +422,7 @@ class Staged(Tagged, frozen=True):
 Job = Prefill | Decode | Lend | Expect | Manage
 Message = (
     Job | Cancel | Resync | Rejected
-    | Report | Output | Loaded | Managed | Measured | Failed | Leaving
+    | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
     | NextPart | Staged
 )  # fmt: skip

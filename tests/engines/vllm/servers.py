@@ -69,13 +69,14 @@ def metric(url, name, **labels):
 
 
 @contextlib.contextmanager
-def counting(url, *, transferred, computed):
-    """Asserts where the prompt tokens of the requests within came from."""
+def counting(*urls, transferred, computed):
+    """Asserts where the prompt tokens of the requests within came from, over all the servers."""
 
     def sources():
         name = "vllm:prompt_tokens_by_source_total"
         return [
-            metric(url, name, source=each) for each in ("external_kv_transfer", "local_compute")
+            sum(metric(url, name, source=source) for url in urls)
+            for source in ("external_kv_transfer", "local_compute")
         ]
 
     def grown():

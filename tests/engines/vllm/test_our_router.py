@@ -1,5 +1,6 @@
 """Behind our router."""
 
+import contextlib
 import json
 import os
 import signal
@@ -10,12 +11,13 @@ import psutil
 import pytest
 
 from tests.e2e.processes import Client, Command, Up, is_gone
-from tests.engines.vllm.servers import BIN, SIZES, SMALL, START_S, counting, greedy, vllm
+from tests.engines.vllm.servers import BIN, SIZES, SMALL, START_S, counting, greedy, metric, vllm
 from tests.models import random_prompt
 from tests.support import eventually, free_port, kvfabric
 
 pytestmark = pytest.mark.timeout(900)
 
+DECODERS = ("decode-0", "decode-1")
 HELLO = [{"role": "user", "content": "Tell me about lighthouses. " * 8}]
 
 
@@ -26,7 +28,7 @@ def plain(model):
 
 
 @pytest.fixture(scope="module")
-def cluster(model, plain):
+def running(model, plain):
     options = ["--engine", "vllm", "--decode", 2, *SIZES, "--kv-memory", "64MiB", "--", *SMALL]
     with Up(model, *options, timeout=START_S) as cluster:
         plain.wait_until_healthy()
@@ -36,9 +38,34 @@ def cluster(model, plain):
         eventually(lambda: all(map(is_gone, family)), 60)
 
 
+def wait_until_recovered(cluster, *needed):
+    """Some tests kill workers. The router drops those, and the launcher starts them again."""
+
+    def is_alive(worker):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return not is_gone(psutil.Process(worker["pid"]))
+
+    def has_recovered():
+        workers = cluster.workers()
+        return workers.keys() >= set(needed) and all(map(is_alive, workers.values()))
+
+    eventually(has_recovered, START_S)
+
+
+@pytest.fixture
+def cluster(running):
+    wait_until_recovered(running, "prefill-0", *DECODERS)
+    return running
+
+
+def fallbacks(cluster):
+    return metric(cluster.url, "kvfabric_fallbacks_total")
+
+
 def test_the_tokens_are_those_of_one_plain_vllm_and_the_kv_streams(cluster, plain):
     prompt = random_prompt(2000, 0)
-    with counting(cluster.workers()["decode-0"]["url"], transferred=2000, computed=0):
+    decoders = [cluster.workers()[name]["url"] for name in DECODERS]
+    with counting(*decoders, transferred=2000, computed=0):
         tokens, receipt, cached = cluster.complete(prompt)
     assert tokens == greedy(plain, prompt)
     assert (receipt["prefill"], receipt["lane"], receipt["fallbacks"]) == ("prefill-0", "cma", [])
@@ -67,6 +94,7 @@ def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
 
 
 def test_the_openai_surface_passes_through(cluster, plain):
+    before = fallbacks(cluster)
     options = {"model": cluster.model, "temperature": 0, "max_tokens": 6, "messages": HELLO}
     expected = plain.openai.chat.completions.create(**options).choices[0].message.content
     chunks = list(cluster.openai.chat.completions.create(**options, stream=True))
@@ -89,6 +117,7 @@ def test_the_openai_surface_passes_through(cluster, plain):
     with pytest.raises(openai.NotFoundError):
         cluster.openai.completions.create(model="another", prompt="x y")
     cluster.wait_until_idle()
+    assert fallbacks(cluster) == before + 1  # the batch's
 
 
 @pytest.mark.parametrize("wrap", [lambda params: params, lambda params: {"vllm_xargs": params}])
@@ -108,10 +137,11 @@ def test_vllm_bench_serve_has_no_failed_request(cluster, tmp_path):
     load = "--dataset-name random --num-prompts 40 --random-input-len 300 --random-output-len 16"
     target = ["--base-url", cluster.url, "--model", cluster.model, "--ignore-eos"]
     saving = ["--save-result", "--result-dir", tmp_path, "--result-filename", "result.json"]
+    before = fallbacks(cluster)
     subprocess.run([BIN / "vllm", "bench", "serve", *load.split(), *target, *saving], check=True)
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["completed"], result["failed"]) == (40, 0)
-    assert "kvfabric_fallbacks_total 1.0" in cluster.http.get("/metrics").text  # the batch's
+    assert fallbacks(cluster) == before
 
 
 def test_doctor_probes_each_link(cluster):
@@ -130,7 +160,9 @@ def test_a_dead_prefiller_costs_no_error(cluster, plain):
     assert (receipt["recomputed_tokens"], len(receipt["fallbacks"])) == (300, 1)
 
 
-def test_a_stream_whose_decoder_dies_goes_on_at_another(cluster, plain):
+def test_a_stream_whose_decoder_dies_goes_on_at_another(running, plain):
+    cluster = running
+    wait_until_recovered(cluster, *DECODERS)  # it need not wait for a prefiller to start again
     options = {"model": cluster.model, "temperature": 0, "max_tokens": 300, "messages": HELLO}
     options["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
     tokens, workers, killed = [], cluster.workers(), None

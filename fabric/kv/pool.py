@@ -92,10 +92,6 @@ class BlockPool:
             if block not in self._ref_counts:
                 self._free.append(block)
 
-    def was_evicted(self, key: Key) -> bool:
-        """Return whether the key's block was lately evicted to make room."""
-        return self._cached.was_evicted(key)
-
     def _hold(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._ref_counts[block] = self._ref_counts.get(block, 0) + 1

@@ -18,7 +18,7 @@ from kvfabric.base import http
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.lifecycle import run_together
 from kvfabric.base.net import join_address
-from kvfabric.control.messages import Expect, Job, Loaded, Receipt
+from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.kv_worker import KVWorker
 from kvfabric.worker.session import MAX_JOBS, RouterSession
@@ -38,12 +38,14 @@ class _Request:
     expected_tokens: int = 0
     has_arrived: bool = False
     receipt: "asyncio.Future[Receipt]" = field(default_factory=asyncio.Future)
+    has_token: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class EngineServer:
     """Stands for the engine's HTTP server, which is this process's parent.
 
-    It belongs to the worker's event loop. The engine's thread posts `on_arrival` and `on_receipt`.
+    It belongs to the worker's event loop. The engine's thread posts the `on_` methods, with None
+    for the job of a request that did not come from our router.
     """
 
     def __init__(self, worker: KVWorker, host: str, url: str | None, api_key: str | None) -> None:
@@ -111,19 +113,25 @@ class EngineServer:
                 await self._worker.agent.offer(name=job.job)
             else:
                 send(Loaded(job.job, await request.receipt))
+                await request.has_token.wait()
+                send(FirstToken(job.job))
                 await asyncio.Future()
         finally:
             self._requests.pop(job.job, None)
 
-    def on_arrival(self, job: str) -> None:
+    def on_arrival(self, job: str | None) -> None:
         """Record that a job's HTTP request has reached the engine."""
         self._request(job).has_arrived = True
 
-    def on_receipt(self, job: str, receipt: Receipt) -> None:
+    def on_receipt(self, job: str | None, receipt: Receipt) -> None:
         """Send the router a job's receipt. If a request has several choices, the first's counts."""
         future = self._request(job).receipt
         if not future.done():
             future.set_result(receipt)
+
+    def on_first_token(self, job: str | None) -> None:
+        """Tell the router that a job has its first token. An unstreamed answer hides that."""
+        self._request(job).has_token.set()
 
     @property
     def expected_tokens(self) -> int:
@@ -131,7 +139,9 @@ class EngineServer:
         requests = self._requests.values()
         return sum(request.expected_tokens for request in requests if not request.has_arrived)
 
-    def _request(self, job: str) -> _Request:
+    def _request(self, job: str | None) -> _Request:
+        if job is None:
+            return _Request()
         if job not in self._requests:
             self._requests[job] = _Request()
             if len(self._requests) > 2 * MAX_JOBS:  # The oldest is one whose job never came.

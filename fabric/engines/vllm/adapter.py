@@ -1,11 +1,8 @@
 """vLLM as the engine of a `KVWorker`."""
 
 import asyncio
-import logging
-import math
 import os
 import secrets
-import socket
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -13,33 +10,26 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.errors import KVFabricError
-from kvfabric.cache.cache import Form
-from kvfabric.cache.staging import Staging
-from kvfabric.cache.tier import Bytes
-from kvfabric.control.messages import Fetch, Job, Prompt, Role, Ticket
+from kvfabric.control.messages import Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.blocks import BlockHolder
-from kvfabric.engines.vllm.config import Settings
 from kvfabric.engines.vllm.identity import has_flag, our_name, scope_of
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
-from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import Load
-from kvfabric.worker.adapter import HeldBlocks, Send, pending_hold
-from kvfabric.worker.http_server import EngineServer
-from kvfabric.worker.kv_worker import KVWorker, describe_worker
-
-log = logging.getLogger(__name__)
+from kvfabric.worker.adapter import HeldBlocks, pending_hold
+from kvfabric.worker.ranked import RankedAdapter, RankedEngine
+from kvfabric.worker.settings import Settings
 
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
-class VllmAdapter:
-    """Builds the worker for one vLLM engine, and is its `EngineAdapter`.
+class VllmAdapter(RankedAdapter):
+    """Gives a `KVWorker` its view of one vLLM engine.
 
     It belongs to the event loop that made it. vLLM's thread writes `requests` and `prefill_rate`,
     and takes entries out of `own_prefills`.
@@ -64,52 +54,29 @@ class VllmAdapter:
         self.held_back_tokens = max(0 if steps_back else 1, config.num_reprefillable_tokens)
         self.shares_prefixes = not (self.held_back_tokens or config.num_hash_lookahead_tokens)
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
-        role = _ROLES.get(config.kv_transfer_config.kv_role, "both")
-        handshakes = [rank.agent for rank in ranks]
-        self.agent = KVAgent.for_ranks(
-            handshakes,
-            name=settings.id or f"{role}-{socket.gethostname()}-{os.getpid()}",
-            host=settings.host,
-            lease_duration=settings.kv_lease_duration,
-            loop=asyncio.get_running_loop(),
+        engine = RankedEngine(
+            kind="vllm",
+            role=_ROLES.get(config.kv_transfer_config.kv_role, "both"),
+            handshakes=[rank.agent for rank in ranks],
+            block_sizes=[group.spec.block_size for group in self.groups],
+            takes_tiers=self.shares_prefixes,
+            api_key=os.environ.get("VLLM_API_KEY"),
         )
-        block = math.lcm(*(group.spec.block_size for group in self.groups))
-        form = Form("", "", math.ceil(settings.cache.chunk_tokens / block) * block, 0)
-        stores = settings.cache.stores()
-        if stores and not self.shares_prefixes:
-            log.warning("the cache's tiers are off: they take full attention without a drafter")
-            stores = []
-        self.staging: Staging | None = None
-        if stores:
-            transport = settings.transport_options()
-            self.staging = Staging("vllm", handshakes, form.chunk_tokens, transport)
-            form = self.staging.form
         model = config.model_config
-        info = describe_worker(
-            self.agent,
-            role=role,
-            pid=os.getppid(),
+        super().__init__(
+            settings,
+            engine,
             model=model.model,
             aliases=[model.served_model_name],
             scope=scope_of(config),
             context=model.max_model_len,
             vocabulary=model.get_vocab_size(),
-            block_tokens=self.groups[0].spec.block_size,
             token_bytes=ranks[0].token_bytes,
-            chunk_tokens=form.chunk_tokens,
             lends=self.shares_prefixes and len(cache_config.transfer_group_ids) == 1,
         )
-        blocks = self.blocks().total
-        self.worker = KVWorker(self, self.agent, info, blocks, settings.cache, stores, form)
         self.index = PrefixIndex(self.worker)
-        api_key = os.environ.get("VLLM_API_KEY")
-        self.server = EngineServer(self.worker, settings.host, settings.url, api_key)
-        self.worker.loop.spawn(self.worker.cache.run())
-        if self.staging is not None:
-            self.worker.loop.spawn(self.staging.run())
         if settings.router is not None:
             self.index.subscribe(manager.block_pool)
-            self.worker.loop.spawn(self.server.join(settings.router))
 
     def blocks(self) -> BlockCounts:
         return self.holder.counts()
@@ -126,9 +93,6 @@ class VllmAdapter:
         not_routed = sum(our_name(request, "job") is None for request in requests)
         rate = self.prefill_rate.value
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(0))
-
-    async def serve(self, job: Job, send: Send) -> None:
-        await self.server.serve(job, send)
 
     async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
         with pending_hold() as held:
@@ -150,10 +114,6 @@ class VllmAdapter:
             if not held.done():
                 raise KVFabricError("vLLM's server did not run the prompt on this engine")
             return held.result()
-
-    async def read_chunk(self, blocks: HeldBlocks, index: int) -> Sequence[Bytes]:
-        assert self.staging is not None
-        return await self.staging.read_chunk(blocks.tables, index)
 
     def evict(self, keys: Sequence[Key]) -> None:
         self.holder.evict(self.index.pop(keys))

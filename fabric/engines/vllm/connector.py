@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from typing import Any
 
+import msgspec
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -13,15 +14,18 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvfabric.engines.vllm.config import settings_of
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
 from kvfabric.engines.vllm.worker_side import WorkerSide
 from kvfabric.worker.request import TierSource
+from kvfabric.worker.settings import settings_of
 
 log = logging.getLogger(__name__)
+
+# These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
+_FOR_NIXL = {"backends", "num_threads", "enforce_handshake_compat", "enable_cross_layers_blocks"}
 
 
 class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
@@ -33,13 +37,15 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
         transfer = vllm_config.kv_transfer_config
-        settings = settings_of(transfer.kv_connector_extra_config)
+        settings = settings_of(type(self).__name__, transfer.kv_connector_extra_config, _FOR_NIXL)
         layer_groups_of(vllm_config, kv_cache_config)  # This refuses what we cannot move.
-        self._configs = vllm_config, kv_cache_config, settings
         self._open_side: SchedulerSide | WorkerSide | None = None
         if role == KVConnectorRole.SCHEDULER and settings.recompute:
             transfer.kv_load_failure_policy = "recompute"
             log.info('a failed load is recomputed. To fail it instead, set "recompute": false.')
+        if transfer.kv_load_failure_policy == "recompute":
+            settings = msgspec.structs.replace(settings, recompute=True)
+        self._configs = vllm_config, kv_cache_config, settings
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -105,7 +111,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         outcomes = connector_output.kv_connector_worker_meta
         for outcome in outcomes.each if outcomes else ():
-            self._scheduler_side.loads.on_outcome(outcome)
+            self._scheduler_side.adapter.loads.on_outcome(outcome)
 
     def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, Any]:
         return False, self._scheduler_side.on_finished(request)

@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -12,14 +13,15 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.blocks import CachedBlock
-from kvfabric.engines.vllm.config import Settings, recomputes
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_name, our_params, request_scope
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.scheduler.rate import MEASURED_TOKENS
-from kvfabric.worker.rank_loads import LoadTracker
 from kvfabric.worker.request import KVRequest, Source
+from kvfabric.worker.settings import Settings
+
+_Phase = Enum("_Phase", ["LOADING", "PREFILLING", "DECODING"])
 
 
 @dataclass
@@ -33,7 +35,7 @@ class _Tracked:
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
     source: Source | None = None
     """This is where vLLM has been told that its next tokens will come from."""
-    has_started: bool = False
+    phase: _Phase = _Phase.LOADING
 
 
 class SchedulerSide:
@@ -52,14 +54,12 @@ class SchedulerSide:
 
         self._loop = EventLoop()  # No message has to wait for an engine step.
         self.adapter = self._loop.run(make_adapter())
-        self.loads = LoadTracker(len(ranks), self.adapter.staging)
         self.stats = Stats()
         self._worker = self.adapter.worker
         self._worker.on_transfer = lambda receipt, failed: self.stats.record(receipt, failed)
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
-        self._has_router = settings.router is not None
-        self._recomputes = recomputes(settings, config)
+        self._settings = settings
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = Step()
@@ -81,7 +81,7 @@ class SchedulerSide:
         # vLLM must run the last token to sample. For our own prefills it can step back for that.
         stop = len(tokens) if our_name(request, "hold") else len(tokens) - 1
         scope = request_scope(request, self._worker.scope)
-        options = {"may_recompute": self._recomputes, **({} if leader else sources)}
+        options = {"may_recompute": self._settings.recompute, **({} if leader else sources)}
         kv = self._worker.request(request.request_id, scope, tokens, stop, **options)
         if is_malformed:
             kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
@@ -91,9 +91,7 @@ class SchedulerSide:
         self.adapter.requests[request.request_id] = request
         if ticket and not leader:
             self._leaders[ticket] = tracked
-        job = our_name(request, "job")
-        if job and self._has_router:
-            self._loop.post(self.adapter.server.on_arrival, job)
+        self._loop.post(self.adapter.server.on_arrival, our_name(request, "job"))
 
     def _sources_of(self, request: Any) -> dict[str, Fetch]:
         params = our_params(request)
@@ -136,7 +134,7 @@ class SchedulerSide:
             tracked.kv.stop_loading()
             return
         tables = self._holder.tables(self._holder.blocks_of(request), tracked.source.tokens.stop)
-        self._step.loads.append(self.loads.begin(tracked.kv, tracked.source, tables))
+        self._step.loads.append(self.adapter.loads.begin(tracked.kv, tracked.source, tables))
 
     # ---- at each step ----
 
@@ -148,19 +146,22 @@ class SchedulerSide:
             self._offers.on_preempted(request_id)
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
-            if not tracked.has_started:
-                self._on_started(tracked)
+            self._advance(tracked)
             step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
         self._measure_prefill(output.num_scheduled_tokens.values())
         return step
 
-    def _on_started(self, tracked: _Tracked) -> None:
-        tracked.has_started = True
-        tracked.source = None
-        tracked.kv.start(tracked.request.num_computed_tokens)
-        job = our_name(tracked.request, "job")
-        if job and self._has_router:
-            self._loop.post(self.adapter.server.on_receipt, job, tracked.kv.receipt)
+    def _advance(self, tracked: _Tracked) -> None:
+        """Move a scheduled request to its next phase, and tell its job at our router."""
+        request, server = tracked.request, self.adapter.server
+        if tracked.phase is _Phase.LOADING:
+            tracked.phase = _Phase.PREFILLING
+            tracked.source = None
+            tracked.kv.start(request.num_computed_tokens)
+            self._loop.post(server.on_receipt, our_name(request, "job"), tracked.kv.receipt)
+        elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
+            tracked.phase = _Phase.DECODING
+            self._loop.post(server.on_first_token, our_name(request, "job"))
 
     def _measure_prefill(self, scheduled: Any) -> None:
         tokens, started = self._last_prefill
@@ -178,12 +179,12 @@ class SchedulerSide:
         del self.adapter.requests[request.request_id]
         if tracked.ticket and self._leaders.get(tracked.ticket) is tracked:
             del self._leaders[tracked.ticket]
-        if self.loads.forget(request.request_id):
+        if self.adapter.loads.forget(request.request_id):
             self._step.cancelled.append(request.request_id)
             if request.status == RequestStatus.FINISHED_ERROR:  # vLLM's policy was quicker than we.
                 self.stats.record(Receipt(), failed=True)
         tracked.kv.stop_loading()
-        if tracked.has_started and has_tokens(request):
+        if tracked.phase is not _Phase.LOADING and has_tokens(request):
             self._keep_computed(request)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
@@ -197,7 +198,7 @@ class SchedulerSide:
         count = self._worker.tokens_to_save(len(tokens))
         if count and not our_params(request).get("unsaved"):
             self._worker.save(scope, tokens, self._holder.hold(request, count))
-        if self._has_router:
+        if self._settings.router is not None:
             blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
             self._loop.post(self.adapter.index.add, scope, tokens, blocks)
         held = self.adapter.own_prefills.pop(our_name(request, "hold"), None)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvfabric.engines.vllm.config import Settings, recomputes
 from kvfabric.engines.vllm.layout import kv_group_of, layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.rank_loads import RankLoader, RankOutcome
+from kvfabric.worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class WorkerSide:
         self.handshake = Handshake(self._agent.handshake, [v.shape[2] for v in views], token_bytes)
         self._loader = RankLoader(self._agent)
         self._device = views[0].device
-        self._recomputes = recomputes(settings, config)
+        self._recomputes = settings.recompute
         # With micro-batches, a layer's hook fires before all of the step's tokens are written.
         # The last layer waits for the step's end, which announces the other groups too.
         is_microbatched = config.parallel_config.use_ubatching

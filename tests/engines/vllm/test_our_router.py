@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import openai
 import psutil
@@ -125,6 +126,15 @@ def test_a_clients_own_transfer_params_are_refused(cluster, wrap):
     body = {"prompt": "hi", **wrap({"kv_transfer_params": {"do_remote_prefill": True}})}
     response = cluster.http.post("/v1/completions", json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, "kv_transfer_params")
+
+
+def test_an_unstreamed_answers_ttft_ends_at_its_first_token(cluster):
+    before = metric(cluster.url, "kvfabric_ttft_seconds_sum")
+    started = time.monotonic()
+    cluster.complete(random_prompt(50, 7), 400, ignore_eos=True)
+    latency = time.monotonic() - started
+    ttft = eventually(lambda: metric(cluster.url, "kvfabric_ttft_seconds_sum") - before)
+    assert ttft < latency / 2
 
 
 def test_a_client_that_leaves_frees_its_blocks(cluster):

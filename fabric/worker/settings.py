@@ -1,6 +1,7 @@
-"""The connector's `kv_connector_extra_config`."""
+"""The settings of a worker that lives inside a server which the user starts, such as vLLM."""
 
 import os
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -12,12 +13,9 @@ from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions, cache_options_from
 from kvfabric.transports.registry import routes_for
 
-# These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
-_FOR_NIXL = {"backends", "num_threads", "enforce_handshake_compat", "enable_cross_layers_blocks"}
-
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Holds the connector's settings. Each can also be set by its KVFABRIC_* variable."""
+    """Holds a connector's settings. Each can also be set by its KVFABRIC_* variable."""
 
     host: str = LOOPBACK
     transport: str = "auto"
@@ -37,11 +35,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in names}
 
 
-def settings_of(extra_config: dict[str, Any]) -> Settings:
-    """Read and check the settings. Raise UsageError for one that is unknown or wrong."""
+def settings_of(owner: str, extra_config: dict[str, Any], ignored: Collection[str]) -> Settings:
+    """Read a connector's settings. Raise UsageError for one that is unknown or wrong."""
     names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
-    for name in extra_config.keys() - {*names, *_FOR_NIXL}:
-        raise UsageError(f"KVFabricConnector has no setting {name!r}.{suggestion(name, names)}")
+    for name in extra_config.keys() - {*names, *ignored}:
+        raise UsageError(f"{owner} has no setting {name!r}.{suggestion(name, names)}")
     variables = {name: os.environ.get(f"KVFABRIC_{name.upper()}") for name in names}
     variables["url"] = None  # KVFABRIC_URL names the router, for commands such as `status`.
     given = {name: value for name, value in variables.items() if value} | extra_config
@@ -51,12 +49,7 @@ def settings_of(extra_config: dict[str, Any]) -> Settings:
     try:
         settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
-        raise UsageError(f"a setting of KVFabricConnector is wrong: {error}") from None
+        raise UsageError(f"a setting of {owner} is wrong: {error}") from None
     routes_for(settings.transport, settings.require_lane, settings.encrypt)
     check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
     return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))
-
-
-def recomputes(settings: Settings, config: Any) -> bool:
-    """Tell whether a failed load is recomputed. A rank's `config` lacks the policy that we set."""
-    return settings.recompute or config.kv_transfer_config.kv_load_failure_policy == "recompute"

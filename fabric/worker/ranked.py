@@ -1,0 +1,88 @@
+"""The base of adapters for engines that have tensor-parallel ranks and their own HTTP server."""
+
+import asyncio
+import logging
+import math
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvfabric.cache.cache import Form
+from kvfabric.cache.staging import Staging
+from kvfabric.cache.tier import Bytes
+from kvfabric.control.messages import Job, Role
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
+from kvfabric.worker.http_server import EngineServer
+from kvfabric.worker.kv_worker import KVWorker, describe_worker
+from kvfabric.worker.rank_loads import LoadTracker
+from kvfabric.worker.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class RankedEngine(NamedTuple):
+    """Says what the core needs to know in order to build such an engine's worker."""
+
+    kind: str
+    """This begins the name of its stored form, so that engines never take each other's entries."""
+    role: Role
+    handshakes: list[bytes]
+    block_sizes: list[int]
+    """These are its KV groups' blocks, in tokens. The first is that of its prefix cache."""
+    takes_tiers: bool
+    api_key: str | None
+
+
+class RankedAdapter(EngineAdapter):
+    """Builds and starts the worker, in the process of the engine's scheduler.
+
+    It belongs to the event loop that made it, until `worker.stop` and `agent.close`. `facts` are
+    the remaining fields of `WorkerInfo`. A subclass adds the rest of `EngineAdapter`, and its
+    `blocks` must work before this constructor runs.
+    """
+
+    def __init__(self, settings: Settings, engine: RankedEngine, **facts: Any) -> None:
+        self.agent = KVAgent.for_ranks(
+            engine.handshakes,
+            name=settings.id or f"{engine.role}-{socket.gethostname()}-{os.getpid()}",
+            host=settings.host,
+            lease_duration=settings.kv_lease_duration,
+            loop=asyncio.get_running_loop(),
+        )
+        stores = settings.cache.stores()
+        if stores and not engine.takes_tiers:
+            log.warning("the cache's tiers are off: they take full attention without a drafter")
+            stores = []
+        unit = math.lcm(*engine.block_sizes)
+        chunk_tokens = math.ceil(settings.cache.chunk_tokens / unit) * unit
+        self._staging: Staging | None = None
+        if stores:
+            transport = settings.transport_options()
+            self._staging = Staging(engine.kind, engine.handshakes, chunk_tokens, transport)
+        form = self._staging.form if self._staging else Form("", "", chunk_tokens, 0)
+        info = describe_worker(
+            self.agent,
+            role=engine.role,
+            pid=os.getppid(),
+            block_tokens=engine.block_sizes[0],
+            chunk_tokens=chunk_tokens,
+            **facts,
+        )
+        blocks = self.blocks().total
+        self.worker = KVWorker(self, self.agent, info, blocks, settings.cache, stores, form)
+        self.loads = LoadTracker(len(engine.handshakes), self._staging)
+        self.server = EngineServer(self.worker, settings.host, settings.url, engine.api_key)
+        self.worker.loop.spawn(self.worker.cache.run())
+        if self._staging is not None:
+            self.worker.loop.spawn(self._staging.run())
+        if settings.router is not None:
+            self.worker.loop.spawn(self.server.join(settings.router))
+
+    async def serve(self, job: Job, send: Send) -> None:
+        await self.server.serve(job, send)
+
+    async def read_chunk(self, blocks: HeldBlocks, index: int) -> Sequence[Bytes]:
+        assert self._staging is not None  # Without tiers, nothing is saved.
+        return await self._staging.read_chunk(blocks.tables, index)

@@ -63,6 +63,11 @@ def fallbacks(cluster):
     return metric(cluster.url, "kvfabric_fallbacks_total")
 
 
+def requests_at_decoders(cluster):
+    urls = [cluster.workers()[name]["url"] for name in DECODERS]
+    return sum(metric(url, "vllm:request_success_total") for url in urls)
+
+
 def test_the_tokens_are_those_of_one_plain_vllm_and_the_kv_streams(cluster, plain):
     prompt = random_prompt(2000, 0)
     decoders = [cluster.workers()[name]["url"] for name in DECODERS]
@@ -88,8 +93,11 @@ def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
     cluster.wait_until_idle()
     turn = [*prompt, *answer, *random_prompt(300, 6)]
     assert cluster.cache.lookup(tokens=turn)["cached_tokens"] == 768
+    before = requests_at_decoders(cluster)
     with counting(cluster.workers()["prefill-0"]["url"], transferred=768, computed=1100 - 768):
         tokens, receipt, cached = cluster.complete(turn)
+    cluster.wait_until_idle()
+    assert eventually(lambda: requests_at_decoders(cluster) - before) == 1  # Lending took none.
     assert (cached, receipt["hits"]["peer"], receipt["fallbacks"]) == (768, 768, [])
     assert tokens == greedy(plain, turn)
 

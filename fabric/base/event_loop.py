@@ -90,6 +90,15 @@ class EventLoop:
             self._thread.join(STOP_TIMEOUT_S)
 
 
+async def until_done(future: "Future[Any]") -> None:
+    """Wait for a future that any thread may end. Cancelling the wait leaves the future alone."""
+    if not future.done():
+        ours = EventLoop(asyncio.get_running_loop())
+        ended = asyncio.Event()
+        future.add_done_callback(lambda _: ours.post(ended.set))
+        await ended.wait()
+
+
 def _log_error(task: "asyncio.Task[Any]") -> None:
     error = None if task.cancelled() else task.exception()
     if error is not None:

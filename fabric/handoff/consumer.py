@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import HandoffError, KVFabricError
+from kvfabric.base.event_loop import until_done
 from kvfabric.control.channel import Context
 from kvfabric.control.messages import Reader, Receipt, Ticket
 from kvfabric.handoff.leases import TICK_S
@@ -112,8 +113,7 @@ class KVConsumer:
             )
         peer = await session.connect(self.pool) if self.pool else None
         request.offered.set_result(Offered(lease.terms.tokens, lease.terms.metadata))
-        if not request.destination.done():
-            await asyncio.wrap_future(request.destination)
+        await until_done(request.destination)
         assert peer is not None  # An agent without a pool refuses a destination.
         await read_as_announced(lease, peer, request.destination.result(), request.receipt)
         request.receipt.fallbacks += peer.fallbacks

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, Self, TypeVar
 
 from kvfabric.base.errors import TransferCancelled, TransferTimeout, UsageError
-from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.event_loop import EventLoop, until_done
 
 Result = TypeVar("Result")
 
@@ -65,18 +65,16 @@ class Handle(ABC, Generic[Result]):
         return self._finish().__await__()
 
     async def _finish(self) -> Result:
-        ended = asyncio.wrap_future(self._future)
         interruption: asyncio.CancelledError | None = None
-        while not ended.done():
+        while not self.done():
             try:
-                await asyncio.wait([ended])
+                await until_done(self._future)
             except asyncio.CancelledError as error:
                 interruption = error
                 self._request_cancel()
         if interruption is not None:
-            ended.exception()  # This keeps asyncio from logging it as never retrieved.
             raise interruption
-        return ended.result()
+        return self._future.result()
 
 
 class TaskHandle(Handle[Result]):

@@ -4,7 +4,6 @@ The order is the same for every engine: its own pool, then the prefill worker or
 lends a prefix, then the cache's tiers. What is left is computed.
 """
 
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.event_loop import EventLoop, until_done
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.loading import Loading
 from kvfabric.control.messages import Fetch, Receipt
@@ -126,13 +125,13 @@ class KVRequest:
     async def wait_for_source(self, cached: int) -> Source | None:
         """Do what `next_source` does, for an engine that runs on an event loop."""
         while isinstance(source := self.next_source(cached), Future):
-            await _until_done(source)
+            await until_done(source)
         return source
 
     async def wait_for_offer(self) -> None:
         """Wait until the other worker, if there is one, has made its offer or has failed."""
         if self._remote is not None:
-            await _until_done(self._remote.load.offered)
+            await until_done(self._remote.load.offered)
 
     @property
     def may_load(self) -> bool:
@@ -283,11 +282,6 @@ class KVRequest:
             hits[place] = min(tokens, left)
             left -= hits[place]
         return {place: tokens for place, tokens in hits.items() if tokens}
-
-
-async def _until_done(future: "Future[Any]") -> None:
-    waiter = asyncio.wrap_future(future)
-    await asyncio.gather(waiter, return_exceptions=True)
 
 
 def _error_of(load: KVLoad) -> str:

@@ -181,7 +181,7 @@ class Scheduler:
             self._fastest_link = max(self._fastest_link, rate.value)
 
     def tick(self, now: float) -> None:
-        """Set the time, in seconds from any start, and age the measurements. Call it at 1 Hz."""
+        """Set the time, and age the measurements. Call it at least once a second."""
         self._now = now
         stale = [link for link, (_, used_at) in self._links.items() if now - used_at > MEMORY_S]
         self._forget_links(stale)

@@ -4,6 +4,7 @@ import atexit
 import copy
 import dataclasses
 import logging
+import os
 import threading
 from functools import partial
 from typing import Any, Self
@@ -80,6 +81,7 @@ class Endpoint:
         self._waiter = EventWaiter()
         self._lock = threading.RLock()
         self._closed = False
+        self._pid = os.getpid()
         # Native threads must stop before the interpreter frees the memory they write to.
         atexit.register(self.close)
 
@@ -211,6 +213,8 @@ class Endpoint:
 
     def close(self) -> None:
         """End every read and stop serving. Afterwards the registered memory may be freed."""
+        if os.getpid() != self._pid:
+            return  # A forked child would shut down the sockets that it shares with its parent.
         with self._lock:
             self._closed = True
             transports = self._transports

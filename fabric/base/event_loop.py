@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ class EventLoop:
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self.loop = loop or asyncio.new_event_loop()
+        self._pid = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._thread: threading.Thread | None = None
         if loop is None:
@@ -46,8 +48,13 @@ class EventLoop:
 
     @property
     def is_alive(self) -> bool:
-        """This is false once the loop has stopped, or in a forked child, which lacks its thread."""
+        """This is false once the loop has stopped."""
         return self._thread.is_alive() if self._thread else self.loop.is_running()
+
+    @property
+    def is_inherited(self) -> bool:
+        """This is true in a forked child. It lacks the thread, and shares its parent's sockets."""
+        return os.getpid() != self._pid
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
         """Call a function on the loop: at once if the caller is on it, and otherwise soon."""
@@ -97,6 +104,21 @@ async def until_done(future: "Future[Any]") -> None:
         ended = asyncio.Event()
         future.add_done_callback(lambda _: ours.post(ended.set))
         await ended.wait()
+
+
+async def in_new_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Await a blocking call. Unlike `asyncio.to_thread`, it works after the main thread's end."""
+    future: Future[Result] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, name="kvfabric-call", daemon=True).start()
+    await until_done(future)
+    return future.result()
 
 
 def _log_error(task: "asyncio.Task[Any]") -> None:

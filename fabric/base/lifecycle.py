@@ -22,7 +22,7 @@ def start_logging(name: str) -> None:
     logging.getLogger("kvfabric").setLevel(level)
 
 
-async def run_together(*parts: Work) -> None:
+async def run_until_first_ends(*parts: Work) -> None:
     """Run coroutines until the first ends, then cancel the others. Its error is raised as it is."""
     tasks = [asyncio.create_task(part) for part in parts]
     try:
@@ -35,10 +35,15 @@ async def run_together(*parts: Work) -> None:
         task.result()
 
 
+async def until_cancelled() -> None:
+    """Never return, so that the caller keeps what it holds until its task is cancelled."""
+    await asyncio.Future()
+
+
 async def stop_signal(drain: Callable[[], Work] | None = None) -> None:
     """Return on SIGINT, or on SIGTERM once `drain` is done or another signal has come."""
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     if await signals.get() == signal.SIGTERM and drain:
-        await run_together(drain(), signals.get())
+        await run_until_first_ends(drain(), signals.get())

@@ -212,7 +212,7 @@ class CacheAdmin:
 
     async def _pin(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
-        pin = await self.pins.add(job.prompt, job.tier, job.name, job.ttl, job.fetch)
+        pin = await self.pins.add(job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket)
         return [self._pin_row(pin)]
 
     async def _unpin(self, job: Manage) -> list[Row]:
@@ -242,9 +242,11 @@ class CacheAdmin:
     async def _copy(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
         if job.tier == POOL:
-            await self._pool.warm(job.prompt, job.fetch, None)
+            await self._pool.warm(job.prompt, job.prefix_ticket, None)
         else:
-            await ensure_stored(self._cache, self._pool, job.prompt, job.tier, job.codec, job.fetch)
+            await ensure_stored(
+                self._cache, self._pool, job.prompt, job.tier, job.codec, job.prefix_ticket
+            )
         return await self._lookup(job)
 
     async def _drop(self, job: Manage) -> list[Row]:

@@ -146,16 +146,20 @@ class RouterSocket(_Channel):
 class DealerSocket(_Channel):
     """The side that connects, and reconnects for as long as it is open."""
 
-    def __init__(self, address: str, name: str, context: Context | None = None) -> None:
+    def __init__(
+        self, address: str, name: str, context: Context | None = None, *, may_drop: bool = True
+    ) -> None:
         host, port = split_address(address)
         host = resolve(host)
         super().__init__(zmq.DEALER, host, context)
+        if not may_drop:
+            self._socket.setsockopt(zmq.SNDHWM, 0)
         # With a name of its own it is the same sender after a reconnection.
         self._socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._socket.connect(f"tcp://{join_address(host, port)}")
 
     def send(self, message: Message) -> None:
-        """Queue a message. It is dropped if the queue is full."""
+        """Queue a message. It is dropped if the queue is full, and the socket `may_drop`."""
         self._send(message=message)
 
     async def __aiter__(self) -> AsyncIterator[Message]:

@@ -112,13 +112,13 @@ class Receipt(msgspec.Struct):
 
 
 class Prefill(Tagged, frozen=True):
-    """Has a built-in worker compute a prompt's KV, and offer it under the ticket."""
+    """Has a built-in worker compute a prompt's KV, and offer it under `prefill_ticket`."""
 
     job: str
-    ticket: Ticket
+    prefill_ticket: Ticket
     prompt: Prompt
-    fetch: Ticket | None = None
-    """This is the ticket of a prefix that a peer lends."""
+    prefix_ticket: Ticket | None = None
+    """This names a prefix that a peer lends."""
 
 
 class Lend(Tagged, frozen=True):
@@ -135,20 +135,20 @@ class Expect(Tagged, frozen=True):
     job: str
     tokens: Count
     """The engine is likely to compute this many."""
-    lends: bool
+    is_prefiller: bool
     """This is true if the worker prefills the request for another."""
 
 
 class Decode(Tagged, frozen=True):
-    """Has a built-in worker generate. With a ticket, it first loads the prompt's KV."""
+    """Has a built-in worker generate. With a `prefill_ticket`, it first loads the prompt's KV."""
 
     job: str
-    ticket: Ticket | None
+    prefill_ticket: Ticket | None
     prompt: Prompt
     sampling: Sampling
     generated: list[Count] = []
     """The client has these tokens already, from an earlier attempt."""
-    fetch: Ticket | None = None
+    prefix_ticket: Ticket | None = None
 
 
 class Manage(Tagged, frozen=True):
@@ -168,7 +168,7 @@ class Manage(Tagged, frozen=True):
     name: str | None = None
     ttl: float | None = None
     codec: Literal["none", "lossless", "int8"] | None = None
-    fetch: Ticket | None = None
+    prefix_ticket: Ticket | None = None
 
 
 class Cancel(Tagged, frozen=True):
@@ -305,6 +305,8 @@ class Shard(Record, frozen=True):
 
     layouts: list[Layout]
     descriptor: bytes
+    layer_names: list[str | None] = []
+    """These run through all the groups in order. A layer that was given in a list has none."""
 
 
 class Reader(Record, frozen=True):

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import math
+import numbers
 import os
 import secrets
 import socket
@@ -14,7 +15,7 @@ from typing import Any, Self
 import msgspec
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.event_loop import EventLoop, in_new_thread
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.control.channel import Context
@@ -68,7 +69,7 @@ class KVAgent:
         lease_duration: float = LEASE_DURATION_S,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        _check_settings(host, lease_duration, encrypt)
+        _check_settings(host, lease_duration, loop, encrypt)
         groups = _groups_of(kv_caches, block_axis, token_axis, head_axis, total_heads)
         memory, layouts, layer_names = describe_pool(groups, rank, ranks)
         use_huge_pages(memory)
@@ -77,8 +78,8 @@ class KVAgent:
                 transport, host=host, require_lane=require_lane, encrypt=encrypt, verify=verify
             )
             on_failure.enter_context(endpoint)
-            pool = LocalPool(endpoint, memory, layouts, rank)
-            self._start([pool.shard], layer_names, pool, ranks, name, host, lease_duration, loop)
+            pool = LocalPool(endpoint, memory, layouts, rank, layer_names)
+            self._start([pool.shard], pool, ranks, name, host, lease_duration, loop)
             on_failure.pop_all()
 
     @classmethod
@@ -96,17 +97,15 @@ class KVAgent:
         It takes the `handshake` of each rank's agent, and has no memory of its own. It belongs
         with the engine's scheduler. Readers copy straight from the ranks.
         """
-        _check_settings(host, lease_duration, encrypt=False)
-        ranks = decode_handshakes(handshakes)
-        shards = [rank.shard for rank in ranks]
+        _check_settings(host, lease_duration, loop, encrypt=False)
+        shards = [rank.shard for rank in decode_handshakes(handshakes)]
         agent = cls.__new__(cls)
-        agent._start(shards, ranks[0].layer_names, None, 1, name, host, lease_duration, loop)
+        agent._start(shards, None, 1, name, host, lease_duration, loop)
         return agent
 
     def _start(
         self,
         shards: list[Shard],
-        layer_names: list[str | None],
         pool: LocalPool | None,
         ranks: int,
         name: str | None,
@@ -118,18 +117,18 @@ class KVAgent:
         self._pool = pool
         self._ranks = ranks
         self._layouts = shards[0].layouts
-        self._layer_names = layer_names
         self._lock = threading.RLock()
+        self._closing = threading.Lock()
         self._is_closed = False
         self._context = Context()
         self._producer: KVProducer | None = None
         if ranks == 1:
             self._producer = KVProducer(name, host, shards, lease_duration, self._context)
-        self._consumer = KVConsumer(name, self._layouts, pool, ranks, self._context)
+        self._consumer = KVConsumer(name, shards[0], pool, ranks, self._context)
         self._leaders = LeaderSockets(pool.rank if pool else 0, self._context)
         self._loop = EventLoop(loop)
         gpu = pool.region.memory.gpu if pool else None
-        self._announcer = Announcer(self._loop, layer_names, gpu, self._deliver)
+        self._announcer = Announcer(self._loop, shards[0].layer_names, gpu, self._deliver)
         self._loop.spawn(self._consumer.run())
         if self._producer is not None:
             self._loop.spawn(self._producer.run())
@@ -192,7 +191,7 @@ class KVAgent:
     def handshake(self) -> bytes:
         """These bytes describe this rank's KV cache to `KVAgent.for_ranks`."""
         pool = self._own_pool()
-        handshake = Handshake(pool.rank, self._ranks, pool.shard, self._layer_names)
+        handshake = Handshake(pool.rank, self._ranks, pool.shard)
         return msgspec.msgpack.encode(handshake)
 
     def ready(
@@ -258,19 +257,26 @@ class KVAgent:
     @contextlib.contextmanager
     def _while_open(self) -> Iterator[None]:
         """Keep the agent from closing until the block has posted its work to the loop."""
+        if self._loop.is_inherited:
+            raise UsageError("a forked child cannot use its parent's agent. Make one of its own.")
         with self._lock:
-            if self._is_closed:
-                raise UsageError("the agent is closed")
+            if self._is_closed or self._loop.loop.is_closed():
+                raise UsageError("the agent is closed, or its event loop is")
             yield
 
     def close(self) -> None:
         """Cancel every offer and load, and stop serving. Afterwards the memory may be freed."""
+        if self._loop.is_inherited:
+            return
         if self._loop.is_current:
             raise UsageError("close() would block the agent's own event loop: await aclose()")
-        with self._lock:
-            if self._is_closed:
-                return
-            self._is_closed = True
+        with self._closing:  # A second caller must not free the memory while the first is at work.
+            with self._lock:
+                was_closed, self._is_closed = self._is_closed, True
+            if not was_closed:
+                self._shut_down()
+
+    def _shut_down(self) -> None:
         atexit.unregister(self.close)
         was_alive = self._loop.is_alive
         if was_alive:
@@ -287,7 +293,7 @@ class KVAgent:
 
     async def aclose(self) -> None:
         """Close the agent without blocking the caller's event loop."""
-        await asyncio.to_thread(self.close)
+        await in_new_thread(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -302,10 +308,13 @@ class KVAgent:
         await self.aclose()
 
 
-def _check_settings(host: str, lease_duration: float, encrypt: bool) -> None:
+def _check_settings(host: str, lease_duration: float, loop: object, encrypt: bool) -> None:
     check_may_listen(reachable_address(host), insists=encrypt)
-    if not 0 < lease_duration < math.inf:
-        raise UsageError(f"`lease_duration` must be a positive time, not {lease_duration}")
+    if not isinstance(lease_duration, numbers.Real) or not 0 < lease_duration < math.inf:
+        raise UsageError(f"`lease_duration` must be a positive time, not {lease_duration!r}")
+    is_open_loop = isinstance(loop, asyncio.AbstractEventLoop) and not loop.is_closed()
+    if loop is not None and not is_open_loop:
+        raise UsageError(f"`loop` must be an asyncio event loop that is not closed, not {loop!r}")
 
 
 def _groups_of(

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from kvfabric.base.errors import HandoffError, KVFabricError
 from kvfabric.base.event_loop import until_done
 from kvfabric.control.channel import Context
-from kvfabric.control.messages import Reader, Receipt, Ticket
+from kvfabric.control.messages import Reader, Receipt, Shard, Terms, Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.peer_session import PeerSession
 from kvfabric.handoff.pools import LocalPool, check_groups
 from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
 from kvfabric.handoff.streaming import Destination, read_as_announced
-from kvfabric.kv.layout import Layout
 
 
 class Offered(NamedTuple):
@@ -41,11 +40,11 @@ class KVConsumer:
     """
 
     def __init__(
-        self, name: str, layouts: list[Layout], pool: LocalPool | None, ranks: int, context: Context
+        self, name: str, shard: Shard, pool: LocalPool | None, ranks: int, context: Context
     ) -> None:
         self.name = name
         self.pool = pool
-        self._layouts = layouts
+        self._shard = shard
         self._ranks = ranks
         self._context = context
         self._sessions: dict[tuple[str, str], PeerSession] = {}
@@ -102,18 +101,25 @@ class KVConsumer:
         return self._sessions[key]
 
     async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
+        """Check the offer, show it to the caller, and read it into the caller's blocks."""
         await lease.until(lambda: session.shards is not None)
-        assert lease.terms is not None and session.shards is not None
-        # Another dtype changes the key too, but this check can name the cause.
-        check_groups(session.shards, self._layouts)
-        if lease.terms.key != request.key:
-            raise HandoffError(
-                "it offered KV for another prompt, model or revision: its key is not ours. "
-                "Start both with the same weights."
-            )
+        assert lease.terms is not None
+        self._check_offer(session, lease.terms, request.key)
         peer = await session.connect(self.pool) if self.pool else None
         request.offered.set_result(Offered(lease.terms.tokens, lease.terms.metadata))
         await until_done(request.destination)
         assert peer is not None  # An agent without a pool refuses a destination.
         await read_as_announced(lease, peer, request.destination.result(), request.receipt)
         request.receipt.fallbacks += peer.fallbacks
+
+    def _check_offer(self, session: PeerSession, terms: Terms, key: bytes) -> None:
+        # Another dtype changes the key too, but the layouts can name the cause. So they go first.
+        if not session.is_compatible:
+            assert session.shards is not None
+            check_groups(session.shards, self._shard)
+            session.is_compatible = True
+        if terms.key != key:
+            raise HandoffError(
+                "it offered KV for another prompt, model or revision: its key is not ours. "
+                "Start both with the same weights."
+            )

@@ -48,8 +48,13 @@ class Handle(ABC, Generic[Result]):
     def _block_until_done(self, timeout: float | None = None) -> None:
         if self.done():
             return
+        if self._loop.is_inherited:
+            raise UsageError("a forked child cannot wait for its parent's handoff")
         if self._loop.is_current:
-            raise UsageError("blocking on the agent's own event loop would never end: use `await`")
+            raise UsageError(
+                "blocking on the agent's own event loop would never end: "
+                "use `await`, or cancel(wait=False)"
+            )
         if not concurrent.futures.wait([self._future], timeout).done:
             raise TransferTimeout(f"the handoff is still under way after {timeout:g} s")
 
@@ -110,6 +115,8 @@ class TaskHandle(Handle[Result]):
 
         With `wait=False` this returns at once, and the blocks are in use until `done()`.
         """
+        if self._loop.is_inherited:
+            return
         self._request_cancel()
         if wait:
             self._block_until_done()

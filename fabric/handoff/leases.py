@@ -117,12 +117,14 @@ class Leases:
             on_end(self._ended[ticket].outcome)
         else:
             log.warning("%s: not offered, as %d leases are open already", ticket, MAX_TICKETS)
+            reason = "it had too many leases open"
+            self._remember(ticket, _EndedLease("", (), OfferOutcome.CANCELLED, reason))
             on_end(OfferOutcome.CANCELLED)
 
     def offer(self, ticket: str, terms: Terms) -> None:
         """Name the lease's blocks, or add more of them, and tell its readers."""
         lease = self._live.get(ticket)
-        if lease is None:
+        if lease is None or not lease.on_end:  # The engine has been told that its lease has ended.
             return
         if lease.terms is not None and not _extends(terms, lease.terms):
             # A reader may have read the blocks that were named before.
@@ -238,12 +240,15 @@ class Leases:
 
     def _end(self, lease: _Lease, outcome: OfferOutcome, reason: str) -> None:
         del self._live[lease.ticket]
-        self._ended[lease.ticket] = _EndedLease(lease.id, tuple(lease.released), outcome, reason)
-        if len(self._ended) > MAX_TICKETS:
-            self._ended.popitem(last=False)
+        self._remember(lease.ticket, _EndedLease(lease.id, tuple(lease.released), outcome, reason))
         self._tell_readers(lease, Refusal(lease.ticket, reason))
         for on_end in lease.on_end:
             on_end(outcome)
+
+    def _remember(self, ticket: str, ended: _EndedLease) -> None:
+        self._ended[ticket] = ended
+        if len(self._ended) > MAX_TICKETS:
+            self._ended.popitem(last=False)
 
 
 def _one_or_all(index: int | None) -> slice:

@@ -65,14 +65,19 @@ class KVOffer(Handle[OfferOutcome]):
         if not self.done():
             self._announcer.announce(self._ticket, layer, tokens, after)
 
-    def cancel(self, reason: str = _CANCELLED) -> None:
-        """End the offer, and return once its blocks may be reused. The reader raises `reason`."""
-        if not self.done():
-            self._loop.post(self._leases.cancel, self._ticket.id, str(reason))
+    def cancel(self, reason: str = _CANCELLED, *, wait: bool = True) -> None:
+        """End the offer, and return once its blocks may be reused. The reader raises `reason`.
+
+        With `wait=False` this returns at once, and the blocks are in use until `done()`.
+        """
+        if self.done() or self._loop.is_inherited:
+            return
+        self._loop.post(self._leases.cancel, self._ticket.id, str(reason))
+        if wait:
             self._block_until_done()
 
     def _request_cancel(self) -> None:
-        self._loop.post(self._leases.cancel, self._ticket.id, _CANCELLED)
+        self.cancel(wait=False)
 
     def __enter__(self) -> Self:
         return self

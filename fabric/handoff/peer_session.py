@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterator
 
 from kvfabric.base.errors import KVFabricError
+from kvfabric.base.event_loop import in_new_thread
 from kvfabric.control.channel import Context, DealerSocket
 from kvfabric.control.messages import (
     Offer,
@@ -32,6 +33,8 @@ class PeerSession:
     def __init__(self, address: str, context: Context) -> None:
         self.shards: list[Shard] | None = None
         """The producer's ranks are known once an offer has named them."""
+        self.is_compatible = False
+        """This is set once those ranks have been found to fit our pool."""
         self._socket = DealerSocket(address, secrets.token_hex(8), context)
         self._leases: dict[str, list[RemoteLease]] = {}
         self._connecting: asyncio.Task[PeerPool] | None = None
@@ -97,4 +100,4 @@ class PeerSession:
         if self._connecting is not None:
             with contextlib.suppress(KVFabricError):
                 peer = await self._connecting
-                await asyncio.to_thread(peer.close)
+                await in_new_thread(peer.close)

@@ -6,7 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kvfabric.base.errors import HandoffError, TransferError
+from kvfabric.base.event_loop import in_new_thread
 from kvfabric.control.messages import Receipt, Shard
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import Layout, check_compatible
@@ -40,16 +43,23 @@ class _Share(NamedTuple):
 class LocalPool:
     """One rank's KV memory, registered with an endpoint. Any thread may use it."""
 
-    def __init__(self, endpoint: Endpoint, memory: Any, layouts: list[Layout], rank: int) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        memory: Any,
+        layouts: list[Layout],
+        rank: int,
+        layer_names: Sequence[str | None] = (),
+    ) -> None:
         self.endpoint = endpoint
         self.region = endpoint.register(memory)
         self.layouts = layouts
         self.rank = rank
-        self.shard = Shard(layouts, self.region.descriptor)
+        self.shard = Shard(layouts, self.region.descriptor, list(layer_names))
 
     async def connect(self, shards: list[Shard]) -> "PeerPool":
         """Connect to the ranks of a peer whose KV has been found to fit this pool."""
-        return await asyncio.to_thread(PeerPool, self, shards)
+        return await in_new_thread(PeerPool, self, shards)
 
 
 class PeerPool:
@@ -62,6 +72,7 @@ class PeerPool:
             _plan_shares([shard.layouts[group] for shard in shards], layout, pool.rank)
             for group, layout in enumerate(pool.layouts)
         ]
+        self._is_ourselves = any(shard == pool.shard for shard in shards)
         self._connections: dict[int, Connection] = {}
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -102,6 +113,8 @@ class PeerPool:
     def _spans_for(self, copy: Copy) -> Iterator[tuple[Connection, Spans]]:
         their_ids = copy.theirs.ids
         target = Placed(self.our_layouts[copy.group], copy.ours.ids, copy.ours.skipped)
+        if self._is_ourselves and np.intersect1d(their_ids, target.table).size:
+            raise HandoffError("the load would overwrite blocks that it reads")
         for rank, layout, heads in self._shares[copy.group]:
             if copy.tokens.start < copy.theirs.skipped * layout.block_tokens:
                 raise HandoffError(f"it no longer keeps the block of token {copy.tokens.start}")
@@ -117,8 +130,10 @@ class PeerPool:
             connection.close()
 
 
-def check_groups(shards: list[Shard], ours: list[Layout]) -> None:
-    """Raise a HandoffError that names the cause, unless a peer's KV fits our layouts."""
+def check_groups(shards: list[Shard], our_shard: Shard) -> None:
+    """Raise a HandoffError that names the cause, unless a peer's KV fits our pool."""
+    ours = our_shard.layouts
+    our_numbers = {name: at for at, name in enumerate(our_shard.layer_names) if name is not None}
     for shard in shards:
         if len(shard.layouts) != len(ours):
             raise HandoffError(
@@ -127,6 +142,13 @@ def check_groups(shards: list[Shard], ours: list[Layout]) -> None:
             )
         for theirs, layout in zip(shard.layouts, ours, strict=True):
             check_compatible(theirs, layout)
+        # Two engines may name their layers differently. But one name must mean one layer.
+        for number, name in enumerate(shard.layer_names):
+            if name is not None and our_numbers.get(name, number) != number:
+                raise HandoffError(
+                    f"its layer {name!r} is number {number}, ours is number {our_numbers[name]}. "
+                    "Give both their layers in the same order."
+                )
 
 
 def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Share]:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 
-from kvfabric.base.lifecycle import run_together
+from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import listen, reachable_address
 from kvfabric.control.channel import Context, RouterSocket
 from kvfabric.control.messages import Shard, Ticket
@@ -34,7 +34,7 @@ class KVProducer:
     async def run(self) -> None:
         """Serve until cancelled, and then end every lease."""
         try:
-            await run_together(self._answer_readers(), self._tick())
+            await run_until_first_ends(self._answer_readers(), self._tick())
         finally:
             self.leases.cancel_all("it has shut down")
             self._socket.close(LINGER_MS)

@@ -8,8 +8,8 @@ import msgspec
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.control.channel import Context, DealerSocket
 from kvfabric.control.messages import Record, Shard, Ticket, Written
+from kvfabric.handoff.pools import check_groups
 from kvfabric.handoff.producer import LINGER_MS
-from kvfabric.kv.layout import check_compatible
 
 
 class Handshake(Record, frozen=True):
@@ -18,7 +18,6 @@ class Handshake(Record, frozen=True):
     rank: int
     ranks: int
     shard: Shard
-    layer_names: list[str | None]
 
 
 def decode_handshakes(handshakes: Sequence[bytes]) -> list[Handshake]:
@@ -38,13 +37,11 @@ def decode_handshakes(handshakes: Sequence[bytes]) -> list[Handshake]:
 
 
 def _check_alike(rank: Handshake, first: Handshake) -> None:
-    if len(rank.shard.layouts) != len(first.shard.layouts):
-        raise UsageError(f"rank {rank.rank} has other KV groups than rank 0")
+    try:
+        check_groups([rank.shard], first.shard)
+    except HandoffError as error:
+        raise UsageError(f"rank {rank.rank} differs from rank 0: {error}") from None
     for theirs, ours in zip(rank.shard.layouts, first.shard.layouts, strict=True):
-        try:
-            check_compatible(theirs, ours)
-        except HandoffError as error:
-            raise UsageError(f"rank {rank.rank} differs from rank 0: {error}") from None
         if (theirs.blocks, theirs.block_tokens) != (ours.blocks, ours.block_tokens):
             raise UsageError(f"rank {rank.rank} has other blocks than rank 0")
 
@@ -60,8 +57,10 @@ class LeaderSockets:
     def send(self, ticket: Ticket, layer: int | None, tokens: int | None) -> None:
         """Tell the ticket's producer what this rank has written."""
         if ticket.address not in self._sockets:
-            name = secrets.token_hex(8)
-            self._sockets[ticket.address] = DealerSocket(ticket.address, name, self._context)
+            # An announcement is sent only once, so its reader would wait in vain for a lost one.
+            self._sockets[ticket.address] = DealerSocket(
+                ticket.address, secrets.token_hex(8), self._context, may_drop=False
+            )
         self._sockets[ticket.address].send(Written(ticket.id, self._rank, layer, tokens))
 
     def close(self) -> None:

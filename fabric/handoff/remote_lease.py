@@ -189,12 +189,20 @@ class RemoteLease:
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Wait for messages to make a condition true. Raise HandoffError if the lease fails."""
-        while self.state is not LeaseState.FAILED:
-            if condition():
-                return
-            self._changed.clear()
-            await self._changed.wait()
-        raise HandoffError(self.failure)
+        self._check_not_failed()
+        while not condition():
+            await self.next_message()
+
+    async def next_message(self) -> None:
+        """Wait until a message has come. Raise HandoffError if the lease fails."""
+        self._check_not_failed()
+        self._changed.clear()
+        await self._changed.wait()
+        self._check_not_failed()
+
+    def _check_not_failed(self) -> None:
+        if self.state is LeaseState.FAILED:
+            raise HandoffError(self.failure)
 
     @contextlib.asynccontextmanager
     async def while_held(self) -> AsyncIterator[None]:

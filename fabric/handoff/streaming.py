@@ -37,6 +37,12 @@ async def read_as_announced(
             f"its offer does not cover the prompt: it has {lease.terms.tokens} tokens, "
             f"and we want {tokens.stop}"
         )
+    has_state = not all(layout.has_token_axis for layout in peer.our_layouts)
+    if has_state and tokens.stop != lease.terms.tokens:
+        raise HandoffError(
+            f"a group without a token axis holds the state after its {lease.terms.tokens} tokens, "
+            f"and we want only {tokens.stop}"
+        )
     layer_edges = [0, *accumulate(layout.layers for layout in peer.our_layouts)]
     if (len(lease.terms.blocks), len(lease.ready)) != (len(peer.our_layouts), layer_edges[-1]):
         raise HandoffError("its offer does not have the groups and layers of its pool")
@@ -44,18 +50,16 @@ async def read_as_announced(
         _GroupStream(peer, group, slice(first, stop), destination.tables[group], tokens)
         for group, (first, stop) in enumerate(pairwise(layer_edges))
     ]
-    copies: list[Copy] = []
-
-    def take_news() -> bool:
-        assert lease.terms is not None
-        copies[:] = [copy for group in groups for copy in group.take(lease.terms, lease.ready)]
-        return bool(copies)
-
-    while not all(group.is_complete for group in groups):
-        await lease.until(take_news)
-        if "first_read" not in lease.timeline_ms:
-            lease.note("first_read")
-        await peer.copy(copies, receipt, destination.after)
+    while True:
+        copies = [copy for group in groups for copy in group.take(lease.terms, lease.ready)]
+        if copies:
+            if "first_read" not in lease.timeline_ms:
+                lease.note("first_read")
+            await peer.copy(copies, receipt, destination.after)
+        if all(group.is_complete for group in groups):
+            break
+        if not copies:
+            await lease.next_message()
     receipt.transferred_tokens = len(tokens)
 
 
@@ -77,11 +81,13 @@ class _GroupStream:
         elif tokens and tokens.stop > room:
             raise HandoffError(f"it offers {tokens.stop} tokens, and our blocks hold only {room}")
         self._stop = tokens.stop
+        # Blocks without a token axis must match the offer's in number, even if we gave none.
+        self._awaits_block_count = not self._ours.has_token_axis
         self._taken: TokensByLayer = np.full(self._ours.layers, max(tokens.start, first_kept))
 
     @property
     def is_complete(self) -> bool:
-        return bool(self._taken.min() >= self._stop)
+        return not self._awaits_block_count and bool(self._taken.min() >= self._stop)
 
     def take(self, terms: Terms, ready: TokensByLayer) -> Iterator[Copy]:
         """Yield what has become readable, as one copy for neighbouring layers that are alike."""
@@ -104,11 +110,11 @@ class _GroupStream:
                 raise HandoffError(
                     f"it offers {offered_blocks} blocks, and we gave {self._table.length} to fill"
                 )
+            self._awaits_block_count = False
             return np.where(ready >= (terms.tokens or MOST_TOKENS), self._stop, 0)
         offered_tokens = offered_blocks * self._theirs.block_tokens
         ready = np.minimum(ready, min(self._stop, offered_tokens))
-        if (
-            self._ours.packing
-        ):  # A packed block moves whole, so wait until it is as full as it gets.
+        if self._ours.packing:
+            # A packed block moves whole, so wait until it is as full as it gets.
             return np.where(ready == self._stop, ready, ready - ready % self._ours.block_tokens)
         return ready

@@ -62,6 +62,8 @@ def destination_in(
                 f"`tokens` must be a range of positions, such as range(64): {tokens!r}"
             )
         room = _room_in(tables, pool.layouts)
+        if room is None and tokens.start > 0:
+            raise UsageError("without a `token_axis` blocks move whole, so no token can be skipped")
         if tokens and room is not None and tokens.stop > room:
             raise UsageError(f"the blocks hold {room} tokens, not {tokens.stop}")
     return Destination(tables, tokens, fence_now(after, pool.region.memory.gpu))

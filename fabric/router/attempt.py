@@ -1,27 +1,29 @@
-"""One try at answering a request."""
+"""One try at answering a request: it is what `flow.generate` gives to an engine's call."""
 
 from kvfabric.control.messages import Receipt
-from kvfabric.router.dispatch import Dispatcher, Route
+from kvfabric.router.dispatch import Assignment, Dispatcher
 from kvfabric.router.generation import Generation
 
 
 class Attempt:
     """Tells an engine's client which workers to use, and takes its reports of their progress."""
 
-    def __init__(self, generation: Generation, route: Route, dispatcher: Dispatcher) -> None:
-        self.route = route
+    def __init__(
+        self, generation: Generation, assignment: Assignment, dispatcher: Dispatcher
+    ) -> None:
+        self.assignment = assignment
         self._generation = generation
         self._dispatcher = dispatcher
 
     @property
     def job_id(self) -> str:
         """The name under which the workers know this attempt."""
-        return self.route.decision.job
+        return self.assignment.decision.job
 
     def on_receipt(self, receipt: Receipt) -> None:
         """Report how the decoder got the prompt's KV. A later receipt replaces an earlier one."""
         self._generation.decoder_receipt = receipt
-        self._dispatcher.end_prefill(self.route)
+        self._dispatcher.end_prefill(self.assignment)
 
     def on_token(self) -> None:
         """Report that the decoder has made a token. Only the first needs reporting."""

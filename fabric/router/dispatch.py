@@ -13,7 +13,7 @@ from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import block_keys, hint_of
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, Worker
+from kvfabric.router.membership import Cluster, Member
 from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
 
@@ -23,19 +23,19 @@ SHOWN_DECISIONS = 200
 _MAX_TOKENS_HASHED_ON_LOOP = 2048
 
 
-class Route(NamedTuple):
+class Assignment(NamedTuple):
     """The workers that the scheduler chose for one attempt."""
 
     decision: Decision
-    prefiller: Worker | None
+    prefiller: Member | None
     """If there is none, the decoder computes the prompt."""
-    decoder: Worker
-    peer: Worker | None
+    decoder: Member
+    peer: Member | None
     """A worker that has a prefix of the prompt which is worth fetching."""
 
 
 class Dispatcher:
-    """Books attempts with the scheduler, and turns its decisions into routes."""
+    """Books attempts with the scheduler, and turns its decisions into assignments."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -62,9 +62,9 @@ class Dispatcher:
         return await asyncio.to_thread(all_hints)
 
     @contextlib.contextmanager
-    def route(self, generation: Generation, hints: Hints) -> Iterator[Route]:
+    def place(self, generation: Generation, hints: Hints) -> Iterator[Assignment]:
         """Book the next attempt until the `with` block ends. Raises ApiError if none can run."""
-        decision = self._place(generation, hints)
+        decision = self._decide(generation, hints)
         try:
             self.recent_decisions.append(_describe(decision))
             if self._lacks_prefiller(decision):
@@ -72,7 +72,7 @@ class Dispatcher:
                     "recomputed, because no prefill worker can take the prompt"
                 )
             worker = self._cluster.worker
-            yield Route(
+            yield Assignment(
                 decision,
                 prefiller=worker(decision.prefiller.id) if decision.prefiller else None,
                 decoder=worker(decision.decoder.id),
@@ -81,11 +81,11 @@ class Dispatcher:
         finally:
             self._scheduler.finish(decision)
 
-    def end_prefill(self, route: Route) -> None:
+    def end_prefill(self, assignment: Assignment) -> None:
         """Take the prefill and the transfer off the books, as the decoder has the prompt's KV."""
-        self._scheduler.prefilled(route.decision)
+        self._scheduler.prefilled(assignment.decision)
 
-    def _place(self, generation: Generation, hints: Hints) -> Decision:
+    def _decide(self, generation: Generation, hints: Hints) -> Decision:
         is_unrestricted = generation.allowed_workers is None
         try:
             return self._scheduler.place(

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 import msgspec
 
 from kvfabric.router.attempt import Attempt
-from kvfabric.router.clients.protocol import Chunk, EngineCall
+from kvfabric.router.clients.protocol import AnswerChunk, EngineCall
 from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
@@ -15,7 +15,7 @@ from kvfabric.router.schema import Json
 MAX_ATTEMPTS = 5
 
 
-async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[Chunk, None]:
+async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[AnswerChunk, None]:
     """Yield the chunks of a streamed answer, or an unstreamed answer as one chunk.
 
     When a decoder fails, the request moves to another. When it cannot, this raises ApiError.
@@ -25,8 +25,8 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[C
     hints = await dispatcher.prefix_hints(generation.prompt)
     client_has_chunks = False
     while True:
-        with dispatcher.route(generation, hints) as route:
-            attempt = Attempt(generation, route, dispatcher)
+        with dispatcher.place(generation, hints) as assignment:
+            attempt = Attempt(generation, assignment, dispatcher)
             try:
                 async with contextlib.aclosing(call.run(attempt)) as chunks:
                     async for chunk in chunks:
@@ -34,7 +34,7 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[C
                         yield chunk
                 break
             except EngineFailed as error:
-                generation.record_failure(route.decoder.info, str(error))
+                generation.record_failure(assignment.decoder.info, str(error))
 
         if not call.can_resume:
             if client_has_chunks:

@@ -59,6 +59,7 @@ class Generation:
     def record_failure(self, decoder: WorkerInfo, reason: str) -> None:
         """Note that an attempt failed, so that the next one avoids its decoder."""
         self.failed_decoders.append(decoder.incarnation)
+        self.decoder_receipt = Receipt()
         self.record_fallback(f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:

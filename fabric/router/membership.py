@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from kvfabric import scheduler as scheduling
-from kvfabric.base.lifecycle import run_together
+from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.control import messages
 from kvfabric.control.channel import RouterSocket, Sender
 from kvfabric.control.messages import (
@@ -61,7 +61,7 @@ class Departure(enum.Enum):
 
 
 @dataclass(eq=False)
-class Worker:
+class Member:
     """The router's view of one life of one worker."""
 
     info: WorkerInfo
@@ -70,7 +70,7 @@ class Worker:
     load: Load
     tiers: dict[str, TierUse] = field(default_factory=dict)
     draining: bool = False
-    jobs: dict[str, "Job"] = field(default_factory=dict)
+    jobs: dict[str, "JobHandle"] = field(default_factory=dict)
     """The jobs that the router has given it and still wants."""
     reported_jobs: set[str] = field(default_factory=set)
     """The jobs that its last report listed."""
@@ -81,10 +81,10 @@ class Worker:
     """The number of the report that is due, or None while our view of its prefixes has a gap."""
 
 
-class Job:
+class JobHandle:
     """Work given to one worker. Leaving the `with` block cancels whatever is left of it."""
 
-    def __init__(self, control: RouterSocket, worker: Worker, message: messages.Job) -> None:
+    def __init__(self, control: RouterSocket, worker: Member, message: messages.Job) -> None:
         self.events: asyncio.Queue[JobEvent] = asyncio.Queue()  # max_tokens bounds it
         self.unlisted_ticks = 0
         self._control = control
@@ -126,25 +126,25 @@ class Cluster:
         self.scheduler = scheduler
         self._control = RouterSocket(listening)
         self.address = self._control.address
-        self._by_sender: dict[Sender, Worker] = {}
-        self._by_id: dict[str, Worker] = {}
+        self._by_sender: dict[Sender, Member] = {}
+        self._by_id: dict[str, Member] = {}
         self._replaced_senders: deque[Sender] = deque(maxlen=1024)
 
     # ---- asking ----
 
-    def workers(self) -> list[Worker]:
+    def workers(self) -> list[Member]:
         """Return all members in the order of their ids, including those that are draining."""
         return list(self._by_id.values())
 
-    def prefillers(self) -> list[Worker]:
+    def prefillers(self) -> list[Member]:
         """Return the prefill-only workers that take new work."""
         return [w for w in self._by_id.values() if w.info.role == "prefill" and not w.draining]
 
-    def decoders(self) -> list[Worker]:
+    def decoders(self) -> list[Member]:
         """Return the workers that take new work and can decode."""
         return [w for w in self._by_id.values() if w.info.role != "prefill" and not w.draining]
 
-    def worker(self, worker_id: str) -> Worker:
+    def worker(self, worker_id: str) -> Member:
         """Return the member with this id, which must exist."""
         return self._by_id[worker_id]
 
@@ -160,14 +160,14 @@ class Cluster:
 
     # ---- giving work ----
 
-    def assign(self, worker: Worker, message: messages.Job) -> Job:
+    def assign(self, worker: Member, message: messages.Job) -> JobHandle:
         """Send the worker a job. The caller must use the result as a context manager."""
-        return Job(self._control, worker, message)
+        return JobHandle(self._control, worker, message)
 
-    def lend(self, peer: Worker, job_id: str, prompt: Prompt, jobs: ExitStack) -> Ticket:
-        """Have the peer offer what it holds of the prompt, until `jobs` closes."""
+    def lend(self, peer: Member, job_id: str, prompt: Prompt, cleanup: ExitStack) -> Ticket:
+        """Have the peer offer what it holds of the prompt, until `cleanup` closes."""
         ticket = peer.info.ticket(job_id)
-        jobs.enter_context(self.assign(peer, Lend(job_id, ticket, prompt)))
+        cleanup.enter_context(self.assign(peer, Lend(job_id, ticket, prompt)))
         return ticket
 
     # ---- hearing from workers ----
@@ -175,7 +175,7 @@ class Cluster:
     async def run(self) -> None:
         """Listen to the workers and watch for silent ones, until cancelled."""
         try:
-            await run_together(self._listen(), self._watch())
+            await run_until_first_ends(self._listen(), self._watch())
         finally:
             self._control.close()
 
@@ -187,7 +187,7 @@ class Cluster:
             if worker is not None:
                 self._on_message(worker, message)
 
-    def _on_message(self, worker: Worker, message: Message) -> None:
+    def _on_message(self, worker: Member, message: Message) -> None:
         worker.silent_ticks = 0
         if isinstance(message, JobEvent):
             job = worker.jobs.get(message.job)
@@ -201,7 +201,7 @@ class Cluster:
         elif isinstance(message, Leaving):
             self._remove(worker, Departure.LEFT)
 
-    def _on_report(self, worker: Worker, report: Report) -> None:
+    def _on_report(self, worker: Member, report: Report) -> None:
         worker.blocks = report.blocks
         worker.load = report.load
         worker.tiers = report.tiers
@@ -214,7 +214,7 @@ class Cluster:
             self.scheduler.report(worker.info.id, report.load, worker.reported_jobs)
             self._update_prefixes(worker, report)
 
-    def _update_prefixes(self, worker: Worker, report: Report) -> None:
+    def _update_prefixes(self, worker: Member, report: Report) -> None:
         if report.complete:
             self.scheduler.forget_prefixes(worker.info.id)
         elif report.number != worker.next_report:
@@ -229,7 +229,7 @@ class Cluster:
 
     # ---- joining and leaving ----
 
-    def _admit(self, sender: Sender, report: Report) -> Worker | None:
+    def _admit(self, sender: Sender, report: Report) -> Member | None:
         info = report.info
         reason = self._reason_to_reject(sender, info)
         if reason is not None:
@@ -242,7 +242,7 @@ class Cluster:
             self._remove(predecessor, Departure.REPLACED)
 
         log.info("%s joined as %s", info.id, info.role)
-        worker = Worker(info, sender, report.blocks, report.load)
+        worker = Member(info, sender, report.blocks, report.load)
         self._by_sender[sender] = worker
         self._by_id[info.id] = worker
         self._by_id = dict(sorted(self._by_id.items()))
@@ -276,7 +276,7 @@ class Cluster:
                 return f"its {name} is {its_value}, but that of {member.id} is {our_value}."
         return None
 
-    def _remove(self, worker: Worker, departure: Departure) -> None:
+    def _remove(self, worker: Member, departure: Departure) -> None:
         level = logging.INFO if departure is Departure.LEFT else logging.WARNING
         log.log(level, "%s %s", worker.info.id, departure.value)
         del self._by_sender[worker.sender]
@@ -302,13 +302,13 @@ class Cluster:
                     self._fail_lost_jobs(worker)
                     self._cancel_orphans(worker)
 
-    def _fail_lost_jobs(self, worker: Worker) -> None:
+    def _fail_lost_jobs(self, worker: Member) -> None:
         for job_id, job in worker.jobs.items():
             job.unlisted_ticks = 0 if job_id in worker.reported_jobs else job.unlisted_ticks + 1
             if job.unlisted_ticks == UNLISTED_TICKS:
                 job.events.put_nowait(Failed(job_id, "it lost the request"))
 
-    def _cancel_orphans(self, worker: Worker) -> None:
+    def _cancel_orphans(self, worker: Member) -> None:
         """Cancel the jobs that nobody waits for.
 
         Their reader never came, their Cancel was lost, or an earlier router gave them.

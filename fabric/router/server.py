@@ -8,7 +8,7 @@ from fastapi import FastAPI
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.http import HttpClient
-from kvfabric.base.lifecycle import run_together
+from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import join_address
 from kvfabric.router.admin.controller import Controller
 from kvfabric.router.admin.probe import LinkProber
@@ -46,7 +46,7 @@ def serve(
             url = f"http://{join_address(*http.getsockname()[:2])}"
             log.info("serving %s/v1; workers join at %s", url, cluster.address)
             max_connections = options.max_requests + SPARE_CONNECTIONS
-            await run_together(serve_app(app, http, max_connections), cluster.run())
+            await run_until_first_ends(serve_app(app, http, max_connections), cluster.run())
 
     asyncio.run(main())
 

@@ -42,7 +42,7 @@ class EngineAdapter(Protocol):
     def blocks(self) -> BlockCounts:
         """Count the pool's blocks, for the report to the router."""
 
-    def load(self) -> Load:
+    def workload(self) -> Load:
         """Say how much work is queued, for the report to the router."""
 
     async def serve(self, job: Job, send: Send) -> None:

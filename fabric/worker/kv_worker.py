@@ -17,7 +17,7 @@ from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache, Form
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Lend, Measured, Prompt, Receipt, Ticket, WorkerInfo
+from kvfabric.control.messages import Fetch, Lend, Measured, Prompt, Receipt, Ticket, WorkerInfo
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
@@ -95,10 +95,20 @@ class KVWorker:
     # ---- for the engine ----
 
     def request(
-        self, name: str, scope: Scope, tokens: Sequence[int], stop: int, **sources: Any
+        self,
+        name: str,
+        scope: Scope,
+        tokens: Sequence[int],
+        loadable_tokens: int,
+        *,
+        prefiller: Fetch | None = None,
+        peer: Fetch | None = None,
+        may_recompute: bool = True,
     ) -> KVRequest:
         """Begin to look for a prompt's KV. The arguments are those of `KVRequest`."""
-        return KVRequest(self._services, name, scope, tokens, stop, **sources)
+        return KVRequest(
+            self._services, name, scope, tokens, loadable_tokens, prefiller, peer, may_recompute
+        )
 
     def _on_transfer(self, receipt: Receipt, failed: bool) -> None:
         self.on_transfer(receipt, failed)

@@ -5,7 +5,7 @@ The engine carries each `RankLoad` from its scheduler to all its ranks, and each
 
 from typing import Any, NamedTuple
 
-from kvfabric.base.errors import describe
+from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.staged_loads import StagedLoads, StagingTicket
 from kvfabric.cache.staging import Staging
 from kvfabric.control.messages import Receipt
@@ -75,9 +75,9 @@ class LoadTracker:
         receipts = [each.receipt for each in running.outcomes]
         failures = [each.failure for each in running.outcomes if each.failure is not None]
         if failures:
-            running.request.failed(running.source, failures[0], receipts)
+            running.request.record_failure(running.source, failures[0], receipts)
         else:
-            running.request.loaded(running.source, receipts)
+            running.request.record_loaded(running.source, receipts)
 
     def forget(self, request_id: str) -> bool:
         """Stop following a request's load. Return True if it had one, which ranks may still run."""
@@ -104,14 +104,17 @@ class RankLoader:
         """Start a load. It writes nothing until the event `after` has completed."""
         if load.failure is not None:
             self._refused.append(RankOutcome(load.request_id, Receipt(), load.failure))
-        elif isinstance(load.ticket, StagingTicket):
-            self._running[load.request_id] = self._staged_loads.load(
-                load.ticket, load.blocks, tokens=load.tokens, after=after
-            )
-        else:
-            self._running[load.request_id] = self._agent.load(
-                load.ticket, load.blocks, tokens=load.tokens, key=load.key, after=after
-            )
+            return
+        try:
+            self._running[load.request_id] = self._begin(load, after)
+        except KVFabricError as error:  # On the model's thread it would end every request.
+            self._refused.append(RankOutcome(load.request_id, Receipt(), describe(error)))
+
+    def _begin(self, load: RankLoad, after: Any) -> TaskHandle[Receipt]:
+        ticket, blocks, tokens = load.ticket, load.blocks, load.tokens
+        if isinstance(ticket, StagingTicket):
+            return self._staged_loads.load(ticket, blocks, tokens=tokens, after=after)
+        return self._agent.load(ticket, blocks, tokens=tokens, key=load.key, after=after)
 
     def cancel(self, request_id: str) -> None:
         """Have a request's load end soon. It still gets an outcome."""

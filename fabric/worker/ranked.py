@@ -14,7 +14,7 @@ from kvfabric.cache.tier import Bytes
 from kvfabric.control.messages import Job, Role
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
-from kvfabric.worker.http_server import EngineServer
+from kvfabric.worker.engine_server import EngineServer
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.rank_loads import LoadTracker
 from kvfabric.worker.settings import Settings

@@ -72,11 +72,12 @@ class _Search(NamedTuple):
 class KVRequest:
     """Chooses the sources of one prompt's KV. It belongs to the thread that schedules the prompt.
 
-    The engine calls `next_source`, loads what it is given, and reports with `loaded` or `failed`,
-    until there is no source left. Then it calls `start`, and computes the rest.
+    The engine calls `next_source`, loads what it is given, and answers with `record_loaded` or
+    `record_failure`, until there is no source left. Then it calls `begin_computing`.
 
-    Tiers are asked for the first `stop` tokens. Unless it `may_recompute`, a handoff that has
-    failed stays the request's source, so that the engine's own policy ends the request.
+    Making a request already asks the `prefiller` or the `peer` for its lease. Tiers are asked for
+    the first `loadable_tokens`. Unless it `may_recompute`, a handoff that has failed stays the
+    request's source, so that the engine's own policy ends the request.
     """
 
     def __init__(
@@ -85,17 +86,16 @@ class KVRequest:
         name: str,
         scope: Scope,
         tokens: Sequence[int],
-        stop: int,
-        *,
-        prefiller: Fetch | None = None,
-        peer: Fetch | None = None,
-        may_recompute: bool = True,
+        loadable_tokens: int,
+        prefiller: Fetch | None,
+        peer: Fetch | None,
+        may_recompute: bool,
     ) -> None:
         self._services = services
         self.name = name
         self._scope = scope
         self._tokens = tokens
-        self._stop = stop
+        self._loadable_tokens = loadable_tokens
         self.is_handoff = prefiller is not None
         self._may_recompute = may_recompute
         self._remote: RemoteSource | None = None
@@ -136,7 +136,7 @@ class KVRequest:
     @property
     def may_load(self) -> bool:
         """This is true if `next_source` might yet give a source."""
-        has_whole_chunk = self._stop >= self._services.cache.form.chunk_tokens
+        has_whole_chunk = self._loadable_tokens >= self._services.cache.form.chunk_tokens
         return self._remote is not None or (self._may_use_tiers and has_whole_chunk)
 
     @property
@@ -154,7 +154,7 @@ class KVRequest:
             cause = _error_of(remote.load)
             if self.is_handoff and not self._may_recompute:
                 return wanted._replace(failure=cause)
-            self.failed(wanted, cause)
+            self.record_failure(wanted, cause)
             return None
         if not offered.done() or offered.exception():
             return offered
@@ -166,7 +166,7 @@ class KVRequest:
     def _ask_tiers(self, cached: int) -> "TierSource | Future[Any] | None":
         chunk_tokens = self._services.cache.form.chunk_tokens
         first_chunk = cached // chunk_tokens
-        if not self._may_use_tiers or first_chunk >= self._stop // chunk_tokens:
+        if not self._may_use_tiers or first_chunk >= self._loadable_tokens // chunk_tokens:
             return None
         # The pool may have lost blocks since an earlier search.
         if self._search is None or first_chunk < self._search.first_chunk:
@@ -182,7 +182,7 @@ class KVRequest:
     async def _find(self, cached: int) -> tuple[Loading | None, list[str]]:
         faults: list[str] = []
         try:
-            tokens = self._tokens[: self._stop]
+            tokens = self._tokens[: self._loadable_tokens]
             return await self._services.cache.find(self._scope, tokens, cached, faults), faults
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
@@ -190,7 +190,7 @@ class KVRequest:
 
     # ---- reporting ----
 
-    def loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
+    def record_loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
         """Record that a source's tokens are in the pool. A remote one has each rank's receipt."""
         if isinstance(source, TierSource):
             self._may_use_tiers = False
@@ -206,8 +206,8 @@ class KVRequest:
             self._hits[PEER] += len(source.tokens)
         self._settle_remote(receipt, failed=False)
 
-    def failed(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
-        """Record that a source's tokens did not arrive, even if `loaded` was called for a tier."""
+    def record_failure(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
+        """Record that a source's tokens did not arrive. For a tier, this undoes `record_loaded`."""
         if isinstance(source, TierSource):
             self._may_use_tiers = False
             self._hits = Counter({PEER: self._hits[PEER]})
@@ -227,7 +227,7 @@ class KVRequest:
     def give_up_on_peer(self, cause: str) -> None:
         """Let a peer have back a prefix that the engine has not begun to load."""
         if self._remote is not None and not self.is_handoff:
-            self.failed(self._remote, cause)
+            self.record_failure(self._remote, cause)
 
     def _logged(self, fallback: str) -> str:
         log.warning("%s: %s", self.name, fallback)
@@ -250,7 +250,7 @@ class KVRequest:
         self._release_lease()
         self._may_use_tiers = False
 
-    def start(self, cached: int) -> None:
+    def begin_computing(self, cached: int) -> None:
         """Record that the engine begins to compute the prompt, from that token on."""
         self.stop_loading()
         self._cached = min(cached, len(self._tokens))
@@ -259,7 +259,7 @@ class KVRequest:
 
     @property
     def receipt(self) -> Receipt:
-        """This says how the prompt's KV got here. It is complete once `start` has been called."""
+        """This says how the prompt's KV got here. It is complete after `begin_computing`."""
         was_handed_over = self._handoff.transferred_tokens > 0
         return msgspec.structs.replace(
             self._handoff,

@@ -82,7 +82,7 @@ class RouterSession:
             info=worker.info,
             blocks=worker.engine.blocks(),
             jobs=list(self._jobs),
-            load=worker.engine.load()._replace(tier_rates=worker.cache.rates()),
+            load=worker.engine.workload()._replace(tier_rates=worker.cache.rates()),
             tiers=worker.cache.use(),
             number=next(self._report_numbers),
             prefixes=worker.events.changes(everything=self._router_is_behind),

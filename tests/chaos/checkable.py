@@ -41,7 +41,7 @@ class CheckableRunner(Runner):
 
     def __init__(self, options, device):
         self.device, self.name, self.revision = device, "checkable", "1"
-        self.progress, self.chunk_tokens = DeviceProgress(device), SMALLEST_CHUNK
+        self.progress, self.prefill_step_tokens = DeviceProgress(device), SMALLEST_CHUNK
         self.vocabulary, self.stop_tokens, self.context = 257, frozenset(), CONTEXT
         self.layout = dense_layout(
             dtype="float32",

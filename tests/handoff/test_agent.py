@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ import pytest
 import torch
 
 from kvfabric import HandoffError, KVAgent, KVFabricError, KVGroup, OfferOutcome
+from kvfabric.handoff import leases
 from kvfabric.transports import TransferCancelled, TransferTimeout, UsageError
 from tests.support import eventually
 
@@ -290,6 +293,7 @@ def test_several_groups_each_have_a_table_of_their_own(agent):
     [
         (random_layers(), {"block_axis": 1}, [0, 1], "it offers 3 blocks, and we gave 2"),
         (random_layers(), {"block_axis": 1}, [0, 1, 2, 3], "it offers 3 blocks, and we gave 4"),
+        (random_layers(), {"block_axis": 1}, [], "it offers 3 blocks, and we gave 0"),
         (random_layers(2), {"block_axis": 1}, [0, 1, 2], "layer count is 3, ours is 2"),
         (random_layers(3, (2, 12, 4, 16, 8)), {"block_axis": 1}, [0, 1, 2], "shape"),
         ([np.zeros(SHAPE, np.float16)] * 3, {"block_axis": 1}, [0, 1, 2], "dtype is int16"),
@@ -304,6 +308,82 @@ def test_a_pool_that_does_not_fit_is_refused_by_name(agent, layers, axes, blocks
         agent(layers, **axes).load(offer.ticket, blocks).wait(timeout=30)
     assert offer.wait(timeout=10) == "abandoned"
     assert np.array_equal(layers, before)
+
+
+def test_layers_of_the_same_names_in_another_order_are_refused(agent):
+    theirs = dict(zip("abc", random_layers(), strict=True))
+    ours = {name: np.zeros(SHAPE, np.int16) for name in "acb"}
+    producer, consumer = agent(theirs, **AXES), agent(ours, **AXES)
+    offer = producer.offer([3])
+    offer.ready()
+    with pytest.raises(HandoffError, match="layer 'b' is number 1, ours is number 2"):
+        consumer.load(offer.ticket, [0]).wait(timeout=30)
+    pools = enumerate([theirs, ours])
+    ranks = [agent(pool, **AXES, rank=rank, ranks=2).handshake for rank, pool in pools]
+    with pytest.raises(UsageError, match="rank 1 differs"):
+        KVAgent.for_ranks(ranks)
+
+
+def test_a_state_is_not_taken_for_that_of_fewer_tokens(agent):
+    def hybrid():
+        state = KVGroup(random_layers(1, (5, 7)), block_axis=0)
+        return agent([KVGroup(random_layers(), **AXES), state])
+
+    offer = hybrid().offer([[3, 9, 4], [2]])
+    offer.ready()
+    with pytest.raises(HandoffError, match="the state after its 48 tokens"):
+        hybrid().load(offer.ticket, [[0, 1], [4]], tokens=range(32)).wait(timeout=30)
+    with pytest.raises(UsageError, match="no token can be skipped"):
+        agent(random_layers(), block_axis=1).load(offer.ticket, [0, 1], tokens=range(16, 32))
+
+
+def test_a_load_may_not_overwrite_the_blocks_that_it_reads(agent):
+    layers = random_layers()
+    before, both = np.array(layers), agent(layers, **AXES)
+    offer = both.offer([1, 2])
+    offer.ready()
+    with pytest.raises(HandoffError, match="overwrite"):
+        both.load(offer.ticket, [2, 3]).wait(timeout=30)
+    assert np.array_equal(layers, before)
+
+
+def test_an_offer_past_the_limit_stays_cancelled(sides, monkeypatch):
+    monkeypatch.setattr(leases, "MAX_TICKETS", 2)
+    first, _, refused = (sides.producer.offer([block]) for block in range(3))
+    assert refused.wait(timeout=30) == "cancelled"
+    first.cancel()
+    with pytest.raises(HandoffError, match="too many leases"):
+        sides.consumer.load(refused.ticket, [0]).wait(timeout=30)
+
+
+HANDOFF = """
+import os, sys, threading, numpy as np
+from kvfabric import KVAgent
+ours = np.zeros((2, 4, 8))
+producer, consumer = (KVAgent(pool, block_axis=0) for pool in (ours + 1, ours))
+offer = producer.offer([1])
+def hand_over():
+    offer.ready()
+    consumer.load(offer.ticket, [2]).wait(timeout=30)
+    print(ours.sum())
+"""
+AFTER_A_FORK = """
+if os.fork() == 0:
+    with offer:
+        sys.exit()
+os.wait()
+hand_over()
+"""
+AFTER_THE_MAIN_THREAD = """
+threading.Thread(target=lambda: (threading.main_thread().join(), hand_over())).start()
+"""
+
+
+@pytest.mark.parametrize("when", [AFTER_A_FORK, AFTER_THE_MAIN_THREAD], ids=["fork", "main"])
+def test_a_handoff_outlives_a_forked_child_and_the_main_thread(when):
+    command = [sys.executable, "-c", HANDOFF + when]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.stdout == "16.0\n", result.stderr
 
 
 def test_blocks_that_the_producer_has_dropped_are_not_made_up(sides):
@@ -345,6 +425,8 @@ def test_blocks_that_the_producer_has_dropped_are_not_made_up(sides):
         (lambda _: KVAgent(random_layers(), **AXES, total_heads=8), "cannot hold 8 heads"),
         (lambda _: KVAgent(random_layers(), **AXES, rank=1), "rank must be from 0 to 0"),
         (lambda _: KVAgent(random_layers(), **AXES, lease_duration=0), "positive"),
+        (lambda _: KVAgent(random_layers(), **AXES, lease_duration=None), "positive"),
+        (lambda _: KVAgent(random_layers(), **AXES, loop="main"), "asyncio event loop"),
     ],
 )
 def test_misuse_is_refused_at_once_with_its_cause(agent, misuse, cause):

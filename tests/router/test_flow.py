@@ -32,7 +32,7 @@ class ScriptedCall:
 
     @property
     def decoders(self):
-        return [attempt.route.decoder.info.id for attempt in self.attempts]
+        return [attempt.assignment.decoder.info.id for attempt in self.attempts]
 
     async def run(self, attempt):
         self.attempts.append(attempt)

@@ -8,7 +8,7 @@ from collections.abc import Sequence as SequenceOf
 from typing import cast
 
 from kvfabric.base.errors import HandoffError, UsageError
-from kvfabric.base.lifecycle import run_together
+from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.cache import Form
 from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.tier import Bytes
@@ -85,7 +85,7 @@ class BuiltinAdapter:
     async def run(self) -> None:
         """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""
         worker = self.worker
-        await run_together(self.engine.run(), worker.cache.run(), worker.admin.pins.run())
+        await run_until_first_ends(self.engine.run(), worker.cache.run(), worker.admin.pins.run())
 
     # ---- the router's requests ----
 
@@ -107,21 +107,23 @@ class BuiltinAdapter:
         async def compute_in_turn() -> None:
             self._check(tokens, len(tokens))
             # One that fetches cannot wait for its turn, because its peer holds blocks meanwhile.
-            async with contextlib.nullcontext() if job.fetch else self._offers_ahead:
-                await self._compute_for(offer, sequence, request)
-            await asyncio.Future()
+            async with contextlib.nullcontext() if job.prefix_ticket else self._offers_ahead:
+                await self._prefill_and_announce(offer, sequence, request)
+            await until_cancelled()  # The decoder may still be reading.
 
         async def offer_ends() -> None:
             await offer
 
         with (
-            self._running(job.job, sequence, len(tokens), peer=job.fetch) as request,
-            self.agent.offer(name=job.ticket.id) as offer,
+            self._kv_request(job.job, sequence, len(tokens), peer=job.prefix_ticket) as request,
+            self.agent.offer(name=job.prefill_ticket.id) as offer,
         ):
-            await run_together(compute_in_turn(), offer_ends())
+            await run_until_first_ends(compute_in_turn(), offer_ends())
 
-    async def _compute_for(self, offer: KVOffer, sequence: Sequence, request: KVRequest) -> None:
-        await self._gather(sequence, request)
+    async def _prefill_and_announce(
+        self, offer: KVOffer, sequence: Sequence, request: KVRequest
+    ) -> None:
+        await self._admit_and_load(sequence, request)
         assert sequence.blocks
         lent = sequence.blocks.share()
         offer.add_done_callback(lambda _: lent.release())
@@ -140,7 +142,8 @@ class BuiltinAdapter:
             await self.engine.complete(sequence)
         except TierFailed as error:
             offer.cancel(str(error))  # Layers that were announced would be written again.
-        announce(count)
+        else:
+            announce(count)
 
     async def _serve_decode(self, job: Decode, send: Send) -> None:
         prompt = job.prompt.tokens
@@ -148,13 +151,16 @@ class BuiltinAdapter:
         scope = job.prompt.scope(self.worker.scope)
         sequence = Sequence(prompt + job.generated, scope, len(prompt), job.sampling)
         stop = len(prompt) - 1
-        with self._running(job.job, sequence, stop, job.ticket, job.fetch) as request:
-            if job.ticket is None:
+        with self._kv_request(
+            job.job, sequence, stop, job.prefill_ticket, job.prefix_ticket
+        ) as request:
+            if job.prefill_ticket is None:
                 self._computing.add(sequence)
-            from_tiers = await self._gather(sequence, request)
+            from_tiers = await self._admit_and_load(sequence, request)
+            # What a handoff has not brought counts as this worker's queue only from here on.
             self._computing.add(sequence)
             sequence.on_token = _TokenSender(job.job, sequence, request, send)
-            await self._complete(sequence, request, from_tiers)
+            await self._run_with_tier_fallback(sequence, request, from_tiers)
 
     def _check(self, tokens: list[int], longest: int) -> None:
         if not tokens or longest > self._runner.context or max(tokens) >= self._runner.vocabulary:
@@ -163,7 +169,7 @@ class BuiltinAdapter:
     # ---- the steps of any request ----
 
     @contextlib.contextmanager
-    def _running(
+    def _kv_request(
         self,
         name: str,
         sequence: Sequence,
@@ -177,8 +183,8 @@ class BuiltinAdapter:
             sequence.scope,
             sequence.tokens[: sequence.prompt_length],
             stop,
-            prefiller=prefiller and Fetch(prefiller, stop),
-            peer=peer and Fetch(peer, stop),
+            prefiller=Fetch(prefiller, stop) if prefiller else None,
+            peer=Fetch(peer, stop) if peer else None,
         )
         try:
             yield request
@@ -187,7 +193,7 @@ class BuiltinAdapter:
             self._computing.discard(sequence)
             self.engine.drop(sequence)
 
-    async def _gather(self, sequence: Sequence, request: KVRequest) -> TierSource | None:
+    async def _admit_and_load(self, sequence: Sequence, request: KVRequest) -> TierSource | None:
         """Admit the sequence, and load all of its KV that exists already.
 
         A load from the tiers is only begun, and is returned. It goes on within the next step.
@@ -209,8 +215,8 @@ class BuiltinAdapter:
         if source is not None:
             await source.loading.first_layer()
             sequence.loading = source.loading
-            request.loaded(source)
-        request.start(sequence.next_token)
+            request.record_loaded(source)
+        request.begin_computing(sequence.next_position)
         return source
 
     async def _load_from_worker(
@@ -223,25 +229,25 @@ class BuiltinAdapter:
         try:
             receipt = await source.load
         except HandoffError as error:
-            request.failed(source, str(error), [source.load.receipt])
+            request.record_failure(source, str(error), [source.load.receipt])
         else:
             self.engine.mark_computed(sequence, source.tokens.stop, reused=not request.is_handoff)
-            request.loaded(source, [receipt])
+            request.record_loaded(source, [receipt])
 
-    async def _complete(
+    async def _run_with_tier_fallback(
         self, sequence: Sequence, request: KVRequest, from_tiers: TierSource | None
     ) -> None:
         try:
             await self.engine.complete(sequence)
         except TierFailed as error:
             assert from_tiers is not None
-            request.failed(from_tiers, str(error))
-            request.start(sequence.computed)
+            request.record_failure(from_tiers, str(error))
+            request.begin_computing(sequence.computed)
             await self.engine.complete(sequence)
 
     def _save(self, sequence: Sequence, blocks: Blocks, computed: int) -> None:
         count = self.worker.tokens_to_save(computed)
-        if count and sequence.is_saved:
+        if count and sequence.should_save:
             self.worker.save(sequence.scope, sequence.tokens, _held(blocks.share(), count))
 
     # ---- the rest of `EngineAdapter` ----
@@ -249,8 +255,8 @@ class BuiltinAdapter:
     def blocks(self) -> BlockCounts:
         return self.engine.pool.counts()
 
-    def load(self) -> Load:
-        queued = sum(max(each.prompt_length - each.next_token, 0) for each in self._computing)
+    def workload(self) -> Load:
+        queued = sum(max(each.prompt_length - each.next_position, 0) for each in self._computing)
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
         utilization = gpu_utilization(self._runner.device.index)
@@ -264,12 +270,12 @@ class BuiltinAdapter:
         count = len(prompt.tokens)
         self._check(prompt.tokens, count)
         sequence = Sequence(list(prompt.tokens), prompt.scope(self.worker.scope), count)
-        sequence.is_saved = saves
-        with self._running("the cache's prefill", sequence, count, peer=fetch) as request:
-            from_tiers = await self._gather(sequence, request)
+        sequence.should_save = saves
+        with self._kv_request("the cache's prefill", sequence, count, peer=fetch) as request:
+            from_tiers = await self._admit_and_load(sequence, request)
             assert sequence.blocks
             with sequence.blocks.share():  # The sequence's own references end with it.
-                await self._complete(sequence, request, from_tiers)
+                await self._run_with_tier_fallback(sequence, request, from_tiers)
                 return await self.hold(sequence.keys(count))
 
     async def read_chunk(self, blocks: HeldBlocks, index: int) -> SequenceOf[Bytes]:

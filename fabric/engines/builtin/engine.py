@@ -148,8 +148,8 @@ class Engine:
             self._thread.shutdown()
 
     async def _prefill_chunk(self, sequence: Sequence) -> None:
-        left = len(sequence.tokens) - sequence.next_token
-        count = min(left, chunk_at(sequence.next_token, self.runner.chunk_tokens))
+        left = len(sequence.tokens) - sequence.next_position
+        count = min(left, chunk_at(sequence.next_position, self.runner.prefill_step_tokens))
         measures_prefill = count >= MEASURED_TOKENS and not sequence.loading
         started = time.perf_counter()
         await self._step([sequence], count)
@@ -187,7 +187,9 @@ class Engine:
             # A sequence may be dropped while the model writes to its blocks.
             held = [stack.enter_context(s.blocks.share()) for s in batch if s.blocks]
             pieces = [
-                Piece(s.tokens[s.next_token : s.next_token + count], s.next_token, blocks.ids)
+                Piece(
+                    s.tokens[s.next_position : s.next_position + count], s.next_position, blocks.ids
+                )
                 for s, blocks in zip(batch, held, strict=True)
             ]
             try:
@@ -201,8 +203,8 @@ class Engine:
             for sequence, blocks in zip(batch, held, strict=True):
                 # A decoder can finish reading, and so end the prefill, before the step returns.
                 if not sequence.blocks:
-                    self._publish(sequence, blocks, sequence.next_token + count)
-                    self._on_computed(sequence, blocks, sequence.next_token + count)
+                    self._publish(sequence, blocks, sequence.next_position + count)
+                    self._on_computed(sequence, blocks, sequence.next_position + count)
         for sequence, token in zip(batch, tokens, strict=True):
             if sequence.blocks:
                 self._advance(sequence, count, token)
@@ -252,7 +254,7 @@ class Engine:
                 sequence.ended.set_exception(error)
 
     def _advance(self, sequence: Sequence, count: int, token: int | None) -> None:
-        start = sequence.next_token
+        start = sequence.next_position
         if sequence.loading:
             sequence.loading = None
             self.mark_computed(sequence, start, reused=True)

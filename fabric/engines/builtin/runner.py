@@ -62,9 +62,9 @@ class Runner:
         except Exception as error:
             raise refuse(options.model, f"a trial run failed: {describe(error)}") from error
         self.context = min(context, self.layout.blocks * BLOCK_TOKENS)
-        self.chunk_tokens = SMALLEST_CHUNK
+        self.prefill_step_tokens = SMALLEST_CHUNK
         if device.type == "cuda":
-            self.chunk_tokens = find_chunk_tokens(
+            self.prefill_step_tokens = find_chunk_tokens(
                 self._time_prefill, min(self.context, _MOST_CHUNK)
             )
 

@@ -22,7 +22,7 @@ class Sequence:
     prompt_length: int
     sampling: Sampling | None = None
     """This is None for a sequence that is only prefilled."""
-    is_saved: bool = True
+    should_save: bool = True
     """This says whether its KV is written to the cache's tiers when it ends."""
     on_layer: Callable[[int, int], None] | None = None
     """The model's thread calls this with a layer and a count, once it has queued those writes."""
@@ -47,7 +47,7 @@ class Sequence:
         return self.scope.root()
 
     @property
-    def next_token(self) -> int:
+    def next_position(self) -> int:
         """This is the position of the first token that the model has to run."""
         return self.loading.stop if self.loading else self.computed
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from kvfabric.base.lifecycle import run_together, stop_signal
+from kvfabric.base.lifecycle import run_until_first_ends, stop_signal
 from kvfabric.control.messages import Role
 from kvfabric.engines.builtin.adapter import BuiltinAdapter
 from kvfabric.engines.builtin.loading import pick_device
@@ -19,11 +19,11 @@ def serve(name: str, role: Role, router: str, options: WorkerOptions, slot: int)
 
     async def main(runner: Runner) -> None:
         adapter = BuiltinAdapter(name, role, options, runner)
-        log.info("prefilling up to %d tokens a step", runner.chunk_tokens)
+        log.info("prefilling up to %d tokens a step", runner.prefill_step_tokens)
         log.info("serving %d tokens of context; joining the router at %s", runner.context, router)
         async with adapter.agent:
             session = RouterSession(router, adapter.worker)
-            await run_together(session.run(), adapter.run(), stop_signal(session.drain))
+            await run_until_first_ends(session.run(), adapter.run(), stop_signal(session.drain))
 
     log.info("loading %s", options.model)
     asyncio.run(main(Runner(options, pick_device(options.device, slot))))

@@ -13,7 +13,7 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.control.messages import Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.blocks import BlockHolder
-from kvfabric.engines.vllm.identity import has_flag, our_name, scope_of
+from kvfabric.engines.vllm.identity import has_flag, job_id, scope_of
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
@@ -49,7 +49,8 @@ class VllmAdapter(RankedAdapter):
         self.requests: dict[str, Any] = {}
         self.prefill_rate = Rate()
         self.own_prefills: dict[str | None, Future[HeldBlocks]] = {}
-        # A decoder steps back to run the last token. A window or a state cannot step back.
+        # A decoder steps back to run the last token. A window or a state cannot step back,
+        # so there the prefill worker leaves the prompt's last tokens to the decoder.
         steps_back = all(group.kind == "full" for group in self.groups)
         self.held_back_tokens = max(0 if steps_back else 1, config.num_reprefillable_tokens)
         self.shares_prefixes = not (self.held_back_tokens or config.num_hash_lookahead_tokens)
@@ -81,7 +82,7 @@ class VllmAdapter(RankedAdapter):
     def blocks(self) -> BlockCounts:
         return self.holder.counts()
 
-    def load(self) -> Load:
+    def workload(self) -> Load:
         requests = list(self.requests.values())
         queued = self.server.expected_tokens + sum(
             max(request.num_prompt_tokens - request.num_computed_tokens, 0)
@@ -90,7 +91,7 @@ class VllmAdapter(RankedAdapter):
         )
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * self.worker.block_tokens
-        not_routed = sum(our_name(request, "job") is None for request in requests)
+        not_routed = sum(job_id(request) is None for request in requests)
         rate = self.prefill_rate.value
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(0))
 

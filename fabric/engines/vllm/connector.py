@@ -114,6 +114,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler_side.adapter.loads.on_outcome(outcome)
 
     def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, Any]:
+        # vLLM may free the blocks at once, since we take references on those that we still need.
         return False, self._scheduler_side.on_finished(request)
 
     def request_finished(self, request: Any, block_ids: object) -> tuple[bool, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -70,7 +70,15 @@ def has_flag(request: Any, name: str) -> bool:
     return isinstance(params, dict) and bool(params.get(name))
 
 
-def our_name(request: Any, kind: Literal["job", "hold"]) -> str | None:
-    """Return the name that our router gave the request's job, or that we gave our own prefill."""
-    name = our_params(request).get(kind)
-    return name if isinstance(name, str) else None
+def job_id(request: Any) -> str | None:
+    """Return the name of the request's job, if it came from our router."""
+    return _name(our_params(request).get("job"))
+
+
+def own_prefill_id(request: Any) -> str | None:
+    """Return the name that we gave the request, if this worker has posted it itself."""
+    return _name(our_params(request).get("hold"))
+
+
+def _name(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None

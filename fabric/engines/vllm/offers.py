@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.control.messages import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_name, request_scope
+from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_id, request_scope
 from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.keys import prompt_key
 from kvfabric.worker.request import KVRequest
@@ -33,15 +33,20 @@ class Offers:
         self._adapter = adapter
         self._holder = adapter.holder
         self._prefills: dict[str, _Prefill] = {}
+        self._open_jobs: set[str] = set()
 
     def on_new_request(self, request: Any) -> None:
         """Begin the request's offer, if it needs one. That may shorten its prompt."""
         if not has_flag(request, "do_remote_decode"):
             return
-        job = our_name(request, "job")
+        # Two requests that claim one job would cancel each other, so the second gets no name.
+        job = None if job_id(request) in self._open_jobs else job_id(request)
         offer = self._adapter.agent.offer(name=job)
+        if job is not None:
+            self._open_jobs.add(job)
+            offer.add_done_callback(lambda _: self._open_jobs.discard(job))
         if not has_tokens(request) or not self._shorten(request):
-            offer.cancel("the prompt cannot be handed over")
+            offer.cancel("the prompt cannot be handed over", wait=False)
             return
         scope = request_scope(request, self._adapter.worker.scope)
         key = prompt_key(scope.root(), request.prompt_token_ids)
@@ -91,7 +96,7 @@ class Offers:
             return None
         length = request.num_prompt_tokens
         if request.status not in _ENDED_WELL or request.num_computed_tokens < length:
-            prefill.offer.cancel("its prefill was aborted or failed")
+            prefill.offer.cancel("its prefill was aborted or failed", wait=prefill.streams)
             return None
         held = self._holder.hold(request, length)
         prefill.offer.add_done_callback(lambda _: held.release())

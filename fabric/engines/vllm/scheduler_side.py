@@ -13,7 +13,14 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.blocks import CachedBlock
-from kvfabric.engines.vllm.identity import has_flag, has_tokens, our_name, our_params, request_scope
+from kvfabric.engines.vllm.identity import (
+    has_flag,
+    has_tokens,
+    job_id,
+    our_params,
+    own_prefill_id,
+    request_scope,
+)
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.stats import Stats
@@ -36,6 +43,8 @@ class _Tracked:
     source: Source | None = None
     """This is where vLLM has been told that its next tokens will come from."""
     phase: _Phase = _Phase.LOADING
+    hit_tokens: int | None = None
+    """vLLM found these cached when it last let the request run. It is None while that waits."""
 
 
 class SchedulerSide:
@@ -72,36 +81,47 @@ class SchedulerSide:
         self._holder.catch_up(is_idle=False)
         self._offers.on_new_request(request)
         try:
-            sources, is_malformed = self._sources_of(request), False
+            tracked = self._track(request, self._fetch_of(request))
         except msgspec.ValidationError:
-            sources, is_malformed = {}, True
-        ticket = next((fetch.ticket for fetch in sources.values()), None)
-        leader = self._leaders.get(ticket) if ticket else None
-        tokens = request.prompt_token_ids or []
-        # vLLM must run the last token to sample. For our own prefills it can step back for that.
-        stop = len(tokens) if our_name(request, "hold") else len(tokens) - 1
-        scope = request_scope(request, self._worker.scope)
-        options = {"may_recompute": self._settings.recompute, **({} if leader else sources)}
-        kv = self._worker.request(request.request_id, scope, tokens, stop, **options)
-        if is_malformed:
-            kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
+            tracked = self._track(request, None)
+            tracked.kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
         if not has_tokens(request) or request.skip_reading_external_kv:
-            kv.stop_loading()
-        tracked = self._tracked[request.request_id] = _Tracked(request, kv, ticket, leader)
+            tracked.kv.stop_loading()
+        self._tracked[request.request_id] = tracked
         self.adapter.requests[request.request_id] = request
+        self._loop.post(self.adapter.server.on_arrival, job_id(request))
+
+    def _track(self, request: Any, fetch: Fetch | None) -> _Tracked:
+        ticket = fetch.ticket if fetch else None
+        leader = self._leaders.get(ticket) if ticket else None
+        own_fetch = None if leader else fetch
+        is_handoff = has_flag(request, "do_remote_prefill")
+        tokens = request.prompt_token_ids or []
+        kv = self._worker.request(
+            request.request_id,
+            request_scope(request, self._worker.scope),
+            tokens,
+            # vLLM must run the last token to sample. For our own prefills it steps back for that.
+            loadable_tokens=len(tokens) if own_prefill_id(request) else len(tokens) - 1,
+            prefiller=own_fetch if is_handoff else None,
+            peer=None if is_handoff else own_fetch,
+            may_recompute=self._settings.recompute,
+        )
+        tracked = _Tracked(request, kv, ticket, leader)
         if ticket and not leader:
             self._leaders[ticket] = tracked
-        self._loop.post(self.adapter.server.on_arrival, our_name(request, "job"))
+        return tracked
 
-    def _sources_of(self, request: Any) -> dict[str, Fetch]:
+    def _fetch_of(self, request: Any) -> Fetch | None:
+        """Return the prefill worker's offer or the peer's prefix that the request names."""
         params = our_params(request)
         if has_flag(request, "do_remote_prefill"):
             ticket = msgspec.convert(params.get("ticket"), Ticket)
             tokens = max(request.num_prompt_tokens - self.adapter.held_back_tokens, 0)
-            return {"prefiller": Fetch(ticket, tokens)}
+            return Fetch(ticket, tokens)
         if params.get("fetch") and self.adapter.shares_prefixes:
-            return {"peer": msgspec.convert(params["fetch"], Fetch)}
-        return {}
+            return msgspec.convert(params["fetch"], Fetch)
+        return None
 
     def may_load(self, request: Any) -> bool:
         """Tell whether the request might wait for KV from outside vLLM."""
@@ -133,8 +153,11 @@ class SchedulerSide:
         if not external_tokens or tracked.source is None:
             tracked.kv.stop_loading()
             return
-        tables = self._holder.tables(self._holder.blocks_of(request), tracked.source.tokens.stop)
-        self._step.loads.append(self.adapter.loads.begin(tracked.kv, tracked.source, tables))
+        source = tracked.source
+        if all(group.kind == "state" for group in self.adapter.groups):
+            source = source._replace(tokens=range(source.tokens.stop))  # A state has no parts.
+        tables = self._holder.tables(self._holder.blocks_of(request), source.tokens.stop)
+        self._step.loads.append(self.adapter.loads.begin(tracked.kv, source, tables))
 
     # ---- at each step ----
 
@@ -144,6 +167,8 @@ class SchedulerSide:
         step, self._step = self._step, Step()
         for request_id in output.preempted_req_ids or ():
             self._offers.on_preempted(request_id)
+            if request_id in self._tracked:
+                self._tracked[request_id].hit_tokens = None
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
             self._advance(tracked)
@@ -154,14 +179,16 @@ class SchedulerSide:
     def _advance(self, tracked: _Tracked) -> None:
         """Move a scheduled request to its next phase, and tell its job at our router."""
         request, server = tracked.request, self.adapter.server
+        if tracked.hit_tokens is None:
+            tracked.hit_tokens = request.num_computed_tokens
         if tracked.phase is _Phase.LOADING:
             tracked.phase = _Phase.PREFILLING
             tracked.source = None
-            tracked.kv.start(request.num_computed_tokens)
-            self._loop.post(server.on_receipt, our_name(request, "job"), tracked.kv.receipt)
+            tracked.kv.begin_computing(request.num_computed_tokens)
+            self._loop.post(server.on_receipt, job_id(request), tracked.kv.receipt)
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
-            self._loop.post(server.on_first_token, our_name(request, "job"))
+            self._loop.post(server.on_first_token, job_id(request))
 
     def _measure_prefill(self, scheduled: Any) -> None:
         tokens, started = self._last_prefill
@@ -184,16 +211,18 @@ class SchedulerSide:
             if request.status == RequestStatus.FINISHED_ERROR:  # vLLM's policy was quicker than we.
                 self.stats.record(Receipt(), failed=True)
         tracked.kv.stop_loading()
-        if tracked.phase is not _Phase.LOADING and has_tokens(request):
-            self._keep_computed(request)
+        # The request's own first step may be the one that writes its prefix hit, for another.
+        written = request.num_computed_tokens - request.num_in_flight_tokens
+        has_run = tracked.hit_tokens is not None and written > tracked.hit_tokens
+        if has_run and has_tokens(request):
+            self._keep_computed(request, written)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
 
-    def _keep_computed(self, request: Any) -> None:
+    def _keep_computed(self, request: Any, written: int) -> None:
         """Save the KV that the request leaves behind, list it, and hold it if we asked for it."""
-        written = request.num_computed_tokens - request.num_in_flight_tokens
-        tokens = list(request.all_token_ids[: max(written, 0)])
+        tokens = list(request.all_token_ids[:written])
         scope = request_scope(request, self._worker.scope)
         count = self._worker.tokens_to_save(len(tokens))
         if count and not our_params(request).get("unsaved"):
@@ -201,7 +230,7 @@ class SchedulerSide:
         if self._settings.router is not None:
             blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
             self._loop.post(self.adapter.index.add, scope, tokens, blocks)
-        held = self.adapter.own_prefills.pop(our_name(request, "hold"), None)
+        held = self.adapter.own_prefills.pop(own_prefill_id(request), None)
         if held is not None and held.set_running_or_notify_cancel():
             whole_blocks = len(tokens) - len(tokens) % self._worker.block_tokens
             held.set_result(self._holder.hold(request, whole_blocks))

@@ -1,5 +1,6 @@
 """The connector in each of vLLM's workers: it loads blocks, and announces the layers it writes."""
 
+import heapq
 import logging
 from typing import Any
 
@@ -13,6 +14,9 @@ from kvfabric.worker.rank_loads import RankLoader, RankOutcome
 from kvfabric.worker.settings import Settings
 
 log = logging.getLogger(__name__)
+
+MOST_STREAMED_PREFILLS = 4
+"""Announcing each layer takes the model's thread some time, so only a step's longest do that."""
 
 
 class WorkerSide:
@@ -46,6 +50,7 @@ class WorkerSide:
         is_microbatched = config.parallel_config.use_ubatching
         self._streamed_layers = set() if is_microbatched else set(groups[0].layers[:-1])
         self._writes: dict[bytes, int] = {}
+        self._streamed: list[bytes] = []
         self._reported: list[RankOutcome] = []
 
     def begin(self, step: Step) -> None:
@@ -57,13 +62,16 @@ class WorkerSide:
         for request_id in step.cancelled:
             self._loader.cancel(request_id)
         self._writes = step.writes
+        self._streamed = heapq.nlargest(
+            MOST_STREAMED_PREFILLS, step.writes, step.writes.__getitem__
+        )
 
     def announce(self, layer: str | None) -> None:
         """Say that the step has queued its writes to a layer, or to all of them if it is None."""
         if self._writes and (layer is None or layer in self._streamed_layers):
             written = self._record_event()
-            for ticket, tokens in self._writes.items():
-                self._agent.ready(ticket, layer, tokens=tokens, after=written)
+            for ticket in self._writes if layer is None else self._streamed:
+                self._agent.ready(ticket, layer, tokens=self._writes[ticket], after=written)
 
     def _record_event(self) -> Any:
         """Mark the end of what is queued on the model's stream, which is this thread's."""

@@ -12,7 +12,7 @@ from kvfabric.router.admin.explain import explain_difference, explain_miss
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Caller
-from kvfabric.router.membership import Cluster, Worker
+from kvfabric.router.membership import Cluster, Member
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import POOL
@@ -178,7 +178,7 @@ def _most_tokens(places: list[Json]) -> int:
     return max((place["tokens"] for place in places), default=0)
 
 
-def _piece_size(worker: Worker, tier: str) -> int:
+def _piece_size(worker: Member, tier: str) -> int:
     """Return the tokens in one entry of the tier: a block in the pool, and a chunk below it."""
     return worker.info.block_tokens if tier == POOL else worker.info.chunk_tokens
 
@@ -189,7 +189,7 @@ def _whole_pieces(prompt: Prompt, tokens: int, piece_size: int) -> Prompt:
 
 
 def _sources_of_move(
-    request: CacheRequest, places: list[Json], target: Worker, tier: str
+    request: CacheRequest, places: list[Json], target: Member, tier: str
 ) -> list[Json]:
     """Return the places that give the prompt up once the target has it."""
     target_owner = target.info.id if tier in OWN_TIERS else None

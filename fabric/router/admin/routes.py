@@ -15,7 +15,7 @@ from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import LAUNCHER_KEY, Access
 from kvfabric.router.http.requests import read_body
 from kvfabric.router.http.responses import json_response
-from kvfabric.router.membership import Cluster, Worker
+from kvfabric.router.membership import Cluster, Member
 from kvfabric.router.metrics import Metrics
 from kvfabric.router.schema import Json, parse_json
 
@@ -129,7 +129,7 @@ class AdminRoutes:
         }
 
 
-def _worker_status(worker: Worker) -> Json:
+def _worker_status(worker: Member) -> Json:
     return {
         "id": worker.info.id,
         "role": worker.info.role,

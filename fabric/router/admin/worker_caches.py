@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvfabric.control.messages import Failed, Manage, Managed, Prompt
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.membership import Cluster, Worker
+from kvfabric.router.membership import Cluster, Member
 from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import POOL
 
@@ -27,7 +27,7 @@ class WorkerCaches:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
-    def worker_named(self, worker_id: str) -> Worker:
+    def worker_named(self, worker_id: str) -> Member:
         """Return the worker that a request names, or refuse the request."""
         known = [worker.info.id for worker in self._cluster.workers()]
         if worker_id not in known:
@@ -44,7 +44,7 @@ class WorkerCaches:
             message = f"There is no tier {tier!r}. Choose from: {', '.join(known)}."
             raise bad_request(message, "tier")
 
-    def choose_worker(self, worker_id: str | None, tier: str, places: list[Json]) -> Worker:
+    def choose_worker(self, worker_id: str | None, tier: str, places: list[Json]) -> Member:
         """Return the named worker, or else the best one to keep a prompt in the tier.
 
         That is one which computes prompts, and of those the one that holds most of this prompt.
@@ -52,7 +52,7 @@ class WorkerCaches:
         if worker_id is not None:
             return self.worker_named(worker_id)
 
-        def merit(worker: Worker) -> tuple[bool, bool, int]:
+        def merit(worker: Member) -> tuple[bool, bool, int]:
             has_tier = tier == POOL or tier in worker.tiers
             held = [place["tokens"] for place in places if place["worker"] == worker.info.id]
             return has_tier, worker.info.role != "decode", max(held, default=0)
@@ -75,17 +75,17 @@ class WorkerCaches:
         return list(rows.values())
 
     async def ask_with_peer(
-        self, worker: Worker, job: Manage, prompt: Prompt, places: list[Json]
+        self, worker: Member, job: Manage, prompt: Prompt, places: list[Json]
     ) -> list[Json]:
         """Run the job on one worker, while a peer that holds more of the prompt offers it."""
         peer = self._peer_with_more(worker, places)
-        with contextlib.ExitStack() as jobs:
+        with contextlib.ExitStack() as cleanup:
             if peer is not None:
-                ticket = self._cluster.lend(peer, secrets.token_hex(8), prompt, jobs)
-                job = replace(job, fetch=ticket)
+                ticket = self._cluster.lend(peer, secrets.token_hex(8), prompt, cleanup)
+                job = replace(job, prefix_ticket=ticket)
             return await self._ask_one(worker, job)
 
-    def _peer_with_more(self, worker: Worker, places: list[Json]) -> Worker | None:
+    def _peer_with_more(self, worker: Member, places: list[Json]) -> Member | None:
         def is_within_reach(place: Json) -> bool:
             return place["worker"] in (None, worker.info.id)
 
@@ -95,7 +95,7 @@ class WorkerCaches:
         peer = self.worker_named(best["worker"])
         return peer if peer.info.lends else None
 
-    async def _ask_one(self, worker: Worker, job: Manage) -> list[Json]:
+    async def _ask_one(self, worker: Member, job: Manage) -> list[Json]:
         name = worker.info.id
         with self._cluster.assign(worker, replace(job, job=secrets.token_hex(8))) as assigned:
             try:

@@ -9,7 +9,7 @@ from kvfabric.router.attempt import Attempt
 from kvfabric.router.generation import Generation
 from kvfabric.router.schema import Json
 
-Chunk = Json | bytes
+AnswerChunk = Json | bytes
 """A piece of an answer: a JSON object, or a server-sent event that is ready to send."""
 
 
@@ -39,7 +39,7 @@ class EngineCall(Protocol):
     def can_resume(self) -> bool:
         """Whether another attempt would go on where the last one stopped, and not start over."""
 
-    def run(self, attempt: Attempt) -> AsyncGenerator[Chunk, None]:
+    def run(self, attempt: Attempt) -> AsyncGenerator[AnswerChunk, None]:
         """Run one attempt, and yield the chunks that the client can have before the end.
 
         It reports the decoder's receipt and first token to `attempt`. It raises EngineFailed if

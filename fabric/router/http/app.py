@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from kvfabric.base.lifecycle import run_together, stop_signal
+from kvfabric.base.lifecycle import run_until_first_ends, stop_signal
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http.responses import error_response
 
@@ -43,7 +43,7 @@ async def serve_app(app: FastAPI, listening: socket.socket, max_connections: int
         server.should_exit = True
         await asyncio.Future()  # returning would cancel the server's shutdown
 
-    await run_together(server.serve([listening]), stop_on_signal())
+    await run_until_first_ends(server.serve([listening]), stop_on_signal())
 
 
 class _Server(uvicorn.Server):

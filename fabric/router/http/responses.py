@@ -1,6 +1,7 @@
 """Sending an answer as JSON or as server-sent events, and dropping it when the client leaves."""
 
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from kvfabric.base.lifecycle import run_together
-from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.base.lifecycle import run_until_first_ends
+from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.errors import CLIENT_LEFT, ApiError
 from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH
+
+log = logging.getLogger(__name__)
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -37,7 +40,7 @@ class AnswerResponse(Response):
         self,
         request: ApiRequest,
         request_id: str,
-        chunks: AsyncGenerator[Chunk, None],
+        chunks: AsyncGenerator[AnswerChunk, None],
         on_end: Callable[[int], None],
     ) -> None:
         """`on_end` is called once, with the status that the request should be counted under."""
@@ -51,7 +54,9 @@ class AnswerResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with contextlib.aclosing(self._chunks):
-                await run_together(self._send(scope, receive, send), _client_leaves(receive))
+                await run_until_first_ends(
+                    self._send(scope, receive, send), _client_leaves(receive)
+                )
         finally:
             self._on_end(self._outcome)
 
@@ -66,26 +71,31 @@ class AnswerResponse(Response):
     async def _first_chunk_response(self) -> Response:
         try:
             first = await anext(self._chunks)
-        except ApiError as error:
-            self._outcome = error.status
-            return error_response(error)
+        except Exception as error:
+            return error_response(self._record_error(error))
         if self._request.is_streamed:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
         self._outcome = 200
         return json_response(first)
 
-    async def _events(self, first: Chunk) -> AsyncGenerator[bytes, None]:
+    async def _events(self, first: AnswerChunk) -> AsyncGenerator[bytes, None]:
         yield _event(first)
         try:
             async for chunk in self._chunks:
                 yield _event(chunk)
             self._outcome = 200
-        except ApiError as error:
-            self._outcome = error.status
-            yield _event(error.body())
+        except Exception as error:
+            yield _event(self._record_error(error).body())
         if self._request.path in (COMPLETION_PATH, CHAT_PATH):  # the other APIs have no such end
             yield b"data: [DONE]\n\n"
+
+    def _record_error(self, error: Exception) -> ApiError:
+        if not isinstance(error, ApiError):
+            log.error("%s failed", self._request_id, exc_info=error)
+            error = ApiError(500, "The router failed. Its log says why.")
+        self._outcome = error.status
+        return error
 
 
 async def _client_leaves(receive: Receive) -> None:
@@ -93,7 +103,7 @@ async def _client_leaves(receive: Receive) -> None:
         pass
 
 
-def _event(chunk: Chunk) -> bytes:
+def _event(chunk: AnswerChunk) -> bytes:
     if isinstance(chunk, bytes):
         return chunk
     return b"data: " + msgspec.json.encode(chunk) + b"\n\n"

@@ -307,6 +307,32 @@ def test_a_prefix_is_not_lent_before_the_step_that_writes_it(pair):
     finish(engines, engine.add(prompt, 4, fetching(peer, prompt)), prompt, computed=4)
 
 
+def test_an_aborted_request_leaves_nothing_of_a_prefix_hit_that_is_not_written_yet(pair):
+    engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32}, step_tokens=200, overlap=True)
+    store, shared = engine.worker.cache.executors["host"].store, prompt_of(96)
+    writer, aborted = engine.add([*shared, 1]), engine.add([*shared, 2])
+    engine.step()  # schedules both, the second with a hit on the first, and runs neither
+    engine.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.worker.loop.run(engine.worker.cache.flush())
+    assert (len(store.entries), listed_tokens(engine)) == (0, 0)
+    run([engine], lambda: writer.is_finished() and len(store.entries) == 3)
+    run([engine], lambda: not engine.blocks_in_use)
+    assert engine.scheduler.reset_prefix_cache()
+    finish([engine], engine.add([*shared, 3], 4), [*shared, 3], computed=1)
+
+
+def test_a_second_prefill_that_claims_a_job_leaves_the_first_alone(pair):
+    engines = prefiller, decoder = pair()
+    _, ours = streamed(prefiller, decoder, prompt := prompt_of(200))
+    other = prefiller.add(prompt_of(50, 1), params=PREFILL | {"kvfabric": {"job": "job"}})
+    run([prefiller], lambda: other.request_id in prefiller.replies)
+    second = decoder.add(
+        prompt_of(50, 1), 4, prefiller.replies[other.request_id].kv_transfer_params
+    )
+    finish(engines, ours, prompt, computed=1)
+    finish(engines, second, prompt_of(50, 1), computed=1)
+
+
 def test_the_index_follows_vllms_evictions_and_resets(pair):
     engine, _ = pair({"blocks": 17})
     run([engine], engine.add(prompt_of(100)).is_finished)

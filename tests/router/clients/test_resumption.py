@@ -152,10 +152,21 @@ def test_token_ids_reach_only_a_client_that_asked_for_them(asked):
         {"prompt": "text", "presence_penalty": 0.5},
         {"messages": MESSAGES, "tools": [{"type": "function"}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+        {"prompt": "text", "prompt_logprobs": 0},
+        {"prompt": "text", "vllm_xargs": {"anything": 1}},
+        {"prompt": "text", "a_field_of_next_year": False},
     ],
 )
 def test_a_request_with_state_beyond_its_tokens_cannot_resume(fields):
     assert not begin(**fields).can_resume
+
+
+def test_the_tokens_that_a_client_allows_stay_the_only_ones():
+    stream = begin(prompt="text", allowed_token_ids=[4, 5])
+    push(stream, completion("first", [4], prompt=PROMPT))
+    assert stream.can_resume
+    assert stream.begin_attempt()[1]["allowed_token_ids"] == [4, 5]
 
 
 def test_reasoning_ends_the_chance_to_resume():

@@ -101,6 +101,25 @@ async def test_an_unstreamed_answer_has_the_ttft_that_its_decoder_reports(router
     await assert_ttft_is_between_the_pauses(router, started)
 
 
+@pytest.mark.parametrize("flag", ["true", 1, "yes"])
+async def test_a_stream_may_be_asked_for_as_vllm_allows(router, decoder, vllm, flag):
+    response = post(router, stream=flag)
+    _, exchange = await accept(decoder, vllm)
+    await exchange.send_token(5, "stop")
+    await exchange.end_stream()
+    assert chunks_of(await response)[-1]["kvfabric"]["decode"] == "both-0"
+    assert (await post(router, stream="perhaps")).json()["error"]["param"] == "stream"
+
+
+async def test_a_fault_of_the_router_is_a_500_and_not_a_client_that_left(router, decoder, vllm):
+    response = post(router, stream=True)
+    _, exchange = await accept(decoder, vllm)
+    await exchange.send_chunk(choices=["not an object"])
+    exchange.ended.set()
+    assert (await response).status_code == 500
+    assert '"500"' in (await router.get("/metrics")).text
+
+
 @pytest.mark.parametrize(("tokens", "ttfts"), [(1, 1), (2, 0)])
 async def test_latency_is_ttft_only_for_an_answer_of_one_token(
     router, decoder, vllm, tokens, ttfts

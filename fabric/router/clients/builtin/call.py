@@ -10,7 +10,7 @@ from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.builtin.formatter import Formatter
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, Job
+from kvfabric.router.membership import Cluster, JobHandle
 from kvfabric.router.schema import Json
 from kvfabric.router.text import TextStream
 
@@ -41,8 +41,8 @@ class BuiltinCall:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Json, None]:
         """Collect the decoder's tokens. For a stream, yield a chunk for each but the last."""
-        with ExitStack() as jobs:
-            decode_job = self._start_jobs(attempt, jobs)
+        with ExitStack() as cleanup:
+            decode_job = self._start_jobs(attempt, cleanup)
             while True:
                 event = await decode_job.events.get()
                 if isinstance(event, Failed):
@@ -66,24 +66,25 @@ class BuiltinCall:
         """Return the chunk of the last token, or the whole answer, with the usage."""
         return self._formatter.final_chunks(self._pieces, self._tokens, self._finish_reason)
 
-    def _start_jobs(self, attempt: Attempt, jobs: ExitStack) -> Job:
-        """Give each worker of the route its job until `jobs` closes. Returns the decoder's."""
-        route = attempt.route
+    def _start_jobs(self, attempt: Attempt, cleanup: ExitStack) -> JobHandle:
+        """Give each assigned worker its job until `cleanup` closes. Returns the decoder's."""
+        assignment = attempt.assignment
         job_id = attempt.job_id
         prompt = self.generation.prompt
 
         prefix_ticket = None
-        if route.peer is not None:
+        if assignment.peer is not None:
             # The last token is always computed, for its logits.
             prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
-            prefix_ticket = self._cluster.lend(route.peer, f"{job_id}/prefix", prefix, jobs)
+            prefix_ticket = self._cluster.lend(assignment.peer, f"{job_id}/prefix", prefix, cleanup)
 
         # The worker that computes the prompt is the one that fetches the peer's prefix.
-        if route.prefiller is None:
+        if assignment.prefiller is None:
             decode = Decode(job_id, None, prompt, self._sampling, self._tokens, prefix_ticket)
         else:
-            ticket = route.prefiller.info.ticket(job_id)
+            ticket = assignment.prefiller.info.ticket(job_id)
             prefill = Prefill(job_id, ticket, prompt, prefix_ticket)
-            jobs.enter_context(self._cluster.assign(route.prefiller, prefill))
+            # Nobody watches this job. If it fails, the decoder finds out and recomputes.
+            cleanup.enter_context(self._cluster.assign(assignment.prefiller, prefill))
             decode = Decode(job_id, ticket, prompt, self._sampling, self._tokens)
-        return jobs.enter_context(self._cluster.assign(route.decoder, decode))
+        return cleanup.enter_context(self._cluster.assign(assignment.decoder, decode))

@@ -9,12 +9,12 @@ import msgspec
 from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.control.messages import Expect, Fetch
 from kvfabric.router.attempt import Attempt
-from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.clients.vllm.monitor import DecoderMonitor
 from kvfabric.router.clients.vllm.relay import relay_for
 from kvfabric.router.clients.vllm.upstream import check_status
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, Job, Worker
+from kvfabric.router.membership import Cluster, JobHandle, Member
 from kvfabric.router.schema import Json
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -42,19 +42,19 @@ class VllmCall:
         """Whether the answer is a stream that another decoder can continue."""
         return self._relay.can_resume
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Chunk, None]:
-        """Send the request to the route's workers, and relay the decoder's answer."""
+    async def run(self, attempt: Attempt) -> AsyncGenerator[AnswerChunk, None]:
+        """Send the request to the assignment's workers, and relay the decoder's answer."""
         path, body = self._relay.begin_attempt()
-        with ExitStack() as jobs:
-            decode_job, transfer_params = self._start_jobs(attempt, path, body, jobs)
-            monitor = jobs.enter_context(DecoderMonitor(decode_job, attempt))
+        with ExitStack() as cleanup:
+            decode_job, transfer_params = self._start_jobs(attempt, path, body, cleanup)
+            monitor = cleanup.enter_context(DecoderMonitor(decode_job, attempt))
             opening = self._http.open(
                 "POST",
-                f"{attempt.route.decoder.info.url}{path}",
+                f"{attempt.assignment.decoder.info.url}{path}",
                 json=body | {"kv_transfer_params": transfer_params},
                 headers=self._headers_for(attempt),
             )
-            response = jobs.enter_context(await monitor.guard(opening))
+            response = cleanup.enter_context(await monitor.guard(opening))
             if response.status >= 400:
                 check_status(await monitor.guard(response.read_all()))
 
@@ -70,48 +70,54 @@ class VllmCall:
         return self._relay.final_chunks()
 
     def _start_jobs(
-        self, attempt: Attempt, path: str, body: Json, jobs: ExitStack
-    ) -> tuple[Job, Json]:
-        """Start everything but the decoder's HTTP request, until `jobs` closes.
+        self, attempt: Attempt, path: str, body: Json, cleanup: ExitStack
+    ) -> tuple[JobHandle, Json]:
+        """Start everything but the decoder's HTTP request, until `cleanup` closes.
 
         Returns the decoder's job, and the `kv_transfer_params` for its request.
         """
-        route = attempt.route
+        assignment = attempt.assignment
         prompt = self.generation.prompt
         identity: Json = {"job": attempt.job_id, "scope": prompt.folded_fields()}
         # The worker that computes the prompt is the one that fetches the peer's prefix.
-        for_computing = identity | self._lend_prefix(attempt, jobs)
-        tokens_to_compute = len(prompt.tokens) - route.decision.estimate.cached_tokens
+        for_computing = identity | self._lend_prefix(attempt, cleanup)
+        tokens_to_compute = len(prompt.tokens) - assignment.decision.estimate.cached_tokens
 
-        if route.prefiller is None:
-            expect = Expect(attempt.job_id, tokens_to_compute, lends=False)
+        if assignment.prefiller is None:
+            expect = Expect(attempt.job_id, tokens_to_compute, is_prefiller=False)
             transfer_params: Json = {"kvfabric": for_computing}
         else:
-            expect_prefill = Expect(attempt.job_id, tokens_to_compute, lends=True)
-            prefill_job = jobs.enter_context(self._cluster.assign(route.prefiller, expect_prefill))
+            expect_prefill = Expect(attempt.job_id, tokens_to_compute, is_prefiller=True)
+            prefill_job = cleanup.enter_context(
+                self._cluster.assign(assignment.prefiller, expect_prefill)
+            )
             prefill_body = _prefill_body(body, for_computing)
             prefill = asyncio.create_task(
-                self._prefill(attempt, route.prefiller, path, prefill_body, prefill_job)
+                self._prefill(attempt, assignment.prefiller, path, prefill_body, prefill_job)
             )
-            jobs.callback(prefill.cancel)
+            cleanup.callback(prefill.cancel)
 
-            ticket = route.prefiller.info.ticket(attempt.job_id)
-            expect = Expect(attempt.job_id, 0, lends=False)
+            ticket = assignment.prefiller.info.ticket(attempt.job_id)
+            expect = Expect(attempt.job_id, 0, is_prefiller=False)
             transfer_params = {"do_remote_prefill": True, "kvfabric": identity | {"ticket": ticket}}
-        return jobs.enter_context(self._cluster.assign(route.decoder, expect)), transfer_params
+        return cleanup.enter_context(
+            self._cluster.assign(assignment.decoder, expect)
+        ), transfer_params
 
-    def _lend_prefix(self, attempt: Attempt, jobs: ExitStack) -> Json:
-        """Have the route's peer offer its prefix. Returns the parameters for fetching it."""
-        route = attempt.route
-        if route.peer is None or route.decision.peer is None:
+    def _lend_prefix(self, attempt: Attempt, cleanup: ExitStack) -> Json:
+        """Have the assignment's peer offer its prefix. Returns the parameters for fetching it."""
+        assignment = attempt.assignment
+        if assignment.peer is None or assignment.decision.peer is None:
             return {}
         prompt = self.generation.prompt
-        prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[: route.decision.peer.tokens])
-        ticket = self._cluster.lend(route.peer, f"{attempt.job_id}/prefix", prefix, jobs)
+        prefix = msgspec.structs.replace(
+            prompt, tokens=prompt.tokens[: assignment.decision.peer.tokens]
+        )
+        ticket = self._cluster.lend(assignment.peer, f"{attempt.job_id}/prefix", prefix, cleanup)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 
     async def _prefill(
-        self, attempt: Attempt, prefiller: Worker, path: str, body: Json, job: Job
+        self, attempt: Attempt, prefiller: Member, path: str, body: Json, job: JobHandle
     ) -> None:
         """Send the prefiller its request.
 

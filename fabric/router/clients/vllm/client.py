@@ -3,6 +3,7 @@
 import secrets
 
 import msgspec
+import pydantic
 
 from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.control.messages import Prompt
@@ -18,6 +19,7 @@ from kvfabric.router.schema import Json, parse_json
 
 FORWARD_TIMEOUT_S = 600
 _PATHS_WITH_PREFIX_CACHE = ("/v1/embeddings", "/v1/score", "/v1/rerank")
+_FLAG = pydantic.TypeAdapter(bool)
 
 
 class VllmClient:
@@ -35,6 +37,8 @@ class VllmClient:
         salt = fields.get("cache_salt")
         if salt is not None and not isinstance(salt, str):
             raise bad_request("cache_salt must be a string.", "cache_salt")
+        if fields.get("stream") is not None:
+            fields["stream"] = _read_flag(fields, "stream")
         lossy = fields.pop("allow_lossy_cache", False) is True
         prompt = Prompt(await self._guess_tokens(fields), salt, request.tenant, lossy)
         folded_salt = prompt.folded_salt()
@@ -93,6 +97,14 @@ class VllmClient:
             else:
                 return response.body
         raise no_decoder(failures)
+
+
+def _read_flag(fields: Json, name: str) -> bool:
+    """Read a flag as vLLM does, for which "true" and 1 are true as well."""
+    try:
+        return _FLAG.validate_python(fields[name])
+    except pydantic.ValidationError:
+        raise bad_request(f"{name} must be true or false.", name) from None
 
 
 def _refuse_transfer_params(fields: Json) -> None:

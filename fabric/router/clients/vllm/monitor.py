@@ -1,15 +1,14 @@
 """Following what a vLLM decoder says over ZeroMQ while its answer comes over HTTP."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable
 from typing import Self, TypeVar
 
 from kvfabric.base.http import HttpError
-from kvfabric.control.messages import Failed, FirstToken, Loaded
+from kvfabric.control.messages import Failed, FirstToken, Loaded, Receipt
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.errors import EngineFailed
-from kvfabric.router.membership import Job
+from kvfabric.router.membership import JobHandle
 
 RECEIPT_WAIT_S = 1.0
 
@@ -23,7 +22,7 @@ class DecoderMonitor:
     so every wait for its HTTP server goes through `guard`.
     """
 
-    def __init__(self, job: Job, attempt: Attempt) -> None:
+    def __init__(self, job: JobHandle, attempt: Attempt) -> None:
         self._job = job
         self._attempt = attempt
         self._has_receipt = asyncio.Event()
@@ -53,8 +52,10 @@ class DecoderMonitor:
     async def wait_for_receipt(self) -> None:
         """Give the receipt time to arrive. It was sent before the answer, but by another way."""
         if not self._has_receipt.is_set():
-            with contextlib.suppress(TimeoutError):
+            try:
                 await asyncio.wait_for(self._has_receipt.wait(), RECEIPT_WAIT_S)
+            except TimeoutError:
+                self._attempt.on_receipt(Receipt(fallbacks=["the decoder sent no receipt"]))
 
     async def _follow(self) -> None:
         while self._failure is None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from kvfabric.base.http import StreamingResponse
-from kvfabric.router.clients.protocol import ApiRequest, Chunk
+from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.clients.vllm.resumption import Resumption, is_resumable
 from kvfabric.router.clients.vllm.upstream import parse_answer
 from kvfabric.router.errors import EngineFailed
@@ -33,7 +33,7 @@ class Relay(ABC):
         return await response.read_events()
 
     @abstractmethod
-    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         """Return what the client gets now. Calls `on_token` if a token was made just now."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class WholeAnswer(Relay):
         whole = await response.read_all()
         return [whole.body]
 
-    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         self._answer = parse_answer(part)
         usage = self._answer.get("usage")
         if isinstance(usage, dict):
@@ -92,7 +92,7 @@ class EventStream(Relay):
 
     _has_events = False
 
-    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         self._has_events = True
         # Events such as `response.created` come before any token. The text comes in events such
         # as `response.output_text.delta` and `content_block_delta`.
@@ -138,7 +138,7 @@ class CompletionStream(Relay):
         options = self._client_options | {"include_usage": True}
         return path, body | {"stream": True, "stream_options": options}
 
-    def push(self, part: bytes, on_token: OnToken) -> Sequence[Chunk]:
+    def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         if not part.startswith(b"data: {"):
             return ()  # a comment, or `[DONE]`
         chunk = parse_answer(part.removeprefix(b"data: "))

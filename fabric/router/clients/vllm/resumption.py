@@ -1,7 +1,5 @@
 """Continuing a vLLM stream on another decoder, so that the client notices nothing."""
 
-import msgspec
-
 from kvfabric.router.clients.protocol import ApiRequest
 from kvfabric.router.schema import COMPLETION_PATH, DEFAULT_COMPLETION_TOKENS, Json
 
@@ -14,7 +12,15 @@ _STATEFUL_FIELDS = (
 _KEPT_FIELDS = (
     "model", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stop_token_ids",
     "repetition_penalty", "logit_bias", "skip_special_tokens", "cache_salt", "priority",
+    "allowed_token_ids",
 )  # fmt: skip
+# The prompt's tokens say all that these do, or the next attempt sets them itself.
+_SPENT_FIELDS = (
+    "prompt", "messages", "add_generation_prompt", "continue_final_message", "add_special_tokens",
+    "chat_template", "chat_template_kwargs", "truncate_prompt_tokens", "max_tokens", "n", "user",
+    "max_completion_tokens", "stream", "stream_options", "return_token_ids", "request_id",
+)  # fmt: skip
+_KNOWN_FIELDS = {*_STATEFUL_FIELDS, *_KEPT_FIELDS, *_SPENT_FIELDS}
 _IDENTITY_FIELDS = ("id", "object", "created")
 
 
@@ -29,10 +35,21 @@ def is_resumable(fields: Json) -> bool:
     has_one_choice = fields.get("n") in (None, 1) and not is_batch(fields)
     is_stateful = any(fields.get(name) for name in _STATEFUL_FIELDS)
     # For a completion, 0 asks for the log probability of the chosen token.
-    has_logprobs = fields.get("logprobs") is not None and fields["logprobs"] is not False
-    # Media come in parts such as `image_url`, and token ids do not carry them.
-    has_media = b'_url"' in msgspec.json.encode(fields.get("messages"))
-    return has_one_choice and not (is_stateful or has_logprobs or has_media)
+    counts = fields.get("logprobs"), fields.get("prompt_logprobs")
+    has_logprobs = any(count is not None and count is not False for count in counts)
+    has_unknown = any(fields[name] is not None for name in fields.keys() - _KNOWN_FIELDS)
+    return has_one_choice and not (is_stateful or has_logprobs or has_unknown or _has_media(fields))
+
+
+def _has_media(fields: Json) -> bool:
+    """Tell whether a message has a part other than text, which token ids do not carry."""
+    messages = fields.get("messages")
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type") != "text":
+                return True
+    return False
 
 
 class Resumption:

@@ -16,7 +16,7 @@ import psutil
 
 from kvfabric.base import http
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.lifecycle import run_together
+from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.worker.adapter import Send
@@ -62,7 +62,7 @@ class EngineServer:
         worker.info = msgspec.structs.replace(worker.info, url=self._url)
         log.info("joining the router at %s as %s", router, self._url)
         session = RouterSession(router, worker)
-        await run_together(session.run(), worker.admin.pins.run(), _parent_exit())
+        await run_until_first_ends(session.run(), worker.admin.pins.run(), _parent_exit())
 
     async def _find(self) -> str:
         """Return the server's URL. An engine does not tell its connectors, so look at its ports."""
@@ -109,13 +109,13 @@ class EngineServer:
         request = self._request(job.job)
         request.expected_tokens = job.tokens
         try:
-            if job.lends:
+            if job.is_prefiller:
                 await self._worker.agent.offer(name=job.job)
             else:
                 send(Loaded(job.job, await request.receipt))
                 await request.has_token.wait()
                 send(FirstToken(job.job))
-                await asyncio.Future()
+                await until_cancelled()
         finally:
             self._requests.pop(job.job, None)
 

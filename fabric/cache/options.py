@@ -16,6 +16,7 @@ from kvfabric.base.sizes import GIB, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.backends.redis import RedisTier
+from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import Tier, plugged_in_tier
@@ -35,6 +36,8 @@ class CacheOptions:
     disk_cache_size: int = 16 * GIB
     redis: str | None = None
     redis_size: int = 4 * GIB
+    s3: str | None = None
+    s3_size: int = 256 * GIB
     plugin_cache: str | None = None
     plugin_cache_size: int = 16 * GIB
     chunk_tokens: int = 256
@@ -67,6 +70,8 @@ class CacheOptions:
             )
         if self.redis:
             stores.append(self._sealed("redis", RedisTier, self.redis, secret, self.redis_size))
+        if self.s3:
+            stores.append(self._sealed("s3", S3Tier, self.s3, secret, self.s3_size))
         if self.plugin_cache:
             name, _, place = self.plugin_cache.partition(":")
             stores.append(

@@ -1,7 +1,8 @@
 """Where entries are kept. A tier stores named bytes, and knows nothing of KV or of encryption."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
 
 from kvfabric.base.errors import UsageError, describe
@@ -9,6 +10,8 @@ from kvfabric.base.errors import UsageError, describe
 GROUP = "kvfabric.tiers"
 
 Bytes = bytes | memoryview
+ReadNext = Callable[[int], Bytes]
+"""Returns a value's next bytes: that many, or fewer at its end. They last until the next call."""
 
 
 class Tier(ABC):
@@ -20,6 +23,9 @@ class Tier(ABC):
     A plug-in is registered under the entry point `kvfabric.tiers`. It is made with the `place` that
     the user gave, and a `namespace` that must keep its names apart from all else there.
     """
+
+    _parallel_calls = 4
+    """The tier is at its fastest when this many threads each read or write a whole entry."""
 
     def __init__(self, place: str, namespace: str) -> None:
         self.place = place
@@ -40,6 +46,28 @@ class Tier(ABC):
     @abstractmethod
     def names(self) -> set[str]:
         """List every name in the namespace, including those that other workers have stored."""
+
+    # kvfabric's own tiers have faster ways to do the following. A plug-in needs none of them.
+
+    def _scan(self) -> Iterator[str]:
+        """Yield what `names` returns, without holding all of it in memory. Names may repeat."""
+        yield from self.names()
+
+    def _holds(self, names: Sequence[str]) -> list[bool]:
+        """Tell for each name whether something is stored under it."""
+        return [self.get(name, 0, 1) is not None for name in names]
+
+    @contextlib.contextmanager
+    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+        """Read the first `size` bytes of one value, in order. A missing value has no bytes."""
+        rest = memoryview(self.get(name, 0, size) or b"")
+
+        def read_next(count: int) -> Bytes:
+            nonlocal rest
+            piece, rest = rest[:count], rest[count:]
+            return piece
+
+        yield read_next
 
 
 def plugged_in_tier(name: str) -> type[Tier]:

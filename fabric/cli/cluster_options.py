@@ -52,6 +52,10 @@ def worker_options(
         str | None, option("redis", "A Redis or Valkey to cache in.", metavar="URL")
     ] = None,
     redis_size: Annotated[int, _budget("redis-size")] = 4 * GIB,
+    s3: Annotated[
+        str | None, option("s3", "An S3 bucket to cache in.", metavar="s3://BUCKET/PREFIX")
+    ] = None,
+    s3_size: Annotated[int, _budget("s3-size")] = 256 * GIB,
     plugin_cache: Annotated[
         str | None, option("plugin-cache", "A tier from a plug-in.", metavar="NAME:PLACE")
     ] = None,

@@ -106,6 +106,8 @@ class Receipt(msgspec.Struct):
     """This counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
     timeline_ms: dict[str, float] = {}
     """This says when the decoder saw each step of the handoff, counted from its first asking."""
+    miss: str | None = None
+    """This says why the rest of the prompt was not served from a cache."""
 
 
 # ---- router to worker ----

@@ -6,7 +6,7 @@ just after their eviction, and shrinks when the others are, so at worst this is 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 REMEMBERED = 8
@@ -14,6 +14,28 @@ REMEMBERED = 8
 _STEP = 2
 
 Key = TypeVar("Key", bound=Hashable)
+
+
+class Grace:
+    """The head start of entries that have returned, in stored entries. It tunes itself."""
+
+    def __init__(self, capacity: int) -> None:
+        self.value = float(capacity)
+        self._evictions = [1.0, 1.0]
+        """These count recent evictions, by whether the entry had returned."""
+
+    def on_eviction(self, had_returned: bool, capacity: int) -> None:
+        """Count an eviction."""
+        self._evictions[had_returned] += 1
+        if self._evictions[0] + self._evictions[1] > 4 * capacity:
+            self._evictions = [count / 2 + 1 for count in self._evictions]
+
+    def on_miss(self, had_returned: bool, since_eviction: int, capacity: int) -> None:
+        """Learn from an evicted entry that was wanted again, that many stored entries later."""
+        if since_eviction < capacity:
+            step = _STEP * sum(self._evictions) / self._evictions[had_returned]
+            self.value += step if had_returned else -step
+            self.value = min(max(self.value, 0), REMEMBERED * capacity / 2)
 
 
 class Eviction(Generic[Key]):
@@ -25,13 +47,11 @@ class Eviction(Generic[Key]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._now = 0
-        self._grace = float(capacity)
+        self._grace = Grace(capacity)
         self._returned: set[Key] = set()
         """These entries have been asked for again, and so get the grace."""
-        # The queues (of keys, with when they were offered) and the counts of recent evictions are
-        # both indexed by whether the entry has returned.
         self._queues: tuple[OrderedDict[Key, int], ...] = (OrderedDict(), OrderedDict())
-        self._evictions = [1.0, 1.0]
+        """These hold keys with when they were offered, by whether the entry has returned."""
         self._ghosts: OrderedDict[Key, tuple[bool, int]] = OrderedDict()
         """For each evicted key, this says whether it had returned, and when it was evicted."""
 
@@ -49,10 +69,7 @@ class Eviction(Generic[Key]):
         if ghost is not None:
             self._returned.add(key)
             had_returned, when = ghost
-            if self._now - when < self.capacity:
-                step = _STEP * sum(self._evictions) / self._evictions[had_returned]
-                self._grace += step if had_returned else -step
-                self._grace = min(max(self._grace, 0), REMEMBERED * self.capacity / 2)
+            self._grace.on_miss(had_returned, self._now - when, self.capacity)
 
     def hit(self, key: Key) -> None:
         """Record that an entry was reused. It cannot be evicted until it is offered again."""
@@ -76,31 +93,11 @@ class Eviction(Generic[Key]):
         """Evict the next entry and return its key. At least one must be on offer."""
         once, again = self._queues
         returned = bool(again) and (
-            not once or next(iter(again.values())) + self._grace < next(iter(once.values()))
+            not once or next(iter(again.values())) + self._grace.value < next(iter(once.values()))
         )
         key, _ = self._queues[returned].popitem(last=False)
-        return self._evicted(key, returned)
-
-    def evict_among(self, may_go: Callable[[Key], bool]) -> Key | None:
-        """Evict the first entry that `may_go` accepts and return its key, or None if none is."""
-        candidates = []
-        for returned in (False, True):
-            queue = self._queues[returned]
-            oldest = next(filter(may_go, queue), None)
-            if oldest is not None:
-                grace = self._grace if returned else 0
-                candidates.append((queue[oldest] + grace, returned, oldest))
-        if not candidates:
-            return None
-        _, returned, key = min(candidates)
-        self.withdraw(key)
-        return self._evicted(key, returned)
-
-    def _evicted(self, key: Key, returned: bool) -> Key:
         self._returned.discard(key)
-        self._evictions[returned] += 1
-        if self._evictions[0] + self._evictions[1] > 4 * self.capacity:
-            self._evictions = [count / 2 + 1 for count in self._evictions]
+        self._grace.on_eviction(returned, self.capacity)
         self._ghosts[key] = returned, self._now
         if len(self._ghosts) > REMEMBERED * self.capacity:
             self._ghosts.popitem(last=False)

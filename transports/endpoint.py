@@ -39,6 +39,7 @@ from kvfabric.transports.region import (
 )
 from kvfabric.transports.registry import Route, routes_for, transport_class
 from kvfabric.transports.verifying import serve_checksums
+from kvfabric.transports.within_process import open_within
 
 log = logging.getLogger(__name__)
 
@@ -198,6 +199,12 @@ class Endpoint:
             connection.close()
             raise
         return connection
+
+    def _connect_within(self, source: Memory, into: Memory) -> Connection:
+        """Connect two memories of this process, of which at most one is on a GPU."""
+        self._check_open()
+        open_link = partial(open_within, source, into)
+        return Connection(open_link, source.size, into, 1.0, self._connections, self._waiter)
 
     def _check_registered(self, region: Region) -> None:
         self._check_open()

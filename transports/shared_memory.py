@@ -42,13 +42,9 @@ def allocate(size: int) -> NDArray[np.uint8]:
         raise UsageError(
             f"cannot allocate {format_size(size)}: only {format_size(available)} is available"
         )
-    granule = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
-    padded = math.ceil(size / granule) * granule
-    file = os.memfd_create("kvfabric", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    file, padded = sparse_file(size)
     try:
         os.posix_fallocate(file, 0, padded)
-        # A file that shrank would kill its readers with SIGBUS.
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         pool = map_file(file, padded, writable=True)[:size]
     except OSError as error:
         os.close(file)
@@ -56,6 +52,17 @@ def allocate(size: int) -> NDArray[np.uint8]:
     _files[pool.ctypes.data] = (size, file)
     weakref.finalize(pool.base, _forget, pool.ctypes.data).atexit = False
     return pool
+
+
+def sparse_file(size: int) -> tuple[int, int]:
+    """Return a nameless file in memory that has no pages yet, and its size in whole pages."""
+    granule = HUGE_PAGE if size >= HUGE_PAGE else mmap.PAGESIZE
+    padded = math.ceil(size / granule) * granule
+    file = os.memfd_create("kvfabric", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(file, padded)
+    # A file that shrank would kill its readers with SIGBUS.
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return file, padded
 
 
 def _forget(address: int) -> None:
@@ -71,18 +78,24 @@ def backing_file(memory: Memory) -> tuple[int, int] | None:
     return None
 
 
-def map_file(file: int, size: int, *, writable: bool) -> NDArray[np.uint8]:
-    """Map a file at a huge-page boundary, which Python's mmap cannot, and fault its pages in."""
+def map_file(file: int, size: int, *, writable: bool, lazily: bool = False) -> NDArray[np.uint8]:
+    """Map a file at a huge-page boundary, which Python's mmap cannot."""
     arena = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE), np.uint8)
     start = -arena.ctypes.data % HUGE_PAGE
     address = arena.ctypes.data + start
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     if _libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, file, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if not lazily:
+        fault_in(address, size)
+    return arena[start : start + size]
+
+
+def fault_in(address: int, size: int) -> None:
+    """Have a mapped range's pages ready before their first use, as huge pages if possible."""
     # Both are hints, which older kernels refuse. Huge pages spare scattered reads a TLB miss each.
     _libc.madvise(address, size, _MADV_COLLAPSE)
     _libc.madvise(address, size, _MADV_POPULATE_READ)
-    return arena[start : start + size]
 
 
 def use_huge_pages(memory: Memory) -> None:

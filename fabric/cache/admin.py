@@ -1,45 +1,35 @@
 """How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
 
+import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from kvfabric.cache.cache import REFRESH_TIMEOUT_S, Cache
-from kvfabric.cache.catalog import Catalog, Chain, Label
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.catalog import Chain
 from kvfabric.cache.copying import copy_chunk, ensure_stored, executor_named
-from kvfabric.cache.executor import TierExecutor
-from kvfabric.cache.options import HOST, OWN_TIERS
+from kvfabric.cache.directory import Pin
+from kvfabric.cache.executor import TierFailed
+from kvfabric.cache.options import OWN_TIERS
 from kvfabric.cache.pins import Pins
 from kvfabric.cache.pool import Pool
-from kvfabric.cache.store import Entry, Pin
+from kvfabric.cache.views import PoolView, Prefix, TierView, View, codecs_of
 from kvfabric.control.messages import Manage, Prompt
-from kvfabric.kv.keys import Key, shared_length
+from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 
 MAX_LISTED = 10_000
+LOOKUP_TIMEOUT_S = 30.0
+SWEEP_TIMEOUT_S = 3000.0
+"""An action that may go through all of a tier's entries gets this long."""
 _EXCERPT_TOKENS = 32
+_NEED_THE_WHOLE_INDEX = ("resolve", "list", "explain", "clear")
 
 Row = dict[str, Any]
-
-
-class _TierView(NamedTuple):
-    """The catalog of the pool or of one tier, with a job's prompt cut into its blocks or chunks."""
-
-    tier: str
-    catalog: Catalog
-    chain: Chain | None
-    """None if the job names no prompt."""
-
-
-@dataclass
-class _Removal:
-    """The keys that a job removes from one tier, and the number that pins keep there."""
-
-    keys: list[Key] = field(default_factory=list)
-    pinned: int = 0
+Result = TypeVar("Result")
 
 
 class CacheAdmin:
@@ -65,30 +55,47 @@ class CacheAdmin:
         }
 
     async def handle(self, job: Manage) -> list[Row]:
-        """Catch up with the shared tiers, run the job's action, and return its result as rows."""
-        await self._cache.listed.wait()
+        """Run the job's action, and return its result as rows."""
         if job.tier not in (None, POOL) and job.action in ("pin", "copy"):
             executor_named(self._cache, job.tier)  # refuses a tier that this worker lacks
-        for executor in self._executors(job):
-            if executor.name != HOST and not executor.is_resting and job.action != "pins":
-                await self._cache.refresh(executor)
-        return await self._actions[job.action](job)
+        if job.action in _NEED_THE_WHOLE_INDEX:
+            for tier in self._tiers(job):
+                if tier != POOL:
+                    await self._cache.followers[tier].until_indexed()
+        if job.action in ("pins", "pin", "unpin"):
+            await self.pins.catch_up()
+        try:
+            return await self._actions[job.action](job)
+        finally:
+            for follower in self._cache.followers.values():
+                follower.wake()
 
-    def _executors(self, job: Manage) -> list[TierExecutor]:
-        executors = self._cache.executors.values()
-        return [executor for executor in executors if job.tier in (None, executor.name)]
+    def _tiers(self, job: Manage) -> list[str]:
+        return [tier for tier in (POOL, *self._cache.executors) if job.tier in (None, tier)]
 
-    def _views(self, job: Manage) -> Iterator[_TierView]:
-        """Yield the pool and tiers that the job names. A tier is locked until the next is taken."""
-        scope = job.prompt.scope(self._pool.scope) if job.prompt else None
-        tokens = job.prompt.tokens if job.prompt else []
-        if job.tier in (None, POOL):
-            blocks = Chain(scope, tokens, self._pool.block_tokens) if scope else None
-            yield _TierView(POOL, self._pool.catalog, blocks)
-        chunks = self._cache.chain(scope, tokens) if scope else None
-        for executor in self._executors(job):
-            with executor.store.lock:
-                yield _TierView(executor.name, executor.store.catalog, chunks)
+    def _chain(self, tier: str, prompt: Prompt) -> Chain:
+        """Cut a prompt into the pool's blocks, or into a tier's chunks."""
+        scope = prompt.scope(self._pool.scope)
+        if tier == POOL:
+            return Chain(scope, prompt.tokens, self._pool.block_tokens)
+        return self._cache.chain(scope, prompt.tokens)
+
+    async def _on_view(self, tier: str, work: Callable[[View], Result], timeout: float) -> Result:
+        if tier == POOL:
+            return work(PoolView(self._pool, self.pins.pool_keys()))
+        executor = self._cache.executors[tier]
+        return await executor.call(timeout, work, TierView(executor.store))
+
+    async def _gather(
+        self, job: Manage, look: Callable[[str, View], list[Row]], timeout: float = LOOKUP_TIMEOUT_S
+    ) -> list[Row]:
+        """Collect rows from the job's tiers. One that is down holds nothing for now."""
+        rows = []
+        for tier in self._tiers(job):
+            if tier == POOL or not self._cache.executors[tier].is_resting:
+                with contextlib.suppress(TierFailed):
+                    rows += await self._on_view(tier, partial(look, tier), timeout)
+        return rows
 
     def _piece_tokens(self, tier: str) -> int:
         return self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
@@ -98,92 +105,85 @@ class CacheAdmin:
         worker = self._worker if tier in OWN_TIERS else None
         return {"worker": worker, "tier": tier, **columns}
 
-    def _pinned_keys(self, tier: str) -> set[Key]:
-        if tier == POOL:
-            return self.pins.pool_keys()
-        return self._cache.executors[tier].store.pinned()
+    def _prefix_row(self, tier: str, prefix: Prefix) -> Row:
+        return self._row(
+            tier,
+            tokens=prefix.last.end,
+            key=prefix.last.hint.hex(),
+            pinned=prefix.is_pinned,
+            bytes=prefix.size,
+            codec=prefix.codec,
+        )
 
-    def _prefix_row(self, tier: str, labels: list[Label], pinned: set[Key]) -> Row:
-        last = labels[-1]
-        row = self._row(tier, tokens=last.end, key=last.hint.hex(), pinned=last.key in pinned)
-        if tier == POOL:
-            size = len(labels) * self._pool.block_tokens * self._pool.token_bytes
-            return row | {"bytes": size, "codec": "none"}
-        store = self._cache.executors[tier].store
-        return row | _size_and_codec([store.entries[label.key] for label in labels])
-
-    def _pin_row(self, pin: Pin) -> Row:
+    def _pin_row(self, pin: Pin, **more: Any) -> Row:
         return self._row(
             pin.tier,
             name=pin.name,
             tenant=pin.prompt.tenant,
             tokens=len(pin.prompt.tokens),
             expires=pin.expires,
+            **more,
         )
 
     # ---- looking ----
 
     async def _lookup(self, job: Manage) -> list[Row]:
-        rows = []
-        for tier, catalog, chain in self._views(job):
-            if chain is None:
-                continue
-            labels = [catalog.labels[key] for key in chain.keys[: catalog.held(chain)]]
-            if labels:
-                rows.append(self._prefix_row(tier, labels, self._pinned_keys(tier)))
-        return rows
+        def look(tier: str, view: View) -> list[Row]:
+            prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
+            return [self._prefix_row(tier, prefix)] if prefix else []
+
+        return await self._gather(job, look)
 
     async def _resolve(self, job: Manage) -> list[Row]:
         """Find the prompt whose key begins with the job's hex digits, if all of it is here."""
-        if not job.key:
-            return []
-        for view in self._views(job):
-            for label in view.catalog.labels.values():
-                if not label.hint.hex().startswith(job.key) or not _passes_filters(job, label):
-                    continue
-                tokens = []
-                for piece in view.catalog.lineage(label.key):
-                    tokens += piece.token_list()
-                if len(tokens) == label.end:
-                    scope = label.scope
+
+        def look(tier: str, view: View) -> list[Row]:
+            for labels in view.lineages(job.key, job) if job.key else ():
+                tokens = [token for label in labels for token in label.token_list()]
+                if len(tokens) == labels[-1].end:
+                    scope = labels[-1].scope
                     return [{"prompt": Prompt(tokens, scope.salt, scope.tenant, scope.lossy)}]
-        return []
+            return []
+
+        return (await self._gather(job, look))[:1]
 
     async def _list(self, job: Manage) -> list[Row]:
-        rows: list[Row] = []
-        for tier, catalog, _ in self._views(job):
-            pinned = self._pinned_keys(tier)
-            for leaf in catalog.leaves():
-                if len(rows) < MAX_LISTED and _passes_filters(job, leaf):
-                    row = self._prefix_row(tier, catalog.lineage(leaf.key), pinned)
-                    row["tenant"] = leaf.scope.tenant
-                    row["model"] = leaf.scope.model
-                    row["age_s"] = round(time.time() - leaf.created, 1)
-                    rows.append(row)
-        return rows
+        def look(tier: str, view: View) -> list[Row]:
+            rows = []
+            for prefix in view.prefixes(job, MAX_LISTED):
+                row = self._prefix_row(tier, prefix)
+                row["tenant"] = prefix.last.scope.tenant
+                row["model"] = prefix.last.scope.model
+                row["age_s"] = round(time.time() - prefix.last.created, 1)
+                rows.append(row)
+            return rows
+
+        return (await self._gather(job, look, SWEEP_TIMEOUT_S))[:MAX_LISTED]
 
     async def _explain(self, job: Manage) -> list[Row]:
         """Say how much of the prompt each tier holds, and where its nearest prefix diverges."""
-        rows = []
-        for tier, catalog, chain in self._views(job):
-            assert chain is not None
-            held = catalog.held(chain)
-            held_tokens = held * chain.size
+
+        def look(tier: str, view: View) -> list[Row]:
+            assert job.prompt is not None
+            chain = self._chain(tier, job.prompt)
+            prefix = view.longest_prefix(chain)
+            held_tokens = prefix.last.end if prefix else 0
+            held = held_tokens // chain.size
             rest = chain.tokens[held_tokens:]
-            others = [label.token_list() for label in catalog.children(chain.parent(held))]
-            matches = [(shared_length(rest, other), other) for other in others]
+            others = (label.token_list() for label in view.children(chain.parent(held)))
+            matches = ((shared_length(rest, other), other) for other in others)
             shared, nearest = max(matches, default=(0, []))
-            holder = self._pool if tier == POOL else self._cache.executors[tier].store
             row = self._row(
                 tier,
                 tokens=held_tokens,
                 piece_tokens=chain.size,
-                evicted=held < len(chain) and holder.was_evicted(chain.keys[held]),
+                evicted=held < len(chain) and view.was_evicted(chain.keys[held]),
                 shared_tokens=held_tokens + shared,
                 their_tokens=nearest[shared : shared + _EXCERPT_TOKENS],
             )
-            rows.append(row)
-        return rows
+            return [row]
+
+        return await self._gather(job, look, SWEEP_TIMEOUT_S)
 
     # ---- pinning ----
 
@@ -208,12 +208,16 @@ class CacheAdmin:
         ]
 
     async def _list_pins(self, job: Manage) -> list[Row]:
-        return [self._pin_row(pin) for pin in self._matching_pins(job)]
+        pins = self._matching_pins(job)
+        held = await self.pins.held_tokens(pins)
+        return [self._pin_row(pin, held_tokens=each) for pin, each in zip(pins, held, strict=True)]
 
     async def _pin(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
-        pin = await self.pins.add(job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket)
-        return [self._pin_row(pin)]
+        pin, replaced = await self.pins.add(
+            job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket
+        )
+        return [self._pin_row(pin, held_tokens=len(pin.prompt.tokens), replaced=replaced)]
 
     async def _unpin(self, job: Manage) -> list[Row]:
         pins = self._matching_pins(job)
@@ -230,13 +234,14 @@ class CacheAdmin:
                 continue
             assert job.prompt
             executor = self._cache.executors[before["tier"]]
-            tokens = job.prompt.tokens[: before["tokens"]]
+            prefix = replace(job.prompt, tokens=job.prompt.tokens[: before["tokens"]])
             entries = []
-            for key in self._cache.chain(job.prompt.scope(self._pool.scope), tokens).keys:
-                entry = await copy_chunk([executor], executor, key, job.codec)
+            for key in self._chain(executor.name, prefix).keys:
+                entry = await copy_chunk(self._cache, [executor], executor, key, job.codec)
                 if entry is not None:
                     entries.append(entry)
-            rows.append(before | {"bytes_before": before["bytes"]} | _size_and_codec(entries))
+            after = {"bytes": sum(entry.size for entry in entries), "codec": codecs_of(entries)}
+            rows.append(before | {"bytes_before": before["bytes"]} | after)
         return rows
 
     async def _copy(self, job: Manage) -> list[Row]:
@@ -251,51 +256,32 @@ class CacheAdmin:
 
     async def _drop(self, job: Manage) -> list[Row]:
         """Remove a prefix that has been moved elsewhere. Longer prompts that begin with it stay."""
-        return await self._remove([job], Catalog.pieces_of)
+        return await self._remove(job, [job.prompt], with_longer=False)
 
     async def _clear(self, job: Manage) -> list[Row]:
         """Remove a prefix, both exact and lossy, with every longer prompt that begins with it."""
-        jobs = [job]
+        prompts = [job.prompt]
         if job.prompt:
-            counterpart = replace(job.prompt, lossy=not job.prompt.lossy)
-            jobs.append(replace(job, prompt=counterpart))
-        return await self._remove(jobs, Catalog.covered_by)
+            prompts.append(replace(job.prompt, lossy=not job.prompt.lossy))
+        return await self._remove(job, prompts, with_longer=True)
 
     async def _remove(
-        self, jobs: list[Manage], keys_of: Callable[[Catalog, Chain], list[Key]]
+        self, job: Manage, prompts: list[Prompt | None], *, with_longer: bool
     ) -> list[Row]:
-        """Remove what the jobs select and no pin keeps. `keys_of` selects by a job's prompt."""
-        await self._cache.flush()
-        removals: dict[str, _Removal] = {}
-        for job in jobs:
-            for tier, catalog, chain in self._views(job):
-                keys = list(catalog.labels) if chain is None else keys_of(catalog, chain)
-                keys = [key for key in keys if _passes_filters(job, catalog.labels[key])]
-                pinned = self._pinned_keys(tier)
-                removal = removals.setdefault(tier, _Removal())
-                removal.keys += [key for key in keys if key not in pinned]
-                removal.pinned += sum(key in pinned for key in keys)
-        rows = []
-        for tier, removal in removals.items():
-            if tier == POOL:
-                self._pool.evict(removal.keys)
-            else:
-                executor = self._cache.executors[tier]
-                await executor.call(REFRESH_TIMEOUT_S, executor.store.delete, removal.keys)
+        """Remove what the job selects of each prompt and no pin keeps. None is every prompt."""
+
+        def remove(tier: str, view: View) -> Row:
+            chains = [self._chain(tier, prompt) if prompt else None for prompt in prompts]
+            removed = [view.remove(job, chain, with_longer=with_longer) for chain in chains]
             size = self._piece_tokens(tier)
-            tokens = len(removal.keys) * size
-            rows.append(self._row(tier, tokens=tokens, pinned_tokens=removal.pinned * size))
-        return rows
+            return self._row(
+                tier,
+                tokens=size * sum(each.pieces for each in removed),
+                pinned_tokens=size * sum(each.pinned for each in removed),
+            )
 
-
-def _size_and_codec(entries: list[Entry]) -> Row:
-    codecs = sorted({entry.header.codec for entry in entries})
-    return {"bytes": sum(entry.size for entry in entries), "codec": "+".join(codecs)}
-
-
-def _passes_filters(job: Manage, label: Label) -> bool:
-    return (
-        job.tenant in (None, label.scope.tenant)
-        and job.model in (None, label.scope.model)
-        and (job.older_than is None or time.time() - label.created >= job.older_than)
-    )
+        await self._cache.flush()
+        return [
+            await self._on_view(tier, partial(remove, tier), SWEEP_TIMEOUT_S)
+            for tier in self._tiers(job)
+        ]

@@ -2,128 +2,98 @@
 
 import asyncio
 import contextlib
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import msgspec
 
-from kvfabric.base.sizes import GIB
-from kvfabric.cache.catalog import Chain, Label
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.lifecycle import until_cancelled
+from kvfabric.cache.catalog import Chain
 from kvfabric.cache.executor import TierExecutor, TierFailed
-from kvfabric.cache.loading import Hit, Loading
-from kvfabric.cache.options import HOST, CacheOptions
-from kvfabric.cache.sealing import Header
-from kvfabric.cache.store import Entry, Store
-from kvfabric.cache.tier import Bytes
+from kvfabric.cache.following import Follower, OnHints
+from kvfabric.cache.form import Form
+from kvfabric.cache.host_store import HOST
+from kvfabric.cache.index import Entry
+from kvfabric.cache.loading import Loading, Run
+from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.saving import CopyOut, Saver, slots_for_saves
+from kvfabric.cache.slab import Slab
+from kvfabric.cache.speed import MARGIN_S, UNMEASURED, Prefill
+from kvfabric.cache.store import Store
 from kvfabric.control.messages import TierUse
-from kvfabric.kv.keys import Key, Scope
+from kvfabric.kv.keys import Scope
 
-OPEN_TIMEOUT_S = 2.0
-WRITE_TIMEOUT_S = 30.0
-REFRESH_S = 2.0
-REFRESH_TIMEOUT_S = 600.0
-LONGEST_REFRESH_PAUSE_S = 60.0
-REFRESH_SHARE = 0.005
-"""A worker spends at most this fraction of its time on listing a shared tier."""
-MAX_UNWRITTEN_BYTES = GIB
-"""While more than this waits to be written to the tiers, new chunks are not saved."""
-
-ReadChunk = Callable[[int], Awaitable[Sequence[Bytes]]]
-"""Copies the prompt's chunk with that index out of the pool, and returns each layer's bytes."""
+SEARCH_TIMEOUT_S = 2.0
+SHORTEST_SEARCH_TIMEOUT_S = 1.0
+"""A search may take no longer than computing the prompt would, but always this long."""
 
 
-class Form(NamedTuple):
-    """The format of this worker's chunks. An entry in any other format is never served to it.
+@dataclass
+class Found:
+    """What a search of the tiers has come to."""
 
-    `layout` is a text that says how a chunk's bytes are arranged. It is hashed into every stored
-    key, so changing its wording makes all stored entries unreachable.
-    """
-
-    layout: str
-    dtype: str
-    chunk_tokens: int
-    chunk_bytes: int
+    loading: Loading | None = None
+    faults: list[str] = field(default_factory=list)
+    is_declined: bool = False
+    """This is true if a tier has more of the prompt, but computing that is quicker."""
 
 
 class Cache:
     """The tiers below one worker's KV pool, fastest first. They store prompts in whole chunks.
 
     It belongs to the event loop that made it, where `run` must be running. Whatever may block runs
-    on the threads of a tier's `TierExecutor`. `on_change(tier, hint, is_held)` is called on the
-    loop when a tier gains or loses a chunk.
+    on the threads of a tier's `TierExecutor`.
     """
 
     def __init__(
-        self,
-        options: CacheOptions,
-        stores: list[Store],
-        form: Form,
-        on_change: Callable[[str, Key, bool], None],
+        self, options: CacheOptions, stores: list[Store], form: Form, on_hints: OnHints
     ) -> None:
         self.options = options
         self.form = form
-        self.executors = {store.name: TierExecutor(store) for store in stores}
-        self.listed = asyncio.Event()
-        """This is set once every shared tier has been listed for the first time."""
-        self._loop = asyncio.get_running_loop()
-        self._on_change = on_change
-        self._last_writes: dict[str, asyncio.Task[None]] = {}
-        self._saves: set[asyncio.Task[None]] = set()
-        self._keys_being_saved: set[Key] = set()
-        self._unwritten_bytes = 0
-        for store in stores:
-            store.on_change = partial(self._changed, store.name)
+        self.executors = {store.name: TierExecutor(store, form.chunk_bytes) for store in stores}
+        self.followers = {
+            name: Follower(executor, form.layout, on_hints)
+            for name, executor in self.executors.items()
+        }
+        self.slab = Slab(self._count_slots(), form.chunk_bytes) if stores else Slab(1, 1)
+        self._loop = EventLoop(asyncio.get_running_loop())
+        self._saver = Saver(list(self.executors.values()), self.slab, form, self._on_change)
 
-    def _changed(self, tier: str, header: Header, is_held: bool) -> None:
-        """Pass a store's change on to the loop. Any thread may call this."""
-        is_servable = header.layout == self.form.layout and header.codec != "int8"
-        if is_servable or not is_held:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._on_change, tier, header.label.hint, is_held)
+    def _count_slots(self) -> int:
+        host = self.executors.get(HOST)
+        resident = host.store.budget // self.form.chunk_bytes if host else 0
+        reading = sum(executor.read_slots for executor in self.executors.values())
+        return resident + reading + slots_for_saves(self.form, len(self.executors.keys() - {HOST}))
+
+    def _on_change(self, executor: TierExecutor) -> None:
+        self.followers[executor.name].wake()
 
     async def run(self) -> None:
         """Keep up with other workers' changes to the shared tiers, until cancelled."""
-        shared = [executor for name, executor in self.executors.items() if name != HOST]
+        shared = [follower.run() for name, follower in self.followers.items() if name != HOST]
         try:
-            await asyncio.gather(*map(self.refresh, shared))
-            self.listed.set()
-            forever: asyncio.Future[None] = asyncio.Future()  # even if no tier is shared
-            await asyncio.gather(*map(self._keep_refreshing, shared), forever)
+            await asyncio.gather(*shared, until_cancelled())
         finally:
+            await self._loop.cancel_tasks()
             for executor in self.executors.values():
                 executor.close()
-
-    async def refresh(self, executor: TierExecutor) -> None:
-        """List one tier again. If it fails, what was known of it stays."""
-        with contextlib.suppress(TierFailed):
-            await executor.call(REFRESH_TIMEOUT_S, executor.store.refresh)
-
-    async def _keep_refreshing(self, executor: TierExecutor) -> None:
-        pause = REFRESH_S
-        while True:
-            await asyncio.sleep(pause)
-            started = time.monotonic()
-            await self.refresh(executor)
-            seconds = time.monotonic() - started
-            pause = min(max(seconds / REFRESH_SHARE, REFRESH_S), LONGEST_REFRESH_PAUSE_S)
 
     def use(self) -> dict[str, TierUse]:
         """Return each tier's budget, fill and counters, for the worker's report to the router."""
         uses = {}
         for name, executor in self.executors.items():
-            store = executor.store
-            used = sum(list(store.used.values()))  # a copy, since the tier's threads change it
-            uses[name] = TierUse(store.budget, used, len(store.entries), dict(store.counters))
+            store, state = executor.store, self.followers[name].state
+            uses[name] = TierUse(store.budget, state.used, state.entries, dict(store.counters))
         return uses
 
     def rates(self) -> dict[str, float]:
         """Return how many tokens a second each tier loads, for those that have been measured."""
         return {
-            name: executor.rate.value
+            name: executor.speed.bytes_per_s / self.form.chunk_bytes * self.form.chunk_tokens
             for name, executor in self.executors.items()
-            if executor.rate.value
+            if executor.speed.bytes_per_s
         }
 
     def chain(self, scope: Scope, tokens: Sequence[int]) -> Chain:
@@ -140,178 +110,129 @@ class Cache:
     # ---- reading ----
 
     async def find(
-        self, scope: Scope, tokens: Sequence[int], have: int, fallbacks: list[str]
-    ) -> Loading | None:
-        """Find the stored chunks that continue a prompt of which the pool has `have` tokens.
+        self, scope: Scope, tokens: Sequence[int], have: int, prefill: Prefill = UNMEASURED
+    ) -> Found:
+        """Find the stored chunks that are worth loading after the pool's `have` tokens.
 
-        Returns None if there are none. A tier that fails counts as a miss, and the reason is
-        appended to `fallbacks`.
+        A tier that fails counts as a miss.
         """
+        found = Found()
         size = self.form.chunk_tokens
-        first = have // size
-        if not self.executors or first >= len(tokens) // size:
-            return None
+        if not self.executors or have // size >= len(tokens) // size:
+            return found
         chains = self.chains(scope, tokens)
-        hits: list[Hit] = []
-        while first + len(hits) < len(chains[0]):
-            run = await self._fastest_run(chains, first + len(hits), fallbacks)
-            if not run:
+        timeout = SEARCH_TIMEOUT_S + len(chains[0]) / 100  # 10 ms more for each chunk
+        computing = prefill.seconds_for(len(tokens) - have)
+        timeout = min(timeout, max(computing or timeout, SHORTEST_SEARCH_TIMEOUT_S))
+        runs: list[Run] = []
+        first = have // size
+        while first < len(chains[0]):
+            run = await self._fastest_run(chains, first, timeout, found, prefill)
+            if run is None:
                 break
-            hits += run
-        return Loading(hits, first * size) if hits else None
+            runs.append(run)
+            first += len(run.entries)
+        if runs:
+            found.loading = Loading(runs, self.slab, self.form)
+        return found
 
     async def _fastest_run(
-        self, chains: list[Chain], first: int, fallbacks: list[str]
-    ) -> list[Hit]:
-        """Return consecutive chunks from the fastest tier that has chunk number `first`."""
+        self, chains: list[Chain], first: int, timeout: float, found: Found, prefill: Prefill
+    ) -> Run | None:
+        """Return consecutive chunks from the first tier that has number `first`, and is quick."""
+        found.is_declined = False
         for executor in self.executors.values():
-            entries = await self._try_tier(executor, chains, first, fallbacks)
-            if entries:
-                return [Hit(executor, entry) for entry in entries]
-        return []
+            run = Run(executor, await self._search(executor, chains, first, timeout, found.faults))
+            if not run.entries:
+                continue
+            self._count_hit(executor, chains[0], first, run.entries)
+            if self._beats(prefill, run):
+                found.is_declined = False
+                return run
+            found.is_declined = True
+            executor.store.counters["declined"] += 1
+            if executor.speed.claim_measurement():
+                self._loop.spawn(self._measure(run))
+        return None
 
-    async def _try_tier(
-        self, executor: TierExecutor, chains: list[Chain], first: int, fallbacks: list[str]
+    async def _search(
+        self,
+        executor: TierExecutor,
+        chains: list[Chain],
+        first: int,
+        timeout: float,
+        faults: list[str],
     ) -> list[Entry]:
         store = executor.store
-        if executor.name == HOST:  # it never blocks, so it needs no thread
-            return _open_run(store, chains, first)
+        if executor.name == HOST:
+            return _held_run(store, chains, first)
         damaged_before = store.counters["damaged"]
         try:
             if executor.is_resting:
                 store.counters["misses"] += 1
                 raise TierFailed(f"the {executor.name} tier has failed lately")
-            timeout = OPEN_TIMEOUT_S + (len(chains[0]) - first) / 100  # 10 ms more for each chunk
-            entries = await executor.call(timeout, _open_run, store, chains, first)
+            entries = await executor.call(timeout, _held_run, store, chains, first)
             if store.counters["damaged"] == damaged_before:
                 return entries
             note = f"the {executor.name} tier had a damaged entry"
         except TierFailed as error:
             entries = []
             note = str(error)
-        if note not in fallbacks:
-            fallbacks.append(note)
+        if note not in faults:
+            faults.append(note)
         return entries
+
+    def _count_hit(
+        self, executor: TierExecutor, chain: Chain, first: int, entries: list[Entry]
+    ) -> None:
+        def touch() -> None:
+            names = executor.store.names_of(chain.keys[:first]) + [each.name for each in entries]
+            executor.store.touch(names, self.form.chunk_bytes, hit=True)
+
+        if executor.name == HOST:
+            touch()
+        else:
+            executor.writers.submit(touch)  # No request waits for it, and its failure is harmless.
+
+    def _beats(self, prefill: Prefill, run: Run) -> bool:
+        chunks = len(run.entries)
+        computing = prefill.seconds_for(chunks * self.form.chunk_tokens)
+        loading = run.executor.speed.seconds_for(chunks * self.form.chunk_bytes)
+        return computing is None or loading < computing + MARGIN_S
+
+    async def _measure(self, run: Run) -> None:
+        """Read a run's first chunks for nobody, to learn whether its tier has become quicker."""
+        sample = Run(run.executor, run.entries[: run.executor.read_slots])
+        start = run.entries[0].stop - self.form.chunk_tokens
+        with contextlib.suppress(TierFailed):
+            async for _ in Loading([sample], self.slab, self.form).parts(start):
+                pass
 
     # ---- writing ----
 
     def save_behind(
-        self, scope: Scope, tokens: Sequence[int], read_chunk: ReadChunk
+        self, scope: Scope, tokens: Sequence[int], copy_out: CopyOut, start: int = 0
     ) -> "asyncio.Task[None]":
-        """Save a prompt's whole chunks to every tier that lacks them, in the background.
+        """Save a prompt's whole chunks from token `start` on, to every tier that lacks them.
 
         The caller must hold the prompt's blocks until the returned task ends, which it does once
         the chunks have been copied out of the pool. `flush` waits for the writes as well.
         """
-        task = asyncio.create_task(self._save(scope, tokens, read_chunk))
-        self._saves.add(task)
-        task.add_done_callback(self._saves.discard)
-        return task
-
-    async def _save(self, scope: Scope, tokens: Sequence[int], read_chunk: ReadChunk) -> None:
-        chains = self.chains(scope, tokens)
-        exact, own = chains[0], chains[-1]  # the same chain, unless the scope is lossy
-        keys = []
-        parent = exact.root
-        for index, key in enumerate(exact.keys):
-            # A lossy prompt builds on the exact chunks that are stored already.
-            if not (scope.lossy and self._is_stored(key)):
-                label = msgspec.structs.replace(own.label(index), parent=parent)
-                await self._save_chunk(label, partial(read_chunk, index))
-                key = label.key
-            keys.append(key)
-            parent = key
-        for executor in self.executors.values():
-            self._enqueue_write(executor, partial(executor.store.touch, keys, hit=False))
-
-    def _is_stored(self, key: Key) -> bool:
-        return any(key in executor.store.entries for executor in self.executors.values())
-
-    async def _save_chunk(
-        self, label: Label, read: Callable[[], Awaitable[Sequence[Bytes]]]
-    ) -> None:
-        lacking = [
-            executor
-            for executor in self.executors.values()
-            if label.key not in executor.store.entries and not executor.is_resting
-        ]
-        if not lacking or label.key in self._keys_being_saved:
-            return
-        if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
-            for executor in lacking:
-                executor.store.counters["dropped"] += 1
-            return
-        self._keys_being_saved.add(label.key)
-        try:
-            layers = await read()
-        except BaseException:
-            self._keys_being_saved.discard(label.key)
-            raise
-        size = sum(map(len, layers))
-        self._unwritten_bytes += size
-        writes = [
-            self._enqueue_write(executor, partial(self._write, executor.store, label, layers))
-            for executor in lacking
-        ]
-
-        def on_written(_: object) -> None:
-            self._unwritten_bytes -= size
-            self._keys_being_saved.discard(label.key)
-
-        asyncio.gather(*writes, return_exceptions=True).add_done_callback(on_written)
-
-    def _write(self, store: Store, label: Label, layers: Sequence[Bytes]) -> None:
-        """Write one chunk, unless another worker has done so. This runs on a tier's thread."""
-        is_first = label.end == self.form.chunk_tokens
-        # Without the chunk before it, it could never be reached.
-        is_reachable = is_first or label.scope.lossy or label.parent in store.entries
-        if is_reachable and not store.open(label.key):
-            store.write(label, self.form.layout, self.form.dtype, layers)
-
-    def _enqueue_write(
-        self, executor: TierExecutor, work: Callable[[], None]
-    ) -> "asyncio.Task[None]":
-        """Run `work` after the tier's earlier writes. No tier waits for another."""
-        previous = self._last_writes.get(executor.name)
-
-        async def write() -> None:
-            if previous:
-                await asyncio.wait([previous])
-            if not executor.is_resting:
-                with contextlib.suppress(TierFailed):
-                    await executor.call(WRITE_TIMEOUT_S, work)
-
-        task = asyncio.create_task(write())
-        self._last_writes[executor.name] = task
-        return task
+        first = start // self.form.chunk_tokens
+        return self._saver.save(self.chains(scope, tokens), first, copy_out)
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""
-        if self._saves:
-            await asyncio.wait(self._saves)
-        if self._last_writes:
-            await asyncio.wait(self._last_writes.values())
+        await self._saver.flush()
 
 
-def _open_run(store: Store, chains: list[Chain], first: int) -> list[Entry]:
-    """Open a prompt's chunks in one store, from number `first` up to the first miss."""
-    entries = []
-    for index in range(first, len(chains[0])):
-        entry = _open_chunk(store, chains, index)
-        if entry is None:
-            store.counters["misses"] += 1
-            break
-        entries.append(entry)
-    if entries:
-        opened = [entry.header.label.key for entry in entries]
-        store.touch(chains[0].keys[:first] + opened, hit=True)
-    return entries
-
-
-def _open_chunk(store: Store, chains: list[Chain], index: int) -> Entry | None:
+def _held_run(store: Store, chains: list[Chain], first: int) -> list[Entry]:
+    """Return a prompt's chunks in one store, from number `first` up to the first miss."""
     accepts_lossy = len(chains) > 1
     for chain in chains:
-        entry = store.open(chain.keys[index])
-        if entry is not None and (accepts_lossy or entry.header.codec != "int8"):
-            return entry
-    return None
+        entries = store.held(store.names_of(chain.keys[first:]))
+        entries = list(takewhile(lambda entry: accepts_lossy or entry.codec != "int8", entries))
+        if entries:
+            return entries
+    store.counters["misses"] += 1
+    return []

@@ -1,4 +1,4 @@
-"""What a pool or a tier holds, as a tree of prefixes.
+"""The pieces of a prompt, and what a pool holds as a tree of them.
 
 A piece is a block in the pool, or a chunk in a tier. Its parent is the piece before it in the
 prompt.
@@ -64,11 +64,7 @@ class Chain:
 
 
 class Catalog:
-    """An index of the pieces in one pool or tier, by key and by parent.
-
-    It has no lock. A pool's catalog belongs to the pool's thread, and a tier's is guarded by
-    `Store.lock`.
-    """
+    """An index of a pool's blocks, by key and by parent. It belongs to the worker's loop."""
 
     def __init__(self) -> None:
         self.labels: dict[Key, Label] = {}
@@ -110,15 +106,6 @@ class Catalog:
     def pieces_of(self, chain: Chain) -> list[Key]:
         """Return the keys of the prompt's own pieces that are here, last first."""
         return [key for key in reversed(chain.keys) if key in self.labels]
-
-    def covered_by(self, chain: Chain) -> list[Key]:
-        """Return the keys of every longer prompt that begins with this one, and then its own."""
-        remainder = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
-        keys = []
-        for child in self.children(chain.parent(len(chain))):
-            if child.tokens.startswith(remainder):
-                keys += self.subtree(child.key)
-        return keys + self.pieces_of(chain)
 
     def lineage(self, key: Key) -> list[Label]:
         """Return the unbroken run of pieces that ends with `key`, in the prompt's order."""

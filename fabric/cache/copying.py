@@ -1,12 +1,16 @@
 """Getting a whole prefix into one tier, in one codec."""
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.cache import WRITE_TIMEOUT_S, Cache
+from kvfabric.cache.cache import Cache
 from kvfabric.cache.codecs import Codec
 from kvfabric.cache.executor import TierExecutor, TierFailed
+from kvfabric.cache.host_store import HostStore
+from kvfabric.cache.index import Entry
 from kvfabric.cache.pool import Pool
-from kvfabric.cache.store import Entry, Store
-from kvfabric.cache.tier import Bytes
+from kvfabric.cache.saving import WRITE_TIMEOUT_S
+from kvfabric.cache.sealing import Header, cut_up
+from kvfabric.cache.slab import Slot
+from kvfabric.cache.store import Store
 from kvfabric.control.messages import Prompt, Ticket
 from kvfabric.kv.keys import Key
 
@@ -20,72 +24,79 @@ def executor_named(cache: Cache, tier: str) -> TierExecutor:
     return cache.executors[tier]
 
 
-def _read_whole(store: Store, key: Key) -> tuple[Entry, list[Bytes]] | None:
-    entry = store.open(key)
-    if entry is None:
-        return None
-    layers = [store.read(entry, layer) for layer in range(len(entry.header.layer_bytes))]
-    return entry, layers
+def _read_whole(store: Store, key: Key, slot: Slot) -> tuple[Entry, Header] | None:
+    for entry in store.held(store.names_of([key])):
+        return entry, store.read(entry, slot.data)
+    return None
 
 
 async def copy_chunk(
-    sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
+    cache: Cache, sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
 ) -> Entry | None:
     """Copy a chunk to `target` from the first source that has it, or return None if none has.
 
     With no `codec`, the chunk keeps the one that it has.
     """
     for source in sources:
-        try:
-            found = await source.call(WRITE_TIMEOUT_S, _read_whole, source.store, key)
-        except TierFailed:
-            continue
-        if found is None:
-            continue
-        entry, layers = found
-        header = entry.header
-        # A chunk that has been lossy must stay marked so, or it would be served as exact.
-        if codec is None or header.codec == "int8":
-            codec = header.codec
-        if source is target and codec == header.codec:
-            return entry
-        write = target.store.write
-        return await target.call(
-            WRITE_TIMEOUT_S, write, header.label, header.layout, header.dtype, layers, codec
-        )
+        async with source.read_permits:
+            (slot,) = await cache.slab.take(1)
+            try:
+                reading = source.readers.submit(_read_whole, source.store, key, slot)
+                found = await source.result_of(reading, WRITE_TIMEOUT_S)
+            except TierFailed:
+                continue
+            if found is None:
+                continue
+            entry, header = found
+            # A chunk that has been lossy must stay marked so, or it would be served as exact.
+            if codec is None or header.codec == "int8":
+                codec = header.codec
+            if source is target and codec == header.codec:
+                return entry
+            writing = target.writers.submit(_write, cache, target.store, header, slot, codec)
+            return await target.result_of(writing, WRITE_TIMEOUT_S)
     return None
+
+
+def _write(cache: Cache, store: Store, header: Header, slot: Slot, codec: Codec) -> Entry:
+    label = header.label
+    if isinstance(store, HostStore) and codec == "none":
+        name, parent = store.names_of([label.key, label.parent])
+        spared = {name, *(entry.name for entry in store.index.lineage(parent))}
+        return store.keep([(label, slot)], cache.form, spared)[0]
+    layers = cut_up(slot.data, header.layer_bytes)
+    return store.write(label, header.layout, header.dtype, layers, codec)
 
 
 async def _copy_prefix(
     cache: Cache, target: TierExecutor, keys: list[Key], codec: Codec | None
-) -> list[Entry] | None:
-    """Copy chunks to `target` in order. Stop and return None at one that no tier has."""
+) -> int:
+    """Copy chunks to `target` in order, up to one that no tier has. Return how many it has now."""
     others = [executor for executor in cache.executors.values() if executor is not target]
-    entries = []
-    for key in keys:
-        entry = await copy_chunk([target, *others], target, key, codec)
-        if entry is None:
-            return None
-        entries.append(entry)
-    return entries
+    for count, key in enumerate(keys):
+        if await copy_chunk(cache, [target, *others], target, key, codec) is None:
+            return count
+    return len(keys)
 
 
 async def ensure_stored(
     cache: Cache, pool: Pool, prompt: Prompt, tier: str, codec: Codec | None, fetch: Ticket | None
-) -> list[Entry]:
+) -> None:
     """Put all of a prompt's chunks in one tier, fetching or prefilling those that no tier has.
 
     When it returns, each chunk has just been written to that tier, or read back from it.
     """
     target = executor_named(cache, tier)
     keys = cache.chain(prompt.scope(pool.scope), prompt.tokens).keys
-    entries = await _copy_prefix(cache, target, keys, codec)
-    if entries is None:
+    stored = await _copy_prefix(cache, target, keys, codec)
+    while stored < len(keys):
+        # A save does not wait long for a slow tier, so a long prompt may take several.
         await pool.warm(prompt, fetch, None)
+        fetch = None
         await cache.flush()
-        entries = await _copy_prefix(cache, target, keys, codec)
-    if entries is None:
-        raise TierFailed(
-            f"the {tier} tier did not take the whole prefix. The worker's log says why."
-        )
-    return entries
+        more = await _copy_prefix(cache, target, keys[stored:], codec)
+        if not more:
+            raise TierFailed(
+                f"the {tier} tier did not take the whole prefix. The worker's log says why."
+            )
+        stored += more

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import queue
+import sqlite3
 import threading
 import time
 from collections.abc import Callable
@@ -10,15 +11,18 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.base.sizes import GIB
 from kvfabric.cache.sealing import Damaged
+from kvfabric.cache.speed import LoadSpeed
 from kvfabric.cache.store import Store, TierFull
-from kvfabric.scheduler.rate import Rate
 
 log = logging.getLogger(__name__)
 
-THREADS = 4
 REST_S = 3.0
 """After a failure a tier rests: it is left alone for this many seconds."""
+MOST_BYTES_BEING_READ = GIB
+_CONTROL_THREADS = 4
+_SIGNS_OF_FULLNESS = ("No space", "maxmemory", "disk is full", "database is locked")
 
 Result = TypeVar("Result")
 
@@ -27,60 +31,87 @@ class TierFailed(KVFabricError):
     """A tier raised an error, or did not answer in time. A request treats this as a miss."""
 
 
-class TierExecutor:
-    """Runs one store's blocking calls on threads of its own, and tracks the tier's health.
+class Threads:
+    """Runs calls on up to `most` threads, in order. It belongs to the cache's event loop.
 
     The threads are daemons, unlike a ThreadPoolExecutor's, so a hung disk cannot keep the process
-    from exiting. The cache's event loop owns it, but the thread that consumes a `Loading` also
-    calls `submit` and `failure`, and updates `rate`.
+    from exiting.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.name = store.name
-        self.rate = Rate()
-        self._resting_until = 0.0
+    def __init__(self, name: str, most: int) -> None:
+        self._name = name
+        self._most = most
+        self._count = 0
+        self._idle = threading.Semaphore(0)
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._calls = queue.SimpleQueue()
-        for _ in range(THREADS):
-            threading.Thread(target=self._work, name=f"kvfabric-{self.name}", daemon=True).start()
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> "Future[Result]":
+        """Queue a call."""
+        future: Future[Result] = Future()
+        self._calls.put((future, lambda: function(*arguments)))
+        if self._count < self._most and not self._idle.acquire(blocking=False):
+            self._count += 1
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        return future
 
     def _work(self) -> None:
-        while True:
-            call = self._calls.get()
-            if call is None:
-                return
+        while (call := self._calls.get()) is not None:
             future, function = call
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
-            del call, future, function  # or an idle thread would keep a chunk's bytes alive
+            del call, future, function  # or an idle thread would keep a slot of the slab
+            self._idle.release()
 
     def close(self) -> None:
         """Tell the threads to end after the calls that are queued. It does not wait for them."""
-        for _ in range(THREADS):
+        for _ in range(self._count):
             self._calls.put(None)
+
+
+class TierExecutor:
+    """Runs one store's blocking calls, and tracks its health. It belongs to the cache's loop.
+
+    Searches, reads and writes have threads of their own, so that none queues behind the others.
+    """
+
+    def __init__(self, store: Store, chunk_bytes: int = 1) -> None:
+        self.store = store
+        self.name = store.name
+        self.speed = LoadSpeed()
+        parallel = store.tier._parallel_calls
+        self.control = Threads(f"kvfabric-{self.name}", _CONTROL_THREADS)
+        self.readers = Threads(f"kvfabric-{self.name}-read", parallel)
+        self.writers = Threads(f"kvfabric-{self.name}-write", parallel)
+        self.read_slots = max(min(2 * parallel, MOST_BYTES_BEING_READ // chunk_bytes), 2)
+        """Its loads may take this many of the slab's slots, so they starve no other tier."""
+        self.read_permits = asyncio.Semaphore(self.read_slots)
+        self._resting_until = 0.0
+
+    def close(self) -> None:
+        """Let the threads end."""
+        for threads in (self.control, self.readers, self.writers):
+            threads.close()
 
     @property
     def is_resting(self) -> bool:
         """Whether the tier has failed within the last `REST_S` seconds, and should be skipped."""
         return time.monotonic() < self._resting_until
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> "Future[Result]":
-        """Queue a call for the tier's threads. The caller passes any error to `failure`."""
-        future: Future[Result] = Future()
-        self._calls.put((future, lambda: function(*arguments)))
-        return future
-
     async def call(
         self, timeout: float, function: Callable[..., Result], *arguments: Any
     ) -> Result:
-        """Await a call on the tier's threads. A timeout or a fault comes out as TierFailed."""
+        """Await a call on the control threads. A timeout or a fault comes out as TierFailed."""
+        return await self.result_of(self.control.submit(function, *arguments), timeout)
+
+    async def result_of(self, future: "Future[Result]", timeout: float | None) -> Result:
+        """Await a call that has been submitted, as `call` does."""
         try:
             async with asyncio.timeout(timeout):
-                return await asyncio.wrap_future(self.submit(function, *arguments))
+                return await asyncio.wrap_future(future)
         except UsageError:
             raise
         except Exception as error:
@@ -89,13 +120,15 @@ class TierExecutor:
     def failure(self, error: Exception) -> TierFailed:
         """Count and log a fault, and return the error to raise for it.
 
-        The tier then rests, unless it is only full or had a damaged entry: it can still be read.
+        The tier then rests, unless it only refuses writes or had a damaged entry.
         """
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else describe(error)
-        is_full = isinstance(error, TierFull) or "No space" in cause or "maxmemory" in cause
+        is_full = isinstance(error, TierFull) or any(each in cause for each in _SIGNS_OF_FULLNESS)
         is_damage = isinstance(error, Damaged)
         if not is_damage:  # the store counts damage itself
             self.store.counters["full" if is_full else "errors"] += 1
+        if isinstance(error, sqlite3.DatabaseError):
+            self.control.submit(self.store.on_index_error, error)
         # A full tier refuses every write, so only one refusal in 100 is logged.
         is_repeat = is_full and self.store.counters["full"] % 100 != 1
         if not self.is_resting and not is_repeat:

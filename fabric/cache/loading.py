@@ -1,127 +1,165 @@
-"""A prefix on its way up from the tiers, layer by layer."""
+"""A prefix on its way up from the tiers. Each part goes to the pool while the next are read."""
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future
-from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kvfabric.base.sizes import MIB
 from kvfabric.cache.executor import TierExecutor
-from kvfabric.cache.sealing import Damaged
-from kvfabric.cache.store import Entry
-from kvfabric.cache.tier import Bytes
+from kvfabric.cache.form import Form
+from kvfabric.cache.host_store import HostStore
+from kvfabric.cache.index import Entry
+from kvfabric.cache.slab import Slab, Slot
+from kvfabric.control.messages import Part
 
-BYTES_AHEAD = 8 * MIB
-"""Reads run this far ahead of the layer in use, and always at least one layer."""
-CHUNKS_A_READ = 4
 READ_TIMEOUT_S = 5.0
+SLOWEST_BYTES_PER_S = 5e6
 
 
-class Hit(NamedTuple):
-    """A chunk that was found, with the executor of the tier that holds it."""
-
-    executor: TierExecutor
-    entry: Entry
-
-
-class _Batch(NamedTuple):
-    """A few consecutive chunks of one tier, whose layers are each read in a single call."""
+class Run(NamedTuple):
+    """Consecutive chunks that one tier holds."""
 
     executor: TierExecutor
     entries: list[Entry]
 
 
-class Loading:
-    """Reads the chunks for tokens `start` to `stop` from the tiers, one layer at a time.
+class _Read(NamedTuple):
+    slot: Slot
+    future: "Future[Any] | None"
+    """This is None for an entry that lies in its slot already."""
 
-    Later layers are read in the background while earlier ones are used. One thread uses it at a
-    time: the event loop for `first_layer`, and then the thread that calls `take`.
+    @property
+    def has_succeeded(self) -> bool:
+        return self.future is None or (self.future.done() and self.future.exception() is None)
+
+
+class Loading:
+    """The chunks that the tiers hold of a prompt, up to token `stop`. It holds no memory yet.
+
+    Any thread may read it. Only the cache's event loop may call `parts`.
     """
 
-    def __init__(self, hits: list[Hit], start: int) -> None:
-        self.hits = hits
-        self.start = start
-        self.stop = hits[-1].entry.header.label.end
-        layer_bytes = hits[0].entry.header.layer_bytes
-        self.layers = len(layer_bytes)
-        self._layers_ahead = max(BYTES_AHEAD // (len(hits) * layer_bytes[0]), 1)
-        self._batches = _batches_of(hits)
-        self._reads: dict[int, list[Future[tuple[list[Bytes], float]]]] = {}
-        self._seconds = {hit.executor: 0.0 for hit in hits}
-        self._next_layer = 0
+    def __init__(self, runs: list[Run], slab: Slab, form: Form) -> None:
+        self.runs = runs
+        self.stop = runs[-1].entries[-1].stop
+        self._slab = slab
+        self._chunk_tokens = form.chunk_tokens
+        self._chunk_bytes = form.chunk_bytes
 
     def tokens_by_tier(self, have: int) -> Counter[str]:
         """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
         counts: Counter[str] = Counter()
-        chunk_tokens = (self.stop - self.start) // len(self.hits)
-        for executor, entry in self.hits:
-            counts[executor.name] += min(max(entry.header.label.end - have, 0), chunk_tokens)
+        for executor, entries in self.runs:
+            beyond = max(entries[-1].stop - have, 0)
+            counts[executor.name] += min(beyond, len(entries) * self._chunk_tokens)
         return counts
 
-    def _read_ahead_of(self, taken: int) -> None:
-        for layer in range(self._next_layer, min(taken + 1 + self._layers_ahead, self.layers)):
-            self._reads[layer] = [
-                executor.submit(_timed_read, executor, entries, layer)
-                for executor, entries in self._batches
-            ]
-            self._next_layer = layer + 1
+    async def parts(self, start: int) -> AsyncGenerator[Part, None]:
+        """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
 
-    async def first_layer(self) -> None:
-        """Start reading, and await the first layer. A fault is left for `take` to raise."""
-        self._read_ahead_of(0)
-        reads = [asyncio.wrap_future(read) for read in self._reads[0]]
-        for read in reads:
-            # Looking at the exception keeps asyncio from logging it as never retrieved.
-            read.add_done_callback(lambda read: read.cancelled() or read.exception())
-        await asyncio.wait(reads, timeout=READ_TIMEOUT_S)
-
-    def take(self, layer: int) -> list[Bytes]:
-        """Block until a layer has been read and authenticated, and return it for each chunk.
-
-        Take the layers in order, each once. Raises TierFailed if any chunk's layer is not right.
+        A part's slots are valid until the next is asked for. It raises TierFailed for any fault.
         """
-        self._read_ahead_of(layer)
-        pieces = []
-        for (executor, _), read in zip(self._batches, self._reads.pop(layer), strict=True):
-            try:
-                batch, seconds = read.result(READ_TIMEOUT_S)
-            except Exception as error:
-                raise executor.failure(error) from error
-            pieces += batch
-            self._seconds[executor] += seconds
-        if layer + 1 == self.layers:
-            self._record_success()
-        return pieces
-
-    def _record_success(self) -> None:
-        tokens = self.tokens_by_tier(0)
-        for executor, seconds in self._seconds.items():
-            executor.rate.add(tokens[executor.name], seconds)
-            executor.store.counters["hits"] += sum(hit.executor is executor for hit in self.hits)
+        for executor, entries in self.runs:
+            wanted = [entry for entry in entries if entry.stop > start]
+            if not wanted:
+                continue
+            with _RunReader(executor, wanted, self._slab, self._chunk_bytes) as reader:
+                while start < wanted[-1].stop:
+                    slots = await reader.next_slots()
+                    stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
+                    yield Part(start, stop, slots)
+                    start = stop
 
 
-def _batches_of(hits: list[Hit]) -> list[_Batch]:
-    batches = []
-    for executor, run in groupby(hits, lambda hit: hit.executor):
-        entries = [hit.entry for hit in run]
-        for first in range(0, len(entries), CHUNKS_A_READ):
-            batches.append(_Batch(executor, entries[first : first + CHUNKS_A_READ]))
-    return batches
+class _RunReader:
+    """Reads a run's entries into slots, as many at once as its tier allows, within its `with`."""
 
+    def __init__(
+        self, executor: TierExecutor, entries: list[Entry], slab: Slab, chunk_bytes: int
+    ) -> None:
+        self._executor = executor
+        self._entries = entries
+        self._slab = slab
+        self._chunk_bytes = chunk_bytes
+        self._begun: deque[_Read] = deque()
+        self._in_use: list[_Read] = []
+        self._has_begun = asyncio.Event()
+        self._feeder: asyncio.Task[None] | None = None
+        self._unread = len(entries)
 
-def _timed_read(
-    executor: TierExecutor, entries: list[Entry], layer: int
-) -> tuple[list[Bytes], float]:
-    started = time.perf_counter()
-    pieces = []
-    damage = None
-    for entry in entries:
-        try:
-            pieces.append(executor.store.read(entry, layer))
-        except Damaged as error:
-            damage = error  # reading on removes the other damaged ones too
-    if damage:
-        raise damage
-    return pieces, time.perf_counter() - started
+    def __enter__(self) -> "_RunReader":
+        speed = self._executor.speed
+        speed.queued_bytes += self._unread * self._chunk_bytes
+        self._started = time.perf_counter(), speed.delivered_bytes
+        resident = self._resident_slots()
+        if all(resident):
+            self._begun.extend(_Read(slot, None) for slot in resident if slot)
+        else:
+            self._feeder = asyncio.create_task(self._begin_reads(resident))
+            self._feeder.add_done_callback(lambda _: self._has_begun.set())
+        return self
+
+    def _resident_slots(self) -> list[Slot | None]:
+        store = self._executor.store
+        if isinstance(store, HostStore):
+            return [store.tier.slot_of(entry.name) for entry in self._entries]
+        return [None] * len(self._entries)
+
+    async def _begin_reads(self, resident: list[Slot | None]) -> None:
+        executor = self._executor
+        for entry, slot in zip(self._entries, resident, strict=True):
+            future = None
+            if slot is None:
+                await executor.read_permits.acquire()
+                try:
+                    (slot,) = await self._slab.take(1)
+                except BaseException:
+                    executor.read_permits.release()
+                    raise
+                future = executor.readers.submit(executor.store.read, entry, slot.data)
+            self._begun.append(_Read(slot, future))
+            self._has_begun.set()
+
+    async def next_slots(self) -> list[int]:
+        """Give up the slots of the last call, and return those of the entries that are ready."""
+        self._release(self._in_use)
+        while not self._begun:
+            assert self._feeder is not None
+            if self._feeder.done():
+                raise self._executor.failure(OSError(f"no host memory: {self._feeder.exception()}"))
+            self._has_begun.clear()
+            await self._has_begun.wait()
+        first = self._begun[0].future
+        if first is not None:
+            timeout = READ_TIMEOUT_S + self._chunk_bytes / SLOWEST_BYTES_PER_S
+            await self._executor.result_of(first, timeout)
+        while self._begun and self._begun[0].has_succeeded:
+            self._in_use.append(self._begun.popleft())
+        self._count_as_read(len(self._in_use))
+        return [read.slot.offset for read in self._in_use]
+
+    def _count_as_read(self, chunks: int) -> None:
+        self._unread -= chunks
+        self._executor.speed.queued_bytes -= chunks * self._chunk_bytes
+        self._executor.speed.delivered_bytes += chunks * self._chunk_bytes
+
+    def _release(self, reads: "list[_Read] | deque[_Read]") -> None:
+        for read in reads:
+            if read.future is not None:
+                self._executor.read_permits.release()
+        reads.clear()
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        """Reads that have begun go on, each in its own slot, and delete what they find damaged."""
+        if self._feeder is not None:
+            self._feeder.cancel()
+        self._release(self._in_use)
+        self._release(self._begun)
+        speed = self._executor.speed
+        speed.queued_bytes -= self._unread * self._chunk_bytes
+        if error is None:
+            started, delivered = self._started
+            speed.add(speed.delivered_bytes - delivered, time.perf_counter() - started)
+            self._executor.store.counters["hits"] += len(self._entries)

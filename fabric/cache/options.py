@@ -1,28 +1,25 @@
 """Which tiers a worker has, and opening them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
-from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
+from kvfabric.cache.host_store import HOST, HostStore
+from kvfabric.cache.index_place import place_for_index, state_folder
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import Tier, plugged_in_tier
 from kvfabric.scheduler.scheduler import POOL
 
-HOST = "host"
 OWN_TIERS = (POOL, HOST)
 """These tiers belong to one worker and end with it. All others are shared, and persistent."""
 
@@ -53,14 +50,12 @@ class CacheOptions:
         """Open each tier once, so that a wrong setting is refused before the model loads."""
         self.stores()
 
-    def stores(self, allocate: Callable[[int], NDArray[np.uint8]] | None = None) -> list[Store]:
-        """Open the configured tiers, fastest first. `allocate` provides the host tier's memory."""
-        stores = []
+    def stores(self) -> list[Store]:
+        """Open the configured tiers, fastest first."""
+        stores: list[Store] = []
         secret = cluster_secret()
         if self.host_cache:
-            stores.append(
-                Store(HOST, HostTier(allocate), Seal(None), self.host_cache, self.tenant_quota)
-            )
+            stores.append(HostStore(self.host_cache, self.tenant_quota))
         if self.disk_cache:
             folder = os.path.expanduser(self.disk_cache)
             check_writable(folder)
@@ -88,7 +83,8 @@ class CacheOptions:
                 "`openssl rand -hex 32`, and set KVFABRIC_SECRET or KVFABRIC_SECRET_FILE."
             )
         seal = Seal(secret)
-        return Store(name, kind(place, seal.namespace), seal, size, self.tenant_quota)
+        tier = kind(place, seal.namespace)
+        return Store(name, tier, seal, size, self.tenant_quota, place_for_index(tier, seal))
 
 
 def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
@@ -104,11 +100,6 @@ def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOpt
         return msgspec.convert(values, CacheOptions, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"a setting of the cache is wrong: {error}") from None
-
-
-def state_folder() -> Path:
-    """Return the folder where a worker with no persistent tier records its pins."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvfabric")
 
 
 def state_store() -> Store:

@@ -1,57 +1,81 @@
-"""Pins: prefixes that eviction spares, and that come back after a restart."""
+"""Pins: prefixes that eviction spares, and that come back after a restart or a loss."""
 
 import asyncio
 import contextlib
-import hashlib
 import logging
+import random
+import secrets
 import time
+from collections import deque
+from itertools import takewhile
+from typing import NamedTuple
 
 import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.sizes import format_size
-from kvfabric.cache.cache import WRITE_TIMEOUT_S, Cache
+from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
 from kvfabric.cache.copying import ensure_stored, executor_named
-from kvfabric.cache.executor import TierExecutor
-from kvfabric.cache.options import HOST, OWN_TIERS, state_folder, state_store
+from kvfabric.cache.directory import Pin
+from kvfabric.cache.executor import TierExecutor, TierFailed
+from kvfabric.cache.following import SYNC_TIMEOUT_S
+from kvfabric.cache.host_store import HOST
+from kvfabric.cache.index_place import state_folder
+from kvfabric.cache.options import OWN_TIERS, state_store
+from kvfabric.cache.pin_limits import check_room
 from kvfabric.cache.pool import Pool
-from kvfabric.cache.store import Pin
+from kvfabric.cache.scanning import scan
+from kvfabric.cache.store import Store
 from kvfabric.control.messages import Prompt, Ticket
 from kvfabric.kv.keys import Key
 from kvfabric.scheduler.scheduler import POOL
 
 log = logging.getLogger(__name__)
 
-PINNED_SHARE = 0.5
-"""Pins may fill at most this fraction of a pool or a tier."""
-MAX_PINS = 4096
+TICK_S = 0.5
+CHECK_S = 4.0
+"""About this often, a worker checks that one more pin is whole, and restores it if it is not."""
+_MOST_CHUNKS_TO_PROBE = 4096
+
+_Identity = tuple[str, str, str | None]
+
+
+class _OwnPin(NamedTuple):
+    """A pin in this worker's pool or host memory."""
+
+    pin: Pin
+    hold: str
+    """The pool holds its blocks under this name. It is empty until the pin has been restored."""
+    keys: list[Key]
+    """These are its blocks in the pool, or its chunks in host memory."""
 
 
 class Pins:
     """One worker's pins, which it records and restores. It belongs to the cache's event loop.
 
-    A pin's registry is the store that holds its record. A persistent tier is the registry of its
-    own pins. For pins in the pool or in host memory it is the first persistent tier, which keeps a
-    copy of their KV too, or the state folder if there is no such tier.
+    A pin's registry is the store that holds its record. A shared tier is the registry of its own
+    pins. Pins in the pool or in host memory live here, and need a record only for a restart. Theirs
+    is the first shared tier, which keeps a copy of their KV too, or else the state folder.
     """
 
     def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
         self._worker = worker
         self._cache = cache
         self._pool = pool
-        self._model = pool.scope.root().hex()
-        persistent = [executor for executor in cache.executors.values() if executor.name != HOST]
-        self._own_registry = persistent[0] if persistent else None
-        self._holds: set[str] = set()
-        """The pool holds the blocks of pinned prefixes under these names."""
+        self._shared = [executor for executor in cache.executors.values() if executor.name != HOST]
+        self._own_registry = self._shared[0] if self._shared else None
+        self._own: dict[_Identity, _OwnPin] = {}
+        self._seen: set[_Identity] = set()
+        """These own pins are not taken from the registry, since this life has decided on them."""
         self._changing = asyncio.Lock()
-        if HOST in cache.executors:
-            cache.executors[HOST].store.pinned = self._host_keys
+        self._unchecked: deque[Pin] = deque()
+        self._turn = random.randrange(1 << 20)
+        """Each worker begins its round of checks at another pin."""
+        self._lives: dict[TierExecutor, str | None] = {}
 
-    def _host_keys(self) -> set[Key]:
-        """Return the chunks that the host tier must keep. Its own threads call this too."""
-        return _chunk_keys([pin for pin in self.all() if pin.tier == HOST])
+    @property
+    def _model(self) -> str:
+        return self._pool.scope.root().hex()
 
     def _registry_for(self, tier: str) -> TierExecutor:
         if tier not in OWN_TIERS:
@@ -59,65 +83,73 @@ class Pins:
         self._own_registry = self._own_registry or TierExecutor(state_store())
         return self._own_registry
 
+    def _recorded(self, registry: TierExecutor, worker: str) -> list[Pin]:
+        model = self._model
+        pins = registry.store.directory.live_pins()
+        return [pin for pin in pins if (pin.model, pin.worker) == (model, worker)]
+
     def all(self) -> list[Pin]:
         """Return the unexpired pins for this model: this worker's own, and the shared tiers'."""
-        registries = set(self._cache.executors.values())
-        if self._own_registry is not None:
-            registries.add(self._own_registry)
-        pins = []
-        for registry in registries:
-            for pin in registry.store.live_pins():
-                if pin.model == self._model and pin.worker in ("", self._worker):
-                    pins.append(pin)
-        return pins
+        own = [each.pin for each in self._own.values() if not each.pin.has_expired]
+        return own + [pin for registry in self._shared for pin in self._recorded(registry, "")]
 
-    def pool_keys(self, pins: list[Pin] | None = None) -> set[Key]:
-        """Return the keys of the blocks that these pins, or else all pins, keep in the pool."""
-        keys: set[Key] = set()
-        for pin in pins or self.all():
-            if pin.tier == POOL:
-                keys.update(self._blocks(pin.prompt).keys)
-        return keys
+    def pool_keys(self) -> set[Key]:
+        """Return the keys of the blocks that pins keep in the pool."""
+        return set().union(*(each.keys for each in self._own.values() if each.pin.tier == POOL))
+
+    def _keys_of(self, pin: Pin) -> list[Key]:
+        if pin.tier != POOL:
+            return pin.keys
+        own = self._own.get(_identity(pin))
+        return own.keys if own and own.pin is pin else self._blocks(pin.prompt).keys
 
     def _blocks(self, prompt: Prompt) -> Chain:
         return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.block_tokens)
 
-    async def run(self) -> None:
-        """Restore this worker's pins after a restart, then release expired ones until cancelled."""
-        await self._cache.listed.wait()
-        if not self._own_registry and state_folder().is_dir():
-            with contextlib.suppress(UsageError):
-                await self._cache.refresh(self._registry_for(POOL))
-        own_pins = [pin for pin in self.all() if pin.worker]
-        for pin in own_pins:
-            try:
-                async with self._changing:
-                    self._check_room(pin)
-                    await self._fill(pin, None)
-                log.info("restored the pin %r in the %s", pin.name, pin.tier)
-            except KVFabricError as error:
-                log.warning("cannot restore the pin %r: %s", pin.name, error)
-        while True:
-            await asyncio.sleep(0.5)
-            if self._holds and not self._changing.locked():
-                self._release_stale_holds()
+    async def catch_up(self) -> None:
+        """Learn of the pins that other workers have made or removed, if their tiers answer."""
+        for executor in self._shared:
+            follower = self._cache.followers[executor.name]
+            with contextlib.suppress(TierFailed):
+                while not executor.is_resting:
+                    await follower.catch_up()
+                    if follower.state.knows_pins:
+                        break
+                    await asyncio.sleep(TICK_S / 10)
 
-    def _release_stale_holds(self) -> None:
-        """Let the pool reuse the blocks of pins that have expired or been removed."""
-        for hold in self._holds - {_hold_name(pin) for pin in self.all()}:
-            self._holds.remove(hold)
-            self._pool.release(hold)
+    async def held_tokens(self, pins: list[Pin]) -> list[int]:
+        """Count how much of each pin its tier holds now. For very many, go by the index alone."""
+        asks_tiers = sum(len(pin.keys) for pin in pins) <= _MOST_CHUNKS_TO_PROBE
+        return [await self._held_tokens(pin, asks_tier=asks_tiers) for pin in pins]
+
+    async def _held_tokens(self, pin: Pin, *, asks_tier: bool) -> int:
+        if pin.tier == POOL:
+            held = takewhile(self._pool.catalog.labels.__contains__, self._keys_of(pin))
+            return len(list(held)) * self._pool.block_tokens
+
+        def count(store: Store) -> int:
+            names = store.names_of(pin.keys)
+            if asks_tier:
+                return len(store.held(names))
+            return len(list(takewhile(store.index.entries(names).__contains__, names)))
+
+        executor = self._cache.executors.get(pin.tier)
+        if executor is not None and not executor.is_resting:
+            with contextlib.suppress(TierFailed):
+                chunks = await executor.call(SYNC_TIMEOUT_S, count, executor.store)
+                return chunks * self._cache.form.chunk_tokens
+        return 0
+
+    # ---- adding and removing ----
 
     async def add(
         self, prompt: Prompt, tier: str, name: str | None, ttl: float | None, fetch: Ticket | None
-    ) -> Pin:
+    ) -> tuple[Pin, bool]:
         """Pin a prompt's whole blocks or chunks, and return once the tier holds their KV.
 
-        It replaces the tenant's pin of that name in that tier. If it fails, the pins stay as they
-        were. `fetch` names a peer to copy the KV from, and `ttl` is in seconds.
+        It replaces the tenant's pin of that name in that tier, and also returns whether there was
+        one. If it fails, the pins stay as they were. `fetch` names a peer to copy the KV from.
         """
-        if tier != POOL:
-            executor_named(self._cache, tier)
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
         length = len(prompt.tokens) // size * size
         if not length:
@@ -129,78 +161,150 @@ class Pins:
         keys = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
         worker = self._worker if tier in OWN_TIERS else ""
-        expires = ttl and time.time() + ttl
-        pin = Pin(name, tier, worker, self._model, prompt, keys, expires)
+        pin = Pin(name, tier, worker, self._model, prompt, keys, ttl and time.time() + ttl)
         async with self._changing:
             self._check_room(pin)
-            registry = self._registry_for(tier)
-            replaced = next((each for each in self.all() if _has_same_identity(each, pin)), None)
+            replaced = next(
+                (each for each in self.all() if _identity(each) == _identity(pin)), None
+            )
             # Record it first, so that nothing evicts its head while its tail is on the way.
-            await registry.call(WRITE_TIMEOUT_S, registry.store.add_pin, pin)
+            await self._record(pin)
             try:
                 await self._fill(pin, fetch)
             except BaseException:
-                undo = registry.store.add_pin if replaced else registry.store.remove_pin
-                await registry.call(WRITE_TIMEOUT_S, undo, replaced or pin)
+                await (self._record(replaced) if replaced else self._erase(pin))
                 raise
-            finally:
-                self._release_stale_holds()
-        return pin
-
-    async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
-        """Get the pin's KV into its tier."""
-        if pin.tier != POOL:
-            await ensure_stored(self._cache, self._pool, pin.prompt, pin.tier, None, fetch)
-            return
-        hold = _hold_name(pin)
-        if hold not in self._holds:
-            self._holds.add(hold)
-            await self._pool.warm(pin.prompt, fetch, hold)
-
-    def _check_room(self, pin: Pin) -> None:
-        """Refuse a pin that would take the tier's pins, or its tenant's, past their limit."""
-        in_tier = [other for other in self.all() if other.tier == pin.tier]
-        pins = [other for other in in_tier if not _has_same_identity(other, pin)]
-        pins.append(pin)
-        if len(pins) > MAX_PINS:
-            raise UsageError(f"the {pin.tier} has {MAX_PINS} pins already")
-        self._check_share(pin.tier, pins, 1.0, "pins")
-        tenant = pin.prompt.tenant
-        tenant_pins = [other for other in pins if other.prompt.tenant == tenant]
-        quota = self._cache.options.tenant_quota if tenant else 1.0
-        self._check_share(pin.tier, tenant_pins, quota, "the tenant's pins")
-
-    def _check_share(self, tier: str, pins: list[Pin], share: float, subject: str) -> None:
-        if tier == POOL:
-            needed = len(self.pool_keys(pins)) * self._pool.block_tokens
-            limit = min(self._pool.total_tokens * PINNED_SHARE * share, self._pool.spare_tokens)
-            sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
-        else:
-            needed = len(_chunk_keys(pins)) * self._cache.form.chunk_bytes
-            limit = executor_named(self._cache, tier).store.budget * PINNED_SHARE * share
-            sizes = f"{format_size(needed)}, and may have {format_size(limit)}"
-        if needed > limit:
-            raise UsageError(f"this pin would starve the {tier}: {subject} would hold {sizes}")
+        return pin, replaced is not None
 
     async def remove(self, pins: list[Pin]) -> None:
-        """Delete the pins' records. Their KV stays cached until it is evicted."""
+        """End pins. Their KV stays cached until it is evicted."""
         async with self._changing:
             for pin in pins:
-                registry = self._registry_for(pin.tier)
-                await registry.call(WRITE_TIMEOUT_S, registry.store.remove_pin, pin)
-            self._release_stale_holds()
+                await self._erase(pin)
+                self._release(_identity(pin))
+
+    def _check_room(self, pin: Pin) -> None:
+        if pin.tier != POOL:
+            executor_named(self._cache, pin.tier)
+        in_tier = [other for other in self.all() if other.tier == pin.tier]
+        others = [other for other in in_tier if _identity(other) != _identity(pin)]
+        check_room(pin, others, self._cache, self._pool, self._keys_of)
+
+    def _stores_that_spare(self, pin: Pin) -> list[TierExecutor]:
+        host = self._cache.executors.get(HOST) if pin.tier == HOST else None
+        return [self._registry_for(pin.tier), *filter(None, [host])]
+
+    async def _record(self, pin: Pin) -> None:
+        self._seen.add(_identity(pin))
+        for executor in self._stores_that_spare(pin):
+            await executor.call(SYNC_TIMEOUT_S, executor.store.add_pin, pin)
+
+    async def _erase(self, pin: Pin) -> None:
+        for executor in self._stores_that_spare(pin):
+            await executor.call(SYNC_TIMEOUT_S, executor.store.remove_pin, pin)
+
+    async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
+        """Get the pin's KV into its tier. Only then does an own pin replace its predecessor."""
+        hold = secrets.token_hex(12)
+        if pin.tier == POOL:
+            await self._pool.warm(pin.prompt, fetch, hold)
+        else:
+            await ensure_stored(self._cache, self._pool, pin.prompt, pin.tier, None, fetch)
+        if pin.worker:
+            keys = self._keys_of(pin)
+            self._release(_identity(pin))
+            self._own[_identity(pin)] = _OwnPin(pin, hold, keys)
+
+    def _release(self, identity: _Identity) -> None:
+        own = self._own.pop(identity, None)
+        if own is not None:
+            self._pool.release(own.hold)
+
+    # ---- keeping them whole ----
+
+    async def run(self) -> None:
+        """Restore this worker's pins, end those that expire, and mend losses, until cancelled."""
+        if not self._shared and state_folder().is_dir():
+            with contextlib.suppress(KVFabricError):
+                registry = self._registry_for(POOL)
+                await registry.call(SYNC_TIMEOUT_S, scan, registry.store)
+        await self.catch_up()
+        next_check = time.monotonic() + CHECK_S
+        while True:
+            async with self._changing:
+                self._release_expired()
+                self._adopt_own_pins()
+                has_lost = self._any_tier_was_emptied()
+            if has_lost:
+                self._unchecked = deque(self.all())
+                # The workers of a shared tier would otherwise all prefill the same pin.
+                random.shuffle(self._unchecked)
+            while self._unchecked:
+                await self._check(self._unchecked.popleft())
+            if time.monotonic() > next_check:
+                await self._check_next()
+                next_check = time.monotonic() + CHECK_S * random.uniform(0.5, 1.5)
+            await asyncio.sleep(TICK_S)
+
+    def _release_expired(self) -> None:
+        for identity, own in list(self._own.items()):
+            if own.pin.has_expired or own.pin.model != self._model:
+                self._release(identity)
+
+    def _adopt_own_pins(self) -> None:
+        """Take on the pins that an earlier life of this worker has recorded."""
+        recorded = self._recorded(self._own_registry, self._worker) if self._own_registry else []
+        for pin in recorded:
+            if _identity(pin) not in self._seen:
+                self._seen.add(_identity(pin))
+                self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
+                self._unchecked.append(pin)
+
+    def _any_tier_was_emptied(self) -> bool:
+        earlier, self._lives = self._lives, {each: each.store.life for each in self._shared}
+        return any(life not in (None, each.store.life) for each, life in earlier.items())
+
+    async def _check_next(self) -> None:
+        pins = sorted(self.all(), key=lambda pin: str(_identity(pin)))
+        if pins:
+            self._turn += 1
+            await self._check(pins[self._turn % len(pins)])
+
+    async def _check(self, pin: Pin) -> None:
+        """Restore what a pin's tier lacks of it, or else say in the log why that fails."""
+        executors = self._cache.executors
+        if pin.tier in executors and executors[pin.tier].is_resting:
+            return
+        async with self._changing:
+            if pin not in self.all():
+                return
+            held = await self._held_tokens(pin, asks_tier=True)
+            own = self._own.get(_identity(pin))
+            is_new = own is not None and not own.hold
+            try:
+                if is_new or held < len(pin.prompt.tokens):
+                    await self._restore(pin, held, is_new=is_new)
+                elif own is not None:
+                    await self._keep_recorded(pin)
+            except KVFabricError as error:
+                log.warning("cannot restore the pin %r in the %s: %s", pin.name, pin.tier, error)
+
+    async def _restore(self, pin: Pin, held: int, *, is_new: bool) -> None:
+        if not is_new:
+            message = "the %s has only %d of the %d tokens of the pin %r"
+            log.warning(message, pin.tier, held, len(pin.prompt.tokens), pin.name)
+        self._check_room(pin)
+        if pin.tier == HOST:
+            self._cache.executors[HOST].store.add_pin(pin)
+        await self._fill(pin, None)
+        log.info("restored the pin %r in the %s", pin.name, pin.tier)
+
+    async def _keep_recorded(self, pin: Pin) -> None:
+        registry = self._registry_for(pin.tier)
+        has_record = registry.store.directory.has_record
+        if not registry.is_resting and not await registry.call(SYNC_TIMEOUT_S, has_record, pin):
+            await self._record(pin)
 
 
-def _chunk_keys(pins: list[Pin]) -> set[Key]:
-    keys: set[Key] = set()
-    for pin in pins:
-        keys.update(pin.keys)
-    return keys
-
-
-def _has_same_identity(one: Pin, other: Pin) -> bool:
-    return (one.name, one.tier, one.prompt.tenant) == (other.name, other.tier, other.prompt.tenant)
-
-
-def _hold_name(pin: Pin) -> str:
-    return hashlib.sha256(msgspec.msgpack.encode([pin.tier, pin.name, pin.prompt])).hexdigest()
+def _identity(pin: Pin) -> _Identity:
+    return pin.name, pin.tier, pin.prompt.tenant

@@ -3,19 +3,23 @@
 import hmac
 import secrets
 import struct
+import threading
 from collections.abc import Sequence
-from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import msgspec
+import numpy as np
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.secret import derive_key
+from kvfabric.cache import codecs
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.codecs import Codec
-from kvfabric.cache.tier import Bytes
+from kvfabric.cache.tier import Bytes, ReadNext
 
 VERSION = 1
 MAGIC = b"KVFE"
@@ -24,6 +28,8 @@ _TAG_BYTES = 16
 _NONCE_BYTES = 12
 _PREAMBLE = struct.Struct("<4sHI16s")  # magic, version, the record's length, salt
 _ALIGNMENT = 64
+SHORTEST_RECORD = _ALIGNMENT
+"""`Seal.record_end` needs this many of a record's first bytes, and every record has as many."""
 
 Record = TypeVar("Record")
 
@@ -55,16 +61,50 @@ class Seal:
     def __init__(self, secret: str | None) -> None:
         self._master = derive_key(secret, "cache") if secret else None
         self.namespace = f"v{VERSION}-{self._derive(b'namespace')[:8].hex()}"
-        self._recent_cipher = lru_cache(1024)(self._new_cipher)  # an entry is read layer by layer
+        self._index_cipher = AESGCM(self._derive(b"index"))
+        self._hint_cipher = Cipher(algorithms.AES(self._derive(b"hint")), modes.ECB())
 
     def _derive(self, *parts: bytes, key: bytes | None = None) -> bytes:
         return hmac.digest(key or self._master or b"", msgspec.msgpack.encode(parts), "sha256")
 
     def name(self, kind: str, *parts: bytes) -> str:
-        """Derive a name to store under. It is keyed, so the storage cannot confirm a guessed
-        prompt.
-        """
+        """Derive a name to store under. It is keyed, so the storage cannot confirm a guess."""
         return f"{kind}-{self._derive(b'name', *parts)[:20].hex()}"
+
+    def number(self, *parts: bytes) -> int:
+        """Derive a 63-bit number, by which an index can find a value that it must not show."""
+        return int.from_bytes(self._derive(b"number", *parts)[:8]) >> 1
+
+    def disguise(self, hint: bytes) -> bytes:
+        """Encrypt the first 16 bytes of a key, which are random, as one block of AES."""
+        if not self._master:
+            return hint[:16]
+        return self._hint_cipher.encryptor().update(hint[:16])
+
+    def reveal(self, disguised: Sequence[bytes]) -> list[int]:
+        """Undo `disguise` for many keys, and return their hints."""
+        blocks = b"".join(disguised)
+        if self._master:
+            blocks = self._hint_cipher.decryptor().update(blocks)
+        return list(np.frombuffer(blocks, "<i8")[::2].tolist())
+
+    def pack_note(self, name: str, note: object) -> bytes:
+        """Serialize and encrypt what an index keeps about the entry of that name."""
+        content = msgspec.msgpack.encode(note)
+        if not self._master:
+            return content
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return nonce + self._index_cipher.encrypt(nonce, content, name.encode())
+
+    def unpack_note(self, name: str, data: bytes, kind: type[Record]) -> Record:
+        """Authenticate and decode what `pack_note` made, or raise Damaged."""
+        try:
+            if self._master:
+                nonce, sealed = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
+                data = self._index_cipher.decrypt(nonce, sealed, name.encode())
+            return msgspec.msgpack.decode(data, type=kind)
+        except (InvalidTag, ValueError, msgspec.DecodeError):
+            raise Damaged("its index fails authentication") from None
 
     def pack_record(self, name: str, record: object) -> bytes:
         """Serialize and encrypt a header or a pin, so that it opens only under `name`."""
@@ -110,29 +150,53 @@ class Seal:
     def _cipher(self, header: Header) -> AESGCM:
         """Each write has a key of its own, under its tenant's, so a layer's number is its nonce."""
         label = header.label
-        return self._recent_cipher(label.scope.tenant, header.salt, label.key, header.layout)
-
-    def _new_cipher(self, tenant: str | None, salt: bytes, key: bytes, layout: str) -> AESGCM:
-        tenant_key = self._derive(b"tenant", msgspec.msgpack.encode(tenant))
-        return AESGCM(self._derive(salt, key, layout.encode(), key=tenant_key))
+        tenant_key = self._derive(b"tenant", msgspec.msgpack.encode(label.scope.tenant))
+        return AESGCM(self._derive(header.salt, label.key, header.layout.encode(), key=tenant_key))
 
     def pack_layers(self, header: Header, layers: Sequence[Bytes]) -> Sequence[Bytes]:
-        """Encrypt each layer by itself, so that each can be read and checked without the others."""
+        """Encrypt each layer by itself. The result lasts until this thread's next call."""
         if not self._master:
             return layers
         cipher = self._cipher(header)
-        return [
-            cipher.encrypt(index.to_bytes(_NONCE_BYTES), layer, None)
-            for index, layer in enumerate(layers)
-        ]
+        sealed = cut_up(_scratch(sum(header.stored_bytes)), header.stored_bytes)
+        for index, (layer, target) in enumerate(zip(layers, sealed, strict=True)):
+            cipher.encrypt_into(index.to_bytes(_NONCE_BYTES), layer, None, target)
+        return sealed
 
-    def unpack_layer(self, header: Header, index: int, data: Bytes | None) -> Bytes:
-        """Authenticate and decrypt what a tier returned for one layer, or raise Damaged."""
-        if data is None or len(data) != header.stored_bytes[index]:
-            raise Damaged("it is cut short, or has gone")
-        if not self._master:
-            return data
-        try:
-            return self._cipher(header).decrypt(index.to_bytes(_NONCE_BYTES), data, None)
-        except InvalidTag:
-            raise Damaged(f"its layer {index} fails authentication") from None
+    def unpack_layers(self, header: Header, read_next: ReadNext, into: memoryview) -> None:
+        """Read, authenticate and decode an entry's layers, end to end. Or else raise Damaged.
+
+        After an error, `into` may hold anything.
+        """
+        cipher = self._cipher(header) if self._master else None
+        for index, target in enumerate(cut_up(into, header.layer_bytes)):
+            data = read_next(header.stored_bytes[index])
+            if len(data) != header.stored_bytes[index]:
+                raise Damaged("it is cut short")
+            nonce = index.to_bytes(_NONCE_BYTES)
+            try:
+                if cipher is not None and header.codec == "none":
+                    cipher.decrypt_into(nonce, data, None, target)
+                    continue
+                if cipher is not None:
+                    data = cipher.decrypt(nonce, data, None)
+            except InvalidTag:
+                raise Damaged(f"its layer {index} fails authentication") from None
+            decoded = codecs.decode(header.codec, data, header.dtype, len(target))
+            np.copyto(np.asarray(target), np.frombuffer(decoded, np.uint8))  # without the GIL
+
+
+def cut_up(data: memoryview, sizes: Sequence[int]) -> list[memoryview]:
+    """Return views of consecutive pieces of those sizes."""
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+_per_thread = threading.local()
+
+
+def _scratch(size: int) -> memoryview:
+    """Return this thread's buffer. A new one would cost a page fault for each 4 KiB."""
+    if len(getattr(_per_thread, "scratch", b"")) < size:
+        _per_thread.scratch = np.empty(size, np.uint8).data
+    buffer: memoryview = _per_thread.scratch
+    return buffer[:size]

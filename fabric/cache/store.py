@@ -1,300 +1,310 @@
-"""One tier's entries and pins, kept within its budget."""
+"""One tier's entries, kept within its budget."""
 
+import logging
 import secrets
+import sqlite3
 import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
-
-import msgspec
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import takewhile
+from pathlib import Path
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.cache import codecs
-from kvfabric.cache.catalog import Catalog, Label
+from kvfabric.cache.catalog import Label
 from kvfabric.cache.codecs import Codec
-from kvfabric.cache.sealing import Damaged, Header, Record, Seal
+from kvfabric.cache.directory import Directory, Pin
+from kvfabric.cache.index import Entry, Index, NewEntry
+from kvfabric.cache.index_place import IndexPlace, open_index, remove_index
+from kvfabric.cache.records import Records
+from kvfabric.cache.sealing import SHORTEST_RECORD, Damaged, Header, Seal
 from kvfabric.cache.tier import Bytes, Tier
-from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import Key
-from kvfabric.scheduler.eviction import Eviction
 
-_FIRST_READ = 4096
-"""A record's length is not known in advance, and most fit in this many bytes."""
+log = logging.getLogger(__name__)
+
+HANDLE_BYTES = 4
+"""A user names an entry by at least this many of its key's bytes."""
+_PROBE_GROWTH = 4
+_IN_MEMORY = IndexPlace()
 
 
 class TierFull(KVFabricError):
     """A tier cannot make room for an entry, because all the rest is pinned or in use."""
 
 
-class Pin(msgspec.Struct, frozen=True):
-    """The stored record of a prefix that eviction must spare in one tier."""
-
-    name: str
-    tier: str
-    worker: str
-    """This is the worker whose pool or host memory is meant. It is empty for a shared tier."""
-    model: str
-    """This is the root key of the model's scope, in hex."""
-    prompt: Prompt
-    keys: list[Key]
-    expires: float | None
-
-    @property
-    def has_expired(self) -> bool:
-        """Whether the pin's time to live has run out, by the wall clock."""
-        return self.expires is not None and self.expires < time.time()
-
-
-class Entry(msgspec.Struct):
-    """One stored chunk whose header has been read. `Store.read` reads its layers."""
-
-    name: str
-    header: Header
-    offsets: list[int]
-    """These say where each layer begins, and finally where the last one ends."""
-    damage: str | None = None
-    """If it was removed as damaged, this says why, so reads of its other layers can say so too."""
-
-    @property
-    def size(self) -> int:
-        """The number of bytes that it takes in the tier, header included."""
-        return self.offsets[-1]
-
-
 class Store:
     """Adds an index, sealing, eviction and pins to the plain storage of a `Tier`.
 
-    Any thread may call it, and a method that reaches the tier may block. `budget` is in bytes, and
-    `quota` is the fraction of it that one tenant may fill.
+    The tier decides what exists. The index only says what is there to ask for, and what goes next.
+    Any thread may call a store, and each call may block. `budget` is in bytes, and `quota` is the
+    fraction of it that one tenant may fill.
     """
 
-    def __init__(self, name: str, tier: Tier, seal: Seal, budget: int, quota: float = 1.0) -> None:
+    def __init__(
+        self,
+        name: str,
+        tier: Tier,
+        seal: Seal,
+        budget: int,
+        quota: float = 1.0,
+        place: IndexPlace = _IN_MEMORY,
+    ) -> None:
         self.name = name
         self.budget = budget
         self.quota = quota
-        self.catalog = Catalog()
-        self.entries: dict[Key, Entry] = {}
-        self.pins: dict[str, Pin] = {}
-        self.used: Counter[str | None] = Counter()
-        """This counts the stored bytes of each tenant."""
-        self.counters: Counter[str] = Counter()
-        self.on_change: Callable[[Header, bool], None] = lambda header, is_held: None
-        self.pinned: Callable[[], set[Key]] = self._keys_of_live_pins
-        """This returns the keys to spare. A store whose pins are recorded elsewhere replaces it."""
-        self.lock = threading.RLock()
-        """This guards the index alone. It is never held while the tier is called."""
-        self._writing = threading.RLock()
-        self._tier = tier
-        self._seal = seal
-        self._eviction: Eviction[Key] = Eviction(1)
+        self.tier = tier
+        self.seal = seal
+        self.records = Records(tier, seal)
+        self.counters = self.records.counters
+        self.directory = Directory(self.records)
+        self.life: str | None = None
+        """This changes when the tier has been emptied."""
+        self.sees_all_writers = False
+        self.number_of: Callable[[str], int] = lru_cache(1024)(
+            lambda text: seal.number(text.encode())
+        )
+        """This gives the number that stands for a tenant, a model or a layout in the index."""
+        self._place = place
+        self._index: Index | None = None
+        self._index_file: Path | None = None
+        self._opening = threading.Lock()
+        self._making_room = threading.Lock()
+        self._bytes_on_their_way = 0
 
-    def _read_record(self, name: str, kind: type[Record]) -> tuple[Record, int] | None:
-        """Return a header or a pin, and where it ends. A damaged one is counted and deleted."""
-        try:
-            data = self._tier.get(name, 0, _FIRST_READ)
-            if data is None:
-                return None
-            end = self._seal.record_end(data)
-            if end > len(data):
-                data = self._tier.get(name, 0, end) or b""
-            return self._seal.unpack_record(name, data, kind), end
-        except Damaged:
-            self.counters["damaged"] += 1
-            self._tier.delete(name)
-            return None
+    # ---- the index ----
 
-    # ---- entries ----
+    @property
+    def index(self) -> Index:
+        """This is the index of the tier's present life."""
+        return self._index or self.sync()
 
-    def open(self, key: Key) -> Entry | None:
-        """Read a chunk's header from the tier itself, where another worker may have put it."""
-        entry = self._open(self._seal.name("kv", key))
-        if entry is None and key in self.entries:
-            with self.lock:  # what follows it has probably gone too, as when Redis restarts
-                for each in self.catalog.subtree(key):
-                    self._forget(each)
-        return entry
+    def sync(self) -> Index:
+        """Learn of other workers' pins, and of whether the tier has been emptied."""
+        with self._opening:
+            if self._index_file is not None and not self._index_file.exists():
+                self._index_file = None
+                if self.directory.read() == self.life:
+                    self.directory.begin_new_life()
+            life = self.directory.read()
+            if life != self.life:
+                self._open_index(life)
+            assert self._index is not None
+            self.directory.sync(self._index)
+            return self._index
 
-    def _open(self, name: str) -> Entry | None:
-        found = self._read_record(name, Header)
-        if found is None:
-            return None
-        header, end = found
-        return self._remember(name, header, end)
+    def on_index_error(self, error: sqlite3.DatabaseError) -> None:
+        """Have an index that is corrupt made anew."""
+        if type(error) is sqlite3.DatabaseError:  # Its subclasses are for locks, room and the like.
+            with self._opening:
+                life = self.directory.read()
+                remove_index(self._place, life)
+                self.directory.begin_new_life()
 
-    def _remember(self, name: str, header: Header, start: int) -> Entry:
-        entry = Entry(name, header, list(accumulate(header.stored_bytes, initial=start)))
-        key = header.label.key
-        with self.lock:
-            known = self.entries.get(key)
-            if known is not None:
-                self.used[known.header.label.scope.tenant] -= known.size
-            else:
-                self._eviction.capacity = max(self.budget // entry.size, 1)
-                self._eviction.stored(key)
-                self._eviction.offer(key)
-                self.on_change(header, True)
-            self.entries[key] = entry
-            self.used[header.label.scope.tenant] += entry.size
-            self.catalog.add(header.label)
-        return entry
+    def _open_index(self, life: str) -> None:
+        if self.life is not None:
+            log.warning("the %s tier was emptied, or its index was lost", self.name)
+            remove_index(self._place, self.life)
+        self._index, self._index_file = open_index(self._place, life)
+        self.sees_all_writers = self._place.sees_all_writers and self._index_file is not None
+        if self.life is not None:
+            self._index.set_next_scan(0, is_scanning=True)
+        self.life = life
 
-    def _forget(self, key: Key) -> Entry | None:
-        with self.lock:
-            entry = self.entries.pop(key, None)
-            if entry is not None:
-                self.used[entry.header.label.scope.tenant] -= entry.size
-                self.catalog.remove(key)
-                self._eviction.forget(key)
-                self.on_change(entry.header, False)
-        return entry
+    def names_of(self, keys: Sequence[Key]) -> list[str]:
+        """Return the names that those chunks are stored under."""
+        return [self.seal.name("kv", key) for key in keys]
 
-    def read(self, entry: Entry, layer: int) -> Bytes:
-        """Return one layer, authenticated and decoded. A damaged entry raises, and is deleted."""
-        header = entry.header
-        start, stop = entry.offsets[layer : layer + 2]
-        try:
-            sealed = self._tier.get(entry.name, start, stop - start)
-            data = self._seal.unpack_layer(header, layer, sealed)
-        except Damaged as error:
-            if entry.damage:
-                raise Damaged(entry.damage) from None
-            # It is not damaged if it was only evicted or replaced as we read.
-            current = self.open(header.label.key)
-            if current is not None and current.header.salt == header.salt:
-                entry.damage = str(error)
-                self.counters["damaged"] += 1
-                self.delete([header.label.key])
-            raise
-        return codecs.decode(header.codec, data, header.dtype, header.layer_bytes[layer])
+    def label_of(self, name: str) -> Label | None:
+        """Return an entry's label from the index, without asking the tier."""
+        note = self.index.note(name)
+        return None if note is None else self.seal.unpack_note(name, note, Label)
 
-    def write(
-        self, label: Label, layout: str, dtype: str, layers: Sequence[Bytes], codec: Codec = "none"
-    ) -> Entry:
-        """Encode, seal and store one chunk, evicting others for room. It may raise TierFull."""
-        encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
-        layer_bytes = [len(layer) for layer in layers]
-        stored_bytes = [len(layer) + self._seal.tag_bytes for layer in encoded]
-        salt = secrets.token_bytes(16)
-        header = Header(label, layout, dtype, codec, layer_bytes, stored_bytes, salt)
-        name = self._seal.name("kv", label.key)
-        parts = [self._seal.pack_record(name, header), *self._seal.pack_layers(header, encoded)]
-        with self._writing:
-            self._make_room(label, sum(map(len, parts)))
-            self._tier.put(name, parts)
-            self.counters["writes"] += 1
-            return self._remember(name, header, len(parts[0]))
-
-    def touch(self, keys: Sequence[Key], *, hit: bool) -> None:
-        """Mark a prefix as just used. With `hit` it was reused, which delays its eviction more."""
-        with self.lock:
-            for key in reversed(keys):  # so that the prefix loses its tail before its head
-                if key not in self.entries:
-                    continue
-                if hit:
-                    self._eviction.hit(key)
-                else:
-                    self._eviction.withdraw(key)
-                self._eviction.offer(key)
-
-    def was_evicted(self, key: Key) -> bool:
-        """Return whether this worker has lately evicted the chunk to make room."""
-        return self._eviction.was_evicted(key)
-
-    def delete(self, keys: Iterable[Key]) -> int:
-        """Remove chunks from the tier, pinned or not, and count those that were in the index."""
-        count = 0
-        for key in keys:
-            self._tier.delete(self._seal.name("kv", key))
-            if self._forget(key) is not None:
-                count += 1
-        return count
-
-    def _make_room(self, label: Label, size: int) -> None:
-        """Evict until a chunk of `size` bytes fits both the budget and its tenant's quota."""
+    def describe(self, name: str, header: Header, header_bytes: int) -> NewEntry:
+        """Return an entry's row for the index."""
+        label = header.label
         tenant = label.scope.tenant
-        replaced = self.entries.get(label.key)
-        needed = size - (replaced.size if replaced else 0)
-        spared = None
-        while True:
-            over_quota = (
-                tenant is not None and self.used[tenant] + needed > self.quota * self.budget
-            )
-            if not over_quota and self.used.total() + needed <= self.budget:
-                return
-            with self.lock:
-                if spared is None:
-                    ancestors = {each.key for each in self.catalog.lineage(label.parent)}
-                    spared = self.pinned() | ancestors | {label.key}
-                victims = self._victims(spared, tenant if over_quota else None)
-            if not victims:
-                raise TierFull(f"the {self.name} tier has no room beside what is pinned or in use")
-            self.counters["evictions"] += self.delete(victims)
+        return NewEntry(
+            name=name,
+            size=header_bytes + sum(header.stored_bytes),
+            stop=label.end,
+            codec=header.codec,
+            parent=self.seal.name("kv", label.parent),
+            created=label.created,
+            tenant=None if tenant is None else self.number_of(tenant),
+            model=self.number_of(label.scope.model),
+            layout=self.number_of(header.layout),
+            handle=self.seal.number(label.hint[:HANDLE_BYTES]),
+            hint=self.seal.disguise(label.hint),
+            note=self.seal.pack_note(name, label),
+        )
 
-    def _victims(self, spared: set[Key], tenant: str | None) -> list[Key]:
-        """Choose the next chunk to evict, with those that follow it, which are useless alone."""
+    def discover(self, name: str) -> NewEntry | None:
+        """Read the header of an entry that the index lacks, and return its row."""
+        found = self.records.read(name, Header)
+        return None if found is None else self.describe(name, *found)
 
-        def may_go(key: Key) -> bool:
-            return key not in spared and tenant in (None, self.catalog.labels[key].scope.tenant)
-
-        key = self._eviction.evict_among(may_go)
-        return [each for each in self.catalog.subtree(key) if each not in spared] if key else []
-
-    def refresh(self) -> None:
-        """Bring the index up to date with what other workers, or an earlier run, have stored."""
-        with self.lock:
-            known = {entry.name: key for key, entry in self.entries.items()}
-            known_pins = set(self.pins)
-        names = self._tier.names()
-        for name in known.keys() - names:
-            self._forget(known[name])
-        new = [self._open(name) for name in names - known.keys() if name.startswith("kv-")]
-        labels = [entry.header.label for entry in new if entry]
-        # Queue them for eviction by age, and within one minute with tails before heads.
-        for label in sorted(labels, key=lambda label: (label.created // 60, -label.end)):
-            self.touch([label.key], hit=False)
-        for name in known_pins | {name for name in names if name.startswith("pin-")}:
-            self._reread_pin(name)
-
-    # ---- pins ----
-
-    def _reread_pin(self, name: str) -> None:
-        with self._writing:
-            found = self._read_record(name, Pin)
-            if found is None:
-                self.pins.pop(name, None)
-                return
-            pin, _ = found
-            if pin.has_expired:
-                self.pins.pop(name, None)
-                self._tier.delete(name)
-            else:
-                self.pins[name] = pin
-
-    def live_pins(self) -> list[Pin]:
-        """Return the unexpired pins of all workers and models, without calling the tier."""
-        return [pin for pin in list(self.pins.values()) if not pin.has_expired]
-
-    def _keys_of_live_pins(self) -> set[Key]:
-        keys: set[Key] = set()
-        for pin in self.live_pins():
-            keys.update(pin.keys)
-        return keys
-
-    def _pin_name(self, pin: Pin) -> str:
-        identity = pin.name, pin.tier, pin.worker, pin.model, pin.prompt.tenant
-        return self._seal.name("pin", msgspec.msgpack.encode(identity))
+    def capacity_for(self, size: int) -> int:
+        """Count the entries of that size that the budget has room for."""
+        return max(self.budget // size, 1)
 
     def add_pin(self, pin: Pin) -> None:
-        """Store a pin's record, in place of one with the same name, tier and owner."""
-        name = self._pin_name(pin)
-        with self._writing:
-            self._tier.put(name, [self._seal.pack_record(name, pin)])
-            self.pins[name] = pin
+        """Store a pin, in place of one with the same name, tier and owner."""
+        self.directory.add(pin, self.sync())
 
     def remove_pin(self, pin: Pin) -> None:
-        """Delete a pin's record. Its chunks stay until they are evicted."""
-        name = self._pin_name(pin)
-        with self._writing:
-            self._tier.delete(name)
-            self.pins.pop(name, None)
+        """Delete a pin. Its chunks stay until they are evicted."""
+        self.directory.remove(pin, self.sync())
+
+    # ---- reading ----
+
+    def held(self, names: Sequence[str]) -> list[Entry]:
+        """Return the leading entries that the tier really holds, up to the first that it lacks."""
+        found: list[Entry] = []
+        probes = 1
+        while len(found) < len(names):
+            rest = names[len(found) :]
+            known = self.index.entries(rest)
+            # Beyond what the index knows, another host may have written more.
+            asked = rest[: sum(1 for _ in takewhile(known.__contains__, rest)) + probes]
+            is_held = self.tier._holds(asked)
+            gone = [name for name, held in zip(asked, is_held, strict=True) if not held]
+            if known.keys() & gone:
+                self.index.remove(gone)
+            there = asked[: asked.index(gone[0])] if gone else asked
+            known |= self._adopt([name for name in there if name not in known])
+            run = [known[name] for name in takewhile(known.__contains__, there)]
+            found += run
+            if len(run) < len(asked):
+                break
+            probes *= _PROBE_GROWTH
+        return found
+
+    def _adopt(self, names: list[str]) -> dict[str, Entry]:
+        rows = [row for row in map(self.discover, names) if row is not None]
+        if rows:
+            self.index.add(rows, self.capacity_for(rows[0].size))
+        return {row.name: row.as_entry() for row in rows}
+
+    def read(self, entry: Entry, into: memoryview) -> Header:
+        """Fill `into` with an entry's layers, authenticated and decoded, and return its header.
+
+        It raises Damaged for an entry that has gone or is damaged. The latter is deleted.
+        """
+        try:
+            header = self._read(entry, into)
+        except Damaged:
+            self.records.discard(entry.name)
+            self.index.remove([entry.name])
+            raise
+        if header is not None:
+            return header
+        self.index.remove([entry.name])
+        current = self._adopt([entry.name]).get(entry.name)
+        if current is None or (current.size, current.codec) == (entry.size, entry.codec):
+            raise Damaged("it has gone")
+        if current.codec == "int8" and entry.codec != "int8":
+            raise Damaged("it has just been made lossy")
+        return self.read(current, into)
+
+    def _read(self, entry: Entry, into: memoryview) -> Header | None:
+        """Return None if the entry has gone, or has been written anew in another codec."""
+        with self.tier._reading(entry.name, entry.size) as read_next:
+            record = bytes(read_next(SHORTEST_RECORD))
+            if not record:
+                return None
+            record += read_next(self.seal.record_end(record) - SHORTEST_RECORD)
+            header = self.seal.unpack_record(entry.name, record, Header)
+            if (header.codec, len(record) + sum(header.stored_bytes)) != (entry.codec, entry.size):
+                return None
+            if sum(header.layer_bytes) != len(into):
+                raise Damaged("it has another size than its layout")
+            self.seal.unpack_layers(header, read_next, into)
+            return header
+
+    def touch(self, names: Sequence[str], chunk_bytes: int, *, hit: bool) -> None:
+        """Mark a prefix as just used. With `hit` it was reused, which delays its eviction more."""
+        self.index.touch(names, self.capacity_for(chunk_bytes), hit=hit)
+
+    # ---- writing ----
+
+    def write(
+        self,
+        label: Label,
+        layout: str,
+        dtype: str,
+        layers: Sequence[Bytes],
+        codec: Codec = "none",
+        spared: set[str] | None = None,
+    ) -> Entry:
+        """Encode, seal and store one chunk, evicting others for room. It may raise TierFull.
+
+        The `spared` entries are not evicted for it. By default they are the chunks before it.
+        """
+        encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
+        layer_bytes = [len(layer) for layer in layers]
+        stored_bytes = [len(layer) + self.seal.tag_bytes for layer in encoded]
+        salt = secrets.token_bytes(16)
+        header = Header(label, layout, dtype, codec, layer_bytes, stored_bytes, salt)
+        name = self.seal.name("kv", label.key)
+        record = self.seal.pack_record(name, header)
+        row = self.describe(name, header, len(record))
+        if spared is None:
+            spared = {name, *(entry.name for entry in self.index.lineage(row.parent))}
+        growth = row.size - sum(entry.size for entry in self.index.entries([name]).values())
+        with self._making_room:
+            if not self.make_room(row, growth + self._bytes_on_their_way, spared):
+                raise self.full()
+            self._bytes_on_their_way += growth
+        try:
+            self.tier.put(name, [record, *self.seal.pack_layers(header, encoded)])
+            self.index.add([row], self.capacity_for(row.size))
+        finally:
+            with self._making_room:
+                self._bytes_on_their_way -= growth
+        self.make_room(row, 0, spared)  # Other workers may have taken the same room.
+        self.counters["writes"] += 1
+        return row.as_entry()
+
+    def full(self) -> TierFull:
+        """Return the error for a write that no eviction can make room for."""
+        return TierFull(f"the {self.name} tier has no room beside what is pinned or in use")
+
+    def make_room(self, row: NewEntry, size: int, spared: set[str]) -> bool:
+        """Evict until `size` more bytes fit the budget and the quota of the row's tenant."""
+        tenants = [None] if row.tenant is None else [row.tenant, None]
+        return all(self._evict_for(tenant, size, spared, row.size) for tenant in tenants)
+
+    def _excess(self, tenant: int | None, size: int) -> int:
+        if tenant is None:
+            return self.index.state().used + size - self.budget
+        return self.index.used_by(tenant) + size - int(self.quota * self.budget)
+
+    def _evict_for(self, tenant: int | None, size: int, spared: set[str], entry_size: int) -> bool:
+        if self._excess(tenant, size) <= 0:
+            return True
+        index = self.sync()  # Another host may have pinned what is oldest here.
+        with index.transaction():
+            excess = self._excess(tenant, size)
+            if excess <= 0:
+                return True
+            victims = index.victims(excess, tenant, spared) if index.state().knows_pins else None
+            if victims is None:
+                return False
+            index.evict(victims, self.capacity_for(entry_size))
+            if self.sees_all_writers:
+                # Nobody can pin these before they are gone. A remote tier is too slow for that.
+                self._delete_values(victims)
+        if not self.sees_all_writers:
+            self._delete_values(victims)
+        self.counters["evictions"] += len(victims)
+        return True
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Remove entries from the tier, pinned or not."""
+        self._delete_values(names)
+        self.index.remove(names)
+
+    def _delete_values(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.tier.delete(name)

@@ -406,21 +406,43 @@ class Written(Tagged, frozen=True):
 # ---- an engine's ranks to its cache, and back ----
 
 
-class NextPart(Tagged, frozen=True):
-    """Asks for part `index` of a load from the tiers. The rank has copied all earlier parts."""
+class Part(Record, frozen=True):
+    """Says that a sequence's tokens from `start` to `stop` belong in these slots of the slab.
 
-    load: str
-    rank: Count
-    index: Count
+    The slots are offsets in bytes. The first is that of the chunk which has the token `start`.
+    """
 
-
-class Staged(Tagged, frozen=True):
-    """Answers `NextPart`: those tokens lie in those blocks. After the last part there are none."""
-
-    load: str
     start: Count
     stop: Count
+    slots: list[int]
+
+    @property
+    def tokens(self) -> range:
+        """These are the positions of the tokens."""
+        return range(self.start, self.stop)
+
+
+class LoadPart(Tagged, frozen=True):
+    """Has each rank copy a load's next part into its blocks. No part confirms all earlier ones."""
+
+    name: str
+    part: Part | None
+
+
+class SavePart(Tagged, frozen=True):
+    """Has each rank copy its heads of a part out of those blocks."""
+
+    name: str
+    part: Part
     blocks: list[BlockTable]
+
+
+class Copied(Tagged, frozen=True):
+    """Says that a rank has done all that it was told under that name, or why it could not."""
+
+    name: str
+    rank: Count
+    failure: str | None = None
 
 
 Job = Prefill | Decode | Lend | Expect | Manage
@@ -428,7 +450,7 @@ Message = (
     Job | Cancel | Resync | Rejected
     | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
-    | NextPart | Staged
+    | LoadPart | SavePart | Copied
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 

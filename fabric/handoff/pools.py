@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,17 +92,10 @@ class PeerPool:
         """Make the copies, and count them on the receipt. No read ever outlives this call."""
         batch = [each for copy in copies for each in self._spans_for(copy)]
         size = sum(spans.nbytes for _, spans in batch)
-        timeout = READ_TIMEOUT_S + size / SLOWEST_BYTES_PER_S
         reads: list[Read] = []
         started = time.perf_counter()
         try:
-            for connection, spans in batch:
-                reads.append(connection.read(spans, timeout=timeout, after=after))
-            for read in reads:
-                await read
-        except BaseException:
-            await _drain(reads)
-            raise
+            await read_all(batch, after, reads.append)
         finally:
             receipt.retries += sum(read.retried for read in reads)
         receipt.transfer_ms += (time.perf_counter() - started) * 1e3
@@ -164,6 +157,25 @@ def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Sha
         shares.append(_Share(rank, theirs[rank], range(head, stop)))
         head = stop
     return shares
+
+
+async def read_all(
+    batch: list[tuple[Connection, Spans]],
+    after: Fence | None,
+    on_start: Callable[[Read], None] = lambda read: None,
+) -> None:
+    """Make the reads side by side. However this ends, none of them outlives it."""
+    timeout = READ_TIMEOUT_S + sum(spans.nbytes for _, spans in batch) / SLOWEST_BYTES_PER_S
+    reads: list[Read] = []
+    try:
+        for connection, spans in batch:
+            reads.append(connection.read(spans, timeout=timeout, after=after))
+            on_start(reads[-1])
+        for read in reads:
+            await read
+    except BaseException:
+        await _drain(reads)
+        raise
 
 
 async def _drain(reads: list[Read]) -> None:

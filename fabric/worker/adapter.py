@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvfabric.cache.tier import Bytes
-from kvfabric.control.messages import Job, Message, Prompt, Ticket
+from kvfabric.control.messages import Job, Message, Part, Prompt, Ticket
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
@@ -36,7 +35,7 @@ class EngineAdapter(Protocol):
     """What a `KVWorker` needs of an engine. The worker calls each method on its event loop.
 
     In turn the adapter asks `KVWorker.request` where each prompt's KV comes from, keeps
-    `KVWorker.index` up to date, and gives finished sequences to `KVWorker.save`.
+    `KVWorker.index` up to date, and gives computed sequences to `KVWorker.save`.
     """
 
     def blocks(self) -> BlockCounts:
@@ -57,8 +56,8 @@ class EngineAdapter(Protocol):
         `fetch` names a peer's prefix to load. Only if it `saves` is the KV written to the tiers.
         """
 
-    async def read_chunk(self, blocks: HeldBlocks, index: int) -> Sequence[Bytes]:
-        """Copy one chunk of held blocks out of the pool, and return each layer's bytes."""
+    async def copy_out(self, blocks: HeldBlocks, part: Part) -> None:
+        """Copy some chunks of held blocks from the pool to the cache's slab."""
 
     def evict(self, keys: Sequence[Key]) -> None:
         """Take those blocks out of the engine's prefix cache."""

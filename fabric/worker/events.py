@@ -1,37 +1,55 @@
 """The prefixes that a worker holds, as changes for its next report."""
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 
 import numpy as np
 
 from kvfabric.control.messages import Change
 from kvfabric.kv.keys import Key, hint_of
 
+MOST_HINTS = 100_000
+"""The router is told of this many of a lower tier's newest entries. Workers find the others."""
+
 
 class KVEventBuffer:
     """Collects which prefixes each tier gains and loses. It belongs to the worker's event loop."""
 
     def __init__(self) -> None:
-        self._held: defaultdict[str, set[int]] = defaultdict(set)
+        self._held: defaultdict[str, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._changed: defaultdict[str, set[int]] = defaultdict(set)
 
     def note(self, tier: str, key: Key, is_held: bool) -> None:
         """Record that a tier now holds a prefix, or no longer does."""
-        hint = hint_of(key)
+        self._note(tier, hint_of(key), is_held)
+
+    def note_hints(self, tier: str, hints: list[tuple[int, bool]], replaces_all: bool) -> None:
+        """Record many changes of a lower tier, in their order."""
+        held = self._held[tier]
+        if replaces_all:
+            self._changed[tier].update(held)
+            held.clear()
+        for hint, is_held in hints:
+            self._note(tier, hint, is_held)
+        while len(held) > MOST_HINTS:
+            self._note(tier, next(iter(held)), False)
+
+    def _note(self, tier: str, hint: int, is_held: bool) -> None:
         if is_held:
-            self._held[tier].add(hint)
+            self._held[tier][hint] = None
         else:
-            self._held[tier].discard(hint)
+            self._held[tier].pop(hint, None)
         self._changed[tier].add(hint)
 
     def changes(self, *, everything: bool) -> dict[str, Change]:
         """Return each tier's changes since the last call, or else `everything` that it holds."""
-        changed = self._held if everything else self._changed
-        self._changed = defaultdict(set)
-        return {
-            tier: Change(_pack(hints & self._held[tier]), _pack(hints - self._held[tier]))
-            for tier, hints in list(changed.items())
-        }
+        changed, self._changed = self._changed, defaultdict(set)
+        if everything:
+            changed = defaultdict(set, {tier: set(held) for tier, held in self._held.items()})
+        changes = {}
+        for tier, hints in changed.items():
+            added = set(filter(self._held[tier].__contains__, hints))
+            changes[tier] = Change(_pack(added), _pack(hints - added))
+        return changes
 
 
 def _pack(hints: set[int]) -> bytes:

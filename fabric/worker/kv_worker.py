@@ -14,8 +14,10 @@ import msgspec
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.admin import CacheAdmin
-from kvfabric.cache.cache import Cache, Form
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.form import Form
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.speed import Prefill
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Fetch, Lend, Measured, Prompt, Receipt, Ticket, WorkerInfo
 from kvfabric.handoff.agent import KVAgent
@@ -67,14 +69,16 @@ class KVWorker:
         self.loop = EventLoop(asyncio.get_running_loop())
         self.events = KVEventBuffer()
         self.index = PoolIndex(self.events, blocks)
-        self.cache = Cache(options, stores, form, self.events.note)
+        self.cache = Cache(options, stores, form, self.events.note_hints)
         self.changed = asyncio.Event()
         """Set this to have a report sent to the router soon."""
         self.send: Send = lambda message: None
         """A `RouterSession` puts its own function here."""
         self.on_transfer: Callable[[Receipt, bool], None] = lambda receipt, failed: None
         """This is told of each load from another worker, on the thread of its request."""
-        self._services = Services(info.id, self.loop, agent, self.cache, self._on_transfer)
+        self._services = Services(
+            info.id, self.loop, agent, self.cache, self._prefill_cost, self._on_transfer
+        )
         self._pinned: dict[str, HeldBlocks] = {}
         # These make it the `Pool` that the cache's controller works on.
         self.scope = info.scope
@@ -110,6 +114,10 @@ class KVWorker:
             self._services, name, scope, tokens, loadable_tokens, prefiller, peer, may_recompute
         )
 
+    def _prefill_cost(self) -> Prefill:
+        workload = self.engine.workload()
+        return Prefill(workload.queued_tokens, workload.prefill_rate)
+
     def _on_transfer(self, receipt: Receipt, failed: bool) -> None:
         self.on_transfer(receipt, failed)
         if receipt.prefill and receipt.bytes and not failed:
@@ -122,19 +130,19 @@ class KVWorker:
             return 0
         return computed - computed % self.cache.form.chunk_tokens
 
-    def save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks) -> None:
-        """Write a sequence's held tokens to the tiers in the background, and release its blocks."""
-        self.loop.post(self._save, scope, tokens[: held.tokens], held)
+    def save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks, start: int = 0) -> None:
+        """Write the held tokens from `start` on to the tiers, and then release their blocks."""
+        self.loop.post(self._save, scope, tokens[: held.tokens], held, start)
 
-    def _save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks) -> None:
+    def _save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks, start: int) -> None:
         def on_copied(task: "asyncio.Task[None]") -> None:
             held.release()
             error = None if task.cancelled() else task.exception()
             if error is not None:
                 log.warning("a prefix was not saved: %s", describe(error))
 
-        read_chunk = partial(self.engine.read_chunk, held)
-        self.cache.save_behind(scope, tokens, read_chunk).add_done_callback(on_copied)
+        copy_out = partial(self.engine.copy_out, held)
+        self.cache.save_behind(scope, tokens, copy_out, start).add_done_callback(on_copied)
 
     # ---- for peers ----
 
@@ -157,7 +165,8 @@ class KVWorker:
         tokens = prompt.tokens[: self.info.context - 1]
         keys = block_keys(scope.root(), tokens, self.block_tokens)
         pooled = sum(1 for _ in itertools.takewhile(self.catalog.labels.__contains__, keys))
-        stored = await self.cache.find(scope, tokens, pooled * self.block_tokens, [])
+        found = await self.cache.find(scope, tokens, pooled * self.block_tokens)
+        stored = found.loading
         if stored is not None and stored.stop > pooled * self.block_tokens:
             prefix = msgspec.structs.replace(prompt, tokens=tokens[: stored.stop])
             try:

@@ -6,8 +6,8 @@ The engine carries each `RankLoad` from its scheduler to all its ranks, and each
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.cache.staged_loads import StagedLoads, StagingTicket
-from kvfabric.cache.staging import Staging
+from kvfabric.cache.staged_loads import StagedLoads
+from kvfabric.cache.staging import Staging, StagingAddress, TierTicket
 from kvfabric.control.messages import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
@@ -19,7 +19,7 @@ class RankLoad(NamedTuple):
     """Has each rank fill a request's blocks, from another worker or from the cache's tiers."""
 
     request_id: str
-    ticket: bytes | StagingTicket
+    ticket: bytes | TierTicket
     blocks: list[BlockIds]
     tokens: range
     key: bytes = b""
@@ -38,7 +38,7 @@ class RankOutcome(NamedTuple):
 class _Running(NamedTuple):
     request: KVRequest
     source: Source
-    ticket: bytes | StagingTicket
+    ticket: bytes | TierTicket
     outcomes: list[RankOutcome]
 
 
@@ -87,7 +87,7 @@ class LoadTracker:
         return running is not None
 
     def _end_staging(self, running: _Running) -> None:
-        if self._staging is not None and isinstance(running.ticket, StagingTicket):
+        if self._staging is not None and isinstance(running.ticket, TierTicket):
             self._staging.end(running.ticket)
 
 
@@ -96,9 +96,13 @@ class RankLoader:
 
     def __init__(self, agent: KVAgent) -> None:
         self._agent = agent
-        self._staged_loads = StagedLoads(agent)
+        self._staged_loads: StagedLoads | None = None
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
+
+    def attach(self, address: StagingAddress) -> None:
+        """Map the cache's slab in the background, for loads from the tiers and for saves."""
+        self._staged_loads = StagedLoads(self._agent, address)
 
     def start(self, load: RankLoad, after: Any) -> None:
         """Start a load. It writes nothing until the event `after` has completed."""
@@ -112,8 +116,9 @@ class RankLoader:
 
     def _begin(self, load: RankLoad, after: Any) -> TaskHandle[Receipt]:
         ticket, blocks, tokens = load.ticket, load.blocks, load.tokens
-        if isinstance(ticket, StagingTicket):
-            return self._staged_loads.load(ticket, blocks, tokens=tokens, after=after)
+        if isinstance(ticket, TierTicket):
+            assert self._staged_loads is not None
+            return self._staged_loads.load(ticket, blocks, after=after)
         return self._agent.load(ticket, blocks, tokens=tokens, key=load.key, after=after)
 
     def cancel(self, request_id: str) -> None:

@@ -5,13 +5,11 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvfabric.cache.cache import Form
+from kvfabric.cache.form import form_of_ranks
 from kvfabric.cache.staging import Staging
-from kvfabric.cache.tier import Bytes
-from kvfabric.control.messages import Job, Role
+from kvfabric.control.messages import Job, Part, Role
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.engine_server import EngineServer
@@ -57,11 +55,7 @@ class RankedAdapter(EngineAdapter):
             stores = []
         unit = math.lcm(*engine.block_sizes)
         chunk_tokens = math.ceil(settings.cache.chunk_tokens / unit) * unit
-        self._staging: Staging | None = None
-        if stores:
-            transport = settings.transport_options()
-            self._staging = Staging(engine.kind, engine.handshakes, chunk_tokens, transport)
-        form = self._staging.form if self._staging else Form("", "", chunk_tokens, 0)
+        form = form_of_ranks(engine.kind, self.agent, chunk_tokens)
         info = describe_worker(
             self.agent,
             role=engine.role,
@@ -72,17 +66,19 @@ class RankedAdapter(EngineAdapter):
         )
         blocks = self.blocks().total
         self.worker = KVWorker(self, self.agent, info, blocks, settings.cache, stores, form)
-        self.loads = LoadTracker(len(engine.handshakes), self._staging)
+        ranks = len(engine.handshakes)
+        self.staging = Staging(self.worker.cache.slab, form, ranks) if stores else None
+        self.loads = LoadTracker(ranks, self.staging)
         self.server = EngineServer(self.worker, settings.host, settings.url, engine.api_key)
         self.worker.loop.spawn(self.worker.cache.run())
-        if self._staging is not None:
-            self.worker.loop.spawn(self._staging.run())
+        if self.staging is not None:
+            self.worker.loop.spawn(self.staging.run())
         if settings.router is not None:
             self.worker.loop.spawn(self.server.join(settings.router))
 
     async def serve(self, job: Job, send: Send) -> None:
         await self.server.serve(job, send)
 
-    async def read_chunk(self, blocks: HeldBlocks, index: int) -> Sequence[Bytes]:
-        assert self._staging is not None  # Without tiers, nothing is saved.
-        return await self._staging.read_chunk(blocks.tables, index)
+    async def copy_out(self, blocks: HeldBlocks, part: Part) -> None:
+        assert self.staging is not None  # Without tiers, nothing is saved.
+        await self.staging.copy_out(blocks.tables, part)

@@ -14,8 +14,9 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop, until_done
-from kvfabric.cache.cache import Cache
+from kvfabric.cache.cache import Cache, Found
 from kvfabric.cache.loading import Loading
+from kvfabric.cache.speed import Prefill
 from kvfabric.control.messages import Fetch, Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
@@ -53,6 +54,8 @@ class Services(NamedTuple):
     loop: EventLoop
     agent: KVAgent
     cache: Cache
+    prefill_cost: Callable[[], Prefill]
+    """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
     """This gets the receipt of each load from another worker, and whether the load failed."""
 
@@ -62,11 +65,12 @@ class _Origin(msgspec.Struct):
 
     hits: dict[str, int] = {}
     fallbacks: list[str] = []
+    miss: str | None = None
 
 
 class _Search(NamedTuple):
     first_chunk: int
-    result: "Future[tuple[Loading | None, list[str]]]"
+    result: "Future[Found]"
 
 
 class KVRequest:
@@ -105,6 +109,7 @@ class KVRequest:
         self._hits: Counter[str] = Counter()
         self._fallbacks: list[str] = []
         self._cached = 0
+        self._miss: str | None = None
         fetch = prefiller or peer
         if fetch is not None:
             ticket = fetch.ticket.encode()
@@ -173,20 +178,22 @@ class KVRequest:
             self._search = _Search(first_chunk, self._services.loop.submit(self._find(cached)))
         if not self._search.result.done():
             return self._search.result
-        loading, faults = self._search.result.result()
-        self._fallbacks += [fault for fault in faults if fault not in self._fallbacks]
+        found = self._search.result.result()
+        self._fallbacks += [fault for fault in found.faults if fault not in self._fallbacks]
+        self._miss = "declined" if found.is_declined else None
+        loading = found.loading
         if loading is None or loading.stop <= cached:
             return None
         return TierSource(range(cached, loading.stop), loading)
 
-    async def _find(self, cached: int) -> tuple[Loading | None, list[str]]:
-        faults: list[str] = []
+    async def _find(self, cached: int) -> Found:
+        services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens]
-            return await self._services.cache.find(self._scope, tokens, cached, faults), faults
+            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
-            return None, [f"the search of the tiers failed: {describe(error)}"]
+            return Found(faults=[f"the search of the tiers failed: {describe(error)}"])
 
     # ---- reporting ----
 
@@ -202,15 +209,15 @@ class KVRequest:
             origin = _decode_origin(source.load.offered.result().metadata)
             receipt.hits = dict(origin.hits)
             receipt.fallbacks += origin.fallbacks
+            receipt.miss = origin.miss
         else:
             self._hits[PEER] += len(source.tokens)
         self._settle_remote(receipt, failed=False)
 
     def record_failure(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
-        """Record that a source's tokens did not arrive. For a tier, this undoes `record_loaded`."""
+        """Record that a source's tokens did not arrive."""
         if isinstance(source, TierSource):
             self._may_use_tiers = False
-            self._hits = Counter({PEER: self._hits[PEER]})
             self._fallbacks.append(self._logged(f"recomputed, because {cause}"))
             return
         receipt = _sum_of(receipts, source.load.receipt)
@@ -267,12 +274,13 @@ class KVRequest:
             recomputed_tokens=len(self._tokens) - self._cached,
             fallbacks=list(self._fallbacks),
             hits=self._handoff.hits if was_handed_over else self._own_hits(),
+            miss=self._handoff.miss if was_handed_over else self._miss,
         )
 
     @property
     def offer_metadata(self) -> bytes:
         """A prefill worker puts this in its offer, and its decoder copies it to the receipt."""
-        return msgspec.msgpack.encode(_Origin(self._own_hits(), self._fallbacks))
+        return msgspec.msgpack.encode(_Origin(self._own_hits(), self._fallbacks, self._miss))
 
     def _own_hits(self) -> dict[str, int]:
         """Count the tokens that were not computed. An engine may run the last one again."""

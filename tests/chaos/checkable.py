@@ -56,15 +56,13 @@ class CheckableRunner(Runner):
         self._slots = self.memory.numpy().view(np.uint64).reshape(LAYERS, -1, WORDS)
         self._delay = float(os.environ.get("SECONDS_A_TOKEN", 0))
 
-    def run(self, pieces, on_layer=None, fill_layer=None):
+    def run(self, pieces, on_layer=None):
         logits = torch.zeros(len(pieces), self.vocabulary)
         for row, (tokens, start, table) in enumerate(pieces):
             block, place = np.divmod(np.arange(start + len(tokens)), BLOCK_TOKENS)
             slots = np.array(table)[block] * BLOCK_TOKENS + place
             for layer in range(LAYERS):
                 time.sleep(self._delay * len(tokens) / len(pieces) / LAYERS)
-                if fill_layer:
-                    fill_layer(layer)
                 if layer == 0:
                     kv = kv_of(tokens, int(self._slots[0, slots[start - 1], 0]) if start else 1)
                 self._slots[layer, slots[start:]] = kv[layer]

@@ -1,39 +1,48 @@
 """A tier in the worker's own host memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
+from kvfabric.cache.slab import Slot
 from kvfabric.cache.tier import Bytes, Tier
 
 
 class HostTier(Tier):
-    """Keeps each entry in an array, which never changes once stored, so any thread may call it.
+    """Keeps plain entries in the slab, and other values on the heap. Any thread may call it."""
 
-    An engine on a GPU passes an `allocate` that returns page-locked memory.
-    """
-
-    def __init__(self, allocate: Callable[[int], NDArray[np.uint8]] | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__("", "")
-        self._allocate = allocate or (lambda size: np.empty(size, np.uint8))
-        self._entries: dict[str, NDArray[np.uint8]] = {}
+        self._values: dict[str, tuple[bytes, Slot | None]] = {}
+
+    def keep(self, name: str, record: bytes, slot: Slot) -> None:
+        """Store an entry whose layers lie in a slot, without copying them."""
+        self._values[name] = record, slot
+
+    def slot_of(self, name: str) -> Slot | None:
+        """Return the slot of an entry that has one. It does not change while it is referred to."""
+        return self._values.get(name, (b"", None))[1]
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        """Copy the parts into one new array."""
-        arrays = [np.frombuffer(part, np.uint8) for part in parts]
-        entry = self._allocate(sum(map(len, arrays)))
-        self._entries[name] = np.concatenate(arrays, out=entry)
+        """Copy the parts to the heap."""
+        self._values[name] = b"".join(parts), None
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
-        """Return a view of the stored bytes, without copying them."""
-        entry = self._entries.get(name)
-        return None if entry is None else entry[start : start + length].data
+        """Return a range of a value."""
+        value = self._values.get(name)
+        if value is None:
+            return None
+        head, slot = value
+        if slot is None:
+            return memoryview(head)[start : start + length]
+        first, stop = max(start - len(head), 0), max(start + length - len(head), 0)
+        return head[start : start + length] + slot.data[first:stop]
 
     def delete(self, name: str) -> None:
-        """Drop the array. Views that `get` has returned stay valid."""
-        self._entries.pop(name, None)
+        """Drop a value. Its slot is free once nothing reads it any more."""
+        self._values.pop(name, None)
 
     def names(self) -> set[str]:
-        """List this worker's own entries, since no other can write here."""
-        return set(self._entries)
+        """List this worker's own values, since no other can write here."""
+        return set(self._values)
+
+    def _holds(self, names: Sequence[str]) -> list[bool]:
+        return [name in self._values for name in names]

@@ -5,14 +5,23 @@ import contextlib
 import os
 from collections.abc import Iterator
 from collections.abc import Sequence as SequenceOf
-from typing import cast
 
-from kvfabric.base.errors import HandoffError, UsageError
+from kvfabric.base.errors import HandoffError, TransferError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
-from kvfabric.cache.cache import Form
+from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.executor import TierFailed
-from kvfabric.cache.tier import Bytes
-from kvfabric.control.messages import Decode, Fetch, Job, Output, Prefill, Prompt, Role, Ticket
+from kvfabric.cache.form import form_of_one_pool
+from kvfabric.control.messages import (
+    Decode,
+    Fetch,
+    Job,
+    Output,
+    Part,
+    Prefill,
+    Prompt,
+    Role,
+    Ticket,
+)
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
 from kvfabric.engines.builtin.sequence import Sequence
@@ -22,6 +31,7 @@ from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.keys import Key, Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts, Blocks
 from kvfabric.scheduler.scheduler import Load
+from kvfabric.transports.fences import fence_now
 from kvfabric.worker.adapter import HeldBlocks, Send
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.options import WorkerOptions
@@ -72,15 +82,12 @@ class BuiltinAdapter:
             chunk_tokens=chunk_tokens,
             lends=True,
         )
-        # Stored keys depend on this text, word for word.
-        shape = (
-            f"builtin: {layout.layers} layers of {chunk_tokens} tokens x {layout.heads} x "
-            f"{layout.row_bytes} bytes of {layout.dtype}"
-        )
-        form = Form(shape, layout.dtype, chunk_tokens, chunk_tokens * layout.token_bytes)
-        stores = options.cache.stores(runner.allocate_on_host)
+        form = form_of_one_pool("builtin", self.agent, chunk_tokens)
+        stores = options.cache.stores()
         self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
-        self.engine = Engine(runner, self.worker.index, self._save, self.worker.changed.set)
+        self.engine = Engine(runner, self.worker.index, self._save, self._on_prefilled)
+        slab = self.worker.cache.slab.memory
+        self._copier = SlabCopier(self.agent, form, slab) if stores else None
 
     async def run(self) -> None:
         """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""
@@ -138,12 +145,8 @@ class BuiltinAdapter:
         count = len(sequence.tokens)
         key = prompt_key(sequence.root, sequence.tokens)
         offer.update(lent.ids, tokens=count, key=key, metadata=request.offer_metadata)
-        try:
-            await self.engine.complete(sequence)
-        except TierFailed as error:
-            offer.cancel(str(error))  # Layers that were announced would be written again.
-        else:
-            announce(count)
+        await self.engine.complete(sequence)
+        announce(count)
 
     async def _serve_decode(self, job: Decode, send: Send) -> None:
         prompt = job.prompt.tokens
@@ -156,11 +159,11 @@ class BuiltinAdapter:
         ) as request:
             if job.prefill_ticket is None:
                 self._computing.add(sequence)
-            from_tiers = await self._admit_and_load(sequence, request)
+            await self._admit_and_load(sequence, request)
             # What a handoff has not brought counts as this worker's queue only from here on.
             self._computing.add(sequence)
             sequence.on_token = _TokenSender(job.job, sequence, request, send)
-            await self._run_with_tier_fallback(sequence, request, from_tiers)
+            await self.engine.complete(sequence)
 
     def _check(self, tokens: list[int], longest: int) -> None:
         if not tokens or longest > self._runner.context or max(tokens) >= self._runner.vocabulary:
@@ -193,11 +196,8 @@ class BuiltinAdapter:
             self._computing.discard(sequence)
             self.engine.drop(sequence)
 
-    async def _admit_and_load(self, sequence: Sequence, request: KVRequest) -> TierSource | None:
-        """Admit the sequence, and load all of its KV that exists already.
-
-        A load from the tiers is only begun, and is returned. It goes on within the next step.
-        """
+    async def _admit_and_load(self, sequence: Sequence, request: KVRequest) -> None:
+        """Admit the sequence, and load all of its KV that is worth loading."""
         await request.wait_for_offer()
         no_room = f"there was no room for it within {FETCH_ROOM_S:g} s"
         timer = asyncio.get_running_loop().call_later(
@@ -207,17 +207,12 @@ class BuiltinAdapter:
             await self.engine.admit(sequence)
         finally:
             timer.cancel()
-        source = await request.wait_for_source(sequence.computed)
-        if isinstance(source, RemoteSource):
-            await self._load_from_worker(sequence, request, source)
-            source = await request.wait_for_source(sequence.computed)
-        assert not isinstance(source, RemoteSource)
-        if source is not None:
-            await source.loading.first_layer()
-            sequence.loading = source.loading
-            request.record_loaded(source)
-        request.begin_computing(sequence.next_position)
-        return source
+        while source := await request.wait_for_source(sequence.computed):
+            if isinstance(source, RemoteSource):
+                await self._load_from_worker(sequence, request, source)
+            else:
+                await self._load_from_tiers(sequence, request, source)
+        request.begin_computing(sequence.computed)
 
     async def _load_from_worker(
         self, sequence: Sequence, request: KVRequest, source: RemoteSource
@@ -234,21 +229,34 @@ class BuiltinAdapter:
             self.engine.mark_computed(sequence, source.tokens.stop, reused=not request.is_handoff)
             request.record_loaded(source, [receipt])
 
-    async def _run_with_tier_fallback(
-        self, sequence: Sequence, request: KVRequest, from_tiers: TierSource | None
+    async def _load_from_tiers(
+        self, sequence: Sequence, request: KVRequest, source: TierSource
     ) -> None:
+        """Load while the model's thread goes on with other sequences, however slow a tier is."""
+        assert sequence.blocks and self._copier
+        form = self.worker.cache.form
+        last_step = fence_now(self._runner.progress.last_step, self._runner.device.index)
         try:
-            await self.engine.complete(sequence)
-        except TierFailed as error:
-            assert from_tiers is not None
-            request.record_failure(from_tiers, str(error))
-            request.begin_computing(sequence.computed)
-            await self.engine.complete(sequence)
+            async with contextlib.aclosing(source.loading.parts(source.tokens.start)) as parts:
+                async for part in parts:
+                    tables = tables_for(part, [sequence.blocks.ids], form)
+                    await self._copier.load(part, tables, last_step)
+        except (TierFailed, TransferError) as error:
+            request.record_failure(source, str(error))
+        else:
+            self.engine.mark_computed(sequence, source.tokens.stop, reused=True)
+            request.record_loaded(source)
 
-    def _save(self, sequence: Sequence, blocks: Blocks, computed: int) -> None:
+    def _on_prefilled(self, sequence: Sequence) -> None:
+        self.worker.changed.set()
+        if sequence.blocks:
+            self._save(sequence, sequence.blocks, sequence.computed, start=sequence.saved)
+
+    def _save(self, sequence: Sequence, blocks: Blocks, computed: int, start: int = 0) -> None:
         count = self.worker.tokens_to_save(computed)
-        if count and sequence.should_save:
-            self.worker.save(sequence.scope, sequence.tokens, _held(blocks.share(), count))
+        if count > start and sequence.should_save:
+            self.worker.save(sequence.scope, sequence.tokens, _held(blocks.share(), count), start)
+            sequence.saved = count
 
     # ---- the rest of `EngineAdapter` ----
 
@@ -256,7 +264,7 @@ class BuiltinAdapter:
         return self.engine.pool.counts()
 
     def workload(self) -> Load:
-        queued = sum(max(each.prompt_length - each.next_position, 0) for each in self._computing)
+        queued = sum(max(each.prompt_length - each.computed, 0) for each in self._computing)
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
         utilization = gpu_utilization(self._runner.device.index)
@@ -272,16 +280,15 @@ class BuiltinAdapter:
         sequence = Sequence(list(prompt.tokens), prompt.scope(self.worker.scope), count)
         sequence.should_save = saves
         with self._kv_request("the cache's prefill", sequence, count, peer=fetch) as request:
-            from_tiers = await self._admit_and_load(sequence, request)
+            await self._admit_and_load(sequence, request)
             assert sequence.blocks
             with sequence.blocks.share():  # The sequence's own references end with it.
-                await self._run_with_tier_fallback(sequence, request, from_tiers)
+                await self.engine.complete(sequence)
                 return await self.hold(sequence.keys(count))
 
-    async def read_chunk(self, blocks: HeldBlocks, index: int) -> SequenceOf[Bytes]:
-        count = self.worker.info.chunk_tokens // BLOCK_TOKENS
-        table = blocks.tables[0][index * count : (index + 1) * count]
-        return await asyncio.to_thread(self._runner.copy_out, cast(list[int], table))
+    async def copy_out(self, blocks: HeldBlocks, part: Part) -> None:
+        assert self._copier  # Without tiers, nothing is saved.
+        await self._copier.save(part, tables_for(part, blocks.tables, self.worker.cache.form))
 
     def evict(self, keys: SequenceOf[Key]) -> None:
         for key in keys:

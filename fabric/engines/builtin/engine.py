@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from kvfabric.cache.catalog import Label
-from kvfabric.cache.executor import TierFailed
 from kvfabric.engines.builtin.chunking import chunk_at
 from kvfabric.engines.builtin.progress import use_device
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Piece, Runner
@@ -31,7 +30,7 @@ class Engine:
     """Admits sequences to the pool, and steps them through the model. It belongs to its event loop.
 
     `on_computed` gets a sequence, its blocks and its count of tokens when it will compute no more.
-    `on_prefilled` is called after each step of a prefill.
+    `on_prefilled` gets a sequence after each step of its prefill.
     """
 
     def __init__(
@@ -39,7 +38,7 @@ class Engine:
         runner: Runner,
         index: PoolIndex,
         on_computed: Callable[[Sequence, Blocks, int], None],
-        on_prefilled: Callable[[], None],
+        on_prefilled: Callable[[Sequence], None],
     ) -> None:
         self.runner = runner
         self._index = index
@@ -83,7 +82,7 @@ class Engine:
         await sequence.admitted.wait()
 
     async def complete(self, sequence: Sequence) -> None:
-        """Run the sequence to its end. If its `loading` raises TierFailed, call this again."""
+        """Run the sequence to its end."""
         await self.admit(sequence)
         if sequence.computed < len(sequence.tokens):
             sequence.ended = asyncio.Future()
@@ -148,14 +147,13 @@ class Engine:
             self._thread.shutdown()
 
     async def _prefill_chunk(self, sequence: Sequence) -> None:
-        left = len(sequence.tokens) - sequence.next_position
-        count = min(left, chunk_at(sequence.next_position, self.runner.prefill_step_tokens))
-        measures_prefill = count >= MEASURED_TOKENS and not sequence.loading
+        left = len(sequence.tokens) - sequence.computed
+        count = min(left, chunk_at(sequence.computed, self.runner.prefill_step_tokens))
         started = time.perf_counter()
         await self._step([sequence], count)
-        if measures_prefill:
+        if count >= MEASURED_TOKENS:
             self.prefill_rate.add(count, time.perf_counter() - started)
-        self._on_prefilled()
+        self._on_prefilled(sequence)
 
     def _decode_batch(self) -> list[Sequence]:
         batch: list[Sequence] = []
@@ -177,7 +175,7 @@ class Engine:
         log.warning("the pool is full: preempted a request of %d tokens", len(sequence.tokens))
         self._running.remove(sequence)
         sequence.blocks.release()
-        sequence.blocks = sequence.loading = None
+        sequence.blocks = None
         sequence.preemptions += 1
         self._waiting.appendleft(sequence)
 
@@ -187,15 +185,11 @@ class Engine:
             # A sequence may be dropped while the model writes to its blocks.
             held = [stack.enter_context(s.blocks.share()) for s in batch if s.blocks]
             pieces = [
-                Piece(
-                    s.tokens[s.next_position : s.next_position + count], s.next_position, blocks.ids
-                )
+                Piece(s.tokens[s.computed : s.computed + count], s.computed, blocks.ids)
                 for s, blocks in zip(batch, held, strict=True)
             ]
             try:
                 tokens = await loop.run_in_executor(self._thread, self._compute, batch, pieces)
-            except TierFailed as error:
-                return self._unload(batch[0], error)
             except Exception as error:
                 for sequence in batch:
                     self._end(sequence, error)
@@ -203,42 +197,22 @@ class Engine:
             for sequence, blocks in zip(batch, held, strict=True):
                 # A decoder can finish reading, and so end the prefill, before the step returns.
                 if not sequence.blocks:
-                    self._publish(sequence, blocks, sequence.next_position + count)
-                    self._on_computed(sequence, blocks, sequence.next_position + count)
+                    self._publish(sequence, blocks, sequence.computed + count)
+                    self._on_computed(sequence, blocks, sequence.computed + count)
         for sequence, token in zip(batch, tokens, strict=True):
             if sequence.blocks:
                 self._advance(sequence, count, token)
 
     def _compute(self, batch: list[Sequence], pieces: list[Piece]) -> list[int | None]:
         """Run one step on the model's thread, and return each sequence's new token, if any."""
-        # A sequence that loads or announces is prefilling, and so is alone in its batch.
-        first = batch[0]
-        loading = first.loading
-        start = pieces[0].start
-        stop = start + len(pieces[0].tokens)
-
-        def fill_layer(layer: int) -> None:
-            assert loading
-            for hit, content in zip(loading.hits, loading.take(layer), strict=True):
-                label = hit.entry.header.label
-                chunk_start = max(label.end - len(label.tokens) // 4, first.computed)
-                table = pieces[0].table[chunk_start // BLOCK_TOKENS : label.end // BLOCK_TOKENS]
-                self.runner.copy_in(layer, table, content)
+        first = batch[0]  # One that announces its layers is prefilling, and so is alone.
+        stop = pieces[0].start + len(pieces[0].tokens)
 
         def on_layer(layers: int) -> None:
             assert first.on_layer
             first.on_layer(layers - 1, stop)
 
-        if start == stop:
-            try:
-                for layer in range(self.runner.layout.layers):
-                    fill_layer(layer)
-            finally:
-                self.runner.progress.end_step()
-            return [None]
-        logits = self.runner.run(
-            pieces, on_layer if first.on_layer else None, fill_layer if loading else None
-        )
+        logits = self.runner.run(pieces, on_layer if first.on_layer else None)
         return [
             sample(row, sequence.sampling, len(sequence.tokens))
             if sequence.sampling and piece.start + len(piece.tokens) == len(sequence.tokens)
@@ -246,18 +220,8 @@ class Engine:
             for sequence, piece, row in zip(batch, pieces, logits, strict=True)
         ]
 
-    def _unload(self, sequence: Sequence, error: TierFailed) -> None:
-        sequence.loading = None
-        if sequence in self._running:
-            self._running.remove(sequence)
-            if not sequence.ended.done():
-                sequence.ended.set_exception(error)
-
     def _advance(self, sequence: Sequence, count: int, token: int | None) -> None:
-        start = sequence.next_position
-        if sequence.loading:
-            sequence.loading = None
-            self.mark_computed(sequence, start, reused=True)
+        start = sequence.computed
         sequence.prompt_tokens_run += max(min(start + count, sequence.prompt_length) - start, 0)
         self.mark_computed(sequence, start + count)
         sequence.on_step(sequence.computed)

@@ -5,9 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers.cache_utils import DynamicCache
 
 from kvfabric.base.errors import UsageError, describe
@@ -36,7 +34,7 @@ class Piece(NamedTuple):
 
 
 class Runner:
-    """Owns the model and the pool's memory. Only the model's thread calls `run` and `copy_in`."""
+    """Owns the model and the pool's memory. Only the model's thread calls `run`."""
 
     def __init__(self, options: WorkerOptions, device: torch.device) -> None:
         self.device = device
@@ -145,12 +143,10 @@ class Runner:
         self,
         pieces: Sequence[Piece],
         on_layer: Callable[[int], None] | None = None,
-        fill_layer: Callable[[int], None] | None = None,
     ) -> torch.Tensor:
         """Run pieces of equal length, and return each one's last logits. Their KV is then written.
 
-        `on_layer` is told how many layers' writes have been queued. `fill_layer` may put
-        earlier tokens into a layer, just before attention reads them.
+        `on_layer` is told how many layers' writes have been queued.
         """
         new = len(pieces[0].tokens)
         ends = torch.tensor([piece.start + new for piece in pieces])
@@ -165,15 +161,9 @@ class Runner:
         slots = tables.gather(1, positions // BLOCK_TOKENS) * BLOCK_TOKENS
         slots += positions % BLOCK_TOKENS
 
-        def layer_written(layers: int) -> None:
-            if fill_layer:
-                fill_layer(layers - 1)
-            if on_layer:
-                on_layer(layers)
-
         optional = {
             self._cache_argument: paged_cache(
-                self._pool, slots.to(self.device), new, layer_written
+                self._pool, slots.to(self.device), new, on_layer or (lambda layers: None)
             ),
             "position_ids": positions[:, -new:].to(self.device),
             "logits_to_keep": 1,
@@ -195,29 +185,3 @@ class Runner:
         layout = self.layout
         layers = self.memory.view(layout.layers, layout.blocks, BLOCK_TOKENS, layout.heads, -1)
         return KVGroup(layers, block_axis=0, token_axis=1, head_axis=2, dtype=layout.dtype)
-
-    def _paged(self) -> torch.Tensor:
-        return self.memory.view(self.layout.layers, self.layout.blocks, -1)
-
-    def copy_out(self, table: Sequence[int]) -> list[memoryview]:
-        """Return a copy of each layer's bytes in those blocks."""
-        use_device(self.device)
-        blocks = self._paged()[:, torch.tensor(table, device=self.device)]
-        return [layer.data for layer in blocks.flatten(1).cpu().numpy()]
-
-    def copy_in(self, layer: int, table: Sequence[int], content: bytes | memoryview) -> None:
-        """Fill those blocks of one layer from the end of `content`."""
-        pool = self._paged()[layer]
-        blocks = np.frombuffer(content, np.uint8).reshape(-1, pool.shape[1])[-len(table) :]
-        if self.device.type == "cpu":
-            pool.numpy()[list(table)] = blocks
-        else:
-            writable = blocks if blocks.flags.writeable else blocks.copy()  # as torch insists
-            pool[torch.tensor(table, device=self.device)] = torch.from_numpy(writable).to(
-                self.device
-            )
-
-    def allocate_on_host(self, size: int) -> NDArray[np.uint8]:
-        """Return memory for the host tier, which is pinned if the pool is on a GPU."""
-        use_device(self.device)
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda").numpy()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from kvfabric.cache.loading import Loading
 from kvfabric.control.messages import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.kv.keys import Key, Scope, block_keys
@@ -23,7 +22,7 @@ class Sequence:
     sampling: Sampling | None = None
     """This is None for a sequence that is only prefilled."""
     should_save: bool = True
-    """This says whether its KV is written to the cache's tiers when it ends."""
+    """This says whether its KV is written to the cache's tiers."""
     on_layer: Callable[[int, int], None] | None = None
     """The model's thread calls this with a layer and a count, once it has queued those writes."""
     on_step: Callable[[int], None] = lambda computed: None
@@ -32,8 +31,8 @@ class Sequence:
     blocks: Blocks | None = None
     computed: int = 0
     """This counts the tokens whose KV is in the blocks."""
-    loading: Loading | None = None
-    """This is the KV that follows those tokens, on its way from the cache's tiers."""
+    saved: int = 0
+    """This counts the tokens that have been given to the cache's tiers during its prefill."""
     prompt_tokens_run: int = 0
     preemptions: int = 0
     finish: Literal["stop", "length"] | None = None
@@ -47,14 +46,9 @@ class Sequence:
         return self.scope.root()
 
     @property
-    def next_position(self) -> int:
-        """This is the position of the first token that the model has to run."""
-        return self.loading.stop if self.loading else self.computed
-
-    @property
     def is_decoding(self) -> bool:
         """This is true if its next step runs one token and samples another."""
-        return bool(self.sampling) and not self.loading and self.computed == len(self.tokens) - 1
+        return bool(self.sampling) and self.computed == len(self.tokens) - 1
 
     def keys(self, tokens: int) -> list[Key]:
         """Return the keys of the blocks that the first `tokens` fill."""

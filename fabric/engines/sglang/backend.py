@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 
@@ -14,14 +15,16 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.huggingface import identity
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.executor import REST_S
+from kvfabric.cache.index import Selection
 from kvfabric.cache.options import cache_options_from
+from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.store import Store, TierFull
 from kvfabric.kv.keys import Key, Scope, bound_key
 
 log = logging.getLogger(__name__)
 
-REFRESH_S = 30.0
+SCAN_CHECK_S = 30.0
 _UNSUPPORTED = ("interface_v1", "should_split_heads", "unified_suffixes", "kv_sharded_store")
 
 
@@ -43,7 +46,7 @@ class KVFabricStorage(HiCacheStorage):
         if not self._stores:
             raise UsageError('KVFabricStorage needs "disk_cache" or "redis" in its extra config')
         self._resting_until = dict.fromkeys(self._stores, 0.0)
-        self._next_refresh = 0.0
+        threading.Thread(target=_keep_scanning, args=[weakref.ref(self)], daemon=True).start()
 
     def register_mem_pool_host(self, pool: Any) -> None:
         """Learn the pages' format from SGLang's host pool. SGLang calls this first."""
@@ -52,6 +55,7 @@ class KVFabricStorage(HiCacheStorage):
         self._dtype = str(page.dtype).removeprefix("torch.")
         name, revision = identity(self._config.model_name)
         self._scope = Scope(model=name, revision=revision, dtype=self._dtype, tenant=self._tenant)
+        self._page_bytes = page.nbytes
         self._root = self._scope.root()
         self._layout = _layout_of(self._config, pool, page.nbytes)
 
@@ -76,7 +80,7 @@ class KVFabricStorage(HiCacheStorage):
         """Return whether any tier has the page with this hash."""
         for store in self._healthy_stores():
             with self._fault_as_miss(store):
-                if store.open(self._key(key)):
+                if store.held(store.names_of([self._key(key)])):
                     return True
         return False
 
@@ -84,12 +88,12 @@ class KVFabricStorage(HiCacheStorage):
         """Read a page from the fastest tier into `target_location` and return it, or None."""
         for store in self._healthy_stores():
             with self._fault_as_miss(store):
-                entry = store.open(self._key(key))
-                if entry is not None and entry.header.codec != "int8":
+                entry = next(iter(store.held(store.names_of([self._key(key)]))), None)
+                if entry is not None and entry.codec != "int8":
                     target = target_location
                     if target is None:
                         target = self.mem_pool_host.get_dummy_flat_data_page()
-                    _bytes_of(target)[:] = np.frombuffer(store.read(entry, 0), np.uint8)
+                    store.read(entry, _bytes_of(target).data)
                     return target
         return None
 
@@ -99,8 +103,10 @@ class KVFabricStorage(HiCacheStorage):
         """Read each page as `get` does, and mark them all as reused."""
         targets = target_locations or [None] * len(keys)
         pages = [self.get(key, target) for key, target in zip(keys, targets, strict=True)]
-        for store in self._stores:
-            store.touch([self._key(key) for key in keys], hit=True)
+        for store in self._healthy_stores():
+            with self._fault_as_miss(store):
+                names = store.names_of([self._key(key) for key in keys])
+                store.touch(names, self._page_bytes, hit=True)
         return pages
 
     def set(
@@ -117,9 +123,6 @@ class KVFabricStorage(HiCacheStorage):
         target_sizes: Any = None,
     ) -> bool:
         """Store consecutive pages in every tier, and return whether any tier has them all now."""
-        if time.monotonic() > self._next_refresh:
-            self._next_refresh = time.monotonic() + REFRESH_S
-            self._refresh()
         our_keys = [self._key(key) for key in keys]
         is_stored = False
         for store in self._healthy_stores():
@@ -133,25 +136,38 @@ class KVFabricStorage(HiCacheStorage):
         end = 0
         for key, page in zip(keys, pages, strict=False):
             end += self.mem_pool_host.page_size
-            if not store.open(key):
+            if not store.held(store.names_of([key])):
                 label = Label(key, parent, key, self._scope, b"", end, time.time())
                 data = _bytes_of(page.contiguous()).data
                 store.write(label, self._layout, self._dtype, [data])
             parent = key
-        store.touch(keys, hit=False)
+        store.touch(store.names_of(keys), self._page_bytes, hit=False)
 
-    def _refresh(self) -> None:
+    def _scan(self) -> None:
         for store in self._healthy_stores():
             with self._fault_as_miss(store):
-                store.refresh()
+                scan(store)
 
     def clear(self) -> None:
         """Delete the pages of this model and tenant from every tier, and leave the others."""
-        self._refresh()
         for store in self._healthy_stores():
             with self._fault_as_miss(store):
-                labels = [entry.header.label for entry in list(store.entries.values())]
-                store.delete(label.key for label in labels if label.scope == self._scope)
+                while store.sync().state().is_scanning:
+                    scan(store)
+                    time.sleep(0.05)
+                of_model = Selection(model=store.number_of(self._scope.model))
+                for names in store.index.selected(of_model, batch=1000):
+                    labels = filter(None, map(store.label_of, names))
+                    keys = [label.key for label in labels if label.scope == self._scope]
+                    store.delete(store.names_of(keys))
+
+
+def _keep_scanning(storage: "weakref.ref[KVFabricStorage]") -> None:
+    """Scan the tiers whenever that is due, for as long as SGLang keeps the backend."""
+    while (backend := storage()) is not None:
+        backend._scan()
+        del backend
+        time.sleep(SCAN_CHECK_S)
 
 
 def _layout_of(config: Any, pool: Any, page_bytes: int) -> str:

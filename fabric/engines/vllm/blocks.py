@@ -63,9 +63,9 @@ class BlockHolder:
         pairs = zip(self._groups, blocks, strict=True)
         return [group.table(each, tokens, kernel_size) for (group, kernel_size), each in pairs]
 
-    def hold(self, request: Any, tokens: int) -> HeldBlocks:
-        """Keep the blocks of a request's first `tokens` after the request has freed them."""
-        held, touch = self._prepare(self.blocks_of(request), tokens)
+    def hold(self, request: Any, tokens: int, start: int = 0) -> HeldBlocks:
+        """Keep a request's blocks from token `start` to `tokens`, even after it has freed them."""
+        held, touch = self._prepare(self.blocks_of(request), tokens, start)
         touch()
         return held
 
@@ -87,13 +87,13 @@ class BlockHolder:
                 self._chores.append(partial(hold, lambda touch: touch()))
 
     def _prepare(
-        self, blocks: list[list[Any]], tokens: int
+        self, blocks: list[list[Any]], tokens: int, start: int = 0
     ) -> tuple[HeldBlocks, Callable[[], None]]:
         """Return a hold, and the function that makes it take effect."""
         needed = {
             block.block_id: block
             for (group, _), each in zip(self._groups, blocks, strict=True)
-            for block in each[: -(-tokens // group.spec.block_size)]
+            for block in each[start // group.spec.block_size : -(-tokens // group.spec.block_size)]
             if not block.is_null
         }
 

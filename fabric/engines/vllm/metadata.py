@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvfabric.cache.staging import StagingAddress
 from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
 
@@ -24,6 +25,8 @@ class Handshake(KVConnectorHandshakeMetadata):
 class Step(KVConnectorMetadata):
     """Tells the ranks what to do in one engine step."""
 
+    staging: StagingAddress | None = None
+    """The first step has this, if there are tiers."""
     loads: list[RankLoad] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
     writes: dict[bytes, int] = field(default_factory=dict)

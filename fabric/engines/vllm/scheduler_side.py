@@ -45,6 +45,15 @@ class _Tracked:
     phase: _Phase = _Phase.LOADING
     hit_tokens: int | None = None
     """vLLM found these cached when it last let the request run. It is None while that waits."""
+    saved_tokens: int = 0
+
+    @property
+    def written_tokens(self) -> int:
+        """This counts the tokens whose KV is known to be in the request's blocks."""
+        written: int = self.request.num_computed_tokens - self.request.num_in_flight_tokens
+        # The request's own first step may be the one that writes its prefix hit, for another.
+        has_run = self.hit_tokens is not None and written > self.hit_tokens
+        return written if has_run and has_tokens(self.request) else 0
 
 
 class SchedulerSide:
@@ -71,7 +80,7 @@ class SchedulerSide:
         self._settings = settings
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
-        self._step = Step()
+        self._step = Step(staging=self.adapter.staging and self.adapter.staging.address)
         self._last_prefill = 0, 0.0
 
     # ---- before a request runs ----
@@ -172,6 +181,8 @@ class SchedulerSide:
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
             self._advance(tracked)
+            if tracked.phase is _Phase.PREFILLING:
+                self._save(tracked, tracked.saved_tokens)
             step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
         self._measure_prefill(output.num_scheduled_tokens.values())
         return step
@@ -189,6 +200,16 @@ class SchedulerSide:
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
             self._loop.post(server.on_first_token, job_id(request))
+
+    def _save(self, tracked: _Tracked, start: int) -> None:
+        """Have the request's whole chunks from token `start` on written to the tiers."""
+        request = tracked.request
+        count = self._worker.tokens_to_save(tracked.written_tokens)
+        if count > start and not our_params(request).get("unsaved"):
+            scope = request_scope(request, self._worker.scope)
+            held = self._holder.hold(request, count, start)
+            self._worker.save(scope, request.all_token_ids[:count], held, start)
+            tracked.saved_tokens = count
 
     def _measure_prefill(self, scheduled: Any) -> None:
         tokens, started = self._last_prefill
@@ -211,22 +232,17 @@ class SchedulerSide:
             if request.status == RequestStatus.FINISHED_ERROR:  # vLLM's policy was quicker than we.
                 self.stats.record(Receipt(), failed=True)
         tracked.kv.stop_loading()
-        # The request's own first step may be the one that writes its prefix hit, for another.
-        written = request.num_computed_tokens - request.num_in_flight_tokens
-        has_run = tracked.hit_tokens is not None and written > tracked.hit_tokens
-        if has_run and has_tokens(request):
-            self._keep_computed(request, written)
+        if tracked.written_tokens:
+            self._save(tracked, 0)  # A tier that was behind may have skipped earlier chunks.
+            self._keep_computed(request, tracked.written_tokens)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
 
     def _keep_computed(self, request: Any, written: int) -> None:
-        """Save the KV that the request leaves behind, list it, and hold it if we asked for it."""
+        """List the KV that the request leaves behind, and hold it if we asked for it."""
         tokens = list(request.all_token_ids[:written])
         scope = request_scope(request, self._worker.scope)
-        count = self._worker.tokens_to_save(len(tokens))
-        if count and not our_params(request).get("unsaved"):
-            self._worker.save(scope, tokens, self._holder.hold(request, count))
         if self._settings.router is not None:
             blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
             self._loop.post(self.adapter.index.add, scope, tokens, blocks)

@@ -55,6 +55,8 @@ class WorkerSide:
 
     def begin(self, step: Step) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
+        if step.staging is not None:
+            self._loader.attach(step.staging)
         # Steps that are still queued may write to blocks that the scheduler has given to a load.
         earlier_steps = self._record_event() if step.loads else None
         for load in step.loads:

@@ -1,0 +1,77 @@
+"""Copying between one rank's pool and the slab. On a GPU a kernel does it, and the CPU nothing."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from kvfabric.cache.form import Form
+from kvfabric.control.messages import Part
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.handoff.pools import read_all
+from kvfabric.kv.block_table import BlockIds, BlockTable
+from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.transports.fences import Fence, fence_now
+from kvfabric.transports.memory import memory_of
+
+_WRITTEN = fence_now(None, None)
+
+
+def tables_for(part: Part, blocks: Sequence[BlockIds], form: Form) -> list[BlockTable]:
+    """Cut a sequence's block ids in each KV group down to those of one part."""
+    tables = []
+    for ids, group in zip(blocks, form.groups, strict=True):
+        first, stop = part.start // group.block_tokens, part.stop // group.block_tokens
+        tables.append(BlockTable(first, np.array(ids[first:stop], "<u4").tobytes()))
+    return tables
+
+
+class SlabCopier:
+    """Moves its agent's heads of whole runs of chunks, each run as one grid of spans.
+
+    Making one blocks while the slab is pinned. Any event loop may then use it, until the agent
+    closes. No copy outlives the call that began it.
+    """
+
+    def __init__(self, agent: KVAgent, form: Form, slab: NDArray[np.uint8]) -> None:
+        pool = agent._own_pool()
+        self._layouts = pool.layouts
+        self._chunk_tokens = form.chunk_tokens
+        # Slots lie anywhere, so the slab's "blocks" are named by their offsets in bytes.
+        self._in_slab = [replace(group, block_stride=1) for group in form.groups]
+        self._in_slot = [np.arange(group.blocks) * group.block_stride for group in form.groups]
+        host = memory_of(slab)
+        self._upwards = pool.endpoint._connect_within(host, pool.region.memory)
+        self._downwards = pool.endpoint._connect_within(pool.region.memory, host)
+
+    async def load(self, part: Part, tables: Sequence[BlockTable], after: Fence) -> None:
+        """Fill a sequence's blocks with a part's tokens, once `after` has passed."""
+        spans = [
+            spans_between(
+                slab, pool, range(pool.layout.layers), pool.layout.head_range, part.tokens
+            )
+            for slab, pool in self._places(part, tables)
+        ]
+        await read_all([(self._upwards, each) for each in spans], after)
+
+    async def save(self, part: Part, tables: Sequence[BlockTable]) -> None:
+        """Copy a part's tokens out of a sequence's blocks, whose KV has been written."""
+        spans = [
+            spans_between(
+                pool, slab, range(pool.layout.layers), pool.layout.head_range, part.tokens
+            )
+            for slab, pool in self._places(part, tables)
+        ]
+        await read_all([(self._downwards, each) for each in spans], _WRITTEN)
+
+    def _places(self, part: Part, tables: Sequence[BlockTable]) -> list[tuple[Placed, Placed]]:
+        """Return where the part lies in the slab and in the pool, for each KV group."""
+        first_chunk = part.start // self._chunk_tokens
+        places = []
+        for group, table in enumerate(tables):
+            layout = self._in_slab[group]
+            offsets = np.add.outer(np.array(part.slots), self._in_slot[group]).ravel()
+            in_slab = Placed(layout, offsets, skipped=first_chunk * layout.blocks)
+            places.append((in_slab, Placed(self._layouts[group], table.ids, table.skipped)))
+        return places

@@ -1,0 +1,104 @@
+"""Following a tier as other workers change it, for the reports to the router."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from kvfabric.cache.executor import Threads, TierExecutor, TierFailed
+from kvfabric.cache.host_store import HostStore
+from kvfabric.cache.index import Index, State
+from kvfabric.cache.scanning import scan
+
+SYNC_S = 2.0
+SYNC_TIMEOUT_S = 30.0
+FIRST_HINTS = 20_000
+"""The router is told of this many of the newest entries that a worker finds at its start."""
+_STARTING_SYNC_S = 0.05
+
+OnHints = Callable[[str, list[tuple[int, bool]], bool], None]
+"""Gets a tier's name, hints with whether each is now held, and whether these replace all others."""
+
+
+class Follower:
+    """Keeps one tier's totals, pins and hints up to date. It belongs to the cache's event loop."""
+
+    def __init__(self, executor: TierExecutor, layout: str, on_hints: OnHints) -> None:
+        self.state = State(0, 0, 0, 0.0, is_scanning=True, knows_pins=False)
+        self.is_indexed = isinstance(executor.store, HostStore)
+        """This turns true once the index has everything that the tier held at our start."""
+        self._executor = executor
+        self._store = executor.store
+        self._layout = executor.store.number_of(layout)
+        self._on_hints = on_hints
+        self._followed: Index | None = None
+        self._last_change = 0
+        self._turn = asyncio.Lock()
+        self._is_due = asyncio.Event()
+
+    def wake(self) -> None:
+        """Look for changes soon."""
+        if isinstance(self._store, HostStore):
+            self._publish(*self._read_changes())
+        else:
+            self._is_due.set()
+
+    async def run(self) -> None:
+        """Follow a shared tier, and scan it when that is due, until cancelled."""
+        scanning: asyncio.Task[None] | None = None
+        with contextlib.closing(Threads(f"kvfabric-{self._store.name}-scan", 1)) as scanner:
+            try:
+                while True:
+                    self._is_due.clear()
+                    with contextlib.suppress(TierFailed):
+                        await self.catch_up()
+                        if self.state.next_scan <= time.time() and (
+                            not scanning or scanning.done()
+                        ):
+                            scanning = asyncio.create_task(self._scan(scanner))
+                    await asyncio.sleep(_STARTING_SYNC_S)
+                    if self.is_indexed or self._executor.is_resting:
+                        with contextlib.suppress(TimeoutError):
+                            await asyncio.wait_for(self._is_due.wait(), SYNC_S)
+            finally:
+                if scanning is not None:
+                    scanning.cancel()
+
+    async def _scan(self, scanner: Threads) -> None:
+        with contextlib.suppress(TierFailed):
+            await self._executor.result_of(scanner.submit(scan, self._store), None)
+        self.wake()
+
+    async def catch_up(self) -> None:
+        """Read the tier's pins and the index's changes now. It raises TierFailed."""
+        if isinstance(self._store, HostStore):
+            return self.wake()
+        async with self._turn:
+            self._publish(*await self._executor.call(SYNC_TIMEOUT_S, self._read_changes))
+
+    async def until_indexed(self) -> None:
+        """Wait for a scan that was due at our start, for as long as the tier answers."""
+        while not self.is_indexed and not self._executor.is_resting:
+            await asyncio.sleep(_STARTING_SYNC_S)
+
+    def _read_changes(self) -> tuple[Index, State, int, list[tuple[int, bool]]]:
+        index = self._store.sync()
+        state = index.state()
+        if index is self._followed:
+            changes = index.changes_after(self._last_change)
+            last = changes[-1][0] if changes else self._last_change
+            ours = [(hint, held) for _, hint, layout, held in changes if layout == self._layout]
+        else:
+            last, newest = index.newest(self._layout, FIRST_HINTS)
+            ours = [(hint, True) for hint in newest]
+        hints = self._store.seal.reveal([hint for hint, _ in ours])
+        return index, state, last, list(zip(hints, (held for _, held in ours), strict=True))
+
+    def _publish(
+        self, index: Index, state: State, last: int, hints: list[tuple[int, bool]]
+    ) -> None:
+        self._on_hints(self._store.name, hints, index is not self._followed)
+        self._followed = index
+        self._last_change = last
+        self.state = state
+        self.is_indexed |= not state.is_scanning and state.next_scan > time.time()

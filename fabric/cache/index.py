@@ -1,0 +1,369 @@
+"""What one tier holds, and what it evicts next, in a SQLite database.
+
+The workers of a host share the file, so they share the tier's budget and pins. It shows no prompt,
+key or tenant: names and numbers are keyed digests, and each entry's label is sealed.
+"""
+
+import contextlib
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kvfabric.cache.codecs import Codec
+from kvfabric.cache.index_schema import SCHEMA
+from kvfabric.scheduler.eviction import REMEMBERED, Grace
+
+LOCK_TIMEOUT_S = 5.0
+_KEPT_CHANGES = 100_000
+_KEPT_GHOSTS = 100_000
+
+_ENTRY = "name, size, stop, codec, pins"
+_LISTED = "(SELECT value FROM json_each(?))"
+_PASSES = """(:tenant IS NULL OR tenant = :tenant) AND (:model IS NULL OR model = :model)
+    AND (:before IS NULL OR created <= :before)"""
+
+
+class Entry(NamedTuple):
+    """What the index knows of one stored chunk."""
+
+    name: str
+    size: int
+    """This counts the bytes that it takes in the tier, header included."""
+    stop: int
+    """This is the length, in tokens, of the prefix that ends with it."""
+    codec: Codec
+    pins: int
+
+
+class NewEntry(NamedTuple):
+    """The columns of a chunk that is being added."""
+
+    name: str
+    size: int
+    stop: int
+    codec: Codec
+    parent: str
+    created: float
+    tenant: int | None
+    model: int
+    layout: int
+    handle: int
+    """This finds it by the first digits of its key."""
+    hint: bytes
+    """This is the router's hint for it, in disguise."""
+    note: bytes
+
+    def as_entry(self) -> Entry:
+        """Return the columns that readers need."""
+        return Entry(self.name, self.size, self.stop, self.codec, pins=0)
+
+
+class Selection(NamedTuple):
+    """Selects entries by tenant, model and the time of their creation. None selects all."""
+
+    tenant: int | None = None
+    model: int | None = None
+    before: float | None = None
+
+
+class State(NamedTuple):
+    """The index's totals, and how its scans of the tier stand."""
+
+    clock: int
+    """This counts the entries that have been stored. Ranks are in its units."""
+    used: int
+    entries: int
+    next_scan: float
+    is_scanning: bool
+    knows_pins: bool
+    """This is false until the tier's pins have been looked for. Nothing is evicted until then."""
+
+
+class Index:
+    """Any thread may use it. Each gets a connection of its own, so that reading never waits.
+
+    Without a `path` it is private to this process, and lies in memory.
+    """
+
+    def __init__(self, path: str | None = None) -> None:
+        self._path = path
+        self._per_thread = threading.local()
+        self._in_memory = None if path else self._connect(":memory:")
+        self._turn = threading.RLock()
+        self._grace: Grace | None = None
+        with self._turn:
+            self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
+
+    @staticmethod
+    def _connect(path: str) -> sqlite3.Connection:
+        db = sqlite3.connect(path, LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        return db
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._in_memory is not None:
+            return self._in_memory
+        if not hasattr(self._per_thread, "db"):
+            self._per_thread.db = self._connect(str(self._path))
+        db: sqlite3.Connection = self._per_thread.db
+        return db
+
+    def _run(self, query: str, values: Any = ()) -> list[Any]:
+        if self._in_memory is None:
+            return self._db.execute(query, values).fetchall()
+        with self._turn:
+            return self._in_memory.execute(query, values).fetchall()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Make the block's changes all at once, while no other thread or worker makes any."""
+        with self._turn:  # SQLite would make our own threads poll for the lock.
+            db = self._db
+            if db.in_transaction:
+                yield
+                return
+            db.execute("BEGIN IMMEDIATE")
+            with db:
+                yield
+
+    # ---- looking ----
+
+    def state(self) -> State:
+        """Return the totals."""
+        return State(*self._run("SELECT * FROM state")[0])
+
+    def used_by(self, tenant: int) -> int:
+        """Count one tenant's bytes."""
+        return sum(
+            used for (used,) in self._run("SELECT used FROM tenants WHERE tenant = ?", [tenant])
+        )
+
+    def entries(self, names: Sequence[str]) -> dict[str, Entry]:
+        """Return those of the named entries that are here."""
+        rows = self._run(
+            f"SELECT {_ENTRY} FROM entries WHERE name IN {_LISTED}", [json.dumps(names)]
+        )
+        return {row[0]: Entry._make(row) for row in rows}
+
+    def note(self, name: str) -> bytes | None:
+        """Return an entry's sealed label."""
+        query = "SELECT note FROM entries JOIN notes ON entry = entries.rowid WHERE name = ?"
+        return next((note for (note,) in self._run(query, [name])), None)
+
+    def children(self, name: str) -> list[str]:
+        """Return the entries that directly follow one in some prompt."""
+        return self._names("SELECT name FROM entries WHERE parent = ?", [name])
+
+    def subtree(self, name: str) -> list[str]:
+        """Return an entry and all that follow it."""
+        query = """WITH RECURSIVE below (name) AS (
+            SELECT ? UNION SELECT entries.name FROM entries JOIN below ON parent = below.name
+        ) SELECT name FROM below"""
+        return self._names(query, [name])
+
+    def lineage(self, name: str) -> list[Entry]:
+        """Return the unbroken run of entries that ends with one, in the prompt's order."""
+        query = f"""WITH RECURSIVE above (name) AS (
+            SELECT ? UNION SELECT parent FROM entries JOIN above USING (name)
+        ) SELECT {_ENTRY} FROM above CROSS JOIN entries USING (name) ORDER BY stop"""
+        return list(map(Entry._make, self._run(query, [name])))
+
+    def with_handle(self, handle: int, selection: Selection) -> list[str]:
+        """Return the entries whose keys may begin with the digits that the handle stands for."""
+        query = f"SELECT name FROM entries WHERE handle = :handle AND {_PASSES}"
+        return self._names(query, selection._asdict() | {"handle": handle})
+
+    def leaves(self, selection: Selection, limit: int) -> list[str]:
+        """Return the last entry of each prefix, newest first."""
+        query = f"""SELECT name FROM entries AS leaf WHERE {_PASSES}
+            AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = leaf.name)
+            ORDER BY rowid DESC LIMIT :limit"""
+        return self._names(query, selection._asdict() | {"limit": limit})
+
+    def selected(self, selection: Selection, batch: int) -> Iterator[list[str]]:
+        """Yield the names of all selected entries, in batches that may be removed meanwhile."""
+        query = f"""SELECT rowid, name FROM entries WHERE rowid < :below AND {_PASSES}
+            ORDER BY rowid DESC LIMIT :batch"""
+        below = 1 << 62
+        while rows := self._run(query, selection._asdict() | {"below": below, "batch": batch}):
+            below = rows[-1][0]
+            yield [name for _, name in rows]
+
+    def among(self, names: Sequence[str], selection: Selection) -> list[Entry]:
+        """Return those of the named entries that are here and are selected."""
+        query = f"""SELECT {_ENTRY} FROM entries
+            WHERE name IN (SELECT value FROM json_each(:names)) AND {_PASSES}"""
+        rows = self._run(query, selection._asdict() | {"names": json.dumps(names)})
+        return list(map(Entry._make, rows))
+
+    def was_evicted(self, name: str) -> bool:
+        """Tell whether an entry has lately been evicted, and not been stored again since."""
+        return bool(self._run("SELECT 1 FROM ghosts WHERE name = ?", [name]))
+
+    def _names(self, query: str, values: Any) -> list[str]:
+        return [name for (name,) in self._run(query, values)]
+
+    # ---- following changes ----
+
+    def newest(self, layout: int, limit: int) -> tuple[int, list[bytes]]:
+        """Return the number of the last change, and the hints of a layout's newest entries."""
+        ((last,),) = self._run("SELECT COALESCE(MAX(number), 0) FROM changes")
+        query = """SELECT hint FROM (SELECT * FROM entries ORDER BY rowid DESC LIMIT ?)
+            WHERE layout = ? AND codec != 'int8'"""
+        return last, [hint for (hint,) in self._run(query, [limit, layout])][::-1]
+
+    def changes_after(self, number: int) -> list[tuple[int, bytes, int, bool]]:
+        """Return each later change's number, hint and layout, and whether the entry is now held."""
+        return self._run("SELECT * FROM changes WHERE number > ?", [number])
+
+    # ---- changing ----
+
+    def add(self, entries: Sequence[NewEntry], capacity: int, *, by_age: bool = False) -> None:
+        """Record entries as just stored. Those ranked `by_age` go before all that were used."""
+        add = """INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12,
+            ?13, ?14, (SELECT COUNT(*) FROM pinned WHERE name = ?1))
+            ON CONFLICT (name) DO UPDATE SET size = ?2, codec = ?4, added = ?12"""
+        add_note = "REPLACE INTO notes SELECT rowid, ? FROM entries WHERE name = ?"
+        with self.transaction():
+            clock = self.state().clock + len(entries)
+            self._run("UPDATE state SET clock = ?", [clock])
+            returned = self._lay_ghosts([entry.name for entry in entries], clock, capacity)
+            rows = []
+            for entry in entries:
+                rank = int(entry.created // 60) - (1 << 40) if by_age else clock
+                rows.append((*entry[:-1], clock, rank, entry.name in returned))
+            self._db.executemany(add, rows)
+            self._db.executemany(add_note, [(entry.note, entry.name) for entry in entries])
+            self._trim("changes", _KEPT_CHANGES)
+
+    def _lay_ghosts(self, names: list[str], clock: int, capacity: int) -> set[str]:
+        """Return the names that were evicted lately, and tune the grace by them."""
+        listed = [json.dumps(names)]
+        ghosts = self._run(f"SELECT * FROM ghosts WHERE name IN {_LISTED}", listed)
+        for _, had_returned, when in ghosts:
+            self._grace_for(capacity).on_miss(had_returned, clock - when, capacity)
+        if ghosts:
+            self._run(f"DELETE FROM ghosts WHERE name IN {_LISTED}", listed)
+        return {name for name, _, _ in ghosts}
+
+    def _grace_for(self, capacity: int) -> Grace:
+        self._grace = self._grace or Grace(capacity)
+        return self._grace
+
+    def _trim(self, table: str, kept: int) -> None:
+        last = f"(SELECT MAX(rowid) FROM {table})"
+        self._run(f"DELETE FROM {table} WHERE rowid <= {last} - ?", [kept])
+
+    def touch(self, names: Sequence[str], capacity: int, *, hit: bool) -> None:
+        """Mark a prefix as just used. It gets one rank, so it loses its tail before its head."""
+        query = f"""UPDATE entries SET returned = returned OR ?,
+            rank = MAX(rank, (SELECT clock FROM state) + (returned OR ?) * ?)
+            WHERE name IN {_LISTED}"""
+        with self.transaction():
+            grace = int(self._grace_for(capacity).value)
+            self._run(query, [hit, hit, grace, json.dumps(names)])
+
+    def remove(self, names: Sequence[str]) -> None:
+        """Forget entries."""
+        with self.transaction():
+            self._run(f"DELETE FROM entries WHERE name IN {_LISTED}", [json.dumps(names)])
+
+    def victims(self, size: int, tenant: int | None, spared: set[str]) -> list[str] | None:
+        """Choose entries of that size in all to evict, or return None if there are too few.
+
+        With an entry go those that follow it, which are useless alone. Call this in a transaction.
+        """
+        of_tenant = "" if tenant is None else "AND tenant = :tenant"
+        query = f"""SELECT name, size, EXISTS (SELECT 1 FROM entries WHERE parent = each.name)
+            FROM entries AS each WHERE pins = 0 {of_tenant} ORDER BY rank, stop DESC"""
+        chosen: dict[str, int] = {}
+        parents = []
+        with contextlib.closing(self._db.execute(query, {"tenant": tenant})) as candidates:
+            for name, its_size, has_children in candidates:
+                if name not in spared:
+                    chosen[name] = its_size
+                    parents += [name] * has_children
+                    size -= its_size
+                if size <= 0:
+                    return [*chosen, *self._descendants(parents, chosen.keys() | spared)]
+        return None
+
+    def _descendants(self, parents: list[str], excluded: set[str]) -> list[str]:
+        query = f"SELECT name FROM entries WHERE parent IN {_LISTED} AND pins = 0"
+        found: list[str] = []
+        while parents:
+            children = self._names(query, [json.dumps(parents)])
+            parents = [name for name in children if name not in excluded]
+            excluded.update(parents)
+            found += parents
+        return found
+
+    def evict(self, names: Sequence[str], capacity: int) -> None:
+        """Forget entries, and remember that it was for lack of room."""
+        listed = [json.dumps(names)]
+        with self.transaction():
+            rows = self._run(f"SELECT name, returned FROM entries WHERE name IN {_LISTED}", listed)
+            for _, had_returned in rows:
+                self._grace_for(capacity).on_eviction(had_returned, capacity)
+            self._db.executemany("REPLACE INTO ghosts SELECT ?, ?, clock FROM state", rows)
+            self._trim("ghosts", min(REMEMBERED * capacity, _KEPT_GHOSTS))
+            self.remove(names)
+
+    # ---- pins ----
+
+    def pin_versions(self) -> dict[str, str]:
+        """Return the version of each pin that eviction spares."""
+        return dict(self._run("SELECT * FROM pins"))
+
+    def set_pin(self, pin: str, version: str | None, names: Sequence[str] = ()) -> None:
+        """Spare the named entries, in place of the pin's earlier ones. No version ends the pin."""
+        with self.transaction():
+            self._run("DELETE FROM pinned WHERE pin = ?", [pin])
+            self._run("DELETE FROM pins WHERE pin = ?", [pin])
+            if version is not None:
+                self._run("INSERT INTO pins VALUES (?, ?)", [pin, version])
+                self._db.executemany("INSERT INTO pinned VALUES (?, ?)", [(n, pin) for n in names])
+
+    # ---- scans ----
+
+    def claim_scan(self, lease_s: float, *, even_if_early: bool) -> bool:
+        """Become the one who scans the tier, if that is due. The claim lapses unless renewed."""
+        with self.transaction():
+            is_due = even_if_early or self.state().next_scan <= time.time()
+            if is_due:
+                self.set_next_scan(lease_s, is_scanning=True)
+            return is_due
+
+    def set_next_scan(self, seconds: float, *, is_scanning: bool) -> None:
+        """Say when a scan is next due."""
+        with self.transaction():
+            query = "UPDATE state SET next_scan = ?, is_scanning = ?"
+            self._run(query, [time.time() + seconds, is_scanning])
+
+    def set_knows_pins(self) -> None:
+        """Let eviction begin."""
+        with self.transaction():
+            self._run("UPDATE state SET knows_pins = 1")
+
+    def compare(self, listed: Iterable[list[str]], batch: int) -> Iterator[tuple[bool, list[str]]]:
+        """Yield where a listing of the tier differs, in batches, each with whether it is listed.
+
+        The listing goes to a temporary table on disk, since it may have millions of names.
+        """
+        started = self.state().clock
+        self._run("DROP TABLE IF EXISTS temp.listed")
+        self._run("CREATE TEMP TABLE listed (name TEXT PRIMARY KEY) WITHOUT ROWID")
+        for names in listed:
+            self._run(f"INSERT OR IGNORE INTO temp.listed {_LISTED[1:-1]}", [json.dumps(names)])
+        gone = f"entries WHERE added <= {started} AND name NOT IN temp.listed"
+        new = "temp.listed WHERE name NOT IN (SELECT name FROM entries)"
+        for is_listed, rows in ((False, gone), (True, new)):
+            query = f"SELECT name FROM {rows} AND name > ? ORDER BY name LIMIT ?"
+            names = [""]
+            while names := self._names(query, [names[-1], batch]):
+                yield is_listed, names
+        self._run("DROP TABLE temp.listed")

@@ -1,0 +1,58 @@
+"""The tables of a tier's index. Triggers keep the totals and the list of changes in step.
+
+An index can always be made again from its tier. So another schema takes another `FILE_PREFIX`.
+"""
+
+FILE_PREFIX = "index1-"
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS entries (
+    name TEXT NOT NULL UNIQUE, size INTEGER, stop INTEGER, codec TEXT, parent TEXT, created REAL,
+    tenant INTEGER, model INTEGER, layout INTEGER, handle INTEGER, hint BLOB,
+    added INTEGER, rank INTEGER, returned INTEGER, pins INTEGER
+);
+CREATE TABLE IF NOT EXISTS notes (entry INTEGER PRIMARY KEY, note BLOB);
+CREATE INDEX IF NOT EXISTS by_parent ON entries (parent);
+CREATE INDEX IF NOT EXISTS by_handle ON entries (handle);
+CREATE INDEX IF NOT EXISTS evictable ON entries (rank, stop DESC) WHERE pins = 0;
+CREATE INDEX IF NOT EXISTS evictable_by_tenant ON entries (tenant, rank, stop DESC)
+    WHERE pins = 0 AND tenant IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS state (
+    clock INTEGER, used INTEGER, entries INTEGER, next_scan REAL, is_scanning INTEGER,
+    knows_pins INTEGER
+);
+INSERT INTO state SELECT 0, 0, 0, 0, 1, 0 WHERE NOT EXISTS (SELECT 1 FROM state);
+CREATE TABLE IF NOT EXISTS tenants (tenant INTEGER PRIMARY KEY, used INTEGER);
+CREATE TABLE IF NOT EXISTS ghosts (name TEXT UNIQUE, returned INTEGER, clock INTEGER);
+CREATE TABLE IF NOT EXISTS changes (
+    number INTEGER PRIMARY KEY, hint BLOB, layout INTEGER, is_held INTEGER
+);
+CREATE TABLE IF NOT EXISTS pins (pin TEXT PRIMARY KEY, version TEXT);
+CREATE TABLE IF NOT EXISTS pinned (name TEXT, pin TEXT, PRIMARY KEY (name, pin)) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_pin ON pinned (pin);
+
+CREATE TRIGGER IF NOT EXISTS on_add AFTER INSERT ON entries BEGIN
+    UPDATE state SET used = used + new.size, entries = entries + 1;
+    INSERT INTO tenants SELECT new.tenant, new.size WHERE new.tenant IS NOT NULL
+        ON CONFLICT (tenant) DO UPDATE SET used = used + new.size;
+    INSERT INTO changes VALUES (NULL, new.hint, new.layout, new.codec != 'int8');
+END;
+CREATE TRIGGER IF NOT EXISTS on_rewrite AFTER UPDATE OF size ON entries BEGIN
+    UPDATE state SET used = used + new.size - old.size;
+    UPDATE tenants SET used = used + new.size - old.size WHERE tenant = new.tenant;
+    INSERT INTO changes VALUES (NULL, new.hint, new.layout, new.codec != 'int8');
+END;
+CREATE TRIGGER IF NOT EXISTS on_remove AFTER DELETE ON entries BEGIN
+    UPDATE state SET used = used - old.size, entries = entries - 1;
+    UPDATE tenants SET used = used - old.size WHERE tenant = old.tenant;
+    DELETE FROM notes WHERE entry = old.rowid;
+    INSERT INTO changes VALUES (NULL, old.hint, old.layout, 0);
+END;
+CREATE TRIGGER IF NOT EXISTS on_pin AFTER INSERT ON pinned BEGIN
+    UPDATE entries SET pins = pins + 1 WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS on_unpin AFTER DELETE ON pinned BEGIN
+    UPDATE entries SET pins = pins - 1 WHERE name = old.name;
+END;
+"""

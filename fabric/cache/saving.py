@@ -1,0 +1,251 @@
+"""A prefix on its way down to the tiers: the pool is copied to the slab once, for all of them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from kvfabric.base.sizes import MIB
+from kvfabric.cache.catalog import Chain, Label
+from kvfabric.cache.executor import TierExecutor, TierFailed
+from kvfabric.cache.form import Form
+from kvfabric.cache.host_store import HostStore
+from kvfabric.cache.sealing import cut_up
+from kvfabric.cache.slab import Slab, Slot
+from kvfabric.cache.store import Store, TierFull
+from kvfabric.control.messages import Part
+from kvfabric.kv.keys import Key
+
+WRITE_TIMEOUT_S = 60.0
+LOOKUP_TIMEOUT_S = 2.0
+PATIENCE_S = 2.0
+"""A save holds its blocks for at most this long for a tier that is behind, and then skips it."""
+WINDOW_BYTES = 256 * MIB
+"""One copy out of the pool takes this much, or one chunk."""
+_MOST_CHUNKS_A_WINDOW = 512
+_WINDOWS = 2
+"""This many copies may run at once. Each shared tier may be as many behind."""
+
+CopyOut = Callable[[Part], Awaitable[None]]
+"""Copies a part of the prompt from the pool to the slab."""
+
+
+def window_of(form: Form) -> int:
+    """Count the chunks of one copy out of the pool."""
+    return min(max(WINDOW_BYTES // form.chunk_bytes, 1), _MOST_CHUNKS_A_WINDOW)
+
+
+def slots_for_saves(form: Form, shared_tiers: int) -> int:
+    """Count the slab's slots that saves may take, besides the host tier's own."""
+    return _WINDOWS * window_of(form) * (1 + shared_tiers)
+
+
+@dataclass(eq=False)
+class _Backlog:
+    """The chunks that are on their way to one tier."""
+
+    keys: set[Key] = field(default_factory=set)
+    has_shrunk: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(eq=False)
+class _Target:
+    """What one save has to do in one tier."""
+
+    executor: TierExecutor
+    names: list[str]
+    lacking: set[int]
+    """These are the numbers of the prompt's chunks that the tier is still to get."""
+    has_failed: bool = False
+    patience_s: float = PATIENCE_S
+    writes: list["asyncio.Task[None]"] = field(default_factory=list)
+
+
+class Saver:
+    """Writes prompts' whole chunks to every tier that lacks them. It belongs to the cache's loop.
+
+    `on_change` is called with an executor whose tier may have gained or lost entries.
+    """
+
+    def __init__(
+        self,
+        executors: list[TierExecutor],
+        slab: Slab,
+        form: Form,
+        on_change: Callable[[TierExecutor], None],
+    ) -> None:
+        self._slab = slab
+        self._form = form
+        self._on_change = on_change
+        self._window = window_of(form)
+        self._copies = asyncio.Semaphore(_WINDOWS)
+        self._backlogs = {executor: _Backlog() for executor in executors}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def save(self, chains: list[Chain], first: int, copy_out: CopyOut) -> "asyncio.Task[None]":
+        """Save the chunks from number `first` on. The task ends once the pool has been read."""
+        return self._spawn(self._save(chains, first, copy_out))
+
+    async def flush(self) -> None:
+        """Wait until every save that has begun has been written, or has failed."""
+        for _ in ("the saves", "the writes that they have started"):
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _save(self, chains: list[Chain], first: int, copy_out: CopyOut) -> None:
+        exact, own = chains[0], chains[-1]  # These differ only if the scope is lossy.
+        keys = own.keys
+        if own is not exact:
+            # A lossy prompt builds on the exact chunks that are stored already.
+            targets = await self._targets(exact.keys, 0)
+            stored = {at for each in targets for at in set(range(len(own))) - each.lacking}
+            keys = [exact.keys[at] if at in stored else key for at, key in enumerate(own.keys)]
+        targets = await self._targets(keys, first)
+        for target in targets:
+            target.lacking = {at for at in target.lacking if keys[at] == own.keys[at]}
+
+        def label(at: int) -> Label:
+            parent = keys[at - 1] if at else exact.root
+            return msgspec.structs.replace(own.label(at), parent=parent)
+
+        for window in self._windows(set().union(*(target.lacking for target in targets))):
+            await self._save_window({at: label(at) for at in window}, targets, copy_out)
+        for target in targets:
+            self._spawn(self._finish(target))
+
+    async def _targets(self, keys: list[Key], first: int) -> list[_Target]:
+        def look(executor: TierExecutor) -> _Target:
+            names = executor.store.names_of(keys)
+            known = executor.store.index.entries(names[first:])
+            lacking = {at for at in range(first, len(keys)) if names[at] not in known}
+            return _Target(executor, names, lacking)
+
+        targets = []
+        for executor in self._backlogs:
+            if isinstance(executor.store, HostStore):
+                targets.append(look(executor))
+            elif not executor.is_resting:
+                with contextlib.suppress(TierFailed):
+                    targets.append(await executor.call(LOOKUP_TIMEOUT_S, look, executor))
+        return targets
+
+    def _windows(self, chunks: set[int]) -> Iterator[list[int]]:
+        """Cut the chunks' numbers into consecutive runs that are no longer than a window."""
+        window: list[int] = []
+        for at in sorted(chunks):
+            if window and (at != window[-1] + 1 or len(window) == self._window):
+                yield window
+                window = []
+            window.append(at)
+        if window:
+            yield window
+
+    async def _save_window(
+        self, labels: dict[int, Label], targets: list[_Target], copy_out: CopyOut
+    ) -> None:
+        claims: dict[_Target, list[int]] = {}
+        try:
+            for target in targets:
+                claims[target] = await self._claim(target, labels)
+            if not any(claims.values()):
+                return
+            size = self._form.chunk_tokens
+            async with self._copies:
+                slots = dict(zip(labels, await self._slab.take(len(labels)), strict=True))
+                offsets = [slot.offset for slot in slots.values()]
+                await copy_out(Part(min(labels) * size, (max(labels) + 1) * size, offsets))
+            while claims:
+                target, chunks = claims.popitem()
+                self._store(target, [(labels[at], slots[at]) for at in chunks])
+        finally:
+            for target, chunks in claims.items():
+                self._unclaim(target, [labels[at] for at in chunks])
+
+    async def _claim(self, target: _Target, labels: dict[int, Label]) -> list[int]:
+        """Wait until a tier has room in its backlog, and return the chunks that it will get."""
+        backlog = self._backlogs[target.executor]
+        is_host = isinstance(target.executor.store, HostStore)
+        while True:
+            chunks = [
+                at
+                for at, label in labels.items()
+                if at in target.lacking and label.key not in backlog.keys
+            ]
+            if not chunks or is_host or len(backlog.keys) + len(chunks) <= _WINDOWS * self._window:
+                backlog.keys.update(labels[at].key for at in chunks)
+                return chunks
+            backlog.has_shrunk.clear()
+            started = time.monotonic()
+            try:
+                await asyncio.wait_for(backlog.has_shrunk.wait(), target.patience_s)
+            except TimeoutError:
+                # Later chunks could never be reached without these.
+                dropped = sum(at >= chunks[0] for at in target.lacking)
+                target.executor.store.counters["dropped"] += dropped
+                target.lacking.clear()
+            target.patience_s -= time.monotonic() - started
+
+    def _unclaim(self, target: _Target, labels: list[Label]) -> None:
+        backlog = self._backlogs[target.executor]
+        backlog.keys.difference_update(label.key for label in labels)
+        backlog.has_shrunk.set()
+
+    def _store(self, target: _Target, chunks: list[tuple[Label, Slot]]) -> None:
+        store = target.executor.store
+        spared = set(target.names)
+        if not isinstance(store, HostStore):
+            for label, slot in chunks:
+                target.writes.append(self._spawn(self._write(target, label, slot, spared)))
+        elif chunks:
+            self._unclaim(target, [label for label, _ in chunks])
+            try:
+                store.keep(chunks, self._form, spared)
+            except TierFull as error:
+                target.executor.failure(error)
+                target.lacking.clear()
+
+    async def _write(self, target: _Target, label: Label, slot: Slot, spared: set[str]) -> None:
+        executor, form = target.executor, self._form
+
+        def write(store: Store) -> None:
+            if target.has_failed or executor.is_resting:
+                return
+            if not store.held(store.names_of([label.key])):  # Another worker may have written it.
+                layers = cut_up(slot.data, form.layer_bytes)
+                store.write(label, form.layout, form.dtype, layers, spared=spared)
+
+        try:
+            await executor.result_of(
+                executor.writers.submit(write, executor.store), WRITE_TIMEOUT_S
+            )
+        except TierFailed:
+            target.has_failed = True
+            target.lacking.clear()
+        finally:
+            self._unclaim(target, [label])
+
+    async def _finish(self, target: _Target) -> None:
+        """Rank the whole prefix as just used, once all of it has been written."""
+        executor = target.executor
+
+        def touch() -> None:
+            executor.store.touch(target.names, self._form.chunk_bytes, hit=False)
+
+        if target.writes:
+            await asyncio.wait(target.writes)
+        if isinstance(executor.store, HostStore):
+            touch()
+        elif not executor.is_resting:
+            with contextlib.suppress(TierFailed):
+                await executor.result_of(executor.writers.submit(touch), WRITE_TIMEOUT_S)
+        self._on_change(executor)

@@ -1,0 +1,93 @@
+"""The host memory that all KV passes through between a pool and the tiers."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import weakref
+from typing import NamedTuple
+
+from kvfabric.base.event_loop import in_new_thread
+from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, sparse_file
+
+_ALIGNMENT = 64
+_STARVED_S = 1.0
+
+
+class Slot(NamedTuple):
+    """Room for one chunk. It returns to its slab when `data`, and every view of that, has gone.
+
+    So a thread that hangs in a tier can never find another chunk in the memory that it was given.
+    """
+
+    offset: int
+    data: memoryview
+
+
+class Slab:
+    """One file in memory, cut into slots. It belongs to the event loop that made it.
+
+    Each of the engine's ranks maps `file`, and pins it if its pool is on a GPU. Otherwise a slot
+    takes no memory until its first use.
+    """
+
+    def __init__(self, slots: int, slot_bytes: int) -> None:
+        self._slot_bytes = slot_bytes
+        self._stride = slot_bytes + -slot_bytes % _ALIGNMENT
+        self._end = slots * self._stride
+        self.file, size = sparse_file(self._end)
+        weakref.finalize(self, os.close, self.file).atexit = False
+        self.memory = map_file(self.file, size, writable=True, lazily=True)
+        self._loop = asyncio.get_running_loop()
+        self._free: list[int] = []
+        self._first_unused = 0
+        self._backed_bytes = 0
+        self._returned = asyncio.Event()
+        self._taking = asyncio.Lock()
+        self._has_waiter = False
+
+    async def take(self, count: int) -> list[Slot]:
+        """Wait until that many slots are free, and take them."""
+        async with self._taking:
+            while len(self._free) < count:
+                lacking = (count - len(self._free)) * self._stride
+                if self._first_unused < self._end:
+                    await self._grow_to(min(self._first_unused + lacking, self._end))
+                else:
+                    await self._wait_for_a_slot(count)
+            return [self._slot_at(self._free.pop()) for _ in range(count)]
+
+    async def _grow_to(self, end: int) -> None:
+        if end > self._backed_bytes:
+            stop = min(end + -end % HUGE_PAGE, len(self.memory))
+            await in_new_thread(self._back, self._backed_bytes, stop)
+            self._backed_bytes = stop
+        self._free += reversed(range(self._first_unused, end, self._stride))
+        self._first_unused = end
+
+    def _back(self, start: int, stop: int) -> None:
+        os.posix_fallocate(self.file, start, stop - start)
+        fault_in(self.memory.ctypes.data + start, stop - start)
+
+    async def _wait_for_a_slot(self, count: int) -> None:
+        self._returned.clear()
+        self._has_waiter = True
+        try:
+            if len(self._free) < count:
+                await asyncio.wait_for(self._returned.wait(), _STARVED_S)
+        except TimeoutError:
+            gc.collect()  # The tracebacks of failed reads and writes may hold slots in cycles.
+        finally:
+            self._has_waiter = False
+
+    def _slot_at(self, offset: int) -> Slot:
+        view = self.memory[offset : offset + self._slot_bytes]
+        weakref.finalize(view, self._give_back, offset).atexit = False
+        return Slot(offset, view.data)
+
+    def _give_back(self, offset: int) -> None:
+        """Free a slot, on whichever thread has dropped it last."""
+        self._free.append(offset)
+        if self._has_waiter:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._returned.set)

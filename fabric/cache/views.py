@@ -1,0 +1,186 @@
+"""The pool and each tier as the controller sees them: as trees of cached prefixes."""
+
+import time
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kvfabric.cache.catalog import Chain, Label
+from kvfabric.cache.index import Entry, Selection
+from kvfabric.cache.pool import Pool
+from kvfabric.cache.store import HANDLE_BYTES, Store
+from kvfabric.control.messages import Manage
+from kvfabric.kv.keys import Key
+
+_BATCH = 1000
+
+
+class Prefix(NamedTuple):
+    """One cached prefix in one place."""
+
+    last: Label
+    size: int
+    codec: str
+    is_pinned: bool
+
+
+class Removed(NamedTuple):
+    """Counts the blocks or chunks that a job has removed, and those that pins have kept."""
+
+    pieces: int
+    pinned: int
+
+
+class View(Protocol):
+    """A piece is a block in the pool, and a chunk in a tier. A job selects by tenant, model and age."""
+
+    def longest_prefix(self, chain: Chain) -> Prefix | None:
+        """Return as much of a prompt as is here without a gap."""
+
+    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+        """Return the selected prefixes that no other continues."""
+
+    def children(self, key: Key) -> Iterator[Label]:
+        """Yield the pieces that directly follow one in some prompt."""
+
+    def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
+        """Yield the unbroken run before each selected piece whose key begins with the digits."""
+
+    def was_evicted(self, key: Key) -> bool:
+        """Tell whether a piece has lately gone for lack of room."""
+
+    def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
+        """Remove the selected pieces: of a prompt and perhaps of all that continue it, or all."""
+
+
+def _continuations(view: View, chain: Chain) -> list[Key]:
+    """Return the first piece beyond the prompt's own, of each longer prompt that begins with it."""
+    remainder = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
+    children = view.children(chain.parent(len(chain)))
+    return [child.key for child in children if child.tokens.startswith(remainder)]
+
+
+class PoolView:
+    """The `View` of an engine's pool. It belongs to the worker's event loop."""
+
+    def __init__(self, pool: Pool, pinned: set[Key]) -> None:
+        self._pool = pool
+        self._catalog = pool.catalog
+        self._pinned = pinned
+
+    def _prefix(self, last: Label, blocks: int) -> Prefix:
+        size = blocks * self._pool.block_tokens * self._pool.token_bytes
+        return Prefix(last, size, "none", last.key in self._pinned)
+
+    def longest_prefix(self, chain: Chain) -> Prefix | None:
+        held = self._catalog.held(chain)
+        return self._prefix(self._catalog.labels[chain.keys[held - 1]], held) if held else None
+
+    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+        leaves = islice((leaf for leaf in self._catalog.leaves() if _selects(job, leaf)), limit)
+        return [self._prefix(leaf, len(self._catalog.lineage(leaf.key))) for leaf in leaves]
+
+    def children(self, key: Key) -> Iterator[Label]:
+        return iter(self._catalog.children(key))
+
+    def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
+        for label in self._catalog.labels.values():
+            if label.hint.hex().startswith(digits) and _selects(job, label):
+                yield self._catalog.lineage(label.key)
+
+    def was_evicted(self, key: Key) -> bool:
+        return self._pool.was_evicted(key)
+
+    def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
+        labels = self._catalog.labels
+        keys = list(labels) if chain is None else self._catalog.pieces_of(chain)
+        if chain is not None and with_longer:
+            for key in _continuations(self, chain):
+                keys = self._catalog.subtree(key) + keys
+        selected = [key for key in keys if _selects(job, labels[key])]
+        unpinned = [key for key in selected if key not in self._pinned]
+        self._pool.evict(unpinned)
+        return Removed(len(unpinned), len(selected) - len(unpinned))
+
+
+def _selects(job: Manage, label: Label) -> bool:
+    return (
+        job.tenant in (None, label.scope.tenant)
+        and job.model in (None, label.scope.model)
+        and (job.older_than is None or time.time() - label.created >= job.older_than)
+    )
+
+
+class TierView:
+    """The `View` of a tier, through its index. Each call may block."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def _selection(self, job: Manage) -> Selection:
+        number_of = self._store.number_of
+        return Selection(
+            tenant=None if job.tenant is None else number_of(job.tenant),
+            model=None if job.model is None else number_of(job.model),
+            before=None if job.older_than is None else time.time() - job.older_than,
+        )
+
+    def _labels(self, names: list[str]) -> Iterator[Label]:
+        """Yield the labels of those entries that have not gone meanwhile."""
+        return filter(None, map(self._store.label_of, names))
+
+    def _prefix(self, entries: list[Entry]) -> Prefix | None:
+        last = self._store.label_of(entries[-1].name) if entries else None
+        if last is None:
+            return None
+        size = sum(entry.size for entry in entries)
+        return Prefix(last, size, codecs_of(entries), entries[-1].pins > 0)
+
+    def longest_prefix(self, chain: Chain) -> Prefix | None:
+        return self._prefix(self._store.held(self._store.names_of(chain.keys)))
+
+    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+        index = self._store.index
+        leaves = index.leaves(self._selection(job), limit)
+        return list(filter(None, (self._prefix(index.lineage(leaf)) for leaf in leaves)))
+
+    def children(self, key: Key) -> Iterator[Label]:
+        return self._labels(self._store.index.children(*self._store.names_of([key])))
+
+    def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
+        index = self._store.index
+        handle = self._store.seal.number(bytes.fromhex(digits[: 2 * HANDLE_BYTES]))
+        for name in index.with_handle(handle, self._selection(job)):
+            labels = list(self._labels([entry.name for entry in index.lineage(name)]))
+            if labels and labels[-1].hint.hex().startswith(digits):
+                yield labels
+
+    def was_evicted(self, key: Key) -> bool:
+        return self._store.index.was_evicted(*self._store.names_of([key]))
+
+    def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
+        store = self._store
+        index = store.sync()
+        selection = self._selection(job)
+        batches = index.selected(selection, _BATCH)
+        if chain is not None:
+            names = store.names_of(chain.keys)
+            store.held(names)  # This finds what another host has written since the last scan.
+            for name in store.names_of(_continuations(self, chain) if with_longer else []):
+                names += index.subtree(name)
+            batches = (names[at : at + _BATCH] for at in range(0, len(names), _BATCH))
+        removed = pinned = 0
+        for batch in batches:
+            entries = index.among(batch, selection)
+            unpinned = [entry.name for entry in entries if not entry.pins]
+            store.delete(unpinned)
+            removed += len(unpinned)
+            pinned += len(entries) - len(unpinned)
+        return Removed(removed, pinned)
+
+
+def codecs_of(entries: list[Entry]) -> str:
+    """Name the codecs that a prefix's entries have."""
+    return "+".join(sorted({entry.codec for entry in entries}))

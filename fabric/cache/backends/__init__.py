@@ -1,1 +1,1 @@
-"""The built-in tiers: host memory, a folder on a disk, and Redis."""
+"""The built-in tiers: host memory, a folder on a disk, Redis and S3."""

@@ -1,5 +1,256 @@
-"""A tier in an S3 bucket."""
+"""A tier in an S3 bucket, on AWS or on any server that speaks S3."""
 
-from kvfabric.cache.tier import Tier
+import contextlib
+import logging
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
 
-S3Tier = Tier
+from kvfabric.base.errors import UsageError, describe
+from kvfabric.cache.tier import Bytes, ReadNext, Tier
+
+logger = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S = 3.0
+READ_TIMEOUT_S = 10.0
+ATTEMPTS = 2
+CHECK_TIMEOUT_S = 2.0
+"""The check of the bucket at start is tried once, and waits this long for an answer."""
+
+_URL = re.compile(r"s3://(?P<bucket>[\w.-]{3,255})(?P<prefix>/[^@?#]*)?", re.ASCII | re.IGNORECASE)
+_SET_KEYS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+_ADVICE = {
+    "NoSuchBucket": "There is no such bucket. Create it, or check AWS_ENDPOINT_URL.",
+    "InvalidAccessKeyId": f"The server does not know the access key. {_SET_KEYS}",
+    "SignatureDoesNotMatch": f"The secret key is wrong. {_SET_KEYS}",
+    "AccessDenied": "The credentials need s3:ListBucket, GetObject, PutObject and DeleteObject.",
+}
+_OTHER_ADVICE = "Check the URL, the credentials, AWS_ENDPOINT_URL and AWS_DEFAULT_REGION."
+
+
+class S3Tier(Tier):
+    """Keeps each entry in an object. Any thread may call it: its client pools connections.
+
+    The endpoint, the region and the credentials come from boto3's own settings.
+    """
+
+    # S3 limits the speed of each connection, so it takes many of them to fill a link.
+    _parallel_calls = 32
+
+    def __init__(self, place: str, namespace: str) -> None:
+        super().__init__(place, namespace)
+        self._bucket, folders = _parse_url(place)
+        self._prefix = "/".join([*folders, namespace]) + "/"
+        try:
+            boto3 = import_module("boto3")
+        except ImportError:
+            raise UsageError("--s3 needs its client: pip install boto3") from None
+        with _explaining_settings():
+            session = boto3.Session()
+            self._client = _make_client(session, CONNECT_TIMEOUT_S, READ_TIMEOUT_S, ATTEMPTS)
+            self._check_bucket(session)
+        self._head_threads = ThreadPoolExecutor(self._parallel_calls, "kvfabric-s3")
+
+    def _check_bucket(self, session: Any) -> None:
+        """Raise UsageError if the server refuses us. One that does not answer is only logged."""
+        errors = import_module("botocore.exceptions")
+        no_answer = errors.ConnectionError, errors.ReadTimeoutError, errors.ConnectionClosedError
+        client = _make_client(session, CHECK_TIMEOUT_S, CHECK_TIMEOUT_S, attempts=1)
+        try:
+            _check_credentials(session)
+            # The answer to a HEAD would not say what is wrong.
+            client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+        except no_answer as error:
+            logger.warning("%s is a miss until it answers: %s", self.place, describe(error))
+        except errors.ClientError as error:
+            code = error.response["Error"].get("Code")
+            if not _is_temporary(_status_of(error)):
+                advice = _ADVICE.get(code, _OTHER_ADVICE)
+                raise UsageError(f"cannot use {self.place} ({code}). {advice}") from None
+            logger.warning("%s is a miss until it recovers: it answers %s", self.place, code)
+        finally:
+            client.close()
+
+    def put(self, name: str, parts: Sequence[Bytes]) -> None:
+        """Store the entry with a single PUT, which is atomic."""
+        self._client.put_object(**self._address(name), Body=_PartsFile(parts))
+
+    def get(self, name: str, start: int, length: int) -> Bytes | None:
+        """Read a range of the object with one GET."""
+        try:
+            with self._streaming(name, start, length) as read_next:
+                return read_next(length)
+        except self._client.exceptions.NoSuchKey:
+            return None
+
+    def delete(self, name: str) -> None:
+        """Delete the object. S3 reports success even if there was none."""
+        self._client.delete_object(**self._address(name))
+
+    def names(self) -> set[str]:
+        """List the namespace, at the cost of one request for each 1,000 names."""
+        return set(self._scan())
+
+    def _scan(self) -> Iterator[str]:
+        paginator = self._client.get_paginator("list_objects_v2")
+        for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix):
+            for listed in page.get("Contents", []):
+                yield listed["Key"].removeprefix(self._prefix)
+
+    def _holds(self, names: Sequence[str]) -> list[bool]:
+        return list(self._head_threads.map(self._exists, names))
+
+    def _exists(self, name: str) -> bool:
+        try:
+            self._client.head_object(**self._address(name))
+        except self._client.exceptions.ClientError as error:
+            if _status_of(error) == HTTPStatus.NOT_FOUND:
+                return False
+            raise
+        return True
+
+    @contextlib.contextmanager
+    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+        with contextlib.ExitStack() as stack:
+            try:
+                read_next = stack.enter_context(self._streaming(name, 0, size))
+            except self._client.exceptions.NoSuchKey:
+                read_next = _read_nothing
+            yield read_next
+
+    @contextlib.contextmanager
+    def _streaming(self, name: str, start: int, length: int) -> Iterator[ReadNext]:
+        """Send one GET for a range, and read its answer as it arrives. It may raise NoSuchKey."""
+        body = self._request_range(name, start, length) if length else None
+        if body is None:
+            yield _read_nothing
+            return
+
+        def read_next(count: int) -> Bytes:
+            # `read` receives straight into its result. urllib3's `readinto` would add a copy.
+            piece: bytes = body.read(count)
+            if len(piece) < count:
+                piece += body.read()  # This raises if the connection broke before the end.
+            return piece
+
+        with contextlib.closing(body):
+            yield read_next
+
+    def _request_range(self, name: str, start: int, length: int) -> Any:
+        """Return the unread body of a GET, or None if the object ends before `start`."""
+        wanted = f"bytes={start}-{start + length - 1}"
+        try:
+            return self._client.get_object(**self._address(name), Range=wanted)["Body"]
+        except self._client.exceptions.ClientError as error:
+            if _status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return None
+            raise
+
+    def _address(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + name}
+
+
+class _PartsFile:
+    """Shows parts to boto3 as one file, without joining them. One upload's thread owns it."""
+
+    def __init__(self, parts: Sequence[Bytes]) -> None:
+        self._parts = [memoryview(part).cast("B") for part in parts]
+        self._starts = list(accumulate(map(len, self._parts), initial=0))
+        self._size = self._starts[-1]
+        self._position = 0
+
+    def read(self, count: int) -> Bytes:
+        """Return a view of up to `count` bytes, which stops at the end of a part."""
+        if self._position >= self._size:
+            return b""
+        index = bisect_right(self._starts, self._position) - 1
+        offset = self._position - self._starts[index]
+        piece = self._parts[index][offset : offset + count]
+        self._position += len(piece)
+        return piece
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Move as a file does. boto3 seeks to learn the size, and to send the body again."""
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def tell(self) -> int:
+        """Return the offset of the next byte to be read."""
+        return self._position
+
+
+def _read_nothing(count: int) -> Bytes:
+    return b""
+
+
+def _status_of(error: Any) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _is_temporary(status: int) -> bool:
+    return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+def _parse_url(url: str) -> tuple[str, list[str]]:
+    """Return the bucket and the prefix's folders. A wrong URL is not shown: it may hold keys."""
+    match = _URL.fullmatch(url)
+    if match is None:
+        raise UsageError(
+            "--s3 must have the form s3://BUCKET/PREFIX, with no @, ? or #. Give the server in "
+            "AWS_ENDPOINT_URL, and the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    folders = (match["prefix"] or "").split("/")
+    return match["bucket"], [folder for folder in folders if folder]
+
+
+def _make_client(session: Any, connect_s: float, read_s: float, attempts: int) -> Any:
+    config = import_module("botocore.config").Config(
+        connect_timeout=connect_s,
+        read_timeout=read_s,
+        retries={"mode": "standard", "total_max_attempts": attempts},
+        # Loads, saves and HEADs may all run at once.
+        max_pool_connections=3 * S3Tier._parallel_calls,
+        # Every value is authenticated when it is decrypted, so hashing it here would add nothing.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={"payload_signing_enabled": False},
+    )
+    client = session.client("s3", config=config)
+    if "@" in client.meta.endpoint_url:  # boto3 would quote it in every error of a connection.
+        raise UsageError(f"the S3 endpoint's URL must not hold credentials. {_SET_KEYS}")
+    return client
+
+
+def _check_credentials(session: Any) -> None:
+    credentials = session.get_credentials()
+    if credentials is None:
+        raise UsageError(f"--s3 found no credentials. {_SET_KEYS}")
+    keys = credentials.get_frozen_credentials()
+    # Python refuses a header with a line break, in an error that quotes the header.
+    if not f"{keys.access_key}{keys.secret_key}{keys.token}".isprintable():
+        raise UsageError("an S3 key or token holds a line break or a control character. Remove it.")
+
+
+@contextlib.contextmanager
+def _explaining_settings() -> Iterator[None]:
+    """Turn boto3's complaints about its settings into UsageErrors that quote no secret."""
+    errors = import_module("botocore.exceptions")
+    harmless = errors.ProfileNotFound, errors.PartialCredentialsError, errors.ConfigParseError
+    try:
+        yield
+    except UsageError:
+        raise
+    except harmless as error:
+        raise UsageError(f"--s3 cannot use the AWS settings: {error}") from None
+    except Exception as error:
+        raise UsageError(
+            f"--s3 cannot use the AWS settings ({type(error).__name__}). Check the credentials, "
+            "AWS_DEFAULT_REGION, and that AWS_ENDPOINT_URL has the form https://HOST:PORT."
+        ) from None

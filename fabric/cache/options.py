@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, parse_size
-from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
+from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
@@ -62,7 +62,7 @@ class CacheOptions:
                 Store(HOST, HostTier(allocate), Seal(None), self.host_cache, self.tenant_quota)
             )
         if self.disk_cache:
-            folder = os.path.expanduser(self.disk_cache)
+            folder = folder_named(self.disk_cache)
             check_writable(folder)
             disk_secret = secret or folder_secret(folder)
             stores.append(

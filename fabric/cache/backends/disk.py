@@ -2,17 +2,54 @@
 
 import contextlib
 import os
+import re
 import secrets
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.cache.tier import Bytes, Tier
+from kvfabric.cache.tier import Bytes, ReadNext, Tier
 
 KEY_FILE = "key"
 ABANDONED_S = 600
 _UNFINISHED = ".unfinished-"
+_PARTS_IN_A_CALL = os.sysconf("SC_IOV_MAX")
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*)|(?=/))(?P<path>.*)", re.IGNORECASE)
+
+
+def folder_named(place: str) -> str:
+    """Return the folder that a path or a file URL names. Other URLs raise UsageError."""
+    file_url = _FILE_URL.fullmatch(place)
+    if file_url is not None:
+        if file_url["host"] not in (None, "", "localhost") or not file_url["path"]:
+            raise UsageError("--disk-cache takes a file URL only in the form file:///FULL/PATH")
+        return unquote(file_url["path"], errors="surrogateescape")
+    scheme = _SCHEME.match(place)
+    if scheme is not None:  # The rest of the URL is not shown, because it may hold a password.
+        raise UsageError(
+            f"--disk-cache takes a folder, and {scheme[0]} is not one. "
+            "Use --s3 for a bucket, or --redis for a Redis server."
+        )
+    return os.path.expanduser(place)
+
+
+def _write_all(file: int, parts: Iterable[Bytes]) -> None:
+    """Write the parts end to end without copying them, as a rule in one system call."""
+    unwritten = deque(memoryview(part).cast("B") for part in parts)
+    while unwritten:
+        written = os.writev(file, list(islice(unwritten, _PARTS_IN_A_CALL)))
+        while unwritten and written >= len(unwritten[0]):
+            written -= len(unwritten.popleft())
+        if written:
+            unwritten[0] = unwritten[0][written:]
 
 
 @contextlib.contextmanager
@@ -20,14 +57,65 @@ def _temporary_file(folder: Path, parts: Sequence[Bytes], *, durable: bool) -> I
     """Write a private file under a temporary name, for the caller to rename or link."""
     path = folder / f"{_UNFINISHED}{secrets.token_hex(8)}"
     try:
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.writelines(parts)
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            _write_all(file, parts)
             if durable:
-                file.flush()
-                os.fsync(file.fileno())
+                os.fsync(file)
+        finally:
+            os.close(file)
         yield path
     finally:
         path.unlink(missing_ok=True)
+
+
+class _SpareBuffers(threading.local):
+    """Each thread owns the buffers of its finished reads, and uses them for its next ones.
+
+    Bytes that are read into the same memory each time are still in the core's cache when they are
+    decrypted, and cause no page faults.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: list[memoryview] = []
+
+    def take(self) -> memoryview:
+        """Return the buffer that was used last, or an empty one."""
+        return self._buffers.pop() if self._buffers else memoryview(bytearray())
+
+    def give_back(self, buffer: memoryview) -> None:
+        """Keep the buffer for this thread's next read."""
+        self._buffers.append(buffer)
+
+
+_spare_buffers = _SpareBuffers()
+
+
+class _FileReader:
+    """Reads the start of an open file piece by piece, into one buffer. One thread owns it."""
+
+    def __init__(self, file: int, size: int) -> None:
+        self._file = file
+        self._left = min(size, os.fstat(file).st_size)
+        self._buffer = _spare_buffers.take()
+
+    def read_next(self, count: int) -> Bytes:
+        """Return the next bytes, which the next call overwrites."""
+        count = min(count, self._left)
+        if len(self._buffer) < count:
+            self._buffer = np.empty(count, np.uint8).data
+        filled = 0
+        while filled < count:
+            received = os.readv(self._file, [self._buffer[filled:count]])
+            if not received:
+                break
+            filled += received
+        self._left -= filled
+        return self._buffer[:filled]
+
+    def close(self) -> None:
+        """Give up the buffer. The file stays open."""
+        _spare_buffers.give_back(self._buffer)
 
 
 class FolderTier(Tier):
@@ -36,6 +124,7 @@ class FolderTier(Tier):
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         self._folder = Path(place, namespace)
+        self._parallel_calls = max(len(os.sched_getaffinity(0)), 4)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Write a temporary file and rename it, so that no reader sees half an entry."""
@@ -46,14 +135,8 @@ class FolderTier(Tier):
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read a range of the entry's file, which is opened anew for each call."""
-        try:
-            file = os.open(f"{self._folder}/{name}", os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:
-            return None
-        try:
-            return os.pread(file, length, start)
-        finally:
-            os.close(file)
+        with self._opened(name) as file:
+            return None if file is None else os.pread(file, length, start)
 
     def delete(self, name: str) -> None:
         """Unlink the entry's file, if another worker has not done so already."""
@@ -61,13 +144,59 @@ class FolderTier(Tier):
 
     def names(self) -> set[str]:
         """List the finished files, and delete those that a crashed writer left long ago."""
-        names = set(os.listdir(self._folder)) if self._folder.exists() else set()
-        unfinished = {name for name in names if name.startswith(_UNFINISHED)}
-        for name in unfinished:
-            with contextlib.suppress(FileNotFoundError):
-                if time.time() - (self._folder / name).stat().st_mtime > ABANDONED_S:
-                    self.delete(name)
-        return names - unfinished
+        return set(self._scan())
+
+    def _scan(self) -> Iterator[str]:
+        try:
+            listing = os.scandir(self._folder)
+        except FileNotFoundError:
+            return
+        with listing:
+            for file in listing:
+                if file.name.startswith(_UNFINISHED):
+                    self._delete_if_abandoned(file)
+                else:
+                    yield file.name
+
+    def _delete_if_abandoned(self, file: os.DirEntry[str]) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - file.stat().st_mtime > ABANDONED_S:
+                self.delete(file.name)
+
+    def _holds(self, names: Sequence[str]) -> list[bool]:
+        return [self._exists(name) for name in names]
+
+    def _exists(self, name: str) -> bool:
+        """Unlike `os.path.exists`, raise if the disk fails, so that no entry is taken for lost."""
+        try:
+            os.stat(f"{self._folder}/{name}")
+        except FileNotFoundError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+        with self._opened(name) as file:
+            if file is None:
+                yield lambda count: b""
+                return
+            # On a cold read, this makes the kernel read further ahead while we decrypt.
+            os.posix_fadvise(file, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            with contextlib.closing(_FileReader(file, size)) as reader:
+                yield reader.read_next
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[int | None]:
+        """Yield the entry's open file, or None. A pipe in its place does not block the caller."""
+        try:
+            file = os.open(f"{self._folder}/{name}", os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            file = None
+        try:
+            yield file
+        finally:
+            if file is not None:
+                os.close(file)
 
 
 def check_writable(place: str) -> None:

@@ -1,51 +1,135 @@
-"""A tier in Redis or Valkey."""
+"""A tier in Redis or Valkey, on one server or on a cluster."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from importlib import import_module
+from typing import Any
+from urllib.parse import urlsplit
 
-from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.errors import UsageError
 from kvfabric.cache.tier import Bytes, Tier
 
 TIMEOUT_S = 3.0
+_SCAN_PAGE = 10_000
+_ECHO_OF_ARGUMENTS = ", with args beginning with"
+_WRONG_URL = (
+    "--redis is not a Redis URL. Give redis://USER:PASSWORD@HOST:PORT/DB, rediss://... for TLS, or "
+    "unix:///PATH, with only options that redis-py knows. Percent-encode a password's special "
+    "characters: / as %2F, # as %23, ? as %3F, @ as %40, [ as %5B, ] as %5D and % as %25."
+)
 
 
 class RedisTier(Tier):
-    """Keeps each entry in a Redis string. Any thread may call it: its client pools connections."""
+    """Keeps each entry in a Redis string. Any thread may call it: its client pools connections.
+
+    It first connects when it is first used, and then asks the server whether it is in a cluster.
+    The inherited `_reading` suits it: that is one atomic GETRANGE, and then views of the answer.
+    """
 
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         try:
-            redis = import_module("redis")
+            self._redis = import_module("redis")
         except ImportError:
             raise UsageError('--redis needs its client: pip install "redis[hiredis]"') from None
         # One immediate retry replaces a connection that dates from before the server restarted.
         no_backoff = import_module("redis.backoff").NoBackoff()
-        retry_once = import_module("redis.retry").Retry(no_backoff, 1)
-        try:
-            self._client = redis.Redis.from_url(
-                place,
-                socket_timeout=TIMEOUT_S,
-                socket_connect_timeout=TIMEOUT_S,
-                socket_read_size=1 << 20,
-                retry=retry_once,
-            )
-        except ValueError as error:
-            raise UsageError(f"--redis is not a Redis URL: {describe(error)}") from None
+        self._settings = {
+            "socket_timeout": TIMEOUT_S,
+            "socket_connect_timeout": TIMEOUT_S,
+            "socket_read_size": 1 << 20,
+            "retry": import_module("redis.retry").Retry(no_backoff, 1),
+        }
+        self._named_server = self._client_of_named_server()
+        self._chosen_client: Any = None
         self._prefix = f"kvfabric:{namespace}:"
+
+    def _client_of_named_server(self) -> Any:
+        """Make a client of the server in the URL, without connecting to it."""
+        try:
+            _check_password_is_whole(self.place)
+            client = self._redis.Redis.from_url(self.place, **self._settings)
+            pool = client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # This refuses an unknown option.
+        except (ValueError, TypeError, self._redis.RedisError):
+            # The client's own message quotes the part that it refuses, which may be a password.
+            raise UsageError(_WRONG_URL) from None
+        return client
+
+    def _choose_client(self) -> Any:
+        """Return a client of the whole cluster if the server is in one, or else of the server."""
+        try:
+            # Unlike INFO and CLUSTER, this command cannot be denied to a user.
+            hello = self._named_server.execute_command("HELLO")
+        except self._redis.ResponseError:  # It is a proxy, or older than Redis 6.2.
+            return self._named_server
+        if not isinstance(hello, dict):
+            hello = dict(zip(hello[::2], hello[1::2], strict=True))
+        if hello.get(b"mode") != b"cluster":
+            return self._named_server
+        self._named_server.connection_pool.disconnect(inuse_connections=False)
+        return self._redis.RedisCluster.from_url(
+            self.place,
+            require_full_coverage=False,
+            # The URL's name must stay in use, since it may outlive the addresses of all nodes.
+            dynamic_startup_nodes=False,
+            **self._settings,
+        )
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        """Lend the right client for the server, and keep the password out of its errors."""
+        try:
+            # Threads that race here each make a good client. A lock would add up their timeouts.
+            if self._chosen_client is None:
+                self._chosen_client = self._choose_client()
+            yield self._chosen_client
+        except Exception as error:
+            # A server that does not know the command to log in quotes its arguments back.
+            complaint, echo, _ = str(error).partition(_ECHO_OF_ARGUMENTS)
+            if echo:
+                raise self._redis.ResponseError(complaint) from None
+            raise
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Store the entry with a single SET, which is atomic."""
-        self._client.set(self._prefix + name, b"".join(parts))
+        value = memoryview(b"".join(parts))  # The client sends a view without copying it again.
+        with self._client() as client:
+            client.set(self._prefix + name, value)
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read with GETRANGE, which answers a missing key with no bytes."""
-        return self._client.getrange(self._prefix + name, start, start + length - 1) or None
+        last = start + max(length, 1) - 1  # Redis would take -1 for the end of the value.
+        with self._client() as client:
+            found: bytes = client.getrange(self._prefix + name, start, last)
+        return found[:length] if found else None
 
     def delete(self, name: str) -> None:
         """Remove the entry with UNLINK, so that the server frees it in the background."""
-        self._client.unlink(self._prefix + name)
+        with self._client() as client:
+            client.unlink(self._prefix + name)
 
     def names(self) -> set[str]:
         """List the namespace with SCAN, which does not hold up the server's other clients."""
-        keys = self._client.scan_iter(f"{self._prefix}*", count=10_000)
-        return {key.decode(errors="replace").removeprefix(self._prefix) for key in keys}
+        return set(self._scan())
+
+    def _scan(self) -> Iterator[str]:
+        with self._client() as client:
+            for key in client.scan_iter(f"{self._prefix}*", count=_SCAN_PAGE):
+                yield key.decode(errors="replace").removeprefix(self._prefix)
+
+    def _holds(self, names: Sequence[str]) -> list[bool]:
+        with self._client() as client, client.pipeline(transaction=False) as pipeline:
+            for name in names:
+                pipeline.exists(self._prefix + name)
+            return [bool(count) for count in pipeline.execute()]
+
+
+def _check_password_is_whole(url: str) -> None:
+    """Raise ValueError if a bare /, ? or # may have cut the URL's password short.
+
+    The client would take the password's beginning for a host or a port, and show it in errors.
+    """
+    parts = urlsplit(url)
+    if "#" in url or (parts.netloc and "@" in parts.path + parts.query):
+        raise ValueError

@@ -15,7 +15,7 @@ from typing import Any
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.cache.tier import Bytes, ReadNext, Tier
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 3.0
 READ_TIMEOUT_S = 10.0
@@ -67,13 +67,13 @@ class S3Tier(Tier):
             # The answer to a HEAD would not say what is wrong.
             client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
         except no_answer as error:
-            logger.warning("%s is a miss until it answers: %s", self.place, describe(error))
+            log.warning("%s is a miss until it answers: %s", self.place, describe(error))
         except errors.ClientError as error:
             code = error.response["Error"].get("Code")
             if not _is_temporary(_status_of(error)):
                 advice = _ADVICE.get(code, _OTHER_ADVICE)
                 raise UsageError(f"cannot use {self.place} ({code}). {advice}") from None
-            logger.warning("%s is a miss until it recovers: it answers %s", self.place, code)
+            log.warning("%s is a miss until it recovers: it answers %s", self.place, code)
         finally:
             client.close()
 

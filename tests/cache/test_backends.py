@@ -293,7 +293,7 @@ def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     server = request.getfixturevalue(f"{kind}_server")
     rules = "on >secret ~kvfabric:* +set +getrange +exists +unlink +scan"
     if kind == "cluster":
-        rules += " +cluster|slots +command"
+        rules += " +cluster|slots +command +info"
     for node in getattr(server, "nodes", [server]):
         node.command("ACL", "SETUSER", "kv", *rules.split())
     tier = RedisTier(server.url.replace("//", "//kv:secret@"), namespace)

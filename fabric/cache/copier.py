@@ -12,6 +12,7 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.pools import read_all
 from kvfabric.kv.block_table import BlockIds, BlockTable
 from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.transports import Spans
 from kvfabric.transports.fences import Fence, fence_now
 from kvfabric.transports.memory import memory_of
 
@@ -47,23 +48,22 @@ class SlabCopier:
 
     async def load(self, part: Part, tables: Sequence[BlockTable], after: Fence) -> None:
         """Fill a sequence's blocks with a part's tokens, once `after` has passed."""
-        spans = [
-            spans_between(
-                slab, pool, range(pool.layout.layers), pool.layout.head_range, part.tokens
-            )
-            for slab, pool in self._places(part, tables)
-        ]
+        spans = self.spans(part, tables, to_pool=True)
         await read_all([(self._upwards, each) for each in spans], after)
 
     async def save(self, part: Part, tables: Sequence[BlockTable]) -> None:
         """Copy a part's tokens out of a sequence's blocks, whose KV has been written."""
-        spans = [
-            spans_between(
-                pool, slab, range(pool.layout.layers), pool.layout.head_range, part.tokens
-            )
-            for slab, pool in self._places(part, tables)
-        ]
+        spans = self.spans(part, tables, to_pool=False)
         await read_all([(self._downwards, each) for each in spans], _WRITTEN)
+
+    def spans(self, part: Part, tables: Sequence[BlockTable], *, to_pool: bool) -> list[Spans]:
+        """Return the spans of each KV group."""
+        spans = []
+        for slab, pool in self._places(part, tables):
+            source, target = (slab, pool) if to_pool else (pool, slab)
+            layers, heads = range(pool.layout.layers), pool.layout.head_range
+            spans.append(spans_between(source, target, layers, heads, part.tokens))
+        return spans
 
     def _places(self, part: Part, tables: Sequence[BlockTable]) -> list[tuple[Placed, Placed]]:
         """Return where the part lies in the slab and in the pool, for each KV group."""

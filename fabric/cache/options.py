@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ import msgspec
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, parse_size
-from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_secret
+from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.host_store import HOST, HostStore
@@ -31,7 +32,7 @@ class CacheOptions:
     host_cache: int = GIB
     disk_cache: str | None = None
     disk_cache_size: int = 16 * GIB
-    redis: str | None = None
+    redis: str | None = field(default=None, repr=False)  # It may hold a password.
     redis_size: int = 4 * GIB
     s3: str | None = None
     s3_size: int = 256 * GIB
@@ -57,12 +58,14 @@ class CacheOptions:
         if self.host_cache:
             stores.append(HostStore(self.host_cache, self.tenant_quota))
         if self.disk_cache:
-            folder = os.path.expanduser(self.disk_cache)
+            folder = folder_named(self.disk_cache)
             check_writable(folder)
             disk_secret = secret or folder_secret(folder)
             stores.append(
                 self._sealed("disk", FolderTier, folder, disk_secret, self.disk_cache_size)
             )
+            if not secret:  # If the folder is removed, the next start must find the same key.
+                stores[-1].on_emptied = partial(folder_secret, folder, disk_secret)
         if self.redis:
             stores.append(self._sealed("redis", RedisTier, self.redis, secret, self.redis_size))
         if self.s3:
@@ -90,12 +93,12 @@ class CacheOptions:
 def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
     """Read each option from `settings`, else its KVFABRIC_* variable, else `defaults`."""
     values = dict(defaults)
-    for field in fields(CacheOptions):
-        variable = os.environ.get(f"KVFABRIC_{field.name.upper()}") or None
-        given = settings.get(field.name, variable)
+    for name in (each.name for each in fields(CacheOptions)):
+        variable = os.environ.get(f"KVFABRIC_{name.upper()}") or None
+        given = settings.get(name, variable)
         if given is not None:
-            is_size = field.name == "host_cache" or field.name.endswith("_size")
-            values[field.name] = parse_size(str(given), 0) if is_size else given
+            is_size = name == "host_cache" or name.endswith("_size")
+            values[name] = parse_size(str(given), 0) if is_size else given
     try:
         return msgspec.convert(values, CacheOptions, strict=False)
     except msgspec.ValidationError as error:

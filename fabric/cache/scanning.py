@@ -6,7 +6,6 @@ hosts, and of a writer that crashed. One worker does it for all that share the i
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from kvfabric.cache.index import Index
@@ -54,11 +53,6 @@ def _list_entries(store: Store, index: Index) -> Iterator[list[str]]:
 
 
 def _add(store: Store, index: Index, names: list[str], *, by_age: bool) -> None:
-    if store.sees_all_writers:
-        found = list(map(store.discover, names))
-    else:  # Each header takes a round trip.
-        with ThreadPoolExecutor(store.tier._parallel_calls) as threads:
-            found = list(threads.map(store.discover, names))
-    rows = [row for row in found if row is not None]
+    rows = [row for row in store.in_parallel(store.discover, names) if row is not None]
     if rows:
         index.add(rows, store.capacity_for(rows[0].size), by_age=by_age)

@@ -53,7 +53,7 @@ class LoadSpeed:
         return max((size / seconds for size, seconds in self._samples), default=0.0)
 
     def seconds_for(self, size: int) -> float:
-        """Estimate a new load's time. A tier that has not been measured takes none, and is tried."""
+        """Estimate a new load's time. An unmeasured tier takes none, and so is tried."""
         rate = self.bytes_per_s
         return (self.queued_bytes + size) / rate if rate else 0.0
 

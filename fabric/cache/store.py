@@ -5,9 +5,11 @@ import secrets
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
+from typing import TypeVar
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.cache import codecs
@@ -27,6 +29,8 @@ HANDLE_BYTES = 4
 """A user names an entry by at least this many of its key's bytes."""
 _PROBE_GROWTH = 4
 _IN_MEMORY = IndexPlace()
+
+Result = TypeVar("Result")
 
 
 class TierFull(KVFabricError):
@@ -60,6 +64,7 @@ class Store:
         self.directory = Directory(self.records)
         self.life: str | None = None
         """This changes when the tier has been emptied."""
+        self.on_emptied: Callable[[], object] = lambda: None
         self.sees_all_writers = False
         self.number_of: Callable[[str], int] = lru_cache(1024)(
             lambda text: seal.number(text.encode())
@@ -105,6 +110,7 @@ class Store:
         if self.life is not None:
             log.warning("the %s tier was emptied, or its index was lost", self.name)
             remove_index(self._place, self.life)
+            self.on_emptied()
         self._index, self._index_file = open_index(self._place, life)
         self.sees_all_writers = self._place.sees_all_writers and self._index_file is not None
         if self.life is not None:
@@ -181,7 +187,7 @@ class Store:
         return found
 
     def _adopt(self, names: list[str]) -> dict[str, Entry]:
-        rows = [row for row in map(self.discover, names) if row is not None]
+        rows = [row for row in self.in_parallel(self.discover, names) if row is not None]
         if rows:
             self.index.add(rows, self.capacity_for(rows[0].size))
         return {row.name: row.as_entry() for row in rows}
@@ -294,17 +300,20 @@ class Store:
             index.evict(victims, self.capacity_for(entry_size))
             if self.sees_all_writers:
                 # Nobody can pin these before they are gone. A remote tier is too slow for that.
-                self._delete_values(victims)
+                self.in_parallel(self.tier.delete, victims)
         if not self.sees_all_writers:
-            self._delete_values(victims)
+            self.in_parallel(self.tier.delete, victims)
         self.counters["evictions"] += len(victims)
         return True
 
     def delete(self, names: Sequence[str]) -> None:
         """Remove entries from the tier, pinned or not."""
-        self._delete_values(names)
+        self.in_parallel(self.tier.delete, names)
         self.index.remove(names)
 
-    def _delete_values(self, names: Sequence[str]) -> None:
-        for name in names:
-            self.tier.delete(name)
+    def in_parallel(self, call: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
+        """Make a small call for each name, side by side if each takes a round trip."""
+        if self.sees_all_writers or len(names) < 2:
+            return list(map(call, names))
+        with ThreadPoolExecutor(self.tier._parallel_calls) as threads:
+            return list(threads.map(call, names))

@@ -34,7 +34,7 @@ class Removed(NamedTuple):
 
 
 class View(Protocol):
-    """A piece is a block in the pool, and a chunk in a tier. A job selects by tenant, model and age."""
+    """Its pieces are a pool's blocks or a tier's chunks. A job selects by tenant, model and age."""
 
     def longest_prefix(self, chain: Chain) -> Prefix | None:
         """Return as much of a prompt as is here without a gap."""

@@ -33,7 +33,8 @@ def _load(context: typer.Context, path: Path | None) -> None:
             raise UsageError(f"{path} has the unknown key {key!r}.{suggestion(flag, known)}")
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
-        if flag in _PATHS:  # a relative path is meant from the file's own folder
+        is_url = flag == "disk-cache" and ("://" in str(value) or str(value).startswith("file:/"))
+        if flag in _PATHS and not is_url:  # a relative path is meant from the file's own folder
             value = path.parent / Path(str(value)).expanduser()
         values[flag] = str(value)
     context.default_map = {

@@ -3,7 +3,10 @@
 import hashlib
 
 from kvfabric.cache.catalog import Chain
+from kvfabric.cache.index import Selection
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.scanning import scan
+from kvfabric.cache.sealing import cut_up
 from kvfabric.kv.keys import Scope
 
 SECRET = "a secret for the tests alone"
@@ -23,12 +26,21 @@ def layers_of(key, size=LAYER_BYTES):
 def write(store, prefix, size=LAYER_BYTES):
     for index, key in enumerate(prefix.keys):
         store.write(prefix.label(index), LAYOUT, "bfloat16", layers_of(key, size))
-    store.touch(prefix.keys, hit=False)
+    store.touch(store.names_of(prefix.keys), ENTRY_BYTES, hit=False)
 
 
-def read(store, key):
-    entry = store.open(key)
-    return entry and [bytes(store.read(entry, layer)) for layer in range(LAYERS)]
+def entry_of(store, key):
+    return next(iter(store.held(store.names_of([key]))), None)
+
+
+def read(store, key, size=LAYER_BYTES):
+    entry, into = entry_of(store, key), memoryview(bytearray(LAYERS * size))
+    return entry and [bytes(each) for each in cut_up(into, store.read(entry, into).layer_bytes)]
+
+
+def indexed(store):
+    batches = store.index.selected(Selection(), 1000)
+    return {store.label_of(name).key for names in batches for name in names}
 
 
 def held(store, prefix):
@@ -36,4 +48,6 @@ def held(store, prefix):
 
 
 def disk(folder, **options):
-    return CacheOptions(host_cache=0, disk_cache=str(folder), **options).stores()[0]
+    (store,) = CacheOptions(host_cache=0, disk_cache=str(folder), **options).stores()
+    scan(store)
+    return store

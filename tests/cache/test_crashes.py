@@ -3,15 +3,16 @@ import subprocess
 import sys
 import time
 
-from tests.cache.entries import chain, disk, layers_of, read
+from kvfabric.cache.scanning import scan
+from tests.cache.entries import chain, disk, indexed, layers_of, read
 
 LAYER_BYTES = 1 << 20
 WRITER = f"""
 import itertools, sys
 from tests.cache import entries
 store = entries.disk(sys.argv[1])
-put = store._tier.put
-store._tier.put = lambda *what: (print("begun", flush=True), put(*what))
+put = store.tier.put
+store.tier.put = lambda *what: (print("begun", flush=True), put(*what))
 for name in itertools.count(int(sys.argv[2])):
     entries.write(store, entries.chain(name), {LAYER_BYTES})
     print(name, flush=True)
@@ -30,7 +31,9 @@ def test_sigkill_in_a_write_loses_no_finished_entry_and_serves_no_torn_one(tmp_p
         if len(list(tmp_path.rglob(".unfinished-*"))) >= 2:
             break
     assert list(tmp_path.rglob(".unfinished-*")), "no kill fell within a write"
-    (store := disk(tmp_path)).refresh()
-    assert {chain(name).keys[0] for name in finished} <= set(store.entries)
-    assert all(read(store, key) == layers_of(key, LAYER_BYTES) for key in list(store.entries))
+    scan(store := disk(tmp_path), even_if_early=True)
+    assert {chain(name).keys[0] for name in finished} <= indexed(store)
+    assert all(
+        read(store, key, LAYER_BYTES) == layers_of(key, LAYER_BYTES) for key in indexed(store)
+    )
     assert not store.counters["damaged"]

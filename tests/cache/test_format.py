@@ -17,7 +17,7 @@ from tests.cache.entries import ENTRY_BYTES, SECRET, chain, layers_of, read, wri
 )
 def test_any_edit_gives_the_right_bytes_or_none(at, removed, inserted):
     write(store := Store("fuzzed", tier := HostTier(), Seal(SECRET), 1 << 20), prefix := chain(1))
-    (name,) = tier.names()
+    (name,) = store.names_of(prefix.keys)
     stored = bytes(tier.get(name, 0, ENTRY_BYTES))
     tier.put(name, [stored[:at] + inserted + stored[at + removed :]])
     with contextlib.suppress(Damaged):

@@ -1,20 +1,40 @@
 """What every tier must do, and what the shared ones must."""
 
 import re
+import shutil
+import sqlite3
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache.directory import Pin
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
-from kvfabric.cache.store import Pin, TierFull
-from kvfabric.control.messages import Prompt
-from tests.cache.entries import ENTRY_BYTES, SECRET, chain, disk, held, layers_of, read, write
+from kvfabric.cache.store import TierFull
+from kvfabric.cache.views import TierView
+from kvfabric.control.messages import Manage, Prompt
+from tests.cache.entries import (
+    ENTRY_BYTES,
+    LAYOUT,
+    SECRET,
+    chain,
+    disk,
+    entry_of,
+    held,
+    indexed,
+    layers_of,
+    read,
+    write,
+)
 from tests.redis_server import RedisServer
+from tests.s3_server import S3Server
 
-SHARED = ["disk", "redis", "plugin"]
+SHARED = ["disk", "redis", "s3", "plugin"]
 every_tier = pytest.mark.parametrize("open_store", ["host", *SHARED], indirect=True)
 shared_tiers = pytest.mark.parametrize("open_store", SHARED, indirect=True)
 
@@ -22,6 +42,12 @@ shared_tiers = pytest.mark.parametrize("open_store", SHARED, indirect=True)
 @pytest.fixture(scope="module")
 def redis():
     with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with S3Server() as server:
         yield server
 
 
@@ -35,20 +61,26 @@ def install_the_plug_in_from_the_docs(folder):
 
 
 @pytest.fixture
-def open_store(request, tmp_path, monkeypatch, redis):
+def open_store(request, tmp_path, monkeypatch, redis, s3):
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("KVFABRIC_SECRET", f"{SECRET} {tmp_path.name}")  # a namespace of its own
     install_the_plug_in_from_the_docs(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def open_store(entries=100, quota=1.0):
+    def open_store(entries=100, quota=1.0, host="one"):
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / host))
         size = entries * ENTRY_BYTES
         options = {
             "host": {"host_cache": size},
             "disk": {"disk_cache": str(tmp_path / "cache"), "disk_cache_size": size},
             "redis": {"redis": redis.url, "redis_size": size},
+            "s3": {"s3": s3.url, "s3_size": size},
             "plugin": {"plugin_cache": f"sqlite:{tmp_path}/db", "plugin_cache_size": size},
         }[request.param]
-        return CacheOptions(**{"host_cache": 0} | options, tenant_quota=quota).stores()[0]
+        (store,) = CacheOptions(**{"host_cache": 0} | options, tenant_quota=quota).stores()
+        scan(store)
+        return store
 
     return open_store
 
@@ -61,8 +93,8 @@ def pin(store, prefix, expires=None):
 def test_what_was_written_is_read_back_and_nothing_else(open_store):
     write(store := open_store(), chain(1, 3))
     assert [held(store, each) for each in (chain(1, 4), chain(2), chain(1, 1, "a"))] == [3, 0, 0]
-    assert store.delete(chain(1, 3).keys) == 3
-    assert (held(store, chain(1, 3)), store.used.total()) == (0, 0)
+    store.delete(store.names_of(chain(1, 3).keys))
+    assert (held(store, chain(1, 3)), store.index.state().used) == (0, 0)
 
 
 @every_tier
@@ -71,8 +103,8 @@ def test_the_budget_takes_the_oldest_prefixs_tail_first(open_store):
     for prefix in prefixes:
         write(store, prefix)
     assert [held(store, prefix) for prefix in prefixes] == [2, 2, 2]
-    assert held(store, chain(1, 2)) == 2 and store.was_evicted(prefixes[0].keys[3])
-    assert store.used.total() <= store.budget
+    assert held(store, chain(1, 2)) == 2 and TierView(store).was_evicted(prefixes[0].keys[3])
+    assert store.index.state().used <= store.budget
 
 
 @every_tier
@@ -100,24 +132,24 @@ def test_a_tenant_over_its_quota_evicts_only_its_own(open_store):
 
 @shared_tiers
 def test_workers_share_entries_pins_and_the_budget(open_store):
-    one, other = open_store(4), open_store(4)
+    one, other = open_store(4), open_store(4, host="another")
     write(one, kept := chain(1, 2))
     pin(one, kept)
     write(one, chain(2, 2))
     assert held(other, kept) == 2
-    other.refresh()
+    scan(other, even_if_early=True)
     write(other, chain(3, 2))
-    one.refresh()
-    assert set(one.entries) == {*kept.keys, *chain(3, 2).keys}
+    scan(one, even_if_early=True)
+    assert indexed(one) == {*kept.keys, *chain(3, 2).keys}
 
 
 @shared_tiers
 @pytest.mark.parametrize("harm", ["header", "layer", "cut", "swapped", "spliced", "reordered"])
 def test_a_harmed_entry_is_a_counted_miss(open_store, harm):
     write(store := open_store(), prefix := chain(1, 2))
-    entries = [store.open(key) for key in prefix.keys]
-    ours, other = (bytes(store._tier.get(each.name, 0, each.size)) for each in entries)
-    a, b, c, _ = entries[0].offsets
+    entries = [entry_of(store, key) for key in prefix.keys]
+    ours, other = (bytes(store.tier.get(each.name, 0, each.size)) for each in entries)
+    a, b, c = (len(ours) - layers * (4096 + 16) for layers in (3, 2, 1))
     harmed = {
         "header": ours[:40] + bytes([ours[40] ^ 1]) + ours[41:],
         "layer": ours[:-99] + bytes([ours[-99] ^ 1]) + ours[-98:],
@@ -126,11 +158,10 @@ def test_a_harmed_entry_is_a_counted_miss(open_store, harm):
         "spliced": ours[:a] + other[a:],
         "reordered": ours[:a] + ours[b:c] + ours[a:b] + ours[c:],
     }
-    store._tier.put(entries[0].name, [harmed[harm]])
-    try:
-        assert read(store, prefix.keys[0]) is None
-    except Damaged:
-        assert store.open(prefix.keys[0]) is None
+    store.tier.put(entries[0].name, [harmed[harm]])
+    with pytest.raises(Damaged):
+        read(store, prefix.keys[0])
+    assert entry_of(store, prefix.keys[0]) is None
     assert store.counters["damaged"] == 1
     write(store, prefix)
     assert held(store, prefix) == 2
@@ -139,8 +170,8 @@ def test_a_harmed_entry_is_a_counted_miss(open_store, harm):
 @shared_tiers
 def test_the_storage_shows_nothing_and_another_secret_finds_nothing(open_store, monkeypatch):
     write(store := open_store(), prefix := chain(1, 1, "the tenant"))
-    (name,) = store._tier.names()
-    stored, key = name.encode() + bytes(store._tier.get(name, 0, ENTRY_BYTES)), prefix.keys[0]
+    (name,) = store.names_of(prefix.keys)
+    stored, key = name.encode() + bytes(store.tier.get(name, 0, ENTRY_BYTES)), prefix.keys[0]
     for secret in (b"the tenant", key, key.hex()[:16].encode(), layers_of(key)[0][:16]):
         assert secret not in stored
     monkeypatch.setenv("KVFABRIC_SECRET", "quite another secret")
@@ -161,11 +192,97 @@ def test_redis_needs_a_secret(redis):
         CacheOptions(redis=redis.url).stores()
 
 
-def test_a_read_overtaken_by_the_removal_of_a_damaged_entry_names_the_damage(tmp_path):
+def test_an_entry_that_is_compressed_after_it_was_found_is_read_and_not_deleted(tmp_path):
     write(store := disk(tmp_path), prefix := chain(1))
-    entry, path = store.open(prefix.keys[0]), next(tmp_path.rglob("kv-*"))
-    path.write_bytes(path.read_bytes()[:-100] + bytes(100))
-    for layer in (2, 1):  # a load reads ahead on several threads, so they end in any order
-        with pytest.raises(Damaged, match="layer 2 fails authentication"):
-            store.read(entry, layer)
-    assert store.counters["damaged"] == 1
+    key, into = prefix.keys[0], memoryview(bytearray(3 * 4096))
+    found = entry_of(store, key)
+    disk(tmp_path).write(prefix.label(0), LAYOUT, "bfloat16", layers_of(key), "lossless")
+    assert store.read(found, into).codec == "lossless"
+    assert (bytes(into), store.counters["damaged"]) == (b"".join(layers_of(key)), 0)
+    store.write(prefix.label(0), LAYOUT, "bfloat16", [bytes(4096)] * 3, "int8")
+    with pytest.raises(Damaged, match="lossy"):
+        store.read(found, into)
+    assert entry_of(store, key).codec == "int8"
+
+
+@shared_tiers
+def test_a_pin_holds_at_once_against_a_worker_on_another_host(open_store):
+    one, other = open_store(4), open_store(4, host="another")
+    write(other, kept := chain(1, 2))
+    write(other, chain(2, 2))
+    pin(one, kept)
+    for name in range(3, 8):
+        write(other, chain(name, 2))
+    assert held(one, kept) == 2
+    one.remove_pin(*one.directory.live_pins())
+    write(other, chain(9, 4))
+    assert (held(one, kept), other.directory.live_pins()) == (0, [])
+
+
+@shared_tiers
+def test_nothing_but_a_scan_lists_a_tier(open_store, monkeypatch):
+    write(open_store(), earlier := chain(1, 2))
+    store = open_store(4, host="another")
+    for listing in ("names", "_scan"):
+        monkeypatch.setattr(store.tier, listing, None)
+    pin(store, earlier)
+    for name in range(2, 6):
+        write(store, chain(name, 2))
+    view, job = TierView(store), Manage("", "list")
+    assert view.longest_prefix(earlier).last.end == 32
+    assert len(view.prefixes(job, 10)) == 2
+    assert len(next(view.lineages(earlier.hints[1].hex()[:9], job))) == 2
+    assert view.remove(job, None, with_longer=True) == (2, 2)
+
+
+@shared_tiers
+def test_an_emptied_tier_gets_its_pins_back_and_its_budget(open_store):
+    write(store := open_store(4), kept := chain(1, 4))
+    pin(store, kept)
+    for name in store.tier.names():
+        store.tier.delete(name)
+    assert store.sync().state().used == 0
+    assert [each.keys for each in open_store(host="another").directory.live_pins()] == [kept.keys]
+
+
+def test_a_pin_survives_a_listing_that_another_worker_wrote_at_the_same_moment(tmp_path):
+    one, other = disk(tmp_path), disk(tmp_path)
+    listing = next(tmp_path.rglob("directory-*"))
+    without_the_pin = listing.read_bytes()
+    pin(one, kept := chain(1))
+    listing.write_bytes(without_the_pin)
+    one.sync(), other.sync()
+    assert [each.keys for each in other.directory.live_pins()] == [kept.keys]
+
+
+def test_a_removed_folder_gets_its_key_back(tmp_path):
+    store = disk(tmp_path / "cache")
+    pin(store, chain(1))
+    shutil.rmtree(tmp_path / "cache")
+    store.sync()
+    assert len(disk(tmp_path / "cache").directory.live_pins()) == 1
+
+
+def test_a_lost_or_corrupt_index_is_made_anew(tmp_path):
+    script = "import sys; from tests.cache.entries import *; write(disk(sys.argv[1]), chain(1, 3))"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    for path in tmp_path.rglob("index*"):
+        path.write_bytes(b"no database" * 1000)
+    (store,) = CacheOptions(host_cache=0, disk_cache=str(tmp_path)).stores()
+    with pytest.raises(sqlite3.DatabaseError) as caught:
+        store.sync()
+    store.on_index_error(caught.value)
+    scan(store)
+    assert indexed(store) == set(chain(1, 3).keys)
+    for path in tmp_path.rglob("index*"):
+        path.unlink()
+    scan(store)
+    assert indexed(store) == indexed(disk(tmp_path)) == set(chain(1, 3).keys)
+
+
+def test_the_index_shows_no_prompt_key_or_tenant(tmp_path):
+    write(disk(tmp_path), prefix := chain(0x41414141, 1, "the tenant"))
+    stored = b"".join(path.read_bytes() for path in tmp_path.rglob("index*"))
+    assert b"kv-" in stored
+    for secret in (b"the tenant", b"AAAA", prefix.keys[0][:8], prefix.hints[0][:8]):
+        assert secret not in stored

@@ -44,7 +44,7 @@ class KVFabricStorage(HiCacheStorage):
         self._tenant = extra.get("tenant")
         self._stores = cache_options_from(extra, host_cache=0).stores()
         if not self._stores:
-            raise UsageError('KVFabricStorage needs "disk_cache" or "redis" in its extra config')
+            raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
         self._resting_until = dict.fromkeys(self._stores, 0.0)
         threading.Thread(target=_keep_scanning, args=[weakref.ref(self)], daemon=True).start()
 

@@ -80,7 +80,7 @@ class SchedulerSide:
         self._settings = settings
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
-        self._step = Step(staging=self.adapter.staging and self.adapter.staging.address)
+        self._step = Step(staging=self.adapter.staging.address if self.adapter.staging else None)
         self._last_prefill = 0, 0.0
 
     # ---- before a request runs ----

@@ -14,10 +14,10 @@ _numbers = itertools.count()
 
 
 @contextlib.asynccontextmanager
-async def service(model, role="both", transport="ucx", device="cpu", **options):
+async def service(model, role="both", transport="ucx", device="cpu", name=None, **options):
     chosen = WorkerOptions(model, transport=transport, **options)
     runner = Runner(chosen, pick_device(device, 0))
-    adapter = BuiltinAdapter(role, role, chosen, runner)
+    adapter = BuiltinAdapter(name or role, role, chosen, runner)
     async with adapter.agent:
         task = asyncio.create_task(adapter.run())
         try:

@@ -4,11 +4,12 @@ import asyncio
 import errno
 import signal
 import threading
+import time
 
 import pytest
 
 from kvfabric.cache import cache as caching
-from kvfabric.cache import executor
+from kvfabric.cache import executor, saving, speed
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
 from kvfabric.control.messages import Decode, Lend, Manage, Output, Prompt, Sampling
@@ -28,8 +29,9 @@ def redis(monkeypatch):
         yield server
 
 
-def worker(model, role="both", **tiers):
-    return service(model, role, cache=CacheOptions(**{"host_cache": 0} | tiers, chunk_tokens=64))
+def worker(model, role="both", name=None, kv_memory=None, **tiers):
+    cache = CacheOptions(**{"host_cache": 0} | tiers, chunk_tokens=64)
+    return service(model, role, name=name, kv_memory=kv_memory, cache=cache)
 
 
 async def empty_pool(engine):
@@ -76,11 +78,11 @@ async def test_a_load_that_overlaps_a_hit_in_the_pool_leaves_those_blocks_alone(
         await ask(tiny_model, engine)
         await generate(engine, PROMPT[:40], 1)
         shared = engine.engine.pool.match(list(engine.worker.catalog.labels))
-        runner, written = engine.engine.runner, set()
-        copy_in = runner.copy_in
-        runner.copy_in = lambda at, table, data: written.update(table) or copy_in(at, table, data)
+        pool = engine.engine.runner.kv_group().kv_caches
+        pool[:, shared, 0, 0, 0] ^= 1  # the lowest bit of one value in each layer of each block
+        marked = pool[:, shared].clone()
         assert (await ask(tiny_model, engine)).hits == {"pool": 32, "host": 160}
-        assert len(written) == 10 and written.isdisjoint(shared)
+        assert len(shared) == 2 and pool[:, shared].equal(marked)
 
 
 async def test_what_the_decoder_generated_serves_the_next_turn(tiny_model):
@@ -139,7 +141,7 @@ async def test_a_full_disk_costs_no_request_and_no_entry(tiny_model, tmp_path, m
 async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
     tiny_model, redis, monkeypatch, fault
 ):
-    monkeypatch.setattr(caching, "OPEN_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(caching, "SEARCH_TIMEOUT_S", 0.5)
     monkeypatch.setattr(executor, "REST_S", 0.5)
     async with worker(tiny_model, redis=redis.url) as engine:
         await ask(tiny_model, engine)
@@ -156,15 +158,109 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
 
 async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as engine:
-        runner, may_save = engine.engine.runner, threading.Event()
-        copy_out = runner.copy_out
-        runner.copy_out = lambda table: may_save.wait() and copy_out(table)
+        may_save, copy_out = asyncio.Event(), engine.copy_out
+
+        async def copy_late(*arguments):
+            await may_save.wait()
+            await copy_out(*arguments)
+
+        engine.copy_out = copy_late
         await generate(engine, PROMPT, 1)
         with engine.engine.pool.reserve(engine.blocks().total - engine.blocks().in_use) as others:
-            runner._paged()[:, others.ids] = 0
+            engine.engine.runner.kv_group().kv_caches[:, others.ids] = 0
         may_save.set()
         await empty_pool(engine)
         assert (await ask(tiny_model, engine)).hits == {"host": 192}
+
+
+def hold_up(monkeypatch, method, wait):
+    """Has each call of a folder's method for an entry call `wait` first."""
+    original = getattr(FolderTier, method)
+
+    def late(tier, name, *more):
+        if name.startswith("kv-"):
+            wait()
+        return original(tier, name, *more)
+
+    monkeypatch.setattr(FolderTier, method, late)
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+async def test_a_tier_that_is_slower_than_computing_is_declined_until_it_is_quick_again(
+    tiny_model, tmp_path, monkeypatch, handed_over
+):
+    async with worker(tiny_model, disk_cache=str(tmp_path)) as engine, worker(tiny_model) as other:
+        delay = [0.6]
+        hold_up(monkeypatch, "_reading", lambda: time.sleep(delay[0]))
+
+        async def receipt():
+            await empty_pool(other)
+            engine.engine.prefill_rate.add(10**6, 200)  # so the prompt takes 40 ms
+            return await ask(tiny_model, *((other, PROMPT, engine) if handed_over else (engine,)))
+
+        assert (await receipt()).miss is None
+        assert (await receipt()).hits == {"disk": 192}
+        declined = await receipt()
+        assert (declined.hits, declined.miss, declined.fallbacks) == ({}, "declined", [])
+        delay[0] = 0
+        monkeypatch.setattr(speed, "STALE_S", 0)
+        assert "declined" in engine.worker.cache.use()["disk"].counters
+        assert {"disk": 192} in [(await receipt()).hits for _ in range(5)]
+
+
+async def test_other_requests_go_on_while_a_read_hangs(tiny_model, tmp_path, monkeypatch):
+    async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
+        await ask(tiny_model, engine)
+        is_reading, may_read = threading.Event(), threading.Event()
+        hold_up(monkeypatch, "_reading", lambda: (is_reading.set(), may_read.wait(60)))
+        loading = asyncio.create_task(generate(engine, PROMPT, 1))
+        await until(is_reading.is_set)
+        tokens, _, _ = await generate(engine, random_prompt(100, 1), 20, ignore_eos=True)
+        assert len(tokens) == 20 and not loading.done()
+        may_read.set()
+        assert (await loading)[1].hits == {"disk": 192}
+
+
+async def test_a_tier_that_is_behind_keeps_no_blocks_and_no_other_tier_waiting(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(saving, "WINDOW_BYTES", 1)
+    may_write, prompt = threading.Event(), random_prompt(600, 1)
+    hold_up(monkeypatch, "put", lambda: may_write.wait(60))
+    async with worker(tiny_model, host_cache=1 << 24, disk_cache=str(tmp_path)) as engine:
+        await generate(engine, prompt, 1)
+        await until(lambda: not engine.blocks().in_use, 30)
+        await until(lambda: engine.worker.cache.use()["host"].entries == 9)
+        assert engine.worker.cache.use()["disk"].counters["dropped"] >= 7
+        may_write.set()
+
+
+async def test_a_save_begins_while_the_prefill_goes_on(tiny_model):
+    async with worker(tiny_model, host_cache=1 << 24) as engine:
+        runner, may_go_on = engine.engine.runner, threading.Event()
+        run = runner.run
+        runner.run = lambda pieces, *rest: (
+            pieces[0].start and may_go_on.wait(60),
+            run(pieces, *rest),
+        )[1]
+        answer = asyncio.create_task(generate(engine, random_prompt(600, 1), 1))
+        await until(lambda: engine.worker.cache.use()["host"].entries == 4)
+        assert not answer.done()
+        may_go_on.set()
+        await answer
+
+
+async def test_a_small_host_tier_serves_right_while_its_slots_are_reused(tiny_model):
+    prompts = [random_prompt(200, seed) for seed in range(4)]
+    async with worker(tiny_model, host_cache=400_000, kv_memory=1 << 19) as engine:
+        hits = 0
+        for _ in range(4):
+            answers = await asyncio.gather(*(generate(engine, each, 3) for each in prompts * 2))
+            assert [a[0] for a in answers] == [
+                reference_tokens(tiny_model, p, 3) for p in prompts
+            ] * 2
+            hits += sum(receipt.hits.get("host", 0) for _, receipt, _ in answers)
+        assert hits and engine.worker.cache.use()["host"].counters["evictions"]
 
 
 async def test_a_pin_comes_back_without_any_lasting_tier(tiny_model, tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache import staging
+from kvfabric.cache import saving
 from kvfabric.control.messages import Lend, Prompt
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.kv.pool import BlockCounts
@@ -314,8 +314,8 @@ def test_an_aborted_request_leaves_nothing_of_a_prefix_hit_that_is_not_written_y
     engine.step()  # schedules both, the second with a hit on the first, and runs neither
     engine.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
     engine.worker.loop.run(engine.worker.cache.flush())
-    assert (len(store.entries), listed_tokens(engine)) == (0, 0)
-    run([engine], lambda: writer.is_finished() and len(store.entries) == 3)
+    assert (store.index.state().entries, listed_tokens(engine)) == (0, 0)
+    run([engine], lambda: writer.is_finished() and store.index.state().entries == 3)
     run([engine], lambda: not engine.blocks_in_use)
     assert engine.scheduler.reset_prefix_cache()
     finish([engine], engine.add([*shared, 3], 4), [*shared, 3], computed=1)
@@ -351,7 +351,7 @@ def test_a_peer_lends_what_only_its_host_memory_holds(pair):
     engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
     store, posted = peer.worker.cache.executors["host"].store, []
     peer.add(prompt := prompt_of(100))
-    run([peer], lambda: len(store.entries) == 3 and not peer.blocks_in_use)
+    run([peer], lambda: store.index.state().entries == 3 and not peer.blocks_in_use)
     assert peer.scheduler.reset_prefix_cache()
     run([peer], peer.add(prompt_of(1)).is_finished)
 
@@ -367,14 +367,43 @@ def test_a_peer_lends_what_only_its_host_memory_holds(pair):
     assert sum(peer.computed.values()) == 100 + 1 + 1
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_save_begins_while_the_prefill_goes_on(pair, overlap):
+    engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32}, step_tokens=32, overlap=overlap)
+    store, request = (
+        engine.worker.cache.executors["host"].store,
+        engine.add(prompt := prompt_of(200)),
+    )
+    for _ in range(4):
+        engine.step()
+    run([], lambda: store.index.state().entries >= 2)
+    assert not request.is_finished()
+    run([engine], lambda: store.index.state().entries == 6 and not engine.blocks_in_use)
+    assert engine.scheduler.reset_prefix_cache()
+    finish([engine], engine.add(prompt, 4), prompt, computed=8)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(2, 1), (1, 4), (4, 2)])
+def test_a_folder_serves_an_engine_that_splits_its_heads_otherwise(pair, tmp_path, theirs, ours):
+    tiers = {"disk_cache": str(tmp_path), "chunk_tokens": 32}
+    first, second = pair({"ranks": theirs, "order": "BLNHC"}, {"ranks": ours}, **tiers)
+    first.add(prompt := prompt_of(200))
+    run([first], lambda: len(list(tmp_path.rglob("kv-*"))) == 6 and not first.blocks_in_use)
+    finish([second], second.add(prompt, 4), prompt, computed=8)
+    assert second.scheduler.reset_prefix_cache()
+    for path in tmp_path.rglob("kv-*"):
+        path.write_bytes(path.read_bytes()[:-1])
+    finish([second], second.add(prompt, 4), prompt, computed=200)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_load_from_the_tiers_goes_through_the_slots_in_many_parts(pair, ranks, monkeypatch):
-    monkeypatch.setattr(staging, "SLOT_BYTES", 1)
+def test_loads_from_the_tiers_run_side_by_side_and_may_be_aborted(pair, ranks, monkeypatch):
+    monkeypatch.setattr(saving, "WINDOW_BYTES", 1)
     engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32, "ranks": ranks})
     store, prompts = engine.worker.cache.executors["host"].store, [prompt_of(200, 1), prompt_of(99)]
     for prompt in prompts:
         engine.add(prompt)
-    run([engine], lambda: len(store.entries) == 9 and not engine.blocks_in_use)
+    run([engine], lambda: store.index.state().entries == 9 and not engine.blocks_in_use)
     assert engine.scheduler.reset_prefix_cache()
     aborted = engine.add(prompts[0])
     run([engine], lambda: aborted.status == RequestStatus.WAITING_FOR_REMOTE_KVS)

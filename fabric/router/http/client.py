@@ -102,8 +102,8 @@ class RouterClient:
 class CacheClient:
     """Looks into and controls the cache of a running cluster.
 
-    Each method takes the fields of its route, as in docs/cache.md, and returns the route's answer
-    or raises KVFabricError. The key defaults to KVFABRIC_API_KEY. A call blocks until it is
+    Each method takes the fields of its route, as in docs/controller.md, and returns the route's
+    answer or raises KVFabricError. The key defaults to KVFABRIC_API_KEY. A call blocks until it is
     answered, and may be made from any thread, even one that runs an event loop.
     """
 

@@ -79,6 +79,8 @@ class Member:
     silent_ticks: int = 0
     next_report: int | None = None
     """The number of the report that is due, or None while our view of its prefixes has a gap."""
+    departure: Departure | None = None
+    """Why it is no longer a member. Whoever chose it before an `await` may still hold it."""
 
 
 class JobHandle:
@@ -91,8 +93,11 @@ class JobHandle:
         self._worker = worker
         self._id = message.job
         self._offers_kv = isinstance(message, Prefill | Lend)
-        worker.jobs[self._id] = self
-        control.send(worker.sender, message)
+        if worker.departure is None:
+            worker.jobs[self._id] = self
+            control.send(worker.sender, message)
+        else:
+            self.fail(worker.departure)
 
     def __enter__(self) -> Self:
         return self
@@ -103,6 +108,10 @@ class JobHandle:
             self._leave_to_reader()
         else:
             self.cancel()
+
+    def fail(self, departure: Departure) -> None:
+        """Tell whoever waits for the job that its worker is gone."""
+        self.events.put_nowait(Failed(self._id, f"it {departure.value}"))
 
     def cancel(self) -> None:
         """Tell the worker to drop the job, unless it has been told already."""
@@ -161,7 +170,10 @@ class Cluster:
     # ---- giving work ----
 
     def assign(self, worker: Member, message: messages.Job) -> JobHandle:
-        """Send the worker a job. The caller must use the result as a context manager."""
+        """Send the worker a job. The caller must use the result as a context manager.
+
+        If the worker is no longer a member, the job fails at once.
+        """
         return JobHandle(self._control, worker, message)
 
     def lend(self, peer: Member, job_id: str, prompt: Prompt, cleanup: ExitStack) -> Ticket:
@@ -283,8 +295,9 @@ class Cluster:
         del self._by_id[worker.info.id]
         if not worker.draining:
             self.scheduler.leave(worker.info.id)
-        for job_id, job in worker.jobs.items():
-            job.events.put_nowait(Failed(job_id, f"it {departure.value}"))
+        worker.departure = departure
+        for job in worker.jobs.values():
+            job.fail(departure)
 
     # ---- deadlines ----
 

@@ -1,10 +1,13 @@
 import asyncio
 
+import httpx
 import pytest
 
+from kvfabric.base.http import HttpClient
 from kvfabric.base.net import listen
 from kvfabric.router.membership import Cluster
 from kvfabric.router.options import RouterOptions
+from kvfabric.router.server import build_app
 from kvfabric.router.text import Tokenizer
 from tests.router.workers import MODEL, SECRET, FakeWorker
 from tests.support import until
@@ -39,3 +42,12 @@ async def join(cluster):
     yield join
     for worker in everyone:
         await worker.stop()
+
+
+@pytest.fixture
+async def router(cluster, tokenizer):
+    """A client of the whole router, which runs in this process."""
+    async with HttpClient() as http:
+        transport = httpx.ASGITransport(build_app(cluster, tokenizer, http, RouterOptions()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://router") as client:
+            yield client

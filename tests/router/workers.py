@@ -3,7 +3,7 @@
 import asyncio
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import Cancel, Report, WorkerInfo
+from kvfabric.control.messages import Cancel, Leaving, Report, WorkerInfo
 from kvfabric.kv.keys import Scope
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
@@ -42,6 +42,10 @@ class FakeWorker:
 
     async def next_job(self):
         return await asyncio.wait_for(self._jobs.get(), 30)
+
+    def leave(self):
+        self._tasks[0].cancel()  # another report would make it a member again
+        self.send(Leaving())
 
     async def stop(self):
         for task in self._tasks:

@@ -57,15 +57,15 @@ class WorkerCaches:
             held = [place["tokens"] for place in places if place["worker"] == worker.info.id]
             return has_tier, worker.info.role != "decode", max(held, default=0)
 
-        return max(self._cluster.workers(), key=merit)
+        return max(self._everyone(), key=merit)
 
     async def ask(
         self, job: Manage, worker_id: str | None = None, *, one_at_a_time: bool = False
     ) -> list[Json]:
         """Run the job on the named worker, or on all. A shared tier's rows are kept only once."""
-        workers = [self.worker_named(worker_id)] if worker_id else self._cluster.workers()
+        workers = [self.worker_named(worker_id)] if worker_id else self._everyone()
         if one_at_a_time:
-            answers = [await self._ask_one(worker, job) for worker in workers]
+            answers = await self._ask_in_turn(workers, job)
         else:
             answers = await asyncio.gather(*(self._ask_one(worker, job) for worker in workers))
         rows: dict[object, Json] = {}
@@ -85,6 +85,27 @@ class WorkerCaches:
                 job = replace(job, prefix_ticket=ticket)
             return await self._ask_one(worker, job)
 
+    def _everyone(self) -> list[Member]:
+        workers = self._cluster.workers()
+        if not workers:
+            raise ApiError(503, "Every worker has left the router.")
+        return workers
+
+    async def _ask_in_turn(self, workers: list[Member], job: Manage) -> list[list[Json]]:
+        """Run the job on each worker in turn. One that fails does not keep it from the rest."""
+        answers = []
+        errors = []
+        for worker in workers:
+            try:
+                answers.append(await self._ask_one(worker, job))
+            except ApiError as error:
+                errors.append(error)
+        if errors:
+            causes = " ".join(map(str, errors))
+            rest = " The other workers did their part." if answers else ""
+            raise ApiError(errors[0].status, causes + rest)
+        return answers
+
     def _peer_with_more(self, worker: Member, places: list[Json]) -> Member | None:
         def is_within_reach(place: Json) -> bool:
             return place["worker"] in (None, worker.info.id)
@@ -92,8 +113,8 @@ class WorkerCaches:
         best = max(places, key=lambda each: (each["tokens"], is_within_reach(each)), default=None)
         if best is None or is_within_reach(best):
             return None
-        peer = self.worker_named(best["worker"])
-        return peer if peer.info.lends else None
+        lenders = {each.info.id: each for each in self._cluster.workers() if each.info.lends}
+        return lenders.get(best["worker"])  # it may have left since it was asked
 
     async def _ask_one(self, worker: Member, job: Manage) -> list[Json]:
         name = worker.info.id

@@ -3,17 +3,23 @@
 from kvfabric.control.messages import Receipt
 from kvfabric.router.dispatch import Assignment, Dispatcher
 from kvfabric.router.generation import Generation
+from kvfabric.router.misses import MissTracker
 
 
 class Attempt:
     """Tells an engine's client which workers to use, and takes its reports of their progress."""
 
     def __init__(
-        self, generation: Generation, assignment: Assignment, dispatcher: Dispatcher
+        self,
+        generation: Generation,
+        assignment: Assignment,
+        dispatcher: Dispatcher,
+        misses: MissTracker,
     ) -> None:
         self.assignment = assignment
         self._generation = generation
         self._dispatcher = dispatcher
+        self._misses = misses
 
     @property
     def job_id(self) -> str:
@@ -23,6 +29,7 @@ class Attempt:
     def on_receipt(self, receipt: Receipt) -> None:
         """Report how the decoder got the prompt's KV. A later receipt replaces an earlier one."""
         self._generation.decoder_receipt = receipt
+        self._misses.on_receipt(receipt, self.assignment.decision)
         self._dispatcher.end_prefill(self.assignment)
 
     def on_token(self) -> None:

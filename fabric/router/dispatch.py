@@ -13,8 +13,11 @@ from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import block_keys, hint_of
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.generation import Generation
+from kvfabric.router.history import History
 from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.past_requests import PastRequests
 from kvfabric.router.schema import Json
+from kvfabric.router.trail import Trail, trail_of
 from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
 
 log = logging.getLogger(__name__)
@@ -41,21 +44,25 @@ class Dispatcher:
         self._cluster = cluster
         self._scheduler = cluster.scheduler
         self.recent_decisions: deque[Json] = deque(maxlen=SHOWN_DECISIONS)
+        self.history = History()
+        self.past_requests = PastRequests()
 
-    async def prefix_hints(self, prompt: Prompt) -> Hints:
-        """Hash the prompt's prefixes, so that the scheduler can look up who has them cached."""
+    async def hash_prefixes(self, prompt: Prompt, variant: str = "") -> tuple[Hints, Trail]:
+        """Hash the prompt's prefixes, so that the scheduler and the history can look them up."""
         info = self._cluster.common_info
         if info is None:
-            return Hints()
+            return Hints(), trail_of(prompt, [], block_tokens=1)
         root = prompt.scope(info.scope).root()
-        block_sizes = self._scheduler.block_sizes
+        block_sizes = self._scheduler.block_sizes or {info.block_tokens}
 
         def hints_at(size: int) -> list[int]:
             return [hint_of(key) for key in block_keys(root, prompt.tokens, size)]
 
-        def all_hints() -> Hints:
+        def all_hints() -> tuple[Hints, Trail]:
             by_block_size = {size: hints_at(size) for size in block_sizes}
-            return Hints(by_block_size, hints_at(info.chunk_tokens), info.chunk_tokens)
+            hints = Hints(by_block_size, hints_at(info.chunk_tokens), info.chunk_tokens)
+            largest = max(block_sizes)
+            return hints, trail_of(prompt, by_block_size[largest], largest, variant)
 
         if len(prompt.tokens) <= _MAX_TOKENS_HASHED_ON_LOOP:
             return all_hints()

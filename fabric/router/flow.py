@@ -1,6 +1,7 @@
 """The attempt loop, which gives every engine the same retries, timing and receipt."""
 
 import contextlib
+import re
 from collections.abc import AsyncGenerator
 
 import msgspec
@@ -10,9 +11,11 @@ from kvfabric.router.clients.protocol import AnswerChunk, EngineCall
 from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
+from kvfabric.router.misses import MissTracker
 from kvfabric.router.schema import Json
 
 MAX_ATTEMPTS = 5
+_FIRST_ID = re.compile(rb'"id":\s*"([^"]+)"')
 
 
 async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[AnswerChunk, None]:
@@ -22,14 +25,17 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
     Closing the generator cancels the workers' jobs, which frees their blocks.
     """
     generation = call.generation
-    hints = await dispatcher.prefix_hints(generation.prompt)
+    hints, trail = await dispatcher.hash_prefixes(generation.prompt, generation.variant)
+    misses = MissTracker(generation, trail, dispatcher.history, dispatcher.past_requests)
     client_has_chunks = False
     while True:
         with dispatcher.place(generation, hints) as assignment:
-            attempt = Attempt(generation, assignment, dispatcher)
+            attempt = Attempt(generation, assignment, dispatcher, misses)
             try:
                 async with contextlib.aclosing(call.run(attempt)) as chunks:
                     async for chunk in chunks:
+                        if not client_has_chunks:
+                            misses.record.add_alias(_response_id(chunk))
                         client_has_chunks = True
                         yield chunk
                 break
@@ -46,9 +52,19 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
     generation.was_served = True
     final_chunks = call.final_chunks()
     if final_chunks:
+        if not client_has_chunks:
+            misses.record.add_alias(_response_id(final_chunks[0]))
         _add_receipt(final_chunks[-1], generation)
     for chunk in final_chunks:
         yield chunk
+
+
+def _response_id(first_chunk: AnswerChunk) -> object:
+    """Return the id that the client sees in the answer. vLLM makes up its own."""
+    if isinstance(first_chunk, dict):
+        return first_chunk.get("id")
+    match = _FIRST_ID.search(first_chunk)
+    return match[1].decode(errors="replace") if match else None
 
 
 def _add_receipt(chunk: Json, generation: Generation) -> None:

@@ -25,11 +25,17 @@ class Generation:
     """If set, the request must be handed over between these workers, however busy they are."""
     can_hand_off: bool = True
     """If false, the decoder computes the prompt itself."""
+    variant: str = ""
+    """Names what changes the KV although it is not in `prompt`, such as an adapter or an image."""
+    client_id: str | None = None
+    """The `x-request-id` that the client sent, if any."""
 
     decoder_receipt: Receipt = field(default_factory=Receipt)
     failed_decoders: list[str] = field(default_factory=list)
     """The incarnation of the decoder of each attempt that failed."""
     fallbacks: list[str] = field(default_factory=list)
+    miss: str | None = None
+    """Why the rest of the prompt was not served from a cache."""
     was_served: bool = False
     """Whether a decoder has made a token for it."""
     ttft: float | None = None
@@ -60,14 +66,16 @@ class Generation:
         """Note that an attempt failed, so that the next one avoids its decoder."""
         self.failed_decoders.append(decoder.incarnation)
         self.decoder_receipt = Receipt()
+        self.miss = None
         self.record_fallback(f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:
-        """Return the decoder's receipt, with the router's own retries and fallbacks added."""
+        """Return the decoder's receipt, with the router's own retries, fallbacks and miss."""
         theirs = self.decoder_receipt
         return msgspec.structs.replace(
             theirs,
             transfer_ms=round(theirs.transfer_ms, 3),
             retries=theirs.retries + self.retries,
             fallbacks=self.fallbacks + theirs.fallbacks,
+            miss=self.miss,
         )

@@ -167,6 +167,12 @@ class Cluster:
         """The most tokens that any member can hold for one request."""
         return max((worker.info.context for worker in self._by_id.values()), default=1)
 
+    def is_base_model(self, name: object) -> bool:
+        """Tell whether a request's `model` names the cluster's own model, and so no adapter."""
+        info = self.common_info
+        others = () if info is None else (info.model, info.scope.model, *info.aliases)
+        return name in (None, self.model, *others)
+
     # ---- giving work ----
 
     def assign(self, worker: Member, message: messages.Job) -> JobHandle:

@@ -7,10 +7,14 @@ import msgspec
 
 from kvfabric.canonical import canonicalize
 from kvfabric.control.messages import Count
+from kvfabric.kv.keys import shared_length
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.membership import Cluster
-from kvfabric.router.schema import ChatMessage, Json
+from kvfabric.router.rendering import message_for_template, rendering_of
+from kvfabric.router.schema import Json
 from kvfabric.router.text import Tokenizer
+
+_UNLIKE_QUESTIONS = ("Why?", "1")
 
 
 class Prompts:
@@ -35,15 +39,31 @@ class Prompts:
     async def tokens_of(self, fields: Json) -> list[int]:
         """Return the tokens that a completion or chat with these fields would have."""
         fields = self.as_served(fields)
-        prompt = fields.get("tokens") or fields.get("prompt") or fields.get("messages")
+        prompt = fields.get("tokens") or _only_one(fields.get("prompt")) or fields.get("messages")
         if not prompt or not isinstance(prompt, str | list):
             raise bad_request("The prompt is empty.", "prompt")
         if isinstance(prompt, list):
             if not fields.get("messages"):
                 return _token_ids(prompt)
-            prompt = [_for_template(message) for message in prompt]
+            prompt = [message_for_template(message) for message in prompt]
         context = self._cluster.longest_context
-        return await self.tokenizer.encode(prompt, context, fields.get("tools"))
+        return await self.tokenizer.encode(prompt, context, rendering_of(fields))
+
+    async def prefix_of(self, fields: Json) -> list[int]:
+        """Return the tokens that a request to the controller names, which may be `as_system`."""
+        if not fields.get("as_system"):
+            return await self.tokens_of(fields)
+        if not fields.get("prompt"):
+            raise bad_request("The prompt is empty.", "prompt")
+        # A template may end a lone system message with the generation prompt, or write it only as
+        # part of a user's turn. So the prefix is what two whole chats have in common.
+        system = {"role": "system", "content": fields["prompt"]}
+        chats = []
+        for question in _UNLIKE_QUESTIONS:
+            messages = [system, {"role": "user", "content": question}]
+            chats.append(await self.tokens_of(fields | {"prompt": None, "messages": messages}))
+        one, other = chats
+        return one[: shared_length(one, other)]
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Return the tokens as text to show, or as numbers if there is no tokenizer."""
@@ -52,16 +72,16 @@ class Prompts:
         return self._tokenizer.decode(tokens, keep_special=True)
 
 
+def _only_one(prompt: Any) -> Any:
+    """Return the prompt itself, if a client has sent it as a batch of one."""
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        return prompt[0]
+    return prompt
+
+
 def _token_ids(prompt: list[Any]) -> list[int]:
     try:
         tokens: list[int] = msgspec.convert(prompt, list[Count])
     except msgspec.ValidationError:
         raise bad_request("A prompt is text, or one list of token ids.", "prompt") from None
     return tokens
-
-
-def _for_template(message: Any) -> Any:
-    try:
-        return msgspec.convert(message, ChatMessage).for_template()
-    except msgspec.ValidationError:
-        return message  # it has tool calls or media, which only vLLM takes

@@ -38,6 +38,18 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
 }
 
+SERVING_FIELDS = frozenset((
+    "model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens",
+    "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "n", "best_of",
+    "echo", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias",
+    "logprobs", "top_logprobs", "prompt_logprobs", "suffix", "store", "metadata", "user",
+    "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs", "modalities",
+    "service_tier", "prompt_cache_key", "priority", "session_id", "ignore_eos", "bad_words",
+    "allowed_token_ids", "return_token_ids", "skip_special_tokens", "include_reasoning",
+    "spaces_between_special_tokens", "prompt_cache_retention", "allow_lossy_cache",
+))  # fmt: skip
+"""The usual fields of OpenAI's and vLLM's requests that leave a prompt's tokens as they are."""
+
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """The base of the objects in a request, which refuse a field that they do not know."""
@@ -161,7 +173,7 @@ def parse_body(fields: Json, kind: type[BodyType]) -> BodyType:
     for name in fields.keys() - set(kind.__struct_fields__):
         _refuse_unless_harmless(name, fields.pop(name))
     if isinstance(fields.get("messages"), list):
-        fields["messages"] = [_without_empty_fields(message) for message in fields["messages"]]
+        fields["messages"] = [without_empty_fields(message) for message in fields["messages"]]
     try:
         body = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -181,8 +193,8 @@ def _refuse_unless_harmless(name: str, value: object) -> None:
     raise bad_request(message, name[:100], "unsupported_parameter")
 
 
-def _without_empty_fields(message: object) -> object:
-    """Clients send back whole replies, with their null `refusal` and empty `tool_calls`."""
+def without_empty_fields(message: object) -> object:
+    """Drop the null `refusal` and empty `tool_calls` of a reply that a client has sent back."""
     if not isinstance(message, dict):
         return message
     return {name: value for name, value in message.items() if value not in (None, [])}

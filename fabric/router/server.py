@@ -64,7 +64,7 @@ def build_app(
     clients = ClientSelector(cluster, prompts, http_client)
     dispatcher = Dispatcher(cluster)
     metrics = Metrics(cluster)
-    controller = Controller(cluster, prompts)
+    controller = Controller(cluster, prompts, dispatcher)
     prober = LinkProber(cluster, clients, dispatcher)
 
     app = create_app()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +15,12 @@ from tokenizers.decoders import Decoder, DecodeStream
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
 from kvfabric.router.errors import bad_request, context_exceeded
+from kvfabric.router.rendering import Rendering
 
 _CONTEXT_TOKENS = 5
 """A token's text can depend on those before it, so decoding starts this far back."""
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_PLAIN = Rendering()
 
 
 @contextlib.contextmanager
@@ -44,28 +47,45 @@ class Tokenizer:
             if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
                 raise ValueError("its tokenizer files are missing")
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._not_variables = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            "self",
+        }
         self._thread = ThreadPoolExecutor(1, "kvfabric-tokenize")
 
     async def encode(
-        self, prompt: str | list[dict[str, Any]], context: int, tools: Any = None
+        self, prompt: str | list[dict[str, Any]], context: int, rendering: Rendering = _PLAIN
     ) -> list[int]:
         """Tokenize a text or a chat. One that is far longer than `context` is refused unread."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._encode, prompt, context, tools)
+        return await loop.run_in_executor(self._thread, self._encode, prompt, context, rendering)
 
-    def _encode(self, prompt: str | list[dict[str, Any]], context: int, tools: Any) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt, tools)
+    def _encode(
+        self, prompt: str | list[dict[str, Any]], context: int, rendering: Rendering
+    ) -> list[int]:
+        text = prompt if isinstance(prompt, str) else self._render(prompt, rendering)
         if len(text) > context * self._longest_token:
             raise context_exceeded(f"the prompt has {len(text)} characters", context)
-        # A chat template writes the special tokens itself.
-        return list(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)))
+        add_special_tokens = rendering.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = isinstance(prompt, str)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
-    def _render(self, messages: list[dict[str, Any]], tools: Any) -> str:
+    def _render(self, messages: list[dict[str, Any]], rendering: Rendering) -> str:
         if not self._tokenizer.chat_template:
             raise bad_request("This model has no chat template. Use /v1/completions.", "messages")
+        given = rendering.template_variables()
+        # A client may set a template's variables, but not such arguments as the template itself.
+        variables = {name: given[name] for name in given.keys() - self._not_variables}
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=True
+                messages,
+                tools=rendering.template_tools(),
+                documents=rendering.documents or given.get("documents"),
+                add_generation_prompt=rendering.add_generation_prompt,
+                continue_final_message=rendering.continue_final_message,
+                tokenize=False,
+                **variables,
             )
         except Exception as error:  # a template can raise anything
             message = f"The chat template refused the messages: {describe(error)}"

@@ -37,3 +37,39 @@ async def test_a_pin_fails_if_the_last_worker_leaves_after_the_lookup(router, jo
     await answer_next(worker)
     worker.leave()
     assert (await response).status_code == 503
+
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+
+
+async def test_a_whole_request_clears_its_prompt_and_no_more(router, join):
+    (worker,) = await join("both-0")
+    extras = {"stream": True, "n": None, "request_id": "mine", "newest_knob": 1}
+    response = post(router, "clear", **CHAT, **extras)
+    job = await answer_next(worker)
+    assert len(job.prompt.tokens) == len("user: Hi\nassistant:")
+    assert (await response).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (CHAT | {"teir": "host"}, "Did you mean `tier`?"),
+        (CHAT | {"older_then": 5}, "Did you mean `older_than`?"),
+        (CHAT | {"cachesalt": "s"}, "Did you mean `cache_salt`?"),
+        ({"prompt": "a", "colour": "red"}, "unknown field `colour`"),
+        (CHAT | {"model": "another"}, "The request is for 'another'"),
+        (CHAT | {"messages": None}, "needs a prompt or messages"),
+        (CHAT | {"messages": []}, "The prompt is empty"),
+        ({"model": "m", "input": "Hi"}, "unknown field `input`"),
+        ({"model": "m", "request_id": "x"}, "Only explain takes"),
+        (CHAT | {"truncate_prompt_tokens": 5}, "cannot tell the tokens"),
+        (CHAT | {"as_system": True}, "needs a prompt that is text"),
+        (CHAT | {"chat_template_kwargs": 5}, "chat_template_kwargs"),
+    ],
+)
+async def test_a_clear_that_could_remove_the_wrong_entries_is_refused(router, join, fields, cause):
+    await join("both-0")
+    response = await post(router, "clear", **fields)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]

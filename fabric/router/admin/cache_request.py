@@ -1,5 +1,6 @@
-"""The body of a request to the cache's controller."""
+"""The body of a request to the cache's controller, which may be a whole OpenAI request."""
 
+import difflib
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,20 +9,22 @@ from msgspec import Meta
 from kvfabric.control.messages import Count
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Caller
-from kvfabric.router.schema import Json
+from kvfabric.router.rendering import UNFOLLOWED_FIELDS, Rendering
+from kvfabric.router.schema import SERVING_FIELDS, Json
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
-class CacheRequest(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class CacheRequest(msgspec.Struct, kw_only=True):
     """The fields of all `/cache/*` routes. Each action reads those that bear on it."""
 
     # Which prompt. At most one of prompt, messages, tokens and key is given.
-    prompt: str | None = None
+    prompt: str | list[int | str | list[int]] | None = None
     messages: list[Json] | None = None
-    tools: list[Json] | None = None
     tokens: list[Count] | None = None
     key: Annotated[str, Meta(pattern="^[0-9a-f]{8,64}$")] | None = None
+    as_system: bool = False
+    """If true, the prefix is how every chat begins that has `prompt` as its system message."""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
     # Which entries.
@@ -35,28 +38,82 @@ class CacheRequest(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     # What to do with them.
     name: Name | None = None
     ttl: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    pin: bool = False
     codec: Literal["none", "lossless", "int8"] | None = None
     to_worker: Name | None = None
     to_tier: Name | None = None
     other: Json | None = None
     """For `explain`: the fields of a request to compare with."""
+    request_id: str | None = None
+    """For `explain`: a past request. Beside a prompt it is vLLM's field, and means nothing."""
+
+    @property
+    def has_prompt(self) -> bool:
+        """Whether the request names a prefix, in any of the four ways."""
+        return any(each is not None for each in (self.prompt, self.messages, self.tokens, self.key))
 
 
-def parse_cache_request(action: str, fields: Json, caller: Caller) -> CacheRequest:
+class ParsedRequest(CacheRequest, kw_only=True):
+    """A checked request, with the whole body that its prompt's tokens depend on."""
+
+    body: Json
+
+
+_OWN_FIELDS = (*CacheRequest.__struct_fields__, *Rendering.__struct_fields__)
+
+
+def parse_cache_request(action: str, fields: Json, caller: Caller) -> ParsedRequest:
     """Check the fields, and confine the request to the caller's tenant unless they are an admin."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    _check_names(fields)
     try:
-        request = msgspec.convert(fields, CacheRequest)
+        request = msgspec.convert(fields | {"body": fields}, ParsedRequest)
     except msgspec.ValidationError as error:
         raise bad_request(f"Invalid request: {str(error)[:300]}") from None
-    prompts = (request.prompt, request.messages, request.tokens, request.key)
+    _check_prompt(action, request)
     if action == "clear":
-        is_selective = any((*prompts, request.tenant, request.model))
+        is_selective = request.has_prompt or request.tenant or request.model
         if not (is_selective or request.older_than is not None or request.all):
             raise bad_request("To clear, give a prompt, tenant, model or older_than, or else all.")
     if not caller.is_admin:
         if request.tenant not in (None, caller.tenant):
             raise ApiError(403, "Another tenant's cache needs an admin key.", param="tenant")
         request.tenant = caller.tenant
+    return request
+
+
+def _check_names(fields: Json) -> None:
+    """Refuse a field that we do not know, unless it may well be an engine's.
+
+    Engines gain fields all the time. So a body that is plainly an OpenAI request may have any
+    that does not look like a misspelling of ours.
+    """
+    has_prompt = "prompt" in fields or "messages" in fields
+    is_openai_request = has_prompt and not fields.keys().isdisjoint(SERVING_FIELDS)
+    for name in fields:
+        if name in _OWN_FIELDS or name in SERVING_FIELDS:
+            continue
+        if name in UNFOLLOWED_FIELDS:
+            message = f"The router cannot tell the tokens of a request with `{name}`. Give tokens."
+            raise bad_request(message, name, "unsupported_parameter")
+        shown = name[:100]
+        meant = difflib.get_close_matches(shown.lower(), _OWN_FIELDS, n=1, cutoff=0.66)
+        if meant or not is_openai_request:
+            advice = f" Did you mean `{meant[0]}`?" if meant else ""
+            raise bad_request(f"Invalid request: unknown field `{shown}`.{advice}", shown)
+
+
+def _check_prompt(action: str, request: ParsedRequest) -> None:
+    prompts = (request.prompt, request.messages, request.tokens, request.key)
     if sum(prompt is not None for prompt in prompts) > 1:
         raise bad_request("Give only one of prompt, messages, tokens and key.", "prompt")
-    return request
+    if request.as_system and not isinstance(request.prompt, str):
+        raise bad_request("as_system needs a prompt that is text.", "as_system")
+    if request.has_prompt:
+        return
+    # Otherwise a request that has lost its prompt would clear all of its model.
+    for name in request.body:
+        if name != "model" and (name in SERVING_FIELDS or name in Rendering.__struct_fields__):
+            raise bad_request(f"A request with `{name}` needs a prompt or messages.", "prompt")
+    if request.request_id is not None and action != "explain":
+        raise bad_request(f"Only explain takes a request_id. To {action}, give a prompt.", "prompt")

@@ -3,38 +3,47 @@
 import asyncio
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Manage, Prompt
-from kvfabric.router.admin.cache_request import CacheRequest, parse_cache_request
-from kvfabric.router.admin.explain import explain_difference, explain_miss
+from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
+from kvfabric.router.admin.explain import explain_difference, explain_miss, explain_request
+from kvfabric.router.admin.ingest import ingest
+from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
 from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, bad_request
+from kvfabric.router.history import Finding, Miss
 from kvfabric.router.http.access import Caller
 from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.past_requests import REQUESTS
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.schema import Json
+from kvfabric.router.trail import Trail
 from kvfabric.scheduler.scheduler import POOL
 
 PINS_TIMEOUT_S = 1
-_NEED_A_PROMPT = ("lookup", "pin", "compress", "move", "explain")
+_NEED_A_PROMPT = ("lookup", "ingest", "pin", "compress", "move", "explain")
 
 
 class Controller:
-    """Turns each action into jobs for the workers. It keeps no state of its own.
+    """Turns each action into jobs for the workers. It tells the history what they did.
 
     An action gets the request, and a `lookup` job that selects the same entries. It makes its own
     jobs from that one.
     """
 
-    def __init__(self, cluster: Cluster, prompts: Prompts) -> None:
+    def __init__(self, cluster: Cluster, prompts: Prompts, dispatcher: Dispatcher) -> None:
         self._cluster = cluster
         self._prompts = prompts
+        self._dispatcher = dispatcher
+        self._history = dispatcher.history
         self._caches = WorkerCaches(cluster)
         self._actions = {
             "lookup": self._lookup,
             "list": self._list,
+            "ingest": self._ingest,
             "pin": self._pin,
             "unpin": self._unpin,
             "compress": self._compress,
@@ -49,6 +58,10 @@ class Controller:
             choices = ", ".join(self._actions)
             raise ApiError(404, f"There is no such action. Choose from: {choices}.")
         request = parse_cache_request(action, fields, caller)
+        if request.request_id is not None and not request.has_prompt:
+            return self._explain_past(request.request_id, request.tenant)
+        if request.has_prompt and action != "list":
+            self._check_model(action, request.model)
         lookup = await self._lookup_job(request, caller)
         if lookup.prompt is None and action in _NEED_A_PROMPT:
             raise bad_request(f"To {action}, give a prompt, messages, tokens or a key.", "prompt")
@@ -61,21 +74,45 @@ class Controller:
         except (ApiError, TimeoutError):
             return []
 
-    async def _lookup_job(self, request: CacheRequest, caller: Caller) -> Manage:
+    def _check_model(self, action: str, model: str | None) -> None:
+        """Refuse another model's prompt, where acting on the served model's would mislead."""
+        info = self._cluster.common_info
+        if info is None or self._cluster.is_base_model(model):
+            return
+        may_be_adapter = info.url is not None
+        if may_be_adapter or action == "clear":
+            message = (
+                f"The request is for {str(model)[:200]!r}, but the controller finds a prompt "
+                f"only for {self._cluster.model!r}. Name that model, or none."
+            )
+            raise bad_request(message, "model")
+
+    async def _trail(self, prompt: Prompt) -> Trail:
+        _, trail = await self._dispatcher.hash_prefixes(prompt)
+        return trail
+
+    async def _note_cached(self, prefix: Prompt, places: list[Json]) -> None:
+        """Tell the history that the prefix is cached, where before only `places` held any of it."""
+        trail = await self._trail(prefix)
+        self._history.note_cached(trail, len(prefix.tokens), reused=most_tokens(places))
+
+    async def _lookup_job(self, request: ParsedRequest, caller: Caller) -> Manage:
         info = self._cluster.common_info
         if info is None:
             raise ApiError(503, "No worker has joined the router yet.")
         self._caches.check_tier(request.tier)
         self._caches.check_tier(request.to_tier)
         # The workers' entries may name the model otherwise than the router does.
-        model = info.scope.model if request.model == self._cluster.model else request.model
+        model = request.model
+        if model is not None and self._cluster.is_base_model(model):
+            model = info.scope.model
         job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model)
 
         if request.key is not None:
             return replace(job, prompt=await self._prompt_of_key(job, request.key))
-        if request.prompt is None and request.messages is None and request.tokens is None:
+        if not request.has_prompt:
             return job
-        tokens = await self._prompts.tokens_of(asdict(request))
+        tokens = await self._prompts.prefix_of(request.body)
         tenant = request.tenant or caller.tenant
         return replace(job, prompt=Prompt(tokens, request.cache_salt, tenant))
 
@@ -87,32 +124,42 @@ class Controller:
 
     # ---- the actions ----
 
-    async def _lookup(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _lookup(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
         places = await self._caches.ask(lookup, request.worker)
         return {
             "tokens": len(lookup.prompt.tokens),
-            "cached_tokens": _most_tokens(places),
+            "cached_tokens": most_tokens(places),
             "locations": places,
         }
 
-    async def _list(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _list(self, request: ParsedRequest, lookup: Manage) -> Json:
         job = replace(lookup, older_than=request.older_than)
         return {
             "entries": await self._caches.ask(replace(job, action="list"), request.worker),
             "pins": await self._caches.ask(replace(job, action="pins"), request.worker),
         }
 
-    async def _pin(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _ingest(self, request: ParsedRequest, lookup: Manage) -> Json:
+        assert lookup.prompt is not None
+        places = await self._caches.ask(replace(lookup, tier=None))
+        answer = await ingest(self._caches, request, lookup, places)
+        tokens = lookup.prompt.tokens[: answer["cached_tokens"]]
+        await self._note_cached(replace(lookup.prompt, tokens=tokens), places)
+        return answer
+
+    async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
         tier = request.tier or POOL
         places = await self._caches.ask(replace(lookup, tier=None))
         worker = self._caches.choose_worker(request.worker, tier, places)
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
-        prefix = _whole_pieces(lookup.prompt, len(lookup.prompt.tokens), _piece_size(worker, tier))
-        return {"pins": await self._caches.ask_with_peer(worker, job, prefix, places)}
+        prefix = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), piece_size(worker, tier))
+        pins = await self._caches.ask_with_peer(worker, job, prefix, places)
+        await self._note_cached(prefix, places)
+        return {"pins": pins}
 
-    async def _unpin(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _unpin(self, request: ParsedRequest, lookup: Manage) -> Json:
         if not (lookup.prompt or request.name or request.all):
             raise bad_request("To unpin, give a name, a prompt, or all.", "name")
         job = replace(lookup, action="unpin", name=request.name)
@@ -121,7 +168,7 @@ class Controller:
             raise ApiError(404, "There is no such pin.")
         return {"pins": pins}
 
-    async def _compress(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _compress(self, request: ParsedRequest, lookup: Manage) -> Json:
         if request.tier == POOL:
             message = "A pool holds KV as the model reads it. Compress another tier."
             raise bad_request(message, "tier")
@@ -131,7 +178,7 @@ class Controller:
             raise ApiError(404, "No tier below the pools holds a whole chunk of that prompt.")
         return {"locations": places}
 
-    async def _move(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _move(self, request: ParsedRequest, lookup: Manage) -> Json:
         """Copy the prompt to its target, and drop it at the sources once the copy is whole."""
         assert lookup.prompt is not None
         if not (request.to_worker or request.to_tier):
@@ -146,8 +193,8 @@ class Controller:
         for place in sources:
             if place["pinned"]:
                 raise ApiError(409, f"It is pinned in the {place['tier']}. Unpin it first.")
-        size = _piece_size(target, tier)
-        prefix = _whole_pieces(lookup.prompt, _most_tokens(places), size)
+        size = piece_size(target, tier)
+        prefix = whole_pieces(lookup.prompt, most_tokens(places), size)
         if not prefix.tokens:
             message = f"The source holds less of that prompt than a piece of {size} tokens."
             raise ApiError(404, message)
@@ -161,35 +208,46 @@ class Controller:
             await self._caches.ask(drop, place["worker"])
         return {"from": sources, "to": copies[0]}
 
-    async def _clear(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _clear(self, request: ParsedRequest, lookup: Manage) -> Json:
         job = replace(lookup, action="clear", older_than=request.older_than)
-        return {"cleared": await self._caches.ask(job, request.worker, one_at_a_time=True)}
+        if request.worker is not None:
+            self._caches.worker_named(request.worker)  # raises before anything is noted
+        trail = None if job.prompt is None else await self._trail(job.prompt)
+        try:
+            return {"cleared": await self._caches.ask(job, request.worker, one_at_a_time=True)}
+        finally:
+            # Even if one worker has failed, the others have cleared.
+            if self._cluster.is_base_model(request.model):
+                self._history.note_cleared(job.tenant, job.older_than, trail)
 
-    async def _explain(self, request: CacheRequest, lookup: Manage) -> Json:
+    async def _explain(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
         tokens = lookup.prompt.tokens
         if request.other is not None:
-            return await explain_difference(self._prompts, asdict(request), tokens, request.other)
+            return await explain_difference(self._prompts, request.body, tokens, request.other)
         places = await self._caches.ask(replace(lookup, action="explain"), request.worker)
-        return explain_miss(self._prompts, tokens, places)
+        trail = await self._trail(lookup.prompt)
+        finding = Finding(Miss.NEW)
+        if request.worker is None and request.tier is None:  # the history is the whole cluster's
+            finding = self._history.why_missed(self._history.recall(trail), most_tokens(places))
+        answer = explain_miss(self._prompts, tokens, places, finding)
+        latest = self._dispatcher.past_requests.latest_with(trail)
+        return answer | {"last_request": None if latest is None else explain_request(latest)}
 
-
-def _most_tokens(places: list[Json]) -> int:
-    return max((place["tokens"] for place in places), default=0)
-
-
-def _piece_size(worker: Member, tier: str) -> int:
-    """Return the tokens in one entry of the tier: a block in the pool, and a chunk below it."""
-    return worker.info.block_tokens if tier == POOL else worker.info.chunk_tokens
-
-
-def _whole_pieces(prompt: Prompt, tokens: int, piece_size: int) -> Prompt:
-    """Cut the prompt to the whole pieces within its first `tokens`."""
-    return replace(prompt, tokens=prompt.tokens[: tokens // piece_size * piece_size])
+    def _explain_past(self, request_id: str, tenant: str | None) -> Json:
+        """Answer for a past request. Another tenant's is as unknown as one that never was."""
+        past = self._dispatcher.past_requests.named(request_id, tenant)
+        if past is None:
+            message = (
+                f"The router has no record of a request {request_id[:256]!r}. "
+                f"It remembers the last {REQUESTS:,} that it has served since it started."
+            )
+            raise ApiError(404, message, param="request_id")
+        return explain_request(past)
 
 
 def _sources_of_move(
-    request: CacheRequest, places: list[Json], target: Member, tier: str
+    request: ParsedRequest, places: list[Json], target: Member, tier: str
 ) -> list[Json]:
     """Return the places that give the prompt up once the target has it."""
     target_owner = target.info.id if tier in OWN_TIERS else None

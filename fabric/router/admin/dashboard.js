@@ -61,6 +61,11 @@ function timeline(request, whole) {
   );
 }
 
+function heldOf({ tokens, held_tokens: held }) {
+  if (held === undefined || held === null) return "";
+  return held < tokens ? element("b", "lacking", `only ${held}`) : "all";
+}
+
 function show({ model, workers, links, pins, requests }) {
   byId("model").textContent = model;
   for (const pool of ["prefill", "decode"]) {
@@ -81,16 +86,17 @@ function show({ model, workers, links, pins, requests }) {
     [request.prefill, request.decode].filter(Boolean).join(" → "),
     request.prompt_tokens,
     Object.entries(request.hits).map(([tier, count]) => `${count} ${tier}`).join(", "),
+    request.miss,
     `${request.ttft_ms?.toFixed(0) ?? "?"} ms${request.fallbacks.length ? " (fell back)" : ""}`,
     timeline(request, longest),
   ]);
-  const heads = ["request", "tenant", "workers", "tokens", "cached", "TTFT", ""];
+  const heads = ["request", "tenant", "workers", "tokens", "cached", "miss", "TTFT", ""];
   byId("requests").replaceChildren(table(heads, requestRows, "No requests yet."));
   const pinRows = pins.map((pin) => [
-    pin.name, pin.tenant, pin.worker ?? "(shared)", pin.tier, pin.tokens,
+    pin.name, pin.tenant, pin.worker ?? "(shared)", pin.tier, pin.tokens, heldOf(pin),
     pin.expires ? new Date(pin.expires * 1000).toLocaleString() : "never",
   ]);
-  byId("pins").replaceChildren(table(["name", "tenant", "worker", "tier", "tokens", "expires"], pinRows, "Nothing is pinned."));
+  byId("pins").replaceChildren(table(["name", "tenant", "worker", "tier", "tokens", "held", "expires"], pinRows, "Nothing is pinned."));
 }
 
 async function refresh() {

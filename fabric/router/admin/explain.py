@@ -2,11 +2,14 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvfabric.canonical import canonicalize, sort_json_keys
 from kvfabric.kv.keys import shared_length
+from kvfabric.router.history import Finding, Miss
+from kvfabric.router.past_requests import PastRequest
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.schema import Json
 
@@ -27,6 +30,13 @@ _ADVICE = {
     "content": "Their text differs.",
     "none": "One begins with the other, so they share a prefix.",
 }
+_MISSES = {
+    Miss.NEW: "were new: the router has no record of a prompt that went on like this one",
+    Miss.EVICTED: "had been cached, but were evicted, or lost with a worker or a tier",
+    Miss.CLEARED: "had been cached, but were cleared",
+    Miss.DECLINED: "were cached, but computing them was expected to be quicker than loading them",
+    Miss.ANOTHER_SALT: "had been cached only under another cache_salt",
+}
 
 
 class _Excerpt(NamedTuple):
@@ -37,21 +47,53 @@ class _Excerpt(NamedTuple):
     other: str
 
 
-def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json]) -> Json:
-    """Say why no more of a prompt is cached, given each tier's answer to an `explain` job."""
+def explain_request(request: PastRequest) -> Json:
+    """Say what was cached when a past request arrived, and why no more was."""
+    cached = sum(request.hits.values())
+    finding = request.finding
+    if finding is None:
+        detail = "Nothing that could have been cached was missed."
+    else:
+        detail = _describe(finding, cached, request.tokens)
+    return {
+        "request_id": request.id,
+        "tenant": request.tenant,
+        "age_s": round(time.monotonic() - request.time, 1),
+        "tokens": request.tokens,
+        "cached_tokens": cached,
+        "hits": request.hits,
+        "miss": None if finding is None else finding.miss.value,
+        "cause": "none" if finding is None else finding.miss.value,
+        "detail": detail,
+    }
+
+
+def _describe(finding: Finding, cached: int, tokens: int) -> str:
+    until = min(finding.until or tokens, tokens)
+    return f"The tokens from {cached} to {until} {_MISSES[finding.miss]}."
+
+
+def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json], finding: Finding) -> Json:
+    """Say why no more of a prompt is cached now.
+
+    `places` are the tiers' answers to an `explain` job, and `finding` is the history's.
+    """
     cached = max(place["tokens"] for place in places)
     answer = {"tokens": len(tokens), "cached_tokens": cached}
 
     smallest_piece = min(place["piece_tokens"] for place in places)
     if cached and len(tokens) - cached < smallest_piece:
-        return answer | {"cause": "none", "detail": "All of its whole blocks are cached."}
+        return answer | {"cause": "none", "detail": "All of its whole blocks are cached now."}
 
     evicted = [place for place in places if place["evicted"] and place["tokens"] == cached]
-    if evicted:
+    if evicted and finding.miss is not Miss.CLEARED:
         where = ", ".join(
             f"the {place['tier']} of {place['worker'] or 'the cluster'}" for place in evicted
         )
         return answer | {"cause": "evicted", "detail": f"The rest was evicted from {where}."}
+    if finding.miss is not Miss.NEW:
+        detail = _describe(finding, cached, len(tokens))
+        return answer | {"cause": finding.miss.value, "detail": detail}
 
     nearest = max(places, key=lambda place: (place["shared_tokens"], bool(place["their_tokens"])))
     shared = nearest["shared_tokens"]
@@ -70,7 +112,7 @@ async def explain_difference(
     prompts: Prompts, request: Json, tokens: list[int], other_request: Json
 ) -> Json:
     """Say where the prompts of two requests part, and what probably makes them differ."""
-    other_tokens = await prompts.tokens_of(other_request)
+    other_tokens = await prompts.prefix_of(other_request)
     shared = shared_length(tokens, other_tokens)
     answer: Json = {"tokens": len(tokens)}
     if shared == min(len(tokens), len(other_tokens)):

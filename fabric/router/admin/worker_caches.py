@@ -7,6 +7,7 @@ import secrets
 
 from msgspec.structs import replace
 
+from kvfabric.cache.options import HOST, OWN_TIERS
 from kvfabric.control.messages import Failed, Manage, Managed, Prompt
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.membership import Cluster, Member
@@ -58,6 +59,17 @@ class WorkerCaches:
             return has_tier, worker.info.role != "decode", max(held, default=0)
 
         return max(self._everyone(), key=merit)
+
+    def most_lasting_tier(self, worker_id: str | None, tokens: int) -> str:
+        """Return the first shared tier, or else host memory. Less than a chunk fits only a pool."""
+        workers = [self.worker_named(worker_id)] if worker_id else self._everyone()
+        tiers = [
+            tier for each in workers if tokens >= each.info.chunk_tokens for tier in each.tiers
+        ]
+        shared = [tier for tier in tiers if tier not in OWN_TIERS]
+        if shared:
+            return shared[0]
+        return HOST if HOST in tiers else POOL
 
     async def ask(
         self, job: Manage, worker_id: str | None = None, *, one_at_a_time: bool = False

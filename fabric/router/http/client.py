@@ -123,6 +123,10 @@ class CacheClient:
         """List the cached prefixes and the pins."""
         return self._ask("list", None, fields)
 
+    def ingest(self, prompt: str | None = None, **fields: Any) -> Json:
+        """Cache a prompt in a tier unless it is there already, and pin it if asked."""
+        return self._ask("ingest", prompt, fields)
+
     def pin(self, prompt: str | None = None, **fields: Any) -> Json:
         """Cache a prompt in a tier, and keep it from being evicted there."""
         return self._ask("pin", prompt, fields)
@@ -144,5 +148,5 @@ class CacheClient:
         return self._ask("clear", prompt, fields)
 
     def explain(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Say why a prompt misses the cache, or how it differs from an `other` one."""
+        """Say why a prompt or a past `request_id` missed, or how an `other` prompt differs."""
         return self._ask("explain", prompt, fields)

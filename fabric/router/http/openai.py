@@ -70,6 +70,7 @@ class OpenAIRoutes:
             self._in_progress -= 1
             self._metrics.count_refusal(error.status if isinstance(error, ApiError) else 500)
             raise
+        call.generation.client_id = request.headers.get("x-request-id")
         chunks = flow.generate(call, self._dispatcher)
         on_end = functools.partial(self._on_end, call.generation)
         return AnswerResponse(api_request, call.generation.id, chunks, on_end)

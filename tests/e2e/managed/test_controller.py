@@ -192,4 +192,4 @@ def test_the_command_does_the_same(cluster, tmp_path):
     run("unpin", "--name=[bold]x")
     assert "redis" in run("move", "--prompt", text, "--tier=disk", "--to-tier=redis")
     run("clear", "--older-than=0s")
-    assert "No cached prefix" in run("explain", "--prompt", text)
+    assert "were cleared" in run("explain", "--prompt", text)

@@ -1,7 +1,10 @@
 import pytest
 
+from kvfabric import KVFabricError
 from tests.canonical.test_canonical import chat
+from tests.e2e.managed.conftest import ALICE, BOB
 from tests.models import random_prompt
+from tests.support import eventually, kvfabric
 
 RULES = "You are a careful assistant. Keep to these rules, and answer briefly. "
 STORY = "The ferry left the harbour at dawn and crossed the grey sound towards the island. "
@@ -27,6 +30,48 @@ def test_it_says_that_a_prompt_was_evicted(cluster):
             break
     answer = cluster.cache.explain(tokens=prompt)
     assert answer["cause"] == "evicted" and "the pool of decode-0" in answer["detail"]
+    assert miss_of(cluster, prompt) == "evicted"
+
+
+def miss_of(client, prompt, **more):
+    return client.complete(prompt, 1, **more)[1]["miss"]
+
+
+def test_a_receipt_says_why_the_rest_of_its_prompt_missed(cluster):
+    alice, bob, prompt = cluster.with_key(ALICE), cluster.with_key(BOB), random_prompt(200, 77)
+    assert miss_of(alice, prompt[:10]) is None
+    assert miss_of(alice, prompt) == "new"
+    eventually(lambda: alice.cache.lookup(tokens=prompt, tier="disk")["cached_tokens"] == 192)
+    assert miss_of(alice, prompt) is None
+    assert miss_of(alice, prompt + prompt) == "new"
+    assert miss_of(alice, prompt, cache_salt="s") == "another salt"
+    assert miss_of(bob, prompt, cache_salt="t") == "new"
+    cluster.wait_until_idle()
+    alice.cache.clear(tokens=prompt)
+    assert miss_of(alice, prompt) == "cleared"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_past_request_is_explained_to_its_tenant_and_to_admins(cluster, stream):
+    alice, bob = cluster.with_key(ALICE), cluster.with_key(BOB)
+    body = {"model": cluster.model, "max_tokens": 2, "stream": stream} | chat(f"{stream} {STORY}")
+    response = alice.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine"})
+    name = response.headers["x-request-id"]
+    assert name in response.text
+    for client, request_id in ((alice, name), (alice, "mine"), (cluster, name)):
+        answer = client.cache.explain(request_id=request_id)
+        assert (answer["request_id"], answer["miss"], answer["cached_tokens"]) == (name, "new", 0)
+    with pytest.raises(KVFabricError, match="no record of a request"):
+        bob.cache.explain(request_id=name)
+    assert alice.cache.explain(**body)["last_request"]["request_id"] == name
+    assert bob.cache.explain(**body)["last_request"] is None
+
+
+def test_the_command_explains_a_past_request(cluster):
+    name = cluster.http.post("/v1/completions", json={"prompt": "Never seen. " * 4}).json()["id"]
+    arguments = ("cache", "explain", "--request-id", name, "--url", cluster.url)
+    shown = kvfabric(*arguments, env={"KVFABRIC_API_KEY": cluster.key}).stdout
+    assert "found 0 of 48 tokens cached" in shown and "from 0 to 48 were new" in shown
 
 
 @pytest.mark.parametrize(

@@ -212,3 +212,36 @@ async def test_a_failed_prefill_request_revokes_the_prefillers_job(router, join,
     await until(lambda: job.job in prefiller.cancelled)
     await decode.answer({"usage": USAGE})
     assert (await response).json()["kvfabric"]["retries"] == 0
+
+
+async def miss_of(router, decoder, vllm, receipt=None, **fields):
+    response = post(router, **{"prompt": "Once upon a time. " * 4} | fields)
+    job = await decoder.next_job()
+    decoder.send(Loaded(job.job, receipt or Receipt()))
+    await (await vllm.requests.get()).answer({"id": "cmpl-of-vllm", "usage": USAGE})
+    return (await response).json()["kvfabric"]["miss"]
+
+
+async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
+    def chat_about(image):
+        parts = [{"type": "text", "text": "What is this? " * 4}, {"image_url": {"url": image}}]
+        return {"prompt": None, "messages": [{"role": "user", "content": parts}]}
+
+    for receipt, fields, miss in [
+        (None, {}, "new"),
+        (Receipt(hits={"pool": 64}), {}, None),
+        (Receipt(miss="declined"), {}, "declined"),
+        (None, {}, "evicted"),
+        (None, {"cache_salt": "s"}, "another salt"),
+        (None, {"model": "an adapter"}, "new"),
+        (None, chat_about("data:,one"), "new"),
+        (None, chat_about("data:,another"), "new"),
+        (Receipt(recomputed_tokens=99), {"prompt": None, "input": "unread"}, "new"),
+    ]:
+        assert await miss_of(router, decoder, vllm, receipt, **fields) == miss, fields
+
+
+async def test_a_request_is_explained_by_the_id_that_vllm_gave_it(router, decoder, vllm):
+    await miss_of(router, decoder, vllm)
+    answer = await router.post("/cache/explain", json={"request_id": "cmpl-of-vllm"})
+    assert (answer.json()["miss"], answer.json()["tokens"]) == ("new", 72)

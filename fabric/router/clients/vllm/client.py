@@ -4,6 +4,7 @@ import secrets
 
 import msgspec
 import pydantic
+import xxhash
 
 from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.control.messages import Prompt
@@ -49,6 +50,7 @@ class VllmClient:
         generation = Generation(
             secrets.token_hex(12), prompt, max_tokens=1, arrival_time=request.arrival_time
         )
+        generation.variant = self._variant_of(fields)
         if is_batch(fields):
             generation.can_hand_off = False
             generation.record_fallback("recomputed, because a batch of prompts is not handed over")
@@ -70,6 +72,13 @@ class VllmClient:
                 salt = Prompt([], str(fields.get("cache_salt")), tenant).folded_salt()
                 body = msgspec.json.encode(fields | {"cache_salt": salt})
         return await self._ask_any_decoder("POST", path, body, headers)
+
+    def _variant_of(self, fields: Json) -> str:
+        """Hash the adapter and the media, which vLLM tells prompts of the same tokens apart by."""
+        extras = _media_in(fields.get("messages"))
+        if not self._cluster.is_base_model(fields.get("model")):
+            extras.append(fields["model"])
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(extras)) if extras else ""
 
     async def _guess_tokens(self, fields: Json) -> list[int]:
         """Tokenize the prompt for placement alone. One that we cannot read is placed as empty."""
@@ -97,6 +106,16 @@ class VllmClient:
             else:
                 return response.body
         raise no_decoder(failures)
+
+
+def _media_in(messages: object) -> list[object]:
+    """Return the parts of the messages that are not text."""
+    media: list[object] = []
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        if isinstance(content, list):
+            media += [part for part in content if isinstance(part, dict) and "text" not in part]
+    return media
 
 
 def _read_flag(fields: Json, name: str) -> bool:

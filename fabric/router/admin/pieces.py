@@ -1,0 +1,23 @@
+"""Counting a prompt in the pieces that a tier keeps."""
+
+from msgspec.structs import replace
+
+from kvfabric.control.messages import Prompt
+from kvfabric.router.membership import Member
+from kvfabric.router.schema import Json
+from kvfabric.scheduler.scheduler import POOL
+
+
+def most_tokens(places: list[Json]) -> int:
+    """Return the length of the longest prefix that any of the places holds."""
+    return max((place["tokens"] for place in places), default=0)
+
+
+def piece_size(worker: Member, tier: str) -> int:
+    """Return the tokens in one entry of the tier: a block in the pool, and a chunk below it."""
+    return worker.info.block_tokens if tier == POOL else worker.info.chunk_tokens
+
+
+def whole_pieces(prompt: Prompt, tokens: int, size: int) -> Prompt:
+    """Cut the prompt to the whole pieces within its first `tokens`."""
+    return replace(prompt, tokens=prompt.tokens[: tokens // size * size])

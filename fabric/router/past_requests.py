@@ -1,0 +1,65 @@
+"""The latest requests and why each missed, kept so that `explain` can answer for them later."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from kvfabric.router.history import Finding
+from kvfabric.router.trail import Trail
+
+REQUESTS = 10_000
+_LONGEST_ID = 256
+
+
+@dataclass(slots=True)
+class PastRequest:
+    """What the cache did for one request. It holds none of the prompt."""
+
+    id: str
+    tenant: str | None
+    fingerprint: tuple[int, int] | None
+    """Requests have the same one if their prompts have the same length and whole blocks."""
+    tokens: int = 0
+    hits: dict[str, int] = field(default_factory=dict)
+    finding: Finding | None = None
+    aliases: tuple[str, ...] = ()
+    time: float = field(default_factory=time.monotonic)
+
+    def add_alias(self, name: object) -> None:
+        """Let the request be found by another id, which its client or its engine gave it."""
+        if isinstance(name, str) and len(name) <= _LONGEST_ID:
+            self.aliases += (name,)
+
+
+def fingerprint_of(trail: Trail) -> tuple[int, int] | None:
+    """Return the fingerprint of a prompt, or None if it has no whole block."""
+    if not len(trail.hints):
+        return None
+    return len(trail.prompt.tokens), int(trail.hints[-1])
+
+
+class PastRequests:
+    """Keeps the latest requests, and searches them when asked. It belongs to the event loop."""
+
+    def __init__(self) -> None:
+        self._requests: deque[PastRequest] = deque(maxlen=REQUESTS)
+
+    def add(self, request: PastRequest) -> None:
+        """Keep a request, in place of the oldest if there is no room."""
+        self._requests.append(request)
+
+    def named(self, request_id: str, tenant: str | None) -> PastRequest | None:
+        """Find the tenant's latest request with this id. With no tenant, anyone's will do."""
+        for request in reversed(self._requests):
+            has_id = request_id == request.id or request_id in request.aliases
+            if has_id and tenant in (None, request.tenant):
+                return request
+        return None
+
+    def latest_with(self, trail: Trail) -> PastRequest | None:
+        """Find the latest request with this prompt, salt and tenant."""
+        fingerprint = fingerprint_of(trail)
+        if fingerprint is None:
+            return None
+        alike = (each for each in reversed(self._requests) if each.fingerprint == fingerprint)
+        return next(alike, None)

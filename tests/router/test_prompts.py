@@ -1,0 +1,71 @@
+"""The tokens that the router gives a request's fields."""
+
+import pytest
+
+from kvfabric.router.prompts import Prompts
+from kvfabric.router.text import Tokenizer
+
+SYSTEM = {"role": "system", "content": "Rules."}
+USER = {"role": "user", "content": "Hi"}
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def own_tokenizer(tiny_model):
+    return Tokenizer(tiny_model)
+
+
+@pytest.fixture
+async def text_of(cluster, join, own_tokenizer):
+    await join("both-0")
+    prompts = Prompts(cluster, own_tokenizer, canonical=False)
+
+    async def text_of(template, **fields):
+        own_tokenizer._tokenizer.chat_template = template
+        return prompts.text_of(await prompts.prefix_of(fields))
+
+    return text_of
+
+
+@pytest.mark.parametrize(
+    ("template", "prefix"),
+    [
+        (TURNS + "{% if add_generation_prompt %}<assistant>{% endif %}", "<system>Rules.<user>"),
+        (TURNS + "<always>", "<system>Rules.<user>"),
+        ("[INST]{{ messages[0].content }} {{ messages[1].content }}[/INST]", "[INST]Rules. "),
+    ],
+)
+async def test_a_system_message_is_how_every_chat_with_it_begins(text_of, template, prefix):
+    assert await text_of(template, prompt="Rules.", as_system=True) == prefix
+    assert (await text_of(template, messages=[SYSTEM, USER])).startswith(prefix)
+
+
+@pytest.mark.parametrize(
+    ("template", "fields", "text"),
+    [
+        ("{{ mood }}", {"chat_template_kwargs": {"mood": "calm"}}, "calm"),
+        ("ours", {"chat_template_kwargs": {"chat_template": "theirs", "tokenize": 1}}, "ours"),
+        ("{{ reasoning_effort }} {{ enable_thinking }}", {"reasoning_effort": "low"}, "low True"),
+        ("{{ add_generation_prompt }}", {"add_generation_prompt": False}, "False"),
+        ("{{ documents[0].text }}", {"documents": [{"text": "a"}]}, "a"),
+        ("{{ tools is none }}", {"tools": []}, "True"),
+        (
+            "{{ tools[0].function | tojson }}",
+            {"tools": [{"function": {"parameters": {}, "name": "f"}}]},
+            '{"name": "f", "description": null, "parameters": {}}',
+        ),
+        (
+            "{{ messages[0].tool_calls[0].function.arguments.a }}",
+            {"messages": [{"tool_calls": [{"function": {"arguments": '{"a": 7}'}}]}]},
+            "7",
+        ),
+        (
+            TURNS,
+            {"messages": [USER | {"content": [{"type": "text", "text": "a"}], "refusal": None}]},
+            "<user>a",
+        ),
+        (TURNS, {"messages": None, "prompt": ["one"]}, "one"),
+    ],
+)
+async def test_the_template_gets_what_an_engine_would_give_it(text_of, template, fields, text):
+    assert await text_of(template, **{"messages": [USER]} | fields) == text

@@ -1,4 +1,4 @@
-"""`kvfabric cache`, whose subcommands each make one call to the router's cache controller."""
+"""`kvfabric cache`, whose subcommands call the router's cache controller."""
 
 import json
 from pathlib import Path
@@ -10,8 +10,10 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_text
 from kvfabric.base.sizes import MIB, parse_seconds
 from kvfabric.cli import options
-from kvfabric.cli.cache_table import print_rows
+from kvfabric.cli.cache_ingest import ingest
+from kvfabric.cli.cache_table import print_pins, print_rows
 from kvfabric.cli.config import Config
+from kvfabric.cli.flags_once import FlagsOnce
 from kvfabric.cli.groups import takes
 from kvfabric.cli.output import out, print_json, printable
 
@@ -20,11 +22,12 @@ Text = Annotated[str | None, typer.Option()]
 Codec = Annotated[str | None, typer.Option(help="lossless, int8 (lossy) or none.")]
 OlderThan = Annotated[str | None, typer.Option(help="Such as 90s, 30m, 12h or 7d.")]
 Everything = Annotated[bool, typer.Option("--all", help="All that your key may touch.")]
-_ADDRESSING = ("prompt", "messages", "tools", "cache_salt")
+_ADDRESSING = ("prompt", "messages", "cache_salt", "model")
 
 app = typer.Typer(
     help="Look into the cache, and manage it.", no_args_is_help=True, rich_markup_mode=None
 )
+app.command(cls=FlagsOnce)(ingest)
 
 
 class _Query(NamedTuple):
@@ -38,7 +41,8 @@ class _Query(NamedTuple):
         """Call the controller and return its answer. With --json, print it and return None."""
         from kvfabric.router.http.client import CacheClient
 
-        answer: Json = getattr(CacheClient(self.url), action)(**self.fields, **more)
+        given = {name: value for name, value in more.items() if value is not None}
+        answer: Json = getattr(CacheClient(self.url), action)(**self.fields | given)
         if self.as_json:
             print_json(answer)
         return None if self.as_json else answer
@@ -46,6 +50,8 @@ class _Query(NamedTuple):
 
 def _request_in(path: Path) -> Json:
     """Read the fields that name a prefix from a file with an OpenAI request or chat messages."""
+    from kvfabric.router.rendering import UNFOLLOWED_FIELDS, Rendering
+
     try:
         content = json.loads(read_text(path, 16 * MIB))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -53,10 +59,11 @@ def _request_in(path: Path) -> Json:
     content = {"messages": content} if isinstance(content, list) else content
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds neither a request nor a list of messages")
-    fields = {name: content[name] for name in _ADDRESSING if content.get(name) is not None}
-    if isinstance(fields.get("prompt"), list):
-        fields["tokens"] = fields.pop("prompt")
-    return fields
+    if content.get("prompt") is None and content.get("messages") is None:
+        raise UsageError(f"{path} has neither a prompt nor messages")
+    # The file only names a prefix. What is done with it is for the flags to say.
+    names = (*_ADDRESSING, *Rendering.__struct_fields__, *UNFOLLOWED_FIELDS)
+    return {name: content[name] for name in names if content.get(name) is not None}
 
 
 def _token_ids(text: str) -> list[int]:
@@ -73,6 +80,9 @@ def _query_options(
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="Token ids, such as 1,2,3.")] = None,
     key: Annotated[str | None, typer.Option(help="From lookup or list; 8 digits will do.")] = None,
+    as_system: Annotated[
+        bool, typer.Option("--as-system", help="The text is a chat's system message.")
+    ] = False,
     cache_salt: Text = None,
     tenant: Annotated[str | None, typer.Option(help="For an admin key: whose cache.")] = None,
     worker: Annotated[str | None, typer.Option(help="Only this worker.")] = None,
@@ -87,6 +97,7 @@ def _query_options(
         "prompt": read_text(prompt_file, 16 * MIB) if prompt_file else prompt,
         "tokens": None if tokens is None else _token_ids(tokens),
         "key": key,
+        "as_system": as_system or None,
         "cache_salt": cache_salt,
         "tenant": tenant,
         "worker": worker,
@@ -96,7 +107,7 @@ def _query_options(
     return _Query(url, fields, as_json)
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def lookup(query: _Query) -> None:
     """Show how many of a prompt's tokens are held, where, and in which tier."""
@@ -106,7 +117,7 @@ def lookup(query: _Query) -> None:
         print_rows(answer["locations"])
 
 
-@app.command("list")
+@app.command("list", cls=FlagsOnce)
 @takes(query=_query_options)
 def list_(query: _Query, model: Text = None, older_than: OlderThan = None) -> None:
     """List the cached prefixes, and the pins."""
@@ -115,10 +126,10 @@ def list_(query: _Query, model: Text = None, older_than: OlderThan = None) -> No
     if answer:
         print_rows(answer["entries"], "Nothing is cached.")
         out.print()
-        print_rows(answer["pins"], "Nothing is pinned.")
+        print_pins(answer["pins"], "Nothing is pinned.")
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def pin(
     query: _Query,
@@ -128,10 +139,10 @@ def pin(
     """Keep a prefix in a tier (by default the pool), prefilling what is not cached."""
     answer = query.ask("pin", name=name, ttl=ttl and parse_seconds(ttl))
     if answer:
-        print_rows(answer["pins"])
+        print_pins(answer["pins"])
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def unpin(query: _Query, name: Text = None, everything: Everything = False) -> None:
     """Let a pinned prefix be evicted again."""
@@ -140,7 +151,7 @@ def unpin(query: _Query, name: Text = None, everything: Everything = False) -> N
         print_rows(answer["pins"], "Nothing was pinned.")
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def compress(query: _Query, codec: Codec = "lossless") -> None:
     """Compress a prefix in the tiers below the pool."""
@@ -149,7 +160,7 @@ def compress(query: _Query, codec: Codec = "lossless") -> None:
         print_rows(answer["locations"])
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def move(query: _Query, to_worker: Text = None, to_tier: Text = None, codec: Codec = None) -> None:
     """Copy a prefix to another worker or tier, and then drop it from --worker and --tier."""
@@ -158,7 +169,7 @@ def move(query: _Query, to_worker: Text = None, to_tier: Text = None, codec: Cod
         print_rows([answer["to"]])
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def clear(
     query: _Query,
@@ -174,22 +185,53 @@ def clear(
         print_rows(rows, "Nothing matched.")
 
 
-@app.command()
+@app.command(cls=FlagsOnce)
 @takes(query=_query_options)
 def explain(
     query: _Query,
     other_prompt: Annotated[str | None, typer.Option(help="Compare with this text.")] = None,
     other_request: Annotated[Path | None, typer.Option(help="Compare with this file.")] = None,
+    request_id: Annotated[
+        str | None, typer.Option(help="A past response's id, or its x-request-id header.")
+    ] = None,
 ) -> None:
-    """Say why a prompt missed the cache, or where it parts from another."""
-    other: Json | str | None = other_prompt and {"prompt": other_prompt}
-    if other_request:
+    """Say why a prompt or a past request missed the cache, or where two prompts part."""
+    if other_prompt is not None and other_request is not None:
+        raise UsageError("give only one of --other-prompt and --other-request")
+    other: Json | None = None
+    if other_prompt is not None:
+        other = {"prompt": other_prompt, "as_system": query.fields.get("as_system")}
+    if other_request is not None:
         other = _request_in(other_request)
-    answer = query.ask("explain", other=other)
-    if answer:
-        if "cached_tokens" in answer:
-            out.print(f"{answer['cached_tokens']} of {answer['tokens']} tokens are cached.")
-        out.print(printable(answer["detail"]), soft_wrap=True)
-        for name in ("before", "this", "other"):
-            if name in answer:
-                out.print(f"  {name + ':':8}{answer[name]!r}", soft_wrap=True)
+    has_prompt = not query.fields.keys().isdisjoint(("prompt", "messages", "tokens", "key"))
+    if request_id is not None and (has_prompt or other):
+        raise UsageError("give either --request-id or a prompt, and not both")
+    if request_id is None and not has_prompt:
+        raise UsageError("give --request-id, or a prompt with --prompt, --prompt-file or --request")
+
+    answer = query.ask("explain", other=other, request_id=request_id)
+    if answer and request_id is not None:
+        _print_past_request("The request", answer)
+    elif answer:
+        _print_explanation(answer)
+
+
+def _print_explanation(answer: Json) -> None:
+    if "cached_tokens" in answer:
+        out.print(f"{answer['cached_tokens']} of {answer['tokens']} tokens are cached.")
+    out.print(printable(answer["detail"]), soft_wrap=True)
+    for name in ("before", "this", "other"):
+        if name in answer:
+            out.print(f"  {name + ':':8}{answer[name]!r}", soft_wrap=True)
+    if answer.get("last_request"):
+        out.print()
+        _print_past_request("The last request with this prompt", answer["last_request"])
+
+
+def _print_past_request(subject: str, past: Json) -> None:
+    found = f"{past['cached_tokens']} of {past['tokens']} tokens cached"
+    places = ", ".join(f"{tier}: {tokens}" for tier, tokens in past["hits"].items())
+    if places:
+        found += f" ({places})"
+    out.print(printable(f"{subject}, {past['age_s']:.0f} s ago, found {found}."), soft_wrap=True)
+    out.print(printable(past["detail"]), soft_wrap=True)

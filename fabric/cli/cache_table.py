@@ -8,8 +8,8 @@ from kvfabric.cli.output import new_table, out, print_table, printable
 
 Row = dict[str, Any]
 
-_TEXT_COLUMNS = ("tier", "name", "tenant", "key", "codec", "pinned", "expires")
-_NUMBER_COLUMNS = ("tokens", "pinned_tokens", "bytes_before", "bytes", "age_s")
+_TEXT_COLUMNS = ("tier", "name", "tenant", "key", "codec", "pinned", "replaced", "expires")
+_NUMBER_COLUMNS = ("tokens", "held_tokens", "pinned_tokens", "bytes_before", "bytes", "age_s")
 _KEY_DIGITS = 16
 
 
@@ -26,8 +26,38 @@ def print_rows(rows: list[Row], if_none: str = "") -> None:
     print_table(table)
 
 
+def print_pins(pins: list[Row], if_none: str = "") -> None:
+    """Print a table of pins, and below it what their owner should know of them."""
+    print_rows(pins, if_none)
+    for pin in pins:
+        for note in notes_on(pin):
+            out.print(one_line(f"The pin {pin['name']!r} {note}."), soft_wrap=True)
+
+
+def notes_on(pin: Row) -> list[str]:
+    """Say whether a pin has replaced another, or lacks KV. Each note follows the word "pin"."""
+    notes = []
+    if pin.get("replaced"):
+        notes.append("replaced an earlier one of that name")
+    held = pin.get("held_tokens")
+    if held is not None and held < pin["tokens"]:
+        notes.append(f"has only {held} of its {pin['tokens']} tokens in the {pin['tier']}")
+    return notes
+
+
+def one_line(text: str) -> str:
+    """Escape a user's text, such as a file's name, so that it cannot pass for another line."""
+    return printable(text).replace("\n", "\\n")
+
+
 def _filled_columns(rows: list[Row], names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if any(row.get(name) not in (None, False) for row in rows)]
+    return [name for name in names if any(_is_filled(name, row.get(name)) for row in rows)]
+
+
+def _is_filled(name: str, value: Any) -> bool:
+    if name == "held_tokens":
+        return value is not None  # that nothing is held is worth showing
+    return bool(value)
 
 
 def _cell(name: str, value: Any) -> str:
@@ -35,10 +65,10 @@ def _cell(name: str, value: Any) -> str:
         return "(shared)" if name == "worker" else ""
     if name == "expires":
         return f"in {value - time.time():.0f} s"
-    if name == "pinned":
+    if name in ("pinned", "replaced"):
         return "yes" if value else ""
     if name == "key":
         return printable(value[:_KEY_DIGITS])
     if "bytes" in name:
         return format_size(value)
-    return printable(str(value))
+    return one_line(str(value))

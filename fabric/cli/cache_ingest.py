@@ -32,7 +32,7 @@ class Status(enum.StrEnum):
 def ingest(
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Text files, or folders of them.", readable=False),
+        typer.Argument(help="Text files, or folders of them.", readable=False),
     ],
     url: options.Url = options.DEFAULT_URL,
     as_system: Annotated[

@@ -51,6 +51,16 @@ def test_a_receipt_says_why_the_rest_of_its_prompt_missed(cluster):
     assert miss_of(alice, prompt) == "cleared"
 
 
+def test_a_prefix_that_placement_leaves_with_a_peer_is_declined(cluster):
+    def lender_is_known():
+        return cluster.workers()["decode-0"]["blocks"]["in_use"] == 3
+
+    prefix = random_prompt(48, 78)  # less than a chunk, so only that pool holds it
+    cluster.cache.pin(tokens=prefix, worker="decode-0")
+    eventually(lender_is_known)
+    assert miss_of(cluster, prefix + random_prompt(40, 79)) == "declined"  # `Holder` never fetches
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_past_request_is_explained_to_its_tenant_and_to_admins(cluster, stream):
     alice, bob = cluster.with_key(ALICE), cluster.with_key(BOB)

@@ -87,6 +87,7 @@ def test_the_dashboard_obeys_the_keys_and_shows_text_as_text(cluster, page):
             .querySelector(part).getBoundingClientRect().toJSON())"""
     )
     assert transfer["left"] < prefill["right"]
+    assert page.evaluate("heldOf({tokens: 64, held_tokens: 0}).textContent") == "only 0"
     assert (page.locator("img").count(), errors) == (0, [])
     assert all(url.startswith(cluster.url) for url in fetched)
 

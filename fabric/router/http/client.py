@@ -102,8 +102,8 @@ class RouterClient:
 class CacheClient:
     """Looks into and controls the cache of a running cluster.
 
-    Each method takes the fields of its route, as in docs/cache.md, and returns the route's answer
-    or raises KVFabricError. The key defaults to KVFABRIC_API_KEY. A call blocks until it is
+    Each method takes the fields of its route, as in docs/controller.md, and returns the route's
+    answer or raises KVFabricError. The key defaults to KVFABRIC_API_KEY. A call blocks until it is
     answered, and may be made from any thread, even one that runs an event loop.
     """
 
@@ -122,6 +122,10 @@ class CacheClient:
     def list(self, **fields: Any) -> Json:
         """List the cached prefixes and the pins."""
         return self._ask("list", None, fields)
+
+    def ingest(self, prompt: str | None = None, **fields: Any) -> Json:
+        """Cache a prompt in a tier unless it is there already, and pin it if asked."""
+        return self._ask("ingest", prompt, fields)
 
     def pin(self, prompt: str | None = None, **fields: Any) -> Json:
         """Cache a prompt in a tier, and keep it from being evicted there."""
@@ -144,5 +148,5 @@ class CacheClient:
         return self._ask("clear", prompt, fields)
 
     def explain(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Say why a prompt misses the cache, or how it differs from an `other` one."""
+        """Say why a prompt or a past `request_id` missed, or how an `other` prompt differs."""
         return self._ask("explain", prompt, fields)

@@ -1,15 +1,20 @@
-"""Loading from the Hugging Face hub or a folder, with errors that say what to do."""
+"""Loading from the Hugging Face hub or a folder, and the name that a model has in keys."""
 
 import contextlib
-import hashlib
+import logging
 import os
+import re
+import secrets
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kvfabric.base.checkpoints import has_changed, holds_base_weights, weight_files
+from kvfabric.base.digests import digest_of
 from kvfabric.base.errors import UsageError, describe
 
-_WEIGHT_FILES = ("config.json", "*.safetensors", "*.bin", "*.pt", "*.gguf")
+log = logging.getLogger(__name__)
+
+_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
 @contextlib.contextmanager
@@ -30,23 +35,81 @@ def loading(model: str, what: str) -> Iterator[None]:
         ) from error
 
 
-def identity(model: str, revision: str | None = None) -> tuple[str, str]:
-    """Return the name and revision that a downloaded model has in keys.
+def identity(
+    model: str,
+    revision: str | None = None,
+    *,
+    named: str | None = None,
+    loaded_ns: int | None = None,
+    needs_weights: bool = True,
+) -> tuple[str, str]:
+    """Return the name and revision that a model has in keys, once an engine has loaded it.
 
-    A folder is named by its contents alone, so that copies of it share their KV.
+    A hub model is named by its commit. A folder is named by its contents alone, so that copies of
+    it share their KV. `revision` is the hub's, and `named` is the user's `weights_revision`.
+    `loaded_ns` is the time at which the engine began to read the files.
     """
     place = Path(model)
     if not place.exists():
-        from transformers.utils.hub import cached_file
+        commit = _commit_of(model, revision)
+        if commit is None:
+            return unreadable(model, "it is neither a folder nor in the hub's cache", named)
+        return model, _with_name(commit, named)
 
+    weights = weight_files(place)
+    files = weights | set(place.glob("config.json"))
+    snapshot = _SNAPSHOT.search(str(place.absolute()))
+    # With HF_HUB_OFFLINE, vLLM swaps a name for its snapshot, in which the hub makes only links.
+    if snapshot and all(file.is_symlink() for file in files):
+        return snapshot["name"].replace("--", "/"), _with_name(snapshot["commit"], named)
+    if needs_weights and not any(map(holds_base_weights, weights)):
+        return unreadable(model, "its folder has no file of weights", named)
+    try:
+        digest = digest_of(files)
+        is_as_loaded = loaded_ns is None or not any(has_changed(file, loaded_ns) for file in files)
+    except FileNotFoundError:
+        is_as_loaded = False
+    if not is_as_loaded:
+        log.warning(
+            "the files of %s changed while it loaded, so its KV is not shared beyond this "
+            "process. Start it again.",
+            model,
+        )
+        return model, private_revision()
+    return "folder", _with_name(digest, named)
+
+
+def unreadable(model: str, cause: str, named: str | None) -> tuple[str, str]:
+    """Do what `identity` does, for weights whose content cannot be known."""
+    if named:
+        return model, _with_name("named", named)
+    log.warning(
+        "cannot tell which weights %s has, because %s. Its KV is not shared beyond this process, "
+        "nor handed over. To share it, name the weights with KVFABRIC_WEIGHTS_REVISION.",
+        model,
+        cause,
+    )
+    return model, private_revision()
+
+
+def private_revision() -> str:
+    """Return a revision that no other process has, and that this one has not had before."""
+    return f"unnamed-{secrets.token_hex(16)}"
+
+
+def _with_name(revision: str, named: str | None) -> str:
+    return f"{revision}@{named}" if named else revision
+
+
+def _commit_of(model: str, revision: str | None) -> str | None:
+    from transformers.utils.hub import cached_file
+
+    # vLLM resolves a branch before it loads, and the cache's own record may have moved on since.
+    resolved: str | None = getattr(revision, "resolved", None)
+    if resolved:
+        return resolved
+    try:
         config_file = cached_file(model, "config.json", revision=revision, local_files_only=True)
-        return model, Path(str(config_file)).parent.name  # the snapshot's commit
-    files = [path for pattern in _WEIGHT_FILES for path in place.glob(pattern)] or [place]
-    with ThreadPoolExecutor() as threads:
-        digests = b"".join(threads.map(_digest, sorted(files)))
-    return "folder", hashlib.sha256(digests).hexdigest()
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    except (OSError, ValueError):
+        return None
+    return Path(config_file).parent.name if config_file else None

@@ -41,6 +41,10 @@ def worker_options(
         bool, option("encrypt", "Use only same-host lanes and tcp-encrypted.")
     ] = False,
     verify: Annotated[bool, option("verify", "Checksum every transfer, end to end.")] = False,
+    weights_revision: Annotated[
+        str | None,
+        option("weights-revision", "Your name for weights that cannot be hashed.", metavar="NAME"),
+    ] = None,
     host_cache: Annotated[
         int, options.size_option("host-cache", "Each worker's cache in host memory; 0 for none.", 0)
     ] = GIB,

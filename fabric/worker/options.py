@@ -26,6 +26,7 @@ class WorkerOptions:
     encrypt: bool = False
     verify: bool = False
     streaming: bool = True
+    weights_revision: str | None = None
     cache: CacheOptions = field(default_factory=CacheOptions)
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     url: str | None = None
     recompute: bool = True
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
+    weights_revision: str | None = None
     cache: CacheOptions = CacheOptions(host_cache=0)
 
     def transport_options(self) -> dict[str, Any]:

@@ -42,11 +42,14 @@ class Runner:
         self.device = device
         use_device(device)
         self.progress = DeviceProgress(device)
+        loaded_ns = time.time_ns()
         self._model = load_model(options.model, options.dtype, device)
         self._arguments = inspect.signature(self._model.forward).parameters
         # transformers renamed it within version 5.
         self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
-        self.name, self.revision = identity(options.model)
+        self.name, self.revision = identity(
+            options.model, named=options.weights_revision, loaded_ns=loaded_ns
+        )
         self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         stops = self._model.generation_config.eos_token_id
         self.stop_tokens = frozenset(stops if isinstance(stops, list) else [stops])

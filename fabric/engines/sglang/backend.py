@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -39,6 +40,7 @@ class KVFabricStorage(HiCacheStorage):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")
         self._config = config
         self._tenant = extra.get("tenant")
+        self._named = extra.get("weights_revision") or os.environ.get("KVFABRIC_WEIGHTS_REVISION")
         self._stores = cache_options_from(extra, host_cache=0).stores()
         if not self._stores:
             raise UsageError('KVFabricStorage needs "disk_cache" or "redis" in its extra config')
@@ -50,7 +52,7 @@ class KVFabricStorage(HiCacheStorage):
         super().register_mem_pool_host(pool)
         page = pool.get_dummy_flat_data_page()
         self._dtype = str(page.dtype).removeprefix("torch.")
-        name, revision = identity(self._config.model_name)
+        name, revision = identity(self._config.model_name, named=self._named)
         self._scope = Scope(model=name, revision=revision, dtype=self._dtype, tenant=self._tenant)
         self._root = self._scope.root()
         self._layout = _layout_of(self._config, pool, page.nbytes)

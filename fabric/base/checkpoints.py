@@ -1,0 +1,61 @@
+"""Which files of a local model hold its weights, and whether they are still those it loaded."""
+
+import json
+import re
+from pathlib import Path
+
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
+_RARER_WEIGHTS = ("*.pth", "*.tensors")
+_SPLIT_GGUF = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
+
+
+def weight_files(place: Path) -> set[Path]:
+    """Return the files of weights that an engine may load from a folder, or from one GGUF file.
+
+    Subfolders often hold a trainer's checkpoints, so they count only where an index names their
+    files, or if the folder itself has no weights.
+    """
+    if not place.is_dir():
+        return _parts_of(place)
+    files = {path for pattern in _WEIGHTS for path in place.glob(pattern)} | _indexed_in(place)
+    if not any(map(holds_base_weights, files)):
+        files |= {path for pattern in _WEIGHTS + _RARER_WEIGHTS for path in place.rglob(pattern)}
+    return {path for path in files if path.is_file()}
+
+
+def holds_base_weights(file: Path) -> bool:
+    """Tell a model's weights from an adapter's, and from the arguments that a trainer leaves."""
+    return not file.name.startswith(("adapter_model", "training_args"))
+
+
+def _parts_of(file: Path) -> set[Path]:
+    split = _SPLIT_GGUF.fullmatch(file.name)
+    if split is None:
+        return {file}
+    stem, count = split.groups()
+    numbers = range(1, int(count) + 1)
+    return {file.with_name(f"{stem}-{number:05}-of-{count}.gguf") for number in numbers}
+
+
+def _indexed_in(folder: Path) -> set[Path]:
+    files: set[Path] = set()
+    for index in folder.glob("*.index.json"):
+        try:
+            files.update(
+                folder / name for name in json.loads(index.read_bytes())["weight_map"].values()
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            continue  # No engine can load weights by this index.
+    return files
+
+
+def has_changed(file: Path, since_ns: int) -> bool:
+    """Tell whether the file was written after that time, or its path was led to another file."""
+    if file.stat().st_ctime_ns > since_ns:
+        return True
+    links = [path for path in (file, *file.absolute().parents) if path.is_symlink()]
+    if any(link.lstat().st_ctime_ns > since_ns for link in links):
+        return True
+    # A new entry, such as a log, sets both times of a folder. Renaming it sets only the one.
+    folder = file.parent.stat()
+    return folder.st_ctime_ns > max(since_ns, folder.st_mtime_ns)

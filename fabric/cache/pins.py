@@ -40,7 +40,6 @@ class Pins:
         self._worker = worker
         self._cache = cache
         self._pool = pool
-        self._model = pool.scope.root().hex()
         persistent = [executor for executor in cache.executors.values() if executor.name != HOST]
         self._own_registry = persistent[0] if persistent else None
         self._holds: set[str] = set()
@@ -48,6 +47,11 @@ class Pins:
         self._changing = asyncio.Lock()
         if HOST in cache.executors:
             cache.executors[HOST].store.pinned = self._host_keys
+
+    @property
+    def _model(self) -> str:
+        """This names the weights that the engine has now. Pins of other weights do not count."""
+        return self._pool.scope.root().hex()
 
     def _host_keys(self) -> set[Key]:
         """Return the chunks that the host tier must keep. Its own threads call this too."""

@@ -104,10 +104,19 @@ class KVWorker:
         prefiller: Fetch | None = None,
         peer: Fetch | None = None,
         may_recompute: bool = True,
+        handoff_scope: Scope | None = None,
     ) -> KVRequest:
         """Begin to look for a prompt's KV. The arguments are those of `KVRequest`."""
         return KVRequest(
-            self._services, name, scope, tokens, loadable_tokens, prefiller, peer, may_recompute
+            self._services,
+            name,
+            scope,
+            tokens,
+            loadable_tokens,
+            prefiller,
+            peer,
+            may_recompute,
+            handoff_scope,
         )
 
     def _on_transfer(self, receipt: Receipt, failed: bool) -> None:

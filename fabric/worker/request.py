@@ -77,7 +77,8 @@ class KVRequest:
 
     Making a request already asks the `prefiller` or the `peer` for its lease. Tiers are asked for
     the first `loadable_tokens`. Unless it `may_recompute`, a handoff that has failed stays the
-    request's source, so that the engine's own policy ends the request.
+    request's source, so that the engine's own policy ends the request. A prefiller's offer is
+    checked against `handoff_scope`, if that differs from the `scope` of what is cached.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class KVRequest:
         prefiller: Fetch | None,
         peer: Fetch | None,
         may_recompute: bool,
+        handoff_scope: Scope | None = None,
     ) -> None:
         self._services = services
         self.name = name
@@ -108,7 +110,8 @@ class KVRequest:
         fetch = prefiller or peer
         if fetch is not None:
             ticket = fetch.ticket.encode()
-            key = prompt_key(scope.root(), tokens[: fetch.tokens])
+            offered_scope = handoff_scope if prefiller and handoff_scope else scope
+            key = prompt_key(offered_scope.root(), tokens[: fetch.tokens])
             load = services.agent.load(ticket, key=key)
             self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
 

@@ -1,4 +1,6 @@
 import codecs
+import os
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -6,7 +8,9 @@ from typer.testing import CliRunner
 from kvfabric.base.errors import UsageError
 from kvfabric.cli import serving
 from kvfabric.cli.main import app
+from kvfabric.launch import commands
 from kvfabric.router.http.access import Access
+from kvfabric.worker.settings import settings_of
 from tests.support import kvfabric
 
 
@@ -36,6 +40,14 @@ def test_flags_override_variables_which_override_the_file(deployment_from):
     content = b'model = "m"\nprefill = 2\ndecode = 2\nport = 2\n'
     plan = deployment_from(content, "--port=4", KVFABRIC_PORT="3", KVFABRIC_DECODE="3")
     assert (plan.workers.options.model, plan.prefill, plan.decode, plan.port) == ("m", 2, 3, 4)
+
+
+def test_the_name_of_the_weights_reaches_a_connector(deployment_from, monkeypatch):
+    monkeypatch.setattr(commands, "_vllm_program", lambda: ["vllm"])
+    plan = deployment_from(b'model = "m"', "--engine=vllm", "--weights-revision=4000")
+    command = plan.workers.command("decode-0", "decode", "127.0.0.1:8001", "127.0.0.1")
+    with mock.patch.dict(os.environ, command.environment):
+        assert settings_of("a connector", {}, ()).weights_revision == "4000"
 
 
 @pytest.mark.parametrize("size", ["2147483648", '"2GiB"', '"2 gib"', '"2048Mi"', "2_147_483_648"])

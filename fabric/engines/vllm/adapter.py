@@ -13,10 +13,11 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.control.messages import Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.blocks import BlockHolder
-from kvfabric.engines.vllm.identity import has_flag, job_id, scope_of
+from kvfabric.engines.vllm.identity import has_flag, job_id
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.weights import Weights
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import Rate
@@ -42,6 +43,7 @@ class VllmAdapter(RankedAdapter):
         settings: Settings,
         manager: Any,
         ranks: list[Handshake],
+        weights: Weights,
     ) -> None:
         self.config = config
         self.cache_config = cache_config
@@ -68,13 +70,14 @@ class VllmAdapter(RankedAdapter):
             settings,
             engine,
             model=model.model,
-            aliases=[model.served_model_name],
-            scope=scope_of(config),
+            aliases=[model.served_model_name, weights.scope.model],  # Offline, the rest are paths.
+            scope=weights.scope,
             context=model.max_model_len,
             vocabulary=model.get_vocab_size(),
             token_bytes=ranks[0].token_bytes,
             lends=self.shares_prefixes and len(cache_config.transfer_group_ids) == 1,
         )
+        weights.on_new_scope = lambda scope: setattr(self.worker, "scope", scope)
         self.index = PrefixIndex(self.worker)
         if settings.router is not None:
             self.index.subscribe(manager.block_pool)

@@ -14,10 +14,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvfabric.engines.vllm.engine_hooks import watch_engine
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
+from kvfabric.engines.vllm.weights import Weights
 from kvfabric.engines.vllm.worker_side import WorkerSide
 from kvfabric.worker.request import TierSource
 from kvfabric.worker.settings import settings_of
@@ -77,8 +79,16 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
         ranks = list(metadata.values())
-        self._scheduler_side = SchedulerSide(*self._configs, self._kv_cache_manager, ranks)
+        config, _, settings = self._configs
+        manager = self._kv_cache_manager
+        self._weights = Weights(config, settings.weights_revision)
+        watch_engine(manager, self._weights)
+        self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, self._weights)
         self._open_side = self._scheduler_side
+
+    def reset_cache(self) -> bool:
+        self._weights.on_reset()
+        return True
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler_side.on_new_request(request)

@@ -2,25 +2,48 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import msgspec
+from vllm import envs
 
-from kvfabric.base.huggingface import identity
+from kvfabric.base.huggingface import identity, unreadable
 from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import Scope
 
 _PLACE_AND_VERSION = ("_name_or_path", "transformers_version", "_commit_hash", "dtype")
 
+# These loaders take the weights from the model's own folder or repository, and from nowhere else.
+_PLAIN_LOADERS = (
+    "auto",
+    "dummy",
+    "fastsafetensors",
+    "gguf",
+    "hf",
+    "instanttensor",
+    "mistral",
+    "npcache",
+    "pt",
+    "runai_streamer",
+    "runai_streamer_sharded",
+    "safetensors",
+    "sharded_state",
+)
 
-def scope_of(config: Any) -> Scope:
-    """Return all that the engine's configuration adds to the keys of its KV."""
+
+def scope_of(config: Any, named: str | None = None) -> Scope:
+    """Return all that the engine's configuration adds to the keys of its KV.
+
+    `named` is the setting `weights_revision`.
+    """
     model = config.model_config
-    name, revision = identity(model.model, model.revision)
+    name, revision = _weights_of(config, named)
     # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
     settings = {k: v for k, v in model.hf_config.to_dict().items() if k not in _PLACE_AND_VERSION}
     is_random = config.load_config.load_format == "dummy"
-    text = json.dumps([settings, model.quantization, is_random], default=str)
+    facts = [settings, model.quantization, is_random, *_rare_options(config)]
+    text = json.dumps(facts, default=str)
     dtype = str(model.dtype).removeprefix("torch.")
     cache_dtype = config.cache_config.cache_dtype
     return Scope(
@@ -30,12 +53,49 @@ def scope_of(config: Any) -> Scope:
     )
 
 
-def request_scope(request: Any, scope: Scope) -> Scope:
+def _weights_of(config: Any, named: str | None) -> tuple[str, str]:
+    model, loader = config.model_config, config.load_config.load_format
+    if model.model_weights:  # `model.model` is then a folder with the configuration alone.
+        return unreadable(model.model_weights, "vLLM streams them from there", named)
+    if loader not in _PLAIN_LOADERS:
+        return unreadable(model.model, f"the loader {loader} may take them from anywhere", named)
+    if "pattern" in config.load_config.model_loader_extra_config:
+        return unreadable(model.model, "a pattern chooses their files", named)
+    if envs.VLLM_USE_MODELSCOPE and not Path(model.model).exists():
+        return unreadable(model.model, "they come from ModelScope", named)
+    # vLLM's id for an instance is the time at which it was configured, before anything is loaded.
+    loaded_ns = int(config.instance_id) if config.instance_id.isdecimal() else None
+    return identity(
+        model.model,
+        model.revision,
+        named=named,
+        loaded_ns=loaded_ns,
+        needs_weights=loader != "dummy",
+    )
+
+
+def _rare_options(config: Any) -> list[tuple[str, Any]]:
+    """Return the other options that change the KV. One that is not in use leaves keys alone."""
+    model, loader = config.model_config, config.load_config.load_format
+    skips_safetensors = loader in ("pt", "npcache") and any(Path(model.model).glob("*.safetensors"))
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    short_context = rope.get("original_max_position_embeddings") or 0
+    options = {
+        "load_format": skips_safetensors and loader,
+        "quantization_config": model.quantization_config,
+        "model_class_overrides": model.model_class_overrides,
+        "kv_cache_dtype_skip_layers": config.cache_config.kv_cache_dtype_skip_layers,
+        # LongRoPE encodes every position in another way if the context is no longer than that.
+        "short_rope": rope.get("rope_type") == "longrope" and model.max_model_len <= short_context,
+    }
+    return [(name, value) for name, value in options.items() if value]
+
+
+def request_scope(request: Any, scope: Scope, adapter: str | None) -> Scope:
     """Return the engine's scope, narrowed to a request's salt, tenant, adapter and media."""
-    lora = request.lora_request
     return msgspec.structs.replace(
         _sharing_of(request).scope(scope),
-        adapter=json.dumps([lora.lora_name, lora.lora_path]) if lora else None,
+        adapter=adapter,
         media=tuple(
             f"{item.identifier}@{item.mm_position.offset}+{item.mm_position.length}"
             for item in request.mm_features or ()

@@ -11,17 +11,20 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.control.messages import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_id, request_scope
+from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_id
+from kvfabric.engines.vllm.weights import Stamp
 from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.keys import prompt_key
 from kvfabric.worker.request import KVRequest
 
 _ENDED_WELL = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED
+_WEIGHTS_CHANGED = "its weights changed, or its cache was reset, during the prefill"
 
 
 class _Prefill(NamedTuple):
     offer: KVOffer
     key: bytes
+    stamp: Stamp
     streams: bool
     """Only our router tells the decoder the ticket before the prefill has ended."""
 
@@ -35,7 +38,7 @@ class Offers:
         self._prefills: dict[str, _Prefill] = {}
         self._open_jobs: set[str] = set()
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Any, stamp: Stamp) -> None:
         """Begin the request's offer, if it needs one. That may shorten its prompt."""
         if not has_flag(request, "do_remote_decode"):
             return
@@ -48,9 +51,10 @@ class Offers:
         if not has_tokens(request) or not self._shorten(request):
             offer.cancel("the prompt cannot be handed over", wait=False)
             return
-        scope = request_scope(request, self._adapter.worker.scope)
-        key = prompt_key(scope.root(), request.prompt_token_ids)
-        self._prefills[request.request_id] = _Prefill(offer, key, streams=job is not None)
+        key = prompt_key(stamp.handoff_scope.root(), request.prompt_token_ids)
+        # Which files vLLM has read during a step is known only after that step.
+        streams = job is not None and not stamp.may_read_files
+        self._prefills[request.request_id] = _Prefill(offer, key, stamp, streams)
 
     def _shorten(self, request: Any) -> bool:
         """Cut off the tokens that the decoder must run itself. Return False if none are left."""
@@ -79,6 +83,9 @@ class Offers:
         start, length = request.num_computed_tokens, request.num_prompt_tokens
         if prefill is None or not prefill.streams or start >= length:
             return {}
+        if not prefill.stamp.is_current():
+            self._prefills.pop(request.request_id).offer.cancel(_WEIGHTS_CHANGED)
+            return {}
         stop = min(start + new_tokens, length)
         # The blocks of a window or a state are freed or overwritten as the prefill goes on.
         groups = zip(self._adapter.groups, self._holder.blocks_of(request), strict=True)
@@ -97,6 +104,9 @@ class Offers:
         length = request.num_prompt_tokens
         if request.status not in _ENDED_WELL or request.num_computed_tokens < length:
             prefill.offer.cancel("its prefill was aborted or failed", wait=prefill.streams)
+            return None
+        if not prefill.stamp.is_current():
+            prefill.offer.cancel(_WEIGHTS_CHANGED, wait=prefill.streams)
             return None
         held = self._holder.hold(request, length)
         prefill.offer.add_done_callback(lambda _: held.release())

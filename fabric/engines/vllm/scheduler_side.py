@@ -19,11 +19,12 @@ from kvfabric.engines.vllm.identity import (
     job_id,
     our_params,
     own_prefill_id,
-    request_scope,
 )
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.stats import Stats
+from kvfabric.engines.vllm.weights import Stamp, Weights
+from kvfabric.kv.keys import Scope
 from kvfabric.scheduler.rate import MEASURED_TOKENS
 from kvfabric.worker.request import KVRequest, Source
 from kvfabric.worker.settings import Settings
@@ -37,6 +38,7 @@ class _Tracked:
 
     request: Any
     kv: KVRequest
+    stamp: Stamp
     ticket: Ticket | None
     leader: "_Tracked | None"
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
@@ -57,9 +59,10 @@ class SchedulerSide:
         settings: Settings,
         manager: Any,
         ranks: list[Handshake],
+        weights: Weights,
     ) -> None:
         async def make_adapter() -> VllmAdapter:
-            return VllmAdapter(config, cache_config, settings, manager, ranks)
+            return VllmAdapter(config, cache_config, settings, manager, ranks, weights)
 
         self._loop = EventLoop()  # No message has to wait for an engine step.
         self.adapter = self._loop.run(make_adapter())
@@ -69,6 +72,7 @@ class SchedulerSide:
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
         self._settings = settings
+        self._weights = weights
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = Step()
@@ -79,11 +83,12 @@ class SchedulerSide:
     def on_new_request(self, request: Any) -> None:
         """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
         self._holder.catch_up(is_idle=False)
-        self._offers.on_new_request(request)
+        stamp = self._weights.stamp(request)
+        self._offers.on_new_request(request, stamp)
         try:
-            tracked = self._track(request, self._fetch_of(request))
+            tracked = self._track(request, stamp, self._fetch_of(request))
         except msgspec.ValidationError:
-            tracked = self._track(request, None)
+            tracked = self._track(request, stamp, None)
             tracked.kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
@@ -91,7 +96,7 @@ class SchedulerSide:
         self.adapter.requests[request.request_id] = request
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
 
-    def _track(self, request: Any, fetch: Fetch | None) -> _Tracked:
+    def _track(self, request: Any, stamp: Stamp, fetch: Fetch | None) -> _Tracked:
         ticket = fetch.ticket if fetch else None
         leader = self._leaders.get(ticket) if ticket else None
         own_fetch = None if leader else fetch
@@ -99,15 +104,16 @@ class SchedulerSide:
         tokens = request.prompt_token_ids or []
         kv = self._worker.request(
             request.request_id,
-            request_scope(request, self._worker.scope),
+            stamp.scope,
             tokens,
             # vLLM must run the last token to sample. For our own prefills it steps back for that.
             loadable_tokens=len(tokens) if own_prefill_id(request) else len(tokens) - 1,
             prefiller=own_fetch if is_handoff else None,
             peer=None if is_handoff else own_fetch,
             may_recompute=self._settings.recompute,
+            handoff_scope=stamp.handoff_scope,
         )
-        tracked = _Tracked(request, kv, ticket, leader)
+        tracked = _Tracked(request, kv, stamp, ticket, leader)
         if ticket and not leader:
             self._leaders[ticket] = tracked
         return tracked
@@ -131,6 +137,12 @@ class SchedulerSide:
     def matched_tokens(self, request: Any, computed: int) -> int | None:
         """Count the tokens to load after the `computed` ones, or return None if not known yet."""
         tracked = self._tracked[request.request_id]
+        if not tracked.stamp.is_current():
+            if tracked.kv.is_handoff and tracked.kv.awaits_another_worker:
+                tracked.kv.refuse_handoff("the weights changed, or the cache was reset")
+            tracked.kv.stop_loading()
+            if tracked.stamp.salt_for_pool():  # The `computed` tokens are of the old weights.
+                return None
         leader = tracked.leader
         if leader is not None:
             is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
@@ -214,16 +226,15 @@ class SchedulerSide:
         # The request's own first step may be the one that writes its prefix hit, for another.
         written = request.num_computed_tokens - request.num_in_flight_tokens
         has_run = tracked.hit_tokens is not None and written > tracked.hit_tokens
-        if has_run and has_tokens(request):
-            self._keep_computed(request, written)
+        if has_run and has_tokens(request) and tracked.stamp.names_its_kv():
+            self._keep_computed(request, tracked.stamp.scope, written)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
 
-    def _keep_computed(self, request: Any, written: int) -> None:
+    def _keep_computed(self, request: Any, scope: Scope, written: int) -> None:
         """Save the KV that the request leaves behind, list it, and hold it if we asked for it."""
         tokens = list(request.all_token_ids[:written])
-        scope = request_scope(request, self._worker.scope)
         count = self._worker.tokens_to_save(len(tokens))
         if count and not our_params(request).get("unsaved"):
             self._worker.save(scope, tokens, self._holder.hold(request, count))

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig
+from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
@@ -62,6 +62,7 @@ class SteppedEngine:
         mla=False,
         overlap=False,
         step_tokens=64,
+        loras=None,
         **settings,
     ):
         # With a router the connector lists its prefixes. It never joins, as no server answers.
@@ -80,6 +81,7 @@ class SteppedEngine:
             kv_transfer_config=transfer,
             hf_overrides={"num_attention_heads": 8, "num_key_value_heads": heads},
         ).create_engine_config()
+        config.lora_config = loras and LoRAConfig(max_cpu_loras=loras)
         # As on a GPU, which has small blocks, any order of axes and asynchronous scheduling.
         config.parallel_config.tensor_parallel_size = ranks
         config.scheduler_config.async_scheduling = overlap
@@ -137,12 +139,18 @@ class SteppedEngine:
         self._depth, self._unfinished, self._scheduled = 2 if overlap else 1, deque(), deque()
         self.tokens, self.computed, self.replies = {}, {}, {}
 
-    def add(self, prompt, max_tokens=1, params=None, salt=None):
+    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None):
         name = f"request-{next(_numbers)}"
         extra = {"kv_transfer_params": params} if params else None
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
         request = Request(
-            name, list(prompt), sampling, None, cache_salt=salt, block_hasher=self._hasher
+            name,
+            list(prompt),
+            sampling,
+            None,
+            cache_salt=salt,
+            lora_request=lora,
+            block_hasher=self._hasher,
         )
         self.scheduler.add_request(request)
         self.tokens[name], self.computed[name] = list(request.prompt_token_ids), 0

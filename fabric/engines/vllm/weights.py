@@ -1,0 +1,141 @@
+"""The scope of a vLLM engine's KV, as its weights change and its caches are reset.
+
+Nothing is deleted when that happens. The scope moves on, and what was stored under the old one is
+no longer found here, while it stays right for the workers that still have the old weights.
+"""
+
+import json
+import logging
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from kvfabric.base.huggingface import private_revision
+from kvfabric.engines.vllm.identity import request_scope, scope_of
+from kvfabric.engines.vllm.lora import LoraVersions
+from kvfabric.kv.keys import Scope
+
+log = logging.getLogger(__name__)
+
+
+class Weights:
+    """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
+
+    def __init__(self, config: Any, named: str | None) -> None:
+        self._named = named
+        self._first_scope = scope_of(config, named)
+        self.scope = self._first_scope
+        """This is the scope of all that is cached: in the pool, in the tiers, and for peers."""
+        self.handoff_scope = self._first_scope
+        """A reset leaves this one alone, since a handoff's KV is not from before the reset."""
+        self.salt = ""
+        """This keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
+        self.loras = LoraVersions(config.lora_config)
+        self.on_new_scope: Callable[[Scope], None] = lambda scope: None
+        self._version: str | None = None
+        self._used_versions: set[str] = set()
+        self._new_scope: Scope | None = None
+        """This is the scope that was last taken on, until a request comes for it."""
+
+    def stamp(self, request: Any) -> "Stamp":
+        """Note the weights that a request arrives under, before vLLM looks for its blocks."""
+        self._new_scope = None
+        return Stamp(self, request)
+
+    def on_reset(self) -> None:
+        """Leave behind all that the tiers and the peers hold."""
+        if self._new_scope is None:
+            log.info(
+                "the cache was reset. What is cached from now on is not shared beyond this process."
+            )
+            self._take_on(self._with_revision(private_revision()))
+
+    def on_update(self, cause: str) -> None:
+        """Record that the weights may be about to change, to something that nobody has named."""
+        if self._version is not None or not self.salt:
+            log.warning(
+                "the weights may have changed, because of %s. Their KV is not shared beyond this "
+                "process, nor handed over. To share it, start vLLM with "
+                "KVFABRIC_WEIGHTS_REVISION, and give each update a new weight_version.",
+                cause,
+            )
+        self._version = None
+        self._change_to(private_revision())
+
+    def on_version(self, version: str) -> None:
+        """Record vLLM's `weight_version`. Runs reuse those, so it needs the user's name too."""
+        if version == self._version:
+            return
+        if self._named is None or version in self._used_versions:
+            self.on_update(f"the weight_version {version!r}")
+            return
+        log.info("the weights are now shared as version %r of %r", version, self._named)
+        self._version = version
+        self._used_versions.add(version)
+        self._change_to(json.dumps([self._first_scope.revision, version]))
+
+    def _change_to(self, revision: str) -> None:
+        self.salt = secrets.token_hex(16)
+        self.handoff_scope = self._with_revision(revision)
+        self._take_on(self.handoff_scope)
+
+    def _take_on(self, scope: Scope) -> None:
+        self.scope = self._new_scope = scope
+        self.on_new_scope(scope)
+
+    def _with_revision(self, revision: str) -> Scope:
+        return msgspec.structs.replace(self._first_scope, revision=revision)
+
+
+class Stamp:
+    """Says which weights one request arrived under. It belongs to vLLM's scheduler thread."""
+
+    def __init__(self, weights: Weights, request: Any) -> None:
+        self._weights = weights
+        self._request = request
+        self._own_salt = request.cache_salt
+        self._engine_scope = weights.scope
+        self._lora = request.lora_request
+        self._lora_version = weights.loras.current(self._lora) if self._lora else None
+        adapter = None
+        if self._lora_version is not None:
+            adapter = self._lora_version.content or private_revision()
+        self.scope = request_scope(request, weights.scope, adapter)
+        self.handoff_scope = msgspec.structs.replace(
+            self.scope, revision=weights.handoff_scope.revision
+        )
+        self.salt_for_pool()
+
+    @property
+    def may_read_files(self) -> bool:
+        """This is true if vLLM might read the request's adapter in the course of a step."""
+        return self._lora is not None and self._weights.loras.may_read_files(self._lora)
+
+    def is_current(self) -> bool:
+        """Tell whether the weights are still those that the request arrived under."""
+        lora_version = self._weights.loras.current(self._lora) if self._lora else None
+        return lora_version is self._lora_version and self._weights.scope is self._engine_scope
+
+    def names_its_kv(self) -> bool:
+        """Tell whether the request's KV may be kept under `scope`."""
+        is_known = self._lora_version is None or self._lora_version.content is not None
+        return is_known and self.is_current()
+
+    def salt_for_pool(self) -> bool:
+        """Keep a request that has no blocks from hitting those of other weights in vLLM's pool.
+
+        vLLM's hashes leave the weights out, and it may not have been told to reset its pool, or
+        may have failed to. Return True if the request's hashes have changed.
+        """
+        suffix = self._weights.salt
+        if self._lora is not None:
+            suffix += self._weights.loras.salt_of(self._lora)
+        salt = f"{self._own_salt or ''}:{suffix}" if suffix else self._own_salt
+        if salt == self._request.cache_salt:
+            return False
+        self._request.cache_salt = salt
+        self._request.block_hashes.clear()
+        self._request.update_block_hashes()
+        return True

@@ -10,6 +10,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvfabric.cache.codecs import Codec
@@ -88,18 +89,20 @@ class Index:
     Without a `path` it is private to this process, and lies in memory.
     """
 
-    def __init__(self, path: str | None = None) -> None:
-        self._path = path
+    def __init__(self, path: Path | None = None) -> None:
+        self._uri = path and path.absolute().as_uri()
         self._per_thread = threading.local()
-        self._in_memory = None if path else self._connect(":memory:")
+        self._in_memory = None if path else self._connect("file::memory:")
         self._turn = threading.RLock()
         self._grace: Grace | None = None
         with self._turn:
             self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
 
     @staticmethod
-    def _connect(path: str) -> sqlite3.Connection:
-        db = sqlite3.connect(path, LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+    def _connect(uri: str) -> sqlite3.Connection:
+        db = sqlite3.connect(
+            uri, LOCK_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+        )
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         return db
 
@@ -108,7 +111,8 @@ class Index:
         if self._in_memory is not None:
             return self._in_memory
         if not hasattr(self._per_thread, "db"):
-            self._per_thread.db = self._connect(str(self._path))
+            # In this mode a file that has been removed is not made anew, without its tables.
+            self._per_thread.db = self._connect(f"{self._uri}?mode=rw")
         db: sqlite3.Connection = self._per_thread.db
         return db
 

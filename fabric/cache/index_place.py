@@ -65,7 +65,7 @@ def open_index(place: IndexPlace, life: str) -> tuple[Index, Path | None]:
         with contextlib.suppress(FileExistsError):
             # Closing any descriptor of an existing file would drop this process's locks on it.
             os.mknod(path, 0o600)
-        return Index(str(path)), path
+        return Index(path), path
     except (OSError, sqlite3.OperationalError) as error:
         log.warning("keeping an index in memory, and not in %s: %s", path.parent, describe(error))
         return Index(), None

@@ -7,12 +7,21 @@ from kvfabric.base.sizes import format_size
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.pool import Pool
+from kvfabric.cache.store import Store
 from kvfabric.kv.keys import Key
 from kvfabric.scheduler.scheduler import POOL
 
 PINNED_SHARE = 0.5
 """Pins may fill at most this fraction of a pool or a tier."""
 MAX_PINS = 4096
+COPIES_SHARE = 0.25
+"""A shared tier spares this much of itself for copies of pins in pools and in host memory."""
+
+
+def has_room_for_copy(pin: Pin, registry: Store, chunk_bytes: int) -> bool:
+    """Tell whether the store that records a worker's own pin may also spare a copy of its KV."""
+    copies = [each.keys for each in registry.directory.live_pins() if each.worker]
+    return len(set(pin.keys).union(*copies)) * chunk_bytes <= registry.budget * COPIES_SHARE
 
 
 def check_room(

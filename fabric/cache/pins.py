@@ -22,7 +22,7 @@ from kvfabric.cache.following import SYNC_TIMEOUT_S
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.index_place import state_folder
 from kvfabric.cache.options import OWN_TIERS, state_store
-from kvfabric.cache.pin_limits import check_room
+from kvfabric.cache.pin_limits import check_room, has_room_for_copy
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
@@ -67,6 +67,7 @@ class Pins:
         self._own: dict[_Identity, _OwnPin] = {}
         self._seen: set[_Identity] = set()
         """These own pins are not taken from the registry, since this life has decided on them."""
+        self._last_model = self._model
         self._changing = asyncio.Lock()
         self._unchecked: deque[Pin] = deque()
         self._turn = random.randrange(1 << 20)
@@ -75,6 +76,7 @@ class Pins:
 
     @property
     def _model(self) -> str:
+        """This names the weights that the engine has now. Pins of other weights do not count."""
         return self._pool.scope.root().hex()
 
     def _registry_for(self, tier: str) -> TierExecutor:
@@ -102,6 +104,9 @@ class Pins:
             return pin.keys
         own = self._own.get(_identity(pin))
         return own.keys if own and own.pin is pin else self._blocks(pin.prompt).keys
+
+    def _chunk_keys(self, prompt: Prompt) -> list[Key]:
+        return self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
 
     def _blocks(self, prompt: Prompt) -> Chain:
         return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.block_tokens)
@@ -158,7 +163,7 @@ class Pins:
                 f"and the prompt has only {len(prompt.tokens)}"
             )
         prompt = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
-        keys = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
+        keys = self._chunk_keys(prompt)
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
         worker = self._worker if tier in OWN_TIERS else ""
         pin = Pin(name, tier, worker, self._model, prompt, keys, ttl and time.time() + ttl)
@@ -197,7 +202,11 @@ class Pins:
     async def _record(self, pin: Pin) -> None:
         self._seen.add(_identity(pin))
         for executor in self._stores_that_spare(pin):
-            await executor.call(SYNC_TIMEOUT_S, executor.store.add_pin, pin)
+            is_copy = executor.name != pin.tier
+            record = pin
+            if is_copy and not has_room_for_copy(pin, executor.store, self._cache.form.chunk_bytes):
+                record = msgspec.structs.replace(pin, keys=[])
+            await executor.call(SYNC_TIMEOUT_S, executor.store.add_pin, record)
 
     async def _erase(self, pin: Pin) -> None:
         for executor in self._stores_that_spare(pin):
@@ -247,15 +256,22 @@ class Pins:
             await asyncio.sleep(TICK_S)
 
     def _release_expired(self) -> None:
+        model = self._model
+        if model != self._last_model:
+            log.warning("the weights have changed, or the cache was reset: earlier pins have ended")
+            self._last_model = model
         for identity, own in list(self._own.items()):
-            if own.pin.has_expired or own.pin.model != self._model:
+            if own.pin.has_expired or own.pin.model != model:
                 self._release(identity)
+                if own.pin.tier == HOST and own.hold:
+                    self._cache.executors[HOST].store.remove_pin(own.pin)
 
     def _adopt_own_pins(self) -> None:
         """Take on the pins that an earlier life of this worker has recorded."""
         recorded = self._recorded(self._own_registry, self._worker) if self._own_registry else []
-        for pin in recorded:
-            if _identity(pin) not in self._seen:
+        for record in recorded:
+            if _identity(record) not in self._seen:
+                pin = msgspec.structs.replace(record, keys=self._chunk_keys(record.prompt))
                 self._seen.add(_identity(pin))
                 self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
                 self._unchecked.append(pin)
@@ -294,7 +310,7 @@ class Pins:
             message = "the %s has only %d of the %d tokens of the pin %r"
             log.warning(message, pin.tier, held, len(pin.prompt.tokens), pin.name)
         self._check_room(pin)
-        if pin.tier == HOST:
+        if pin.tier == HOST:  # _check_room has refused it if there is no such tier.
             self._cache.executors[HOST].store.add_pin(pin)
         await self._fill(pin, None)
         log.info("restored the pin %r in the %s", pin.name, pin.tier)

@@ -7,6 +7,7 @@ import typer
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import raise_open_file_limit
 from kvfabric.cli import (
+    bench_cache,
     bench_serve,
     bench_trace,
     bench_transfer,
@@ -38,7 +39,7 @@ for command in (
     app.command()(command)
 
 bench = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
-for command in (bench_transfer.transfer, bench_trace.trace, bench_serve.serve):
+for command in (bench_transfer.transfer, bench_cache.cache, bench_trace.trace, bench_serve.serve):
     bench.command()(command)
 app.add_typer(bench, name="bench")
 app.add_typer(cache.app, name="cache")

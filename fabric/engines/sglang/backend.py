@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 import weakref
@@ -42,6 +43,7 @@ class KVFabricStorage(HiCacheStorage):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")
         self._config = config
         self._tenant = extra.get("tenant")
+        self._named = extra.get("weights_revision") or os.environ.get("KVFABRIC_WEIGHTS_REVISION")
         self._stores = cache_options_from(extra, host_cache=0).stores()
         if not self._stores:
             raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
@@ -53,7 +55,7 @@ class KVFabricStorage(HiCacheStorage):
         super().register_mem_pool_host(pool)
         page = pool.get_dummy_flat_data_page()
         self._dtype = str(page.dtype).removeprefix("torch.")
-        name, revision = identity(self._config.model_name)
+        name, revision = identity(self._config.model_name, named=self._named)
         self._scope = Scope(model=name, revision=revision, dtype=self._dtype, tenant=self._tenant)
         self._page_bytes = page.nbytes
         self._root = self._scope.root()

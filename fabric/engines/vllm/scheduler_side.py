@@ -19,11 +19,12 @@ from kvfabric.engines.vllm.identity import (
     job_id,
     our_params,
     own_prefill_id,
-    request_scope,
 )
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.stats import Stats
+from kvfabric.engines.vllm.weights import Stamp, Weights
+from kvfabric.kv.keys import Scope
 from kvfabric.scheduler.rate import MEASURED_TOKENS
 from kvfabric.worker.request import KVRequest, Source
 from kvfabric.worker.settings import Settings
@@ -37,6 +38,7 @@ class _Tracked:
 
     request: Any
     kv: KVRequest
+    stamp: Stamp
     ticket: Ticket | None
     leader: "_Tracked | None"
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
@@ -49,11 +51,12 @@ class _Tracked:
 
     @property
     def written_tokens(self) -> int:
-        """This counts the tokens whose KV is known to be in the request's blocks."""
+        """This counts the tokens whose KV has been written, and may be kept under its scope."""
         written: int = self.request.num_computed_tokens - self.request.num_in_flight_tokens
         # The request's own first step may be the one that writes its prefix hit, for another.
         has_run = self.hit_tokens is not None and written > self.hit_tokens
-        return written if has_run and has_tokens(self.request) else 0
+        may_be_kept = has_tokens(self.request) and self.stamp.names_its_kv()
+        return written if has_run and may_be_kept else 0
 
 
 class SchedulerSide:
@@ -66,9 +69,10 @@ class SchedulerSide:
         settings: Settings,
         manager: Any,
         ranks: list[Handshake],
+        weights: Weights,
     ) -> None:
         async def make_adapter() -> VllmAdapter:
-            return VllmAdapter(config, cache_config, settings, manager, ranks)
+            return VllmAdapter(config, cache_config, settings, manager, ranks, weights)
 
         self._loop = EventLoop()  # No message has to wait for an engine step.
         self.adapter = self._loop.run(make_adapter())
@@ -78,6 +82,7 @@ class SchedulerSide:
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
         self._settings = settings
+        self._weights = weights
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = Step(staging=self.adapter.staging.address if self.adapter.staging else None)
@@ -88,11 +93,12 @@ class SchedulerSide:
     def on_new_request(self, request: Any) -> None:
         """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
         self._holder.catch_up(is_idle=False)
-        self._offers.on_new_request(request)
+        stamp = self._weights.stamp(request)
+        self._offers.on_new_request(request, stamp)
         try:
-            tracked = self._track(request, self._fetch_of(request))
+            tracked = self._track(request, stamp, self._fetch_of(request))
         except msgspec.ValidationError:
-            tracked = self._track(request, None)
+            tracked = self._track(request, stamp, None)
             tracked.kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
@@ -100,7 +106,7 @@ class SchedulerSide:
         self.adapter.requests[request.request_id] = request
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
 
-    def _track(self, request: Any, fetch: Fetch | None) -> _Tracked:
+    def _track(self, request: Any, stamp: Stamp, fetch: Fetch | None) -> _Tracked:
         ticket = fetch.ticket if fetch else None
         leader = self._leaders.get(ticket) if ticket else None
         own_fetch = None if leader else fetch
@@ -108,15 +114,16 @@ class SchedulerSide:
         tokens = request.prompt_token_ids or []
         kv = self._worker.request(
             request.request_id,
-            request_scope(request, self._worker.scope),
+            stamp.scope,
             tokens,
             # vLLM must run the last token to sample. For our own prefills it steps back for that.
             loadable_tokens=len(tokens) if own_prefill_id(request) else len(tokens) - 1,
             prefiller=own_fetch if is_handoff else None,
             peer=None if is_handoff else own_fetch,
             may_recompute=self._settings.recompute,
+            handoff_scope=stamp.handoff_scope,
         )
-        tracked = _Tracked(request, kv, ticket, leader)
+        tracked = _Tracked(request, kv, stamp, ticket, leader)
         if ticket and not leader:
             self._leaders[ticket] = tracked
         return tracked
@@ -140,6 +147,12 @@ class SchedulerSide:
     def matched_tokens(self, request: Any, computed: int) -> int | None:
         """Count the tokens to load after the `computed` ones, or return None if not known yet."""
         tracked = self._tracked[request.request_id]
+        if not tracked.stamp.is_current():
+            if tracked.kv.is_handoff and tracked.kv.awaits_another_worker:
+                tracked.kv.refuse_handoff("the weights changed, or the cache was reset")
+            tracked.kv.stop_loading()
+            if tracked.stamp.salt_for_pool():  # The `computed` tokens are of the old weights.
+                return None
         leader = tracked.leader
         if leader is not None:
             is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
@@ -206,9 +219,8 @@ class SchedulerSide:
         request = tracked.request
         count = self._worker.tokens_to_save(tracked.written_tokens)
         if count > start and not our_params(request).get("unsaved"):
-            scope = request_scope(request, self._worker.scope)
             held = self._holder.hold(request, count, start)
-            self._worker.save(scope, request.all_token_ids[:count], held, start)
+            self._worker.save(tracked.stamp.scope, request.all_token_ids[:count], held, start)
             tracked.saved_tokens = count
 
     def _measure_prefill(self, scheduled: Any) -> None:
@@ -234,15 +246,14 @@ class SchedulerSide:
         tracked.kv.stop_loading()
         if tracked.written_tokens:
             self._save(tracked, 0)  # A tier that was behind may have skipped earlier chunks.
-            self._keep_computed(request, tracked.written_tokens)
+            self._keep_computed(request, tracked.stamp.scope, tracked.written_tokens)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
 
-    def _keep_computed(self, request: Any, written: int) -> None:
+    def _keep_computed(self, request: Any, scope: Scope, written: int) -> None:
         """List the KV that the request leaves behind, and hold it if we asked for it."""
         tokens = list(request.all_token_ids[:written])
-        scope = request_scope(request, self._worker.scope)
         if self._settings.router is not None:
             blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
             self._loop.post(self.adapter.index.add, scope, tokens, blocks)

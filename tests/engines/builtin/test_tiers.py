@@ -115,7 +115,7 @@ async def test_damage_in_the_last_layer_is_recomputed_and_never_cached(
             path.write_bytes(path.read_bytes()[:-100] + bytes(100))
         workers = (other, PROMPT, engine) if handed_over else (engine,)
         receipt = await ask(tiny_model, *workers)
-        assert (receipt.hits, receipt.recomputed_tokens) == ({}, 200)
+        assert (receipt.hits, receipt.recomputed_tokens) == ({}, 1 if handed_over else 200)
         assert "fails authentication" in receipt.fallbacks[0]
         assert engine.worker.cache.use()["disk"].counters["damaged"] >= 1
         await ask(tiny_model, engine)

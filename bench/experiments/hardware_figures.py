@@ -51,21 +51,34 @@ def describe(reports: dict[str, Any]) -> Iterator[str]:
     yield line(what, figure, "at most +10%", slowdown is not None and slowdown <= 0.10)
 
 
+def describe_cache(report: dict[str, Any]) -> Iterator[str]:
+    """Yield a line for each direction of the host tier, given the report of `bench cache`."""
+    for row in report["rows"]:
+        if row["tier"] == "host":
+            ours, limit = row["gb_per_s"], row["limit_gb_per_s"]
+            figure = f"{ours:.1f} GB/s, {ours / limit:.0%} of a pinned copy's {limit:.1f}"
+            what = f"the host tier's {row['direction']}"
+            yield line(what, figure, "at least 85%", ours / limit >= 0.85)
+
+
 def line(what: str, figure: str, target: str, is_met: bool) -> str:
     """Format one figure beside its target."""
     return f"{what}: {figure} (target {target}: {'met' if is_met else 'MISSED'})"
 
 
 def main(folder: str) -> None:
-    """Run each of RUNS, save its report in the folder, and print the figures."""
-    reports = {}
-    for device in RUNS:
-        done = kvfabric(*arguments_for(device))
+    """Run the benchmarks, save their reports in the folder, and print the figures."""
+
+    def report(name: str, arguments: list[str]) -> Any:
+        done = kvfabric(*arguments)
         print(done.stderr, end="")
         done.check_returncode()
-        Path(folder, f"{device}.json").write_text(done.stdout)
-        reports[device] = json.loads(done.stdout)
-    print(*describe(reports), sep="\n")
+        Path(folder, f"{name}.json").write_text(done.stdout)
+        return json.loads(done.stdout)
+
+    print(*describe({device: report(device, arguments_for(device)) for device in RUNS}), sep="\n")
+    cache = report("cache", ["bench", "cache", "--device=cuda", "--runs=3", "--json"])
+    print(*describe_cache(cache), sep="\n")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -18,7 +19,7 @@ from kvfabric.cache.host_store import HOST
 from kvfabric.cache.index import Entry
 from kvfabric.cache.loading import Loading, Run
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.saving import CopyOut, Saver, slots_for_saves
+from kvfabric.cache.saving import PATIENCE_S, CopyOut, Saver, slots_for_saves
 from kvfabric.cache.slab import Slab
 from kvfabric.cache.speed import MARGIN_S, UNMEASURED, Prefill
 from kvfabric.cache.store import Store
@@ -211,15 +212,24 @@ class Cache:
     # ---- writing ----
 
     def save_behind(
-        self, scope: Scope, tokens: Sequence[int], copy_out: CopyOut, start: int = 0
+        self,
+        scope: Scope,
+        tokens: Sequence[int],
+        copy_out: CopyOut,
+        start: int = 0,
+        *,
+        is_patient: bool = False,
     ) -> "asyncio.Task[None]":
         """Save a prompt's whole chunks from token `start` on, to every tier that lacks them.
 
         The caller must hold the prompt's blocks until the returned task ends, which it does once
-        the chunks have been copied out of the pool. `flush` waits for the writes as well.
+        the chunks have been copied out of the pool. `flush` waits for the writes as well. Unless it
+        `is_patient`, it skips a tier that is far behind.
         """
         first = start // self.form.chunk_tokens
-        return self._saver.save(self.chains(scope, tokens), first, copy_out)
+        return self._saver.save(
+            self.chains(scope, tokens), first, copy_out, math.inf if is_patient else PATIENCE_S
+        )
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""

@@ -61,7 +61,7 @@ class _Target:
     lacking: set[int]
     """These are the numbers of the prompt's chunks that the tier is still to get."""
     has_failed: bool = False
-    patience_s: float = PATIENCE_S
+    patience_s: float = 0.0
     writes: list["asyncio.Task[None]"] = field(default_factory=list)
 
 
@@ -86,9 +86,11 @@ class Saver:
         self._backlogs = {executor: _Backlog() for executor in executors}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def save(self, chains: list[Chain], first: int, copy_out: CopyOut) -> "asyncio.Task[None]":
+    def save(
+        self, chains: list[Chain], first: int, copy_out: CopyOut, patience_s: float
+    ) -> "asyncio.Task[None]":
         """Save the chunks from number `first` on. The task ends once the pool has been read."""
-        return self._spawn(self._save(chains, first, copy_out))
+        return self._spawn(self._save(chains, first, copy_out, patience_s))
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""
@@ -102,7 +104,9 @@ class Saver:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _save(self, chains: list[Chain], first: int, copy_out: CopyOut) -> None:
+    async def _save(
+        self, chains: list[Chain], first: int, copy_out: CopyOut, patience_s: float
+    ) -> None:
         exact, own = chains[0], chains[-1]  # These differ only if the scope is lossy.
         keys = own.keys
         if own is not exact:
@@ -112,6 +116,7 @@ class Saver:
             keys = [exact.keys[at] if at in stored else key for at, key in enumerate(own.keys)]
         targets = await self._targets(keys, first)
         for target in targets:
+            target.patience_s = patience_s
             target.lacking = {at for at in target.lacking if keys[at] == own.keys[at]}
 
         def label(at: int) -> Label:

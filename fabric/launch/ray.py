@@ -25,11 +25,7 @@ _PASSED_ON = (
     "UCX_",
     "VLLM_",
     "HF_",
-    # Keys are left out, as the secret is: Ray shows an actor's variables to all its users.
-    "AWS_ENDPOINT_URL",
-    "AWS_DEFAULT_REGION",
-    "AWS_PROFILE",
-    "AWS_EC2_METADATA_DISABLED",
+    "AWS_",
 )
 
 

@@ -7,7 +7,8 @@ import secrets
 
 from msgspec.structs import replace
 
-from kvfabric.cache.options import HOST, OWN_TIERS
+from kvfabric.cache.host_store import HOST
+from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Failed, Manage, Managed, Prompt
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.membership import Cluster, Member

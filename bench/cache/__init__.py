@@ -1,0 +1,1 @@
+"""`kvfabric bench cache`: each tier's speed beside its limit."""

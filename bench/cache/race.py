@@ -1,0 +1,229 @@
+"""Timing a worker's real saves and loads in each tier, in turns with the tier's limit."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from kvfabric.base.errors import KVFabricError
+from kvfabric.base.sizes import GIB
+from kvfabric.bench.cache import limits
+from kvfabric.bench.cache.pool import Pool, Shape
+from kvfabric.cache.backends.disk import FolderTier
+from kvfabric.cache.backends.redis import RedisTier
+from kvfabric.cache.backends.s3 import S3Tier
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.copier import SlabCopier, tables_for
+from kvfabric.cache.form import Form, form_of_ranks
+from kvfabric.cache.host_store import HOST, HostStore
+from kvfabric.cache.index_place import IndexPlace
+from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.scanning import scan
+from kvfabric.cache.sealing import Seal
+from kvfabric.cache.store import Store
+from kvfabric.cache.tier import Tier
+from kvfabric.control.messages import Part
+from kvfabric.handoff.agent import KVAgent
+from kvfabric.kv.keys import Scope
+from kvfabric.transports import Endpoint
+from kvfabric.transports.fences import fence_now
+
+CHUNK_TOKENS = CacheOptions.chunk_tokens
+WARM_UPS = 2
+_HEADER_BYTES = 8192
+_COLD = "disk-cold"
+_REMOTE_TIERS: dict[str, type[Tier]] = {"redis": RedisTier, "s3": S3Tier}
+
+
+class Plan(NamedTuple):
+    """What to measure."""
+
+    shape: Shape
+    device: str
+    runs: int
+    places: dict[str, str | None]
+    """This gives each tier's folder or URL. The disk's is None for a temporary folder."""
+
+
+class Row(msgspec.Struct):
+    """The medians for one direction of one tier."""
+
+    tier: str
+    direction: str
+    gb_per_s: float
+    limit_gb_per_s: float
+    verified: bool
+    limit: str
+    python_ms_per_gib: float
+    """This is the CPU time of the worker's event loop."""
+
+
+class _Sample(NamedTuple):
+    seconds: float
+    loop_seconds: float
+    limit_seconds: float
+
+
+def race(plan: Plan, on_step: Callable[[str, int], None]) -> list[Row]:
+    """Measure each tier by itself. Nothing that the tiers hold already is read or changed."""
+
+    async def measure_all() -> list[Row]:
+        pool = Pool(plan.shape, plan.device)
+        rows = []
+        for tier, place in plan.places.items():
+            async with _heat(pool, plan, tier, place) as heat:
+                for run in range(WARM_UPS + plan.runs):
+                    on_step(tier, len(plan.places) * (WARM_UPS + plan.runs))
+                    await heat.run(run)
+                rows += heat.rows()
+        return rows
+
+    return asyncio.run(measure_all())
+
+
+@contextlib.asynccontextmanager
+async def _heat(pool: Pool, plan: Plan, tier: str, place: str | None) -> AsyncIterator["_Heat"]:
+    async with contextlib.AsyncExitStack() as cleanup:
+        parent = place if tier == "disk" else None
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        agent = KVAgent(pool.layers, block_axis=0, token_axis=1, loop=asyncio.get_running_loop())
+        await cleanup.enter_async_context(agent)
+        form = form_of_ranks("bench", agent, CHUNK_TOKENS)
+        # The budget has room for one prompt, so each save evicts the one before it.
+        budget = plan.shape.size + plan.shape.tokens // CHUNK_TOKENS * _HEADER_BYTES
+        store = _open_store(tier, place, folder, budget)
+        cleanup.callback(_empty, store.tier)
+        scan(store)
+        cache = Cache(CacheOptions(), [store], form, lambda *_: None)
+        cleanup.callback(cache.executors[tier].close)
+        copier = SlabCopier(agent, form, cache.slab.memory)
+        limit: limits.Limit
+        if tier == HOST and plan.device == "cuda":
+            limit = limits.PinnedCopy(pool)
+        elif tier == HOST:
+            limit = limits.MappedCopy(
+                pool, form, copier, cleanup.enter_context(Endpoint("shm:mapped"))
+            )
+        elif tier == "disk":
+            limit = limits.FilesAndCipher(_host_buffer(pool), form, folder)
+        else:
+            limit = limits.Client(_host_buffer(pool), form, store.tier)
+        yield _Heat(pool, cache, copier, limit, folder if tier == "disk" else None)
+
+
+def _open_store(tier: str, place: str | None, folder: Path, budget: int) -> Store:
+    if tier == HOST:
+        return HostStore(budget)
+    seal = Seal(secrets.token_hex(32))  # A secret of its own gives it a namespace of its own.
+    if place is not None and tier in _REMOTE_TIERS:
+        values = _REMOTE_TIERS[tier](place, seal.namespace)
+        return Store(tier, values, seal, budget, place=IndexPlace(folder))
+    index_place = IndexPlace(folder, sees_all_writers=True)
+    return Store(tier, FolderTier(str(folder), seal.namespace), seal, budget, place=index_place)
+
+
+def _empty(tier: Tier) -> None:
+    for name in tier.names():
+        tier.delete(name)
+
+
+def _host_buffer(pool: Pool) -> memoryview:
+    return np.ones(pool.shape.size, np.uint8).data
+
+
+class _Heat:
+    """One tier's runs. Each saves a new prompt, loads it into other blocks, and checks it."""
+
+    def __init__(
+        self, pool: Pool, cache: Cache, copier: SlabCopier, limit: limits.Limit, folder: Path | None
+    ) -> None:
+        self._pool = pool
+        self._cache = cache
+        self._form: Form = cache.form
+        self._copier = copier
+        self._limit = limit
+        self._folder = folder
+        (self._tier,) = cache.executors
+        self._tokens = list(range(pool.shape.tokens))
+        self._scope = Scope(model="bench", revision="", dtype=cache.form.dtype)
+        self._samples: defaultdict[tuple[str, str], list[_Sample]] = defaultdict(list)
+        self._is_verified = True
+
+    async def run(self, number: int) -> None:
+        self._scope = msgspec.structs.replace(self._scope, revision=str(number))
+        self._pool.fill(number)
+        await self._time(self._tier, "save", self._save, self._limit.save)
+        for tier in (self._tier, _COLD) if self._folder else (self._tier,):
+            self._pool.wipe()
+            if tier == _COLD:
+                self._drop_page_cache()
+            await self._time(tier, "load", self._load, self._limit.load, number)
+
+    async def _time(
+        self,
+        tier: str,
+        direction: str,
+        ours: Callable[[], Awaitable[None]],
+        limit: Callable[[], None],
+        seed: int | None = None,
+    ) -> None:
+        started, cpu_before = time.perf_counter(), time.thread_time()
+        await ours()
+        seconds, loop_seconds = time.perf_counter() - started, time.thread_time() - cpu_before
+        if seed is not None:
+            self._is_verified &= self._pool.holds(seed)
+        started = time.perf_counter()
+        limit()
+        sample = _Sample(seconds, loop_seconds, time.perf_counter() - started)
+        self._samples[tier, direction].append(sample)
+
+    async def _save(self) -> None:
+        async def copy_out(part: Part) -> None:
+            await self._copier.save(part, tables_for(part, [self._pool.table], self._form))
+
+        await self._cache.save_behind(self._scope, self._tokens, copy_out, is_patient=True)
+        await self._cache.flush()
+
+    async def _load(self) -> None:
+        found = await self._cache.find(self._scope, self._tokens, 0)
+        if found.loading is None or found.loading.stop < len(self._tokens):
+            raise KVFabricError(f"the {self._tier} tier did not keep the prompt. Is it full?")
+        async for part in found.loading.parts(0):
+            tables = tables_for(part, [self._pool.table], self._form)
+            await self._copier.load(part, tables, fence_now(None, None))
+
+    def _drop_page_cache(self) -> None:
+        assert self._folder is not None
+        for path in (*self._folder.rglob("kv-*"), *self._folder.glob("limit-*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def rows(self) -> list[Row]:
+        size = self._pool.shape.size
+        rows = []
+        for (tier, direction), samples in self._samples.items():
+            seconds, loop_seconds, limit_seconds = map(
+                median, zip(*samples[WARM_UPS:], strict=True)
+            )
+            row = Row(
+                tier=tier,
+                direction=direction,
+                gb_per_s=size / seconds / 1e9,
+                limit_gb_per_s=size / limit_seconds / 1e9,
+                verified=self._is_verified,
+                limit=self._limit.name,
+                python_ms_per_gib=loop_seconds * 1e3 * GIB / size,
+            )
+            rows.append(row)
+        return rows

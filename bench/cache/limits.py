@@ -70,7 +70,7 @@ class PinnedCopy:
         import cupyx  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
         self._pool = pool
-        self._pinned = cupyx.zeros_pinned(pool.shape.size, np.uint8)
+        self._pinned = cupyx.empty_pinned(pool.shape.size, np.uint8)
 
     def save(self) -> None:
         self._pool.memory.get(out=self._pinned)

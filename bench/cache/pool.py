@@ -37,7 +37,7 @@ class Pool:
             import cupy
 
             self._arrays = cupy
-            self.memory = cupy.zeros(shape.size, np.uint8)
+            self.memory = cupy.empty(shape.size, np.uint8)
         else:
             self.memory = allocate(shape.size)
         self._blocks = shape.tokens // BLOCK_TOKENS
@@ -75,4 +75,4 @@ class Pool:
     def synchronize(self) -> None:
         """Wait for the work that has been queued on the GPU."""
         if self._arrays is not np:
-            self._arrays.cuda.get_current_stream().synchronize()
+            self._arrays.cuda.runtime.deviceSynchronize()

@@ -1,138 +1,131 @@
-"""These experiments measure the tiers and the codecs, and the harm that the lossy codec does."""
+"""These experiments measure the tiers on Llama-3-8B's KV, beside a prefill as quick as a GPU's."""
 
 import asyncio
-import os
+import contextlib
 import tempfile
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from pydoc_data.topics import topics
+import threading
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from statistics import median
 from typing import Any
 
-import numpy as np
 import torch
-import transformers
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from bench.experiments.timing import interleaved, timed
-from kvfabric.cache import codecs as coding
-from kvfabric.cache.cache import Cache, Form
 from kvfabric.cache.options import CacheOptions
-from kvfabric.kv.keys import Scope
-from tests.cache.entries import SECRET
-from tests.models import SMOLLM
+from kvfabric.control.messages import Decode, Output, Prompt, Sampling
+from kvfabric.engines.builtin.adapter import BuiltinAdapter
+from kvfabric.engines.builtin.progress import DeviceProgress
+from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
+from kvfabric.kv.layout import dense_layout
+from kvfabric.transports import allocate
+from kvfabric.worker.options import WorkerOptions
 from tests.redis_server import RedisServer
+from tests.s3_server import S3Server
+from tests.support import kvfabric
 
-# These sizes are those of 4,096 tokens of SmolLM2-135M in float32.
-CHUNKS = 16
-LAYERS = 30
-LAYER_BYTES = 256 * 1536
-TOKENS = range(256 * CHUNKS)
-SCOPE = Scope(model="m", revision="r", dtype="float32")
-
-
-def load_speeds(
-    options: CacheOptions, raw: Callable[[Any], None], before: Callable[[], None] = lambda: None
-) -> str:
-    """Compare an engine's load from one tier with the medium and with the cipher, in GB/s.
-
-    `raw` reads whole entries from the medium. `before` runs, untimed, before each sample.
-    """
-    (store,) = options.stores()
-    cipher = AESGCM(bytes(32))
-    layers = [os.urandom(LAYER_BYTES) for _ in range(LAYERS)]
-    sealed = [cipher.encrypt(bytes(12), layer, None) for layer in layers]
-
-    async def open_cache() -> Cache:
-        return Cache(options, [store], Form("layout", "float32", 256, 0), lambda *_: None)
-
-    def load() -> None:
-        loading = loop.run(cache.find(SCOPE, TOKENS, 0, []))
-        assert sum(len(loading.take(layer)) for layer in range(LAYERS)) == CHUNKS * LAYERS
-
-    def decrypt() -> None:
-        for layer in sealed * CHUNKS:
-            cipher.decrypt(bytes(12), layer, None)
-
-    def speed(work: Callable[[], None], _run: int) -> float:
-        before()
-        seconds, _ = timed(work)
-        return round(CHUNKS * LAYERS * LAYER_BYTES / seconds / 1e9, 2)
-
-    with asyncio.Runner() as loop:
-        cache = loop.run(open_cache())
-        chain = cache.chain(SCOPE, TOKENS)
-        for index in range(CHUNKS):
-            store.write(chain.label(index), "layout", "float32", layers)
-        works = {"medium": lambda: raw(store._tier), "cipher": decrypt, "load": load}
-        speeds = interleaved({name: partial(speed, work) for name, work in works.items()}, 15)
-    return f"{speeds}; {speeds['load'] / min(speeds['medium'], speeds['cipher']):.0%}"
+TOKENS = 8192
+PREFILL_BYTES_PER_S = 4e9
+SLOW_TIER_BYTES_PER_S = 1e9
 
 
 def loads() -> None:
-    """Print the speed of loading from a warm disk, a cold disk and Redis."""
-
-    def read_files(_: Any) -> None:
-        for path in Path(folder).rglob("kv-*"):
-            with path.open("rb", 0) as file:
-                while file.readinto(buffer):
-                    pass
-
-    def drop_pages() -> None:
-        for path in Path(folder).rglob("kv-*"):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-    def get_values(tier: Any) -> None:
-        for name in tier.names():
-            tier._client.get(tier._prefix + name)
-
-    os.environ["KVFABRIC_SECRET"] = SECRET
-    buffer = bytearray(1 << 20)
-    with tempfile.TemporaryDirectory() as folder, RedisServer() as redis:
-        disk = CacheOptions(host_cache=0, disk_cache=folder)
-        print("  disk, from the page cache:", load_speeds(disk, read_files))
-        print("  disk, cold:", load_speeds(disk, read_files, drop_pages))
-        print("  redis:", load_speeds(CacheOptions(host_cache=0, redis=redis.url), get_values))
+    """Run `kvfabric bench cache` with a Redis and an S3 server on this machine."""
+    with RedisServer() as redis, S3Server() as s3:
+        done = kvfabric("bench", "cache", "--redis", redis.url, "--s3", s3.url, env=s3.env)
+    print(done.stdout, done.stderr)
 
 
-@torch.inference_mode()
-def codecs() -> None:
-    """Pass the KV of 1,024 tokens of Python's manual through each codec, and predict 512 more."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
-    ids = torch.tensor([tokenizer.encode(topics["execmodel"] + topics["naming"])[:1537]])
-    exact = model(ids[:, :1024]).past_key_values.layers
-    rows = torch.stack([torch.cat([e.keys, e.values], -1)[0].transpose(0, 1) for e in exact])
+class SleepingRunner(Runner):
+    """Takes as long over a token as a GPU would, and computes nothing."""
 
-    def predict(kv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        cache = transformers.DynamicCache()
-        for index, layer in enumerate(kv.float()):
-            cache.update(*layer.transpose(0, 1)[None].chunk(2, -1), index)
-        logits = model(ids[:, 1024:-1], cache=cache).logits[0]
-        perplexity = torch.nn.functional.cross_entropy(logits, ids[0, 1025:]).exp()
-        return perplexity, logits.argmax(-1)
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.name = self.revision = "sleeping"
+        self.progress = DeviceProgress(self.device)
+        self.prefill_step_tokens = TOKENS
+        self.vocabulary, self.stop_tokens, self.context = 1 << 17, frozenset(), TOKENS + 2
+        self.layout = dense_layout(
+            dtype="bfloat16",
+            layers=32,
+            heads=8,
+            head_size=256,
+            parts=1,
+            blocks=TOKENS // BLOCK_TOKENS + 2,
+            block_tokens=BLOCK_TOKENS,
+        )
+        size = self.layout.blocks * BLOCK_TOKENS * self.layout.token_bytes
+        self.memory = torch.from_numpy(allocate(size))
 
-    def code(function: Callable[..., Any], codec: str, inputs: list[Any], *more: Any) -> list[Any]:
-        return [function(codec, each, dtype, *more) for each in inputs]
-
-    for dtype in ("float32", "bfloat16"):
-        kv = rows.to(getattr(torch, dtype))
-        perplexity, greedy = predict(kv)
-        pieces = [piece.data for piece in kv.view(torch.uint8).reshape(LAYERS * 4, -1).numpy()]
-        for codec in ("lossless", "int8"):
-            packing, packed = min(timed(code, coding.encode, codec, pieces) for _ in range(3))
-            size = len(pieces[0])
-            unpacking, back = min(timed(code, coding.decode, codec, packed, size) for _ in range(3))
-            joined = torch.from_numpy(np.concatenate([np.frombuffer(b, np.uint8) for b in back]))
-            theirs, tokens = predict(joined.view(kv.dtype).view(kv.shape))
-            print(
-                f"  {dtype} {codec}: {kv.nbytes / sum(map(len, packed)):.2f} times, "
-                f"{kv.nbytes / packing / 1e9:.2f} and {kv.nbytes / unpacking / 1e9:.2f} GB/s, "
-                f"perplexity {perplexity:.3f} to {theirs:.3f}, "
-                f"greedy agreement {(greedy == tokens).float().mean():.1%}"
-            )
+    def run(self, pieces: Any, on_layer: Any = None) -> torch.Tensor:
+        tokens = sum(len(piece.tokens) for piece in pieces)
+        time.sleep(tokens * self.layout.token_bytes / PREFILL_BYTES_PER_S)
+        return torch.zeros(len(pieces), 2)
 
 
-MEASUREMENTS = loads, codecs
+@contextlib.asynccontextmanager
+async def sleeping_worker(**tiers: Any) -> AsyncIterator[BuiltinAdapter]:
+    """Run a real worker around a `SleepingRunner`."""
+    options = WorkerOptions("sleeping", cache=CacheOptions(**{"host_cache": 0} | tiers))
+    adapter = BuiltinAdapter("worker", "both", options, SleepingRunner())
+    async with adapter.agent:
+        task = asyncio.create_task(adapter.run())
+        yield adapter
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def throttle(tier: Any) -> None:
+    """Let all reads of a tier together have `SLOW_TIER_BYTES_PER_S`."""
+    reading, link = tier._reading, threading.Lock()
+
+    @contextlib.contextmanager
+    def slowly(name: str, size: int) -> Iterator[Any]:
+        with link:
+            time.sleep(size / SLOW_TIER_BYTES_PER_S)
+        with reading(name, size) as read_next:
+            yield read_next
+
+    tier._reading = slowly
+
+
+async def first_token(adapter: BuiltinAdapter) -> tuple[float, Any]:
+    """Return the TTFT and the receipt of a prompt that the pool lacks."""
+    await adapter.worker.cache.flush()
+    adapter.worker.evict(list(adapter.worker.catalog.labels))
+    outputs: list[tuple[float, Any]] = []
+    job = Decode("job", None, Prompt(list(range(TOKENS + 1))), Sampling(1))
+    started = time.perf_counter()
+    await adapter.serve(job, lambda message: outputs.append((time.perf_counter(), message)))
+    await asyncio.sleep(0.5)  # A declined tier may be measured again meanwhile.
+    return next((at - started, each.receipt) for at, each in outputs if isinstance(each, Output))
+
+
+async def _ttfts(folder: str) -> None:
+    async with (
+        sleeping_worker() as plain,
+        sleeping_worker(disk_cache=folder) as slow,
+        sleeping_worker(host_cache=2 << 30) as fast,
+    ):
+        throttle(slow.worker.cache.executors["disk"].store.tier)
+        workers = {"no cache": plain, "a tier of 1 GB/s": slow, "the host tier": fast}
+        seconds, receipts = defaultdict(list), {}
+        for _ in range(11):
+            for name, adapter in workers.items():
+                ttft, receipts[name] = await first_token(adapter)
+                seconds[name].append(ttft)
+            samples = fast.worker.cache.executors["host"].speed._samples
+            seconds["the host tier's load alone"].append(samples[-1][1] if samples else 0)
+    for name, each in seconds.items():
+        receipt = receipts.get(name)
+        how = f", hits {receipt.hits}, miss {receipt.miss}" if receipt else ""
+        print(f"  {name}: {median(each[2:]) * 1e3:.0f} ms, at first {each[1] * 1e3:.0f} ms{how}")
+
+
+def declining() -> None:
+    """Print the TTFT of a cached prompt, where prefill makes 4 GB of KV a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(_ttfts(folder))
+
+
+MEASUREMENTS = loads, declining

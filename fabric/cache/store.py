@@ -264,10 +264,13 @@ class Store:
             self._bytes_on_their_way += growth
         try:
             self.tier.put(name, [record, *self.seal.pack_layers(header, encoded)])
-            self.index.add([row], self.capacity_for(row.size))
-        finally:
+        except BaseException:
             with self._making_room:
                 self._bytes_on_their_way -= growth
+            raise
+        with self._making_room:  # No other write may see these bytes twice, or not at all.
+            self._bytes_on_their_way -= growth
+            self.index.add([row], self.capacity_for(row.size))
         self.make_room(row, 0, spared)  # Other workers may have taken the same room.
         self.counters["writes"] += 1
         return row.as_entry()

@@ -1,4 +1,4 @@
-"""As much of CuPy as `bench transfer` uses, on the GPU stand-in. Its arrays are NumPy's."""
+"""As much of CuPy as the benchmarks use, on the GPU stand-in. Its arrays are NumPy's."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,14 @@ class ndarray(np.ndarray):
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self.ctypes.data | emulated.ON_DEVICE)
+        allocation = self
+        while isinstance(allocation.base, ndarray):
+            allocation = allocation.base
+        first, ours = (each.ctypes.data | emulated.ON_DEVICE for each in (allocation, self))
+        return SimpleNamespace(ptr=ours, mem=SimpleNamespace(ptr=first))
+
+    def set(self, values):
+        self[:] = values
 
     def get(self, out):
         out[:] = self

@@ -78,7 +78,9 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> list[Row]:
     """Measure each tier by itself. Nothing that the tiers hold already is read or changed."""
     for tier, place in plan.places.items():
         if place is not None and tier in _REMOTE_TIERS:
-            _REMOTE_TIERS[tier](place, "")  # This refuses a wrong URL before anything slow happens.
+            _REMOTE_TIERS[tier](
+                place, "check"
+            )  # This refuses a wrong URL before anything slow happens.
 
     async def measure_all() -> list[Row]:
         pool = Pool(plan.shape, plan.device)

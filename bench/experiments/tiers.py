@@ -114,7 +114,7 @@ async def _ttfts(folder: str) -> None:
             for name, adapter in workers.items():
                 ttft, receipts[name] = await first_token(adapter)
                 seconds[name].append(ttft)
-            samples = fast.worker.cache.executors["host"].speed._samples
+            samples = fast.worker.cache.executors["host"].speed._large.loads
             seconds["the host tier's load alone"].append(samples[-1][1] if samples else 0)
     for name, each in seconds.items():
         receipt = receipts.get(name)

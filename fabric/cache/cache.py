@@ -152,7 +152,7 @@ class Cache:
                 return run
             found.is_declined = True
             executor.store.counters["declined"] += 1
-            if executor.speed.claim_measurement():
+            if executor.speed.claim_measurement(len(run.entries) * self.form.chunk_bytes):
                 self._loop.spawn(self._measure(run))
         return None
 

@@ -1,5 +1,9 @@
 """Getting a whole prefix into one tier, in one codec."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.codecs import Codec
@@ -30,6 +34,18 @@ def _read_whole(store: Store, key: Key, slot: Slot) -> tuple[Entry, Header] | No
     return None
 
 
+@contextlib.asynccontextmanager
+async def _slot_for(cache: Cache, source: TierExecutor) -> AsyncIterator[Slot]:
+    async with contextlib.AsyncExitStack() as permit:
+        try:
+            async with asyncio.timeout(WRITE_TIMEOUT_S):
+                await permit.enter_async_context(source.read_permits)
+            (slot,) = await cache.slab.take(1)
+        except OSError as error:  # That includes a timeout, and a lack of memory.
+            raise source.failure(error) from error
+        yield slot
+
+
 async def copy_chunk(
     cache: Cache, sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
 ) -> Entry | None:
@@ -38,8 +54,7 @@ async def copy_chunk(
     With no `codec`, the chunk keeps the one that it has.
     """
     for source in sources:
-        async with source.read_permits:
-            (slot,) = await cache.slab.take(1)
+        async with _slot_for(cache, source) as slot:
             try:
                 reading = source.readers.submit(_read_whole, source.store, key, slot)
                 found = await source.result_of(reading, WRITE_TIMEOUT_S)

@@ -1,5 +1,7 @@
 """A tier's pins, and the one record through which all workers learn of them without a listing."""
 
+import copy
+import logging
 import math
 import secrets
 import threading
@@ -8,11 +10,18 @@ from collections.abc import Iterable
 
 import msgspec
 
-from kvfabric.cache.index import Index
+from kvfabric.base.errors import describe
+from kvfabric.cache.index import Index, Selection
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD
 from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import Key
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_UNPINS = 4096
+_REMEMBERED_CLEARS = 64
+_LIFE_WITHOUT_A_LISTING = "unwritten"
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -27,6 +36,8 @@ class Pin(msgspec.Struct, frozen=True):
     prompt: Prompt
     keys: list[Key]
     expires: float | None
+    created: float = 0.0
+    """Of two pins with one name, the later counts. A directory sets this when it stores the pin."""
 
     @property
     def has_expired(self) -> bool:
@@ -35,31 +46,37 @@ class Pin(msgspec.Struct, frozen=True):
 
 
 class _Listing(msgspec.Struct):
-    """The stored directory."""
+    """The stored directory. Pins are known by the names of their records."""
 
     life: str
     """This is drawn anew when the tier is found empty, and names the index of what it holds."""
-    versions: dict[str, str] = {}
-    """This maps the name of each pin's record to a digest of the pin."""
+    pins: dict[str, float] = {}
+    """This says when each pin was created."""
+    unpinned: dict[str, float] = {}
+    """This says when each pin that a user has lately removed had been created."""
+    cleared: list[Selection] = []
+    """These entries were cleared, though another host may have stored some that we never saw."""
 
 
 class Directory:
     """Keeps a tier's pins the same in the tier, in its index and in this process.
 
-    A pin's own record decides whether it exists. The listing only says which records to read again,
-    so if two workers write it at once, the next `sync` of either mends it.
+    Every worker merges what it knows into the listing. So it is mended if two write it at once, or
+    if the tier is emptied or goes back to a snapshot. A pin ends only by an unpin or by its time.
 
-    Any thread may use it. All but `live_pins` may block.
+    Any thread may use it. All but `live_pins` and `was_cleared` may block.
     """
 
     def __init__(self, records: Records) -> None:
+        self.losses = 0
+        """This counts the pins whose records had to be written again."""
         self._records = records
         self._name = records.seal.name("directory")
         self._pins: dict[str, Pin] = {}
-        self._versions: dict[str, str] = {}
-        self._listing = _Listing("")
+        self._known = _Listing("")
+        self._stored: _Listing | None = None
         self._head = b""
-        """These are the first bytes that the listing had when it was last read."""
+        """These are the first bytes of the stored listing. Each write draws a new salt for them."""
         self._synced: Index | None = None
         """This index agrees with that listing."""
         self._next_expiry = math.inf
@@ -69,31 +86,54 @@ class Directory:
         """Return the unexpired pins of all workers and models."""
         return [pin for pin in list(self._pins.values()) if not pin.has_expired]
 
+    def was_cleared(self, tenant: int | None, model: int, created: float) -> bool:
+        """Tell whether a recent clear has selected such an entry."""
+        return any(
+            each.tenant in (None, tenant)
+            and each.model in (None, model)
+            and created <= (each.before or 0)
+            for each in self._known.cleared
+        )
+
     def read(self) -> str:
-        """Read the listing, and return the tier's life. An emptied tier gets its pins back."""
+        """Take in the stored listing, and return the tier's life."""
         with self._lock:
-            # Each write draws a new salt, so the record's first bytes tell whether it has changed.
             head = bytes(self._records.tier.get(self._name, 0, SHORTEST_RECORD) or b"")
-            if self._synced is not None and head == self._head:
-                return self._listing.life
-            self._synced = None
-            self._head = head
-            earlier_life = self._listing.life
+            if head and head == self._head:
+                return self._known.life
             found = self._records.read(self._name, _Listing)
-            listing = found[0] if found else _Listing(secrets.token_hex(8))
-            if listing.life != earlier_life:
-                for name, pin in self._pins.items():
-                    if not self._records.tier._holds([name])[0]:
-                        self._records.write(name, pin)
-            self._listing = listing
-            if found is None:
-                self._records.write(self._name, listing)
-            return listing.life
+            self._head, self._synced = head, None
+            self._stored = found[0] if found else None
+            if self._stored is not None:
+                self._known.life = self._stored.life
+                self._remember(self._stored.unpinned, self._stored.cleared)
+            elif self._known.life != _LIFE_WITHOUT_A_LISTING:
+                self.begin_new_life()
+            return self._known.life
+
+    def _remember(self, unpinned: dict[str, float], cleared: list[Selection]) -> None:
+        known = self._known
+        by_age = sorted([*known.unpinned.items(), *unpinned.items()], key=lambda each: each[::-1])
+        known.unpinned = dict(list(dict(by_age).items())[-_REMEMBERED_UNPINS:])
+        clears = sorted({*known.cleared, *cleared}, key=lambda each: (each.before, str(each)))
+        known.cleared = clears[-_REMEMBERED_CLEARS:]
 
     def begin_new_life(self) -> None:
         """Have every worker make the tier's index anew."""
         with self._lock:
-            self._records.write(self._name, _Listing(secrets.token_hex(8), self._listing.versions))
+            self._known.life = secrets.token_hex(8)
+            if not self._write():
+                self._known.life = _LIFE_WITHOUT_A_LISTING
+
+    def _write(self) -> bool:
+        """Store what we know. A tier that is full or read-only can still be read without it."""
+        try:
+            self._records.write(self._name, self._known)
+        except Exception as error:
+            log.debug("cannot write a tier's directory: %s", describe(error))
+            return False
+        self._stored = copy.deepcopy(self._known)
+        return True
 
     def sync(self, index: Index, also: Iterable[str] = ()) -> None:
         """Bring the three views together. `also` names records to read in any case."""
@@ -104,55 +144,72 @@ class Directory:
                 doubtful |= {name for name, pin in self._pins.items() if pin.has_expired}
             if self._synced is index and not doubtful:
                 return
-            listed, indexed = self._listing.versions, index.pin_versions()
-            for name in {*listed, *indexed, *self._versions}:
-                if not listed.get(name) == indexed.get(name) == self._versions.get(name):
+            listed = self._stored.pins if self._stored else {}
+            indexed, known = index.pin_versions(), self._known.pins
+            for name in {*listed, *indexed, *known}:
+                agree = listed.get(name) == indexed.get(name) == known.get(name)
+                if not agree or self._is_unpinned(name, known[name]):
                     doubtful.add(name)
-            before = dict(listed)
             for name in doubtful:
-                self._reread(name, index, indexed.get(name))
-            if listed != before:
-                self._records.write(self._name, self._listing)
+                self._settle(name, index, indexed.get(name))
             expiries = (pin.expires for pin in self._pins.values() if pin.expires is not None)
             self._next_expiry = min(expiries, default=math.inf)
-            self._synced = index
+            if self._known == self._stored or self._write():
+                self._synced = index
 
-    def _reread(self, name: str, index: Index, indexed_version: str | None) -> None:
+    def _is_unpinned(self, name: str, created: float) -> bool:
+        return created <= self._known.unpinned.get(name, -1.0)
+
+    def _settle(self, name: str, index: Index, indexed: float | None) -> None:
+        """Decide between a pin's record and what we know of it, and make all views say that."""
         found = self._records.read(name, Pin)
-        pin = found[0] if found else None
-        if pin is not None and pin.has_expired:
-            self._records.tier.delete(name)
-            pin = None
-        if pin is None:
-            for view in (self._pins, self._versions, self._listing.versions):
-                view.pop(name, None)
+        recorded = found[0] if found else None
+        candidates = filter(None, [recorded, self._pins.get(name)])
+        pin = max(candidates, key=lambda each: each.created, default=None)
+        if pin is None or pin.has_expired or self._is_unpinned(name, pin.created):
+            if recorded is not None:
+                self._records.tier.delete(name)
+            self._pins.pop(name, None)
+            self._known.pins.pop(name, None)
             index.set_pin(name, None)
             return
-        version = f"{self._records.seal.number(msgspec.msgpack.encode(pin)):x}"
+        if pin is not recorded:
+            log.warning("a tier has lost the record of the pin %r; writing it again", pin.name)
+            self._records.write(name, pin)
+            self.losses += 1
         self._pins[name] = pin
-        self._versions[name] = self._listing.versions[name] = version
-        if version != indexed_version:
-            index.set_pin(name, version, [self._records.seal.name("kv", key) for key in pin.keys])
+        self._known.pins[name] = pin.created
+        if pin.created != indexed:
+            index.set_pin(name, pin.created, [self._records.seal.name("kv", k) for k in pin.keys])
 
-    def _name_of(self, pin: Pin) -> str:
+    def name_of(self, pin: Pin) -> str:
+        """Return the name of a pin's record."""
         identity = pin.name, pin.tier, pin.worker, pin.model, pin.prompt.tenant
         return self._records.seal.name("pin", msgspec.msgpack.encode(identity))
 
-    def has_record(self, pin: Pin) -> bool:
-        """Tell whether the tier still has a pin's record."""
-        return self._records.tier._holds([self._name_of(pin)])[0]
-
     def add(self, pin: Pin, index: Index) -> None:
         """Store a pin, in place of one with the same name, tier and owner."""
-        name = self._name_of(pin)
+        name = self.name_of(pin)
         with self._lock:
-            self._records.write(name, pin)
+            # It must count as the later one even if another host's clock is ahead of ours.
+            latest = max(self._known.pins.get(name, 0), self._known.unpinned.get(name, 0))
+            created = max(time.time(), math.nextafter(latest, math.inf))
+            self._records.write(name, msgspec.structs.replace(pin, created=created))
             self.sync(index, also=[name])
             self.sync(index)  # Another worker may have written the listing at the same moment.
 
     def remove(self, pin: Pin, index: Index) -> None:
         """Delete a pin. Its chunks stay until they are evicted."""
-        name = self._name_of(pin)
+        name = self.name_of(pin)
         with self._lock:
-            self._records.tier.delete(name)
+            if name in self._pins:
+                self._remember({name: self._pins[name].created}, [])
+                self._write()  # Or else another worker might take the missing record for a loss.
             self.sync(index, also=[name])
+
+    def add_clear(self, selection: Selection) -> None:
+        """Have entries deleted when they are found, if they are selected and exist by now."""
+        with self._lock:
+            self.read()
+            self._remember({}, [selection._replace(before=selection.before or time.time())])
+            self._write()

@@ -43,33 +43,34 @@ class Threads:
         self._most = most
         self._count = 0
         self._idle = threading.Semaphore(0)
-        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
-        self._calls = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
+        self._calls: dict[Future[Any], Callable[[], Any]] = {}
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> "Future[Result]":
-        """Queue a call."""
+        """Queue a call. Cancelling it drops its arguments at once, even if every thread hangs."""
         future: Future[Result] = Future()
-        self._calls.put((future, lambda: function(*arguments)))
+        self._calls[future] = lambda: function(*arguments)
+        future.add_done_callback(self._calls.pop)
+        self._queue.put(future)
         if self._count < self._most and not self._idle.acquire(blocking=False):
             self._count += 1
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
         return future
 
     def _work(self) -> None:
-        while (call := self._calls.get()) is not None:
-            future, function = call
+        while (future := self._queue.get()) is not None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(function())
+                    future.set_result(self._calls[future]())
                 except Exception as error:
                     future.set_exception(error)
-            del call, future, function  # or an idle thread would keep a slot of the slab
+            del future  # or an idle thread would keep a slot of the slab
             self._idle.release()
 
     def close(self) -> None:
         """Tell the threads to end after the calls that are queued. It does not wait for them."""
         for _ in range(self._count):
-            self._calls.put(None)
+            self._queue.put(None)
 
 
 class TierExecutor:
@@ -81,13 +82,13 @@ class TierExecutor:
     def __init__(self, store: Store, chunk_bytes: int = 1) -> None:
         self.store = store
         self.name = store.name
-        self.speed = LoadSpeed()
         parallel = store.tier._parallel_calls
         self.control = Threads(f"kvfabric-{self.name}", _CONTROL_THREADS)
         self.readers = Threads(f"kvfabric-{self.name}-read", parallel)
         self.writers = Threads(f"kvfabric-{self.name}-write", parallel)
         self.read_slots = max(min(2 * parallel, MOST_BYTES_BEING_READ // chunk_bytes), 2)
         """Its loads may take this many of the slab's slots, so they starve no other tier."""
+        self.speed = LoadSpeed(min(parallel, self.read_slots) * chunk_bytes)
         self.read_permits = asyncio.Semaphore(self.read_slots)
         self._resting_until = 0.0
 

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from kvfabric.cache.executor import Threads, TierExecutor, TierFailed
+from kvfabric.base.errors import KVFabricError
+from kvfabric.cache.executor import Threads, TierExecutor
 from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.index import Index, State
 from kvfabric.cache.scanning import scan
@@ -18,6 +20,15 @@ _STARTING_SYNC_S = 0.05
 
 OnHints = Callable[[str, list[tuple[int, bool]], bool], None]
 """Gets a tier's name, hints with whether each is now held, and whether these replace all others."""
+
+
+class _News(NamedTuple):
+    followed: Index
+    state: State
+    last_change: int
+    hints: list[tuple[int, bool]]
+    starts_over: bool
+    """This is true for a worker that has fallen too far behind the changes, or has just begun."""
 
 
 class Follower:
@@ -39,33 +50,34 @@ class Follower:
     def wake(self) -> None:
         """Look for changes soon."""
         if isinstance(self._store, HostStore):
-            self._publish(*self._read_changes())
+            self._publish(self._read_changes())
         else:
             self._is_due.set()
 
     async def run(self) -> None:
         """Follow a shared tier, and scan it when that is due, until cancelled."""
         scanning: asyncio.Task[None] | None = None
+        pause = _STARTING_SYNC_S
         with contextlib.closing(Threads(f"kvfabric-{self._store.name}-scan", 1)) as scanner:
             try:
                 while True:
                     self._is_due.clear()
-                    with contextlib.suppress(TierFailed):
+                    with contextlib.suppress(KVFabricError):
                         await self.catch_up()
                         if self.state.next_scan <= time.time() and (
                             not scanning or scanning.done()
                         ):
                             scanning = asyncio.create_task(self._scan(scanner))
                     await asyncio.sleep(_STARTING_SYNC_S)
-                    if self.is_indexed or self._executor.is_resting:
-                        with contextlib.suppress(TimeoutError):
-                            await asyncio.wait_for(self._is_due.wait(), SYNC_S)
+                    pause = min(2 * pause, SYNC_S)  # Another worker's first scan may end soon.
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._is_due.wait(), pause)
             finally:
                 if scanning is not None:
                     scanning.cancel()
 
     async def _scan(self, scanner: Threads) -> None:
-        with contextlib.suppress(TierFailed):
+        with contextlib.suppress(KVFabricError):
             await self._executor.result_of(scanner.submit(scan, self._store), None)
         self.wake()
 
@@ -74,31 +86,32 @@ class Follower:
         if isinstance(self._store, HostStore):
             return self.wake()
         async with self._turn:
-            self._publish(*await self._executor.call(SYNC_TIMEOUT_S, self._read_changes))
+            self._publish(await self._executor.call(SYNC_TIMEOUT_S, self._read_changes))
 
     async def until_indexed(self) -> None:
         """Wait for a scan that was due at our start, for as long as the tier answers."""
         while not self.is_indexed and not self._executor.is_resting:
             await asyncio.sleep(_STARTING_SYNC_S)
 
-    def _read_changes(self) -> tuple[Index, State, int, list[tuple[int, bool]]]:
+    def _read_changes(self) -> _News:
         index = self._store.sync()
         state = index.state()
-        if index is self._followed:
-            changes = index.changes_after(self._last_change)
+        changes = index.changes_after(self._last_change, FIRST_HINTS)
+        has_gap = bool(changes) and changes[0][0] != self._last_change + 1
+        starts_over = index is not self._followed or has_gap or len(changes) == FIRST_HINTS
+        if not starts_over:
             last = changes[-1][0] if changes else self._last_change
             ours = [(hint, held) for _, hint, layout, held in changes if layout == self._layout]
         else:
             last, newest = index.newest(self._layout, FIRST_HINTS)
             ours = [(hint, True) for hint in newest]
         hints = self._store.seal.reveal([hint for hint, _ in ours])
-        return index, state, last, list(zip(hints, (held for _, held in ours), strict=True))
+        are_held = (held for _, held in ours)
+        return _News(index, state, last, list(zip(hints, are_held, strict=True)), starts_over)
 
-    def _publish(
-        self, index: Index, state: State, last: int, hints: list[tuple[int, bool]]
-    ) -> None:
-        self._on_hints(self._store.name, hints, index is not self._followed)
-        self._followed = index
-        self._last_change = last
-        self.state = state
-        self.is_indexed |= not state.is_scanning and state.next_scan > time.time()
+    def _publish(self, news: _News) -> None:
+        self._on_hints(self._store.name, news.hints, news.starts_over)
+        self._followed = news.followed
+        self._last_change = news.last_change
+        self.state = news.state
+        self.is_indexed |= not news.state.is_scanning and news.state.next_scan > time.time()

@@ -220,9 +220,9 @@ class Index:
             WHERE layout = ? AND codec != 'int8'"""
         return last, [hint for (hint,) in self._run(query, [limit, layout])][::-1]
 
-    def changes_after(self, number: int) -> list[tuple[int, bytes, int, bool]]:
+    def changes_after(self, number: int, limit: int) -> list[tuple[int, bytes, int, bool]]:
         """Return each later change's number, hint and layout, and whether the entry is now held."""
-        return self._run("SELECT * FROM changes WHERE number > ?", [number])
+        return self._run("SELECT * FROM changes WHERE number > ? LIMIT ?", [number, limit])
 
     # ---- changing ----
 
@@ -275,6 +275,7 @@ class Index:
         """Forget entries."""
         with self.transaction():
             self._run(f"DELETE FROM entries WHERE name IN {_LISTED}", [json.dumps(names)])
+            self._trim("changes", _KEPT_CHANGES)
 
     def victims(self, size: int, tenant: int | None, spared: set[str]) -> list[str] | None:
         """Choose entries of that size in all to evict, or return None if there are too few.
@@ -319,11 +320,15 @@ class Index:
 
     # ---- pins ----
 
-    def pin_versions(self) -> dict[str, str]:
+    def pin_versions(self) -> dict[str, float]:
         """Return the version of each pin that eviction spares."""
         return dict(self._run("SELECT * FROM pins"))
 
-    def set_pin(self, pin: str, version: str | None, names: Sequence[str] = ()) -> None:
+    def is_pinned(self, name: str) -> bool:
+        """Tell whether a pin spares that entry, which need not be here."""
+        return bool(self._run("SELECT 1 FROM pinned WHERE name = ?", [name]))
+
+    def set_pin(self, pin: str, version: float | None, names: Sequence[str] = ()) -> None:
         """Spare the named entries, in place of the pin's earlier ones. No version ends the pin."""
         with self.transaction():
             self._run("DELETE FROM pinned WHERE pin = ?", [pin])

@@ -34,14 +34,14 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvfabric")
 
 
-def place_for_index(tier: Tier, seal: Seal) -> IndexPlace:
+def place_for_index(tier: Tier, place: str, seal: Seal) -> IndexPlace:
     """Put a local folder's index in that folder. Any other tier gets an index on each host.
 
     SQLite's write-ahead log needs shared memory, so it cannot lie on a network file system.
     """
-    if isinstance(tier, FolderTier) and _is_local(tier.place):
-        return IndexPlace(Path(tier.place, tier.namespace), sees_all_writers=True)
-    folder = state_folder() / seal.name("indexes", os.fsencode(tier.place))
+    if isinstance(tier, FolderTier) and _is_local(place):
+        return IndexPlace(Path(place, seal.namespace), sees_all_writers=True)
+    folder = state_folder() / seal.name("indexes", os.fsencode(place))
     return IndexPlace(folder) if _is_local(folder) else IndexPlace()
 
 

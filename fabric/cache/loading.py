@@ -7,10 +7,12 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.executor import TierExecutor
 from kvfabric.cache.form import Form
 from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.index import Entry
+from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.slab import Slab, Slot
 from kvfabric.control.messages import Part
 
@@ -88,6 +90,7 @@ class _RunReader:
         self._has_begun = asyncio.Event()
         self._feeder: asyncio.Task[None] | None = None
         self._unread = len(entries)
+        self._loop = EventLoop(asyncio.get_running_loop())
 
     def __enter__(self) -> "_RunReader":
         speed = self._executor.speed
@@ -125,20 +128,26 @@ class _RunReader:
     async def next_slots(self) -> list[int]:
         """Give up the slots of the last call, and return those of the entries that are ready."""
         self._release(self._in_use)
-        while not self._begun:
-            assert self._feeder is not None
-            if self._feeder.done():
-                raise self._executor.failure(OSError(f"no host memory: {self._feeder.exception()}"))
-            self._has_begun.clear()
-            await self._has_begun.wait()
+        timeout = READ_TIMEOUT_S + self._chunk_bytes / SLOWEST_BYTES_PER_S
+        try:
+            await self._until_begun(timeout)
+        except OSError as error:  # That includes a timeout, and a lack of memory.
+            raise self._executor.failure(error) from error
         first = self._begun[0].future
         if first is not None:
-            timeout = READ_TIMEOUT_S + self._chunk_bytes / SLOWEST_BYTES_PER_S
             await self._executor.result_of(first, timeout)
         while self._begun and self._begun[0].has_succeeded:
             self._in_use.append(self._begun.popleft())
         self._count_as_read(len(self._in_use))
         return [read.slot.offset for read in self._in_use]
+
+    async def _until_begun(self, timeout: float) -> None:
+        while not self._begun:
+            assert self._feeder is not None
+            if self._feeder.done():
+                self._feeder.result()
+            self._has_begun.clear()
+            await asyncio.wait_for(self._has_begun.wait(), timeout)
 
     def _count_as_read(self, chunks: int) -> None:
         self._unread -= chunks
@@ -146,15 +155,21 @@ class _RunReader:
         self._executor.speed.delivered_bytes += chunks * self._chunk_bytes
 
     def _release(self, reads: "list[_Read] | deque[_Read]") -> None:
+        """Give back the permits. A read that hangs keeps its own, as it keeps its slot."""
+        loop, permits = self._loop, self._executor.read_permits
         for read in reads:
             if read.future is not None:
-                self._executor.read_permits.release()
+                read.future.add_done_callback(lambda _: loop.post(permits.release))
         reads.clear()
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        """Reads that have begun go on, each in its own slot, and delete what they find damaged."""
         if self._feeder is not None:
             self._feeder.cancel()
+        # After damage the other reads go on, since they delete what they find damaged too.
+        if not isinstance(error and error.__cause__, Damaged):
+            for read in self._begun:
+                if read.future is not None:
+                    read.future.cancel()
         self._release(self._in_use)
         self._release(self._begun)
         speed = self._executor.speed

@@ -87,7 +87,7 @@ class CacheOptions:
             )
         seal = Seal(secret)
         tier = kind(place, seal.namespace)
-        return Store(name, tier, seal, size, self.tenant_quota, place_for_index(tier, seal))
+        return Store(name, tier, seal, size, self.tenant_quota, place_for_index(tier, place, seal))
 
 
 def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:

@@ -67,12 +67,13 @@ class Pins:
         self._own: dict[_Identity, _OwnPin] = {}
         self._seen: set[_Identity] = set()
         """These own pins are not taken from the registry, since this life has decided on them."""
-        self._last_model = self._model
+        self._models = {self._model}
+        """These name all the weights that the engine has had since its start."""
         self._changing = asyncio.Lock()
         self._unchecked: deque[Pin] = deque()
         self._turn = random.randrange(1 << 20)
         """Each worker begins its round of checks at another pin."""
-        self._lives: dict[TierExecutor, str | None] = {}
+        self._lives: dict[TierExecutor, tuple[str | None, int]] = {}
 
     @property
     def _model(self) -> str:
@@ -86,12 +87,15 @@ class Pins:
         return self._own_registry
 
     def _recorded(self, registry: TierExecutor, worker: str) -> list[Pin]:
-        model = self._model
         pins = registry.store.directory.live_pins()
-        return [pin for pin in pins if (pin.model, pin.worker) == (model, worker)]
+        return [pin for pin in pins if pin.worker == worker and pin.model in self._models]
 
     def all(self) -> list[Pin]:
-        """Return the unexpired pins for this model: this worker's own, and the shared tiers'."""
+        """Return the unexpired pins for this model: this worker's own, and the shared tiers'.
+
+        Those of its earlier weights are among them, so that a user can still remove them.
+        """
+        self._models.add(self._model)
         own = [each.pin for each in self._own.values() if not each.pin.has_expired]
         return own + [pin for registry in self._shared for pin in self._recorded(registry, "")]
 
@@ -116,11 +120,10 @@ class Pins:
         for executor in self._shared:
             follower = self._cache.followers[executor.name]
             with contextlib.suppress(TierFailed):
-                while not executor.is_resting:
+                if not executor.is_resting:
                     await follower.catch_up()
-                    if follower.state.knows_pins:
-                        break
-                    await asyncio.sleep(TICK_S / 10)
+            while not (follower.state.knows_pins or executor.is_resting):
+                await asyncio.sleep(TICK_S / 10)
 
     async def held_tokens(self, pins: list[Pin]) -> list[int]:
         """Count how much of each pin its tier holds now. For very many, go by the index alone."""
@@ -177,8 +180,11 @@ class Pins:
             try:
                 await self._fill(pin, fetch)
             except BaseException:
-                await (self._record(replaced) if replaced else self._erase(pin))
+                is_overwritten = replaced is not None and replaced.model == pin.model
+                await (self._record(replaced) if replaced and is_overwritten else self._erase(pin))
                 raise
+            if replaced is not None and replaced.model != pin.model:
+                await self._erase(replaced)
         return pin, replaced is not None
 
     async def remove(self, pins: list[Pin]) -> None:
@@ -191,8 +197,16 @@ class Pins:
     def _check_room(self, pin: Pin) -> None:
         if pin.tier != POOL:
             executor_named(self._cache, pin.tier)
-        in_tier = [other for other in self.all() if other.tier == pin.tier]
-        others = [other for other in in_tier if _identity(other) != _identity(pin)]
+        # Other models' pins take a shared tier's room too.
+        pins = (
+            self.all() if pin.worker else self._registry_for(pin.tier).store.directory.live_pins()
+        )
+        in_tier = [other for other in pins if other.tier == pin.tier]
+        others = [
+            other
+            for other in in_tier
+            if (_identity(other), other.model) != (_identity(pin), pin.model)
+        ]
         check_room(pin, others, self._cache, self._pool, self._keys_of)
 
     def _stores_that_spare(self, pin: Pin) -> list[TierExecutor]:
@@ -241,7 +255,7 @@ class Pins:
         next_check = time.monotonic() + CHECK_S
         while True:
             async with self._changing:
-                self._release_expired()
+                await self._release_ended()
                 self._adopt_own_pins()
                 has_lost = self._any_tier_was_emptied()
             if has_lost:
@@ -255,30 +269,32 @@ class Pins:
                 next_check = time.monotonic() + CHECK_S * random.uniform(0.5, 1.5)
             await asyncio.sleep(TICK_S)
 
-    def _release_expired(self) -> None:
+    async def _release_ended(self) -> None:
         model = self._model
-        if model != self._last_model:
-            log.warning("the weights have changed, or the cache was reset: earlier pins have ended")
-            self._last_model = model
         for identity, own in list(self._own.items()):
-            if own.pin.has_expired or own.pin.model != model:
+            if own.pin.model != model:
+                log.warning("the pin %r has ended with the weights or a reset", own.pin.name)
+                with contextlib.suppress(TierFailed):
+                    await self._erase(own.pin)
+            if own.pin.model != model or own.pin.has_expired:
                 self._release(identity)
-                if own.pin.tier == HOST and own.hold:
-                    self._cache.executors[HOST].store.remove_pin(own.pin)
 
     def _adopt_own_pins(self) -> None:
         """Take on the pins that an earlier life of this worker has recorded."""
         recorded = self._recorded(self._own_registry, self._worker) if self._own_registry else []
         for record in recorded:
-            if _identity(record) not in self._seen:
+            if _identity(record) not in self._seen and record.model == self._model:
                 pin = msgspec.structs.replace(record, keys=self._chunk_keys(record.prompt))
                 self._seen.add(_identity(pin))
                 self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
                 self._unchecked.append(pin)
 
     def _any_tier_was_emptied(self) -> bool:
-        earlier, self._lives = self._lives, {each: each.store.life for each in self._shared}
-        return any(life not in (None, each.store.life) for each, life in earlier.items())
+        earlier = self._lives
+        self._lives = {
+            each: (each.store.life, each.store.directory.losses) for each in self._shared
+        }
+        return any(life[0] and life != self._lives[each] for each, life in earlier.items())
 
     async def _check_next(self) -> None:
         pins = sorted(self.all(), key=lambda pin: str(_identity(pin)))
@@ -292,7 +308,7 @@ class Pins:
         if pin.tier in executors and executors[pin.tier].is_resting:
             return
         async with self._changing:
-            if pin not in self.all():
+            if pin.model != self._model or pin not in self.all():
                 return
             held = await self._held_tokens(pin, asks_tier=True)
             own = self._own.get(_identity(pin))
@@ -300,8 +316,9 @@ class Pins:
             try:
                 if is_new or held < len(pin.prompt.tokens):
                     await self._restore(pin, held, is_new=is_new)
-                elif own is not None:
-                    await self._keep_recorded(pin)
+                registry = self._registry_for(pin.tier)
+                if not registry.is_resting:
+                    await registry.call(SYNC_TIMEOUT_S, registry.store.check_pin, pin)
             except KVFabricError as error:
                 log.warning("cannot restore the pin %r in the %s: %s", pin.name, pin.tier, error)
 
@@ -314,12 +331,6 @@ class Pins:
             self._cache.executors[HOST].store.add_pin(pin)
         await self._fill(pin, None)
         log.info("restored the pin %r in the %s", pin.name, pin.tier)
-
-    async def _keep_recorded(self, pin: Pin) -> None:
-        registry = self._registry_for(pin.tier)
-        has_record = registry.store.directory.has_record
-        if not registry.is_resting and not await registry.call(SYNC_TIMEOUT_S, has_record, pin):
-            await self._record(pin)
 
 
 def _identity(pin: Pin) -> _Identity:

@@ -5,10 +5,12 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.sizes import MIB
 from kvfabric.cache.catalog import Chain, Label
 from kvfabric.cache.executor import TierExecutor, TierFailed
@@ -78,6 +80,7 @@ class Saver:
         form: Form,
         on_change: Callable[[TierExecutor], None],
     ) -> None:
+        self._loop = EventLoop(asyncio.get_running_loop())
         self._slab = slab
         self._form = form
         self._on_change = on_change
@@ -229,15 +232,15 @@ class Saver:
                 layers = cut_up(slot.data, form.layer_bytes)
                 store.write(label, form.layout, form.dtype, layers, spared=spared)
 
+        writing = executor.writers.submit(write, executor.store)
+        # A write that hangs keeps its place in the backlog, as it keeps its slot.
+        loop, unclaim = self._loop, partial(self._unclaim, target, [label])
+        writing.add_done_callback(lambda _: loop.post(unclaim))
         try:
-            await executor.result_of(
-                executor.writers.submit(write, executor.store), WRITE_TIMEOUT_S
-            )
+            await executor.result_of(writing, WRITE_TIMEOUT_S)
         except TierFailed:
             target.has_failed = True
             target.lacking.clear()
-        finally:
-            self._unclaim(target, [label])
 
     async def _finish(self, target: _Target) -> None:
         """Rank the whole prefix as just used, once all of it has been written."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, sparse_file
 
+TAKE_TIMEOUT_S = 30.0
 _ALIGNMENT = 64
 _STARVED_S = 1.0
 
@@ -47,8 +48,8 @@ class Slab:
         self._has_waiter = False
 
     async def take(self, count: int) -> list[Slot]:
-        """Wait until that many slots are free, and take them."""
-        async with self._taking:
+        """Wait until that many slots are free, and take them. It may raise TimeoutError."""
+        async with asyncio.timeout(TAKE_TIMEOUT_S), self._taking:
             while len(self._free) < count:
                 lacking = (count - len(self._free)) * self._stride
                 if self._first_unused < self._end:

@@ -27,39 +27,58 @@ class Prefill(NamedTuple):
 UNMEASURED = Prefill(0, 0.0)
 
 
+class _Samples:
+    """The last few loads of one size. The best counts, so one hiccup turns no good tier off."""
+
+    def __init__(self) -> None:
+        self.loads: deque[tuple[int, float]] = deque(maxlen=3)
+        self.measured = 0.0
+
+    @property
+    def bytes_per_s(self) -> float:
+        if len(self.loads) == 1 and self.loads[0][1] < _CONCLUSIVE_S:
+            return 0.0
+        return max((size / seconds for size, seconds in self.loads), default=0.0)
+
+
 class LoadSpeed:
     """Measures one tier's loads. It belongs to the cache's event loop.
 
-    It goes by the best of the last few, so that one hiccup does not turn a good tier off.
+    A load of less than `parallel_bytes` leaves some of the tier's threads idle. So it says nothing
+    of a larger one, and the two kinds are measured apart.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, parallel_bytes: int) -> None:
         self.delivered_bytes = 0
         self.queued_bytes = 0
         """The loads under way have yet to read this many."""
-        self._samples: deque[tuple[int, float]] = deque(maxlen=3)
-        self._measured = 0.0
+        self._parallel_bytes = parallel_bytes
+        self._small = _Samples()
+        self._large = _Samples()
+
+    def _like(self, size: int) -> _Samples:
+        return self._small if size < self._parallel_bytes else self._large
 
     def add(self, size: int, seconds: float) -> None:
         """Record how many bytes the tier has delivered, to all its loads, during one of them."""
-        self._samples.append((size, seconds))
-        self._measured = time.monotonic()
+        samples = self._like(size)
+        samples.loads.append((size, seconds))
+        samples.measured = time.monotonic()
 
     @property
     def bytes_per_s(self) -> float:
         """This is 0 until it is known."""
-        if len(self._samples) == 1 and self._samples[0][1] < _CONCLUSIVE_S:
-            return 0.0
-        return max((size / seconds for size, seconds in self._samples), default=0.0)
+        return self._large.bytes_per_s or self._small.bytes_per_s
 
     def seconds_for(self, size: int) -> float:
-        """Estimate a new load's time. An unmeasured tier takes none, and so is tried."""
-        rate = self.bytes_per_s
+        """Estimate a new load's time. An unmeasured one takes none, and so is tried."""
+        rate = self._like(self.queued_bytes + size).bytes_per_s
         return (self.queued_bytes + size) / rate if rate else 0.0
 
-    def claim_measurement(self) -> bool:
-        """Tell whether the caller should measure the tier again, which only one caller is told."""
-        is_stale = time.monotonic() > self._measured + STALE_S
+    def claim_measurement(self, size: int) -> bool:
+        """Tell whether the caller should measure such a load again. Only one caller is told so."""
+        samples = self._like(size)
+        is_stale = time.monotonic() > samples.measured + STALE_S
         if is_stale:
-            self._measured = time.monotonic()
+            samples.measured = time.monotonic()
         return is_stale

@@ -110,7 +110,10 @@ class Store:
         if self.life is not None:
             log.warning("the %s tier was emptied, or its index was lost", self.name)
             remove_index(self._place, self.life)
-            self.on_emptied()
+            try:
+                self.on_emptied()
+            except KVFabricError as error:
+                log.warning("%s", error)
         self._index, self._index_file = open_index(self._place, life)
         self.sees_all_writers = self._place.sees_all_writers and self._index_file is not None
         if self.life is not None:
@@ -148,7 +151,14 @@ class Store:
     def discover(self, name: str) -> NewEntry | None:
         """Read the header of an entry that the index lacks, and return its row."""
         found = self.records.read(name, Header)
-        return None if found is None else self.describe(name, *found)
+        if found is None:
+            return None
+        row = self.describe(name, *found)
+        was_cleared = self.directory.was_cleared(row.tenant, row.model, row.created)
+        if was_cleared and not self.index.is_pinned(name):
+            self.tier.delete(name)
+            return None
+        return row
 
     def capacity_for(self, size: int) -> int:
         """Count the entries of that size that the budget has room for."""
@@ -157,6 +167,10 @@ class Store:
     def add_pin(self, pin: Pin) -> None:
         """Store a pin, in place of one with the same name, tier and owner."""
         self.directory.add(pin, self.sync())
+
+    def check_pin(self, pin: Pin) -> None:
+        """Write a pin's record again if the tier has lost it."""
+        self.directory.sync(self.sync(), also=[self.directory.name_of(pin)])
 
     def remove_pin(self, pin: Pin) -> None:
         """Delete a pin. Its chunks stay until they are evicted."""
@@ -263,7 +277,8 @@ class Store:
                 raise self.full()
             self._bytes_on_their_way += growth
         try:
-            self.tier.put(name, [record, *self.seal.pack_layers(header, encoded)])
+            parts = [record, *self.seal.pack_layers(header, encoded)]
+            self.tier.put(name, list(map(bytes, parts)) if self.tier._may_keep_parts else parts)
         except BaseException:
             with self._making_room:
                 self._bytes_on_their_way -= growth

@@ -24,6 +24,8 @@ class Tier(ABC):
     the user gave, and a `namespace` that must keep its names apart from all else there.
     """
 
+    _may_keep_parts = True
+    """Such a tier is given copies to `put`, and not views of a buffer that is used again."""
     _parallel_calls = 4
     """The tier is at its fastest when this many threads each read or write a whole entry."""
 

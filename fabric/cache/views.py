@@ -165,6 +165,8 @@ class TierView:
         index = store.sync()
         selection = self._selection(job)
         batches = index.selected(selection, _BATCH)
+        if chain is None and not store.sees_all_writers:
+            store.directory.add_clear(selection)
         if chain is not None:
             names = store.names_of(chain.keys)
             store.held(names)  # This finds what another host has written since the last scan.

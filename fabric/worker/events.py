@@ -36,8 +36,10 @@ class KVEventBuffer:
     def _note(self, tier: str, hint: int, is_held: bool) -> None:
         if is_held:
             self._held[tier][hint] = None
+        elif hint in self._held[tier]:
+            del self._held[tier][hint]
         else:
-            self._held[tier].pop(hint, None)
+            return
         self._changed[tier].add(hint)
 
     def changes(self, *, everything: bool) -> dict[str, Change]:

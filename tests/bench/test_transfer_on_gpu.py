@@ -12,6 +12,7 @@ from tests.transports.peer import python_path
 
 ROOT = Path(__file__).parents[2]
 AS_IF_ON_A_GPU = """
+from tests.transports.gpu import emulated
 from kvfabric.transports.gpu import driver
 driver.has_gpu = lambda: True
 from kvfabric.cli.main import main

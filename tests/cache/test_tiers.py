@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
@@ -253,6 +254,60 @@ def test_a_pin_survives_a_listing_that_another_worker_wrote_at_the_same_moment(t
     listing.write_bytes(without_the_pin)
     one.sync(), other.sync()
     assert [each.keys for each in other.directory.live_pins()] == [kept.keys]
+
+
+def names_of_pins(store):
+    store.sync()
+    return sorted(each.name for each in store.directory.live_pins())
+
+
+def named_pin(name):
+    return Pin(name, "disk", "", "m", Prompt([1]), chain(1).keys, None)
+
+
+def test_a_tier_that_goes_back_to_a_snapshot_neither_loses_nor_revives_a_pin(tmp_path):
+    store = disk(tmp_path)
+    store.add_pin(named_pin("old"))
+    records = [*tmp_path.rglob("pin-*"), *tmp_path.rglob("directory-*")]
+    snapshot = {path: path.read_bytes() for path in records}
+    store.remove_pin(named_pin("old"))
+    store.add_pin(named_pin("new"))
+    next(tmp_path.rglob("pin-*")).unlink()
+    for path, content in snapshot.items():
+        path.write_bytes(content)
+    assert names_of_pins(store) == names_of_pins(disk(tmp_path)) == ["new"]
+    store.add_pin(named_pin("old"))
+    assert names_of_pins(disk(tmp_path)) == ["new", "old"]
+
+
+def test_a_lost_record_is_written_again_and_a_removed_one_is_not(tmp_path, caplog):
+    one, other = disk(tmp_path), disk(tmp_path)
+    one.add_pin(named_pin("lost"))
+    next(tmp_path.rglob("pin-*")).unlink()
+    one.check_pin(named_pin("lost"))
+    assert names_of_pins(other) == ["lost"] and "has lost the record" in caplog.text
+    one.remove_pin(named_pin("lost"))
+    one.directory.begin_new_life()
+    assert names_of_pins(other) == names_of_pins(one) == []
+
+
+@shared_tiers
+def test_a_clear_reaches_what_a_host_that_has_gone_had_stored(open_store):
+    ours, theirs = open_store(), open_store(host="another")
+    write(theirs, cleared := chain(1, 3, "acme"))
+    write(theirs, kept := chain(1, 3, "other"))
+    TierView(ours).remove(Manage("", "clear", tenant="acme"), None, with_longer=True)
+    assert (held(ours, cleared), held(ours, kept)) == (0, 3)
+    write(ours, cleared)
+    assert held(open_store(host="a third"), cleared) == 3
+
+
+def test_a_tier_of_version_1_that_refuses_writes_can_be_read(tmp_path, monkeypatch):
+    write(disk(tmp_path), prefix := chain(1, 2))
+    for path in [*tmp_path.rglob("index*"), *tmp_path.rglob("directory-*")]:
+        path.unlink()
+    monkeypatch.setattr(FolderTier, "put", None)
+    assert held(disk(tmp_path), prefix) == 2
 
 
 def test_a_removed_folder_gets_its_key_back(tmp_path):

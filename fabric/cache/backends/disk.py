@@ -121,6 +121,8 @@ class _FileReader:
 class FolderTier(Tier):
     """Keeps each entry in a file. It has no state of its own, so any thread may call it."""
 
+    _may_keep_parts = False
+
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         self._folder = Path(place, namespace)

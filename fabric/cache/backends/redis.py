@@ -26,6 +26,8 @@ class RedisTier(Tier):
     The inherited `_reading` suits it: that is one atomic GETRANGE, and then views of the answer.
     """
 
+    _may_keep_parts = False
+
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         try:

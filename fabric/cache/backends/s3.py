@@ -42,6 +42,7 @@ class S3Tier(Tier):
 
     # S3 limits the speed of each connection, so it takes many of them to fill a link.
     _parallel_calls = 32
+    _may_keep_parts = False
 
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)

@@ -6,6 +6,7 @@ import random
 import shutil
 import time
 
+import msgspec
 import pytest
 
 from kvfabric.base.errors import UsageError
@@ -17,6 +18,7 @@ from tests.engines.builtin.harness import generate
 from tests.engines.builtin.test_tiers import worker
 from tests.models import random_prompt, reference_tokens
 from tests.redis_server import RedisServer
+from tests.support import until
 
 CHUNK_BYTES = 64 * 768 + 1000
 TOKENS = 128
@@ -125,6 +127,19 @@ async def test_no_pin_is_lost_to_traffic_restarts_or_an_emptied_tier(tiny_model,
             each.worker.cache.use()[shared_tier].counters for each in cluster.workers.values()
         ]
         assert any(each.get("evictions") for each in counters)
+
+
+async def test_pins_of_earlier_weights_end_or_can_be_removed(tiny_model, tmp_path):
+    async with contextlib.aclosing(Cluster(tiny_model, disk_cache=str(tmp_path))) as cluster:
+        await cluster.start("a")
+        engine, prompt = cluster.workers["a"], Prompt(random_prompt(TOKENS, 0))
+        for tier in ("pool", "host", "disk"):
+            await cluster.ask("a", "pin", prompt=prompt, tier=tier, name=tier)
+        engine.worker.scope = msgspec.structs.replace(engine.worker.scope, revision="updated")
+        await until(lambda: len(engine.worker.admin.pins.all()) == 1)
+        assert [row["name"] for row in await cluster.ask("a", "unpin")] == ["disk"]
+        assert not any(row["pinned_tokens"] for row in await cluster.ask("a", "clear"))
+        assert not engine.blocks().in_use
 
 
 async def test_a_pin_that_its_tier_cannot_keep_is_reported_and_then_restored(

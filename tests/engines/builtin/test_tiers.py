@@ -9,7 +9,7 @@ import time
 import pytest
 
 from kvfabric.cache import cache as caching
-from kvfabric.cache import executor, saving, speed
+from kvfabric.cache import executor, loading, saving, speed
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
 from kvfabric.control.messages import Decode, Lend, Manage, Output, Prompt, Sampling
@@ -219,6 +219,23 @@ async def test_other_requests_go_on_while_a_read_hangs(tiny_model, tmp_path, mon
         assert len(tokens) == 20 and not loading.done()
         may_read.set()
         assert (await loading)[1].hits == {"disk": 192}
+
+
+async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(saving, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(loading, "READ_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(executor, "REST_S", 0)
+    may_read, prompt = threading.Event(), random_prompt(600, 1)
+    async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
+        await ask(tiny_model, engine, prompt)
+        hold_up(monkeypatch, "_reading", lambda: may_read.wait(60))
+        for _ in range(8):
+            assert "did not answer" in (await ask(tiny_model, engine, prompt)).fallbacks[0]
+        await ask(tiny_model, engine)
+        assert len(list(tmp_path.rglob("kv-*"))) == 9 + 3
+        may_read.set()
 
 
 async def test_a_tier_that_is_behind_keeps_no_blocks_and_no_other_tier_waiting(

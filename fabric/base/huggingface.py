@@ -94,7 +94,12 @@ def unreadable(model: str, cause: str, named: str | None) -> tuple[str, str]:
 
 def private_revision() -> str:
     """Return a revision that no other process has, and that this one has not had before."""
-    return f"unnamed-{secrets.token_hex(16)}"
+    return f"{_PRIVATE}{secrets.token_hex(16)}"
+
+
+def is_private(revision: str) -> bool:
+    """Tell whether a revision comes from `private_revision`, and so ends with its process."""
+    return revision.startswith(_PRIVATE)
 
 
 def _with_name(revision: str, named: str | None) -> str:

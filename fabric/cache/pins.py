@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.huggingface import is_private
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
 from kvfabric.cache.copying import ensure_stored, executor_named
@@ -165,6 +166,11 @@ class Pins:
                 f"the {tier} keeps whole pieces of {size} tokens, "
                 f"and the prompt has only {len(prompt.tokens)}"
             )
+        if tier not in OWN_TIERS and is_private(self._pool.scope.revision):
+            raise UsageError(
+                f"its weights have no name, so no later worker could use or remove a pin in the "
+                f"{tier}. Pin in the pool or in host memory, or set KVFABRIC_WEIGHTS_REVISION"
+            )
         prompt = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
         keys = self._chunk_keys(prompt)
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
@@ -217,6 +223,8 @@ class Pins:
         self._seen.add(_identity(pin))
         for executor in self._stores_that_spare(pin):
             is_copy = executor.name != pin.tier
+            if is_copy and is_private(self._pool.scope.revision):
+                continue  # After a restart the weights have another name.
             record = pin
             if is_copy and not has_room_for_copy(pin, executor.store, self._cache.form.chunk_bytes):
                 record = msgspec.structs.replace(pin, keys=[])

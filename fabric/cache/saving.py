@@ -174,7 +174,9 @@ class Saver:
                 await copy_out(Part(min(labels) * size, (max(labels) + 1) * size, offsets))
             while claims:
                 target, chunks = claims.popitem()
-                self._store(target, [(labels[at], slots[at]) for at in chunks])
+                # Storing waits for the loop's next turn, so that it overlaps the next copy.
+                filled = [(labels[at], slots[at]) for at in chunks]
+                self._loop.loop.call_soon(self._store, target, filled)
         finally:
             for target, chunks in claims.items():
                 self._unclaim(target, [labels[at] for at in chunks])

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
+import xxhash
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -69,10 +70,14 @@ class Seal:
 
     def name(self, kind: str, *parts: bytes) -> str:
         """Derive a name to store under. It is keyed, so the storage cannot confirm a guess."""
+        if not self._master:
+            return f"{kind}-{b''.join(parts).hex()}"
         return f"{kind}-{self._derive(b'name', *parts)[:20].hex()}"
 
     def number(self, *parts: bytes) -> int:
         """Derive a 63-bit number, by which an index can find a value that it must not show."""
+        if not self._master:
+            return xxhash.xxh3_64_intdigest(b"".join(parts)) >> 1
         return int.from_bytes(self._derive(b"number", *parts)[:8]) >> 1
 
     def disguise(self, hint: bytes) -> bytes:

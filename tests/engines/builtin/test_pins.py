@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.base.huggingface import private_revision
 from kvfabric.cache import executor, following, pins
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.control.messages import Manage, Prompt
@@ -135,11 +136,15 @@ async def test_pins_of_earlier_weights_end_or_can_be_removed(tiny_model, tmp_pat
         engine, prompt = cluster.workers["a"], Prompt(random_prompt(TOKENS, 0))
         for tier in ("pool", "host", "disk"):
             await cluster.ask("a", "pin", prompt=prompt, tier=tier, name=tier)
-        engine.worker.scope = msgspec.structs.replace(engine.worker.scope, revision="updated")
+        engine.worker.scope = msgspec.structs.replace(
+            engine.worker.scope, revision=private_revision()
+        )
         await until(lambda: len(engine.worker.admin.pins.all()) == 1)
         assert [row["name"] for row in await cluster.ask("a", "unpin")] == ["disk"]
         assert not any(row["pinned_tokens"] for row in await cluster.ask("a", "clear"))
         assert not engine.blocks().in_use
+        with pytest.raises(UsageError, match="weights have no name"):
+            await cluster.ask("a", "pin", prompt=prompt, tier="disk")
 
 
 async def test_a_pin_that_its_tier_cannot_keep_is_reported_and_then_restored(

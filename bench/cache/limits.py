@@ -98,9 +98,9 @@ class FilesAndCipher(_InParallel):
 
     name = "the files and the cipher, on all cores"
 
-    def __init__(self, buffer: memoryview, form: Form, folder: Path) -> None:
-        super().__init__(buffer, form, len(os.sched_getaffinity(0)))
-        self._folder = folder
+    def __init__(self, buffer: memoryview, form: Form, tier: Tier) -> None:
+        super().__init__(buffer, form, tier._parallel_calls)
+        self._folder = Path(tier.place)
         self._cipher = AESGCM(os.urandom(32))
         self._per_thread = threading.local()
 
@@ -111,13 +111,16 @@ class FilesAndCipher(_InParallel):
         return buffer[: len(layer) + _TAG_BYTES]
 
     def _write(self, chunk: int) -> None:
-        with open(self._folder / f"limit-{chunk}", "wb") as file:
+        path = self._folder / f"limit-{chunk}"
+        path.unlink(missing_ok=True)  # Some file systems flush a file that was truncated.
+        with path.open("wb") as file:
             for layer in cut_up(self._chunks[chunk], self._layer_bytes):
                 self._cipher.encrypt_into(_NONCE, layer, None, self._sealed(layer))
                 file.write(self._sealed(layer))
 
     def _read(self, chunk: int) -> None:
         with open(self._folder / f"limit-{chunk}", "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
             for layer in cut_up(self._chunks[chunk], self._layer_bytes):
                 file.readinto(self._sealed(layer))
                 self._cipher.decrypt_into(_NONCE, self._sealed(layer), None, layer)
@@ -141,6 +144,10 @@ class Client(_InParallel):
     def save(self) -> None:
         self._for_each_chunk(lambda at: self._tier.put(f"limit-{at}", [self._chunks[at]]))
 
+    def _download(self, chunk: int) -> None:
+        with self._tier._reading(f"limit-{chunk}", len(self._chunks[chunk])) as read_next:
+            for size in self._layer_bytes:
+                read_next(size)
+
     def load(self) -> None:
-        size = len(self._chunks[0])
-        self._for_each_chunk(lambda at: len(self._tier.get(f"limit-{at}", 0, size) or b""))
+        self._for_each_chunk(self._download)

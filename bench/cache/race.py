@@ -120,7 +120,7 @@ async def _heat(pool: Pool, plan: Plan, tier: str, place: str | None) -> AsyncIt
                 pool, form, copier, cleanup.enter_context(Endpoint("shm:mapped"))
             )
         elif tier == "disk":
-            limit = limits.FilesAndCipher(_host_buffer(pool), form, folder)
+            limit = limits.FilesAndCipher(_host_buffer(pool), form, store.tier)
         else:
             limit = limits.Client(_host_buffer(pool), form, store.tier)
         yield _Heat(pool, cache, copier, limit, folder if tier == "disk" else None)

@@ -32,7 +32,17 @@ SLOW_TIER_BYTES_PER_S = 1e9
 def loads() -> None:
     """Run `kvfabric bench cache` with a Redis and an S3 server on this machine."""
     with RedisServer() as redis, S3Server() as s3:
-        done = kvfabric("bench", "cache", "--redis", redis.url, "--s3", s3.url, env=s3.env)
+        done = kvfabric(
+            "bench",
+            "cache",
+            "--runs=3",
+            "--redis",
+            redis.url,
+            "--s3",
+            s3.url,
+            env=s3.env,
+            timeout=900,
+        )
     print(done.stdout, done.stderr)
 
 

@@ -14,6 +14,7 @@ from kvfabric.base.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 
+_PRIVATE = "unnamed-"
 _SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 

@@ -228,7 +228,7 @@ class Store:
         return self.read(current, into)
 
     def _read(self, entry: Entry, into: memoryview) -> Header | None:
-        """Return None if the entry has gone, or has been written anew in another codec."""
+        """Return None if the entry has gone, or has been written anew."""
         with self.tier._reading(entry.name, entry.size) as read_next:
             record = bytes(read_next(SHORTEST_RECORD))
             if not record:
@@ -239,7 +239,12 @@ class Store:
                 return None
             if sum(header.layer_bytes) != len(into):
                 raise Damaged("it has another size than its layout")
-            self.seal.unpack_layers(header, read_next, into)
+            try:
+                self.seal.unpack_layers(header, read_next, into)
+            except Damaged:
+                if self.tier.get(entry.name, 0, SHORTEST_RECORD) != record[:SHORTEST_RECORD]:
+                    return None  # It was only evicted or replaced as we read.
+                raise
             return header
 
     def touch(self, names: Sequence[str], chunk_bytes: int, *, hit: bool) -> None:

@@ -305,7 +305,7 @@ def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     assert tier.get(NAMES[1], 0, 1) == b"x"
 
 
-def test_reading_an_entry_from_redis_is_one_command(redis_server, namespace):
+def test_reading_an_entry_from_redis_that_is_small_is_one_command(redis_server, namespace):
     tier = RedisTier(redis_server.url, namespace)
     tier.put("kv-a", [VALUE])
     redis_server.command("CONFIG", "RESETSTAT")

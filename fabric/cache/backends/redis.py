@@ -7,9 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.tier import Bytes, Tier
+from kvfabric.cache.tier import Bytes, ReadNext, Tier
 
 TIMEOUT_S = 3.0
+_LEAST_READ_BYTES = 256 << 10
 _SCAN_PAGE = 10_000
 _ECHO_OF_ARGUMENTS = ", with args beginning with"
 _WRONG_URL = (
@@ -105,6 +106,24 @@ class RedisTier(Tier):
         with self._client() as client:
             found: bytes = client.getrange(self._prefix + name, start, last)
         return found[:length] if found else None
+
+    @contextlib.contextmanager
+    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+        """Fetch a piece at a time. One reply of many MiB is slower, and holds up the server."""
+        position = 0
+        fetched = memoryview(b"")
+
+        def read_next(count: int) -> Bytes:
+            nonlocal position, fetched
+            count = min(count, size - position)
+            if len(fetched) < count:
+                whole_pieces = max(_LEAST_READ_BYTES // count, 1) * count
+                fetched = memoryview(self.get(name, position, whole_pieces) or b"")
+            piece, fetched = fetched[:count], fetched[count:]
+            position += len(piece)
+            return piece
+
+        yield read_next
 
     def delete(self, name: str) -> None:
         """Remove the entry with UNLINK, so that the server frees it in the background."""

@@ -48,12 +48,12 @@ class StagedLoads:
     async def _serve(self, address: StagingAddress) -> None:
         self._socket = DealerSocket(address.socket, secrets.token_hex(8), may_drop=False)
         with contextlib.closing(self._socket):
+            self._answer(address.greeting)  # Orders queue up while the slab is being pinned.
             try:
                 self._copier = await in_new_thread(self._attach, address)
             except (KVFabricError, OSError) as error:
                 self._failure = f"cannot use the cache's host memory: {describe(error)}"
                 log.error("%s", self._failure)
-            self._answer(address.greeting)
             self._is_attached.set()
             async for message in self._socket:
                 if isinstance(message, SavePart):

@@ -26,8 +26,8 @@ from kvfabric.transports.local_socket import LocalAddress, LocalServer
 
 log = logging.getLogger(__name__)
 
-ATTACH_TIMEOUT_S = 600.0
-"""A rank pins the whole slab before it answers for the first time."""
+GREETING_TIMEOUT_S = 30.0
+"""A rank that has not greeted us this long after the first save never will."""
 
 
 class StagingAddress(NamedTuple):
@@ -63,6 +63,7 @@ class Staging:
         self.address = StagingAddress(self._socket.address, secrets.token_hex(16), shared, form)
         self._ranks: dict[int, Sender] = {}
         self._are_attached = asyncio.Event()
+        self._greeting_deadline: float | None = None
         self._answers: dict[str, asyncio.Queue[Copied]] = {}
         self._loads: dict[str, asyncio.Task[None]] = {}
 
@@ -106,8 +107,11 @@ class Staging:
 
     async def copy_out(self, blocks: list[BlockIds], part: Part) -> None:
         """Have all ranks copy a part of a sequence to the slab. The caller holds its blocks."""
+        now = asyncio.get_running_loop().time()
+        self._greeting_deadline = self._greeting_deadline or now + GREETING_TIMEOUT_S
         try:
-            await asyncio.wait_for(self._are_attached.wait(), ATTACH_TIMEOUT_S)
+            async with asyncio.timeout_at(self._greeting_deadline):
+                await self._are_attached.wait()
         except TimeoutError:
             raise HandoffError(
                 "a rank has not asked for the slab. Is it on another host?"

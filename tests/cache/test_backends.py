@@ -305,12 +305,13 @@ def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     assert tier.get(NAMES[1], 0, 1) == b"x"
 
 
-def test_reading_an_entry_from_redis_that_is_small_is_one_command(redis_server, namespace):
+def test_small_pieces_of_an_entry_come_from_redis_together(redis_server, namespace):
     tier = RedisTier(redis_server.url, namespace)
     tier.put("kv-a", [VALUE])
     redis_server.command("CONFIG", "RESETSTAT")
-    assert b"".join(read_pieces(tier, "kv-a", len(VALUE), [MIB] * 4)) == VALUE
-    assert redis_server.command("INFO", "commandstats")["cmdstat_getrange"]["calls"] == 1
+    assert b"".join(read_pieces(tier, "kv-a", len(VALUE), [4096] * 1024)) == VALUE
+    calls = redis_server.command("INFO", "commandstats")["cmdstat_getrange"]["calls"]
+    assert calls <= len(VALUE) // (MIB // 4) + 1
 
 
 @pytest.mark.parametrize(

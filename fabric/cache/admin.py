@@ -64,11 +64,13 @@ class CacheAdmin:
                     await self._cache.followers[tier].until_indexed()
         if job.action in ("pins", "pin", "unpin"):
             await self.pins.catch_up()
-        try:
-            return await self._actions[job.action](job)
-        finally:
-            for follower in self._cache.followers.values():
-                follower.wake()
+        rows = await self._actions[job.action](job)
+        # The report that goes with the answer must show the router what the answer shows the user.
+        for tier in self._tiers(job):
+            if tier != POOL and not self._cache.executors[tier].is_resting:
+                with contextlib.suppress(TierFailed):
+                    await self._cache.followers[tier].catch_up()
+        return rows
 
     def _tiers(self, job: Manage) -> list[str]:
         return [tier for tier in (POOL, *self._cache.executors) if job.tier in (None, tier)]

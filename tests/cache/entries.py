@@ -6,7 +6,7 @@ from kvfabric.cache.catalog import Chain
 from kvfabric.cache.index import Selection
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import cut_up
+from kvfabric.cache.sealing import Header, cut_up
 from kvfabric.kv.keys import Scope
 
 SECRET = "a secret for the tests alone"
@@ -41,6 +41,10 @@ def read(store, key, size=LAYER_BYTES):
 def indexed(store):
     batches = store.index.selected(Selection(), 1000)
     return {store.label_of(name).key for names in batches for name in names}
+
+
+def layouts_in(store):
+    return {store.records.read(name, Header)[0].layout for name in store.names_of(indexed(store))}
 
 
 def held(store, prefix):

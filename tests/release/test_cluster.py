@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from tests.cache.entries import SECRET, disk
+from tests.cache.entries import SECRET, disk, layouts_in
 from tests.e2e.processes import Up
 from tests.models import random_prompt, reference_tokens, save_tiny_model
 from tests.release.surface import FACTS, fields_of, recorded
@@ -70,8 +70,7 @@ def test_new_entries_name_their_form_as_the_release_did(cluster, monkeypatch):
     eventually(lambda: (None, "disk") in places(cluster, prompt))
     monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
     store = disk(cluster.folder / "cache")
-    store.refresh()
-    assert {entry.header.layout for entry in store.entries.values()} == {STORED["form"]}
+    assert layouts_in(store) == {STORED["form"]}
 
 
 def test_a_tier_plug_in_of_the_release_serves_a_request(cluster):

@@ -64,7 +64,7 @@ async def test_kv_moves_while_prefill_still_runs(pools):
     runner, seen = prefiller.engine.runner, []
     run, loop = runner.run, asyncio.get_running_loop()
 
-    def pausing_run(pieces, on_layer, _):
+    def pausing_run(pieces, on_layer):
         def pause_until_the_decoder_has_read(layers):
             before = decoder.engine.runner.memory.clone()
             on_layer(layers)

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
 from sglang.srt.mem_cache.utils import get_hash_str
 
 from kvfabric.base.errors import UsageError
-from tests.cache.entries import disk
+from tests.cache.entries import disk, layouts_in
 from tests.release.surface import recorded
 
 PAGE, PAGES, LAYERS = 16, 4, 2
@@ -92,8 +92,7 @@ def test_entries_name_their_form_as_the_release_did(backend_for, tmp_path):
     """That text is hashed into each key, so another wording would orphan every stored entry."""
     back_up(*backend_for())
     store = disk(tmp_path)
-    store.refresh()
-    assert {entry.header.layout for entry in store.entries.values()} == {
+    assert layouts_in(store) == {
         "sglang: page_first, 16 tokens, 16384 bytes, rank 0/2, [(0, 1), (0, 1), (0, 1)]"
     }
 

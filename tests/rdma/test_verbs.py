@@ -66,7 +66,8 @@ def test_auto_reads_a_stopped_source_over_every_nic_and_soon_notices_a_dead_one(
         read.wait()
 
 
-async def test_a_leased_handoff_crosses_the_nic():
+async def test_a_leased_handoff_crosses_the_nic(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", "an agent needs a secret to listen beyond loopback")
     case = Case(100)
     async with case.pair(transport="ucx:rdma", host=HOST) as pair:
         offer = case.offer(pair)

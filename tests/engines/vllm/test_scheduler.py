@@ -374,8 +374,7 @@ def test_a_save_begins_while_the_prefill_goes_on(pair, overlap):
         engine.worker.cache.executors["host"].store,
         engine.add(prompt := prompt_of(200)),
     )
-    for _ in range(4):
-        engine.step()
+    run([engine], lambda: engine.computed[request.request_id] >= 128)
     run([], lambda: store.index.state().entries >= 2)
     assert not request.is_finished()
     run([engine], lambda: store.index.state().entries == 6 and not engine.blocks_in_use)

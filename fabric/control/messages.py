@@ -12,7 +12,7 @@ from kvfabric.kv.layout import Layout
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
 
-VERSION = 2
+VERSION = 3
 MOST_TOKENS = (1 << 32) - 1
 """A layer that has this many tokens ready has all of them."""
 
@@ -56,17 +56,30 @@ class Fetch(Record, frozen=True):
     tokens: Count
 
 
-class Prompt(Record, frozen=True):
+class Adapter(Record, frozen=True):
+    """A LoRA adapter."""
+
+    name: str
+    """Requests give this as their `model`."""
+    content: str
+    """This names its weights in keys."""
+
+
+class Prompt(Record, frozen=True, omit_defaults=True):
     """A prompt's tokens, with all that decides who may share their KV."""
 
     tokens: list[Count]
     salt: str | None = None
     tenant: str | None = None
     lossy: bool = False
+    adapter: Adapter | None = None
 
     def scope(self, base: Scope) -> Scope:
-        """Return a model's scope, narrowed to this prompt's salt, tenant and lossiness."""
-        return msgspec.structs.replace(base, salt=self.salt, tenant=self.tenant, lossy=self.lossy)
+        """Return a model's scope, narrowed to this prompt's salt, tenant, lossiness and adapter."""
+        adapter = self.adapter.content if self.adapter else base.adapter
+        return msgspec.structs.replace(
+            base, salt=self.salt, tenant=self.tenant, lossy=self.lossy, adapter=adapter
+        )
 
     def folded_fields(self) -> dict[str, str | bool | None]:
         """Return the fields that `folded_salt` hashes, for an engine's connector to check."""
@@ -211,6 +224,14 @@ class WorkerInfo(Record, frozen=True):
     url: str | None = None
     """This is set if the engine answers HTTP itself."""
     aliases: list[str] = []
+    data_parallel_rank: int | None = None
+    """This is set if the server at `url` has several engines, each of which is a worker."""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """A request to `url` needs these headers in order to reach this very worker."""
+        rank = self.data_parallel_rank
+        return {} if rank is None else {"x-data-parallel-rank": str(rank)}
 
     def ticket(self, name: str) -> Ticket:
         """Return the ticket of the offer that this worker will make under that name."""
@@ -246,6 +267,8 @@ class Report(Tagged, frozen=True):
     """These are each tier's changes since the last report, or all that it holds if `complete`."""
     complete: bool
     draining: bool = False
+    adapters: dict[str, str] = {}
+    """This gives the content of each LoRA adapter that the engine has, by name."""
 
 
 class Output(Tagged, frozen=True):

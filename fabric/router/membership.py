@@ -5,7 +5,7 @@ import enum
 import logging
 import socket
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Self
@@ -17,6 +17,7 @@ from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.control import messages
 from kvfabric.control.channel import RouterSocket, Sender
 from kvfabric.control.messages import (
+    Adapter,
     Cancel,
     Failed,
     FirstToken,
@@ -69,6 +70,8 @@ class Member:
     blocks: BlockCounts
     load: Load
     tiers: dict[str, TierUse] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)
+    """The content of each LoRA adapter that it has, by name."""
     draining: bool = False
     jobs: dict[str, "JobHandle"] = field(default_factory=dict)
     """The jobs that the router has given it and still wants."""
@@ -173,6 +176,17 @@ class Cluster:
         others = () if info is None else (info.model, info.scope.model, *info.aliases)
         return name in (None, self.model, *others)
 
+    def adapter_named(self, name: object) -> Adapter | None:
+        """Return the adapter that a request's `model` names, or None for the cluster's own model.
+
+        Its content is what most workers report. While none does, it matches no KV.
+        """
+        if self.is_base_model(name):
+            return None
+        name = str(name)
+        reported = Counter(w.adapters[name] for w in self._by_id.values() if name in w.adapters)
+        return Adapter(name, reported.most_common(1)[0][0] if reported else "")
+
     # ---- giving work ----
 
     def assign(self, worker: Member, message: messages.Job) -> JobHandle:
@@ -223,6 +237,7 @@ class Cluster:
         worker.blocks = report.blocks
         worker.load = report.load
         worker.tiers = report.tiers
+        worker.adapters = report.adapters
         worker.reported_jobs = set(report.jobs)
         if report.draining and not worker.draining:
             log.info("%s is draining", worker.info.id)

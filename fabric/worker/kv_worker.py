@@ -76,6 +76,8 @@ class KVWorker:
         """A `RouterSession` puts its own function here."""
         self.on_transfer: Callable[[Receipt, bool], None] = lambda receipt, failed: None
         """This is told of each load from another worker, on the thread of its request."""
+        self.adapters: dict[str, str] = {}
+        """The engine puts the content of its LoRA adapters here, by name. It replaces the whole."""
         self._services = Services(
             info.id, self.loop, agent, self.cache, self._prefill_cost, self._on_transfer
         )

@@ -88,6 +88,7 @@ class RouterSession:
             prefixes=worker.events.changes(everything=self._router_is_behind),
             complete=self._router_is_behind,
             draining=self._is_draining,
+            adapters=worker.adapters,
         )
         self._router_is_behind = False
         self._socket.send(report)

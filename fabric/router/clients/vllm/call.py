@@ -52,7 +52,7 @@ class VllmCall:
                 "POST",
                 f"{attempt.assignment.decoder.info.url}{path}",
                 json=body | {"kv_transfer_params": transfer_params},
-                headers=self._headers_for(attempt),
+                headers=self._headers_for(attempt, attempt.assignment.decoder),
             )
             response = cleanup.enter_context(await monitor.guard(opening))
             if response.status >= 400:
@@ -124,7 +124,7 @@ class VllmCall:
         If that fails, cancelling the job revokes its lease, so the decoder recomputes at once.
         """
         url = f"{prefiller.info.url}{path}"
-        headers = self._headers_for(attempt)
+        headers = self._headers_for(attempt, prefiller)
         try:
             response = await self._http.request("POST", url, json=body, headers=headers)
         except HttpError:
@@ -133,9 +133,9 @@ class VllmCall:
             if response.status >= 400:
                 job.cancel()
 
-    def _headers_for(self, attempt: Attempt) -> dict[str, str]:
+    def _headers_for(self, attempt: Attempt, worker: Member) -> dict[str, str]:
         """vLLM logs the request under the job's id, unless the client gave an id of its own."""
-        return {"x-request-id": attempt.job_id, **self._headers}
+        return {"x-request-id": attempt.job_id, **self._headers, **worker.info.headers}
 
 
 def _prefill_body(body: Json, our_params: Json) -> Json:

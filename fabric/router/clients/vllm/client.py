@@ -41,7 +41,8 @@ class VllmClient:
         if fields.get("stream") is not None:
             fields["stream"] = _read_flag(fields, "stream")
         lossy = fields.pop("allow_lossy_cache", False) is True
-        prompt = Prompt(await self._guess_tokens(fields), salt, request.tenant, lossy)
+        adapter = self._cluster.adapter_named(fields.get("model"))
+        prompt = Prompt(await self._guess_tokens(fields), salt, request.tenant, lossy, adapter)
         folded_salt = prompt.folded_salt()
         if folded_salt:
             fields["cache_salt"] = folded_salt
@@ -98,7 +99,11 @@ class VllmClient:
             url = f"{worker.info.url}{path}"
             try:
                 response = await self._http.request(
-                    method, url, body=body, headers=headers, timeout=FORWARD_TIMEOUT_S
+                    method,
+                    url,
+                    body=body,
+                    headers=headers | worker.info.headers,
+                    timeout=FORWARD_TIMEOUT_S,
                 )
                 check_status(response)
             except (HttpError, EngineFailed) as error:

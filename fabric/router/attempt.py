@@ -28,8 +28,8 @@ class Attempt:
 
     def on_receipt(self, receipt: Receipt) -> None:
         """Report how the decoder got the prompt's KV. A later receipt replaces an earlier one."""
-        self._generation.decoder_receipt = receipt
-        self._misses.on_receipt(receipt, self.assignment.decision)
+        self._generation.record_receipt(receipt)
+        self._misses.on_receipt(self._generation.decoder_receipt, self.assignment.decision)
         self._dispatcher.end_prefill(self.assignment)
 
     def on_token(self) -> None:

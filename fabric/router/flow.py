@@ -8,11 +8,11 @@ import msgspec
 
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.protocol import AnswerChunk, EngineCall
-from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.dispatch import Assignment, Dispatcher
 from kvfabric.router.errors import ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses import MissTracker
-from kvfabric.router.schema import Json
+from kvfabric.router.usage import CacheUse, correct_usage, usage_of
 
 MAX_ATTEMPTS = 5
 _FIRST_ID = re.compile(rb'"id":\s*"([^"]+)"')
@@ -37,6 +37,7 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
                         if not client_has_chunks:
                             misses.record.add_alias(_response_id(chunk))
                         client_has_chunks = True
+                        _correct(chunk, generation, assignment)
                         yield chunk
                 break
             except EngineFailed as error:
@@ -54,23 +55,23 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
     if final_chunks:
         if not client_has_chunks:
             misses.record.add_alias(_response_id(final_chunks[0]))
-        _add_receipt(final_chunks[-1], generation)
+        final_chunks[-1]["kvfabric"] = msgspec.to_builtins(generation.receipt())
     for chunk in final_chunks:
+        _correct(chunk, generation, assignment)
         yield chunk
 
 
 def _response_id(first_chunk: AnswerChunk) -> object:
     """Return the id that the client sees in the answer. vLLM makes up its own."""
     if isinstance(first_chunk, dict):
-        return first_chunk.get("id")
+        return first_chunk.get("message", first_chunk).get("id")
     match = _FIRST_ID.search(first_chunk)
     return match[1].decode(errors="replace") if match else None
 
 
-def _add_receipt(chunk: Json, generation: Generation) -> None:
-    chunk["kvfabric"] = msgspec.to_builtins(generation.receipt())
-    usage = chunk.get("usage")
-    if isinstance(usage, dict) and "prompt_tokens" in usage:
-        # This replaces the engine's own figure, which counts handed-over tokens as cached.
-        details = usage.get("prompt_tokens_details") or {}
-        usage["prompt_tokens_details"] = details | {"cached_tokens": generation.cached_tokens}
+def _correct(chunk: AnswerChunk, generation: Generation, assignment: Assignment) -> None:
+    """Make the chunk's usage, if it has one, agree with the receipt."""
+    usage = usage_of(chunk) if isinstance(chunk, dict) else None
+    if usage is not None:
+        block_tokens = assignment.decoder.info.block_tokens
+        correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens))

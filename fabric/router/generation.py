@@ -31,6 +31,8 @@ class Generation:
     """The `x-request-id` that the client sent, if any."""
 
     decoder_receipt: Receipt = field(default_factory=Receipt)
+    earlier_hits: dict[str, int] | None = None
+    """What was cached for the first attempt that got its KV, if that attempt has failed."""
     failed_decoders: list[str] = field(default_factory=list)
     """The incarnation of the decoder of each attempt that failed."""
     fallbacks: list[str] = field(default_factory=list)
@@ -51,6 +53,12 @@ class Generation:
         """The number of prompt tokens that no worker had to compute."""
         return sum(self.decoder_receipt.hits.values())
 
+    def record_receipt(self, receipt: Receipt) -> None:
+        """Keep a decoder's receipt. What an earlier attempt has computed is no cache hit."""
+        if self.earlier_hits is not None:
+            receipt = msgspec.structs.replace(receipt, hits=self.earlier_hits)
+        self.decoder_receipt = receipt
+
     def record_token(self) -> None:
         """Note that a token was made just now. Only the first one sets the TTFT."""
         if self.ttft is None:
@@ -65,6 +73,8 @@ class Generation:
     def record_failure(self, decoder: WorkerInfo, reason: str) -> None:
         """Note that an attempt failed, so that the next one avoids its decoder."""
         self.failed_decoders.append(decoder.incarnation)
+        if self.decoder_receipt.decode is not None:
+            self.earlier_hits = self.decoder_receipt.hits
         self.decoder_receipt = Receipt()
         self.miss = None
         self.record_fallback(f"{decoder.id} failed: {reason}")

@@ -42,6 +42,8 @@ class _Tracked:
     ticket: Ticket | None
     leader: "_Tracked | None"
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
+    has_receipt: bool
+    """This is false for the choices that follow a leader, whose hits are only its load."""
     source: Source | None = None
     """This is where vLLM has been told that its next tokens will come from."""
     phase: _Phase = _Phase.LOADING
@@ -123,7 +125,7 @@ class SchedulerSide:
             may_recompute=self._settings.recompute,
             handoff_scope=stamp.handoff_scope,
         )
-        tracked = _Tracked(request, kv, stamp, ticket, leader)
+        tracked = _Tracked(request, kv, stamp, ticket, leader, has_receipt=leader is None)
         if ticket and not leader:
             self._leaders[ticket] = tracked
         return tracked
@@ -209,7 +211,8 @@ class SchedulerSide:
             tracked.phase = _Phase.PREFILLING
             tracked.source = None
             tracked.kv.begin_computing(request.num_computed_tokens)
-            self._loop.post(server.on_receipt, job_id(request), tracked.kv.receipt)
+            if tracked.has_receipt:
+                self._loop.post(server.on_receipt, job_id(request), tracked.kv.receipt)
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
             self._loop.post(server.on_first_token, job_id(request))

@@ -80,14 +80,16 @@ class AnswerResponse(Response):
         return json_response(first)
 
     async def _events(self, first: AnswerChunk) -> AsyncGenerator[bytes, None]:
+        is_completion = self._request.path in (COMPLETION_PATH, CHAT_PATH)
         yield _event(first)
         try:
             async for chunk in self._chunks:
                 yield _event(chunk)
             self._outcome = 200
         except Exception as error:
-            yield _event(self._record_error(error).body())
-        if self._request.path in (COMPLETION_PATH, CHAT_PATH):  # the other APIs have no such end
+            body = self._record_error(error).body()
+            yield _event(body if is_completion else {"type": "error", **body})
+        if is_completion:  # the other APIs have no such end
             yield b"data: [DONE]\n\n"
 
     def _record_error(self, error: Exception) -> ApiError:
@@ -106,4 +108,6 @@ async def _client_leaves(receive: Receive) -> None:
 def _event(chunk: AnswerChunk) -> bytes:
     if isinstance(chunk, bytes):
         return chunk
-    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"
+    # The Responses and Messages APIs name each event after its type.
+    name = f"event: {chunk['type']}\n".encode() if "type" in chunk else b""
+    return name + b"data: " + msgspec.json.encode(chunk) + b"\n\n"

@@ -148,7 +148,7 @@ async def test_a_streams_ttft_ends_at_its_first_chunk(router, decoder, vllm):
 
 async def test_events_before_the_first_token_do_not_end_the_ttft(router, decoder, vllm):
     names = ["response.created", "response.output_text.delta", "response.completed"]
-    created, delta, completed = (f"event: {name}\ndata: {{}}\n\n" for name in names)
+    created, delta, completed = (f'event: {name}\ndata: {{"type":"{name}"}}\n\n' for name in names)
     started = time.monotonic()
     response = post(router, "/v1/responses", stream=True)
     _, exchange = await accept(decoder, vllm)
@@ -158,7 +158,7 @@ async def test_events_before_the_first_token_do_not_end_the_ttft(router, decoder
     await asyncio.sleep(2 * PAUSE_S)
     await exchange.write(completed)
     exchange.ended.set()
-    assert (await response).text == created + delta + completed
+    assert (await response).text.startswith(created + delta + completed.removesuffix("}\n\n"))
     await assert_ttft_is_between_the_pauses(router, started)
 
 

@@ -61,6 +61,7 @@ class VllmCall:
             while parts := await monitor.guard(self._relay.read(response)):
                 for part in parts:
                     for chunk in self._relay.push(part, attempt.on_token):
+                        await monitor.wait_for_receipt()  # even the first may have a usage
                         yield chunk
             self._relay.check_complete()
             await monitor.wait_for_receipt()

@@ -56,6 +56,7 @@ class DecoderMonitor:
                 await asyncio.wait_for(self._has_receipt.wait(), RECEIPT_WAIT_S)
             except TimeoutError:
                 self._attempt.on_receipt(Receipt(fallbacks=["the decoder sent no receipt"]))
+                self._has_receipt.set()
 
     async def _follow(self) -> None:
         while self._failure is None:

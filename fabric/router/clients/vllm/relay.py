@@ -12,6 +12,10 @@ from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json
 
 OnToken = Callable[[], None]
 
+_OPENING_EVENTS = (b"response.created", b"response.in_progress")
+_LAST_EVENTS = (b"response.completed", b"response.incomplete", b"message_stop")
+_FAILING_EVENTS = (b"response.failed", b"error")
+
 
 class Relay(ABC):
     """Turns the responses of one or more attempts into the one answer that the client sees."""
@@ -88,25 +92,48 @@ class WholeAnswer(Relay):
 
 
 class EventStream(Relay):
-    """Relays a stream of the Responses or Messages API as it is, and so without a receipt."""
+    """Relays a stream of the Responses or Messages API. Only events with a usage are decoded.
 
-    _has_events = False
+    The events that come before any token are held back, so that until then another decoder can
+    start over. So are those that end the answer, as the receipt belongs on the last.
+    """
+
+    def __init__(self, request: ApiRequest) -> None:
+        super().__init__(request)
+        self._opening_events: list[AnswerChunk] = []
+        self._closing_events: list[Json] = []
+
+    def begin_attempt(self) -> tuple[str, Json]:
+        self._opening_events = []
+        self._closing_events = []
+        return super().begin_attempt()
 
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
-        self._has_events = True
-        # Events such as `response.created` come before any token. The text comes in events such
-        # as `response.output_text.delta` and `content_block_delta`.
-        first_line, _, _ = part.partition(b"\n")
-        if first_line.endswith(b"delta"):
+        first_line, _, data = part.partition(b"\ndata: ")
+        if not first_line.startswith(b"event: "):
+            return ()  # a comment
+        name = first_line.removeprefix(b"event: ")
+        if name in _FAILING_EVENTS:
+            raise EngineFailed(data[:300].decode(errors="replace"))
+        if name in _OPENING_EVENTS:
+            self._opening_events.append(part + b"\n\n")
+            return ()
+
+        ready, self._opening_events = self._opening_events, []
+        if name == b"message_delta" or name in _LAST_EVENTS:
+            self._closing_events.append(parse_answer(data))
+        else:
             on_token()
-        return (part + b"\n\n",)
+            ready.append(parse_answer(data) if name == b"message_start" else part + b"\n\n")
+        return ready
 
     def check_complete(self) -> None:
-        if not self._has_events:
+        events = self._closing_events
+        if not events or events[-1]["type"].encode() not in _LAST_EVENTS:
             raise EngineFailed("its stream ended early")
 
     def final_chunks(self) -> list[Json]:
-        return []
+        return self._closing_events
 
 
 class CompletionStream(Relay):
@@ -135,7 +162,9 @@ class CompletionStream(Relay):
             path, body = super().begin_attempt()
         else:
             path, body = self._resumption.begin_attempt()
-        options = self._client_options | {"include_usage": True}
+        # Unless the client asks for the usage, vLLM ignores its other options.
+        options = self._client_options if self._client_options.get("include_usage") else {}
+        options = options | {"include_usage": True}
         return path, body | {"stream": True, "stream_options": options}
 
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
@@ -167,4 +196,6 @@ class CompletionStream(Relay):
         assert self._finishing_chunk is not None and self._usage_chunk is not None
         if self._client_options.get("include_usage"):
             return [self._finishing_chunk, self._usage_chunk]
-        return [self._finishing_chunk | {"usage": self._usage_chunk["usage"]}]
+        # vLLM puts its fingerprint on the last chunk, which to the client is the finishing one.
+        moved = self._usage_chunk.keys() & {"usage", "system_fingerprint"}
+        return [self._finishing_chunk | {name: self._usage_chunk[name] for name in moved}]

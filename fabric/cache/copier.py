@@ -61,7 +61,7 @@ class SlabCopier:
         spans = []
         for slab, pool in self._places(part, tables):
             source, target = (slab, pool) if to_pool else (pool, slab)
-            layers, heads = range(pool.layout.layers), pool.layout.head_range
+            layers, heads = pool.layout.layer_range, pool.layout.head_range
             spans.append(spans_between(source, target, layers, heads, part.tokens))
         return spans
 

@@ -51,13 +51,13 @@ def form_of_one_pool(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
 
 
 def form_of_ranks(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
-    """Return a form that does not depend on how an engine's ranks split the heads.
+    """Return a form that does not depend on how an engine's ranks split the heads and layers.
 
     Its order is layer, block, part, head, token.
     """
     of_a_rank = agent._layouts
     shapes = [
-        f"{each.layers} layers of {chunk_tokens} tokens in blocks of "
+        f"{each.total_layers} layers of {chunk_tokens} tokens in blocks of "
         f"{each.parts * each.total_heads} x {each.block_tokens} x {each.row_bytes} bytes of "
         f"{each.dtype} ({each.backend}; {each.packing})"
         for each in of_a_rank
@@ -77,12 +77,12 @@ def form_of_ranks(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
             token_stride=theirs.row_bytes,
         )
         groups.append(_in_a_chunk(with_all_heads, chunk_tokens, start))
-        start += chunk_tokens * with_all_heads.token_bytes
+        start += chunk_tokens * groups[-1].token_bytes
     return Form(f"{engine}: {', '.join(shapes)}", chunk_tokens, groups)
 
 
 def _in_a_chunk(layout: Layout, chunk_tokens: int, start: int) -> Layout:
     blocks = chunk_tokens // layout.block_tokens
     layer_bytes = blocks * layout.block_stride
-    offsets = range(start, start + layout.layers * layer_bytes, layer_bytes)
-    return replace(layout, blocks=blocks, layer_offsets=tuple(offsets))
+    offsets = range(start, start + layout.total_layers * layer_bytes, layer_bytes)
+    return replace(layout, blocks=blocks, layer_offsets=tuple(offsets), first_layer=0, later_layers=0)

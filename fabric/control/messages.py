@@ -335,7 +335,7 @@ class Shard(Record, frozen=True):
 
 
 class Reader(Record, frozen=True):
-    """Identifies one load, by one of the consumer's tensor-parallel ranks."""
+    """Identifies one load, by one of the consumer's ranks."""
 
     id: str
     rank: Count

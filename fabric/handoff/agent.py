@@ -39,8 +39,9 @@ class KVAgent:
     """Hands blocks of an engine's paged KV cache to other engines, and loads blocks from them.
 
     `kv_caches`, the axes and `total_heads` are those of a `KVGroup`. For a model with several KV
-    groups, pass a list of `KVGroup` in their place. `rank` and `ranks` give this process's place in
-    its engine's tensor parallelism.
+    groups, pass a list of `KVGroup` in their place. `rank` and `ranks` give this process's place
+    among its engine's ranks. With pipeline parallelism they form `stages`, and are numbered stage
+    by stage.
 
     `host` is the address at which peers reach this process. `transport`, `require_lane`, `encrypt`
     and `verify` are those of an `Endpoint`. `name` appears in receipts and errors. An offer lapses
@@ -60,6 +61,7 @@ class KVAgent:
         total_heads: int | None = None,
         rank: int = 0,
         ranks: int = 1,
+        stages: int = 1,
         name: str | None = None,
         host: str = LOOPBACK,
         transport: str = "auto",
@@ -71,7 +73,7 @@ class KVAgent:
     ) -> None:
         _check_settings(host, lease_duration, loop, encrypt)
         groups = _groups_of(kv_caches, block_axis, token_axis, head_axis, total_heads)
-        memory, layouts, layer_names = describe_pool(groups, rank, ranks)
+        memory, layouts, layer_names = describe_pool(groups, rank, ranks, stages)
         use_huge_pages(memory)
         with contextlib.ExitStack() as on_failure:
             endpoint = Endpoint(
@@ -92,7 +94,7 @@ class KVAgent:
         lease_duration: float = LEASE_DURATION_S,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Self:
-        """Return the agent that makes offers for all the tensor-parallel ranks of one engine.
+        """Return the agent that makes offers for all the ranks of one engine.
 
         It takes the `handshake` of each rank's agent, and has no memory of its own. It belongs
         with the engine's scheduler. Readers copy straight from the ranks.

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
 from kvfabric.kv.layout import Layout
@@ -18,7 +19,7 @@ class KVGroup:
 
     `kv_caches` holds a torch, NumPy or CuPy array for each layer, as a list, a dict by layer name,
     or one array whose first axis is the layer. Views with any positive strides will do. The axes
-    are counted within one layer's array.
+    are counted within one layer's array. A layer that another pipeline stage holds is None.
 
     With `token_axis`, a handoff can move parts of blocks, and the two sides' block sizes may
     differ. With `head_axis`, their tensor-parallel sizes may differ. `total_heads` is the model's
@@ -76,17 +77,22 @@ class _View(NamedTuple):
         return self.address + last_item + self.item_bytes
 
 
-def describe_pool(groups: Sequence[KVGroup], rank: int, ranks: int) -> DescribedPool:
+def describe_pool(groups: Sequence[KVGroup], rank: int, ranks: int, stages: int = 1) -> DescribedPool:
     """Find where the groups' KV lies. Raise UsageError for arrays that cannot be handed over."""
     if not 0 <= rank < ranks:
         raise UsageError(f"the rank must be from 0 to {ranks - 1}, not {rank}")
+    if not isinstance(stages, int) or stages < 1 or ranks % stages:
+        raise UsageError(f"{ranks} ranks cannot form {stages!r} pipeline stages")
     layers = [_layers_of(group.kv_caches) for group in groups]
-    views = [[_view_of(array) for _, array in group] for group in layers]
+    held = [_held_among(group, stages) for group in layers]
+    views = [[_view_of(array) for _, array in group if array is not None] for group in layers]
     memory, shifts = _memory_behind([view for group in views for view in group])
-    layouts = [
-        _layout_of(group, its_views, shifts, rank, ranks)
-        for group, its_views in zip(groups, views, strict=True)
-    ]
+    stage_ranks = ranks // stages
+    layouts = []
+    for group, its_layers, its_held, its_views in zip(groups, layers, held, views, strict=True):
+        layout = _layout_of(group, its_views, shifts, rank % stage_ranks, stage_ranks)
+        later_layers = len(its_layers) - its_held.stop
+        layouts.append(replace(layout, first_layer=its_held.start, later_layers=later_layers))
     return DescribedPool(memory, layouts, [name for group in layers for name, _ in group])
 
 
@@ -99,6 +105,19 @@ def _layers_of(kv_caches: Any) -> list[tuple[str | None, Any]]:
     if not layers:
         raise UsageError("`kv_caches` must be a list or a dict, with an array for each layer")
     return layers
+
+
+def _held_among(layers: list[tuple[str | None, Any]], stages: int) -> range:
+    """Return the numbers of the layers that this rank holds."""
+    held = [number for number, (_, array) in enumerate(layers) if array is not None]
+    if stages == 1 and len(held) < len(layers):
+        raise UsageError("a layer must be an array of numbers. None needs several `stages`.")
+    if not held or len(held) != held[-1] - held[0] + 1:
+        raise UsageError(
+            "a pipeline stage must hold one unbroken run of each KV group's layers, "
+            f"and this one holds {held or 'none'} of {len(layers)}"
+        )
+    return range(held[0], held[-1] + 1)
 
 
 def _view_of(array: Any) -> _View:

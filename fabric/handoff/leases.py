@@ -32,6 +32,7 @@ from kvfabric.control.messages import (
     Want,
     Written,
 )
+from kvfabric.kv.layout import numbered_layers
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,12 @@ class Leases:
     ) -> None:
         self._incarnation = incarnation
         self._shards = shards
-        self._layers = sum(layout.layers for layout in shards[0].layouts)
+        self._layers = sum(layout.total_layers for layout in shards[0].layouts)
+        # Nobody waits for a rank to write the layers of another pipeline stage.
+        self._unwritten = np.full((len(shards), self._layers), MOST_TOKENS, np.int64)
+        for rank, shard in enumerate(shards):
+            for layers in numbered_layers(shard.layouts):
+                self._unwritten[rank, layers] = 0
         self._send = send
         self._lease_ticks = lease_ticks
         self._live: dict[str, _Lease] = {}
@@ -224,7 +230,7 @@ class Leases:
     def _find_or_begin(self, ticket: str) -> _Lease | None:
         is_new = ticket not in self._live and ticket not in self._ended
         if is_new and len(self._live) < MAX_TICKETS:
-            written = np.zeros((len(self._shards), self._layers), np.int64)
+            written = self._unwritten.copy()
             self._live[ticket] = _Lease(ticket, self._lease_ticks, written, [0] * self._layers)
         return self._live.get(ticket)
 

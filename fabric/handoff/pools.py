@@ -1,4 +1,4 @@
-"""Copying blocks into our pool from whichever of a peer's ranks hold our KV heads."""
+"""Copying blocks into our pool from whichever of a peer's ranks hold our layers and KV heads."""
 
 import asyncio
 import contextlib
@@ -33,10 +33,11 @@ class Copy(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """The heads of one KV group that we read from one of the peer's ranks."""
+    """The layers and heads of one KV group that we read from one of the peer's ranks."""
 
     rank: int
     layout: Layout
+    layers: range
     heads: range
 
 
@@ -108,13 +109,16 @@ class PeerPool:
         target = Placed(self.our_layouts[copy.group], copy.ours.ids, copy.ours.skipped)
         if self._is_ourselves and np.intersect1d(their_ids, target.table).size:
             raise HandoffError("the load would overwrite blocks that it reads")
-        for rank, layout, heads in self._shares[copy.group]:
+        for rank, layout, layers, heads in self._shares[copy.group]:
+            layers = _overlap(layers, copy.layers)
+            if not layers:
+                continue
             if copy.tokens.start < copy.theirs.skipped * layout.block_tokens:
                 raise HandoffError(f"it no longer keeps the block of token {copy.tokens.start}")
             if their_ids.max() >= layout.blocks:
                 raise HandoffError("it offered a block that its pool does not have")
             source = Placed(layout, their_ids, copy.theirs.skipped)
-            spans = spans_between(source, target, copy.layers, heads, copy.tokens)
+            spans = spans_between(source, target, layers, heads, copy.tokens)
             yield self._connections[rank], spans
 
     def close(self) -> None:
@@ -145,18 +149,30 @@ def check_groups(shards: list[Shard], our_shard: Shard) -> None:
 
 
 def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Share]:
-    """Choose, for each of our heads, one of the peer's ranks to read it from."""
+    """Choose, for each of our layers and heads, one of the peer's ranks to read it from."""
     shares = []
-    head = ours.head_range.start
-    while head < ours.head_range.stop:
-        holders = [rank for rank, layout in enumerate(theirs) if head in layout.head_range]
-        if not holders:
-            raise HandoffError(f"none of its ranks holds KV head {head}")
-        rank = holders[our_rank % len(holders)]  # Our ranks spread over the replicas.
-        stop = min(ours.head_range.stop, theirs[rank].head_range.stop)
-        shares.append(_Share(rank, theirs[rank], range(head, stop)))
-        head = stop
+    layer = ours.first_layer
+    while layer < ours.layer_range.stop:
+        stage = next((each.layer_range for each in theirs if layer in each.layer_range), None)
+        if stage is None:
+            raise HandoffError(f"none of its ranks holds layer {layer}")
+        layers = _overlap(stage, range(layer, ours.layer_range.stop))
+        ranks = [rank for rank, layout in enumerate(theirs) if layout.layer_range == stage]
+        head = ours.first_head
+        while head < ours.head_range.stop:
+            holders = [rank for rank in ranks if head in theirs[rank].head_range]
+            if not holders:
+                raise HandoffError(f"none of its ranks holds KV head {head}")
+            rank = holders[our_rank % len(holders)]  # Our ranks spread over the replicas.
+            heads = _overlap(theirs[rank].head_range, range(head, ours.head_range.stop))
+            shares.append(_Share(rank, theirs[rank], layers, heads))
+            head = heads.stop
+        layer = layers.stop
     return shares
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
 async def read_all(

@@ -1,4 +1,4 @@
-"""What the tensor-parallel ranks of one engine tell the agent that makes offers for all of them."""
+"""What the ranks of one engine tell the agent that makes offers for all of them."""
 
 import secrets
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ def decode_handshakes(handshakes: Sequence[bytes]) -> list[Handshake]:
         raise UsageError(f"one handshake is needed from each rank, but there are: {listed}")
     for each in ranks[1:]:
         _check_alike(each, ranks[0])
+    _check_stages([each.shard for each in ranks])
     return ranks
 
 
@@ -44,6 +45,18 @@ def _check_alike(rank: Handshake, first: Handshake) -> None:
     for theirs, ours in zip(rank.shard.layouts, first.shard.layouts, strict=True):
         if (theirs.blocks, theirs.block_tokens) != (ours.blocks, ours.block_tokens):
             raise UsageError(f"rank {rank.rank} has other blocks than rank 0")
+
+
+def _check_stages(shards: list[Shard]) -> None:
+    for layouts in zip(*(shard.layouts for shard in shards), strict=True):
+        stages = dict.fromkeys(layout.layer_range for layout in layouts)
+        layers = [layer for stage in stages for layer in stage]
+        if layers != list(range(layouts[0].total_layers)):
+            held = ", ".join(f"{stage[0]} to {stage[-1]}" for stage in stages)
+            raise UsageError(
+                f"the stages must hold each of {layouts[0].total_layers} layers once and in order, "
+                f"but they hold {held}"
+            )
 
 
 class LeaderSockets:

@@ -1,7 +1,7 @@
 """Reading a lease's KV piece by piece, as its producer announces layers and tokens."""
 
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from kvfabric.control.messages import MOST_TOKENS, Receipt, Terms
 from kvfabric.handoff.pools import Copy, PeerPool
 from kvfabric.handoff.remote_lease import RemoteLease
 from kvfabric.kv.block_table import BlockTable
+from kvfabric.kv.layout import numbered_layers
 from kvfabric.transports.fences import Fence
 
 TokensByLayer = NDArray[np.int64]
@@ -43,12 +44,12 @@ async def read_as_announced(
             f"a group without a token axis holds the state after its {lease.terms.tokens} tokens, "
             f"and we want only {tokens.stop}"
         )
-    layer_edges = [0, *accumulate(layout.layers for layout in peer.our_layouts)]
-    if (len(lease.terms.blocks), len(lease.ready)) != (len(peer.our_layouts), layer_edges[-1]):
+    total_layers = sum(layout.total_layers for layout in peer.our_layouts)
+    if (len(lease.terms.blocks), len(lease.ready)) != (len(peer.our_layouts), total_layers):
         raise HandoffError("its offer does not have the groups and layers of its pool")
     groups = [
-        _GroupStream(peer, group, slice(first, stop), destination.tables[group], tokens)
-        for group, (first, stop) in enumerate(pairwise(layer_edges))
+        _GroupStream(peer, group, layers, destination.tables[group], tokens)
+        for group, layers in enumerate(numbered_layers(peer.our_layouts))
     ]
     while True:
         copies = [copy for group in groups for copy in group.take(lease.terms, lease.ready)]
@@ -64,7 +65,7 @@ async def read_as_announced(
 
 
 class _GroupStream:
-    """Tracks how far each layer of one KV group has been read."""
+    """Tracks how far each of our layers of one KV group has been read."""
 
     def __init__(
         self, peer: PeerPool, group: int, layers: slice, table: BlockTable, tokens: range
@@ -99,7 +100,8 @@ class _GroupStream:
             tokens = range(taken[first], readable[first])
             if tokens:
                 theirs = terms.blocks[self._group]
-                yield Copy(self._group, range(first, stop), tokens, theirs, self._table)
+                layers = self._ours.layer_range[first:stop]
+                yield Copy(self._group, layers, tokens, theirs, self._table)
 
     def _readable(self, terms: Terms, ready: TokensByLayer) -> TokensByLayer:
         offered_blocks = terms.blocks[self._group].length

@@ -37,23 +37,39 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """This names the attention kernel, where an engine has several that order a row differently."""
     has_token_axis: bool = True
     """If this is false, blocks are opaque, and a handoff moves all those of its table whole."""
+    first_layer: int = 0
+    """Earlier pipeline stages hold this many of the group's layers."""
+    later_layers: int = 0
+    """Later pipeline stages hold this many."""
 
     def __post_init__(self) -> None:
         counts = (self.row_bytes, self.parts, self.heads, self.block_tokens, self.blocks)
         strides = (self.block_stride, self.part_stride, self.head_stride, self.token_stride)
         if min(counts) < 1 or not self.layer_offsets or min(*strides, *self.layer_offsets) < 0:
             raise UsageError("a layout needs positive counts, and no negative stride or offset")
+        if min(self.first_layer, self.later_layers) < 0:
+            raise UsageError("a layout's layers must be among the model's")
         if not 0 <= self.first_head <= self.total_heads - self.heads:
             raise UsageError("a layout's heads must be among the model's")
 
     @property
     def layers(self) -> int:
-        """This counts the group's layers."""
+        """This counts the group's layers on this rank."""
         return len(self.layer_offsets)
 
     @property
+    def total_layers(self) -> int:
+        """This counts the group's layers on all pipeline stages."""
+        return self.first_layer + self.layers + self.later_layers
+
+    @property
+    def layer_range(self) -> range:
+        """These are the group's layers that this rank holds."""
+        return range(self.first_layer, self.first_layer + self.layers)
+
+    @property
     def token_bytes(self) -> int:
-        """This is the size of one token's KV on this rank, over all the group's layers."""
+        """This is the size of one token's KV on this rank, over all its layers of the group."""
         return self.layers * self.parts * self.heads * self.row_bytes
 
     @property
@@ -105,14 +121,24 @@ def dense_layout(
     )
 
 
+def numbered_layers(layouts: Sequence[Layout]) -> list[slice]:
+    """Return where a rank's layers of each group lie among the layers of all groups and stages."""
+    places = []
+    start = 0
+    for layout in layouts:
+        places.append(slice(start + layout.first_layer, start + layout.layer_range.stop))
+        start += layout.total_layers
+    return places
+
+
 def check_compatible(theirs: Layout, ours: Layout) -> None:
     """Raise a HandoffError that names the first difference which a copy cannot convert.
 
-    Axis order, the split of heads over ranks, and the block size can be converted.
+    Axis order, the split of heads and layers over ranks, and the block size can be converted.
     """
     fields = {
         "dtype": ("KV dtype", "the same --dtype"),
-        "layers": ("layer count", "the same model"),
+        "total_layers": ("layer count", "the same model"),
         "backend": ("attention backend", "the same one"),
         "has_token_axis": ("token axis", "a token axis, or both without"),
         "packing": ("packing", "the same cache settings, on the same kind of processor"),

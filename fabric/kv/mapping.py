@@ -25,7 +25,7 @@ class Placed(NamedTuple):
 def spans_between(
     source: Placed, target: Placed, layers: range, heads: range, tokens: range
 ) -> Spans:
-    """Return the spans that copy those tokens. `heads` counts over the whole model.
+    """Return the spans that copy those tokens. `layers` and `heads` count over all ranks.
 
     They are a grid of layers, blocks and the pieces of a block. A first or last block that is
     wanted only in part has other pieces, and so a grid of its own.
@@ -55,7 +55,8 @@ def spans_between(
 
 
 def _layer_offsets(layout: Layout, layers: range) -> Offsets:
-    return np.array(layout.layer_offsets[layers.start : layers.stop], np.int64)
+    first = layers.start - layout.first_layer
+    return np.array(layout.layer_offsets[first : first + len(layers)], np.int64)
 
 
 def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:

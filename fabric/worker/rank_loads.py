@@ -1,4 +1,4 @@
-"""Loads in an engine whose pool lies in several processes, one for each tensor-parallel rank.
+"""Loads in an engine whose pool lies in several processes, one for each rank.
 
 The engine carries each `RankLoad` from its scheduler to all its ranks, and each `RankOutcome` back.
 """

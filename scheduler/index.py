@@ -1,7 +1,8 @@
 """Who holds which prefix. A hint is a number that names a block and everything before it."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, groupby
+from itertools import chain, compress, groupby, repeat
+from operator import xor
 from typing import Generic, TypeVar
 
 MAX_ENTRIES = 2_000_000
@@ -93,4 +94,31 @@ class PrefixIndex(Generic[Holder]):
                 break
             matching = remaining
             count += len([*run])
+        return found
+
+    def last_checkpoints(
+        self, hints: Sequence[int], limits: dict[Holder, int]
+    ) -> dict[Holder, int]:
+        """Count the hints up to each holder's last checkpoint within its limit, or else give 0.
+
+        The hint of a checkpoint is that of the block before it, xor 1.
+        """
+        found = dict.fromkeys(limits, 0)
+        masks = list(map(self._masks.get, map(xor, hints[: max(limits.values())], repeat(1))))
+        begins_at: dict[int, int] = {}
+        for holder, limit in limits.items():
+            begins_at[limit] = begins_at.get(limit, 0) | self._bits[holder]
+        waiting = sorted(begins_at.items())
+        searching = 0
+        for count in reversed(list(compress(range(1, len(masks) + 1), masks))):
+            while waiting and waiting[-1][0] >= count:
+                searching |= waiting.pop()[1]
+            reached = searching & (masks[count - 1] or 0)
+            searching ^= reached
+            while reached:
+                slot = reached.bit_length() - 1
+                reached ^= 1 << slot
+                found[self._holders[slot]] = count  # type: ignore[index]
+            if not (searching or waiting):
+                break
         return found

@@ -12,12 +12,15 @@ class InflightPrefix:
     worker: str
     hints: Sequence[int]
     start: int
+    is_divisible: bool
+    """This is false if it can be resumed only at its end, where its checkpoint will be."""
 
     def shared_with(self, hints: Sequence[int]) -> int:
         """Count the leading blocks that another prompt has in common with this one."""
         # Hints are chained, so two prompts that have parted never agree again.
         blocks = range(min(len(hints), len(self.hints)))
-        return bisect_left(blocks, True, self.start, key=lambda at: hints[at] != self.hints[at])
+        shared = bisect_left(blocks, True, self.start, key=lambda at: hints[at] != self.hints[at])
+        return shared if self.is_divisible or shared == len(self.hints) else 0
 
 
 class InflightPrefixes:
@@ -30,11 +33,13 @@ class InflightPrefixes:
     def __init__(self) -> None:
         self._by_first: dict[int, list[InflightPrefix]] = {}
 
-    def add(self, worker: str, hints: Sequence[int], start: int) -> InflightPrefix | None:
+    def add(
+        self, worker: str, hints: Sequence[int], start: int, *, is_divisible: bool = True
+    ) -> InflightPrefix | None:
         """Record that a worker will compute the blocks from `start` on, if there are any."""
         if start >= len(hints):
             return None
-        prefix = InflightPrefix(worker, hints, start)
+        prefix = InflightPrefix(worker, hints, start, is_divisible)
         self._by_first.setdefault(hints[start], []).append(prefix)
         return prefix
 
@@ -52,5 +57,6 @@ class InflightPrefixes:
         for first in filter(self._by_first.__contains__, hints):
             for prefix in self._by_first[first]:
                 count = held.get(prefix.worker, 0)
-                if count >= prefix.start:
-                    held[prefix.worker] = max(count, prefix.shared_with(hints))
+                shared = prefix.shared_with(hints) if count >= prefix.start else 0
+                if shared > count:
+                    held[prefix.worker] = shared

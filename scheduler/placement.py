@@ -39,6 +39,8 @@ class Worker:
     tier_rates: Mapping[str, float] = field(default_factory=dict)
     links: dict[str, float] = field(default_factory=dict)
     """This gives the bytes a second from each worker that it has lately read from."""
+    has_checkpoints: bool = False
+    """A model with sliding windows or recurrent state resumes a prefix only at a checkpoint."""
 
 
 class Peer(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.scheduler.estimate import Estimate, estimate
@@ -17,6 +17,8 @@ MEMORY_S = 60.0
 """After this long a slow link or worker is tried afresh, in case it has recovered."""
 OPTIMISM = 2
 """An untried link counts as this much faster than the fastest so far. More would outweigh a hit."""
+
+Holder = TypeVar("Holder", str, tuple[str, str])
 
 
 class NoDecoder(KVFabricError):
@@ -97,6 +99,7 @@ class Scheduler:
         self._prefillers: list[Worker] = []
         self._decoders: list[Worker] = []
         self._shortest_context = 0
+        self._with_checkpoints: set[str] = set()
         self._now = 0.0
         self.usual_rate = UNMEASURED_RATE
         self._fastest_link = 0.0
@@ -129,6 +132,7 @@ class Scheduler:
         self._prefillers = [worker for worker in workers if worker.role == "prefill"]
         self._decoders = [worker for worker in workers if worker.role != "prefill"]
         self._shortest_context = min((worker.context for worker in workers), default=0)
+        self._with_checkpoints = {worker.id for worker in workers if worker.has_checkpoints}
         self.block_sizes = {worker.block_tokens for worker in workers}
 
     def report(self, name: str, load: Load, jobs: Container[str]) -> None:
@@ -210,7 +214,7 @@ class Scheduler:
 
         pooled: dict[str, int] = {}
         for size, blocks in hints.blocks.items():
-            held = self._pools.match(blocks)
+            held = self._match(self._pools, blocks, size, most)
             best = next((name for name in reversed(held) if workers[name].lends), None)
             if best and min(held[best] * size, most) > peer_tokens:
                 peer_tokens = min(held[best] * size, most)
@@ -222,7 +226,8 @@ class Scheduler:
                 pooled[name] = tokens if tokens < most else most  # min() is slower
 
         stored: dict[str, dict[str, int]] = {}
-        for (name, tier), count in self._tiers.match(hints.chunks).items():
+        in_tiers = self._match(self._tiers, hints.chunks, hints.chunk_tokens, most)
+        for (name, tier), count in in_tiers.items():
             tokens = min(count * hints.chunk_tokens, most)
             stored.setdefault(name, {})[tier] = tokens
             if tokens > peer_tokens and workers[name].lends:
@@ -239,6 +244,25 @@ class Scheduler:
             usual_rate=self.usual_rate,
             untried_link=OPTIMISM * self._fastest_link or float("inf"),
         )
+
+    def _match(
+        self, index: PrefixIndex[Holder], hints: Sequence[int], size: int, most: int
+    ) -> dict[Holder, int]:
+        """Count the blocks or chunks that each holder can resume after, with the longest last."""
+        held = index.match(hints)
+        if not self._with_checkpoints:
+            return held
+        limits = {}
+        for holder, count in held.items():
+            name = holder if isinstance(holder, str) else holder[0]
+            if name in self._with_checkpoints:
+                # A prefill worker leaves the last token to the decoder, and runs the one before.
+                tokens = most - 1 if self.workers[name].role == "prefill" else most
+                limits[holder] = min(count, max(tokens, 0) // size)
+        if limits:
+            held |= index.last_checkpoints(hints, limits)
+        by_length = sorted(held.items(), key=lambda each: each[1])
+        return {holder: count for holder, count in by_length if count}
 
     def place(
         self,
@@ -294,7 +318,10 @@ class Scheduler:
             decoder.inbound_bytes += decision._inbound_bytes
         blocks = hints.blocks.get(computer.block_tokens, ())
         held = request.pooled.get(computer.id, 0) // computer.block_tokens
-        decision._inflight = self._inflight.add(computer.id, blocks, held)
+        is_divisible = not computer.has_checkpoints
+        decision._inflight = self._inflight.add(
+            computer.id, blocks, held, is_divisible=is_divisible
+        )
         self._update_load(computer)
         self._update_load(decoder)
 

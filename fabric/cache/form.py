@@ -85,4 +85,6 @@ def _in_a_chunk(layout: Layout, chunk_tokens: int, start: int) -> Layout:
     blocks = chunk_tokens // layout.block_tokens
     layer_bytes = blocks * layout.block_stride
     offsets = range(start, start + layout.total_layers * layer_bytes, layer_bytes)
-    return replace(layout, blocks=blocks, layer_offsets=tuple(offsets), first_layer=0, later_layers=0)
+    return replace(
+        layout, blocks=blocks, layer_offsets=tuple(offsets), first_layer=0, later_layers=0
+    )

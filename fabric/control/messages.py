@@ -221,6 +221,8 @@ class WorkerInfo(Record, frozen=True):
     token_bytes: Count
     chunk_tokens: Annotated[int, msgspec.Meta(ge=1)]
     lends: bool = False
+    has_checkpoints: bool = False
+    """This is true if a cached prefix can be used only up to one of its checkpoints."""
     url: str | None = None
     """This is set if the engine answers HTTP itself."""
     aliases: list[str] = []
@@ -429,6 +431,18 @@ class Written(Tagged, frozen=True):
 # ---- an engine's ranks to its cache, and back ----
 
 
+class Piece(Record, frozen=True):
+    """Names one stored piece of the checkpoint after a sequence's first `checkpoint` tokens.
+
+    It has one KV group's tokens from `start` to `stop`. A recurrent state counts as the token 0.
+    """
+
+    checkpoint: Count
+    group: Count
+    start: Count
+    stop: Count
+
+
 class Part(Record, frozen=True):
     """Says that a sequence's tokens from `start` to `stop` belong in these slots of the slab.
 
@@ -438,6 +452,8 @@ class Part(Record, frozen=True):
     start: Count
     stop: Count
     slots: list[int]
+    piece: Piece | None = None
+    """If this is set, the one slot holds that piece of a checkpoint, and no chunk."""
 
     @property
     def tokens(self) -> range:

@@ -21,11 +21,20 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str | None = None
     salt: str | None = None
     lossy: bool = False
+    lookahead: int = 0
+    """A drafter's KV at a position also depends on this many of the tokens that follow it."""
 
     def root(self) -> Key:
         """Return the key of the empty prefix, from which the keys of this scope are chained."""
         # A map of named, length-prefixed values: a salt can never pass for an adapter.
-        return _hash(b"scope", msgspec.msgpack.encode(self, order="sorted"))
+        fields = msgspec.structs.asdict(self)
+        if not self.lookahead:  # The first release had no such field, and its keys must stay.
+            del fields["lookahead"]
+        return _hash(b"scope", msgspec.msgpack.encode(fields, order="sorted"))
+
+    def named_tokens(self, tokens: int, size: int) -> int:
+        """Return how many of a prompt's tokens lie in blocks of that size which have a key."""
+        return max(tokens - self.lookahead, 0) // size * size
 
 
 def _hash(tag: bytes, *parts: bytes) -> Key:
@@ -36,14 +45,22 @@ def _pack(tokens: Sequence[int]) -> bytes:
     return np.asarray(tokens, "<u4").tobytes()
 
 
-def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Key]:
-    """Return a key for each full block, chained from `parent` so that it names the whole prefix."""
+def block_keys(
+    parent: Key, tokens: Sequence[int], block_tokens: int, lookahead: int = 0
+) -> list[Key]:
+    """Return a key for each full block, chained from `parent` so that it names the whole prefix.
+
+    A key also names the `lookahead` tokens after its block, so a block without them has none.
+    """
     packed = _pack(tokens)
     step = 4 * block_tokens
     keys = []
-    for end in range(step, len(packed) + 1, step):
+    named = step + 4 * lookahead
+    for start in range(0, len(packed) - named + 1, step):
         # This is `_hash` inlined, since the router runs it for each block of each request.
-        parent = Key(sha256(b"kvfabric/1/block\0" + parent + packed[end - step : end]).digest())
+        parent = Key(
+            sha256(b"kvfabric/1/block\0" + parent + packed[start : start + named]).digest()
+        )
         keys.append(parent)
     return keys
 
@@ -51,6 +68,11 @@ def block_keys(parent: Key, tokens: Sequence[int], block_tokens: int) -> list[Ke
 def bound_key(key: Key, layout: str) -> Key:
     """Return the key of the same KV in one arrangement of its bytes, which `layout` names."""
     return _hash(b"layout", key, layout.encode()) if layout else key
+
+
+def checkpoint_key(key: Key) -> Key:
+    """Return the key of the checkpoint at the end of a block. Its hint is the block's, xor 1."""
+    return Key(bytes([key[0] ^ 1]) + key[1:])
 
 
 def hint_of(key: Key) -> int:

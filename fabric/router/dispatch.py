@@ -56,7 +56,8 @@ class Dispatcher:
         block_sizes = self._scheduler.block_sizes or {info.block_tokens}
 
         def hints_at(size: int) -> list[int]:
-            return [hint_of(key) for key in block_keys(root, prompt.tokens, size)]
+            keys = block_keys(root, prompt.tokens, size, info.scope.lookahead)
+            return [hint_of(key) for key in keys]
 
         def all_hints() -> tuple[Hints, Trail]:
             by_block_size = {size: hints_at(size) for size in block_sizes}

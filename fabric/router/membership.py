@@ -287,6 +287,7 @@ class Cluster:
                 block_tokens=info.block_tokens,
                 token_bytes=info.token_bytes,
                 lends=info.lends,
+                has_checkpoints=info.has_checkpoints,
             )
         )
         return worker

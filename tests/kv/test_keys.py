@@ -35,6 +35,16 @@ def test_a_key_names_the_whole_prefix_and_only_full_blocks_have_one():
     assert block_keys(keys()[0], TOKENS[16:], 16) == keys()[1:]
 
 
+def test_with_lookahead_a_key_also_names_the_tokens_after_its_block():
+    def ahead(tokens):
+        return block_keys(b"", tokens, 16, lookahead=2)
+
+    tokens = list(range(34))
+    assert [len(ahead(tokens[:length])) for length in (17, 18, 33, 34)] == [0, 1, 1, 2]
+    assert ahead([*tokens[:17], 99]) != ahead(tokens)[:1] == ahead([*tokens[:18], 99])
+    assert msgspec.structs.replace(BASE, lookahead=1).root() != BASE.root()
+
+
 def test_a_prompt_key_is_no_block_key():
     assert prompt_key(BASE.root(), TOKENS[:16]) not in keys()
 

@@ -62,6 +62,26 @@ def test_a_tier_counts_only_where_it_beats_recomputing(tier_rate, cached):
     assert place(scheduler, avoid=["p0"]).estimate.cached_tokens == cached
 
 
+def test_a_worker_with_checkpoints_is_expected_to_resume_only_at_one():
+    scheduler = Scheduler(policy_named("cost"))
+    blocks = [2 * block for block in PROMPT]
+    held = {"a": (100, [20, 60]), "b": (50, [30, 60]), "c": (90, []), "prefill": (100, [99, 100])}
+    for name, (length, checkpoints) in held.items():
+        role = name if name == "prefill" else "both"
+        scheduler.join(Worker(id=name, role=role, lends=role == "both", has_checkpoints=True))
+        scheduler.hold(name, POOL, blocks[:length] + [blocks[at - 1] ^ 1 for at in checkpoints], [])
+    chunks = blocks[15::16]
+    scheduler.hold("c", "disk", [*chunks, chunks[1] ^ 1], [])
+    request = scheduler.survey(1601, 8, Hints({16: blocks}, chunks, 256))
+    assert request.pooled == {"a": 960, "b": 480, "prefill": 1584}
+    assert (request.stored, request.peer) == ({"c": {"disk": 512}}, ("a", 960))
+
+    other = fresh_prompt()
+    place(scheduler, other, avoid=["b", "c", "prefill"])
+    assert scheduler.survey(1700, 8, Hints({16: [*other, 1]})).pooled == {"a": 1600}
+    assert scheduler.survey(1700, 8, Hints({16: [*other[:90], 1]})).pooled == {}
+
+
 @pytest.mark.parametrize("policy", ["cost", "least-loaded", "round-robin"])
 def test_a_burst_spreads_before_any_worker_has_reported_it(policy):
     scheduler = cluster(policy)

@@ -154,7 +154,7 @@ class Controller:
         places = await self._caches.ask(replace(lookup, tier=None))
         worker = self._caches.choose_worker(request.worker, tier, places)
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
-        prefix = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), piece_size(worker, tier))
+        prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
         await self._note_cached(prefix, places)
         return {"pins": pins}
@@ -194,14 +194,14 @@ class Controller:
             if place["pinned"]:
                 raise ApiError(409, f"It is pinned in the {place['tier']}. Unpin it first.")
         size = piece_size(target, tier)
-        prefix = whole_pieces(lookup.prompt, most_tokens(places), size)
-        if not prefix.tokens:
+        prefix, count = whole_pieces(lookup.prompt, most_tokens(places), target, tier)
+        if not count:
             message = f"The source holds less of that prompt than a piece of {size} tokens."
             raise ApiError(404, message)
 
         copy = replace(lookup, action="copy", prompt=prefix, tier=tier, codec=request.codec)
         copies = await self._caches.ask_with_peer(target, copy, prefix, places)
-        if not copies or copies[0]["tokens"] < len(prefix.tokens):
+        if not copies or copies[0]["tokens"] < count:
             raise ApiError(503, "The copy is not whole, so the source was left as it is.")
         for place in sources:
             drop = replace(lookup, action="drop", prompt=prefix, tier=place["tier"])

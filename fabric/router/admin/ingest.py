@@ -28,9 +28,9 @@ async def ingest(
     worker = caches.choose_worker(worker_id, tier, in_tier or places)
     _check_length(tokens, worker, tier)
 
-    prefix = whole_pieces(prompt, tokens, piece_size(worker, tier))
+    prefix, count = whole_pieces(prompt, tokens, worker, tier)
     within_reach = [place for place in in_tier if place["worker"] in (None, worker.info.id)]
-    is_cached = most_tokens(within_reach) >= len(prefix.tokens)
+    is_cached = most_tokens(within_reach) >= count
     pins = []
     if request.pin:
         job = replace(lookup, action="pin", name=request.name, ttl=request.ttl)
@@ -42,13 +42,13 @@ async def ingest(
     elif not is_cached:
         job = replace(lookup, action="copy", prompt=prefix)
         copies = await caches.ask_with_peer(worker, job, prefix, places)
-        if most_tokens(copies) < len(prefix.tokens):
+        if most_tokens(copies) < count:
             raise ApiError(409, f"The {tier} tier has no room for all of the prompt.")
     return {
         "worker": worker.info.id if tier in OWN_TIERS else None,
         "tier": tier,
         "tokens": tokens,
-        "cached_tokens": len(prefix.tokens),
+        "cached_tokens": count,
         "skipped": is_cached,
         "pins": pins,
     }
@@ -69,7 +69,7 @@ def _check_length(tokens: int, worker: Member, tier: str) -> None:
         message = f"The prompt is too long: it has {tokens} tokens, and may have {longest}."
         raise bad_request(message, "prompt", "context_length_exceeded")
     size = piece_size(worker, tier)
-    if tokens < size:
+    if not worker.info.scope.named_tokens(tokens, size):
         raise bad_request(
             f"The prompt is too short: it has {tokens} tokens, "
             f"and the {tier} tier keeps whole pieces of {size}.",

@@ -18,6 +18,12 @@ def piece_size(worker: Member, tier: str) -> int:
     return worker.info.block_tokens if tier == POOL else worker.info.chunk_tokens
 
 
-def whole_pieces(prompt: Prompt, tokens: int, size: int) -> Prompt:
-    """Cut the prompt to the whole pieces within its first `tokens`."""
-    return replace(prompt, tokens=prompt.tokens[: tokens // size * size])
+def whole_pieces(prompt: Prompt, tokens: int, worker: Member, tier: str) -> tuple[Prompt, int]:
+    """Cut the prompt to the tier's whole pieces within its first `tokens`, and count their tokens.
+
+    With a drafter the prompt also keeps the lookahead, which names the last piece.
+    """
+    scope = worker.info.scope
+    known = min(tokens + scope.lookahead, len(prompt.tokens))
+    count = scope.named_tokens(known, piece_size(worker, tier))
+    return replace(prompt, tokens=prompt.tokens[: count + scope.lookahead]), count

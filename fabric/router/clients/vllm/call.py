@@ -111,9 +111,8 @@ class VllmCall:
         if assignment.peer is None or assignment.decision.peer is None:
             return {}
         prompt = self.generation.prompt
-        prefix = msgspec.structs.replace(
-            prompt, tokens=prompt.tokens[: assignment.decision.peer.tokens]
-        )
+        length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
+        prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
         ticket = self._cluster.lend(assignment.peer, f"{attempt.job_id}/prefix", prefix, cleanup)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 

@@ -77,7 +77,9 @@ class _View(NamedTuple):
         return self.address + last_item + self.item_bytes
 
 
-def describe_pool(groups: Sequence[KVGroup], rank: int, ranks: int, stages: int = 1) -> DescribedPool:
+def describe_pool(
+    groups: Sequence[KVGroup], rank: int, ranks: int, stages: int = 1
+) -> DescribedPool:
     """Find where the groups' KV lies. Raise UsageError for arrays that cannot be handed over."""
     if not 0 <= rank < ranks:
         raise UsageError(f"the rank must be from 0 to {ranks - 1}, not {rank}")

@@ -12,6 +12,10 @@ class EngineFailed(KVFabricError):
     """One attempt failed through no fault of the request, so another worker may well succeed."""
 
 
+class AnswerDiverged(KVFabricError):
+    """The decoder that took over a stream has not repeated what the client already has of it."""
+
+
 class ApiError(KVFabricError):
     """The request is over, and its client gets this error in OpenAI's shape."""
 

@@ -9,7 +9,7 @@ import msgspec
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.protocol import AnswerChunk, EngineCall
 from kvfabric.router.dispatch import Assignment, Dispatcher
-from kvfabric.router.errors import ApiError, EngineFailed, no_decoder
+from kvfabric.router.errors import AnswerDiverged, ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses import MissTracker
 from kvfabric.router.usage import CacheUse, correct_usage, usage_of
@@ -42,6 +42,8 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
                 break
             except EngineFailed as error:
                 generation.record_failure(assignment.decoder.info, str(error))
+            except AnswerDiverged:
+                raise _diverged(generation, assignment) from None
 
         if not call.can_resume:
             if client_has_chunks:
@@ -59,6 +61,15 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
     for chunk in final_chunks:
         _correct(chunk, generation, assignment)
         yield chunk
+
+
+def _diverged(generation: Generation, assignment: Assignment) -> ApiError:
+    causes = "; ".join(generation.fallbacks)
+    successor = assignment.decoder.info.id
+    return ApiError(
+        502,
+        f"The answer was cut off: {causes}, and {successor} answered differently from its start.",
+    )
 
 
 def _response_id(first_chunk: AnswerChunk) -> object:

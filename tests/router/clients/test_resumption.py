@@ -6,10 +6,11 @@ import pytest
 
 from kvfabric.router.clients.protocol import ApiRequest
 from kvfabric.router.clients.vllm.relay import CompletionStream
-from kvfabric.router.errors import EngineFailed
+from kvfabric.router.errors import AnswerDiverged, EngineFailed
 
 PROMPT = [1, 2, 3]
 MESSAGES = [{"role": "user", "content": "Hi"}]
+USAGE = {"id": "first", "choices": [], "usage": {"prompt_tokens": 3, "completion_tokens": 2}}
 
 
 def begin(**fields):
@@ -23,157 +24,134 @@ def push(stream, chunk):
     return list(stream.push(b"data: " + json.dumps(chunk).encode(), lambda: None))
 
 
-def completion(name, tokens, finish_reason=None, prompt=None):
-    choice = {"text": str(tokens), "token_ids": tokens, "finish_reason": finish_reason}
-    choice["prompt_token_ids"] = prompt
-    return {"id": name, "object": "text_completion", "created": len(name), "choices": [choice]}
+def completion(text, tokens, finish_reason=None, name="first", **more):
+    choice = {"text": text, "token_ids": tokens, "finish_reason": finish_reason, **more}
+    return {"id": name, "created": len(name), "choices": [choice]}
 
 
-def chat(delta, tokens=None, prompt=None):
-    head = {"id": "chat", "object": "chat.completion.chunk", "created": 1}
-    return head | {"prompt_token_ids": prompt, "choices": [{"delta": delta, "token_ids": tokens}]}
+def chat(tokens=None, finish_reason=None, **delta):
+    choice = {"delta": delta, "token_ids": tokens, "finish_reason": finish_reason}
+    return {"id": "chat", "choices": [choice]}
 
 
-def usage(name, prompt_tokens, completion_tokens):
-    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
-    return {"id": name, "choices": [], "usage": counts}
+def call(index, arguments, call_id=None):
+    opening = {"id": call_id, "type": "function"} if call_id else {}
+    function = {"name": "weather"} if call_id else {}
+    return {"index": index, **opening, "function": function | {"arguments": arguments}}
 
 
-def test_the_next_request_continues_from_the_tokens_that_were_sent():
-    stream = begin(prompt="text", max_tokens=10, seed=7, cache_salt="s", add_special_tokens=True)
-    push(stream, completion("first", [4], prompt=PROMPT))
-    push(stream, completion("first", [5, 6]))
-    assert stream.can_resume
-    assert stream.begin_attempt() == (
-        "/v1/completions",
-        {
-            "prompt": [1, 2, 3, 4, 5, 6],
-            "max_tokens": 7,
-            "seed": 7,
-            "cache_salt": "s",
-            "return_token_ids": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        },
-    )
+def choices(chunks):
+    return [chunk["choices"][0] for chunk in chunks]
 
 
-def test_before_any_token_the_request_is_sent_again_as_it_was():
-    stream = begin(messages=MESSAGES)
-    push(stream, chat({"role": "assistant"}, prompt=PROMPT))
-    path, body = stream.begin_attempt()
-    assert (path, body["messages"]) == ("/v1/chat/completions", MESSAGES)
+def test_the_next_request_is_the_clients_own_with_every_field():
+    fields = {"prompt": "text", "logprobs": 0, "allowed_token_ids": [4], "of_next_year": False}
+    stream = begin(**fields)
+    push(stream, completion("a", [4]))
+    push(stream, completion("bc", [5, 6]))
+    ours = {"return_token_ids": True, "stream": True, "stream_options": {"include_usage": True}}
+    assert stream.begin_attempt() == ("/v1/completions", fields | ours)
+    assert stream.answered_tokens == [4, 5, 6]
 
 
-def test_a_resumed_chat_still_looks_like_the_chat():
-    stream = begin(messages=MESSAGES, stream_options={"include_usage": True})
-    push(stream, chat({"role": "assistant"}, prompt=PROMPT))
-    push(stream, chat({"content": "a"}, [4]))
-    assert stream.begin_attempt()[1]["prompt"] == [1, 2, 3, 4]
-    assert push(stream, completion("second", [5], prompt=[1, 2, 3, 4])) == [
-        {
-            "id": "chat",
-            "object": "chat.completion.chunk",
-            "created": 1,
-            "choices": [{"delta": {"content": "[5]"}, "finish_reason": None}],
-        }
-    ]
-    assert push(stream, completion("second", [6], "stop")) == []
-    assert push(stream, usage("second", 4, 2)) == []
-    stream.check_complete()
-    last, totals = stream.final_chunks()
-    assert last["choices"] == [{"delta": {"content": "[6]"}, "finish_reason": "stop"}]
-    assert (totals["id"], totals["usage"]) == ("chat", {"prompt_tokens": 3, "completion_tokens": 3})
-
-
-@pytest.mark.parametrize("names", ["abc", "aaa"], ids=["own ids", "the client's request id"])
-def test_the_usage_covers_all_attempts(names):
-    stream = begin(prompt="text")
-    push(stream, completion(names[0], [4], prompt=PROMPT))
+def test_what_the_client_has_is_dropped_however_it_is_chunked():
+    stream = begin(prompt="text", return_token_ids=True)
+    push(stream, completion("a", [4], prompt_token_ids=PROMPT))
+    push(stream, completion("", [5]))  # Its text may be the start of a stop string.
     stream.begin_attempt()
-    push(stream, completion(names[1], [5], prompt=[1, 2, 3, 4]))
-    assert stream.begin_attempt()[1]["prompt"] == [1, 2, 3, 4, 5]
-    push(stream, completion(names[2], [6], "stop", prompt=[1, 2, 3, 4, 5]))
-    push(stream, usage(names[2], 5, 1))
-    (last,) = stream.final_chunks()
-    assert (last["id"], last["usage"]) == ("a", {"prompt_tokens": 3, "completion_tokens": 3})
+    assert push(stream, completion("", [4], name="second", prompt_token_ids=PROMPT)) == []
+    assert push(stream, completion("abc", [5, 6], name="second")) == [completion("bc", [6])]
+
+    stream.begin_attempt()
+    assert stream.answered_tokens == [4, 5, 6]
+    assert push(stream, completion("abc", [4, 5, 6], name="third")) == []
+    assert push(stream, completion("d", [7], "stop", name="third")) == []
+    push(stream, USAGE | {"id": "third"})
+    stream.check_complete()
+    assert stream.final_chunks() == [completion("d", [7], "stop") | {"usage": USAGE["usage"]}]
+
+
+@pytest.mark.parametrize("columns", [["content"], ["tokens", "token_logprobs", "text_offset"]])
+def test_each_token_gets_its_logprobs_once(columns):
+    stream = begin(prompt="text")
+    push(stream, completion("a", [4], logprobs={name: [1] for name in columns}))
+    stream.begin_attempt()
+    ready = push(stream, completion("ab", [4, 5], logprobs={name: [0, 2] for name in columns}))
+    assert choices(ready)[0]["logprobs"] == {name: [2] for name in columns}
+
+
+def test_a_tool_call_keeps_its_id_and_goes_on_within_its_arguments():
+    stream = begin(messages=MESSAGES)
+    for call_id in ("known", "made up again"):
+        stream.begin_attempt()
+        ready = push(stream, chat(role="assistant", content=""))
+        ready += push(stream, chat([4], reasoning="Hm"))
+        ready += push(stream, chat([5], tool_calls=[call(0, '{"a', call_id)]))
+        assert len(ready) == (3 if call_id == "known" else 0)
+    ready = push(stream, chat([6], tool_calls=[call(0, '":1}'), call(1, "{", "new")]))
+    assert choices(ready)[0]["delta"] == {"tool_calls": [call(0, '":1}'), call(1, "{", "new")]}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        chat([9], reasoning="Hm"),
+        chat([4], reasoning="Ha"),
+        chat([4], reasoning="H", content="and on"),
+        chat([4], "stop", reasoning="H"),
+        chat([], "stop", reasoning="Hm"),
+    ],
+    ids=["token", "text", "another part", "less text", "fewer tokens"],
+)
+def test_an_answer_that_begins_differently_is_never_spliced_on(other):
+    stream = begin(messages=MESSAGES)
+    push(stream, chat([4], reasoning="Hm"))
+    stream.begin_attempt()
+    with pytest.raises(AnswerDiverged):
+        push(stream, other)
+
+
+def test_several_choices_are_each_repeated_and_each_finish_once():
+    stream = begin(prompt="text", n=2)
+    push(stream, completion("a", [4], "stop", index=0))
+    assert len(push(stream, completion("x", [7], index=1))) == 2
+    stream.begin_attempt()
+    assert stream.answered_tokens == []
+    assert push(stream, completion("xy", [7, 8], "stop", index=1)) == []
+    assert push(stream, completion("a", [4], "stop", index=0)) == []
+    push(stream, USAGE)
+    assert choices(stream.final_chunks()) == [{"text": "y", "finish_reason": "stop", "index": 1}]
 
 
 def test_a_last_chunk_that_the_client_never_got_is_made_again():
     stream = begin(prompt="text", max_tokens=2)
-    push(stream, completion("first", [4], prompt=PROMPT))
-    assert push(stream, completion("first", [5], "length")) == []
+    push(stream, completion("a", [4]))
+    assert push(stream, completion("b", [5], "length")) == []
     with pytest.raises(EngineFailed, match="ended early"):
         stream.check_complete()
-    _, body = stream.begin_attempt()
-    assert (body["prompt"], body["max_tokens"]) == ([1, 2, 3, 4], 1)
+    assert stream.answered_tokens == [4]
 
 
 def test_the_usage_of_a_failed_attempt_does_not_complete_the_next():
     stream = begin(prompt="text")
-    push(stream, usage("first", 3, 1))
+    push(stream, USAGE)
     stream.begin_attempt()
-    push(stream, completion("second", [4], "stop", prompt=PROMPT))
+    push(stream, completion("a", [4], "stop"))
     with pytest.raises(EngineFailed, match="ended early"):
         stream.check_complete()
 
 
-@pytest.mark.parametrize(
-    ("fields", "tokens_left"),
-    [
-        ({"prompt": "text"}, 15),
-        ({"prompt": "text", "max_tokens": None}, None),
-        ({"messages": MESSAGES}, None),
-        ({"messages": MESSAGES, "max_tokens": 9, "max_completion_tokens": 5}, 4),
-    ],
-)
-def test_the_limit_on_the_answer_stays_what_it_was(fields, tokens_left):
-    stream = begin(**fields)
-    is_chat = "messages" in fields
-    push(stream, chat({}, [4], PROMPT) if is_chat else completion("first", [4], prompt=PROMPT))
-    assert stream.begin_attempt()[1]["max_tokens"] == tokens_left
-
-
 @pytest.mark.parametrize("asked", [False, True])
-def test_token_ids_reach_only_a_client_that_asked_for_them(asked):
-    stream = begin(prompt="text", return_token_ids=asked)
-    (chunk,) = push(stream, completion("first", [4], prompt=PROMPT))
-    choice = chunk["choices"][0]
-    assert ("token_ids" in choice, "prompt_token_ids" in choice) == (asked, asked)
+def test_token_ids_and_their_empty_chunks_reach_only_a_client_that_asked(asked):
+    stream = begin(messages=MESSAGES, return_token_ids=asked)
+    (chunk,) = push(stream, chat([4], content="a") | {"prompt_token_ids": PROMPT})
+    assert ("token_ids" in chunk["choices"][0], "prompt_token_ids" in chunk) == (asked, asked)
+    assert len(push(stream, chat([5]))) == asked
+    assert stream.answered_tokens == [4, 5]
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"prompt": "text", "n": 2},
-        {"prompt": ["a", "b"]},
-        {"prompt": "text", "stop": ["x"]},
-        {"prompt": "text", "logprobs": 0},
-        {"prompt": "text", "presence_penalty": 0.5},
-        {"messages": MESSAGES, "tools": [{"type": "function"}]},
-        {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-        {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
-        {"prompt": "text", "prompt_logprobs": 0},
-        {"prompt": "text", "vllm_xargs": {"anything": 1}},
-        {"prompt": "text", "a_field_of_next_year": False},
-    ],
-)
-def test_a_request_with_state_beyond_its_tokens_cannot_resume(fields):
-    assert not begin(**fields).can_resume
-
-
-def test_the_tokens_that_a_client_allows_stay_the_only_ones():
-    stream = begin(prompt="text", allowed_token_ids=[4, 5])
-    push(stream, completion("first", [4], prompt=PROMPT))
-    assert stream.can_resume
-    assert stream.begin_attempt()[1]["allowed_token_ids"] == [4, 5]
-
-
-def test_reasoning_ends_the_chance_to_resume():
-    stream = begin(messages=MESSAGES)
-    push(stream, chat({"reasoning": "Hm"}, [4], PROMPT))
-    (chunk,) = push(stream, chat({"content": "a"}, [5]))
-    assert (stream.can_resume, "token_ids" in chunk["choices"][0]) == (False, False)
+def test_an_echo_is_not_asked_for_the_ids_that_would_replace_its_text():
+    assert "return_token_ids" not in begin(prompt="text", echo=True).begin_attempt()[1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from kvfabric.control.messages import Failed, FirstToken, Loaded, Receipt
+from kvfabric.control.messages import Failed, FirstToken, Leaving, Loaded, Receipt
 from tests.router.clients.answers import chunks_of, metric
 from tests.support import until
 
@@ -170,24 +170,73 @@ async def test_a_stream_moves_on_when_its_decoder_freezes(router, decoder, join,
     decoder.send(Failed(job.job, "it froze"))  # while its connection stays open
 
     _, resumed = await accept(second, vllm)
-    assert (resumed.body["prompt"], resumed.body["max_tokens"]) == ([1, 2, 3, 4, 5], 1)
+    assert (resumed.body["prompt"], resumed.body["max_tokens"]) == ("Once", 2)
+    assert resumed.body["kv_transfer_params"]["kvfabric"]["answered"] == [5]
+    await resumed.send_token(5)
     await resumed.send_token(6, "length")
-    await resumed.end_stream({"prompt_tokens": 5, "completion_tokens": 1})
+    await resumed.end_stream()
     chunks = chunks_of(await response)
     assert [chunk["choices"][0]["text"] for chunk in chunks] == ["<5>", "<6>"]
     assert USAGE.items() <= chunks[-1]["usage"].items()
     assert chunks[-1]["kvfabric"]["fallbacks"] == ["both-0 failed: it froze"]
 
 
-async def test_a_stream_that_cannot_move_ends_in_an_error(router, decoder, join, vllm):
-    response = post(router, stream=True, stop=["x"])
+async def test_a_stream_that_goes_on_differently_ends_in_an_error(router, decoder, join, vllm):
+    response = post(router, stream=True, presence_penalty=1)
     _, exchange = await accept(decoder, vllm)
-    await join("both-1", url=vllm.url)
+    (second,) = await join("both-1", url=vllm.url)
     await exchange.send_token(5)
     exchange.ended.set()
+    _, exchange = await accept(second, vllm)
+    await exchange.send_token(7)
     token, error = chunks_of(await response)
     assert token["choices"][0]["text"] == "<5>"
-    assert "cut off: both-0 failed: its stream ended early" in error["error"]["message"]
+    assert error["error"]["message"] == (
+        "The answer was cut off: both-0 failed: its stream ended early, and both-1 answered "
+        "differently from its start."
+    )
+
+
+def event(name, **fields):
+    return f"event: {name}\ndata: {json.dumps({'type': name, **fields})}\n\n"
+
+
+TOKEN = {"choices": [{"text": "a", "finish_reason": "stop"}]}
+COMPLETION = f"data: {json.dumps(TOKEN)}\n\ndata: {json.dumps({'usage': USAGE})}\n\n"
+
+
+@pytest.mark.parametrize("stage", ["no receipt", "no headers", "no token"])
+@pytest.mark.parametrize(
+    ("path", "is_streamed", "opening", "rest"),
+    [
+        ("/v1/completions", False, "{", '"usage": {}}'),
+        ("/v1/completions", True, ": ping\n\n", COMPLETION),
+        ("/v1/responses", True, event("response.created"), event("response.completed")),
+        ("/v1/messages", True, ": ping\n\n", event("message_stop")),
+    ],
+    ids=["whole", "stream", "responses", "messages"],
+)
+async def test_a_request_that_has_sent_nothing_moves_when_its_decoder_leaves(
+    router, decoder, join, vllm, stage, path, is_streamed, opening, rest
+):
+    response = post(router, path, stream=is_streamed, n=2)
+    if stage == "no receipt":
+        await decoder.next_job()
+        exchange = await vllm.requests.get()
+    else:
+        _, exchange = await accept(decoder, vllm)
+    if stage == "no token":
+        await exchange.write(opening)
+    (second,) = await join("both-1", url=vllm.url)
+    decoder.send(Leaving())  # while its connection stays open
+
+    _, exchange = await accept(second, vllm)
+    await exchange.write(opening + rest)
+    exchange.ended.set()
+    answer = await response
+    last = chunks_of(answer)[-1] if is_streamed else answer.json()
+    assert last["kvfabric"]["fallbacks"] == ["both-0 failed: it left"]
+    assert answer.text.count("event: response.created") <= 1
 
 
 async def test_a_server_error_is_retried_and_a_refusal_passed_on(router, decoder, join, vllm):

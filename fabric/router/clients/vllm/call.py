@@ -80,6 +80,8 @@ class VllmCall:
         assignment = attempt.assignment
         prompt = self.generation.prompt
         identity: Json = {"job": attempt.job_id, "scope": prompt.folded_fields()}
+        if self._relay.answered_tokens:
+            identity["answered"] = self._relay.answered_tokens
         # The worker that computes the prompt is the one that fetches the peer's prefix.
         for_computing = identity | self._lend_prefix(attempt, cleanup)
         tokens_to_compute = len(prompt.tokens) - assignment.decision.estimate.cached_tokens

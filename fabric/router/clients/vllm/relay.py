@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from kvfabric.base.http import StreamingResponse
 from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
-from kvfabric.router.clients.vllm.resumption import Resumption, is_resumable
+from kvfabric.router.clients.vllm.resumption import Resumption
 from kvfabric.router.clients.vllm.upstream import parse_answer
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json
@@ -27,6 +27,11 @@ class Relay(ABC):
     def can_resume(self) -> bool:
         """Whether the next attempt continues the answer, and does not start over."""
         return False
+
+    @property
+    def answered_tokens(self) -> list[int]:
+        """The tokens that the next attempt's workers may go on from."""
+        return []
 
     def begin_attempt(self) -> tuple[str, Json]:
         """Return the path and the body of the next attempt's request."""
@@ -147,25 +152,26 @@ class CompletionStream(Relay):
         super().__init__(request)
         options = request.fields.get("stream_options")
         self._client_options: Json = options if isinstance(options, dict) else {}
-        self._resumption = Resumption(request) if is_resumable(request.fields) else None
+        self._resumption = Resumption(request)
         self._finishing_chunk: Json | None = None
         self._usage_chunk: Json | None = None
 
     @property
     def can_resume(self) -> bool:
-        return self._resumption is not None and self._resumption.is_possible
+        return True
+
+    @property
+    def answered_tokens(self) -> list[int]:
+        return self._resumption.answered_tokens
 
     def begin_attempt(self) -> tuple[str, Json]:
         self._finishing_chunk = None
         self._usage_chunk = None
-        if self._resumption is None:
-            path, body = super().begin_attempt()
-        else:
-            path, body = self._resumption.begin_attempt()
+        body = self._resumption.begin_attempt()
         # Unless the client asks for the usage, vLLM ignores its other options.
         options = self._client_options if self._client_options.get("include_usage") else {}
         options = options | {"include_usage": True}
-        return path, body | {"stream": True, "stream_options": options}
+        return self._request.path, body | {"stream": True, "stream_options": options}
 
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         if not part.startswith(b"data: {"):
@@ -173,8 +179,8 @@ class CompletionStream(Relay):
         chunk = parse_answer(part.removeprefix(b"data: "))
         if "error" in chunk:
             raise EngineFailed(str(chunk["error"])[:300])
-        if self._resumption is not None:
-            self._resumption.follow(chunk)
+        if not self._resumption.trim(chunk):
+            return ()
         if not chunk.get("choices"):
             self._usage_chunk = chunk
             return ()
@@ -186,7 +192,7 @@ class CompletionStream(Relay):
         else:
             self._finishing_chunk = None
             ready.append(chunk)
-        return ready
+        return [each for each in ready if self._resumption.record(each)]
 
     def check_complete(self) -> None:
         if self._finishing_chunk is None or self._usage_chunk is None:
@@ -194,6 +200,7 @@ class CompletionStream(Relay):
 
     def final_chunks(self) -> list[Json]:
         assert self._finishing_chunk is not None and self._usage_chunk is not None
+        self._resumption.record(self._finishing_chunk)
         if self._client_options.get("include_usage"):
             return [self._finishing_chunk, self._usage_chunk]
         # vLLM puts its fingerprint on the last chunk, which to the client is the finishing one.

@@ -1,27 +1,26 @@
-"""Continuing a vLLM stream on another decoder, so that the client notices nothing."""
+"""Continuing a vLLM stream on another decoder, so that the client notices nothing.
+
+The next decoder gets the client's request as it was, so no field of it can be lost. Its stream
+begins with what the client already has. That part is checked and dropped, and the rest is sent on.
+
+The decoder is also told the tokens so far, and `engines/vllm/continuation.py` goes on from them.
+Where that would not be exact, it generates them again, which only a deterministic request survives.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from kvfabric.router.clients.protocol import ApiRequest
-from kvfabric.router.schema import COMPLETION_PATH, DEFAULT_COMPLETION_TOKENS, Json
+from kvfabric.router.errors import AnswerDiverged
+from kvfabric.router.schema import COMPLETION_PATH, Json
 
-# With any of these, the tokens so far do not say how the answer goes on.
-_STATEFUL_FIELDS = (
-    "tools", "functions", "response_format", "structured_outputs", "stop", "logprobs", "echo",
-    "prompt_logprobs", "use_beam_search", "presence_penalty", "frequency_penalty", "min_tokens",
-    "suffix", "bad_words",
-)  # fmt: skip
-_KEPT_FIELDS = (
-    "model", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stop_token_ids",
-    "repetition_penalty", "logit_bias", "skip_special_tokens", "cache_salt", "priority",
-    "allowed_token_ids",
-)  # fmt: skip
-# The prompt's tokens say all that these do, or the next attempt sets them itself.
-_SPENT_FIELDS = (
-    "prompt", "messages", "add_generation_prompt", "continue_final_message", "add_special_tokens",
-    "chat_template", "chat_template_kwargs", "truncate_prompt_tokens", "max_tokens", "n", "user",
-    "max_completion_tokens", "stream", "stream_options", "return_token_ids", "request_id",
-)  # fmt: skip
-_KNOWN_FIELDS = {*_STATEFUL_FIELDS, *_KEPT_FIELDS, *_SPENT_FIELDS}
-_IDENTITY_FIELDS = ("id", "object", "created")
+_IDENTITY_FIELDS = ("id", "created")
+_PROMPT_FIELDS = ("prompt_token_ids", "prompt_text")
+
+_Part = str | tuple[int, str]
+"""Names one text of a choice: its content, its reasoning, or a tool call's name or arguments."""
 
 
 def is_batch(fields: Json) -> bool:
@@ -30,96 +29,186 @@ def is_batch(fields: Json) -> bool:
     return isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
 
 
-def is_resumable(fields: Json) -> bool:
-    """Tell whether the prompt's tokens and the answer's tokens so far are all of its state."""
-    has_one_choice = fields.get("n") in (None, 1) and not is_batch(fields)
-    is_stateful = any(fields.get(name) for name in _STATEFUL_FIELDS)
-    # For a completion, 0 asks for the log probability of the chosen token.
-    counts = fields.get("logprobs"), fields.get("prompt_logprobs")
-    has_logprobs = any(count is not None and count is not False for count in counts)
-    has_unknown = any(fields[name] is not None for name in fields.keys() - _KNOWN_FIELDS)
-    return has_one_choice and not (is_stateful or has_logprobs or has_unknown or _has_media(fields))
+@dataclass
+class _Sent:
+    """What the client has of one choice."""
+
+    tokens: list[int] = field(default_factory=list)
+    texts: dict[_Part, list[str]] = field(default_factory=lambda: defaultdict(list))
+    logprobs: int = 0
+    calls: set[int] = field(default_factory=set)
+    """The indexes of the tool calls whose ids it has."""
+    is_finished: bool = False
 
 
-def _has_media(fields: Json) -> bool:
-    """Tell whether a message has a part other than text, which token ids do not carry."""
-    messages = fields.get("messages")
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") != "text":
-                return True
-    return False
+class _Repeat:
+    """Takes what the client has of one choice off the start of a new attempt's stream."""
+
+    def __init__(self, sent: _Sent) -> None:
+        self._tokens = _Expected(list(sent.tokens))
+        self._texts = {part: _Expected("".join(pieces)) for part, pieces in sent.texts.items()}
+        self._logprobs = sent.logprobs
+        self._calls = set(sent.calls)
+        self._is_finished = sent.is_finished
+
+    def trim(self, choice: Json) -> bool:
+        """Cut the repeated part from a chunk's choice, and tell whether anything is left of it."""
+        has_text = False
+        for part, holder, name in _texts_of(choice):
+            if part in self._texts:
+                holder[name] = self._texts[part].rest_of(holder[name])
+            has_text = has_text or bool(holder[name])
+        if choice.get("token_ids"):
+            choice["token_ids"] = self._tokens.rest_of(choice["token_ids"])
+        self._trim_logprobs(choice)
+        self._trim_delta(choice.get("delta", {}))
+
+        is_last = bool(choice.get("finish_reason"))
+        lacks_text = any(text.is_pending for text in self._texts.values())
+        if ((has_text or is_last) and lacks_text) or (is_last and self._tokens.is_pending):
+            raise AnswerDiverged
+        is_new = bool(has_text or choice.get("token_ids") or _logprob_count(choice))
+        if self._is_finished:
+            if is_new:
+                raise AnswerDiverged
+            return False
+        return is_new or is_last or bool(choice.get("delta", {}).get("tool_calls"))
+
+    def _trim_logprobs(self, choice: Json) -> None:
+        count = min(self._logprobs, _logprob_count(choice))
+        if count:
+            self._logprobs -= count
+            for column in choice["logprobs"].values():
+                if isinstance(column, list):
+                    del column[:count]
+
+    def _trim_delta(self, delta: Json) -> None:
+        """Drop the role, and the ids that this decoder has made up for calls the client knows."""
+        delta.pop("role", None)
+        calls = []
+        for call in delta.pop("tool_calls", None) or ():
+            if call["index"] not in self._calls:
+                calls.append(call)
+                continue
+            function = {name: text for name, text in (call.get("function") or {}).items() if text}
+            if function:
+                calls.append({"index": call["index"], "function": function})
+        if calls:
+            delta["tool_calls"] = calls
+
+
+class _Expected:
+    """A text or a list of tokens that must come again, piece by piece."""
+
+    def __init__(self, whole: str | list[int]) -> None:
+        self._whole = whole
+        self._position = 0
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether some of it has yet to come."""
+        return self._position < len(self._whole)
+
+    def rest_of(self, piece: Any) -> Any:
+        """Return what is new in the next piece. Raises AnswerDiverged if the old part differs."""
+        expected = self._whole[self._position : self._position + len(piece)]
+        if piece[: len(expected)] != expected:
+            raise AnswerDiverged
+        self._position += len(expected)
+        return piece[len(expected) :]
 
 
 class Resumption:
-    """Remembers the tokens that the client has, so that another decoder can go on from them.
-
-    That decoder gets a plain completion whose prompt ends in those tokens. Its chunks are then made
-    to look like those of the first request.
-    """
+    """Remembers what the client has of a completion or chat, over all the request's attempts."""
 
     def __init__(self, request: ApiRequest) -> None:
-        self.is_possible = True
-        """Turns false once the answer has shown state that tokens do not carry."""
-        self._request = request
-        self._is_chat = "messages" in request.fields
-        self._identity: Json | None = None
-        """The fields that name the answer, as the first chunk had them."""
-        self._prompt_tokens: list[int] = []
-        self._sent_tokens: list[int] = []
-        self._resumed_at = 0
-        """How many of the sent tokens came from attempts before this one."""
+        self._fields = fields = request.fields
+        # Asked for the token ids, vLLM would leave the prompt's text out of an echo.
+        is_echo = request.path == COMPLETION_PATH and fields.get("echo")
+        self._hides_token_ids = not fields.get("return_token_ids") and not is_echo
+        self._identity: Json = {}
+        """The fields that name the answer, as the client's first chunk had them."""
+        self._sent: dict[int, _Sent] = defaultdict(_Sent)
+        self._repeats: dict[int, _Repeat] = {}
 
-    def begin_attempt(self) -> tuple[str, Json]:
-        """Return the path and the body of a request for what the client still lacks."""
-        fields = self._request.fields
-        self._resumed_at = len(self._sent_tokens)
-        if not self._sent_tokens:
-            return self._request.path, fields | {"return_token_ids": True}
-        body = {name: fields[name] for name in _KEPT_FIELDS if name in fields}
-        body["prompt"] = self._prompt_tokens + self._sent_tokens
-        body["max_tokens"] = self._tokens_left()
-        body["return_token_ids"] = True
-        return COMPLETION_PATH, body
+    @property
+    def answered_tokens(self) -> list[int]:
+        """The tokens that a decoder may go on from, without generating them again."""
+        fields = self._fields
+        has_one_choice = fields.get("n") in (None, 1) and not is_batch(fields)
+        # Only the engine that has sampled a token knows the version of its weights.
+        if not self._sent or not has_one_choice or fields.get("return_weight_versions"):
+            return []
+        return list(next(iter(self._sent.values())).tokens)
 
-    def follow(self, chunk: Json) -> None:
-        """Note the tokens of vLLM's chunk, and change it into the chunk that the client expects."""
-        if self._identity is None:
-            self._identity = {name: chunk.get(name) for name in _IDENTITY_FIELDS}
+    def begin_attempt(self) -> Json:
+        """Return the body of the next attempt's request."""
+        self._repeats = {index: _Repeat(sent) for index, sent in self._sent.items()}
+        return self._fields | {"return_token_ids": True} if self._hides_token_ids else self._fields
+
+    def trim(self, chunk: Json) -> bool:
+        """Cut what the client has from a decoder's chunk, and tell whether anything is left."""
+        if not self._repeats:
+            return True
         chunk.update(self._identity)
-        if self._resumed_at:
-            self._hide_resumption(chunk)
         if not chunk.get("choices"):
-            return
+            return True
+        (choice,) = chunk["choices"]
+        repeat = self._repeats.get(choice.get("index", 0))
+        if repeat is None:
+            return True
+        for name in _PROMPT_FIELDS:
+            chunk.pop(name, None)
+            choice.pop(name, None)
+        return repeat.trim(choice)
 
-        choice = chunk["choices"][0]
-        if not self._prompt_tokens:
-            holder = chunk if self._is_chat else choice
-            self._prompt_tokens = holder.get("prompt_token_ids") or []
-        # The finishing chunk is held back, so the client lacks its tokens if the attempt fails.
-        if not choice.get("finish_reason"):
-            self._sent_tokens += choice.get("token_ids") or []
-        if choice.get("delta", {}).get("reasoning"):
-            self.is_possible = False
-        if not self._request.fields.get("return_token_ids"):
-            chunk.pop("prompt_token_ids", None)
-            choice.pop("prompt_token_ids", None)
-            choice.pop("token_ids", None)
+    def record(self, chunk: Json) -> bool:
+        """Note that the client gets the chunk, and tell whether it has anything for the client."""
+        if not self._identity:
+            self._identity = {name: chunk[name] for name in _IDENTITY_FIELDS if name in chunk}
+        for choice in chunk["choices"]:
+            sent = self._sent[choice.get("index", 0)]
+            sent.tokens += choice.get("token_ids") or ()
+            for part, holder, name in _texts_of(choice):
+                sent.texts[part].append(holder[name])
+            sent.logprobs += _logprob_count(choice)
+            for call in choice.get("delta", {}).get("tool_calls") or ():
+                sent.calls.add(call["index"])
+            sent.is_finished = bool(choice.get("finish_reason"))
+        return not self._hides_token_ids or _hide_token_ids(chunk)
 
-    def _tokens_left(self) -> int | None:
-        """Return how many more tokens the client asked for, or None if it set no limit."""
-        fields = self._request.fields
-        default = None if self._is_chat else DEFAULT_COMPLETION_TOKENS
-        limit = fields.get("max_completion_tokens") or fields.get("max_tokens", default)
-        return None if limit is None else int(limit) - len(self._sent_tokens)
 
-    def _hide_resumption(self, chunk: Json) -> None:
-        for choice in chunk.get("choices") or []:
-            choice.pop("prompt_token_ids", None)
-            if self._is_chat:
-                choice["delta"] = {"content": choice.pop("text")}
-        usage = chunk.get("usage")
-        if usage:
-            usage["prompt_tokens"] -= self._resumed_at
-            usage["completion_tokens"] += self._resumed_at
+def _hide_token_ids(chunk: Json) -> bool:
+    """Remove the ids that only the router asked for, and tell whether the chunk is still of use."""
+    chunk.pop("prompt_token_ids", None)
+    is_of_use = False
+    for choice in chunk["choices"]:
+        choice.pop("prompt_token_ids", None)
+        choice.pop("token_ids", None)
+        # For a token that a parser holds back, vLLM sends a chunk only to carry its id.
+        is_empty = choice.get("delta") == {} and not choice.get("logprobs")
+        is_of_use = is_of_use or not is_empty or bool(choice.get("finish_reason"))
+    return is_of_use
+
+
+def _texts_of(choice: Json) -> Iterator[tuple[_Part, Json, str]]:
+    """Yield the part that each text of a chunk's choice adds to, its object, and its key there."""
+    if choice.get("text"):
+        yield "text", choice, "text"
+    delta = choice.get("delta", {})
+    for name, value in delta.items():
+        if value and isinstance(value, str) and name != "role":
+            yield name, delta, name
+    for call in delta.get("tool_calls") or ():
+        function = call.get("function") or {}
+        for name, value in function.items():
+            if value:
+                yield (call["index"], name), function, name
+
+
+def _logprob_count(choice: Json) -> int:
+    """Count the tokens whose log probabilities a chunk's choice has, in either API's form."""
+    logprobs = choice.get("logprobs")
+    if not logprobs:
+        return 0
+    return len(logprobs.get("content") or logprobs.get("tokens") or ())

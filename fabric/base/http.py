@@ -45,6 +45,7 @@ class StreamingResponse:
 
     def __init__(self, response: aiohttp.ClientResponse) -> None:
         self.status = response.status
+        self.headers: Headers = response.headers
         self._response = response
         self._partial_event = b""
 

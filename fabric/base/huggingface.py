@@ -14,13 +14,17 @@ from kvfabric.base.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
 
+_NOT_RUN = "kvfabric does not run such code here. vLLM does, with its --trust-remote-code."
 _PRIVATE = "unnamed-"
 _SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
 @contextlib.contextmanager
-def loading(model: str, what: str) -> Iterator[None]:
-    """Wrap the loading of a part of a model, so that a failure is a UsageError that names it."""
+def loading(model: str, what: str, if_remote_code: str = _NOT_RUN) -> Iterator[None]:
+    """Wrap the loading of a part of a model, so that a failure is a UsageError that names it.
+
+    `if_remote_code` is the advice for a part that needs code from the model's repository.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if model.startswith(("/", ".")) and not Path(model).is_dir():
@@ -30,6 +34,9 @@ def loading(model: str, what: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
+        if "trust_remote_code" in str(error):  # transformers advises its own argument
+            cause = f"the {what} of {model!r} needs code that comes with the model"
+            raise UsageError(f"{cause}. {if_remote_code}") from error
         raise UsageError(
             f"cannot load the {what} of {model!r}. Give a hub name or a folder with a "
             f"config.json. The cause: {describe(error)[:400]}"

@@ -102,6 +102,18 @@ def router_options(
         bool,
         option("canonicalize", "Sort JSON keys, tools and documents, and even out whitespace."),
     ] = False,
+    tokenizer: Annotated[
+        str | None, option("tokenizer", "A Hugging Face name or a folder. Default: the model's.")
+    ] = None,
+    revision: Annotated[
+        str | None, option("revision", "A branch, tag or commit on the hub, as vLLM takes it.")
+    ] = None,
+    chat_template: Annotated[
+        str | None, option("chat-template", "In place of the model's: a file, or Jinja text.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, option("trust-remote-code", "Run the tokenizer's code from the model's repository.")
+    ] = False,
 ) -> "RouterOptions":
     """Collect a router's flags."""
     given = dict(locals())  # each parameter is named after the field that it sets

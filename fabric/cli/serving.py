@@ -21,6 +21,7 @@ from kvfabric.cli.cluster_options import access_options, router_options, worker_
 from kvfabric.cli.groups import takes
 from kvfabric.cli.options import items, option
 from kvfabric.cli.output import err, out
+from kvfabric.cli.tokenizer_flags import share_tokenizer
 
 if TYPE_CHECKING:
     from kvfabric.launch.launcher import Launcher
@@ -82,7 +83,8 @@ def up(
 
     start_logging("up")
     check_choice("launcher", launcher, ("local", "ray"))
-    workers = Workers(worker_settings, routing.engine, engine_arguments or ())
+    routing, engine_arguments = share_tokenizer(routing, engine_arguments or ())
+    workers = Workers(worker_settings, routing.engine, engine_arguments)
     deployment = Deployment(workers, routing, prefill, decode, host, port)
     resources = {"prefill": _resources(prefill_resources), "decode": _resources(decode_resources)}
     cluster: Launcher

@@ -15,6 +15,8 @@ from kvfabric.scheduler.scheduler import Load
 VERSION = 3
 MOST_TOKENS = (1 << 32) - 1
 """A layer that has this many tokens ready has all of them."""
+SALT_IN_XARGS = "kvfabric_cache_salt"
+"""On vLLM's routes that have no `cache_salt`, the router puts it in `vllm_xargs` by this name."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Role = Literal["prefill", "decode", "both"]

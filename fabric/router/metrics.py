@@ -46,7 +46,7 @@ class Metrics(Collector):
         """The link that was used last comes last."""
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        self._responses = self._counter("responses", "Completion requests, by status.", "status")
+        self._responses = self._counter("responses", "Requests to the model, by status.", "status")
         self._served = self._counter("served_requests", "Requests that got a token.", "tenant")
         self._hits = self._counter("cache_hit_requests", "Those with a hit.", "tenant", "tier")
         self._prompt = self._counter("prompt_tokens", "Their prompt tokens.", "tenant")
@@ -67,8 +67,8 @@ class Metrics(Collector):
             f"kvfabric_{name}", meaning, labels, registry=self.registry, buckets=_SECONDS
         )
 
-    def count_refusal(self, status: int) -> None:
-        """Count a request that ended before it could be placed."""
+    def count_status(self, status: int) -> None:
+        """Count a request that was only passed on, or that ended before it could be placed."""
         self._responses.labels(status).inc()
 
     def count(self, status: int, generation: Generation) -> None:

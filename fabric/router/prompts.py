@@ -36,23 +36,28 @@ class Prompts:
         """Return a request's fields as the workers get them, which `--canonicalize` changes."""
         return canonicalize(fields) if self._canonical else fields
 
+    @property
+    def takes_late_system(self) -> bool:
+        """Whether the chat template takes a system message that is not the first."""
+        return self._tokenizer is not None and self._tokenizer.takes_late_system
+
     async def tokens_of(self, fields: Json) -> list[int]:
-        """Return the tokens that a completion or chat with these fields would have."""
-        fields = self.as_served(fields)
+        """Return the tokens of a completion or chat that the workers get with these fields."""
         prompt = fields.get("tokens") or _only_one(fields.get("prompt")) or fields.get("messages")
         if not prompt or not isinstance(prompt, str | list):
             raise bad_request("The prompt is empty.", "prompt")
+        context = self._cluster.longest_context
+        rendering = rendering_of(fields)
         if isinstance(prompt, list):
             if not fields.get("messages"):
-                return _token_ids(prompt)
+                return rendering.truncate(_token_ids(prompt), context)
             prompt = [message_for_template(message) for message in prompt]
-        context = self._cluster.longest_context
-        return await self.tokenizer.encode(prompt, context, rendering_of(fields))
+        return await self.tokenizer.encode(prompt, context, rendering)
 
     async def prefix_of(self, fields: Json) -> list[int]:
         """Return the tokens that a request to the controller names, which may be `as_system`."""
         if not fields.get("as_system"):
-            return await self.tokens_of(fields)
+            return await self.tokens_of(self.as_served(fields))
         if not fields.get("prompt"):
             raise bad_request("The prompt is empty.", "prompt")
         # A template may end a lone system message with the generation prompt, or write it only as
@@ -61,7 +66,8 @@ class Prompts:
         chats = []
         for question in _UNLIKE_QUESTIONS:
             messages = [system, {"role": "user", "content": question}]
-            chats.append(await self.tokens_of(fields | {"prompt": None, "messages": messages}))
+            chat = self.as_served(fields | {"prompt": None, "messages": messages})
+            chats.append(await self.tokens_of(chat))
         one, other = chats
         return one[: shared_length(one, other)]
 

@@ -1,7 +1,8 @@
 """The bodies of OpenAI requests. What we cannot honour is refused, never ignored."""
 
-import codecs
+import json
 import re
+import sys
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -11,6 +12,9 @@ from kvfabric.router.errors import bad_request
 
 COMPLETION_PATH = "/v1/completions"
 CHAT_PATH = "/v1/chat/completions"
+RESPONSES_PATH = "/v1/responses"
+MESSAGES_PATH = "/v1/messages"
+AUDIO_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_STOPS = 16
 MAX_NESTING = 100
@@ -75,18 +79,6 @@ class ChatMessage(Strict):
     content: str | list[TextPart]
     name: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        """Return the message as a chat template takes it."""
-        role = "system" if self.role == "developer" else self.role
-        if isinstance(self.content, str):
-            content = self.content
-        else:
-            content = "\n".join(part.text for part in self.content)
-        message = {"role": role, "content": content}
-        if self.name:
-            message["name"] = self.name
-        return message
-
 
 class Body(Strict, kw_only=True):
     """The fields that the built-in engine honours in both completions and chats."""
@@ -143,8 +135,8 @@ BodyType = TypeVar("BodyType", bound=Body)
 def parse_json(data: bytes) -> Json:
     """Decode a request's body, which must be a JSON object of modest depth."""
     try:
-        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        fields = _decode(data)
+    except (ValueError, RecursionError) as error:
         raise bad_request(f"The request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise bad_request("The request body must be a JSON object.")
@@ -152,6 +144,23 @@ def parse_json(data: bytes) -> Json:
     if could_be_too_deep and _is_too_deep(fields):
         raise bad_request(f"The request body nests deeper than {MAX_NESTING} levels.")
     return fields
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        # vLLM reads with Python's parser, which also takes a byte order mark, UTF-16 and Infinity.
+        value = json.loads(data, parse_constant=_largest_float)
+        msgspec.json.encode(value)  # raises for half a surrogate pair, which no tokenizer takes
+        return value
+
+
+def _largest_float(name: str) -> float:
+    """Stand in for an infinity, as in a `logit_bias`, with a number that JSON can carry on."""
+    if name == "NaN":
+        raise ValueError("NaN is not a number")
+    return -sys.float_info.max if name.startswith("-") else sys.float_info.max
 
 
 def _is_too_deep(fields: Json) -> bool:
@@ -173,7 +182,7 @@ def parse_body(fields: Json, kind: type[BodyType]) -> BodyType:
     for name in fields.keys() - set(kind.__struct_fields__):
         _refuse_unless_harmless(name, fields.pop(name))
     if isinstance(fields.get("messages"), list):
-        fields["messages"] = [without_empty_fields(message) for message in fields["messages"]]
+        fields["messages"] = [_without_empty_fields(message) for message in fields["messages"]]
     try:
         body = msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
@@ -193,7 +202,7 @@ def _refuse_unless_harmless(name: str, value: object) -> None:
     raise bad_request(message, name[:100], "unsupported_parameter")
 
 
-def without_empty_fields(message: object) -> object:
+def _without_empty_fields(message: object) -> object:
     """Drop the null `refusal` and empty `tool_calls` of a reply that a client has sent back."""
     if not isinstance(message, dict):
         return message

@@ -61,7 +61,7 @@ def build_app(
     """Make the application with all of the router's routes."""
     access = Access(options.api_keys)
     prompts = Prompts(cluster, tokenizer, options.canonicalize)
-    clients = ClientSelector(cluster, prompts, http_client)
+    clients = ClientSelector(cluster, prompts, http_client, options.engine)
     dispatcher = Dispatcher(cluster)
     metrics = Metrics(cluster)
     controller = Controller(cluster, prompts, dispatcher)
@@ -78,7 +78,12 @@ def build_app(
 def _load_tokenizer(model: str, options: RouterOptions) -> Tokenizer | None:
     """Load the model's tokenizer. vLLM tokenizes for itself, so its router can do without."""
     try:
-        return Tokenizer(model)
+        return Tokenizer(
+            options.tokenizer or model,
+            revision=options.revision,
+            chat_template=options.template_text(),
+            trust_remote_code=options.trust_remote_code,
+        )
     except UsageError as error:
         if options.engine != "vllm":
             raise

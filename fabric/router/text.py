@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +15,15 @@ from tokenizers.decoders import Decoder, DecodeStream
 
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
-from kvfabric.router.errors import bad_request, context_exceeded
-from kvfabric.router.rendering import Rendering
+from kvfabric.router.errors import ApiError, bad_request, context_exceeded
+from kvfabric.router.rendering import Rendering, without_developer_role
 
 _CONTEXT_TOKENS = 5
 """A token's text can depend on those before it, so decoding starts this far back."""
 _BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 _PLAIN = Rendering()
+_DEVELOPER = re.compile("[\"']developer[\"']")
+_TRUST_ADVICE = "If you trust that code, start the router with --trust-remote-code."
 
 
 @contextlib.contextmanager
@@ -39,13 +42,27 @@ def _without_torch() -> Iterator[None]:
 class Tokenizer:
     """The model's tokenizer and chat template. It encodes on a thread of its own."""
 
-    def __init__(self, model: str) -> None:
-        with loading(model, "tokenizer"), _without_torch():
+    def __init__(
+        self,
+        model: str,
+        *,
+        revision: str | None = None,
+        chat_template: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """`chat_template` is the text of one that takes the place of the model's own."""
+        # A model's own code may need torch.
+        imports = contextlib.nullcontext() if trust_remote_code else _without_torch()
+        with loading(model, "tokenizer", if_remote_code=_TRUST_ADVICE), imports:
             from transformers import AutoTokenizer
 
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                model, revision=revision, trust_remote_code=trust_remote_code
+            )
             if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
                 raise ValueError("its tokenizer files are missing")
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._not_variables = {
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
@@ -64,16 +81,41 @@ class Tokenizer:
         self, prompt: str | list[dict[str, Any]], context: int, rendering: Rendering
     ) -> list[int]:
         text = prompt if isinstance(prompt, str) else self._render(prompt, rendering)
-        if len(text) > context * self._longest_token:
-            raise context_exceeded(f"the prompt has {len(text)} characters", context)
+        kept = rendering.kept_tokens(context)
+        longest_text = context * self._longest_token
+        if len(text) > longest_text:
+            if kept is None:
+                raise context_exceeded(f"the prompt has {len(text)} characters", context)
+            keeps_start = rendering.truncation_side == "right"
+            text = text[:longest_text] if keeps_start else text[-longest_text:]
         add_special_tokens = rendering.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        tokens = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        if kept is None or kept >= len(tokens):
+            return tokens
+        if rendering.truncation_side is not None or not add_special_tokens:
+            return rendering.truncate(tokens, context)
+        # The tokenizer's own truncation is a setting that other threads would see.
+        is_added = self._tokenizer(text, return_special_tokens_mask=True)["special_tokens_mask"]
+        start = is_added.index(0) if 0 in is_added else 0
+        return tokens[:start] + tokens[start + len(tokens) - kept :]
+
+    @cached_property
+    def takes_late_system(self) -> bool:
+        """Whether the chat template takes a system message that is not the first."""
+        chat = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+        try:
+            self._render(chat, _PLAIN)
+        except ApiError:
+            return False
+        return True
 
     def _render(self, messages: list[dict[str, Any]], rendering: Rendering) -> str:
         if not self._tokenizer.chat_template:
             raise bad_request("This model has no chat template. Use /v1/completions.", "messages")
+        if not _DEVELOPER.search(str(self._tokenizer.chat_template)):
+            messages = without_developer_role(messages)
         given = rendering.template_variables()
         # A client may set a template's variables, but not such arguments as the template itself.
         variables = {name: given[name] for name in given.keys() - self._not_variables}

@@ -63,7 +63,7 @@ async def test_a_whole_request_clears_its_prompt_and_no_more(router, join):
         (CHAT | {"messages": []}, "The prompt is empty"),
         ({"model": "m", "input": "Hi"}, "unknown field `input`"),
         ({"model": "m", "request_id": "x"}, "Only explain takes"),
-        (CHAT | {"truncate_prompt_tokens": 5}, "cannot tell the tokens"),
+        (CHAT | {"chat_template": "{{ 5 }}"}, "cannot tell the tokens"),
         (CHAT | {"as_system": True}, "needs a prompt that is text"),
         (CHAT | {"chat_template_kwargs": 5}, "chat_template_kwargs"),
     ],

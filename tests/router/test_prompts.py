@@ -1,9 +1,12 @@
 """The tokens that the router gives a request's fields."""
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from kvfabric.router.prompts import Prompts
+from kvfabric.router.rendering import Rendering
 from kvfabric.router.text import Tokenizer
+from tests.models import END
 
 SYSTEM = {"role": "system", "content": "Rules."}
 USER = {"role": "user", "content": "Hi"}
@@ -69,3 +72,28 @@ async def test_a_system_message_is_how_every_chat_with_it_begins(text_of, templa
 )
 async def test_the_template_gets_what_an_engine_would_give_it(text_of, template, fields, text):
     assert await text_of(template, **{"messages": [USER]} | fields) == text
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"prompt": "abcdef"}, "def"),
+        ({"prompt": "abcdef", "truncation_side": "right"}, "abc"),
+        ({"prompt": "abcdef", "truncate_prompt_tokens": -1}, "abcdef"),
+        ({"prompt": "x" * 9000 + "abc", "truncate_prompt_tokens": -1}, "x" * 1020 + "abc"),
+        ({"prompt": [64, 65, 66, 67]}, "bcd"),
+        ({"messages": [USER]}, ">Hi"),
+    ],
+    ids=range(6),
+)
+async def test_a_prompt_is_truncated_as_vllm_does(text_of, fields, text):
+    assert await text_of(TURNS, **{"truncate_prompt_tokens": 3} | fields) == text
+
+
+async def test_truncation_keeps_the_first_token_that_a_tokenizer_adds(tiny_model):
+    tokenizer = Tokenizer(tiny_model)
+    backend = tokenizer.backend
+    backend.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", END)])
+    tokens = await tokenizer.encode("abcdef", 100, Rendering(truncate_prompt_tokens=3))
+    backend.enable_truncation(3, direction="left")
+    assert tokens == backend.encode("abcdef").ids == [END, 68, 69]

@@ -9,7 +9,7 @@ import msgspec
 from vllm import envs
 
 from kvfabric.base.huggingface import identity, unreadable
-from kvfabric.control.messages import Prompt
+from kvfabric.control.messages import SALT_IN_XARGS, Prompt
 from kvfabric.kv.keys import Scope
 
 _PLACE_AND_VERSION = ("_name_or_path", "transformers_version", "_commit_hash", "dtype")
@@ -110,6 +110,12 @@ def _sharing_of(request: Any) -> Prompt:
     except (KeyError, TypeError, msgspec.ValidationError):
         return Prompt([], request.cache_salt)
     return told if told.folded_salt() == request.cache_salt else Prompt([], request.cache_salt)
+
+
+def salt_in_xargs(request: Any) -> str | None:
+    """Return the salt that our router has sent by a route without `cache_salt`, as for audio."""
+    xargs = request.sampling_params and request.sampling_params.extra_args
+    return _name(xargs.get(SALT_IN_XARGS)) if xargs else None
 
 
 def has_tokens(request: Any) -> bool:

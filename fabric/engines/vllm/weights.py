@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.huggingface import private_revision
-from kvfabric.engines.vllm.identity import request_scope, scope_of
+from kvfabric.engines.vllm.identity import request_scope, salt_in_xargs, scope_of
 from kvfabric.engines.vllm.lora import LoraVersions
 from kvfabric.kv.keys import Scope
 
@@ -95,6 +95,8 @@ class Stamp:
     def __init__(self, weights: Weights, request: Any) -> None:
         self._weights = weights
         self._request = request
+        if request.cache_salt is None and salt_in_xargs(request):
+            self._set_salt(salt_in_xargs(request))
         self._own_salt = request.cache_salt
         self._engine_scope = weights.scope
         self._lora = request.lora_request
@@ -135,7 +137,10 @@ class Stamp:
         salt = f"{self._own_salt or ''}:{suffix}" if suffix else self._own_salt
         if salt == self._request.cache_salt:
             return False
+        self._set_salt(salt)
+        return True
+
+    def _set_salt(self, salt: str | None) -> None:
         self._request.cache_salt = salt
         self._request.block_hashes.clear()
         self._request.update_block_hashes()
-        return True

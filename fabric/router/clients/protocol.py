@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.generation import Generation
@@ -28,6 +28,24 @@ class ApiRequest:
     def is_streamed(self) -> bool:
         """Whether the client asked for server-sent events."""
         return self.fields.get("stream") is True
+
+
+class ForwardedRequest(NamedTuple):
+    """A request that needs no handoff, such as one for embeddings, as it came from a client."""
+
+    path: str
+    body: bytes
+    content_type: str
+    headers: dict[str, str]
+    """The headers that an engine may see."""
+    tenant: str | None
+
+
+class ForwardedAnswer(NamedTuple):
+    """An engine's answer to a `ForwardedRequest`, with the headers that the client needs."""
+
+    body: bytes
+    headers: dict[str, str]
 
 
 class EngineCall(Protocol):
@@ -59,7 +77,5 @@ class EngineClient(Protocol):
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Return the entries of `/v1/models`."""
 
-    async def forward(
-        self, path: str, body: bytes, headers: dict[str, str], tenant: str | None
-    ) -> bytes:
+    async def forward(self, request: ForwardedRequest) -> ForwardedAnswer:
         """Answer a POST that needs no handoff, such as one for embeddings. Raises ApiError."""

@@ -16,7 +16,10 @@ SHORTEST_KEY = 16
 ADMIN = "admin"
 LAUNCHER_KEY = "KVFABRIC_LAUNCHER_KEY"
 """The variable in which `up` gives its router an admin key of its own."""
-_HEADERS_FOR_ENGINE = ("authorization", "content-type", "x-request-id", "traceparent", "tracestate")
+# No other reaches an engine. With `X-data-parallel-rank`, a client would choose its worker.
+_HEADERS_FOR_ENGINE = (
+    "authorization", "x-request-id", "traceparent", "tracestate", "x-session-id", "x-vllm-priority",
+)  # fmt: skip
 
 
 class Caller(NamedTuple):

@@ -1,32 +1,47 @@
 """The OpenAI routes. A request's way through the router starts at `OpenAIRoutes.generate`."""
 
+import asyncio
 import functools
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 from fastapi import FastAPI, Request, Response
 
+from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.router import flow
-from kvfabric.router.clients.protocol import ApiRequest
+from kvfabric.router.clients.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
 from kvfabric.router.clients.selector import ClientSelector
 from kvfabric.router.dispatch import Dispatcher
-from kvfabric.router.errors import ApiError, unknown_model
+from kvfabric.router.errors import CLIENT_LEFT, ApiError, unknown_model
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.access import Access
-from kvfabric.router.http.requests import read_body
-from kvfabric.router.http.responses import AnswerResponse, json_response
+from kvfabric.router.http.requests import MediaBodies, read_body
+from kvfabric.router.http.responses import AnswerResponse, client_leaves, json_response
 from kvfabric.router.metrics import Metrics
 from kvfabric.router.prompts import Prompts
-from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json, parse_json
+from kvfabric.router.schema import (
+    AUDIO_PATHS,
+    CHAT_PATH,
+    COMPLETION_PATH,
+    MESSAGES_PATH,
+    RESPONSES_PATH,
+    Json,
+    parse_json,
+)
 
 log = logging.getLogger(__name__)
 
-_GENERATING_PATHS = (COMPLETION_PATH, CHAT_PATH, "/v1/responses", "/v1/messages")
-# What else vLLM offers to clients. Its administrative routes stay out of their reach.
+_GENERATING_PATHS = (COMPLETION_PATH, CHAT_PATH, RESPONSES_PATH, MESSAGES_PATH)
+# What else vLLM offers to clients. Its administrative routes stay out of their reach, and so do
+# those that would run a prompt without its `cache_salt`.
 _FORWARDED_PATHS = (
-    "/v1/embeddings", "/v1/score", "/v1/rerank", "/v1/messages/count_tokens",
-    "/v1/audio/transcriptions", "/v1/audio/translations", "/tokenize", "/detokenize",
+    "/v1/embeddings", "/classify", "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank",
+    "/v1/messages/count_tokens", "/tokenize", "/detokenize", *AUDIO_PATHS,
 )  # fmt: skip
+
+_Handler = Callable[[str, Request, ExitStack], Awaitable[Response]]
 
 
 class OpenAIRoutes:
@@ -50,39 +65,69 @@ class OpenAIRoutes:
         self._metrics = metrics
         self._max_requests = max_requests
         self._in_progress = 0
+        self._bodies = MediaBodies()
 
     def add_to(self, app: FastAPI) -> None:
         """Register the routes."""
         for path in _GENERATING_PATHS:
-            app.post(path)(self.generate)
+            app.post(path)(self._endpoint(path, self.generate))
         for path in _FORWARDED_PATHS:
-            app.post(path)(self.forward)
+            app.post(path)(self._endpoint(path, self.forward))
         app.get("/v1/models")(self.list_models)
         app.get("/v1/models/{name:path}")(self.get_model)
 
-    async def generate(self, request: Request) -> Response:
+    def _endpoint(self, path: str, handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
+        """Put the limit on requests in progress before a handler, and count its refusals.
+
+        The handler gets the route's own path, because `request.url` is made of what the client has
+        sent. It also gets a stack that holds the request's share of the limits.
+        """
+
+        async def endpoint(request: Request) -> Response:
+            with ExitStack() as held:
+                try:
+                    self._admit(request, held)
+                    return await handle(path, request, held)
+                except BaseException as error:
+                    status = error.status if isinstance(error, ApiError) else 500
+                    self._metrics.count_status(status)
+                    raise
+
+        return endpoint
+
+    async def generate(self, path: str, request: Request, held: ExitStack) -> Response:
         """Answer a request for text. It is placed once the response asks for its first chunk."""
-        self._in_progress += 1
-        try:
-            api_request = await self._admit(request)
-            call = await self._clients.current().prepare(api_request)
-        except BaseException as error:
-            self._in_progress -= 1
-            self._metrics.count_refusal(error.status if isinstance(error, ApiError) else 500)
-            raise
+        body = await self._read_body(path, request, held)
+        arrival_time = time.monotonic()
+        fields = self._prompts.as_served(parse_json(body))
+        headers = self._access.headers_for_engine(request)
+        tenant = self._access.caller(request).tenant
+        api_request = ApiRequest(path, fields, headers, tenant, arrival_time)
+        call = await self._clients.current().prepare(api_request)
         call.generation.client_id = request.headers.get("x-request-id")
         chunks = flow.generate(call, self._dispatcher)
-        on_end = functools.partial(self._on_end, call.generation)
+        on_end = functools.partial(self._on_end, call.generation, held.pop_all())
         return AnswerResponse(api_request, call.generation.id, chunks, on_end)
 
-    async def forward(self, request: Request) -> Response:
-        """Answer a request that needs no handoff, such as one for embeddings."""
-        tenant = self._access.caller(request).tenant
-        headers = self._access.headers_for_engine(request)
-        body = await read_body(request)
-        content = await self._clients.current().forward(request.url.path, body, headers, tenant)
-        is_json = content.startswith(b"{")  # a transcription may be plain text
-        return Response(content, media_type="application/json" if is_json else None)
+    async def forward(self, path: str, request: Request, held: ExitStack) -> Response:
+        """Answer a request that needs no handoff, and drop it if its client leaves."""
+        forwarded = ForwardedRequest(
+            path,
+            await self._read_body(path, request, held),
+            request.headers.get("content-type", ""),
+            self._access.headers_for_engine(request),
+            self._access.caller(request).tenant,
+        )
+        answer: asyncio.Future[ForwardedAnswer] = asyncio.Future()
+
+        async def ask() -> None:
+            answer.set_result(await self._clients.current().forward(forwarded))
+
+        await run_until_first_ends(ask(), client_leaves(request.receive))
+        if not answer.done():
+            raise ApiError(CLIENT_LEFT, "The client left.")
+        self._metrics.count_status(200)
+        return Response(answer.result().body, headers=answer.result().headers)
 
     async def list_models(self, request: Request) -> Response:
         """List the models that requests can name."""
@@ -93,24 +138,30 @@ class OpenAIRoutes:
         for card in await self._model_cards(request):
             if card["id"] == name:
                 return json_response(card)
+        self._clients.current()  # raises while there is no worker, as one may have that name
         raise unknown_model(name, self._model)
 
     async def _model_cards(self, request: Request) -> list[Json]:
         self._access.caller(request)  # raises without a valid key
-        return await self._clients.current().list_models(self._access.headers_for_engine(request))
+        return await self._clients.likely().list_models(self._access.headers_for_engine(request))
 
-    async def _admit(self, request: Request) -> ApiRequest:
-        tenant = self._access.caller(request).tenant
-        if self._in_progress > self._max_requests:
+    def _admit(self, request: Request, held: ExitStack) -> None:
+        self._access.caller(request)  # raises without a valid key
+        if self._in_progress >= self._max_requests:
             raise ApiError(429, f"{self._max_requests} requests are in progress. Try again soon.")
-        body = await read_body(request)
-        arrival_time = time.monotonic()
-        fields = self._prompts.as_served(parse_json(body))
-        headers = self._access.headers_for_engine(request)
-        return ApiRequest(request.url.path, fields, headers, tenant, arrival_time)
+        self._in_progress += 1
+        held.callback(self._release)
 
-    def _on_end(self, generation: Generation, status: int) -> None:
+    async def _read_body(self, path: str, request: Request, held: ExitStack) -> bytes:
+        if not self._clients.may_take_media:
+            return await read_body(request)
+        return await self._bodies.read(request, held, is_json=path not in AUDIO_PATHS)
+
+    def _release(self) -> None:
         self._in_progress -= 1
+
+    def _on_end(self, generation: Generation, held: ExitStack, status: int) -> None:
+        held.close()
         self._metrics.count(status, generation)
         receipt = generation.decoder_receipt
         workers = [name for name in (receipt.prefill, receipt.decode) if name]

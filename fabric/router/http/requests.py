@@ -1,25 +1,69 @@
 """Reading a request's body, within limits of size and time."""
 
 import asyncio
+import contextlib
+import string
+from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect, Request
 
-from kvfabric.base.sizes import MIB, format_size
+from kvfabric.base.sizes import GIB, MIB, format_size
 from kvfabric.router.errors import CLIENT_LEFT, ApiError
 
 MAX_BODY_BYTES = 16 * MIB
+MAX_MEDIA_BODY_BYTES = 128 * MIB
+MEDIA_BUDGET_BYTES = GIB
+"""All requests in progress may together have this much beyond their `MAX_BODY_BYTES`."""
+MAX_PUNCTUATION_BYTES = 4 * MIB
+"""A large body is mostly base64. As text or as nested lists, it would stall the router."""
 BODY_TIMEOUT_S = 60
+
+_BASE64 = (string.ascii_letters + string.digits + "+/\\").encode()  # some encoders escape the slash
 
 
 async def read_body(request: Request) -> bytes:
     """Return the whole body. Raises ApiError if it is too large or too slow to come."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    return await _read(request, MAX_BODY_BYTES, lambda size: None)
+
+
+class MediaBodies:
+    """Reads bodies that inline media may make large, and bounds the memory that they all take."""
+
+    def __init__(self) -> None:
+        self._booked_bytes = 0
+
+    async def read(self, request: Request, held: contextlib.ExitStack, *, is_json: bool) -> bytes:
+        """Return the whole body, which counts towards the budget until `held` closes."""
+        booked = 0
+
+        def book(size: int) -> None:
+            nonlocal booked
+            more = max(size - MAX_BODY_BYTES - booked, 0)
+            if more and self._booked_bytes + more > MEDIA_BUDGET_BYTES:
+                raise ApiError(429, "Too many large requests are in progress. Try again soon.")
+            self._booked_bytes += more
+            booked += more
+
+        def release() -> None:
+            self._booked_bytes -= booked
+
+        held.callback(release)
+        body = await _read(request, MAX_MEDIA_BODY_BYTES, book)
+        if booked and is_json and len(body.translate(None, _BASE64)) > MAX_PUNCTUATION_BYTES:
+            limit = format_size(MAX_BODY_BYTES)
+            raise ApiError(413, f"The request body is over {limit}, and not for its inline media.")
+        return body
+
+
+async def _read(request: Request, limit: int, on_growth: Callable[[int], None]) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
             async for chunk in request.stream():
                 body += chunk
-                _check_size(len(body))
+                _check_size(len(body), limit)
+                on_growth(len(body))
     except TimeoutError:
         raise ApiError(408, f"The request body did not arrive in {BODY_TIMEOUT_S} s.") from None
     except ClientDisconnect:
@@ -27,6 +71,6 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The request body is over {format_size(MAX_BODY_BYTES)}.")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The request body is over {format_size(limit)}.")

@@ -54,9 +54,7 @@ class AnswerResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with contextlib.aclosing(self._chunks):
-                await run_until_first_ends(
-                    self._send(scope, receive, send), _client_leaves(receive)
-                )
+                await run_until_first_ends(self._send(scope, receive, send), client_leaves(receive))
         finally:
             self._on_end(self._outcome)
 
@@ -100,7 +98,8 @@ class AnswerResponse(Response):
         return error
 
 
-async def _client_leaves(receive: Receive) -> None:
+async def client_leaves(receive: Receive) -> None:
+    """Return once the client has hung up. Its request's body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -139,9 +139,9 @@ class SteppedEngine:
         self._depth, self._unfinished, self._scheduled = 2 if overlap else 1, deque(), deque()
         self.tokens, self.computed, self.replies = {}, {}, {}
 
-    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None):
+    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None):
         name = f"request-{next(_numbers)}"
-        extra = {"kv_transfer_params": params} if params else None
+        extra = {"kv_transfer_params": params} if params else xargs
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
         request = Request(
             name,

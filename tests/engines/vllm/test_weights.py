@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 
 from kvfabric.base.huggingface import identity
+from kvfabric.control.messages import SALT_IN_XARGS
 from kvfabric.engines.vllm import lora as lora_module
 from kvfabric.engines.vllm.identity import scope_of
 from tests.engines.vllm.adapters import train
@@ -70,6 +71,14 @@ def update(engine, version=None):
 def added(engine, path, number=1, name="tuned", **more):
     engine.core.add_lora(LoRARequest(name, number, path, **more))
     return LoRARequest(name, number, path)
+
+
+def test_a_salt_in_vllm_xargs_keeps_the_pool_and_the_tiers_apart(start):
+    engine = start()
+    reused(engine)
+    assert reused(engine, xargs={SALT_IN_XARGS: "one"}) == NOTHING
+    assert reused(engine, xargs={SALT_IN_XARGS: "another"}) == NOTHING
+    assert from_tiers(engine, salt="one") == CHUNKS
 
 
 # ---- adapters ----

@@ -274,7 +274,7 @@ async def miss_of(router, decoder, vllm, receipt=None, **fields):
 async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
     def chat_about(image):
         parts = [{"type": "text", "text": "What is this? " * 4}, {"image_url": {"url": image}}]
-        return {"prompt": None, "messages": [{"role": "user", "content": parts}]}
+        return {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": parts}]}
 
     for receipt, fields, miss in [
         (None, {}, "new"),

@@ -3,14 +3,17 @@
 import secrets
 import time
 
+import msgspec
+
 from kvfabric.control.messages import Prompt, Sampling
 from kvfabric.router.clients.builtin.call import BuiltinCall
 from kvfabric.router.clients.builtin.formatter import Formatter
-from kvfabric.router.clients.protocol import ApiRequest
+from kvfabric.router.clients.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
 from kvfabric.router.errors import ApiError, bad_request, context_exceeded, unknown_model
 from kvfabric.router.generation import Generation
 from kvfabric.router.membership import Cluster
 from kvfabric.router.prompts import Prompts
+from kvfabric.router.rendering import message_for_template
 from kvfabric.router.schema import (
     CHAT_PATH,
     COMPLETION_PATH,
@@ -21,8 +24,6 @@ from kvfabric.router.schema import (
     parse_body,
 )
 from kvfabric.router.text import TextStream
-
-_NO_DECODER_YET = "No decode worker has joined the router yet."
 
 
 class BuiltinClient:
@@ -38,7 +39,7 @@ class BuiltinClient:
         body = self._parse(request)
         decoders = [worker.info for worker in self._cluster.decoders()]
         if not decoders:
-            raise ApiError(503, _NO_DECODER_YET)
+            raise ApiError(503, "No decode worker has joined the router yet.")
         context = max(info.context for info in decoders)
         tokens = await self._tokenize(body, context)
         max_tokens = _max_tokens(body, len(tokens), context)
@@ -68,20 +69,13 @@ class BuiltinClient:
         }
         return [card]
 
-    async def forward(
-        self, path: str, body: bytes, headers: dict[str, str], tenant: str | None
-    ) -> bytes:
+    async def forward(self, request: ForwardedRequest) -> ForwardedAnswer:
         """Refuse the request: this engine serves only completions."""
-        raise self._not_served(path)
-
-    def _not_served(self, path: str) -> ApiError:
-        if self._cluster.common_info is None:
-            return ApiError(503, _NO_DECODER_YET)
-        return ApiError(404, f"The built-in engine does not serve {path}. vLLM workers do.")
+        raise _not_served(request.path)
 
     def _parse(self, request: ApiRequest) -> CompletionBody | ChatBody:
         if request.path not in (COMPLETION_PATH, CHAT_PATH):
-            raise self._not_served(request.path)
+            raise _not_served(request.path)
         model = request.fields.get("model")
         if model not in (None, self._cluster.model):
             raise unknown_model(model, self._cluster.model)
@@ -91,7 +85,7 @@ class BuiltinClient:
 
     async def _tokenize(self, body: CompletionBody | ChatBody, context: int) -> list[int]:
         if isinstance(body, ChatBody):
-            messages = [message.for_template() for message in body.messages]
+            messages = [message_for_template(each) for each in msgspec.to_builtins(body.messages)]
             return await self._prompts.tokenizer.encode(messages, context)
         prompt = body.single_prompt()
         if not prompt:
@@ -99,6 +93,10 @@ class BuiltinClient:
         if isinstance(prompt, str):
             return await self._prompts.tokenizer.encode(prompt, context)
         return prompt
+
+
+def _not_served(path: str) -> ApiError:
+    return ApiError(404, f"The built-in engine does not serve {path}. vLLM workers do.")
 
 
 def _max_tokens(body: CompletionBody | ChatBody, prompt_tokens: int, context: int) -> int:

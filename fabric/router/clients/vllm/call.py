@@ -7,15 +7,16 @@ from contextlib import ExitStack
 import msgspec
 
 from kvfabric.base.http import HttpClient, HttpError
-from kvfabric.control.messages import Expect, Fetch
+from kvfabric.control.messages import Expect, Fetch, Receipt
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.clients.vllm.monitor import DecoderMonitor
 from kvfabric.router.clients.vllm.relay import relay_for
+from kvfabric.router.clients.vllm.unused_prefill import is_beam_search
 from kvfabric.router.clients.vllm.upstream import check_status
 from kvfabric.router.generation import Generation
 from kvfabric.router.membership import Cluster, JobHandle, Member
-from kvfabric.router.schema import Json
+from kvfabric.router.schema import RESPONSES_PATH, Json
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
@@ -35,6 +36,7 @@ class VllmCall:
         self._cluster = cluster
         self._http = http
         self._headers = request.headers
+        self._is_beam_search = is_beam_search(request)
         self._relay = relay_for(request)
 
     @property
@@ -47,7 +49,8 @@ class VllmCall:
         path, body = self._relay.begin_attempt()
         with ExitStack() as cleanup:
             decode_job, transfer_params = self._start_jobs(attempt, path, body, cleanup)
-            monitor = cleanup.enter_context(DecoderMonitor(decode_job, attempt))
+            stand_in = self._stand_in_receipt(attempt)
+            monitor = cleanup.enter_context(DecoderMonitor(decode_job, attempt, stand_in))
             opening = self._http.open(
                 "POST",
                 f"{attempt.assignment.decoder.info.url}{path}",
@@ -69,6 +72,13 @@ class VllmCall:
     def final_chunks(self) -> list[Json]:
         """Return what the relay held back for the receipt."""
         return self._relay.final_chunks()
+
+    def _stand_in_receipt(self, attempt: Attempt) -> Receipt | None:
+        """Return the receipt of a beam search, whose steps the decoder cannot tell as this job."""
+        if not self._is_beam_search:
+            return None
+        prompt_tokens = len(self.generation.prompt.tokens)
+        return Receipt(decode=attempt.assignment.decoder.info.id, recomputed_tokens=prompt_tokens)
 
     def _start_jobs(
         self, attempt: Attempt, path: str, body: Json, cleanup: ExitStack
@@ -94,7 +104,7 @@ class VllmCall:
             prefill_job = cleanup.enter_context(
                 self._cluster.assign(assignment.prefiller, expect_prefill)
             )
-            prefill_body = _prefill_body(body, for_computing)
+            prefill_body = _prefill_body(path, body, for_computing)
             prefill = asyncio.create_task(
                 self._prefill(attempt, assignment.prefiller, path, prefill_body, prefill_job)
             )
@@ -111,6 +121,8 @@ class VllmCall:
         """Have the assignment's peer offer its prefix. Returns the parameters for fetching it."""
         assignment = attempt.assignment
         if assignment.peer is None or assignment.decision.peer is None:
+            return {}
+        if not self.generation.can_hand_off:  # the decoder would not take a prefix either
             return {}
         prompt = self.generation.prompt
         length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
@@ -140,11 +152,13 @@ class VllmCall:
         return {"x-request-id": attempt.job_id, **self._headers, **worker.info.headers}
 
 
-def _prefill_body(body: Json, our_params: Json) -> Json:
+def _prefill_body(path: str, body: Json, our_params: Json) -> Json:
     """Turn the client's request into one for the same prompt and a single token."""
     prefill = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
-    is_responses_api = "input" in body
-    prefill["max_output_tokens" if is_responses_api else "max_tokens"] = 1
+    if path == RESPONSES_PATH:
+        prefill |= {"max_output_tokens": 1, "store": False}
+    else:
+        prefill["max_tokens"] = 1
     for name in _LENGTH_FIELDS:
         if name in body:
             prefill[name] = 1

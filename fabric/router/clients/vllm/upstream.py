@@ -1,5 +1,7 @@
 """What the status of vLLM's response means for a request."""
 
+from http import HTTPStatus
+
 import msgspec
 
 from kvfabric.base.http import Response
@@ -24,7 +26,8 @@ class EngineRefused(ApiError):
 
 def check_status(response: Response) -> None:
     """Raise EngineFailed if the server is at fault, and EngineRefused if the request is."""
-    if response.status >= 500:
+    # A route that the model does not support gets 501, at every worker alike.
+    if response.status >= 500 and response.status != HTTPStatus.NOT_IMPLEMENTED:
         raise EngineFailed(f"it answered {response.status}: {response.excerpt()}")
     if response.status >= 400:
         raise EngineRefused(response)

@@ -1,0 +1,66 @@
+"""Reading and writing `multipart/form-data`, in which audio comes."""
+
+import re
+import secrets
+from email.message import Message
+from email.parser import HeaderParser
+from typing import NamedTuple
+
+from kvfabric.router.errors import ApiError, bad_request
+
+MAX_PARTS = 1000
+MAX_HEADER_BYTES = 8192
+_NAME = re.compile(r"[\w.\[\]-]+", re.ASCII)
+_UNSAFE_IN_HEADER = re.compile(r"[^\w./+-]", re.ASCII)
+
+
+class Part(NamedTuple):
+    """One field of a form. It is a file if it has a `filename`."""
+
+    name: str
+    content: bytes
+    filename: str | None = None
+    media_type: str = "text/plain"
+
+
+def parse_form(body: bytes, content_type: str) -> list[Part]:
+    """Return the parts of a form, in order. Raises ApiError if the body is no form."""
+    header = Message()
+    header["content-type"] = content_type
+    boundary = header.get_boundary()
+    if header.get_content_type() != "multipart/form-data" or not boundary:
+        raise _malformed("its Content-Type must be multipart/form-data, with a boundary")
+    delimiter = b"\r\n--" + boundary.encode(errors="replace")
+    _preamble, *pieces = (b"\r\n" + body).split(delimiter, MAX_PARTS + 1)
+    if not pieces or not pieces.pop().startswith(b"--"):
+        raise _malformed(f"it is cut short, or has over {MAX_PARTS} parts")
+    return [_parse_part(piece) for piece in pieces]
+
+
+def _parse_part(piece: bytes) -> Part:
+    end = piece.find(b"\r\n\r\n", 0, MAX_HEADER_BYTES)
+    if end < 0:
+        raise _malformed("the headers of a part do not end")
+    headers = HeaderParser().parsestr(piece[:end].decode("latin-1").lstrip())
+    name = headers.get_param("name", header="content-disposition")
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise _malformed("a part has no plain name")
+    return Part(name, piece[end + 4 :], headers.get_filename(), headers.get_content_type())
+
+
+def _malformed(cause: str) -> ApiError:
+    return bad_request(f"The request body is not a valid form: {cause}.")
+
+
+def encode_form(form: list[Part]) -> tuple[bytes, str]:
+    """Return a form's body and its content type. The boundary is one that no client can know."""
+    boundary = secrets.token_hex(16)
+    pieces = []
+    for part in form:
+        headers = f'Content-Disposition: form-data; name="{part.name}"'
+        if part.filename is not None:
+            headers += f'; filename="{_UNSAFE_IN_HEADER.sub("_", part.filename)}"'
+            headers += f"\r\nContent-Type: {_UNSAFE_IN_HEADER.sub('_', part.media_type)}"
+        pieces += [f"--{boundary}\r\n{headers}\r\n\r\n".encode(), part.content, b"\r\n"]
+    pieces.append(f"--{boundary}--\r\n".encode())
+    return b"".join(pieces), f"multipart/form-data; boundary={boundary}"

@@ -1,10 +1,14 @@
 """The groups of options that `up` shares with `router` and `worker`."""
 
 import os
+import shlex
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import typer
+
+from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB
 from kvfabric.cli import options
@@ -14,6 +18,13 @@ from kvfabric.cli.options import option
 if TYPE_CHECKING:
     from kvfabric.router.options import RouterOptions
     from kvfabric.worker.options import WorkerOptions
+
+
+class EngineArguments(NamedTuple):
+    """The arguments for every vLLM server, and those for each pool's."""
+
+    shared: list[str]
+    by_pool: dict[str, list[str]]
 
 
 def _budget(flag: str) -> Any:
@@ -120,6 +131,34 @@ def router_options(
     from kvfabric.router.options import RouterOptions
 
     return RouterOptions(**given)
+
+
+def engine_options(
+    engine_args: Annotated[
+        str, option("engine-args", "For every vLLM server, as a shell would read them.")
+    ] = "",
+    prefill_args: Annotated[
+        str, option("prefill-args", "For vLLM in the prefill pool only, such as '-tp 4'.")
+    ] = "",
+    decode_args: Annotated[str, option("decode-args", "The same for the decode pool.")] = "",
+    engine_arguments: Annotated[
+        list[str] | None, typer.Argument(help="For vLLM.", metavar="[-- ENGINE ARGS]")
+    ] = None,
+) -> EngineArguments:
+    """Collect what `up` passes on to vLLM."""
+    shared = [*_words("engine-args", engine_args), *(engine_arguments or ())]
+    by_pool = {
+        "prefill": _words("prefill-args", prefill_args),
+        "decode": _words("decode-args", decode_args),
+    }
+    return EngineArguments(shared, by_pool)
+
+
+def _words(flag: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"--{flag} cannot be split into arguments: {error}") from None
 
 
 def access_options(

@@ -1,5 +1,6 @@
 """--config: one TOML file, whose keys are the commands' flags."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
 
 _PATHS = ("disk-cache", "api-keys", "secret-file")
+_ARGUMENT_LISTS = ("engine-args", "prefill-args", "decode-args")
 
 
 def _options_of(command: Any) -> Iterator[tuple[str, str]]:
@@ -31,6 +33,11 @@ def _load(context: typer.Context, path: Path | None) -> None:
         flag = key.replace("_", "-")
         if flag not in known:
             raise UsageError(f"{path} has the unknown key {key!r}.{suggestion(flag, known)}")
+        if flag in _ARGUMENT_LISTS and (isinstance(value, list) or value == ""):
+            if not all(type(word) in (str, int, float) for word in value):
+                raise UsageError(f"in {path}, {key} must be text, or a list of texts and numbers")
+            values[flag] = shlex.join(map(str, value))
+            continue
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
         is_url = flag == "disk-cache" and ("://" in str(value) or str(value).startswith("file:/"))

@@ -17,7 +17,13 @@ from kvfabric.base.lifecycle import start_logging
 from kvfabric.base.net import LOOPBACK, address_towards, listen, split_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cli import options
-from kvfabric.cli.cluster_options import access_options, router_options, worker_options
+from kvfabric.cli.cluster_options import (
+    EngineArguments,
+    access_options,
+    engine_options,
+    router_options,
+    worker_options,
+)
 from kvfabric.cli.groups import takes
 from kvfabric.cli.options import items, option
 from kvfabric.cli.output import err, out
@@ -53,10 +59,16 @@ def started(cluster: "Launcher") -> Iterator["Launcher"]:
         yield cluster
 
 
-@takes(_access=access_options, worker_settings=worker_options, routing=router_options)
+@takes(
+    _access=access_options,
+    worker_settings=worker_options,
+    routing=router_options,
+    for_engine=engine_options,
+)
 def up(
     worker_settings: "WorkerOptions",
     routing: "RouterOptions",
+    for_engine: EngineArguments,
     _access: None,
     prefill: Annotated[
         int, option("prefill", "Prefill workers. With 0, decoders do both jobs.", min=0, max=256)
@@ -71,9 +83,6 @@ def up(
         str, option("prefill-resources", "On Ray, each worker's, such as GPU=1,fast_node=1.")
     ] = "",
     decode_resources: Annotated[str, option("decode-resources", "The same for decoders.")] = "",
-    engine_arguments: Annotated[
-        list[str] | None, typer.Argument(help="For vLLM.", metavar="[-- ENGINE ARGS]")
-    ] = None,
 ) -> None:
     """Start a router, a prefill pool and a decode pool, on this machine or on Ray."""
     from kvfabric.launch.commands import Workers
@@ -83,8 +92,8 @@ def up(
 
     start_logging("up")
     check_choice("launcher", launcher, ("local", "ray"))
-    routing, engine_arguments = share_tokenizer(routing, engine_arguments or ())
-    workers = Workers(worker_settings, routing.engine, engine_arguments)
+    routing, engine_arguments = share_tokenizer(routing, for_engine.shared)
+    workers = Workers(worker_settings, routing.engine, engine_arguments, for_engine.by_pool)
     deployment = Deployment(workers, routing, prefill, decode, host, port)
     resources = {"prefill": _resources(prefill_resources), "decode": _resources(decode_resources)}
     cluster: Launcher

@@ -1,7 +1,9 @@
 """`kvfabric status` and `scale`, which show and resize a running cluster."""
 
 import contextlib
+import re
 import time
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -109,16 +111,24 @@ def scale(
     router.ask("/pools", wanted)
     with err.status("scaling"):
         while wait:
-            pools = [
-                "prefill" if w["role"] == "prefill" else "decode"
-                for w in router.status()["workers"]
-            ]
-            if all(pools.count(pool) == count for pool, count in wanted.items()):
-                return out.print(
-                    f"{pools.count('prefill')} prefill and {pools.count('decode')} decode workers."
-                )
+            workers = router.status()["workers"]
+            ranks = {pool: _ranks_by_server(workers, pool) for pool in given}
+            if all(_is_whole(ranks[pool], count) for pool, count in wanted.items()):
+                prefillers, decoders = ranks["prefill"].total(), ranks["decode"].total()
+                return out.print(f"{prefillers} prefill and {decoders} decode workers.")
             if time.monotonic() > deadline:
                 raise KVFabricError(
                     "the pools have not reached that size. The launcher's log says why."
                 )
             time.sleep(0.3)
+
+
+def _ranks_by_server(workers: list[Json], pool: str) -> Counter[str]:
+    """Count the workers of each of the pool's servers. Each data-parallel rank is one."""
+    members = [each for each in workers if (each["role"] == "prefill") == (pool == "prefill")]
+    return Counter(re.sub(r"-dp\d+$", "", worker["id"]) for worker in members)
+
+
+def _is_whole(ranks: Counter[str], servers: int) -> bool:
+    """Tell whether a pool has that many servers, and none has fewer ranks than another."""
+    return len(ranks) == servers and len(set(ranks.values())) <= 1

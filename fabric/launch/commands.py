@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import listen
+from kvfabric.launch.parallelism import Parallelism, parallelism_of
 from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
@@ -43,6 +44,11 @@ def router_command(model: str, options: RouterOptions, key: str, flags: dict[str
     return Command([*_KVFABRIC, "router", *arguments], _variables(options) | {LAUNCHER_KEY: key})
 
 
+def pool_of(role: str) -> str:
+    """Return the pool of a worker with this role. One that does both jobs is a decoder."""
+    return "prefill" if role == "prefill" else "decode"
+
+
 def thread_limits(count: int) -> dict[str, str]:
     """Return the variables that keep a process to about `count` compute threads."""
     return {
@@ -54,30 +60,28 @@ def thread_limits(count: int) -> dict[str, str]:
 
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """The settings that all of a cluster's workers have in common."""
+    """The settings of a cluster's workers. The pools differ only in their engine's arguments."""
 
     options: WorkerOptions
     engine: str = "builtin"
     engine_arguments: Sequence[str] = ()
+    pool_arguments: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """These come after `engine_arguments` for the pool that they are listed under, and so win."""
 
     def __post_init__(self) -> None:
-        if self.engine_arguments and self.engine != "vllm":
-            raise UsageError(f"only --engine vllm takes more arguments: {self.engine_arguments[0]}")
-        for argument in self.engine_arguments:
-            flag = argument.partition("=")[0].replace("_", "-")
+        for argument in self._arguments("prefill") + self._arguments("decode"):
+            if self.engine != "vllm":
+                raise UsageError(f"only --engine vllm takes more arguments: {argument}")
+            flag = re.split("[=.]", argument)[0].replace("_", "-")
             if flag in _OURS_IN_VLLM:
                 raise UsageError(f"kvfabric sets vLLM's {flag} itself")
 
-    @property
-    def gpus_each(self) -> int:
-        """The number of GPUs that one worker needs: vLLM's tensor-parallel size, or else 1."""
-        words = []
-        for argument in self.engine_arguments:
-            words += argument.split("=", 1)
-        for flag, value in pairwise(words):
-            if flag.replace("_", "-") in ("-tp", "--tensor-parallel-size") and value.isdecimal():
-                return int(value)
-        return 1
+    def parallelism(self, pool: str) -> Parallelism:
+        """Return the GPUs and the ranks of one of the pool's servers. Raises UsageError."""
+        return parallelism_of(self._arguments(pool))
+
+    def _arguments(self, pool: str) -> list[str]:
+        return [*self.engine_arguments, *self.pool_arguments.get(pool, ())]
 
     def command(self, name: str, role: str, router: str, host: str, slot: int = 0) -> Command:
         """Make one worker's command. `slot` numbers a machine's workers, to spread them out."""
@@ -105,7 +109,8 @@ class Workers:
             "shutdown-timeout": int(DRAIN_S),
         }
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
-        arguments = [*_vllm_program(), "serve", options.model, *ours, *self.engine_arguments]
+        theirs = self._arguments(pool_of(role))
+        arguments = [*_vllm_program(), "serve", options.model, *ours, *theirs]
         quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": options.host}
         return Command(arguments, _variables(options) | quiet)
 

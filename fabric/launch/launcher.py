@@ -33,6 +33,11 @@ class Deployment:
     host: str = LOOPBACK
     port: int = 0
 
+    @property
+    def pool_sizes(self) -> dict[str, int]:
+        """The number of servers in each pool. One with data parallelism is several workers."""
+        return {"prefill": self.prefill, "decode": self.decode}
+
 
 class Launcher(ABC):
     """Runs a deployment: entering starts the router and the pools, and leaving stops them.
@@ -49,6 +54,7 @@ class Launcher(ABC):
         self._key = secrets.token_hex(32)
         self._pools: dict[str, list[str]] = {"prefill": [], "decode": []}
         self._numbers = {pool: itertools.count() for pool in self._pools}
+        self._parallelism = {pool: deployment.workers.parallelism(pool) for pool in self._pools}
         self._exit = contextlib.ExitStack()
 
     @abstractmethod
@@ -74,7 +80,17 @@ class Launcher(ABC):
     @property
     def names(self) -> list[str]:
         """The ids of the workers that should be running, prefill workers first."""
-        return [*self._pools["prefill"], *self._pools["decode"]]
+        ids = []
+        for pool, servers in self._pools.items():
+            for server in servers:
+                ids += self._parallelism[pool].worker_ids(server)
+        return ids
+
+    @property
+    def _planned_workers(self) -> int:
+        """The number of workers that join the router when the deployment starts."""
+        sizes = self.deployment.pool_sizes
+        return sum(sizes[pool] * self._parallelism[pool].data_parallel_size for pool in sizes)
 
     def __enter__(self) -> Self:
         plan = self.deployment
@@ -83,7 +99,7 @@ class Launcher(ABC):
             host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.host, plan.host)
             self.url = f"http://{join_address(host, port)}"
             self._router = RouterClient(self.url, self._key)
-            self._scale({"prefill": plan.prefill, "decode": plan.decode})
+            self._scale(plan.pool_sizes)
         except BaseException:
             self._exit.close()
             raise

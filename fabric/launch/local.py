@@ -5,13 +5,14 @@ import math
 import os
 import shutil
 import subprocess
+from collections import Counter
 from collections.abc import Callable
 
-from kvfabric.base.errors import KVFabricError
+from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import LOOPBACK, join_address, listen
 from kvfabric.base.secret import check_may_listen
 from kvfabric.launch.children import kill, stop
-from kvfabric.launch.commands import Command, router_command, thread_limits
+from kvfabric.launch.commands import Command, pool_of, router_command, thread_limits
 from kvfabric.launch.launcher import Deployment, Launcher
 from kvfabric.launch.supervised import Child
 
@@ -26,6 +27,20 @@ class LocalLauncher(Launcher):
         self._children: dict[str, Child] = {}
         self._slots: dict[str, int] = {}
         self._draining: list[Child] = []
+        self._all_gpus = _visible_gpus() if deployment.workers.engine == "vllm" else []
+        self._gpus: dict[str, list[str]] = {}
+        """This holds the GPUs of each vLLM server, until its process has ended."""
+        for pool, size in deployment.pool_sizes.items():
+            if size:
+                self._check_fit(pool)
+
+    def _check_fit(self, pool: str) -> None:
+        parallelism = self._parallelism[pool]
+        if 0 < len(self._all_gpus) < parallelism.gpus and not parallelism.is_on_ray:
+            raise UsageError(
+                f"each {pool} server needs {parallelism.gpus} GPUs for its tensor, pipeline and "
+                f"data parallelism, and this machine has {len(self._all_gpus)}."
+            )
 
     def _start_router(self) -> int:
         plan = self.deployment
@@ -37,7 +52,7 @@ class LocalLauncher(Launcher):
         self._exit.callback(self._stop)
         self._address = join_address(*control.getsockname())
         files = [http.fileno(), control.fileno()]
-        flags = {"sockets": ",".join(map(str, files)), "wait-for": plan.prefill + plan.decode}
+        flags = {"sockets": ",".join(map(str, files)), "wait-for": self._planned_workers}
         command = router_command(plan.workers.options.model, plan.routing, self._key, flags)
         self._children["router"] = Child(
             "router", lambda: command, thread_limits(1), self._on_line, files
@@ -48,16 +63,31 @@ class LocalLauncher(Launcher):
         workers = self.deployment.workers
         slot = next(free for free in itertools.count() if free not in self._slots.values())
         self._slots[name] = slot
-        sharers = max(self.deployment.prefill + self.deployment.decode, len(self._slots))
+        self._gpus[name] = self._least_used_gpus(self._parallelism[pool_of(role)].gpus)
+        ranks = self._ranks_with(pool_of(role))
 
         def command() -> Command:
             plain = workers.command(name, role, self._address, LOOPBACK, slot)
-            if workers.engine == "vllm":
-                return _on_gpus(plain, slot, workers.gpus_each, sharers)
-            return plain
+            if not self._all_gpus:
+                return plain
+            return _on_gpus(plain, self._gpus[name], math.ceil(ranks / len(self._all_gpus)))
 
-        threads = thread_limits(len(os.sched_getaffinity(0)) // sharers)
+        threads = thread_limits(len(os.sched_getaffinity(0)) // ranks)
         self._children[name] = Child(name, command, threads, self._on_line)
+
+    def _least_used_gpus(self, count: int) -> list[str]:
+        users = Counter(gpu for gpus in self._gpus.values() for gpu in gpus)
+        chosen = sorted(self._all_gpus, key=lambda gpu: users[gpu])[:count]
+        return [gpu for gpu in self._all_gpus if gpu in chosen]
+
+    def _ranks_with(self, growing_pool: str) -> int:
+        """Count the ranks that share this machine, once the pool has one more server."""
+        planned = running = 0
+        for pool, size in self.deployment.pool_sizes.items():
+            gpus = self._parallelism[pool].gpus
+            planned += size * gpus
+            running += (len(self._pools[pool]) + (pool == growing_pool)) * gpus
+        return max(planned, running)
 
     def _drain(self, name: str) -> None:
         del self._slots[name]
@@ -77,6 +107,7 @@ class LocalLauncher(Launcher):
             child.restart_if_crashed()
         for child in [child for child in self._draining if child.process.poll() is not None]:
             self._draining.remove(child)
+            del self._gpus[child.name]
             kill(child.process)
 
     def _stop(self) -> None:
@@ -84,19 +115,14 @@ class LocalLauncher(Launcher):
         stop([child.process for child in children], STOP_GRACE_S)
 
 
-def _on_gpus(command: Command, slot: int, gpus_each: int, workers: int) -> Command:
-    """Give a vLLM worker its GPUs, in rotation. Workers that share a GPU split its memory."""
-    gpus = _visible_gpus()
-    if not gpus:
-        return command
-    assigned = [gpus[(slot * gpus_each + rank) % len(gpus)] for rank in range(gpus_each)]
+def _on_gpus(command: Command, gpus: list[str], sharers: int) -> Command:
+    """Give a vLLM server its GPUs. It gets its part of the memory of each, among the `sharers`."""
     arguments = list(command.arguments)
-    sharers = math.ceil(workers * gpus_each / len(gpus))
     if sharers > 1:
         # It goes before the user's own arguments, so that those win.
         after_model = arguments.index("serve") + 2
         arguments.insert(after_model, f"--gpu-memory-utilization={0.85 / sharers:.3f}")
-    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ",".join(assigned)})
+    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
 
 def _visible_gpus() -> list[str]:

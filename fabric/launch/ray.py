@@ -13,7 +13,7 @@ from typing import Any
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.net import address_towards, join_address, listen, split_address
 from kvfabric.base.secret import check_may_listen, cluster_secret
-from kvfabric.launch.commands import Command, Workers, router_command, thread_limits
+from kvfabric.launch.commands import Command, Workers, pool_of, router_command, thread_limits
 from kvfabric.launch.launcher import Deployment, Launcher
 from kvfabric.launch.supervised import Child
 
@@ -124,7 +124,7 @@ class RayLauncher(Launcher):
             "port": http_port,
             "control-host": node,
             "control-port": control_port,
-            "wait-for": plan.prefill + plan.decode,
+            "wait-for": self._planned_workers,
         }
         command = partial(
             router_command, plan.workers.options.model, plan.routing, self._key, flags
@@ -139,11 +139,13 @@ class RayLauncher(Launcher):
     def _needs(self, pool: str) -> dict[str, float]:
         workers = self.deployment.workers
         has_gpus = self._ray.cluster_resources().get("GPU") and workers.options.device != "cpu"
-        return {"CPU": 1, "GPU": workers.gpus_each if has_gpus else 0, **self._resources[pool]}
+        parallelism = self._parallelism[pool]
+        gpus = parallelism.gpus if has_gpus and not parallelism.is_on_ray else 0
+        return {"CPU": 1, "GPU": gpus, **self._resources[pool]}
 
     def _check_fit(self) -> None:
         """Warn if the pools need more of some resource than the Ray cluster has."""
-        counts = {"prefill": self.deployment.prefill, "decode": self.deployment.decode}
+        counts = self.deployment.pool_sizes
         needs = {pool: self._needs(pool) for pool in counts}
         total = self._ray.cluster_resources()
         for name in needs["prefill"] | needs["decode"]:
@@ -172,8 +174,7 @@ class RayLauncher(Launcher):
 
     def _start_worker(self, name: str, role: str) -> None:
         command = partial(_worker_command, self.deployment.workers, name, role, self._address)
-        pool = "prefill" if role == "prefill" else "decode"
-        self._start(name, command, self._needs(pool), "SPREAD")
+        self._start(name, command, self._needs(pool_of(role)), "SPREAD")
 
     def _drain(self, name: str) -> None:
         actor = self._actors.pop(name)

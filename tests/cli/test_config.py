@@ -42,6 +42,19 @@ def test_flags_override_variables_which_override_the_file(deployment_from):
     assert (plan.workers.options.model, plan.prefill, plan.decode, plan.port) == ("m", 2, 3, 4)
 
 
+def test_each_pool_has_engine_arguments_of_its_own(deployment_from):
+    content = b"""model = "m"
+        engine = "vllm"
+        engine-args = "--max-num-seqs 8"
+        prefill-args = ["-tp", 4, "--hf-overrides", '{"a": 1}']
+        decode-args = "-tp 8"
+    """
+    workers = deployment_from(content, "--decode-args", "-dp 2", "--", "--enforce-eager").workers
+    assert workers.engine_arguments == ["--max-num-seqs", "8", "--enforce-eager"]
+    prefill = ["-tp", "4", "--hf-overrides", '{"a": 1}']
+    assert workers.pool_arguments == {"prefill": prefill, "decode": ["-dp", "2"]}
+
+
 def test_the_name_of_the_weights_reaches_a_connector(deployment_from, monkeypatch):
     monkeypatch.setattr(commands, "_vllm_program", lambda: ["vllm"])
     plan = deployment_from(b'model = "m"', "--engine=vllm", "--weights-revision=4000")
@@ -63,6 +76,9 @@ def test_a_file_saved_on_windows_and_any_spelling_of_a_size(deployment_from, tmp
     [
         (b"kv-memroy = 1", "unknown key 'kv-memroy'. Did you mean 'kv-memory'"),
         (b"model = m", "not valid TOML.*line 1"),
+        (b"decode-args = [[1]]", "decode-args must be text, or a list"),
+        (b'model = "m"\ndecode-args = "-tp \'2"', "--decode-args cannot be split"),
+        (b'model = "m"\nprefill-args = "-tp 2"', "only --engine vllm takes more arguments: -tp"),
         (b"model = [1]", "model must be text"),
         (b'model = "m"\ndecode = "many"', "--decode"),
     ],

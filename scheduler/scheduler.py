@@ -274,14 +274,16 @@ class Scheduler:
         avoid: Collection[str] = (),
         may_refuse: bool = True,
         may_skip: bool = True,
+        prefillers_stand_in: bool = False,
     ) -> Decision:
         """Choose workers for a request and add its work to their loads.
 
         Call `prefilled` once the decoder has the KV, and `finish` in any case. It raises NoDecoder,
-        or Overloaded if `may_refuse`. `may_skip=False` forbids skipping the handoff.
+        or Overloaded if `may_refuse`. `may_skip=False` forbids skipping the handoff. If
+        `prefillers_stand_in`, one of those does the decoder's work, and there is no handoff.
         """
-        prefillers = self._prefillers
-        decoders = self._decoders
+        prefillers = [] if prefillers_stand_in else self._prefillers
+        decoders = self._prefillers if prefillers_stand_in else self._decoders
         if avoid or prompt_tokens + max_tokens > self._shortest_context:
             prefillers = _eligible(prefillers, prompt_tokens, avoid)
             decoders = _eligible(decoders, prompt_tokens + max_tokens, avoid)

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import resource
 import socket
+from pathlib import Path
 
 from kvfabric.base.errors import UsageError
 
@@ -39,6 +40,23 @@ def address_towards(host: str) -> str:
         except OSError as error:
             raise UsageError(f"this machine has no route to {host}: {error}") from None
         return str(probe.getsockname()[0])
+
+
+def is_own(host: str) -> bool:
+    """Return whether the host's address is one of this machine's."""
+    address = resolve(host)
+    with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+        try:
+            probe.bind((address, 0))
+        except OSError:
+            return False
+    return True
+
+
+def network_namespace() -> str:
+    """Return an id that the processes which share this one's loopback have in common."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot_id} {Path('/proc/self/ns/net').readlink()}"
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -17,7 +17,7 @@ from kvfabric.cache.options import OWN_TIERS
 from kvfabric.cache.pins import Pins
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.views import PoolView, Prefix, TierView, View, codecs_of
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 
@@ -144,7 +144,9 @@ class CacheAdmin:
                 tokens = [token for label in labels for token in label.token_list()]
                 if len(tokens) == labels[-1].end:
                     scope = labels[-1].scope
-                    return [{"prompt": Prompt(tokens, scope.salt, scope.tenant, scope.lossy)}]
+                    adapter = Adapter("", scope.adapter) if scope.adapter else None
+                    prompt = Prompt(tokens, scope.salt, scope.tenant, scope.lossy, adapter)
+                    return [{"prompt": prompt}]
             return []
 
         return (await self._gather(job, look))[:1]
@@ -196,6 +198,7 @@ class CacheAdmin:
         return (
             pin.prompt.salt == prompt.salt
             and pin.prompt.tenant == prompt.tenant
+            and _adapter_name(pin.prompt) == _adapter_name(prompt)
             and pin.prompt.tokens == whole_pieces
         )
 
@@ -287,3 +290,8 @@ class CacheAdmin:
             await self._on_view(tier, partial(remove, tier), SWEEP_TIMEOUT_S)
             for tier in self._tiers(job)
         ]
+
+
+def _adapter_name(prompt: Prompt) -> str | None:
+    """A pin can still be found by its prompt after its adapter has been retrained."""
+    return None if prompt.adapter is None else prompt.adapter.name

@@ -87,6 +87,12 @@ class Staging:
         else:
             self._socket.send(sender, Refusal(answer.name, "the load has ended"))
 
+    def forget_ranks(self) -> None:
+        """Wait for each rank to greet us again. Nothing may be under way."""
+        self._ranks.clear()
+        self._are_attached.clear()
+        self._greeting_deadline = None
+
     def _tell_ranks(self, message: Message) -> None:
         for sender in self._ranks.values():
             self._socket.send(sender, message)

@@ -323,7 +323,9 @@ class Failed(Tagged, frozen=True):
 
 
 class Leaving(Tagged, frozen=True):
-    """Says that the worker is shutting down."""
+    """Says that the worker is shutting down or going to sleep, or else has this `trouble`."""
+
+    trouble: str | None = None
 
 
 # ---- a handoff's consumer to its producer, and back ----
@@ -430,7 +432,7 @@ class Written(Tagged, frozen=True):
     tokens: Count | None
 
 
-# ---- an engine's ranks to its cache, and back ----
+# ---- an engine's ranks to its worker, and back ----
 
 
 class Piece(Record, frozen=True):
@@ -486,12 +488,18 @@ class Copied(Tagged, frozen=True):
     failure: str | None = None
 
 
+class Pulse(Tagged, frozen=True):
+    """Answers the `Ping` of a rank's own worker, with a count that grows while its model runs."""
+
+    progress: int
+
+
 Job = Prefill | Decode | Lend | Expect | Manage
 Message = (
     Job | Cancel | Resync | Rejected
     | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
-    | LoadPart | SavePart | Copied
+    | LoadPart | SavePart | Copied | Pulse
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 

@@ -179,6 +179,10 @@ class KVAgent:
         """
         return self._own_producer().ticket(str(name)).encode()
 
+    def _renew(self, handshakes: Sequence[bytes]) -> None:
+        """Serve ranks that have taken the place of the first ones. Call this on the loop."""
+        self._own_producer().renew([rank.shard for rank in decode_handshakes(handshakes)])
+
     def _own_producer(self) -> KVProducer:
         if self._producer is None:
             raise UsageError(

@@ -21,11 +21,19 @@ class KVProducer:
         self, name: str, host: str, shards: list[Shard], lease_duration: float, context: Context
     ) -> None:
         self._name = name
-        self._incarnation = secrets.token_hex(8)
         self._socket = RouterSocket(listen(reachable_address(host), 0), context)
         # A lease's first tick may come at once, so it does not count.
-        lease_ticks = math.ceil(lease_duration / TICK_S) + 1
-        self.leases = Leases(self._incarnation, shards, self._socket.send, lease_ticks)
+        self._lease_ticks = math.ceil(lease_duration / TICK_S) + 1
+        self._begin_life(shards)
+
+    def _begin_life(self, shards: list[Shard]) -> None:
+        self._incarnation = secrets.token_hex(8)
+        self.leases = Leases(self._incarnation, shards, self._socket.send, self._lease_ticks)
+
+    def renew(self, shards: list[Shard]) -> None:
+        """Serve other memory. Readers keep each incarnation's shards, so this takes a new one."""
+        self.leases.cancel_all("its KV cache has moved")
+        self._begin_life(shards)
 
     def ticket(self, name: str) -> Ticket:
         """Return the ticket of the offer with that name. Any thread may call this."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
-from kvfabric.control.messages import Prompt
+from kvfabric.control.messages import Adapter, Prompt
 from kvfabric.kv.keys import block_keys, hint_of
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.generation import Generation
@@ -79,6 +79,8 @@ class Dispatcher:
                 generation.record_fallback(
                     "recomputed, because no prefill worker can take the prompt"
                 )
+            if decision.decoder.role == "prefill":
+                generation.record_fallback("a prefill worker answered, because no decoder is well")
             worker = self._cluster.worker
             yield Assignment(
                 decision,
@@ -105,6 +107,7 @@ class Dispatcher:
                 # A request that was accepted once is not turned away for load later.
                 may_refuse=is_unrestricted and generation.retries == 0,
                 may_skip=is_unrestricted,
+                prefillers_stand_in=self._cluster.prefillers_stand_in,
             )
         except NoDecoder:
             raise no_decoder(generation.fallbacks) from None
@@ -122,9 +125,18 @@ class Dispatcher:
         if generation.allowed_workers is not None:
             everyone = {worker.info.id for worker in self._cluster.workers()}
             excluded |= everyone - generation.allowed_workers
-        if not generation.can_hand_off:
+        if not generation.can_hand_off and not self._cluster.prefillers_stand_in:
             excluded |= {worker.info.id for worker in self._cluster.prefillers()}
+        if generation.prompt.adapter is not None:
+            excluded |= self._lacking(generation.prompt.adapter, excluded)
         return excluded
+
+    def _lacking(self, adapter: Adapter, excluded: set[str]) -> set[str]:
+        """Return the workers without that adapter. If no decoder has it, any may load or refuse."""
+        workers = self._cluster.workers()
+        lacking = {w.info.id for w in workers if w.adapters.get(adapter.name) != adapter.content}
+        decoders = {worker.info.id for worker in self._cluster.decoders()}
+        return lacking if decoders - excluded - lacking else set()
 
     def _failed_decoders(self, generation: Generation) -> set[str]:
         decoders = [worker.info for worker in self._cluster.decoders()]

@@ -59,6 +59,7 @@ class Departure(enum.Enum):
     LEFT = "left"
     REPLACED = "was replaced"
     SILENT = "stopped answering"
+    STALLED = "has stalled"
 
 
 @dataclass(eq=False)
@@ -141,6 +142,7 @@ class Cluster:
         self._by_sender: dict[Sender, Member] = {}
         self._by_id: dict[str, Member] = {}
         self._replaced_senders: deque[Sender] = deque(maxlen=1024)
+        self._has_lost_decoder = False
 
     # ---- asking ----
 
@@ -153,8 +155,14 @@ class Cluster:
         return [w for w in self._by_id.values() if w.info.role == "prefill" and not w.draining]
 
     def decoders(self) -> list[Member]:
-        """Return the workers that take new work and can decode."""
-        return [w for w in self._by_id.values() if w.info.role != "prefill" and not w.draining]
+        """Return the workers that take new work and can decode, or those that stand in for them."""
+        own = [w for w in self._by_id.values() if w.info.role != "prefill" and not w.draining]
+        return self.prefillers() if not own and self._has_lost_decoder else own
+
+    @property
+    def prefillers_stand_in(self) -> bool:
+        """This is true while vLLM's prefill workers answer, because the last decoder has hung."""
+        return self._has_lost_decoder and any(w.info.role == "prefill" for w in self.decoders())
 
     def worker(self, worker_id: str) -> Member:
         """Return the member with this id, which must exist."""
@@ -231,7 +239,9 @@ class Cluster:
             reader = worker.info.id
             self.scheduler.measure_link(message.source, reader, message.bytes, message.seconds)
         elif isinstance(message, Leaving):
-            self._remove(worker, Departure.LEFT)
+            if message.trouble:
+                log.warning("%s cannot serve, because %s", worker.info.id, message.trouble)
+            self._remove(worker, Departure.STALLED if message.trouble else Departure.LEFT)
 
     def _on_report(self, worker: Member, report: Report) -> None:
         worker.blocks = report.blocks
@@ -276,6 +286,7 @@ class Cluster:
 
         log.info("%s joined as %s", info.id, info.role)
         worker = Member(info, sender, report.blocks, report.load)
+        self._has_lost_decoder &= info.role == "prefill"
         self._by_sender[sender] = worker
         self._by_id[info.id] = worker
         self._by_id = dict(sorted(self._by_id.items()))
@@ -317,6 +328,10 @@ class Cluster:
         del self._by_id[worker.info.id]
         if not worker.draining:
             self.scheduler.leave(worker.info.id)
+        has_hung = departure in (Departure.SILENT, Departure.STALLED)
+        self._has_lost_decoder |= (
+            has_hung and worker.info.role != "prefill" and bool(worker.info.url)
+        )
         worker.departure = departure
         for job in worker.jobs.values():
             job.fail(departure)

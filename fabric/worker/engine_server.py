@@ -5,9 +5,12 @@ name. The job carries the receipt back, or holds a prefill's offer.
 """
 
 import asyncio
+import contextlib
 import ipaddress
 import logging
+import os
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +23,10 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.worker.adapter import Send
+from kvfabric.worker.health import EngineHealth
 from kvfabric.worker.kv_worker import KVWorker
 from kvfabric.worker.session import MAX_JOBS, RouterSession
+from kvfabric.worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -48,21 +53,61 @@ class EngineServer:
     for the job of a request that did not come from our router.
     """
 
-    def __init__(self, worker: KVWorker, host: str, url: str | None, api_key: str | None) -> None:
+    def __init__(
+        self, worker: KVWorker, health: EngineHealth, settings: Settings, api_key: str | None
+    ) -> None:
         self._worker = worker
-        self._host = host
-        self._url = url and url.rstrip("/")
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._health = health
+        self._host = settings.host
+        self._url = settings.url and settings.url.rstrip("/")
+        credentials = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = credentials | worker.info.headers
+        self._is_asleep = False
         self._requests: OrderedDict[str, _Request] = OrderedDict()
 
-    async def join(self, router: str) -> None:
-        """Wait until the server is healthy, and then serve the router until the server exits."""
+    async def join(self, router: str, needed_processes: tuple[str, ...]) -> None:
+        """Wait until the server is healthy, and then serve the router until the server exits.
+
+        Requests also wait for the server's descendants that have one of those parts in their title.
+        """
         worker = self._worker
         self._url = await self._find()
         worker.info = msgspec.structs.replace(worker.info, url=self._url)
         log.info("joining the router at %s as %s", router, self._url)
-        session = RouterSession(router, worker)
-        await run_until_first_ends(session.run(), worker.admin.pins.run(), _parent_exit())
+        processes = await asyncio.to_thread(_parents_descendants, needed_processes)
+        await run_until_first_ends(
+            self._attend(router),
+            self._health.run(self._url, processes),
+            worker.admin.pins.run(),
+            _parent_exit(),
+        )
+
+    async def _attend(self, router: str) -> None:
+        """Be a member of the router whenever the engine is awake and well."""
+        while True:
+            session = RouterSession(router, self._worker)
+            await run_until_first_ends(session.run(), self._until_unfit(session))
+            await _until(lambda: not self._is_asleep and self._health.trouble is None)
+            log.info("joining the router again")
+
+    async def _until_unfit(self, session: RouterSession) -> None:
+        info, health = self._worker.info, self._health
+        await _until(lambda: self._is_asleep or health.trouble or self._worker.info is not info)
+        if self._is_asleep:
+            await run_until_first_ends(session.drain(), _until(lambda: not self._is_asleep))
+        elif health.trouble:
+            log.warning("leaving the router, because %s", health.trouble)
+            session.trouble = health.trouble
+
+    def on_sleep(self) -> None:
+        """Take no more requests, and leave the router once those that run have ended."""
+        self._is_asleep = True
+        self._health.pulses = []
+
+    def on_wake(self, pulses: list[str]) -> None:
+        """Join the router again. The ranks now answer at those addresses."""
+        self._is_asleep = False
+        self._health.pulses = pulses
 
     async def _find(self) -> str:
         """Return the server's URL. An engine does not tell its connectors, so look at its ports."""
@@ -139,6 +184,11 @@ class EngineServer:
         requests = self._requests.values()
         return sum(request.expected_tokens for request in requests if not request.has_arrived)
 
+    @property
+    def expects_requests(self) -> bool:
+        """This is true while one of the router's requests has not reached the engine."""
+        return not all(request.has_arrived for request in self._requests.values())
+
     def _request(self, job: str | None) -> _Request:
         if job is None:
             return _Request()
@@ -157,8 +207,22 @@ async def _is_healthy(url: str) -> bool:
     return response.status == 200
 
 
+def _parents_descendants(titles: tuple[str, ...]) -> list[psutil.Process]:
+    parent = psutil.Process().parent()
+    found = []
+    for process in parent.children(recursive=True) if parent else []:
+        with contextlib.suppress(psutil.Error):
+            if any(title in " ".join(process.cmdline()[:1]) for title in titles):
+                found.append(process)
+    return found
+
+
 async def _parent_exit() -> None:
     """Return once our parent has gone. An engine outlives a server that was killed."""
-    parent = psutil.Process().ppid()
-    while psutil.Process().ppid() == parent:
-        await asyncio.sleep(2 * POLL_S)
+    parent = os.getppid()
+    await _until(lambda: os.getppid() != parent)
+
+
+async def _until(condition: Callable[[], object]) -> None:
+    while not condition():
+        await asyncio.sleep(POLL_S)

@@ -204,6 +204,11 @@ class KVWorker:
         if hold in self._pinned:
             self._pinned.pop(hold).release()
 
+    def release_all(self) -> None:
+        """Let the pool reuse all that `warm` has held. A pin that loses its blocks is restored."""
+        for hold in list(self._pinned):
+            self.release(hold)
+
     def evict(self, keys: Iterable[Key]) -> None:
         """Take those blocks out of the pool's prefix cache."""
         self.engine.evict([key for key in keys if self.index.remove(key)])

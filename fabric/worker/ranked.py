@@ -1,18 +1,22 @@
-"""The base of adapters for engines that have tensor-parallel ranks and their own HTTP server."""
+"""The base of adapters for engines that have several ranks and their own HTTP server."""
 
 import asyncio
 import logging
 import math
 import os
 import socket
+from abc import abstractmethod
 from typing import Any, NamedTuple
+
+import msgspec
 
 from kvfabric.cache.form import form_of_ranks
 from kvfabric.cache.staging import Staging
-from kvfabric.control.messages import Job, Part, Role
+from kvfabric.control.messages import Job, Part, Role, Ticket
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.engine_server import EngineServer
+from kvfabric.worker.health import EngineHealth
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.rank_loads import LoadTracker
 from kvfabric.worker.settings import Settings
@@ -31,6 +35,10 @@ class RankedEngine(NamedTuple):
     """These are its KV groups' blocks, in tokens. The first is that of its prefix cache."""
     takes_tiers: bool
     api_key: str | None
+    pulses: list[str]
+    """These are the addresses of its ranks' `RankPulse`."""
+    needed_processes: tuple[str, ...]
+    """Its requests also wait for the server's processes that have one of these in their title."""
 
 
 class RankedAdapter(EngineAdapter):
@@ -69,12 +77,25 @@ class RankedAdapter(EngineAdapter):
         ranks = len(engine.handshakes)
         self.staging = Staging(self.worker.cache.slab, form, ranks) if stores else None
         self.loads = LoadTracker(ranks, self.staging)
-        self.server = EngineServer(self.worker, settings.host, settings.url, engine.api_key)
+        health = EngineHealth(engine.pulses, self.is_busy, settings.stall_timeout)
+        self.server = EngineServer(self.worker, health, settings, engine.api_key)
         self.worker.loop.spawn(self.worker.cache.run())
         if self.staging is not None:
             self.worker.loop.spawn(self.staging.run())
         if settings.router is not None:
-            self.worker.loop.spawn(self.server.join(settings.router))
+            self.worker.loop.spawn(self.server.join(settings.router, engine.needed_processes))
+
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Tell whether the engine has work, and so ought to be taking steps."""
+
+    async def renew(self, handshakes: list[bytes]) -> None:
+        """Begin a new life, for ranks that have registered their memory anew."""
+        self.agent._renew(handshakes)
+        incarnation = Ticket.decode(self.agent.ticket("any")).incarnation
+        self.worker.info = msgspec.structs.replace(self.worker.info, incarnation=incarnation)
+        if self.staging is not None:
+            self.staging.forget_ranks()
 
     async def serve(self, job: Job, send: Send) -> None:
         await self.server.serve(job, send)

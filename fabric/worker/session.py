@@ -46,6 +46,8 @@ class RouterSession:
         self._report_numbers = itertools.count()
         self._router_is_behind = True
         self._is_draining = False
+        self.trouble: str | None = None
+        """If this is set when the session ends, the router is told that it is the reason."""
         worker.send = self._socket.send
 
     async def run(self) -> None:
@@ -56,7 +58,7 @@ class RouterSession:
                 self._handle(message)
         finally:
             reporter.cancel()
-            self._socket.send(Leaving())
+            self._socket.send(Leaving(self.trouble))
             self._socket.close(linger_ms=200)
             for task in self._jobs.values():
                 task.cancel()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from kvfabric.base.errors import UsageError, suggestion
-from kvfabric.base.net import LOOPBACK, address_towards, reachable_address, split_address
+from kvfabric.base.net import LOOPBACK, address_towards, is_own, reachable_address, split_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions, cache_options_from
 from kvfabric.transports.registry import routes_for
@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     url: str | None = None
     recompute: bool = True
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
+    stall_timeout: Annotated[float, msgspec.Meta(gt=0)] = 60.0
     weights_revision: str | None = None
     cache: CacheOptions = CacheOptions(host_cache=0)
 
@@ -36,8 +37,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in names}
 
 
-def settings_of(owner: str, extra_config: dict[str, Any], ignored: Collection[str]) -> Settings:
-    """Read a connector's settings. Raise UsageError for one that is unknown or wrong."""
+def settings_of(
+    owner: str, extra_config: dict[str, Any], ignored: Collection[str], may_be_remote: bool = False
+) -> Settings:
+    """Read a connector's settings. Raise UsageError for one that is unknown or wrong.
+
+    A process that `may_be_remote` may have been given the `host` of its engine's first machine. It
+    then takes its own address on the way there.
+    """
     names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
     for name in extra_config.keys() - {*names, *ignored}:
         raise UsageError(f"{owner} has no setting {name!r}.{suggestion(name, names)}")
@@ -51,6 +58,8 @@ def settings_of(owner: str, extra_config: dict[str, Any], ignored: Collection[st
         settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise UsageError(f"a setting of {owner} is wrong: {error}") from None
+    if may_be_remote and not is_own(settings.host):
+        settings = msgspec.structs.replace(settings, host=address_towards(settings.host))
     routes_for(settings.transport, settings.require_lane, settings.encrypt)
     check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
     return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))

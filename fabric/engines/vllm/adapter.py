@@ -1,18 +1,19 @@
 """vLLM as the engine of a `KVWorker`."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import msgspec
+from vllm.v1.request import RequestStatus
 
-from kvfabric.base.errors import KVFabricError
-from kvfabric.control.messages import Fetch, Prompt, Role, Ticket
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.control.messages import Adapter, Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.blocks import BlockHolder
+from kvfabric.engines.vllm.deployment import needed_processes, rank_in_server, server_arguments
 from kvfabric.engines.vllm.identity import has_flag, job_id
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
@@ -50,6 +51,8 @@ class VllmAdapter(RankedAdapter):
         self.groups = layer_groups_of(config, cache_config)
         self.requests: dict[str, Any] = {}
         self.prefill_rate = Rate()
+        self.is_paused = False
+        self._gpu = ranks[0].gpu
         self.own_prefills: dict[str | None, Future[HeldBlocks]] = {}
         # A decoder steps back to run the last token. A window or a state cannot step back,
         # so there the prefill worker leaves the prompt's last tokens to the decoder.
@@ -63,7 +66,9 @@ class VllmAdapter(RankedAdapter):
             handshakes=[rank.agent for rank in ranks],
             block_sizes=[group.spec.block_size for group in self.groups],
             takes_tiers=self.shares_prefixes,
-            api_key=os.environ.get("VLLM_API_KEY"),
+            api_key=server_arguments().api_key[0],
+            pulses=[rank.pulse for rank in ranks],
+            needed_processes=needed_processes(config),
         )
         model = config.model_config
         super().__init__(
@@ -75,15 +80,22 @@ class VllmAdapter(RankedAdapter):
             context=model.max_model_len,
             vocabulary=model.get_vocab_size(),
             token_bytes=ranks[0].token_bytes,
+            data_parallel_rank=rank_in_server(config),
             lends=self.shares_prefixes and len(cache_config.transfer_group_ids) == 1,
         )
         weights.on_new_scope = lambda scope: setattr(self.worker, "scope", scope)
+        weights.loras.on_change = lambda adapters: setattr(self.worker, "adapters", adapters)
         self.index = PrefixIndex(self.worker)
         if settings.router is not None:
             self.index.subscribe(manager.block_pool)
 
     def blocks(self) -> BlockCounts:
         return self.holder.counts()
+
+    def is_busy(self) -> bool:
+        statuses = {request.status for request in list(self.requests.values())}
+        has_work = bool(statuses - {RequestStatus.WAITING_FOR_STREAMING_REQ})
+        return not self.is_paused and (has_work or self.server.expects_requests)
 
     def workload(self) -> Load:
         requests = list(self.requests.values())
@@ -96,7 +108,7 @@ class VllmAdapter(RankedAdapter):
         room = (blocks.total - blocks.in_use) * self.worker.block_tokens
         not_routed = sum(job_id(request) is None for request in requests)
         rate = self.prefill_rate.value
-        return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(0))
+        return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
 
     async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
         with pending_hold() as held:
@@ -109,6 +121,9 @@ class VllmAdapter(RankedAdapter):
         if fetch is not None:
             params["fetch"] = msgspec.to_builtins(Fetch(fetch, len(prompt.tokens)))
         body = {"prompt": prompt.tokens, "max_tokens": 1, "cache_salt": prompt.folded_salt()}
+        if prompt.adapter is not None:
+            self._check_adapter(prompt.adapter)
+            body["model"] = prompt.adapter.name
         with pending_hold() as held:
             self.own_prefills[name] = held
             try:
@@ -117,7 +132,13 @@ class VllmAdapter(RankedAdapter):
                 self.own_prefills.pop(name, None)
             if not held.done():
                 raise KVFabricError("vLLM's server did not run the prompt on this engine")
+            if prompt.adapter is not None:
+                self._check_adapter(prompt.adapter)  # It may have been loaded anew meanwhile.
             return held.result()
+
+    def _check_adapter(self, adapter: Adapter) -> None:
+        if not adapter.content or self.worker.adapters.get(adapter.name) != adapter.content:
+            raise UsageError(f"it does not have those weights for the adapter {adapter.name!r}")
 
     def evict(self, keys: Sequence[Key]) -> None:
         self.holder.evict(self.index.pop(keys))

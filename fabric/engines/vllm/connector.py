@@ -1,61 +1,58 @@
 """vLLM's connector interface. Each call goes on to a `SchedulerSide` or a `WorkerSide`."""
 
+# ruff: noqa: E402
+from kvfabric.engines.vllm.versions import check_version
+
+check_version()  # With another release, the imports below would fail obscurely.
+
 import logging
 from collections import Counter
 from typing import Any
 
-import msgspec
+import torch
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
     SupportsHMA,
 )
-from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvfabric.engines.vllm.engine_hooks import watch_engine
-from kvfabric.engines.vllm.layout import layer_groups_of
+from kvfabric.base.net import network_namespace
+from kvfabric.engines.vllm.deployment import check_deployment, settings_for
+from kvfabric.engines.vllm.engine_hooks import unwatch_engine, watch_engine
+from kvfabric.engines.vllm.layout import LayerGroup, layer_groups_of, layers_of_all_stages
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
 from kvfabric.engines.vllm.weights import Weights
-from kvfabric.engines.vllm.worker_side import WorkerSide
+from kvfabric.engines.vllm.worker_side import RankCache, WorkerSide
 from kvfabric.worker.request import TierSource
-from kvfabric.worker.settings import settings_of
 
 log = logging.getLogger(__name__)
 
-# These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
-_FOR_NIXL = {"backends", "num_threads", "enforce_handshake_compat", "enable_cross_layers_blocks"}
-
 
 class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
-    """vLLM makes one of these in its scheduler, and one in each of its tensor-parallel workers."""
+    """vLLM makes one of these in its scheduler, and one in each of its workers."""
 
     supports_transfer_polling = True
+    _scheduler_side: SchedulerSide
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
-        transfer = vllm_config.kv_transfer_config
-        settings = settings_of(type(self).__name__, transfer.kv_connector_extra_config, _FOR_NIXL)
-        layer_groups_of(vllm_config, kv_cache_config)  # This refuses what we cannot move.
+        is_scheduler = role == KVConnectorRole.SCHEDULER
+        settings = settings_for(vllm_config, is_scheduler=is_scheduler)
+        self._groups = layer_groups_of(vllm_config, kv_cache_config)  # It refuses what cannot move.
         self._open_side: SchedulerSide | WorkerSide | None = None
-        if role == KVConnectorRole.SCHEDULER and settings.recompute:
-            transfer.kv_load_failure_policy = "recompute"
+        if is_scheduler and settings.recompute:
             log.info('a failed load is recomputed. To fail it instead, set "recompute": false.')
-        if transfer.kv_load_failure_policy == "recompute":
-            settings = msgspec.structs.replace(settings, recompute=True)
         self._configs = vllm_config, kv_cache_config, settings
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
         return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
-
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
@@ -72,22 +69,30 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def shutdown(self) -> None:
         side, self._open_side = self._open_side, None
+        if isinstance(side, SchedulerSide):
+            unwatch_engine(self._kv_cache_manager)
         if side is not None:
             side.close()
 
     # ---- in the scheduler ----
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
-        ranks = list(metadata.values())
+    def set_xfer_handshake_metadata(self, metadata: dict[Any, Handshake]) -> None:
+        ranks = [metadata[rank] for rank in sorted(metadata)]
+        if self._open_side is not None:
+            self._scheduler_side.on_handshakes(ranks)
+            return
         config, _, settings = self._configs
+        check_deployment(config, settings, ranks, network_namespace())
         manager = self._kv_cache_manager
-        self._weights = Weights(config, settings.weights_revision)
-        watch_engine(manager, self._weights)
-        self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, self._weights)
+        weights = Weights(config, settings.weights_revision)
+        self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, weights)
         self._open_side = self._scheduler_side
+        watch_engine(manager, self._scheduler_side)
+
+    set_xfer_handshake_metadata_pp_aware = set_xfer_handshake_metadata
 
     def reset_cache(self) -> bool:
-        self._weights.on_reset()
+        self._scheduler_side.weights.on_reset()
         return True
 
     def on_new_request(self, request: Any) -> None:
@@ -143,8 +148,18 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        self._worker_side = WorkerSide(*self._configs, kv_caches, get_tensor_model_parallel_rank())
-        self._open_side = self._worker_side
+        stage, stages = _gather_stages(self._configs[0], self._groups)
+        stage_ranks = self._configs[0].parallel_config.tensor_parallel_size
+        rank = stage * stage_ranks + get_tensor_model_parallel_rank()
+        self._rank_cache = RankCache(rank, kv_caches, self._groups, layers_of_all_stages(stages))
+        self.restore_kv_caches()
+
+    def unregister_kv_caches(self) -> None:
+        self.shutdown()
+
+    def restore_kv_caches(self) -> None:
+        if self._open_side is None:
+            self._open_side = self._worker_side = WorkerSide(*self._configs, self._rank_cache)
 
     def get_handshake_metadata(self) -> Handshake:
         return self._worker_side.handshake
@@ -160,16 +175,28 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         """A request runs only once its whole load has been confirmed."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        self._worker_side.announce(layer_name)
+        self._worker_side.on_layer(layer_name)
+
+    def finish_forward(self) -> None:
+        self._worker_side.on_forward_end()
 
     def wait_for_save(self) -> None:
-        self._worker_side.announce(None)
+        self._worker_side.on_step_end()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker_side.take_results()
 
     def build_connector_worker_meta(self) -> Outcomes | None:
         return self._worker_side.take_outcomes()
+
+
+def _gather_stages(config: Any, ours: list[LayerGroup]) -> tuple[int, list[list[LayerGroup]]]:
+    """Return this rank's pipeline stage, and each stage's groups. A rank is shown only its own."""
+    stages = [ours] * config.parallel_config.pipeline_parallel_size
+    if len(stages) == 1:
+        return 0, stages
+    torch.distributed.all_gather_object(stages, ours, get_pp_group().cpu_group)
+    return get_pp_group().rank_in_group, stages
 
 
 def _log_as_vllm_does() -> None:

@@ -1,7 +1,7 @@
-"""Hearing of the calls that change an engine's weights. vLLM tells its connectors of none of them.
+"""Hearing of what vLLM does not tell its connectors: new weights, sleep, and its failure policy.
 
-They all pass through four methods of its `EngineCore`, on the scheduler's thread and between steps.
-Those methods are wrapped here, and stay as they were for an engine without our connector.
+It all passes through a few methods of its `EngineCore` and its `Scheduler`, on the scheduler's
+thread and between steps. They are wrapped here, and stay as they were without our connector.
 """
 
 import functools
@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kvfabric.engines.vllm.weights import Weights
+from kvfabric.engines.vllm.scheduler_side import SchedulerSide
+
+Call = Callable[[], Any]
 
 # Any other call into the workers may change the weights: trainers bring methods of their own.
 _HARMLESS_CALLS = (
@@ -30,55 +32,94 @@ _HARMLESS_CALLS = (
     "update_max_model_len",
 )
 
-_watched: WeakKeyDictionary[Any, Weights] = WeakKeyDictionary()
+_watched: WeakKeyDictionary[Any, "_Hooks"] = WeakKeyDictionary()
 
 
-def watch_engine(kv_cache_manager: Any, weights: Weights) -> None:
-    """Tell `weights` what happens to the engine whose scheduler has that manager."""
-    _wrap_engine_core()
-    _watched[kv_cache_manager] = weights
+def watch_engine(kv_cache_manager: Any, side: SchedulerSide) -> None:
+    """Tell `side` what happens to the engine whose scheduler has that manager."""
+    _wrap_methods()
+    _watched[kv_cache_manager] = _Hooks(side)
+
+
+def unwatch_engine(kv_cache_manager: Any) -> None:
+    """Leave that engine's calls alone from now on."""
+    _watched.pop(kv_cache_manager, None)
 
 
 @functools.cache
-def _wrap_engine_core() -> None:
-    from vllm.v1.engine.core import EngineCore  # The ranks load this module too, and need none.
+def _wrap_methods() -> None:
+    # The ranks load this module too, and need neither.
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
 
-    for hook in (_collective_rpc, _set_weight_version, _add_lora, _remove_lora):
-        name = hook.__name__.removeprefix("_")
-        setattr(EngineCore, name, _wrapped(getattr(EngineCore, name), hook))
+    of_weights = "collective_rpc", "set_weight_version", "add_lora", "remove_lora"
+    for name in (*of_weights, "sleep", "release_kv_cache_memory"):
+        setattr(EngineCore, name, _wrapped(getattr(EngineCore, name), name))
+    for name in ("add_request", "set_pause_state", "reset_prefix_cache"):
+        setattr(Scheduler, name, _wrapped(getattr(Scheduler, name), name))
 
 
-def _wrapped(original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(original: Callable[..., Any], name: str) -> Callable[..., Any]:
     @functools.wraps(original)  # vLLM decodes a call's arguments by the method's signature.
-    def wrapper(core: Any, *arguments: Any, **keywords: Any) -> Any:
-        call = functools.partial(original, core, *arguments, **keywords)
-        scheduler = getattr(core, "scheduler", None)  # An engine that is starting has none.
-        manager = getattr(scheduler, "kv_cache_manager", None)
+    def wrapper(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = functools.partial(original, owner, *arguments, **keywords)
+        scheduler = getattr(owner, "scheduler", owner)
+        manager = getattr(scheduler, "kv_cache_manager", None)  # An engine that starts has none.
         if manager not in _watched:
             return call()
-        return hook(_watched[manager], call, *arguments, **keywords)
+        return getattr(_watched[manager], name)(owner, call, *arguments, **keywords)
 
     return wrapper
 
 
-def _collective_rpc(
-    weights: Weights, call: Callable[[], Any], method: Any, *_: Any, **__: Any
-) -> Any:
-    if method not in _HARMLESS_CALLS:  # A call that fails may have changed some of the weights.
-        weights.on_update(method if isinstance(method, str) else "a function run in the workers")
-    return call()
+class _Hooks:
+    """Each method runs in place of vLLM's of the same name, whose arguments follow `call`."""
 
+    def __init__(self, side: SchedulerSide) -> None:
+        self._side = side
+        self._weights = side.weights
 
-def _set_weight_version(weights: Weights, call: Callable[[], Any], weight_version: str) -> Any:
-    weights.on_version(weight_version)
-    return call()
-
-
-def _add_lora(weights: Weights, call: Callable[[], Any], lora_request: Any) -> Any:
-    with weights.loras.adding(lora_request):
+    def collective_rpc(self, core: Any, call: Call, method: Any, *_: Any, **__: Any) -> Any:
+        if method not in _HARMLESS_CALLS:  # A call that fails may have changed some weights.
+            cause = method if isinstance(method, str) else "a function run in the workers"
+            self._weights.on_update(cause)
         return call()
 
+    def set_weight_version(self, core: Any, call: Call, weight_version: str) -> Any:
+        self._weights.on_version(weight_version)
+        return call()
 
-def _remove_lora(weights: Weights, call: Callable[[], Any], lora_id: int) -> Any:
-    weights.loras.on_removed(lora_id)
-    return call()
+    def add_lora(self, core: Any, call: Call, lora_request: Any) -> Any:
+        with self._weights.loras.adding(lora_request):
+            return call()
+
+    def remove_lora(self, core: Any, call: Call, lora_id: int) -> Any:
+        self._weights.loras.on_removed(lora_id)
+        return call()
+
+    def sleep(self, core: Any, call: Call, level: int = 1, *_: Any, **__: Any) -> Any:
+        if level == 0:  # That is a pause, in which requests wait and the KV cache stays.
+            return call()
+        return self.release_kv_cache_memory(core, call)
+
+    def release_kv_cache_memory(self, core: Any, call: Call, *_: Any, **__: Any) -> Any:
+        with self._side.sleep.falling_asleep():
+            return call()
+
+    def add_request(self, scheduler: Any, call: Call, request: Any) -> Any:
+        # Under MultiConnector, the scheduler has read its policy from another configuration.
+        scheduler.recompute_kv_load_failures |= self._side.recomputes
+        self._side.recomputes = scheduler.recompute_kv_load_failures
+        return call()
+
+    def set_pause_state(self, scheduler: Any, call: Call, pause_state: Any) -> Any:
+        self._side.sleep.on_pause(pause_state.name != "UNPAUSED")
+        return call()
+
+    def reset_prefix_cache(
+        self, scheduler: Any, call: Call, reset_running_requests: bool = False, *_: Any, **__: Any
+    ) -> Any:
+        if not reset_running_requests:
+            return call()
+        with self._side.sleep.emptying_pool():
+            return call()

@@ -51,7 +51,11 @@ class PrefixIndex:
             if isinstance(event, BlockRemoved):
                 self._forget(event.block_hashes)
             elif isinstance(event, AllBlocksCleared):
-                self._forget(list(self._keys))
+                self.forget_lost()
+
+    def forget_lost(self) -> None:
+        """Stop listing every block that the pool has lost. An idle engine sends no events."""
+        self._forget(list(self._keys))
 
     def _forget(self, hashes: list[object]) -> None:
         for each in hashes:

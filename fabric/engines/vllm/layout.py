@@ -17,7 +17,7 @@ _KINDS: dict[str, Kind] = {
     "ChunkedLocalAttentionManager": "window",
     "MambaManager": "state",
 }
-_UNSUPPORTED_PARALLELISM = "pipeline", "decode_context", "prefill_context"
+_UNSUPPORTED_PARALLELISM = "decode_context", "prefill_context"
 
 
 class LayerGroup(NamedTuple):
@@ -47,6 +47,8 @@ def layer_groups_of(config: Any, cache_config: Any) -> list[LayerGroup]:
     groups = []
     for group_id in cache_config.transfer_group_ids:
         group = cache_config.kv_cache_groups[group_id]
+        if not group.kv_cache_specs:
+            raise _uneven_stages()
         kind = _KINDS.get(group.manager_cls.__name__)
         if kind is None:
             raise _refusal("manager", group.manager_cls.__name__)
@@ -60,10 +62,29 @@ def layer_groups_of(config: Any, cache_config: Any) -> list[LayerGroup]:
     return sorted(groups, key=lambda group: group.kind != "full")
 
 
+def layers_of_all_stages(stages: list[list[LayerGroup]]) -> list[list[str]]:
+    """Return the names of each group's layers, given the groups of each pipeline stage."""
+    kinds = [[(group.group_id, group.spec) for group in stage] for stage in stages]
+    if any(each != kinds[0] for each in kinds):
+        raise _uneven_stages()
+    groups = zip(*stages, strict=True)
+    return [[name for part in parts for name in part.layers] for parts in groups]
+
+
+def _uneven_stages() -> UsageError:
+    return UsageError(
+        "KVFabricConnector needs a layer of each KV cache group in each pipeline stage. "
+        "Use a smaller pipeline_parallel_size, or another VLLM_PP_LAYER_PARTITION."
+    )
+
+
 def kv_group_of(
-    group: LayerGroup, caches: dict[str, Any], config: Any, cache_config: Any
+    group: LayerGroup, layers: list[str], caches: dict[str, Any], config: Any, cache_config: Any
 ) -> KVGroup:
-    """Describe a group to a rank's agent. Each layer's view is (blocks, heads, tokens, content)."""
+    """Describe a group to a rank's agent. `layers` are the group's, on all pipeline stages.
+
+    Each layer's view is (blocks, heads, tokens, content).
+    """
     view = caches[group.layers[0]]
     if current_platform.is_rocm():
         raise _refusal("device", current_platform.device_name)
@@ -74,7 +95,7 @@ def kv_group_of(
     dtype = config.cache_config.cache_dtype
     backends = [] if is_state else get_current_attn_backends(config, group.layers)
     return KVGroup(
-        {name: caches[name] for name in group.layers},
+        dict.fromkeys(layers) | {name: caches[name] for name in group.layers},
         block_axis=0,
         head_axis=1,
         token_axis=None if is_state else 2,

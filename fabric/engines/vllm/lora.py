@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -94,6 +94,9 @@ class LoraVersions:
         self._config = lora_config
         self._versions: dict[int, LoraVersion] = {}
         self._first_versions: dict[tuple[str, str], LoraVersion] = {}
+        self._ids: dict[str, int] = {}
+        self.on_change: Callable[[dict[str, str]], None] = lambda adapters: None
+        """This is told the content of all adapters by name. What is not known is empty."""
 
     def may_read_files(self, lora: Any) -> bool:
         """Tell whether vLLM might read the adapter's files in the course of a step."""
@@ -128,6 +131,7 @@ class LoraVersions:
             self.current(lora)
             yield
             self.current(lora)
+            self._name(lora)
             return
         files = _Files(lora.lora_path)
         try:
@@ -142,6 +146,17 @@ class LoraVersions:
         """Record that vLLM has dropped an adapter, and will read its files at its next use."""
         if lora_id in self._versions:
             self._versions[lora_id].is_loaded = False
+            self._ids = {name: each for name, each in self._ids.items() if each != lora_id}
+            self._publish()
+
+    def _name(self, lora: Any) -> None:
+        """List an adapter under the name by which it was last added or asked for."""
+        self._ids[lora.lora_name] = lora.lora_int_id
+        self._publish()
+
+    def _publish(self) -> None:
+        versions = self._versions
+        self.on_change({name: versions[each].content or "" for name, each in self._ids.items()})
 
     def _record(
         self, lora: Any, files: _Files, digest: str | None, *, is_loaded: bool
@@ -150,6 +165,7 @@ class LoraVersions:
         earlier = self._versions.get(lora.lora_int_id)
         if content and earlier is not None and earlier.content == content:
             earlier.files, earlier.is_loaded = files, is_loaded
+            self._name(lora)
             return earlier
         if content is None and (earlier is None or earlier.content is not None):
             log.warning(
@@ -160,6 +176,7 @@ class LoraVersions:
                 lora.lora_path,
             )
         version = self._versions[lora.lora_int_id] = LoraVersion(files, content, is_loaded)
+        self._name(lora)
         return version
 
     def _content(self, lora: Any, digest: str) -> str:

@@ -14,11 +14,16 @@ from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    """Describes one rank's KV cache to the scheduler side, once, at the start."""
+    """Describes one rank's KV cache to the scheduler side, at the start and on waking."""
 
     agent: bytes
     kernel_block_sizes: list[int]
     token_bytes: int
+    gpu: int | None
+    pulse: str
+    """This is the address of its `RankPulse`."""
+    place: str
+    """This names its host and network namespace."""
 
 
 @dataclass
@@ -31,6 +36,8 @@ class Step(KVConnectorMetadata):
     cancelled: list[str] = field(default_factory=list)
     writes: dict[bytes, int] = field(default_factory=dict)
     """This maps the ticket of each streamed prefill to the tokens that it has after this step."""
+    written: list[bytes] = field(default_factory=list)
+    """These are the tickets of prefills that earlier steps have finished, drafter and all."""
 
 
 @dataclass

@@ -37,6 +37,7 @@ class Offers:
         self._holder = adapter.holder
         self._prefills: dict[str, _Prefill] = {}
         self._open_jobs: set[str] = set()
+        self._finished: list[bytes] = []
 
     def on_new_request(self, request: Any, stamp: Stamp) -> None:
         """Begin the request's offer, if it needs one. That may shorten its prompt."""
@@ -96,6 +97,11 @@ class Offers:
         # A prefix hit may be written by this very step, so it is announced only with the step.
         return {prefill.offer.ticket: stop}
 
+    def take_finished(self) -> list[bytes]:
+        """Return the tickets that the ranks must announce as the next step begins."""
+        finished, self._finished = self._finished, []
+        return finished
+
     def on_finished(self, request: Any, kv: KVRequest) -> dict[str, Any] | None:
         """Complete the request's offer, and return the `kv_transfer_params` for its decoder."""
         prefill = self._prefills.pop(request.request_id, None)
@@ -113,6 +119,9 @@ class Offers:
         prefill.offer.update(
             held.tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata
         )
-        prefill.offer.ready()
+        if self._adapter.config.speculative_config is None:
+            prefill.offer.ready()
+        else:  # A step's output comes before its drafter has run. Only the ranks know when it has.
+            self._finished.append(prefill.offer.ticket)
         ticket = msgspec.to_builtins(Ticket.decode(prefill.offer.ticket))
         return {"do_remote_prefill": True, "kvfabric": {"ticket": ticket}}

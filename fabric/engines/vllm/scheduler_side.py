@@ -22,6 +22,7 @@ from kvfabric.engines.vllm.identity import (
 )
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
+from kvfabric.engines.vllm.sleep import Sleep
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.engines.vllm.weights import Stamp, Weights
 from kvfabric.kv.keys import Scope
@@ -84,18 +85,29 @@ class SchedulerSide:
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
         self._settings = settings
-        self._weights = weights
+        self.weights = weights
+        self.sleep = Sleep(self.adapter, ranks)
+        self.recomputes = settings.recompute
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
-        self._step = Step(staging=self.adapter.staging.address if self.adapter.staging else None)
+        self._step = Step()
         self._last_prefill = 0, 0.0
+        self._attach_ranks()
+
+    def _attach_ranks(self) -> None:
+        self._step.staging = self.adapter.staging.address if self.adapter.staging else None
+
+    def on_handshakes(self, ranks: list[Handshake]) -> None:
+        """Take in what the ranks say of their KV caches on waking."""
+        if self.sleep.on_handshakes(ranks):
+            self._attach_ranks()
 
     # ---- before a request runs ----
 
     def on_new_request(self, request: Any) -> None:
         """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
         self._holder.catch_up(is_idle=False)
-        stamp = self._weights.stamp(request)
+        stamp = self.weights.stamp(request)
         self._offers.on_new_request(request, stamp)
         try:
             tracked = self._track(request, stamp, self._fetch_of(request))
@@ -122,7 +134,7 @@ class SchedulerSide:
             loadable_tokens=len(tokens) if own_prefill_id(request) else len(tokens) - 1,
             prefiller=own_fetch if is_handoff else None,
             peer=None if is_handoff else own_fetch,
-            may_recompute=self._settings.recompute,
+            may_recompute=self.recomputes,
             handoff_scope=stamp.handoff_scope,
         )
         tracked = _Tracked(request, kv, stamp, ticket, leader, has_receipt=leader is None)
@@ -189,6 +201,7 @@ class SchedulerSide:
         """Return what the ranks must do in the step that vLLM has just scheduled."""
         self._holder.catch_up(is_idle=not self._tracked)
         step, self._step = self._step, Step()
+        step.written = self._offers.take_finished()
         for request_id in output.preempted_req_ids or ():
             self._offers.on_preempted(request_id)
             if request_id in self._tracked:

@@ -2,14 +2,17 @@
 
 import heapq
 import logging
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvfabric.engines.vllm.layout import kv_group_of, layer_groups_of
+from kvfabric.base.net import network_namespace
+from kvfabric.engines.vllm.layout import LayerGroup, kv_group_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.handoff.agent import KVAgent
+from kvfabric.worker.health import RankPulse
 from kvfabric.worker.rank_loads import RankLoader, RankOutcome
 from kvfabric.worker.settings import Settings
 
@@ -19,31 +22,54 @@ MOST_STREAMED_PREFILLS = 4
 """Announcing each layer takes the model's thread some time, so only a step's longest do that."""
 
 
-class WorkerSide:
-    """Drives one tensor-parallel rank's `KVAgent`. It belongs to the thread that runs the model."""
+class RankCache(NamedTuple):
+    """One rank's part of the KV cache."""
 
-    def __init__(
-        self, config: Any, cache_config: Any, settings: Settings, caches: dict[str, Any], rank: int
-    ) -> None:
-        groups = layer_groups_of(config, cache_config)
-        kv_groups = [kv_group_of(group, caches, config, cache_config) for group in groups]
+    rank: int
+    """Ranks are numbered stage by stage."""
+    caches: dict[str, Any]
+    groups: list[LayerGroup]
+    layers: list[list[str]]
+    """These are the names of each group's layers, on all pipeline stages."""
+
+
+class WorkerSide:
+    """Drives one rank's `KVAgent`. It belongs to the thread that runs the model."""
+
+    def __init__(self, config: Any, cache_config: Any, settings: Settings, ours: RankCache) -> None:
+        rank, caches, groups, layers = ours
+        kv_groups = [
+            kv_group_of(group, names, caches, config, cache_config)
+            for group, names in zip(groups, layers, strict=True)
+        ]
+        stages = config.parallel_config.pipeline_parallel_size
         self._agent = KVAgent(
             kv_groups,
             rank=rank,
-            ranks=config.parallel_config.tensor_parallel_size,
+            ranks=stages * config.parallel_config.tensor_parallel_size,
+            stages=stages,
             name=settings.id or "this decoder",
             require_lane=settings.require_lane,
             **settings.transport_options(),
         )
         views = [caches[group.layers[0]] for group in groups]
         token_bytes = sum(
-            len(group.layers) * (kv_group.total_heads or 1) * view.shape[3] * view.element_size()
-            for group, kv_group, view in zip(groups, kv_groups, views, strict=True)
+            len(names) * (kv_group.total_heads or 1) * view.shape[3] * view.element_size()
+            for group, names, kv_group, view in zip(groups, layers, kv_groups, views, strict=True)
             if group.kind == "full"
         )
-        self.handshake = Handshake(self._agent.handshake, [v.shape[2] for v in views], token_bytes)
-        self._loader = RankLoader(self._agent)
         self._device = views[0].device
+        self._pulse = RankPulse(self._agent._loop, settings.host)
+        self.handshake = Handshake(
+            agent=self._agent.handshake,
+            kernel_block_sizes=[view.shape[2] for view in views],
+            token_bytes=token_bytes,
+            gpu=self._device.index,
+            pulse=self._pulse.address,
+            place=network_namespace(),
+        )
+        self._loader = RankLoader(self._agent)
+        self._has_drafter = config.speculative_config is not None
         self._recomputes = settings.recompute
         # With micro-batches, a layer's hook fires before all of the step's tokens are written.
         # The last layer waits for the step's end, which announces the other groups too.
@@ -55,10 +81,14 @@ class WorkerSide:
 
     def begin(self, step: Step) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
+        self._pulse.progress += 1
         if step.staging is not None:
             self._loader.attach(step.staging)
         # Steps that are still queued may write to blocks that the scheduler has given to a load.
-        earlier_steps = self._record_event() if step.loads else None
+        drafted = self._writes if self._has_drafter else {}
+        earlier_steps = self._record_event() if step.loads or drafted or step.written else None
+        for ticket, tokens in (drafted | dict.fromkeys(step.written)).items():
+            self._agent.ready(ticket, tokens=tokens, after=earlier_steps)
         for load in step.loads:
             self._loader.start(load, earlier_steps)
         for request_id in step.cancelled:
@@ -68,12 +98,25 @@ class WorkerSide:
             MOST_STREAMED_PREFILLS, step.writes, step.writes.__getitem__
         )
 
-    def announce(self, layer: str | None) -> None:
-        """Say that the step has queued its writes to a layer, or to all of them if it is None."""
-        if self._writes and (layer is None or layer in self._streamed_layers):
-            written = self._record_event()
-            for ticket in self._writes if layer is None else self._streamed:
-                self._agent.ready(ticket, layer, tokens=self._writes[ticket], after=written)
+    def on_layer(self, layer: str) -> None:
+        """Announce that the model has queued this step's writes to a layer."""
+        self._pulse.progress += 1
+        if self._streamed and layer in self._streamed_layers:
+            self._announce(self._streamed, layer)
+
+    def on_forward_end(self) -> None:
+        """Stop announcing layers. A drafter may pass through its own several times."""
+        self._streamed = []
+
+    def on_step_end(self) -> None:
+        """Announce all layers. With a drafter, which may not have run, the next step does that."""
+        if self._writes and not self._has_drafter:
+            self._announce(self._writes, None)
+
+    def _announce(self, tickets: Iterable[bytes], layer: str | None) -> None:
+        written = self._record_event()
+        for ticket in tickets:
+            self._agent.ready(ticket, layer, tokens=self._writes[ticket], after=written)
 
     def _record_event(self) -> Any:
         """Mark the end of what is queued on the model's stream, which is this thread's."""

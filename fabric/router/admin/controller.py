@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.explain import explain_difference, explain_miss, explain_request
 from kvfabric.router.admin.ingest import ingest
@@ -80,12 +80,17 @@ class Controller:
         if info is None or self._cluster.is_base_model(model):
             return
         may_be_adapter = info.url is not None
-        if may_be_adapter or action == "clear":
+        if self._adapter_named(model) is None and (may_be_adapter or action == "clear"):
             message = (
                 f"The request is for {str(model)[:200]!r}, but the controller finds a prompt "
-                f"only for {self._cluster.model!r}. Name that model, or none."
+                f"only for {self._cluster.model!r} and the adapters that its workers have. "
+                "Name one of those, or none."
             )
             raise bad_request(message, "model")
+
+    def _adapter_named(self, model: str | None) -> Adapter | None:
+        adapter = self._cluster.adapter_named(model)
+        return adapter if adapter is not None and adapter.content else None
 
     async def _trail(self, prompt: Prompt) -> Trail:
         _, trail = await self._dispatcher.hash_prefixes(prompt)
@@ -104,7 +109,8 @@ class Controller:
         self._caches.check_tier(request.to_tier)
         # The workers' entries may name the model otherwise than the router does.
         model = request.model
-        if model is not None and self._cluster.is_base_model(model):
+        adapter = self._adapter_named(model) if request.has_prompt else None
+        if model is not None and (adapter or self._cluster.is_base_model(model)):
             model = info.scope.model
         job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model)
 
@@ -114,13 +120,20 @@ class Controller:
             return job
         tokens = await self._prompts.prefix_of(request.body)
         tenant = request.tenant or caller.tenant
-        return replace(job, prompt=Prompt(tokens, request.cache_salt, tenant))
+        return replace(job, prompt=Prompt(tokens, request.cache_salt, tenant, adapter=adapter))
 
     async def _prompt_of_key(self, job: Manage, key: str) -> Prompt:
         rows = await self._caches.ask(replace(job, action="resolve", key=key, tier=None))
         if not rows:
             raise ApiError(404, f"No whole prefix with the key {key} is cached.", param="key")
-        return msgspec.convert(rows[0]["prompt"], Prompt)
+        prompt = msgspec.convert(rows[0]["prompt"], Prompt)
+        if prompt.adapter is None:
+            return prompt
+        # An entry knows only its adapter's content.
+        workers = self._cluster.workers()
+        names = {content: name for each in workers for name, content in each.adapters.items()}
+        content = prompt.adapter.content
+        return replace(prompt, adapter=Adapter(names.get(content, ""), content))
 
     # ---- the actions ----
 
@@ -152,7 +165,7 @@ class Controller:
         assert lookup.prompt is not None
         tier = request.tier or POOL
         places = await self._caches.ask(replace(lookup, tier=None))
-        worker = self._caches.choose_worker(request.worker, tier, places)
+        worker = self._caches.choose_worker(request.worker, tier, lookup.prompt, places)
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
         prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
@@ -188,7 +201,7 @@ class Controller:
             raise bad_request("A pool cannot be compressed. Give another to_tier.", "codec")
 
         places = await self._caches.ask(lookup, request.worker)
-        target = self._caches.choose_worker(request.to_worker, tier, places)
+        target = self._caches.choose_worker(request.to_worker, tier, lookup.prompt, places)
         sources = _sources_of_move(request, places, target, tier)
         for place in sources:
             if place["pinned"]:
@@ -217,7 +230,7 @@ class Controller:
             return {"cleared": await self._caches.ask(job, request.worker, one_at_a_time=True)}
         finally:
             # Even if one worker has failed, the others have cleared.
-            if self._cluster.is_base_model(request.model):
+            if trail is not None or self._cluster.is_base_model(request.model):
                 self._history.note_cleared(job.tenant, job.older_than, trail)
 
     async def _explain(self, request: ParsedRequest, lookup: Manage) -> Json:

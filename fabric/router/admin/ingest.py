@@ -25,7 +25,7 @@ async def ingest(
     lookup = replace(lookup, tier=tier)
     in_tier = [place for place in places if place["tier"] == tier]
     worker_id = request.worker or await _owner_of_pin(caches, request.name, lookup)
-    worker = caches.choose_worker(worker_id, tier, in_tier or places)
+    worker = caches.choose_worker(worker_id, tier, prompt, in_tier or places)
     _check_length(tokens, worker, tier)
 
     prefix, count = whole_pieces(prompt, tokens, worker, tier)

@@ -40,6 +40,7 @@ class LinkProber:
             probe_in_turn(prefiller.info, decoder.info)
             for prefiller in self._cluster.prefillers()
             for decoder in self._cluster.decoders()
+            if decoder.info.role != "prefill"
         ]
         return await asyncio.gather(*probes)
 

@@ -73,6 +73,8 @@ class AdminRoutes:
         self._wait_for = 0  # from now on, a lost prefiller only makes things slower
         if not self._cluster.decoders():
             raise ApiError(503, "No decode worker has joined the router.")
+        if self._cluster.prefillers_stand_in:
+            raise ApiError(503, "No decode worker is well. The prefill workers answer meanwhile.")
         return json_response({"status": "ok"})
 
     async def cache(self, action: str, request: Request) -> Response:

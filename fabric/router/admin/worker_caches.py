@@ -46,7 +46,9 @@ class WorkerCaches:
             message = f"There is no tier {tier!r}. Choose from: {', '.join(known)}."
             raise bad_request(message, "tier")
 
-    def choose_worker(self, worker_id: str | None, tier: str, places: list[Json]) -> Member:
+    def choose_worker(
+        self, worker_id: str | None, tier: str, prompt: Prompt, places: list[Json]
+    ) -> Member:
         """Return the named worker, or else the best one to keep a prompt in the tier.
 
         That is one which computes prompts, and of those the one that holds most of this prompt.
@@ -54,10 +56,12 @@ class WorkerCaches:
         if worker_id is not None:
             return self.worker_named(worker_id)
 
-        def merit(worker: Member) -> tuple[bool, bool, int]:
+        def merit(worker: Member) -> tuple[bool, bool, bool, int]:
+            adapter = prompt.adapter
+            has_weights = adapter is None or worker.adapters.get(adapter.name) == adapter.content
             has_tier = tier == POOL or tier in worker.tiers
             held = [place["tokens"] for place in places if place["worker"] == worker.info.id]
-            return has_tier, worker.info.role != "decode", max(held, default=0)
+            return has_weights, has_tier, worker.info.role != "decode", max(held, default=0)
 
         return max(self._everyone(), key=merit)
 

@@ -1,0 +1,63 @@
+"""Following vLLM as it pauses, gives its KV cache's memory up, and wakes again."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from kvfabric.engines.vllm.adapter import VllmAdapter
+from kvfabric.engines.vllm.metadata import Handshake
+
+LENDS_TIMEOUT_S = 5.0
+"""A reset waits this long for the peers that have just begun to read a prefix."""
+
+
+class Sleep:
+    """Takes a sleeping engine out of service. It belongs to vLLM's scheduler thread."""
+
+    def __init__(self, adapter: VllmAdapter, ranks: list[Handshake]) -> None:
+        self._adapter = adapter
+        self._loop = adapter.worker.loop
+        self._ranks = ranks
+
+    def on_pause(self, is_paused: bool) -> None:
+        """Record that vLLM's scheduler has paused or resumed. It resumes once it is all awake."""
+        self._adapter.is_paused = is_paused
+        if not is_paused:
+            self._loop.post(self._adapter.server.on_wake, [rank.pulse for rank in self._ranks])
+
+    @contextlib.contextmanager
+    def falling_asleep(self) -> Iterator[None]:
+        """Wrap a call that has vLLM finish or abort its requests, and discard its KV cache."""
+        self._loop.post(self._adapter.server.on_sleep)
+        try:
+            yield
+        finally:
+            self.on_pause(self._adapter.is_paused)  # vLLM may have refused the call.
+
+    @contextlib.contextmanager
+    def emptying_pool(self) -> Iterator[None]:
+        """Wrap a reset that fails unless every block is free. The pins come back by themselves."""
+        adapter = self._adapter
+
+        async def release_pins() -> None:
+            adapter.worker.release_all()
+
+        self._loop.run(release_pins())
+        deadline = time.monotonic() + LENDS_TIMEOUT_S
+        adapter.holder.catch_up(is_idle=False)
+        while adapter.holder.expects_release and time.monotonic() < deadline:
+            time.sleep(0.005)
+            adapter.holder.catch_up(is_idle=False)
+        try:
+            yield
+        finally:
+            adapter.holder.catch_up(is_idle=not adapter.requests)
+            self._loop.post(adapter.index.forget_lost)
+
+    def on_handshakes(self, ranks: list[Handshake]) -> bool:
+        """Serve the memory that the ranks have registered on waking. Tell whether it is new."""
+        if ranks == self._ranks:
+            return False
+        self._ranks = ranks
+        self._loop.run(self._adapter.renew([rank.agent for rank in ranks]))
+        return True

@@ -265,6 +265,45 @@ def test_ranks_announce_for_themselves_and_may_be_split_unequally(agent, theirs,
         assert np.array_equal(np.array(target)[:, :, [0, 1]], np.array(expected)[:, :, [3, 9]])
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("01 234", "01234"), ("01234", "0 1234"), ("0 12 34", "012 34")]
+)
+def test_pipeline_stages_may_be_split_unequally(agent, theirs, ours):
+    def agents(layers, split):
+        stages = split.split()
+        options = AXES | {"ranks": len(stages), "stages": len(stages)}
+        held = [[x if str(at) in stage else None for at, x in enumerate(layers)] for stage in stages]
+        return [agent(each, rank=rank, **options) for rank, each in enumerate(held)]
+
+    whole, target = random_layers(5), empty_like(random_layers(5))
+    writers = agents(whole, theirs)
+    with KVAgent.for_ranks([each.handshake for each in writers]) as leader:
+        offer = leader.offer([3, 9])
+        loads = [each.load(offer.ticket, [0, 1]) for each in agents(target, ours)]
+        for writer in writers[:-1]:
+            writer.ready(offer.ticket)
+        eventually(lambda: len(writers) == 1 or target[0].any())
+        time.sleep(0.3)
+        assert not target[-1].any()
+        writers[-1].ready(offer.ticket)
+        for load in loads:
+            load.wait(timeout=30)
+        assert offer.wait(timeout=30) == "read"
+    assert np.array_equal(np.array(target)[:, :, [0, 1]], np.array(whole)[:, :, [3, 9]])
+
+
+def test_stages_must_hold_each_layer_once_and_in_one_run(agent):
+    a, b, c = random_layers()
+    options = AXES | {"ranks": 2, "stages": 2}
+    with pytest.raises(UsageError, match="None needs several `stages`"):
+        agent([a, None], **AXES)
+    with pytest.raises(UsageError, match="one unbroken run"):
+        agent([a, None, c], **options)
+    stages = [agent([a, b, None], **options), agent([None, b, c], rank=1, **options)]
+    with pytest.raises(UsageError, match="they hold 0 to 1, 1 to 2"):
+        KVAgent.for_ranks([each.handshake for each in stages])
+
+
 def test_several_groups_each_have_a_table_of_their_own(agent):
     def groups(full, window, state):
         return [

@@ -31,6 +31,7 @@ class FakeWorker:
             chunk_tokens=256,
             url=url,
         )
+        self.adapters = {}
         self.cancelled = []
         self._running = set()
         self._jobs = asyncio.Queue()
@@ -43,9 +44,9 @@ class FakeWorker:
     async def next_job(self):
         return await asyncio.wait_for(self._jobs.get(), 30)
 
-    def leave(self):
+    def leave(self, trouble=None):
         self._tasks[0].cancel()  # another report would make it a member again
-        self.send(Leaving())
+        self.send(Leaving(trouble))
 
     async def stop(self):
         for task in self._tasks:
@@ -56,7 +57,8 @@ class FakeWorker:
     async def _report(self):
         blocks = BlockCounts(9, 9, 0, 0)
         while True:
-            self.send(Report(self.info, blocks, list(self._running), Load(), {}, 0, {}, True))
+            jobs = list(self._running)
+            self.send(Report(self.info, blocks, jobs, Load(), {}, 0, {}, True, False, self.adapters))
             await asyncio.sleep(0.05)
 
     async def _listen(self):

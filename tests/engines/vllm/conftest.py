@@ -2,7 +2,7 @@ from importlib.util import find_spec
 
 import pytest
 
-collect_ignore_glob = [] if find_spec("vllm") else ["test_*.py"]
+collect_ignore_glob = [] if find_spec("vllm") else ["test_*.py", "shapes"]
 
 # The CPU build of scripts/vllm-cpu-env has attention kernels for heads of 64 and 128.
 SHAPE = {

@@ -4,6 +4,8 @@ In place of a model, each step checks every byte of the KV that a request attend
 bytes that depend on the whole prefix, the layer and the head.
 """
 
+import contextlib
+import copy
 import itertools
 import time
 import zlib
@@ -45,6 +47,15 @@ def next_token(tokens):
     return int(prefix_hashes(tokens)[-1] % 200)
 
 
+@contextlib.contextmanager
+def as_on_a_gpu():
+    with (
+        mock.patch.object(layout, "get_current_attn_backends", return_value=[]),
+        mock.patch.object(layout.current_platform, "is_cpu", return_value=False),
+    ):
+        yield
+
+
 class SteppedEngine:
     def __init__(
         self,
@@ -52,6 +63,7 @@ class SteppedEngine:
         role,
         *,
         ranks=1,
+        stages=(4,),
         heads=2,
         block=16,
         kernel_block=None,
@@ -95,6 +107,8 @@ class SteppedEngine:
             else AttentionSpec(num_kv_heads=max(heads // ranks, 1), **geometry)
         )
         self.cache_config = self._plan(spec)
+        edges = itertools.pairwise([0, *itertools.accumulate(stages)])
+        self.stages = [LAYERS[first:stop] for first, stop in edges]
         self.kernel_block = kernel_block or block
         self._start(KVCacheLayout[order], overlap)
 
@@ -113,31 +127,46 @@ class SteppedEngine:
     def _start(self, order, overlap):
         plan, block = self.cache_config, self.cache_config.hash_block_size
         kernel_blocks = [self.kernel_block] * len(plan.kv_cache_groups)
-        self.caches, self.halves = [], []
-        for rank in range(self.ranks):
-            self.caches.append(allocate_kv_cache(plan, torch.device("cpu"), order, kernel_blocks))
-            self.halves.append(
-                connector.KVFabricConnector(self.config, KVConnectorRole.WORKER, plan)
-            )
+        self.config.parallel_config.pipeline_parallel_size = len(self.stages)
+        plans = [self._plan_of(layers) for layers in self.stages]
+        groups = [layout.layer_groups_of(self.config, each) for each in plans]
+        self.caches, self.halves = [{} for _ in range(self.ranks)], []
+        for stage, rank in itertools.product(range(len(plans)), range(self.ranks)):
+            views = allocate_kv_cache(plan, torch.device("cpu"), order, kernel_blocks)
+            views = {layer: views[layer] for layer in self.stages[stage]}
+            self.caches[rank] |= views
+            half = connector.KVFabricConnector(self.config, KVConnectorRole.WORKER, plans[stage])
+            self.halves.append(half)
             with (
                 mock.patch.object(connector, "get_tensor_model_parallel_rank", return_value=rank),
-                mock.patch.object(layout, "get_current_attn_backends", return_value=[]),
-                mock.patch.object(layout.current_platform, "is_cpu", return_value=False),
+                mock.patch.object(connector, "_gather_stages", return_value=(stage, groups)),
+                as_on_a_gpu(),
             ):
-                self.halves[-1].register_kv_caches(self.caches[-1])
+                half.register_kv_caches(views)
         kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(self.config, plan, StructuredOutputManager(self.config), block, block)
-        self.scheduler.connector.set_xfer_handshake_metadata(
-            {rank: half.get_handshake_metadata() for rank, half in enumerate(self.halves)}
-        )
+        self.scheduler = kind(self.config, plans[0], StructuredOutputManager(self.config), block, block)
+        self.shake_hands()
         self.side = self.scheduler.connector._scheduler_side
         self.worker = self.side.adapter.worker
         self.pool = self.scheduler.kv_cache_manager.block_pool
         kv_cache_utils.init_none_hash(sha256)
         self._hasher = kv_cache_utils.get_request_block_hasher(block, sha256)
-        self._aggregator = KVOutputAggregator(self.ranks)
+        self._aggregator = KVOutputAggregator(len(self.halves))
         self._depth, self._unfinished, self._scheduled = 2 if overlap else 1, deque(), deque()
         self.tokens, self.computed, self.replies = {}, {}, {}
+
+    def _plan_of(self, layers):
+        """vLLM shows each stage, and the scheduler as the first, only that stage's layers."""
+        groups = self.cache_config.kv_cache_groups
+        plan = copy.copy(self.cache_config)
+        plan.kv_cache_groups = planning._project_kv_cache_groups_to_worker(groups, layers)
+        return plan
+
+    def shake_hands(self):
+        halves = enumerate(self.halves)
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {divmod(at, self.ranks): half.get_handshake_metadata() for at, half in halves}
+        )
 
     def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None):
         name = f"request-{next(_numbers)}"
@@ -175,9 +204,10 @@ class SteppedEngine:
 
     def _run(self, plan, work):
         outputs, sampled = [], []
-        for rank, half in enumerate(self.halves):
+        for at, half in enumerate(self.halves):
+            stage, rank = divmod(at, self.ranks)
             half.bind_connector_metadata(plan.kv_connector_metadata)
-            for layer in LAYERS if work else ():
+            for layer in self.stages[stage] if work else ():
                 for name, (stop, count, tables) in work.items():
                     self._attend(rank, layer, self.tokens[name][:stop], count, tables)
                 half.save_kv_layer(layer, None, None)

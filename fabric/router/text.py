@@ -11,11 +11,12 @@ from functools import cached_property
 from typing import Any
 
 import tokenizers
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers.decoders import Decoder, DecodeStream
 
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
-from kvfabric.router.errors import ApiError, bad_request, context_exceeded
+from kvfabric.router.errors import bad_request, context_exceeded
 from kvfabric.router.rendering import Rendering, without_developer_role
 
 _CONTEXT_TOKENS = 5
@@ -103,11 +104,16 @@ class Tokenizer:
 
     @cached_property
     def takes_late_system(self) -> bool:
-        """Whether the chat template takes a system message that is not the first."""
+        """Whether vLLM finds the chat template to take a system message that is not the first.
+
+        It tries without the functions that transformers adds, so a template that uses one fails.
+        """
         chat = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+        jinja = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
         try:
-            self._render(chat, _PLAIN)
-        except ApiError:
+            template = jinja.from_string(self._tokenizer.get_chat_template())
+            template.render(messages=chat, add_generation_prompt=False)
+        except Exception:  # a template can raise anything
             return False
         return True
 

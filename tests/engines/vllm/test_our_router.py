@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.e2e.processes import Client, Command, Up, is_gone
+from tests.engines.vllm.differential import Requests, ask, check
 from tests.engines.vllm.servers import BIN, SIZES, SMALL, START_S, counting, greedy, metric, vllm
 from tests.models import random_prompt
 from tests.support import eventually, free_port, kvfabric
@@ -127,6 +128,11 @@ def test_the_openai_surface_passes_through(cluster, plain):
         cluster.openai.completions.create(model="another", prompt="x y")
     cluster.wait_until_idle()
     assert fallbacks(cluster) == before + 1  # the batch's
+
+
+def test_varied_requests_on_every_route_get_the_answers_of_one_plain_vllm(cluster, plain):
+    for case in Requests(cluster.model, seed=0).generating(60):
+        check(cluster, case, ask(plain, case))
 
 
 @pytest.mark.parametrize("wrap", [lambda params: params, lambda params: {"vllm_xargs": params}])

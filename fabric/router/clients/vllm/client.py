@@ -89,7 +89,7 @@ class VllmClient:
         return await self._forwarder.send(outgoing, pool)
 
     def _all_workers(self) -> list[Member]:
-        return self._cluster.prefillers() + self._cluster.decoders()
+        return [worker for worker in self._cluster.workers() if not worker.draining]
 
     def _prompt_fields(self, request: ApiRequest) -> Json:
         """Return the fields of a completion or a chat that has the request's prompt."""

@@ -36,8 +36,9 @@ def coerce(fields: Json) -> None:
     """
     _coerce_each(fields, _FLAGS, _FLAG)
     _coerce_each(fields, _NUMBERS, _NUMBER)
-    if fields.get("stream") is not None:
-        fields["stream"] = read_flag(fields["stream"], "stream")
+    # A false one stays as it is spelled, because some of vLLM's checks take "false" for true.
+    if fields.get("stream") is not None and read_flag(fields["stream"], "stream"):
+        fields["stream"] = True
     options = fields.get("stream_options")
     if options is None:
         return

@@ -86,7 +86,7 @@ class _InParallel:
 
     def __init__(self, buffer: memoryview, form: Form, threads: int) -> None:
         self._chunks = cut_up(buffer, [form.chunk_bytes] * (len(buffer) // form.chunk_bytes))
-        self._layer_bytes = form.layer_bytes
+        self._layer_bytes = form.content().layer_bytes
         self._threads = ThreadPoolExecutor(threads)
 
     def _for_each_chunk(self, move: Callable[[int], object]) -> None:

@@ -160,7 +160,7 @@ class _Heat:
         self._folder = folder
         (self._tier,) = cache.executors
         self._tokens = list(range(pool.shape.tokens))
-        self._scope = Scope(model="bench", revision="", dtype=cache.form.dtype)
+        self._scope = Scope(model="bench", revision="", dtype=cache.form.content().dtype)
         self._samples: defaultdict[tuple[str, str], list[_Sample]] = defaultdict(list)
         self._is_verified = True
 

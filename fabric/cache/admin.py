@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
+from kvfabric.cache.checkpoint import keys_of_prefix
 from kvfabric.cache.copying import copy_chunk, ensure_stored, executor_named
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.executor import TierFailed
@@ -86,7 +87,7 @@ class CacheAdmin:
         if tier == POOL:
             return work(PoolView(self._pool, self.pins.pool_keys()))
         executor = self._cache.executors[tier]
-        return await executor.call(timeout, work, TierView(executor.store))
+        return await executor.call(timeout, work, TierView(executor.store, self._cache.form))
 
     async def _gather(
         self, job: Manage, look: Callable[[str, View], list[Row]], timeout: float = LOOKUP_TIMEOUT_S
@@ -122,7 +123,7 @@ class CacheAdmin:
             pin.tier,
             name=pin.name,
             tenant=pin.prompt.tenant,
-            tokens=len(pin.prompt.tokens),
+            tokens=self.pins.tokens_of(pin),
             expires=pin.expires,
             **more,
         )
@@ -144,6 +145,7 @@ class CacheAdmin:
                 tokens = [token for label in labels for token in label.token_list()]
                 if len(tokens) == labels[-1].end:
                     scope = labels[-1].scope
+                    tokens += labels[-1].lookahead_list()
                     adapter = Adapter("", scope.adapter) if scope.adapter else None
                     prompt = Prompt(tokens, scope.salt, scope.tenant, scope.lossy, adapter)
                     return [{"prompt": prompt}]
@@ -193,8 +195,9 @@ class CacheAdmin:
 
     def _is_pin_of(self, pin: Pin, prompt: Prompt) -> bool:
         """Return whether pinning `prompt`, in whole blocks or chunks, gives the pin's prefix."""
-        size = self._piece_tokens(pin.tier)
-        whole_pieces = prompt.tokens[: len(prompt.tokens) // size * size]
+        scope = self._pool.scope
+        named = scope.named_tokens(len(prompt.tokens), self._piece_tokens(pin.tier))
+        whole_pieces = prompt.tokens[: named + scope.lookahead]
         return (
             pin.prompt.salt == prompt.salt
             and pin.prompt.tenant == prompt.tenant
@@ -222,7 +225,7 @@ class CacheAdmin:
         pin, replaced = await self.pins.add(
             job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket
         )
-        return [self._pin_row(pin, held_tokens=len(pin.prompt.tokens), replaced=replaced)]
+        return [self._pin_row(pin, held_tokens=self.pins.tokens_of(pin), replaced=replaced)]
 
     async def _unpin(self, job: Manage) -> list[Row]:
         pins = self._matching_pins(job)
@@ -239,9 +242,10 @@ class CacheAdmin:
                 continue
             assert job.prompt
             executor = self._cache.executors[before["tier"]]
-            prefix = replace(job.prompt, tokens=job.prompt.tokens[: before["tokens"]])
+            length = before["tokens"] + self._pool.scope.lookahead
+            prefix = replace(job.prompt, tokens=job.prompt.tokens[:length])
             entries = []
-            for key in self._chain(executor.name, prefix).keys:
+            for key in keys_of_prefix(self._cache.form, self._chain(executor.name, prefix)):
                 entry = await copy_chunk(self._cache, [executor], executor, key, job.codec)
                 if entry is not None:
                     entries.append(entry)

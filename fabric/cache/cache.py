@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 
 import msgspec
@@ -12,12 +13,13 @@ import msgspec
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.lifecycle import until_cancelled
 from kvfabric.cache.catalog import Chain
+from kvfabric.cache.checkpoint import stored_checkpoints
 from kvfabric.cache.executor import TierExecutor, TierFailed
 from kvfabric.cache.following import Follower, OnHints
 from kvfabric.cache.form import Form
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.index import Entry
-from kvfabric.cache.loading import Loading, Run
+from kvfabric.cache.loading import Loading, Run, read_for_nobody
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.saving import PATIENCE_S, CopyOut, Saver, slots_for_saves
 from kvfabric.cache.slab import Slab
@@ -39,6 +41,8 @@ class Found:
     faults: list[str] = field(default_factory=list)
     is_declined: bool = False
     """This is true if a tier has more of the prompt, but computing that is quicker."""
+    shared_tokens: int = 0
+    """The tiers' chunks reach this far. A model with checkpoints may have none that far on."""
 
 
 class Cache:
@@ -119,7 +123,7 @@ class Cache:
         """
         found = Found()
         size = self.form.chunk_tokens
-        if not self.executors or have // size >= len(tokens) // size:
+        if not self.executors or have >= scope.named_tokens(len(tokens), size):
             return found
         chains = self.chains(scope, tokens)
         timeout = SEARCH_TIMEOUT_S + len(chains[0]) / 100  # 10 ms more for each chunk
@@ -133,9 +137,44 @@ class Cache:
                 break
             runs.append(run)
             first += len(run.entries)
-        if runs:
+        if not runs:
+            return found
+        found.shared_tokens = first * size
+        if not self.form.checkpointed:
             found.loading = Loading(runs, self.slab, self.form)
+            return found
+        checkpoint = await self._last_checkpoint(
+            chains, have // size, first, timeout, found, prefill
+        )
+        if checkpoint is not None:
+            runs = _cut_to(runs, checkpoint.entries[-1].stop)
+            found.loading = Loading(runs, self.slab, self.form, checkpoint)
         return found
+
+    async def _last_checkpoint(
+        self,
+        chains: list[Chain],
+        after: int,
+        chunks: int,
+        timeout: float,
+        found: Found,
+        prefill: Prefill,
+    ) -> Run | None:
+        """Return the last checkpoint that is worth loading, beyond `after` and up to `chunks`."""
+        best = None
+        reached = after
+        for executor in self.executors.values():
+            if reached == chunks:
+                break
+            search = partial(_last_stored, self.form, chains, reached, chunks)
+            run = Run(executor, await self._search(executor, search, timeout, found.faults))
+            if not run.entries:
+                continue
+            count = run.entries[-1].stop // self.form.chunk_tokens
+            self._count_hit(executor, chains[0], count, run.entries)
+            if self._is_worth_loading(run, count - after, found, prefill):
+                best, reached = run, count
+        return best
 
     async def _fastest_run(
         self, chains: list[Chain], first: int, timeout: float, found: Found, prefill: Prefill
@@ -143,36 +182,32 @@ class Cache:
         """Return consecutive chunks from the first tier that has number `first`, and is quick."""
         found.is_declined = False
         for executor in self.executors.values():
-            run = Run(executor, await self._search(executor, chains, first, timeout, found.faults))
+            search = partial(_held_run, chains, first)
+            run = Run(executor, await self._search(executor, search, timeout, found.faults))
             if not run.entries:
                 continue
             self._count_hit(executor, chains[0], first, run.entries)
-            if self._beats(prefill, run):
-                found.is_declined = False
+            are_empty = not self.form.groups
+            if are_empty or self._is_worth_loading(run, len(run.entries), found, prefill):
                 return run
-            found.is_declined = True
-            executor.store.counters["declined"] += 1
-            if executor.speed.claim_measurement(len(run.entries) * self.form.chunk_bytes):
-                self._loop.spawn(self._measure(run))
         return None
 
     async def _search(
         self,
         executor: TierExecutor,
-        chains: list[Chain],
-        first: int,
+        search: Callable[[Store], list[Entry]],
         timeout: float,
         faults: list[str],
     ) -> list[Entry]:
         store = executor.store
         if executor.name == HOST:
-            return _held_run(store, chains, first)
+            return search(store)
         damaged_before = store.counters["damaged"]
         try:
             if executor.is_resting:
                 store.counters["misses"] += 1
                 raise TierFailed(f"the {executor.name} tier has failed lately")
-            entries = await executor.call(timeout, _held_run, store, chains, first)
+            entries = await executor.call(timeout, search, store)
             if store.counters["damaged"] == damaged_before:
                 return entries
             note = f"the {executor.name} tier had a damaged entry"
@@ -195,19 +230,24 @@ class Cache:
         else:
             executor.writers.submit(touch)  # No request waits for it, and its failure is harmless.
 
-    def _beats(self, prefill: Prefill, run: Run) -> bool:
-        chunks = len(run.entries)
+    def _is_worth_loading(self, run: Run, chunks: int, found: Found, prefill: Prefill) -> bool:
+        """Tell whether loading a run is quicker than computing that many chunks, and record it."""
+        speed, size = run.executor.speed, len(run.entries) * self.form.chunk_bytes
         computing = prefill.seconds_for(chunks * self.form.chunk_tokens)
-        loading = run.executor.speed.seconds_for(chunks * self.form.chunk_bytes)
-        return computing is None or loading < computing + MARGIN_S
+        found.is_declined = (
+            computing is not None and speed.seconds_for(size) >= computing + MARGIN_S
+        )
+        if found.is_declined:
+            run.executor.store.counters["declined"] += 1
+            if speed.claim_measurement(size):
+                self._loop.spawn(self._measure(run))
+        return not found.is_declined
 
     async def _measure(self, run: Run) -> None:
         """Read a run's first chunks for nobody, to learn whether its tier has become quicker."""
         sample = Run(run.executor, run.entries[: run.executor.read_slots])
-        start = run.entries[0].stop - self.form.chunk_tokens
         with contextlib.suppress(TierFailed):
-            async for _ in Loading([sample], self.slab, self.form).parts(start):
-                pass
+            await read_for_nobody(sample, self.slab, self.form)
 
     # ---- writing ----
 
@@ -218,25 +258,47 @@ class Cache:
         copy_out: CopyOut,
         start: int = 0,
         *,
+        checkpoints: Sequence[int] = (),
         is_patient: bool = False,
     ) -> "asyncio.Task[None]":
         """Save a prompt's whole chunks from token `start` on, to every tier that lacks them.
 
         The caller must hold the prompt's blocks until the returned task ends, which it does once
         the chunks have been copied out of the pool. `flush` waits for the writes as well. Unless it
-        `is_patient`, it skips a tier that is far behind.
+        `is_patient`, it skips a tier that is far behind. It also saves the `checkpoints` after
+        those counts of tokens, which are whole chunks.
         """
-        first = start // self.form.chunk_tokens
-        return self._saver.save(
-            self.chains(scope, tokens), first, copy_out, math.inf if is_patient else PATIENCE_S
-        )
+        size = self.form.chunk_tokens
+        counts = [tokens // size for tokens in checkpoints]
+        patience_s = math.inf if is_patient else PATIENCE_S
+        chains = self.chains(scope, tokens)
+        return self._saver.save(chains, start // size, counts, copy_out, patience_s)
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""
         await self._saver.flush()
 
 
-def _held_run(store: Store, chains: list[Chain], first: int) -> list[Entry]:
+def _cut_to(runs: list[Run], stop: int) -> list[Run]:
+    """Return the runs without their chunks beyond the token `stop`."""
+    cut = (Run(run.executor, [each for each in run.entries if each.stop <= stop]) for run in runs)
+    return [run for run in cut if run.entries]
+
+
+def _last_stored(
+    form: Form, chains: list[Chain], after: int, chunks: int, store: Store
+) -> list[Entry]:
+    """Return the pieces of a prompt's last checkpoint in one store, if it has any in that range."""
+    pieces: list[Entry] = []
+    for chain in chains:
+        last = next(stored_checkpoints(store, form, chain, after, chunks), None)
+        if last is not None:
+            checkpoint, pieces = last
+            after = checkpoint.chunks
+    return pieces
+
+
+def _held_run(chains: list[Chain], first: int, store: Store) -> list[Entry]:
     """Return a prompt's chunks in one store, from number `first` up to the first miss."""
     accepts_lossy = len(chains) > 1
     for chain in chains:

@@ -6,6 +6,7 @@ prompt.
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 import msgspec
 import numpy as np
@@ -26,10 +27,16 @@ class Label(msgspec.Struct, frozen=True):
     end: int
     """This is the length, in tokens, of the prefix that ends with this piece."""
     created: float
+    lookahead: bytes = b""
+    """These are the token ids after the piece that its key names too, if its scope has any."""
 
     def token_list(self) -> list[int]:
         """Decode `tokens` into token ids."""
         return list(np.frombuffer(self.tokens, "<u4").tolist())
+
+    def lookahead_list(self) -> list[int]:
+        """Decode `lookahead` into token ids."""
+        return list(np.frombuffer(self.lookahead, "<u4").tolist())
 
 
 class Chain:
@@ -44,7 +51,7 @@ class Chain:
         self.tokens = tokens
         self.size = size
         root = scope.root()
-        self.hints = block_keys(root, tokens, size)
+        self.hints = block_keys(root, tokens, size, scope.lookahead)
         self.root = bound_key(root, layout)
         self.keys = [bound_key(hint, layout) for hint in self.hints]
 
@@ -58,16 +65,21 @@ class Chain:
     def label(self, index: int) -> Label:
         """Make the label to store with piece number `index`, dated now."""
         end = (index + 1) * self.size
-        tokens = np.asarray(self.tokens[end - self.size : end], "<u4").tobytes()
+        named = self.tokens[end - self.size : end + self.scope.lookahead]
+        packed = np.asarray(named, "<u4").tobytes()
+        own, ahead = packed[: 4 * self.size], packed[4 * self.size :]
         key, hint = self.keys[index], self.hints[index]
-        return Label(key, self.parent(index), hint, self.scope, tokens, end, time.time())
+        return Label(key, self.parent(index), hint, self.scope, own, end, time.time(), ahead)
 
 
 class Catalog:
     """An index of a pool's blocks, by key and by parent. It belongs to the worker's loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_checkpoints: bool = False) -> None:
         self.labels: dict[Key, Label] = {}
+        self.checkpoints: set[Key] = set()
+        """If the model has checkpoints, it can resume only after one of these blocks."""
+        self._has_checkpoints = has_checkpoints
         self._children: dict[Key, set[Key]] = {}
 
     def add(self, label: Label) -> None:
@@ -89,12 +101,12 @@ class Catalog:
         """Return the pieces that directly follow `key` in some prompt."""
         return [self.labels[child] for child in self._children.get(key, ())]
 
-    def held(self, chain: Chain) -> int:
-        """Count the chain's leading pieces that are here, up to the first gap."""
-        for index, key in enumerate(chain.keys):
-            if key not in self.labels:
-                return index
-        return len(chain)
+    def held(self, keys: Sequence[Key]) -> int:
+        """Count a prompt's leading pieces that are here without a gap, and can be resumed after."""
+        count = len(list(takewhile(self.labels.__contains__, keys)))
+        while self._has_checkpoints and count and keys[count - 1] not in self.checkpoints:
+            count -= 1
+        return count
 
     def subtree(self, key: Key) -> list[Key]:
         """Return `key` and all its descendants that are here, children before their parents."""

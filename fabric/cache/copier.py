@@ -11,6 +11,7 @@ from kvfabric.control.messages import Part
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.pools import read_all
 from kvfabric.kv.block_table import BlockIds, BlockTable
+from kvfabric.kv.layout import Layout
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Spans
 from kvfabric.transports.fences import Fence, fence_now
@@ -21,11 +22,18 @@ _WRITTEN = fence_now(None, None)
 
 def tables_for(part: Part, blocks: Sequence[BlockIds], form: Form) -> list[BlockTable]:
     """Cut a sequence's block ids in each KV group down to those of one part."""
-    tables = []
-    for ids, group in zip(blocks, form.groups, strict=True):
-        first, stop = part.start // group.block_tokens, part.stop // group.block_tokens
-        tables.append(BlockTable(first, np.array(ids[first:stop], "<u4").tobytes()))
+    tables = [BlockTable(0, b"")] * len(blocks)
+    for group, layout in _groups_in(part, form).items():
+        first, stop = part.start // layout.block_tokens, part.stop // layout.block_tokens
+        tables[group] = BlockTable(first, np.array(blocks[group][first:stop], "<u4").tobytes())
     return tables
+
+
+def _groups_in(part: Part, form: Form) -> dict[int, Layout]:
+    """Return how each KV group that a part has lies in one of its slots."""
+    if part.piece is None:
+        return dict(enumerate(form.groups))
+    return {part.piece.group: form.layout_of(part.piece)}
 
 
 class SlabCopier:
@@ -38,10 +46,7 @@ class SlabCopier:
     def __init__(self, agent: KVAgent, form: Form, slab: NDArray[np.uint8]) -> None:
         pool = agent._own_pool()
         self._layouts = pool.layouts
-        self._chunk_tokens = form.chunk_tokens
-        # Slots lie anywhere, so the slab's "blocks" are named by their offsets in bytes.
-        self._in_slab = [replace(group, block_stride=1) for group in form.groups]
-        self._in_slot = [np.arange(group.blocks) * group.block_stride for group in form.groups]
+        self._form = form
         host = memory_of(slab)
         self._upwards = pool.endpoint._connect_within(host, pool.region.memory)
         self._downwards = pool.endpoint._connect_within(pool.region.memory, host)
@@ -67,11 +72,15 @@ class SlabCopier:
 
     def _places(self, part: Part, tables: Sequence[BlockTable]) -> list[tuple[Placed, Placed]]:
         """Return where the part lies in the slab and in the pool, for each KV group."""
-        first_chunk = part.start // self._chunk_tokens
+        first = (
+            part.piece.start if part.piece else part.start - part.start % self._form.chunk_tokens
+        )
         places = []
-        for group, table in enumerate(tables):
-            layout = self._in_slab[group]
-            offsets = np.add.outer(np.array(part.slots), self._in_slot[group]).ravel()
-            in_slab = Placed(layout, offsets, skipped=first_chunk * layout.blocks)
+        for group, layout in _groups_in(part, self._form).items():
+            # Slots lie anywhere, so the slab's "blocks" are named by their offsets in bytes.
+            in_slot = np.arange(layout.blocks) * layout.block_stride
+            offsets = np.add.outer(np.array(part.slots), in_slot).ravel()
+            in_slab = Placed(replace(layout, block_stride=1), offsets, first // layout.block_tokens)
+            table = tables[group]
             places.append((in_slab, Placed(self._layouts[group], table.ids, table.skipped)))
         return places

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterator
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.cache import Cache
+from kvfabric.cache.checkpoint import keys_of_prefix
 from kvfabric.cache.codecs import Codec
 from kvfabric.cache.executor import TierExecutor, TierFailed
+from kvfabric.cache.form import Content
 from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.index import Entry
 from kvfabric.cache.pool import Pool
@@ -64,21 +66,24 @@ async def copy_chunk(
                 continue
             entry, header = found
             # A chunk that has been lossy must stay marked so, or it would be served as exact.
-            if codec is None or header.codec == "int8":
+            # A checkpoint has no tokens of its own, and is never made lossy.
+            is_kept_exact = codec == "int8" and not header.label.tokens
+            if codec is None or header.codec == "int8" or is_kept_exact:
                 codec = header.codec
             if source is target and codec == header.codec:
                 return entry
-            writing = target.writers.submit(_write, cache, target.store, header, slot, codec)
+            writing = target.writers.submit(_write, target.store, header, slot, codec)
             return await target.result_of(writing, WRITE_TIMEOUT_S)
     return None
 
 
-def _write(cache: Cache, store: Store, header: Header, slot: Slot, codec: Codec) -> Entry:
+def _write(store: Store, header: Header, slot: Slot, codec: Codec) -> Entry:
     label = header.label
     if isinstance(store, HostStore) and codec == "none":
         name, parent = store.names_of([label.key, label.parent])
         spared = {name, *(entry.name for entry in store.index.lineage(parent))}
-        return store.keep([(label, slot)], cache.form, spared)[0]
+        content = Content(header.dtype, header.layer_bytes)
+        return store.keep([(label, content, slot)], header.layout, spared)[0]
     layers = cut_up(slot.data, header.layer_bytes)
     return store.write(label, header.layout, header.dtype, layers, codec)
 
@@ -102,7 +107,7 @@ async def ensure_stored(
     When it returns, each chunk has just been written to that tier, or read back from it.
     """
     target = executor_named(cache, tier)
-    keys = cache.chain(prompt.scope(pool.scope), prompt.tokens).keys
+    keys = keys_of_prefix(cache.form, cache.chain(prompt.scope(pool.scope), prompt.tokens))
     stored = await _copy_prefix(cache, target, keys, codec)
     while stored < len(keys):
         # A save does not wait long for a slow tier, so a long prompt may take several.

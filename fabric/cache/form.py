@@ -1,15 +1,49 @@
 """How a chunk's bytes are arranged in host memory, and so in every tier."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvfabric.control.messages import Piece
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.layout import Layout
 
 
+class Window(NamedTuple):
+    """Says how much of a sequence the layers of a KV group still need."""
+
+    tokens: int
+    """They reach back this far. If it `is_chunked`, they start anew at each multiple of this."""
+    block_tokens: int
+    """The engine keeps or frees this many tokens at a time."""
+    is_chunked: bool = False
+
+    def start(self, stop: int) -> int:
+        """Return the first token of the blocks that are needed in order to go on after `stop`."""
+        first = stop - stop % self.tokens if self.is_chunked else max(stop - self.tokens, 0)
+        return first - first % self.block_tokens
+
+
+class Checkpointed(NamedTuple):
+    """A KV group that is stored in checkpoints, and not in chunks."""
+
+    layout: Layout
+    """This describes the group's largest piece: a chunk's tokens, or a state."""
+    window: Window | None
+    """This is None for a recurrent state."""
+
+
+class Content(NamedTuple):
+    """Describes the layers of one entry, which lie end to end. It may have none."""
+
+    dtype: str
+    layer_bytes: list[int]
+
+
 class Form(NamedTuple):
-    """The format of a worker's chunks. An entry in any other format is never served to it.
+    """The format of a worker's entries. An entry in any other format is never served to it.
 
     `layout` is a text that names the arrangement. It is hashed into every stored key, so changing
     its wording makes all stored entries unreachable.
@@ -18,26 +52,63 @@ class Form(NamedTuple):
     layout: str
     chunk_tokens: int
     groups: list[Layout]
-    """Each describes one KV group's part of a chunk, with the heads of all ranks."""
-
-    @property
-    def dtype(self) -> str:
-        """This is the dtype of the values, for the codecs."""
-        dtypes = {group.dtype for group in self.groups}
-        return dtypes.pop() if len(dtypes) == 1 else "mixed"
-
-    @property
-    def layer_bytes(self) -> list[int]:
-        """These are the sizes of a chunk's layers, which lie end to end."""
-        sizes = []
-        for group in self.groups:
-            sizes += [group.blocks * group.block_stride] * group.layers
-        return sizes
+    """Each describes a full-attention KV group's part of a chunk, with the heads of all ranks."""
+    checkpointed: Sequence[Checkpointed] = ()
+    """These are the engine's other KV groups, whose numbers follow those of `groups`."""
 
     @property
     def chunk_bytes(self) -> int:
-        """This is the size of one chunk."""
-        return self.chunk_tokens * sum(group.token_bytes for group in self.groups)
+        """This is the size of a slot, which holds one chunk or any one piece of a checkpoint."""
+        pieces = (_bytes_of(each.layout) for each in self.checkpointed)
+        return max([sum(map(_bytes_of, self.groups)), *pieces])
+
+    def content(self, piece: Piece | None = None) -> Content:
+        """Describe a chunk, or else that piece of a checkpoint."""
+        groups = self.groups
+        if piece is not None:
+            groups = [self.layout_of(piece)] if piece.stop > piece.start else []
+        dtypes = {group.dtype for group in groups}
+        sizes = []
+        for group in groups:
+            sizes += [group.blocks * group.block_stride] * group.layers
+        return Content(dtypes.pop() if len(dtypes) == 1 else "mixed", sizes)
+
+    def pieces(self, tokens: int) -> list[Piece]:
+        """Return the pieces of the checkpoint after that many tokens, which are whole chunks."""
+        pieces = []
+        for group, (_, window) in enumerate(self.checkpointed, len(self.groups)):
+            edges = [0, 1]
+            if window is not None:
+                start = window.start(tokens)
+                edges = [start, *range(tokens, start, -self.chunk_tokens)[::-1]]
+            pieces += [Piece(tokens, group, start, stop) for start, stop in pairwise(edges)]
+        # Where chunked attention starts anew nothing is needed, and an empty piece says so.
+        return pieces or [Piece(tokens, len(self.groups), tokens, tokens)]
+
+    def layout_of(self, piece: Piece) -> Layout:
+        """Describe a piece that is not empty, as it lies in its slot."""
+        layout = self.checkpointed[piece.group - len(self.groups)].layout
+        return _in_a_chunk(layout, piece.stop - piece.start, start=0)
+
+    @property
+    def checkpoint_interval(self) -> int:
+        """Checkpoints that lie this many tokens apart take no more room than the chunks do.
+
+        Windows do not overlap then either. It is 0 for recurrent state, which exists only where
+        the engine has chosen to keep it.
+        """
+        windows = [(layout, window) for layout, window in self.checkpointed if window]
+        if not windows or len(windows) < len(self.checkpointed):
+            return 0
+        size = sum(layout.token_bytes * window.tokens for layout, window in windows)
+        token_bytes = sum(group.token_bytes for group in self.groups)
+        longest = max(window.tokens for _, window in windows)
+        tokens = max(size // token_bytes if token_bytes else 0, longest)
+        return -(-tokens // self.chunk_tokens) * self.chunk_tokens
+
+
+def _bytes_of(layout: Layout) -> int:
+    return layout.blocks * layout.block_tokens * layout.token_bytes
 
 
 def form_of_one_pool(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
@@ -50,10 +121,13 @@ def form_of_one_pool(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
     return Form(text, chunk_tokens, [_in_a_chunk(pool, chunk_tokens, start=0)])
 
 
-def form_of_ranks(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
+def form_of_ranks(
+    engine: str, agent: KVAgent, chunk_tokens: int, windows: Sequence[Window | None] = ()
+) -> Form:
     """Return a form that does not depend on how an engine's ranks split the heads and layers.
 
-    Its order is layer, block, part, head, token.
+    Its order is layer, block, part, head, token. The agent's last groups have those `windows`, in
+    which None stands for a recurrent state.
     """
     of_a_rank = agent._layouts
     shapes = [
@@ -62,9 +136,11 @@ def form_of_ranks(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
         f"{each.dtype} ({each.backend}; {each.packing})"
         for each in of_a_rank
     ]
+    full_groups = len(of_a_rank) - len(windows)
     groups = []
+    checkpointed = []
     start = 0
-    for theirs in of_a_rank:
+    for number, theirs in enumerate(of_a_rank):
         head_stride = theirs.block_tokens * theirs.row_bytes
         part_stride = theirs.total_heads * head_stride
         with_all_heads = replace(
@@ -76,9 +152,22 @@ def form_of_ranks(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
             head_stride=head_stride,
             token_stride=theirs.row_bytes,
         )
-        groups.append(_in_a_chunk(with_all_heads, chunk_tokens, start))
-        start += chunk_tokens * groups[-1].token_bytes
-    return Form(f"{engine}: {', '.join(shapes)}", chunk_tokens, groups)
+        if number < full_groups:
+            groups.append(_in_a_chunk(with_all_heads, chunk_tokens, start))
+            start += _bytes_of(groups[-1])
+            continue
+        window = windows[number - full_groups]
+        largest = _in_a_chunk(with_all_heads, chunk_tokens if window else 1, start=0)
+        checkpointed.append(Checkpointed(largest, window))
+        shapes[number] += f" in checkpoints of {_name_of(window)}"
+    return Form(f"{engine}: {', '.join(shapes)}", chunk_tokens, groups, checkpointed)
+
+
+def _name_of(window: Window | None) -> str:
+    if window is None:
+        return "one state"
+    kind = "chunked" if window.is_chunked else "sliding"
+    return f"{window.tokens} {kind} tokens in blocks of {window.block_tokens}"
 
 
 def _in_a_chunk(layout: Layout, chunk_tokens: int, start: int) -> Layout:

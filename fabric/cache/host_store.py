@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.catalog import Label
-from kvfabric.cache.form import Form
+from kvfabric.cache.form import Content
 from kvfabric.cache.index import Entry
 from kvfabric.cache.sealing import Header, Seal
 from kvfabric.cache.slab import Slot
@@ -22,20 +22,26 @@ class HostStore(Store):
         super().__init__(HOST, HostTier(), Seal(None), budget, quota)
         self.index.set_knows_pins()
         self.sees_all_writers = True
+        self._slot_bytes = 0
+
+    def room_for(self, header: Header) -> int:
+        """Count a whole slot for an entry that lies in one, although a piece may not fill it."""
+        size = super().room_for(header)
+        return max(size, self._slot_bytes) if size and header.codec == "none" else size
 
     def keep(
-        self, chunks: Sequence[tuple[Label, Slot]], form: Form, spared: set[str]
+        self, chunks: Sequence[tuple[Label, Content, Slot]], layout: str, spared: set[str]
     ) -> list[Entry]:
         """Make slots into entries, without copying them. If not all fit, it raises TierFull."""
-        sizes, dtype = form.layer_bytes, form.dtype
         rows = []
         values = []
-        for label, slot in chunks:
+        for label, (dtype, sizes), slot in chunks:
+            self._slot_bytes = len(slot.data)
             name = self.seal.name("kv", label.key)
-            header = Header(label, form.layout, dtype, "none", sizes, sizes, salt=b"")
+            header = Header(label, layout, dtype, "none", sizes, sizes, salt=b"")
             record = self.seal.pack_record(name, header)
             rows.append(self.describe(name, header, len(record)))
-            values.append((name, record, slot))
+            values.append((name, record, slot if sizes else None))
         fitting = len(rows)
         with self._making_room:
             while fitting:

@@ -20,6 +20,8 @@ from kvfabric.scheduler.eviction import REMEMBERED, Grace
 LOCK_TIMEOUT_S = 5.0
 _KEPT_CHANGES = 100_000
 _KEPT_GHOSTS = 100_000
+_LONGEST_LINEAGE = 1 << 20
+"""This ends the walk through a damaged index whose entries follow each other in a circle."""
 
 _ENTRY = "name, size, stop, codec, pins"
 _LISTED = "(SELECT value FROM json_each(?))"
@@ -171,9 +173,10 @@ class Index:
 
     def lineage(self, name: str) -> list[Entry]:
         """Return the unbroken run of entries that ends with one, in the prompt's order."""
-        query = f"""WITH RECURSIVE above (name) AS (
-            SELECT ? UNION SELECT parent FROM entries JOIN above USING (name)
-        ) SELECT {_ENTRY} FROM above CROSS JOIN entries USING (name) ORDER BY stop"""
+        query = f"""WITH RECURSIVE above (name, height) AS (
+            SELECT ?, 0 UNION ALL SELECT parent, height + 1 FROM entries JOIN above USING (name)
+            LIMIT {_LONGEST_LINEAGE}
+        ) SELECT {_ENTRY} FROM above CROSS JOIN entries USING (name) ORDER BY height DESC"""
         return list(map(Entry._make, self._run(query, [name])))
 
     def with_handle(self, handle: int, selection: Selection) -> list[str]:

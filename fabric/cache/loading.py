@@ -14,7 +14,7 @@ from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.index import Entry
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.control.messages import Part
+from kvfabric.control.messages import Part, Piece
 
 READ_TIMEOUT_S = 5.0
 SLOWEST_BYTES_PER_S = 5e6
@@ -43,8 +43,13 @@ class Loading:
     Any thread may read it. Only the cache's event loop may call `parts`.
     """
 
-    def __init__(self, runs: list[Run], slab: Slab, form: Form) -> None:
+    def __init__(
+        self, runs: list[Run], slab: Slab, form: Form, checkpoint: Run | None = None
+    ) -> None:
         self.runs = runs
+        self._checkpoint = checkpoint
+        """These are the pieces of the checkpoint at `stop`, if the model has checkpoints."""
+        self._form = form
         self.stop = runs[-1].entries[-1].stop
         self._slab = slab
         self._chunk_tokens = form.chunk_tokens
@@ -52,6 +57,8 @@ class Loading:
 
     def tokens_by_tier(self, have: int) -> Counter[str]:
         """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
+        if self._checkpoint is not None and not self._form.groups:  # Its chunks are empty.
+            return Counter({self._checkpoint.executor.name: max(self.stop - have, 0)})
         counts: Counter[str] = Counter()
         for executor, entries in self.runs:
             beyond = max(entries[-1].stop - have, 0)
@@ -63,7 +70,18 @@ class Loading:
 
         A part's slots are valid until the next is asked for. It raises TierFailed for any fault.
         """
-        for executor, entries in self.runs:
+        if self._checkpoint is not None:
+            executor, entries = self._checkpoint
+            pieces = zip(self._form.pieces(self.stop), entries, strict=True)
+            lacking = {piece: entry for piece, entry in pieces if self._lacking(piece, start)}
+            unread = deque(lacking)
+            wanted = list(lacking.values())
+            with _RunReader(executor, wanted, self._slab, self._chunk_bytes) as reader:
+                while unread:
+                    for slot in await reader.next_slots():
+                        piece = unread.popleft()
+                        yield Part(self._lacking(piece, start).start, piece.stop, [slot], piece)
+        for executor, entries in self.runs if self._form.groups else ():
             wanted = [entry for entry in entries if entry.stop > start]
             if not wanted:
                 continue
@@ -73,6 +91,19 @@ class Loading:
                     stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
                     yield Part(start, stop, slots)
                     start = stop
+
+    def _lacking(self, piece: Piece, start: int) -> range:
+        """Return a piece's tokens that a pool lacks which has those before `start`."""
+        is_state = self._form.checkpointed[piece.group - len(self._form.groups)].window is None
+        return range(piece.start if is_state else max(piece.start, start), piece.stop)
+
+
+async def read_for_nobody(run: Run, slab: Slab, form: Form) -> None:
+    """Read a run's entries, so that its tier's speed is measured. It raises TierFailed."""
+    with _RunReader(run.executor, run.entries, slab, form.chunk_bytes) as reader:
+        unread = len(run.entries)
+        while unread:
+            unread -= len(await reader.next_slots())
 
 
 class _RunReader:
@@ -174,7 +205,7 @@ class _RunReader:
         self._release(self._begun)
         speed = self._executor.speed
         speed.queued_bytes -= self._unread * self._chunk_bytes
-        if error is None:
+        if error is None and self._entries:
             started, delivered = self._started
             speed.add(speed.delivered_bytes - delivered, time.perf_counter() - started)
             self._executor.store.counters["hits"] += len(self._entries)

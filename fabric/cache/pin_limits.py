@@ -40,7 +40,7 @@ def check_room(
     for subject, some, share in (("pins", pins, 1.0), ("the tenant's pins", tenants_pins, quota)):
         pieces = len(set().union(*map(keys_of, some)))
         if pin.tier == POOL:
-            needed = pieces * pool.block_tokens
+            needed = pieces * pool.block_tokens + len(some) * pool.checkpoint_tokens
             limit = min(pool.total_tokens * PINNED_SHARE * share, pool.spare_tokens)
             sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
         else:

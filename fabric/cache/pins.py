@@ -16,6 +16,7 @@ from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.huggingface import is_private
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
+from kvfabric.cache.checkpoint import keys_of_prefix
 from kvfabric.cache.copying import ensure_stored, executor_named
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.executor import TierExecutor, TierFailed
@@ -111,7 +112,12 @@ class Pins:
         return own.keys if own and own.pin is pin else self._blocks(pin.prompt).keys
 
     def _chunk_keys(self, prompt: Prompt) -> list[Key]:
-        return self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens).keys
+        chain = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens)
+        return keys_of_prefix(self._cache.form, chain)
+
+    def tokens_of(self, pin: Pin) -> int:
+        """Count the tokens whose KV a pin keeps. Its prompt also has a drafter's lookahead."""
+        return len(pin.prompt.tokens) - self._pool.scope.lookahead
 
     def _blocks(self, prompt: Prompt) -> Chain:
         return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.block_tokens)
@@ -133,8 +139,7 @@ class Pins:
 
     async def _held_tokens(self, pin: Pin, *, asks_tier: bool) -> int:
         if pin.tier == POOL:
-            held = takewhile(self._pool.catalog.labels.__contains__, self._keys_of(pin))
-            return len(list(held)) * self._pool.block_tokens
+            return self._pool.catalog.held(self._keys_of(pin)) * self._pool.block_tokens
 
         def count(store: Store) -> int:
             names = store.names_of(pin.keys)
@@ -146,6 +151,8 @@ class Pins:
         if executor is not None and not executor.is_resting:
             with contextlib.suppress(TierFailed):
                 chunks = await executor.call(SYNC_TIMEOUT_S, count, executor.store)
+                if self._cache.form.checkpointed:  # It resumes only at its checkpoint.
+                    return self.tokens_of(pin) if chunks == len(pin.keys) else 0
                 return chunks * self._cache.form.chunk_tokens
         return 0
 
@@ -160,7 +167,7 @@ class Pins:
         one. If it fails, the pins stay as they were. `fetch` names a peer to copy the KV from.
         """
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
-        length = len(prompt.tokens) // size * size
+        length = self._pool.scope.named_tokens(len(prompt.tokens), size)
         if not length:
             raise UsageError(
                 f"the {tier} keeps whole pieces of {size} tokens, "
@@ -171,6 +178,7 @@ class Pins:
                 f"its weights have no name, so no later worker could use or remove a pin in the "
                 f"{tier}. Pin in the pool or in host memory, or set KVFABRIC_WEIGHTS_REVISION"
             )
+        length += self._pool.scope.lookahead
         prompt = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
         keys = self._chunk_keys(prompt)
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
@@ -322,7 +330,7 @@ class Pins:
             own = self._own.get(_identity(pin))
             is_new = own is not None and not own.hold
             try:
-                if is_new or held < len(pin.prompt.tokens):
+                if is_new or held < self.tokens_of(pin):
                     await self._restore(pin, held, is_new=is_new)
                 registry = self._registry_for(pin.tier)
                 if not registry.is_resting:
@@ -333,7 +341,7 @@ class Pins:
     async def _restore(self, pin: Pin, held: int, *, is_new: bool) -> None:
         if not is_new:
             message = "the %s has only %d of the %d tokens of the pin %r"
-            log.warning(message, pin.tier, held, len(pin.prompt.tokens), pin.name)
+            log.warning(message, pin.tier, held, self.tokens_of(pin), pin.name)
         self._check_room(pin)
         if pin.tier == HOST:  # _check_room has refused it if there is no such tier.
             self._cache.executors[HOST].store.add_pin(pin)

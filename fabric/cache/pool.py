@@ -18,6 +18,8 @@ class Pool(Protocol):
     total_tokens: int
     spare_tokens: int
     """Pins may hold at most this many, so that any request that fits the context can still run."""
+    checkpoint_tokens: int
+    """A prefix's checkpoint takes as much of the pool as this many of its tokens do."""
 
     async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
         """Get the prompt's KV into the pool from wherever is cheapest, and begin to save it.

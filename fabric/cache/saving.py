@@ -3,23 +3,24 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.sizes import MIB
 from kvfabric.cache.catalog import Chain, Label
+from kvfabric.cache.checkpoint import Checkpoint
 from kvfabric.cache.executor import TierExecutor, TierFailed
-from kvfabric.cache.form import Form
+from kvfabric.cache.form import Content, Form
 from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.sealing import cut_up
 from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store import Store, TierFull
-from kvfabric.control.messages import Part
+from kvfabric.control.messages import Part, Piece
 from kvfabric.kv.keys import Key
 
 WRITE_TIMEOUT_S = 60.0
@@ -46,6 +47,14 @@ def slots_for_saves(form: Form, shared_tiers: int) -> int:
     return _WINDOWS * window_of(form) * (1 + shared_tiers)
 
 
+class _Unsaved(NamedTuple):
+    """A chunk that is still to be copied, or else a `piece` of a checkpoint."""
+
+    label: Label
+    content: Content
+    piece: Piece | None
+
+
 @dataclass(eq=False)
 class _Backlog:
     """The chunks that are on their way to one tier."""
@@ -61,7 +70,7 @@ class _Target:
     executor: TierExecutor
     names: list[str]
     lacking: set[int]
-    """These are the numbers of the prompt's chunks that the tier is still to get."""
+    """These number what the tier is still to get: the prompt's chunks, then checkpoints' pieces."""
     has_failed: bool = False
     patience_s: float = 0.0
     writes: list["asyncio.Task[None]"] = field(default_factory=list)
@@ -90,10 +99,18 @@ class Saver:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def save(
-        self, chains: list[Chain], first: int, copy_out: CopyOut, patience_s: float
+        self,
+        chains: list[Chain],
+        first: int,
+        checkpoints: Sequence[int],
+        copy_out: CopyOut,
+        patience_s: float,
     ) -> "asyncio.Task[None]":
-        """Save the chunks from number `first` on. The task ends once the pool has been read."""
-        return self._spawn(self._save(chains, first, copy_out, patience_s))
+        """Save the chunks from number `first` on, and the checkpoints after those counts of chunks.
+
+        The task ends once the pool has been read.
+        """
+        return self._spawn(self._save(chains, first, checkpoints, copy_out, patience_s))
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""
@@ -108,7 +125,12 @@ class Saver:
         return task
 
     async def _save(
-        self, chains: list[Chain], first: int, copy_out: CopyOut, patience_s: float
+        self,
+        chains: list[Chain],
+        first: int,
+        counts: Sequence[int],
+        copy_out: CopyOut,
+        patience_s: float,
     ) -> None:
         exact, own = chains[0], chains[-1]  # These differ only if the scope is lossy.
         keys = own.keys
@@ -117,17 +139,25 @@ class Saver:
             targets = await self._targets(exact.keys, 0)
             stored = {at for each in targets for at in set(range(len(own))) - each.lacking}
             keys = [exact.keys[at] if at in stored else key for at, key in enumerate(own.keys)]
-        targets = await self._targets(keys, first)
+        checkpoints = [Checkpoint(self._form, own, count) for count in counts]
+        pieces = [(each, index) for each in checkpoints for index in range(len(each.pieces))]
+        targets = await self._targets(keys + [each.keys[index] for each, index in pieces], first)
         for target in targets:
             target.patience_s = patience_s
-            target.lacking = {at for at in target.lacking if keys[at] == own.keys[at]}
+            target.lacking -= {at for at, key in enumerate(keys) if key != own.keys[at]}
+        of_a_chunk = self._form.content()
 
-        def label(at: int) -> Label:
-            parent = keys[at - 1] if at else exact.root
-            return msgspec.structs.replace(own.label(at), parent=parent)
+        def unsaved(at: int) -> _Unsaved:
+            if at < len(keys):
+                parent = keys[at - 1] if at else exact.root
+                label = msgspec.structs.replace(own.label(at), parent=parent)
+                return _Unsaved(label, of_a_chunk, None)
+            checkpoint, index = pieces[at - len(keys)]
+            piece = checkpoint.pieces[index]
+            return _Unsaved(checkpoint.label(index), self._form.content(piece), piece)
 
         for window in self._windows(set().union(*(target.lacking for target in targets))):
-            await self._save_window({at: label(at) for at in window}, targets, copy_out)
+            await self._save_window({at: unsaved(at) for at in window}, targets, copy_out)
         for target in targets:
             self._spawn(self._finish(target))
 
@@ -159,27 +189,39 @@ class Saver:
             yield window
 
     async def _save_window(
-        self, labels: dict[int, Label], targets: list[_Target], copy_out: CopyOut
+        self, window: dict[int, _Unsaved], targets: list[_Target], copy_out: CopyOut
     ) -> None:
+        labels = {at: each.label for at, each in window.items()}
         claims: dict[_Target, list[int]] = {}
         try:
             for target in targets:
                 claims[target] = await self._claim(target, labels)
             if not any(claims.values()):
                 return
-            size = self._form.chunk_tokens
             async with self._copies:
                 slots = dict(zip(labels, await self._slab.take(len(labels)), strict=True))
-                offsets = [slot.offset for slot in slots.values()]
-                await copy_out(Part(min(labels) * size, (max(labels) + 1) * size, offsets))
+                for part in self._parts(window, slots):
+                    await copy_out(part)
             while claims:
                 target, chunks = claims.popitem()
                 # Storing waits for the loop's next turn, so that it overlaps the next copy.
-                filled = [(labels[at], slots[at]) for at in chunks]
+                filled = [(labels[at], window[at].content, slots[at]) for at in chunks]
                 self._loop.loop.call_soon(self._store, target, filled)
         finally:
             for target, chunks in claims.items():
                 self._unclaim(target, [labels[at] for at in chunks])
+
+    def _parts(self, window: dict[int, _Unsaved], slots: dict[int, Slot]) -> Iterator[Part]:
+        """Yield one part for all of a window's chunks, and one for each piece. None is empty."""
+        filled = {at: each.piece for at, each in window.items() if each.content.layer_bytes}
+        chunks = [at for at, piece in filled.items() if piece is None]
+        if chunks:
+            size = self._form.chunk_tokens
+            offsets = [slots[at].offset for at in chunks]
+            yield Part(chunks[0] * size, (chunks[-1] + 1) * size, offsets)
+        for at, piece in filled.items():
+            if piece is not None:
+                yield Part(piece.start, piece.stop, [slots[at].offset], piece)
 
     async def _claim(self, target: _Target, labels: dict[int, Label]) -> list[int]:
         """Wait until a tier has room in its backlog, and return the chunks that it will get."""
@@ -210,29 +252,31 @@ class Saver:
         backlog.keys.difference_update(label.key for label in labels)
         backlog.has_shrunk.set()
 
-    def _store(self, target: _Target, chunks: list[tuple[Label, Slot]]) -> None:
+    def _store(self, target: _Target, chunks: list[tuple[Label, Content, Slot]]) -> None:
         store = target.executor.store
         spared = set(target.names)
         if not isinstance(store, HostStore):
-            for label, slot in chunks:
-                target.writes.append(self._spawn(self._write(target, label, slot, spared)))
+            for chunk in chunks:
+                target.writes.append(self._spawn(self._write(target, *chunk, spared)))
         elif chunks:
-            self._unclaim(target, [label for label, _ in chunks])
+            self._unclaim(target, [label for label, _, _ in chunks])
             try:
-                store.keep(chunks, self._form, spared)
+                store.keep(chunks, self._form.layout, spared)
             except TierFull as error:
                 target.executor.failure(error)
                 target.lacking.clear()
 
-    async def _write(self, target: _Target, label: Label, slot: Slot, spared: set[str]) -> None:
+    async def _write(
+        self, target: _Target, label: Label, content: Content, slot: Slot, spared: set[str]
+    ) -> None:
         executor, form = target.executor, self._form
 
         def write(store: Store) -> None:
             if target.has_failed or executor.is_resting:
                 return
             if not store.held(store.names_of([label.key])):  # Another worker may have written it.
-                layers = cut_up(slot.data, form.layer_bytes)
-                store.write(label, form.layout, form.dtype, layers, spared=spared)
+                layers = cut_up(slot.data, content.layer_bytes)
+                store.write(label, form.layout, content.dtype, layers, spared=spared)
 
         writing = executor.writers.submit(write, executor.store)
         # A write that hangs keeps its place in the backlog, as it keeps its slot.

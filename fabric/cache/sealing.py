@@ -201,7 +201,7 @@ _per_thread = threading.local()
 
 def _scratch(size: int) -> memoryview:
     """Return this thread's buffer. A new one would cost a page fault for each 4 KiB."""
-    if len(getattr(_per_thread, "scratch", b"")) < size:
+    if not hasattr(_per_thread, "scratch") or len(_per_thread.scratch) < size:
         _per_thread.scratch = np.empty(size, np.uint8).data
     buffer: memoryview = _per_thread.scratch
     return buffer[:size]

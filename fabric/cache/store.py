@@ -129,13 +129,17 @@ class Store:
         note = self.index.note(name)
         return None if note is None else self.seal.unpack_note(name, note, Label)
 
+    def room_for(self, header: Header) -> int:
+        """Count the bytes of the budget that an entry's layers take."""
+        return sum(header.stored_bytes)
+
     def describe(self, name: str, header: Header, header_bytes: int) -> NewEntry:
         """Return an entry's row for the index."""
         label = header.label
         tenant = label.scope.tenant
         return NewEntry(
             name=name,
-            size=header_bytes + sum(header.stored_bytes),
+            size=header_bytes + self.room_for(header),
             stop=label.end,
             codec=header.codec,
             parent=self.seal.name("kv", label.parent),
@@ -235,10 +239,10 @@ class Store:
                 return None
             record += read_next(self.seal.record_end(record) - SHORTEST_RECORD)
             header = self.seal.unpack_record(entry.name, record, Header)
-            if (header.codec, len(record) + sum(header.stored_bytes)) != (entry.codec, entry.size):
+            if (header.codec, len(record) + self.room_for(header)) != (entry.codec, entry.size):
                 return None
-            if sum(header.layer_bytes) != len(into):
-                raise Damaged("it has another size than its layout")
+            if sum(header.layer_bytes) > len(into):
+                raise Damaged("it is larger than its layout allows")
             try:
                 self.seal.unpack_layers(header, read_next, into)
             except Damaged:

@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kvfabric.cache.catalog import Chain, Label
+from kvfabric.cache.checkpoint import Checkpoint, stored_checkpoints
+from kvfabric.cache.form import Form
 from kvfabric.cache.index import Entry, Selection
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import HANDLE_BYTES, Store
@@ -37,7 +39,7 @@ class View(Protocol):
     """Its pieces are a pool's blocks or a tier's chunks. A job selects by tenant, model and age."""
 
     def longest_prefix(self, chain: Chain) -> Prefix | None:
-        """Return as much of a prompt as is here without a gap."""
+        """Return as much of a prompt as is here without a gap, and can be resumed after."""
 
     def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
         """Return the selected prefixes that no other continues."""
@@ -59,7 +61,9 @@ def _continuations(view: View, chain: Chain) -> list[Key]:
     """Return the first piece beyond the prompt's own, of each longer prompt that begins with it."""
     remainder = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
     children = view.children(chain.parent(len(chain)))
-    return [child.key for child in children if child.tokens.startswith(remainder)]
+    return [
+        child.key for child in children if (child.tokens + child.lookahead).startswith(remainder)
+    ]
 
 
 class PoolView:
@@ -75,7 +79,7 @@ class PoolView:
         return Prefix(last, size, "none", last.key in self._pinned)
 
     def longest_prefix(self, chain: Chain) -> Prefix | None:
-        held = self._catalog.held(chain)
+        held = self._catalog.held(chain.keys)
         return self._prefix(self._catalog.labels[chain.keys[held - 1]], held) if held else None
 
     def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
@@ -116,8 +120,9 @@ def _selects(job: Manage, label: Label) -> bool:
 class TierView:
     """The `View` of a tier, through its index. Each call may block."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, form: Form) -> None:
         self._store = store
+        self._form = form
 
     def _selection(self, job: Manage) -> Selection:
         number_of = self._store.number_of
@@ -139,7 +144,31 @@ class TierView:
         return Prefix(last, size, codecs_of(entries), entries[-1].pins > 0)
 
     def longest_prefix(self, chain: Chain) -> Prefix | None:
-        return self._prefix(self._store.held(self._store.names_of(chain.keys)))
+        chunks = self._store.held(self._store.names_of(chain.keys))
+        if not self._form.checkpointed:
+            return self._prefix(chunks)
+        for checkpoint, pieces in stored_checkpoints(
+            self._store, self._form, chain, 0, len(chunks)
+        ):
+            return self._prefix(pieces + chunks[: checkpoint.chunks])
+        return None
+
+    def _chunks_among(self, entries: list[Entry]) -> list[Entry]:
+        """Leave out the pieces of checkpoints, whose labels have no tokens."""
+        if not self._form.checkpointed:
+            return entries
+        labels = ((entry, self._store.label_of(entry.name)) for entry in entries)
+        return [entry for entry, label in labels if label is not None and label.tokens]
+
+    def _remove_checkpoints(self, chain: Chain, selection: Selection) -> None:
+        """Remove the checkpoints within a prompt, as far as they are selected and not pinned."""
+        store, form = self._store, self._form
+        list(stored_checkpoints(store, form, chain, 0, len(chain)))  # This finds other hosts' too.
+        for chunks in range(1, len(chain) + 1):
+            names = store.names_of(Checkpoint(form, chain, chunks).keys)
+            unpinned = [each.name for each in store.index.among(names, selection) if not each.pins]
+            if unpinned:
+                store.delete(unpinned)
 
     def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
         index = self._store.index
@@ -168,6 +197,8 @@ class TierView:
         if chain is None and not store.sees_all_writers:
             store.directory.add_clear(selection)
         if chain is not None:
+            if self._form.checkpointed:
+                self._remove_checkpoints(chain, selection)
             names = store.names_of(chain.keys)
             store.held(names)  # This finds what another host has written since the last scan.
             for name in store.names_of(_continuations(self, chain) if with_longer else []):
@@ -176,10 +207,10 @@ class TierView:
         removed = pinned = 0
         for batch in batches:
             entries = index.among(batch, selection)
-            unpinned = [entry.name for entry in entries if not entry.pins]
-            store.delete(unpinned)
-            removed += len(unpinned)
-            pinned += len(entries) - len(unpinned)
+            chunks = self._chunks_among(entries)
+            store.delete([entry.name for entry in entries if not entry.pins])
+            removed += sum(not entry.pins for entry in chunks)
+            pinned += sum(entry.pins > 0 for entry in chunks)
         return Removed(removed, pinned)
 
 

@@ -74,5 +74,10 @@ def pending_hold() -> Iterator["Future[HeldBlocks]"]:
         yield future
     except BaseException:
         if not future.cancel():
-            future.result().release()
+            future.add_done_callback(_release_result)
         raise
+
+
+def _release_result(future: "Future[HeldBlocks]") -> None:
+    if future.exception() is None:
+        future.result().release()

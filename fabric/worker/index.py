@@ -3,7 +3,7 @@
 from collections import OrderedDict
 
 from kvfabric.cache.catalog import Catalog, Label
-from kvfabric.kv.keys import Key
+from kvfabric.kv.keys import Key, checkpoint_key
 from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.events import KVEventBuffer
 
@@ -14,8 +14,10 @@ _REMEMBERED_POOLS = 4
 class PoolIndex:
     """Lists the pool's cached blocks, and reports changes. It belongs to the worker's loop."""
 
-    def __init__(self, events: KVEventBuffer, blocks: int) -> None:
-        self.catalog = Catalog()
+    def __init__(
+        self, events: KVEventBuffer, blocks: int, *, has_checkpoints: bool = False
+    ) -> None:
+        self.catalog = Catalog(has_checkpoints=has_checkpoints)
         self._events = events
         self._evicted: OrderedDict[Key, None] = OrderedDict()
         self._most_evicted = _REMEMBERED_POOLS * blocks
@@ -32,6 +34,14 @@ class PoolIndex:
             return False
         self._events.note(POOL, key, False)
         return True
+
+    def note_checkpoint(self, key: Key, *, is_held: bool) -> None:
+        """Record that the pool has the checkpoint at the end of a block, or no longer has it."""
+        if is_held:
+            self.catalog.checkpoints.add(key)
+        else:
+            self.catalog.checkpoints.discard(key)
+        self._events.note(POOL, checkpoint_key(key), is_held)
 
     def note_eviction(self, key: Key) -> None:
         """Forget a block that the engine has given up for lack of room."""

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,7 +17,16 @@ from kvfabric.cache.form import Form
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.speed import Prefill
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Fetch, Lend, Measured, Prompt, Receipt, Ticket, WorkerInfo
+from kvfabric.control.messages import (
+    Fetch,
+    Lend,
+    Measured,
+    Part,
+    Prompt,
+    Receipt,
+    Ticket,
+    WorkerInfo,
+)
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
@@ -68,7 +75,7 @@ class KVWorker:
         self.info = info
         self.loop = EventLoop(asyncio.get_running_loop())
         self.events = KVEventBuffer()
-        self.index = PoolIndex(self.events, blocks)
+        self.index = PoolIndex(self.events, blocks, has_checkpoints=info.has_checkpoints)
         self.cache = Cache(options, stores, form, self.events.note_hints)
         self.changed = asyncio.Event()
         """Set this to have a report sent to the router soon."""
@@ -89,6 +96,7 @@ class KVWorker:
         self.token_bytes = info.token_bytes
         self.total_tokens = blocks * info.block_tokens
         self.spare_tokens = self.total_tokens - info.context
+        self.checkpoint_tokens = 0
         self.admin = CacheAdmin(info.id, self.cache, self)
 
     async def stop(self) -> None:
@@ -141,19 +149,44 @@ class KVWorker:
             return 0
         return computed - computed % self.cache.form.chunk_tokens
 
-    def save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks, start: int = 0) -> None:
-        """Write the held tokens from `start` on to the tiers, and then release their blocks."""
-        self.loop.post(self._save, scope, tokens[: held.tokens], held, start)
+    def save(
+        self,
+        scope: Scope,
+        tokens: Sequence[int],
+        held: HeldBlocks,
+        start: int = 0,
+        checkpoints: Sequence[HeldBlocks] = (),
+    ) -> None:
+        """Write the held tokens from `start` on to the tiers, and then release their blocks.
 
-    def _save(self, scope: Scope, tokens: Sequence[int], held: HeldBlocks, start: int) -> None:
+        `tokens` includes the scope's lookahead. Each of the `checkpoints` holds the windows and
+        states after some whole chunks of the held tokens.
+        """
+        named = tokens[: held.tokens + scope.lookahead]
+        by_tokens = {each.tokens: each for each in checkpoints}
+        self.loop.post(self._save, scope, named, held, start, by_tokens)
+
+    def _save(
+        self,
+        scope: Scope,
+        tokens: Sequence[int],
+        held: HeldBlocks,
+        start: int,
+        checkpoints: dict[int, HeldBlocks],
+    ) -> None:
+        async def copy_out(part: Part) -> None:
+            blocks = checkpoints[part.piece.checkpoint] if part.piece else held
+            await self.engine.copy_out(blocks, part)
+
         def on_copied(task: "asyncio.Task[None]") -> None:
-            held.release()
+            for each in (held, *checkpoints.values()):
+                each.release()
             error = None if task.cancelled() else task.exception()
             if error is not None:
                 log.warning("a prefix was not saved: %s", describe(error))
 
-        copy_out = partial(self.engine.copy_out, held)
-        self.cache.save_behind(scope, tokens, copy_out, start).add_done_callback(on_copied)
+        saving = self.cache.save_behind(scope, tokens, copy_out, start, checkpoints=[*checkpoints])
+        saving.add_done_callback(on_copied)
 
     # ---- for peers ----
 
@@ -174,12 +207,12 @@ class KVWorker:
     async def _hold_prefix(self, prompt: Prompt, scope: Scope) -> HeldBlocks:
         """Hold the prompt's longest cached prefix. If a tier has more than the pool, load it."""
         tokens = prompt.tokens[: self.info.context - 1]
-        keys = block_keys(scope.root(), tokens, self.block_tokens)
-        pooled = sum(1 for _ in itertools.takewhile(self.catalog.labels.__contains__, keys))
+        keys = block_keys(scope.root(), tokens, self.block_tokens, scope.lookahead)
+        pooled = self.catalog.held(keys)
         found = await self.cache.find(scope, tokens, pooled * self.block_tokens)
         stored = found.loading
         if stored is not None and stored.stop > pooled * self.block_tokens:
-            prefix = msgspec.structs.replace(prompt, tokens=tokens[: stored.stop])
+            prefix = msgspec.structs.replace(prompt, tokens=tokens[: stored.stop + scope.lookahead])
             try:
                 async with asyncio.timeout(RESTORE_TIMEOUT_S):
                     # Saving it anew would undo a move out of one of the tiers.

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvfabric.cache.form import form_of_ranks
+from kvfabric.base.errors import UsageError
+from kvfabric.cache.form import Window, form_of_ranks
+from kvfabric.cache.host_store import HOST
 from kvfabric.cache.staging import Staging
+from kvfabric.cache.store import Store
 from kvfabric.control.messages import Job, Part, Role, Ticket
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
@@ -32,13 +35,28 @@ class RankedEngine(NamedTuple):
     role: Role
     handshakes: list[bytes]
     block_sizes: list[int]
-    """These are its KV groups' blocks, in tokens. The first is that of its prefix cache."""
-    takes_tiers: bool
+    """These are its KV groups' blocks, in tokens."""
+    windows: list[Window | None]
+    """Its last KV groups have these windows. None stands for a recurrent state."""
+    lacks_for_tiers: str | None
+    """If it cannot use the tiers, this says why, and what to do."""
     api_key: str | None
     pulses: list[str]
     """These are the addresses of its ranks' `RankPulse`."""
     needed_processes: tuple[str, ...]
     """Its requests also wait for the server's processes that have one of these in their title."""
+
+
+def _stores_for(engine: RankedEngine, settings: Settings) -> list[Store]:
+    """Open the tiers, or refuse them. Host memory is only left out, as `up` gives it unasked."""
+    stores = settings.cache.stores()
+    if engine.lacks_for_tiers is None:
+        return stores
+    for store in stores:
+        if store.name != HOST:
+            raise UsageError(f"cannot use the {store.name} tier: {engine.lacks_for_tiers}.")
+        log.warning("the host tier is off: %s.", engine.lacks_for_tiers)
+    return []
 
 
 class RankedAdapter(EngineAdapter):
@@ -50,6 +68,7 @@ class RankedAdapter(EngineAdapter):
     """
 
     def __init__(self, settings: Settings, engine: RankedEngine, **facts: Any) -> None:
+        stores = _stores_for(engine, settings)
         self.agent = KVAgent.for_ranks(
             engine.handshakes,
             name=settings.id or f"{engine.role}-{socket.gethostname()}-{os.getpid()}",
@@ -57,18 +76,17 @@ class RankedAdapter(EngineAdapter):
             lease_duration=settings.kv_lease_duration,
             loop=asyncio.get_running_loop(),
         )
-        stores = settings.cache.stores()
-        if stores and not engine.takes_tiers:
-            log.warning("the cache's tiers are off: they take full attention without a drafter")
-            stores = []
         unit = math.lcm(*engine.block_sizes)
         chunk_tokens = math.ceil(settings.cache.chunk_tokens / unit) * unit
-        form = form_of_ranks(engine.kind, self.agent, chunk_tokens)
+        if None in engine.windows:  # The engine may keep a state after any of its blocks.
+            chunk_tokens = unit
+        form = form_of_ranks(engine.kind, self.agent, chunk_tokens, engine.windows)
         info = describe_worker(
             self.agent,
             role=engine.role,
             pid=os.getppid(),
-            block_tokens=engine.block_sizes[0],
+            block_tokens=unit,
+            has_checkpoints=bool(engine.windows),
             chunk_tokens=chunk_tokens,
             **facts,
         )

@@ -112,6 +112,8 @@ class KVRequest:
         self._fallbacks: list[str] = []
         self._cached = 0
         self._miss: str | None = None
+        self.shared_tokens = 0
+        """The tiers' chunks of the prompt reach this far, with or without a checkpoint there."""
         fetch = prefiller or peer
         if fetch is not None:
             ticket = fetch.ticket.encode()
@@ -184,6 +186,7 @@ class KVRequest:
         found = self._search.result.result()
         self._fallbacks += [fault for fault in found.faults if fault not in self._fallbacks]
         self._miss = "declined" if found.is_declined else None
+        self.shared_tokens = found.shared_tokens
         loading = found.loading
         if loading is None or loading.stop <= cached:
             return None
@@ -192,7 +195,7 @@ class KVRequest:
     async def _find(self, cached: int) -> Found:
         services = self._services
         try:
-            tokens = self._tokens[: self._loadable_tokens]
+            tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
             return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)

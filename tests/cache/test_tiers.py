@@ -13,6 +13,7 @@ import pytest
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.directory import Pin
+from kvfabric.cache.form import Form
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
@@ -38,6 +39,8 @@ from tests.s3_server import S3Server
 SHARED = ["disk", "redis", "s3", "plugin"]
 every_tier = pytest.mark.parametrize("open_store", ["host", *SHARED], indirect=True)
 shared_tiers = pytest.mark.parametrize("open_store", SHARED, indirect=True)
+
+FORM = Form("", 16, [])
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +107,7 @@ def test_the_budget_takes_the_oldest_prefixs_tail_first(open_store):
     for prefix in prefixes:
         write(store, prefix)
     assert [held(store, prefix) for prefix in prefixes] == [2, 2, 2]
-    assert held(store, chain(1, 2)) == 2 and TierView(store).was_evicted(prefixes[0].keys[3])
+    assert held(store, chain(1, 2)) == 2 and TierView(store, FORM).was_evicted(prefixes[0].keys[3])
     assert store.index.state().used <= store.budget
 
 
@@ -229,7 +232,7 @@ def test_nothing_but_a_scan_lists_a_tier(open_store, monkeypatch):
     pin(store, earlier)
     for name in range(2, 6):
         write(store, chain(name, 2))
-    view, job = TierView(store), Manage("", "list")
+    view, job = TierView(store, FORM), Manage("", "list")
     assert view.longest_prefix(earlier).last.end == 32
     assert len(view.prefixes(job, 10)) == 2
     assert len(next(view.lineages(earlier.hints[1].hex()[:9], job))) == 2
@@ -296,7 +299,7 @@ def test_a_clear_reaches_what_a_host_that_has_gone_had_stored(open_store):
     ours, theirs = open_store(), open_store(host="another")
     write(theirs, cleared := chain(1, 3, "acme"))
     write(theirs, kept := chain(1, 3, "other"))
-    TierView(ours).remove(Manage("", "clear", tenant="acme"), None, with_longer=True)
+    TierView(ours, FORM).remove(Manage("", "clear", tenant="acme"), None, with_longer=True)
     assert (held(ours, cleared), held(ours, kept)) == (0, 3)
     write(ours, cleared)
     assert held(open_store(host="a third"), cleared) == 3

@@ -13,8 +13,8 @@ class HostTier(Tier):
         super().__init__("", "")
         self._values: dict[str, tuple[bytes, Slot | None]] = {}
 
-    def keep(self, name: str, record: bytes, slot: Slot) -> None:
-        """Store an entry whose layers lie in a slot, without copying them."""
+    def keep(self, name: str, record: bytes, slot: Slot | None) -> None:
+        """Store an entry whose layers lie in a slot, without copying them. It may have none."""
         self._values[name] = record, slot
 
     def slot_of(self, name: str) -> Slot | None:

@@ -14,7 +14,7 @@ from kvfabric.control.messages import Adapter, Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.blocks import BlockHolder
 from kvfabric.engines.vllm.deployment import needed_processes, rank_in_server, server_arguments
-from kvfabric.engines.vllm.identity import has_flag, job_id
+from kvfabric.engines.vllm.identity import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
@@ -28,6 +28,7 @@ from kvfabric.worker.ranked import RankedAdapter, RankedEngine
 from kvfabric.worker.settings import Settings
 
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_NO_CHECKPOINTS = "vLLM keeps no recurrent state to save. Start it with --enable-prefix-caching"
 
 
 class VllmAdapter(RankedAdapter):
@@ -56,16 +57,18 @@ class VllmAdapter(RankedAdapter):
         self.own_prefills: dict[str | None, Future[HeldBlocks]] = {}
         # A decoder steps back to run the last token. A window or a state cannot step back,
         # so there the prefill worker leaves the prompt's last tokens to the decoder.
-        steps_back = all(group.kind == "full" for group in self.groups)
-        self.held_back_tokens = max(0 if steps_back else 1, config.num_reprefillable_tokens)
-        self.shares_prefixes = not (self.held_back_tokens or config.num_hash_lookahead_tokens)
+        self.steps_back = all(group.kind == "full" for group in self.groups)
+        self.held_back_tokens = max(0 if self.steps_back else 1, config.num_reprefillable_tokens)
+        has_state = any(group.kind == "state" for group in self.groups)
+        self.shares_prefixes = config.cache_config.enable_prefix_caching or not has_state
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
         engine = RankedEngine(
-            kind="vllm",
+            kind=engine_kind(config, settings.weights_revision),
             role=_ROLES.get(config.kv_transfer_config.kv_role, "both"),
             handshakes=[rank.agent for rank in ranks],
             block_sizes=[group.spec.block_size for group in self.groups],
-            takes_tiers=self.shares_prefixes,
+            windows=self.holder.windows,
+            lacks_for_tiers=None if self.shares_prefixes else _NO_CHECKPOINTS,
             api_key=server_arguments().api_key[0],
             pulses=[rank.pulse for rank in ranks],
             needed_processes=needed_processes(config),
@@ -81,8 +84,10 @@ class VllmAdapter(RankedAdapter):
             vocabulary=model.get_vocab_size(),
             token_bytes=ranks[0].token_bytes,
             data_parallel_rank=rank_in_server(config),
-            lends=self.shares_prefixes and len(cache_config.transfer_group_ids) == 1,
+            lends=self.shares_prefixes,
         )
+        worker, room = self.worker, self.holder.room_for_pins(model.max_model_len)
+        worker.total_tokens, worker.spare_tokens, worker.checkpoint_tokens = room
         weights.on_new_scope = lambda scope: setattr(self.worker, "scope", scope)
         weights.loras.on_change = lambda adapters: setattr(self.worker, "adapters", adapters)
         self.index = PrefixIndex(self.worker)
@@ -105,14 +110,14 @@ class VllmAdapter(RankedAdapter):
             if not has_flag(request, "do_remote_prefill")
         )
         blocks = self.blocks()
-        room = (blocks.total - blocks.in_use) * self.worker.block_tokens
+        room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
         not_routed = sum(job_id(request) is None for request in requests)
         rate = self.prefill_rate.value
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
 
     async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
         with pending_hold() as held:
-            self.holder.hold_cached(self.index.find(keys if self.worker.info.lends else []), held)
+            self.holder.hold_cached(*self.index.find(keys), held)
             return await asyncio.wrap_future(held)
 
     async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
@@ -120,7 +125,10 @@ class VllmAdapter(RankedAdapter):
         params = {"hold": name, "scope": prompt.folded_fields(), "unsaved": not saves}
         if fetch is not None:
             params["fetch"] = msgspec.to_builtins(Fetch(fetch, len(prompt.tokens)))
-        body = {"prompt": prompt.tokens, "max_tokens": 1, "cache_salt": prompt.folded_salt()}
+        tokens = prompt.tokens
+        if not (self.steps_back or self.worker.scope.lookahead):
+            tokens = [*tokens, tokens[-1]]  # vLLM runs some token after the checkpoint at the end.
+        body = {"prompt": tokens, "max_tokens": 1, "cache_salt": prompt.folded_salt()}
         if prompt.adapter is not None:
             self._check_adapter(prompt.adapter)
             body["model"] = prompt.adapter.name
@@ -130,11 +138,12 @@ class VllmAdapter(RankedAdapter):
                 await self.server.complete(body | {"kv_transfer_params": {"kvfabric": params}})
             finally:
                 self.own_prefills.pop(name, None)
-            if not held.done():
+            if not (held.running() or held.done()):
                 raise KVFabricError("vLLM's server did not run the prompt on this engine")
+            blocks = await asyncio.shield(asyncio.wrap_future(held))  # A drafter may still run.
             if prompt.adapter is not None:
                 self._check_adapter(prompt.adapter)  # It may have been loaded anew meanwhile.
-            return held.result()
+            return blocks
 
     def _check_adapter(self, adapter: Adapter) -> None:
         if not adapter.content or self.worker.adapters.get(adapter.name) != adapter.content:

@@ -1,17 +1,22 @@
 """Holding vLLM's blocks beyond the life of a request, for an offer, a save or a pin."""
 
+import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
+from kvfabric.cache.form import Window
 from kvfabric.engines.vllm.layout import LayerGroup
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.worker.adapter import HeldBlocks
+
+_RUNNING_STATES = 3
+"""A running request has at most its last state, its next, and a checkpoint between them."""
 
 
 class CachedBlock(NamedTuple):
@@ -22,7 +27,41 @@ class CachedBlock(NamedTuple):
 
     def is_intact(self) -> bool:
         """Tell whether it still has that KV. A block that is written anew gets a new object."""
-        return self.block.block_hash is self.block_hash
+        return self.block_hash is not None and self.block.block_hash is self.block_hash
+
+
+Row = tuple[CachedBlock, ...]
+"""These are the blocks of all full-attention groups that one of our keys names."""
+
+
+def all_intact(blocks: Iterable[CachedBlock]) -> bool:
+    """Tell whether vLLM's prefix cache still has each of the blocks."""
+    return all(map(CachedBlock.is_intact, blocks))
+
+
+class CachedCheckpoint(NamedTuple):
+    """The blocks that each group with a window or a state needs to go on after `tokens`."""
+
+    tokens: int
+    by_group: list[list[CachedBlock]]
+
+    def blocks(self) -> Iterator[CachedBlock]:
+        """Yield the blocks of all the groups."""
+        return chain.from_iterable(self.by_group)
+
+    def is_intact(self) -> bool:
+        """Tell whether vLLM's prefix cache has all of it."""
+        return all_intact(self.blocks())
+
+
+class _Run(NamedTuple):
+    """One group's blocks of a sequence, from its block number `first` on."""
+
+    first: int
+    blocks: list[Any]
+
+
+_NO_BLOCKS = _Run(0, [])
 
 
 class BlockHolder:
@@ -36,10 +75,24 @@ class BlockHolder:
         self._manager = manager
         self._pool = manager.block_pool
         self._groups = list(zip(groups, kernel_sizes, strict=True))
+        self._full = [group for group in groups if group.kind == "full"]
+        self._checkpointed = groups[len(self._full) :]
+        self._managers = manager.coordinator.single_type_managers
+        self.windows = [self._window_of(group) for group in self._checkpointed]
+        self.block_tokens: int = math.lcm(*(group.spec.block_size for group in groups))
+        """A prefix that is cached in every group has a multiple of this many tokens."""
         self._holds: set[HeldBlocks] = set()
         self._chores: deque[Callable[[], None]] = deque()
         self._is_idle = True
         self._lock = threading.Lock()
+
+    def _window_of(self, group: LayerGroup) -> Window | None:
+        if group.kind == "state":
+            return None
+        manager, far = self._managers[group.group_id], 1 << 40
+        if hasattr(manager, "attention_chunk_size"):
+            return Window(manager.attention_chunk_size, group.spec.block_size, is_chunked=True)
+        return Window(far - manager.get_num_skipped_tokens(far), group.spec.block_size)
 
     def catch_up(self, *, is_idle: bool) -> None:
         """Do the queued chores. An engine that `is_idle` allocates nothing until the next call."""
@@ -53,6 +106,11 @@ class BlockHolder:
         """This is true if vLLM must keep stepping, since only its thread can free blocks."""
         return any(not held.is_pinned for held in self._holds)
 
+    @property
+    def usage(self) -> float:
+        """This is the share of the pool's blocks that are in use."""
+        return float(self._manager.usage)
+
     def blocks_of(self, request: Any) -> list[list[Any]]:
         """Return a request's blocks in each layer group."""
         by_group_id = self._manager.get_blocks(request.request_id).blocks
@@ -63,20 +121,89 @@ class BlockHolder:
         pairs = zip(self._groups, blocks, strict=True)
         return [group.table(each, tokens, kernel_size) for (group, kernel_size), each in pairs]
 
-    def hold(self, request: Any, tokens: int, start: int = 0) -> HeldBlocks:
-        """Keep a request's blocks from token `start` to `tokens`, even after it has freed them."""
-        held, touch = self._prepare(self.blocks_of(request), tokens, start)
-        touch()
-        return held
+    # ---- what the prefix cache has ----
 
-    def hold_cached(self, cached: list[CachedBlock], result: "Future[HeldBlocks]") -> None:
-        """Hold as many of those blocks as are intact, without waking an engine that is idle."""
+    def rows_of(self, request: Any, tokens: int) -> list[Row]:
+        """Return the full-attention blocks of a request's first `tokens`, key by key."""
+        columns = []
+        for group, blocks in zip(self._full, self.blocks_of(request), strict=False):
+            cached = [CachedBlock(block, block.block_hash) for block in blocks]
+            width = self.block_tokens // group.spec.block_size
+            columns += [cached[at::width] for at in range(width)]
+        count = tokens // self.block_tokens
+        return list(zip(*columns, strict=False))[:count] if columns else [()] * count
+
+    def _runs_in(self, rows: list[Row]) -> list[_Run]:
+        runs = []
+        start = 0
+        for group in self._full:
+            stop = start + self.block_tokens // group.spec.block_size
+            runs.append(_Run(0, [each.block for row in rows for each in row[start:stop]]))
+            start = stop
+        return runs
+
+    def checkpoint_of(self, request: Any, tokens: int) -> CachedCheckpoint | None:
+        """Return the request's checkpoint after that many tokens, if it has all of its blocks."""
+        by_group = []
+        tables = self.blocks_of(request)[len(self._full) :]
+        for group, window, table in zip(self._checkpointed, self.windows, tables, strict=True):
+            stop = tokens // group.spec.block_size
+            first = window.start(tokens) // group.spec.block_size if window else stop - 1
+            blocks = table[first:stop]
+            if len(table) < stop or any(block.is_null for block in blocks):
+                return None
+            # A state is overwritten in place, unless vLLM has cached it as the one after `tokens`.
+            if window is None and blocks[0].block_hash_num_tokens != tokens:
+                return None
+            by_group.append([CachedBlock(block, block.block_hash) for block in blocks])
+        return CachedCheckpoint(tokens, by_group)
+
+    def _runs_of(self, checkpoint: CachedCheckpoint) -> list[_Run]:
+        return [
+            _Run(
+                checkpoint.tokens // group.spec.block_size - len(cached), [b.block for b in cached]
+            )
+            for group, cached in zip(self._checkpointed, checkpoint.by_group, strict=True)
+        ]
+
+    def cache_last_state(self, request: Any) -> None:
+        """Have vLLM cache an ended request's last state now, as it would in freeing its blocks."""
+        for group in self._checkpointed:
+            manager = self._managers[group.group_id]
+            if manager.enable_caching and hasattr(manager, "cache_blocks_on_free"):
+                manager.cache_blocks_on_free(request)
+
+    # ---- holding ----
+
+    def hold(self, request: Any, tokens: int) -> HeldBlocks:
+        """Keep a request's blocks of its first `tokens`, even after it has freed them."""
+        return self._hold([_Run(0, blocks) for blocks in self.blocks_of(request)], tokens)
+
+    def hold_chunks(self, request: Any, start: int, stop: int) -> HeldBlocks:
+        """Keep a request's full-attention blocks between those tokens."""
+        runs = [_NO_BLOCKS] * len(self._groups)
+        for number, blocks in enumerate(self.blocks_of(request)[: len(self._full)]):
+            first = start // self._full[number].spec.block_size
+            runs[number] = _Run(first, blocks[first:])
+        return self._hold(runs, stop)
+
+    def hold_checkpoint(self, checkpoint: CachedCheckpoint) -> HeldBlocks:
+        """Keep the blocks of a checkpoint that a request still has."""
+        runs = [_NO_BLOCKS] * len(self._full) + self._runs_of(checkpoint)
+        return self._hold(runs, checkpoint.tokens)
+
+    def hold_prefix(self, rows: list[Row], checkpoints: list[CachedCheckpoint]) -> HeldBlocks:
+        """Hold the longest intact prefix of the rows, with its checkpoint if it needs one."""
+        return self._hold(*self._intact_prefix(rows, checkpoints))
+
+    def hold_cached(
+        self, rows: list[Row], checkpoints: list[CachedCheckpoint], result: "Future[HeldBlocks]"
+    ) -> None:
+        """Do what `hold_prefix` does for the worker's loop, without waking an idle engine."""
 
         def hold(run: Callable[[Callable[[], None]], None]) -> None:
             if result.set_running_or_notify_cancel():
-                blocks = [each.block for each in takewhile(CachedBlock.is_intact, cached)]
-                tokens = len(blocks) * self._groups[0][0].spec.block_size
-                held, touch = self._prepare([blocks] * len(self._groups), tokens)
+                held, touch = self._prepare(*self._intact_prefix(rows, checkpoints))
                 run(touch)
                 result.set_result(held)
 
@@ -86,16 +213,33 @@ class BlockHolder:
             else:
                 self._chores.append(partial(hold, lambda touch: touch()))
 
-    def _prepare(
-        self, blocks: list[list[Any]], tokens: int, start: int = 0
-    ) -> tuple[HeldBlocks, Callable[[], None]]:
-        """Return a hold, and the function that makes it take effect."""
-        needed = {
-            block.block_id: block
-            for (group, _), each in zip(self._groups, blocks, strict=True)
-            for block in each[start // group.spec.block_size : -(-tokens // group.spec.block_size)]
-            if not block.is_null
-        }
+    def _intact_prefix(
+        self, rows: list[Row], checkpoints: list[CachedCheckpoint]
+    ) -> tuple[list[_Run], int]:
+        rows = list(takewhile(all_intact, rows))
+        tokens = len(rows) * self.block_tokens
+        if not self._checkpointed:
+            return self._runs_in(rows), tokens
+        for last in reversed(checkpoints):
+            if last.tokens <= tokens and last.is_intact():
+                return self._runs_in(rows) + self._runs_of(last), last.tokens
+        return [_NO_BLOCKS] * len(self._groups), 0
+
+    def _hold(self, runs: list[_Run], tokens: int) -> HeldBlocks:
+        held, touch = self._prepare(runs, tokens)
+        touch()
+        return held
+
+    def _prepare(self, runs: list[_Run], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
+        """Return a hold on the runs up to that token, and the function that makes it count."""
+        needed: dict[int, Any] = {}
+        tables: list[BlockIds] = []
+        for (group, kernel_size), (first, blocks) in zip(self._groups, runs, strict=True):
+            skipped = first * group.spec.block_size
+            blocks = blocks[: -((skipped - tokens) // group.spec.block_size)]
+            needed.update((block.block_id, block) for block in blocks if not block.is_null)
+            left_out = [] if group.kind == "state" else [None] * (skipped // kernel_size)
+            tables.append([*left_out, *group.table(blocks, tokens - skipped, kernel_size)])
 
         def touch() -> None:
             self._pool.touch(list(needed.values()))
@@ -105,7 +249,7 @@ class BlockHolder:
             self._pool.free_blocks(reversed(needed.values()))
             self._holds.remove(held)
 
-        held = HeldBlocks(self.tables(blocks, tokens), tokens, partial(self._chores.append, free))
+        held = HeldBlocks(tables, tokens, partial(self._chores.append, free))
         return held, touch
 
     def evict(self, cached: list[CachedBlock]) -> None:
@@ -121,3 +265,21 @@ class BlockHolder:
         in_use = total - spare
         cached = min(max(len(self._pool.cached_block_hash_to_block) - in_use, 0), spare)
         return BlockCounts(total, spare - cached, cached, in_use)
+
+    def room_for_pins(self, context: int) -> tuple[int, int, int]:
+        """Return a `Pool`'s `total_tokens`, `spare_tokens` and `checkpoint_tokens`."""
+        sizes = {group.group_id: group.spec.block_size for group in self._full}
+        blocks_a_token = sum(1 / size for size in sizes.values()) or 1 / self.block_tokens
+        pairs = zip(self._checkpointed, self.windows, strict=True)
+        in_checkpoint = running = 0
+        for group_id, window in {group.group_id: window for group, window in pairs}.items():
+            manager = self._managers[group_id]
+            if window is None:
+                in_checkpoint += 1
+                running += _RUNNING_STATES + manager.num_speculative_blocks
+            else:
+                in_checkpoint += -(-window.tokens // window.block_tokens)
+                running += manager.max_admission_blocks_per_request
+        total = round(self.counts().total / blocks_a_token)
+        spare = total - (context if sizes else 0) - math.ceil(running / blocks_a_token)
+        return total, spare, math.ceil(in_checkpoint / blocks_a_token)

@@ -127,6 +127,8 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         outcomes = connector_output.kv_connector_worker_meta
         for outcome in outcomes.each if outcomes else ():
             self._scheduler_side.adapter.loads.on_outcome(outcome)
+        for mark in outcomes.passed_marks if outcomes else ():
+            self._scheduler_side.fence.on_answer(mark)
 
     def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, Any]:
         # vLLM may free the blocks at once, since we take references on those that we still need.
@@ -136,7 +138,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return self.request_finished_all_groups(request, block_ids)
 
     def has_pending_push_work(self) -> bool:
-        return self._open_side is not None and self._scheduler_side.adapter.holder.expects_release
+        return self._open_side is not None and self._scheduler_side.needs_steps
 
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role != KVConnectorRole.SCHEDULER or self._scheduler_side.stats.is_empty():

@@ -38,23 +38,37 @@ def scope_of(config: Any, named: str | None = None) -> Scope:
     `named` is the setting `weights_revision`.
     """
     model = config.model_config
-    name, revision = _weights_of(config, named)
-    # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
-    settings = {k: v for k, v in model.hf_config.to_dict().items() if k not in _PLACE_AND_VERSION}
+    name, revision = _weights_of(config, model, named)
     is_random = config.load_config.load_format == "dummy"
-    facts = [settings, model.quantization, is_random, *_rare_options(config)]
-    text = json.dumps(facts, default=str)
     dtype = str(model.dtype).removeprefix("torch.")
     cache_dtype = config.cache_config.cache_dtype
     return Scope(
         model=name,
-        revision=f"{revision}+{hashlib.sha256(text.encode()).hexdigest()[:16]}",
+        revision=f"{revision}+{_settings_of(model, is_random, *_rare_options(config))}",
         dtype=dtype if cache_dtype == "auto" else f"{dtype}/{cache_dtype}",
+        lookahead=config.num_hash_lookahead_tokens,
     )
 
 
-def _weights_of(config: Any, named: str | None) -> tuple[str, str]:
-    model, loader = config.model_config, config.load_config.load_format
+def engine_kind(config: Any, named: str | None) -> str:
+    """Return the beginning of the stored form's name. Entries hold a drafter's layers too."""
+    speculative = config.speculative_config
+    drafter = speculative and speculative.draft_model_config
+    if drafter is None or drafter is speculative.target_model_config:  # It has no model.
+        return "vllm"
+    name, revision = _weights_of(config, drafter, named)
+    return f"vllm with the {speculative.method} drafter {name}@{revision}+{_settings_of(drafter)}"
+
+
+def _settings_of(model: Any, *more: Any) -> str:
+    # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
+    settings = {k: v for k, v in model.hf_config.to_dict().items() if k not in _PLACE_AND_VERSION}
+    text = json.dumps([settings, model.quantization, *more], default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _weights_of(config: Any, model: Any, named: str | None) -> tuple[str, str]:
+    loader = config.load_config.load_format
     if model.model_weights:  # `model.model` is then a folder with the configuration alone.
         return unreadable(model.model_weights, "vLLM streams them from there", named)
     if loader not in _PLAIN_LOADERS:

@@ -8,7 +8,7 @@ from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
 from vllm.v1.core.kv_cache_utils import get_block_hash, maybe_convert_block_hash
 
 from kvfabric.cache.catalog import Chain
-from kvfabric.engines.vllm.blocks import CachedBlock
+from kvfabric.engines.vllm.blocks import CachedBlock, CachedCheckpoint, Row, all_intact
 from kvfabric.kv.keys import Key, Scope
 from kvfabric.worker.kv_worker import KVWorker
 
@@ -18,9 +18,12 @@ class PrefixIndex:
 
     def __init__(self, worker: KVWorker) -> None:
         self._worker = worker
-        self._blocks: dict[Key, CachedBlock] = {}
+        self._rows: dict[Key, Row] = {}
         self._keys: dict[object, Key] = {}
         """This maps the hash by which vLLM's events name a block to our key."""
+        self._checkpoints: dict[Key, CachedCheckpoint] = {}
+        self._needed_by: dict[object, set[Key]] = {}
+        """This maps such a hash to the checkpoints that have a block with it."""
 
     def subscribe(self, block_pool: Any) -> None:
         """Have vLLM's thread pass us the pool's events. They are still published, if they were."""
@@ -35,15 +38,29 @@ class PrefixIndex:
         block_pool.enable_kv_cache_events = True
         block_pool.take_events = share_events
 
-    def add(self, scope: Scope, tokens: list[int], blocks: list[CachedBlock]) -> None:
+    def add(
+        self, scope: Scope, tokens: list[int], rows: list[Row], checkpoints: list[CachedCheckpoint]
+    ) -> None:
         """List a finished request's blocks. vLLM's own event comes before they are written."""
         chain = Chain(scope, tokens, self._worker.block_tokens)
-        for at, (key, cached) in enumerate(zip(chain.keys, blocks, strict=False)):
-            if cached.block_hash is not None and cached.is_intact():
-                if key not in self._blocks:
+        checkpoints = [each for each in checkpoints if each.is_intact()]
+        if not any(rows):  # Without full attention, only a checkpoint keeps a prefix listed.
+            rows = rows[: checkpoints[-1].tokens // chain.size] if checkpoints else []
+        for at, (key, row) in enumerate(zip(chain.keys, rows, strict=False)):
+            if all_intact(row):
+                if key not in self._rows:
                     self._worker.index.add(chain.label(at))
-                self._blocks[key] = cached
-                self._keys[maybe_convert_block_hash(get_block_hash(cached.block_hash))] = key
+                self._rows[key] = row
+                for cached in row:
+                    self._keys[_name_of(cached)] = key
+        for checkpoint in checkpoints:
+            key = chain.keys[checkpoint.tokens // chain.size - 1]
+            if key in self._checkpoints:
+                self._pop_checkpoint(key)
+            self._checkpoints[key] = checkpoint
+            self._worker.index.note_checkpoint(key, is_held=True)
+            for name in set(map(_name_of, checkpoint.blocks())):
+                self._needed_by.setdefault(name, set()).add(key)
         self._worker.changed.set()
 
     def _on_events(self, events: list[Any]) -> None:
@@ -55,21 +72,58 @@ class PrefixIndex:
 
     def forget_lost(self) -> None:
         """Stop listing every block that the pool has lost. An idle engine sends no events."""
-        self._forget(list(self._keys))
+        self._forget([*self._keys, *self._needed_by])
 
     def _forget(self, hashes: list[object]) -> None:
+        # vLLM may have removed another copy of a block, or one of another KV group.
         for each in hashes:
             key = self._keys.get(each)
-            # vLLM may have removed another copy of the block, or one of another KV group.
-            if key is not None and not (key in self._blocks and self._blocks[key].is_intact()):
+            if key is not None and not (key in self._rows and all_intact(self._rows[key])):
                 del self._keys[each]
-                self._blocks.pop(key, None)
-                self._worker.index.note_eviction(key)
+                self._evict_row(key)
+            for key in list(self._needed_by.get(each, ())):
+                if not self._checkpoints[key].is_intact():
+                    self._pop_checkpoint(key)
+                    self._evict_empty_rows(key)
 
-    def find(self, keys: Sequence[Key]) -> list[CachedBlock]:
-        """Return the blocks of the longest prefix of `keys` that is listed."""
-        return [self._blocks[key] for key in takewhile(self._blocks.__contains__, keys)]
+    def _evict_row(self, key: Key) -> None:
+        self._rows.pop(key, None)
+        self._worker.index.note_eviction(key)
+        if key in self._checkpoints:
+            self._pop_checkpoint(key)
+
+    def _evict_empty_rows(self, key: Key) -> None:
+        """Forget the keys up to this one that have no blocks, and now lead to no checkpoint."""
+        catalog = self._worker.catalog
+        while self._rows.get(key) == () and key not in self._checkpoints:
+            if catalog.children(key) or key not in catalog.labels:
+                return
+            parent = catalog.labels[key].parent
+            self._evict_row(key)
+            key = parent
+
+    def _pop_checkpoint(self, key: Key) -> CachedCheckpoint:
+        checkpoint = self._checkpoints.pop(key)
+        self._worker.index.note_checkpoint(key, is_held=False)
+        for name in set(map(_name_of, checkpoint.blocks())):
+            self._needed_by[name].remove(key)
+            if not self._needed_by[name]:
+                del self._needed_by[name]
+        return checkpoint
+
+    def find(self, keys: Sequence[Key]) -> tuple[list[Row], list[CachedCheckpoint]]:
+        """Return the blocks of the longest prefix of `keys` that is listed, and its checkpoints."""
+        listed = list(takewhile(self._rows.__contains__, keys))
+        checkpoints = [self._checkpoints[key] for key in listed if key in self._checkpoints]
+        return [self._rows[key] for key in listed], checkpoints
 
     def pop(self, keys: Sequence[Key]) -> list[CachedBlock]:
-        """Stop listing those blocks, and return them."""
-        return [self._blocks.pop(key) for key in keys if key in self._blocks]
+        """Stop listing those keys, and return the blocks that nothing else needs."""
+        in_rows = [cached for key in keys for cached in self._rows.pop(key, ())]
+        checkpoints = [self._pop_checkpoint(key) for key in keys if key in self._checkpoints]
+        blocks = (cached for checkpoint in checkpoints for cached in checkpoint.blocks())
+        return in_rows + [cached for cached in blocks if _name_of(cached) not in self._needed_by]
+
+
+def _name_of(cached: CachedBlock) -> object:
+    return maybe_convert_block_hash(get_block_hash(cached.block_hash))

@@ -34,6 +34,8 @@ class Step(KVConnectorMetadata):
     """The first step has this, if there are tiers."""
     loads: list[RankLoad] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
+    mark: int | None = None
+    """Each rank answers this once its device has finished all earlier steps."""
     writes: dict[bytes, int] = field(default_factory=dict)
     """This maps the ticket of each streamed prefill to the tokens that it has after this step."""
     written: list[bytes] = field(default_factory=list)
@@ -45,6 +47,7 @@ class Outcomes(KVConnectorWorkerMetadata):
     """Carries the outcomes of one step to the scheduler side."""
 
     each: list[RankOutcome]
+    passed_marks: list[int]
 
     def aggregate(self, other: "Outcomes") -> "Outcomes":
-        return Outcomes(self.each + other.each)
+        return Outcomes(self.each + other.each, self.passed_marks + other.passed_marks)

@@ -12,7 +12,7 @@ from vllm.v1.request import RequestStatus
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.blocks import CachedBlock
+from kvfabric.engines.vllm.fence import StepFence
 from kvfabric.engines.vllm.identity import (
     has_flag,
     has_tokens,
@@ -20,14 +20,14 @@ from kvfabric.engines.vllm.identity import (
     our_params,
     own_prefill_id,
 )
+from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.sleep import Sleep
 from kvfabric.engines.vllm.stats import Stats
 from kvfabric.engines.vllm.weights import Stamp, Weights
-from kvfabric.kv.keys import Scope
 from kvfabric.scheduler.rate import MEASURED_TOKENS
-from kvfabric.worker.request import KVRequest, Source
+from kvfabric.worker.request import KVRequest, RemoteSource, Source
 from kvfabric.worker.settings import Settings
 
 _Phase = Enum("_Phase", ["LOADING", "PREFILLING", "DECODING"])
@@ -50,7 +50,6 @@ class _Tracked:
     phase: _Phase = _Phase.LOADING
     hit_tokens: int | None = None
     """vLLM found these cached when it last let the request run. It is None while that waits."""
-    saved_tokens: int = 0
 
     @property
     def written_tokens(self) -> int:
@@ -84,9 +83,11 @@ class SchedulerSide:
         self._worker.on_transfer = lambda receipt, failed: self.stats.record(receipt, failed)
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
+        self.fence = StepFence(len(ranks), is_needed=config.speculative_config is not None)
+        self._keeper = Keeper(self.adapter, self.fence, lists=settings.router is not None)
         self._settings = settings
         self.weights = weights
-        self.sleep = Sleep(self.adapter, ranks)
+        self.sleep = Sleep(self.adapter, self._keeper, ranks)
         self.recomputes = settings.recompute
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
@@ -117,6 +118,7 @@ class SchedulerSide:
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
         self._tracked[request.request_id] = tracked
+        self._keeper.on_new_request(request)
         self.adapter.requests[request.request_id] = request
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
 
@@ -126,12 +128,13 @@ class SchedulerSide:
         own_fetch = None if leader else fetch
         is_handoff = has_flag(request, "do_remote_prefill")
         tokens = request.prompt_token_ids or []
+        # vLLM must run the last token to sample. For our own prefills it steps back for that.
+        may_load_all = own_prefill_id(request) and self.adapter.steps_back
         kv = self._worker.request(
             request.request_id,
             stamp.scope,
             tokens,
-            # vLLM must run the last token to sample. For our own prefills it steps back for that.
-            loadable_tokens=len(tokens) if own_prefill_id(request) else len(tokens) - 1,
+            loadable_tokens=len(tokens) if may_load_all else len(tokens) - 1,
             prefiller=own_fetch if is_handoff else None,
             peer=None if is_handoff else own_fetch,
             may_recompute=self.recomputes,
@@ -176,6 +179,13 @@ class SchedulerSide:
         source = tracked.kv.next_source(computed)
         if isinstance(source, Future):
             return None
+        if not self.adapter.steps_back:
+            if source is not None and source.tokens.stop >= request.num_tokens:
+                tracked.kv.give_up_on_peer("it leaves no token to run after its checkpoint")
+                return None
+            # vLLM keeps a checkpoint where the prompt parts from what is cached, and so do we.
+            shared = max(request.shared_prefix_boundary, tracked.kv.shared_tokens)
+            request.shared_prefix_boundary = shared
         tracked.source = source
         return len(source.tokens) if source else 0
 
@@ -190,12 +200,18 @@ class SchedulerSide:
             tracked.kv.stop_loading()
             return
         source = tracked.source
-        if all(group.kind == "state" for group in self.adapter.groups):
+        is_all_state = all(group.kind == "state" for group in self.adapter.groups)
+        if is_all_state and isinstance(source, RemoteSource):
             source = source._replace(tokens=range(source.tokens.stop))  # A state has no parts.
         tables = self._holder.tables(self._holder.blocks_of(request), source.tokens.stop)
         self._step.loads.append(self.adapter.loads.begin(tracked.kv, source, tables))
 
     # ---- at each step ----
+
+    @property
+    def needs_steps(self) -> bool:
+        """This is true if vLLM must keep stepping, even if it has no requests."""
+        return self._holder.expects_release or self.fence.is_waiting
 
     def next_step(self, output: Any) -> Step:
         """Return what the ranks must do in the step that vLLM has just scheduled."""
@@ -204,14 +220,17 @@ class SchedulerSide:
         step.written = self._offers.take_finished()
         for request_id in output.preempted_req_ids or ():
             self._offers.on_preempted(request_id)
+            self._keeper.on_preempted(request_id)
             if request_id in self._tracked:
                 self._tracked[request_id].hit_tokens = None
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
             self._advance(tracked)
             if tracked.phase is _Phase.PREFILLING:
-                self._save(tracked, tracked.saved_tokens)
+                scope, written = tracked.stamp.scope, tracked.written_tokens
+                self._keeper.on_scheduled(tracked.request, scope, written, new_tokens)
             step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
+        step.mark = self.fence.take_mark()
         self._measure_prefill(output.num_scheduled_tokens.values())
         return step
 
@@ -229,15 +248,6 @@ class SchedulerSide:
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
             self._loop.post(server.on_first_token, job_id(request))
-
-    def _save(self, tracked: _Tracked, start: int) -> None:
-        """Have the request's whole chunks from token `start` on written to the tiers."""
-        request = tracked.request
-        count = self._worker.tokens_to_save(tracked.written_tokens)
-        if count > start and not our_params(request).get("unsaved"):
-            held = self._holder.hold(request, count, start)
-            self._worker.save(tracked.stamp.scope, request.all_token_ids[:count], held, start)
-            tracked.saved_tokens = count
 
     def _measure_prefill(self, scheduled: Any) -> None:
         tokens, started = self._last_prefill
@@ -260,23 +270,10 @@ class SchedulerSide:
             if request.status == RequestStatus.FINISHED_ERROR:  # vLLM's policy was quicker than we.
                 self.stats.record(Receipt(), failed=True)
         tracked.kv.stop_loading()
-        if tracked.written_tokens:
-            self._save(tracked, 0)  # A tier that was behind may have skipped earlier chunks.
-            self._keep_computed(request, tracked.stamp.scope, tracked.written_tokens)
+        self._keeper.on_finished(request, tracked.stamp.scope, tracked.written_tokens)
         params = self._offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
-
-    def _keep_computed(self, request: Any, scope: Scope, written: int) -> None:
-        """List the KV that the request leaves behind, and hold it if we asked for it."""
-        tokens = list(request.all_token_ids[:written])
-        if self._settings.router is not None:
-            blocks = [CachedBlock(b, b.block_hash) for b in self._holder.blocks_of(request)[0]]
-            self._loop.post(self.adapter.index.add, scope, tokens, blocks)
-        held = self.adapter.own_prefills.pop(own_prefill_id(request), None)
-        if held is not None and held.set_running_or_notify_cancel():
-            whole_blocks = len(tokens) - len(tokens) % self._worker.block_tokens
-            held.set_result(self._holder.hold(request, whole_blocks))
 
     def close(self) -> None:
         """Let the saves that have begun finish, for a few seconds, and then stop."""

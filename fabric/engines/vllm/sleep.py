@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from kvfabric.engines.vllm.adapter import VllmAdapter
+from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import Handshake
 
 LENDS_TIMEOUT_S = 5.0
@@ -14,8 +15,9 @@ LENDS_TIMEOUT_S = 5.0
 class Sleep:
     """Takes a sleeping engine out of service. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, adapter: VllmAdapter, ranks: list[Handshake]) -> None:
+    def __init__(self, adapter: VllmAdapter, keeper: Keeper, ranks: list[Handshake]) -> None:
         self._adapter = adapter
+        self._keeper = keeper
         self._loop = adapter.worker.loop
         self._ranks = ranks
 
@@ -43,6 +45,7 @@ class Sleep:
             adapter.worker.release_all()
 
         self._loop.run(release_pins())
+        self._keeper.give_up()
         deadline = time.monotonic() + LENDS_TIMEOUT_S
         adapter.holder.catch_up(is_idle=False)
         while adapter.holder.expects_release and time.monotonic() < deadline:

@@ -9,6 +9,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvfabric.base.net import network_namespace
+from kvfabric.engines.vllm.fence import RankMarks
 from kvfabric.engines.vllm.layout import LayerGroup, kv_group_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
 from kvfabric.handoff.agent import KVAgent
@@ -78,6 +79,7 @@ class WorkerSide:
         self._writes: dict[bytes, int] = {}
         self._streamed: list[bytes] = []
         self._reported: list[RankOutcome] = []
+        self._marks = RankMarks()
 
     def begin(self, step: Step) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
@@ -93,6 +95,8 @@ class WorkerSide:
             self._loader.start(load, earlier_steps)
         for request_id in step.cancelled:
             self._loader.cancel(request_id)
+        if step.mark is not None:
+            self._marks.add(step.mark, self._record_event())
         self._writes = step.writes
         self._streamed = heapq.nlargest(
             MOST_STREAMED_PREFILLS, step.writes, step.writes.__getitem__
@@ -141,7 +145,8 @@ class WorkerSide:
     def take_outcomes(self) -> Outcomes | None:
         """Return, for the scheduler side, the outcomes that vLLM has been told of."""
         reported, self._reported = self._reported, []
-        return Outcomes(reported) if reported else None
+        passed = self._marks.take_passed()
+        return Outcomes(reported, passed) if reported or passed else None
 
     def close(self) -> None:
         """End every load, and stop serving the KV cache."""

@@ -272,7 +272,9 @@ def test_pipeline_stages_may_be_split_unequally(agent, theirs, ours):
     def agents(layers, split):
         stages = split.split()
         options = AXES | {"ranks": len(stages), "stages": len(stages)}
-        held = [[x if str(at) in stage else None for at, x in enumerate(layers)] for stage in stages]
+        held = [
+            [x if str(at) in stage else None for at, x in enumerate(layers)] for stage in stages
+        ]
         return [agent(each, rank=rank, **options) for rank, each in enumerate(held)]
 
     whole, target = random_layers(5), empty_like(random_layers(5))

@@ -58,7 +58,9 @@ class FakeWorker:
         blocks = BlockCounts(9, 9, 0, 0)
         while True:
             jobs = list(self._running)
-            self.send(Report(self.info, blocks, jobs, Load(), {}, 0, {}, True, False, self.adapters))
+            self.send(
+                Report(self.info, blocks, jobs, Load(), {}, 0, {}, True, False, self.adapters)
+            )
             await asyncio.sleep(0.05)
 
     async def _listen(self):

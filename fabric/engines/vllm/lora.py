@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
-# These fields of vLLM's LoRAConfig change what the same files do to the KV.
+# These fields of vLLM's LoRAConfig change what the same files do to the KV. 0.34 lacks one.
 _OPTIONS = (
     "lora_dtype",
     "enable_embedding_modules",
@@ -180,7 +180,7 @@ class LoraVersions:
         return version
 
     def _content(self, lora: Any, digest: str) -> str:
-        options = [getattr(self._config, name) for name in _OPTIONS]
+        options = [getattr(self._config, name, None) for name in _OPTIONS]
         modules = sorted(self._config.target_modules or ())
         text = json.dumps([digest, lora.is_3d_lora_weight, modules, options], default=str)
         return hashlib.sha256(text.encode()).hexdigest()

@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 import pytest
 
-WORDS = ["the", "light", "keeper", "wrote", "naïve", "灯台", "notes", "of", "ships", '{"a": 1}', "\n"]
+WORDS = [
+    "the",
+    "light",
+    "keeper",
+    "wrote",
+    "naïve",
+    "灯台",
+    "notes",
+    "of",
+    "ships",
+    '{"a": 1}',
+    "\n",
+]
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 ARGUMENTS = {"city": "Oslo"}
 FLAGS = {True: [True, True, "true", 1, "yes"], False: [False, "false", 0]}

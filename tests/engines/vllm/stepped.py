@@ -144,7 +144,9 @@ class SteppedEngine:
             ):
                 half.register_kv_caches(views)
         kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(self.config, plans[0], StructuredOutputManager(self.config), block, block)
+        self.scheduler = kind(
+            self.config, plans[0], StructuredOutputManager(self.config), block, block
+        )
         self.shake_hands()
         self.side = self.scheduler.connector._scheduler_side
         self.worker = self.side.adapter.worker

@@ -147,7 +147,8 @@ def core_of(engine):
 @pytest.mark.parametrize("reset_connector", [False, True])
 def test_after_a_sleep_handoffs_and_tiers_work_again(start, reset_connector):
     tiers = {"host_cache": "1MiB", "chunk_tokens": 32}
-    engines = prefiller, decoder = start("kv_producer", ranks=2, **tiers), start("kv_consumer")
+    prefiller = start("kv_producer", ranks=2, **tiers)
+    engines = prefiller, start("kv_consumer")
     first, second = prompt_of(100), prompt_of(100, 1)
     finish(engines, streamed(*engines, first)[1], first, computed=1)
     prefiller.worker.loop.run(prefiller.worker.cache.flush())

@@ -1,4 +1,4 @@
-"""Real servers of many shapes. They take too long for CI: `scripts/test-vllm --shapes` runs them."""
+"""Real servers of many shapes, too slow for CI. `scripts/test-vllm --shapes` runs them."""
 
 import pytest
 

@@ -14,7 +14,9 @@ class Fleet(contextlib.ExitStack, Client):
         Client.__init__(self, port, model, key)
         self.control = f"127.0.0.1:{control_port}"
         ports = ["--port", port, "--control-port", control_port]
-        self.router = self.enter_context(Command("router", "--engine=vllm", "--model", model, *ports))
+        self.router = self.enter_context(
+            Command("router", "--engine=vllm", "--model", model, *ports)
+        )
         self.servers = {}
 
     def add(self, name, role, *flags, **settings):

@@ -49,6 +49,8 @@ def test_the_pools_may_be_split_differently(model, plain, tmp_path, theirs, ours
         # What one pool has stored, the other reads from the tier.
         prompt = random_prompt(520, 1)
         greedy(fleet.servers["p"], prompt)
-        eventually(lambda: fleet.cache.lookup(tokens=prompt, tier="disk")["cached_tokens"] == 512, 30)
+        eventually(
+            lambda: fleet.cache.lookup(tokens=prompt, tier="disk")["cached_tokens"] == 512, 30
+        )
         with counting(fleet.servers["d"].url, transferred=512, computed=8):
             assert greedy(fleet.servers["d"], prompt) == greedy(plain, prompt)

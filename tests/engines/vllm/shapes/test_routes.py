@@ -20,7 +20,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 POOLING = ["--runner", "pooling", "--convert", "embed"]
-KEYS = {"one": "the key of tenant one", "two": "the key of tenant two", "admin": "the admin's own key"}
+KEYS = {
+    "one": "the key of tenant one",
+    "two": "the key of tenant two",
+    "admin": "the admin's own key",
+}
 
 
 def plain_outcomes(model, cases, *arguments):

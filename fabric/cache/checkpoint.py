@@ -45,14 +45,14 @@ def stored_checkpoints(
 
     The last comes first. This may block.
     """
-    last_pieces = store.names_of([_piece_key(key, 0) for key in chain.keys[after:chunks]])
-    is_held = store.tier._holds(last_pieces) if last_pieces else []
-    for count in range(chunks, after, -1):
-        if is_held[count - after - 1]:
-            checkpoint = Checkpoint(form, chain, count)
-            entries = store.held(store.names_of(checkpoint.keys))
-            if len(entries) == len(checkpoint.keys):
-                yield checkpoint, entries
+    counts = range(chunks, after, -1)
+    last_pieces = store.names_of([_piece_key(chain.keys[count - 1], 0) for count in counts])
+    count_of = dict(zip(last_pieces, counts, strict=True))
+    for name in store.each_held(last_pieces):
+        checkpoint = Checkpoint(form, chain, count_of[name])
+        entries = store.held(store.names_of(checkpoint.keys))
+        if len(entries) == len(checkpoint.keys):
+            yield checkpoint, entries
 
 
 def keys_of_prefix(form: Form, chain: Chain) -> list[Key]:

@@ -4,7 +4,7 @@ import logging
 import secrets
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import takewhile
@@ -191,10 +191,7 @@ class Store:
             known = self.index.entries(rest)
             # Beyond what the index knows, another host may have written more.
             asked = rest[: sum(1 for _ in takewhile(known.__contains__, rest)) + probes]
-            is_held = self.tier._holds(asked)
-            gone = [name for name, held in zip(asked, is_held, strict=True) if not held]
-            if known.keys() & gone:
-                self.index.remove(gone)
+            gone = self._gone(asked)
             there = asked[: asked.index(gone[0])] if gone else asked
             known |= self._adopt([name for name in there if name not in known])
             run = [known[name] for name in takewhile(known.__contains__, there)]
@@ -203,6 +200,23 @@ class Store:
                 break
             probes *= _PROBE_GROWTH
         return found
+
+    def each_held(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield the names that the tier really holds. It asks for few more than are taken."""
+        start, probes = 0, 1
+        while asked := names[start : start + probes]:
+            gone = set(self._gone(asked))
+            yield from (name for name in asked if name not in gone)
+            start += probes
+            probes *= _PROBE_GROWTH
+
+    def _gone(self, names: Sequence[str]) -> list[str]:
+        """Return the names that the tier lacks. The index forgets them, so they are saved anew."""
+        is_held = self.tier._holds(names)
+        gone = [name for name, held in zip(names, is_held, strict=True) if not held]
+        if gone and self.index.entries(gone):
+            self.index.remove(gone)
+        return gone
 
     def _adopt(self, names: list[str]) -> dict[str, Entry]:
         rows = [row for row in self.in_parallel(self.discover, names) if row is not None]

@@ -140,6 +140,7 @@ def core_of(engine):
     core.model_executor = mock.Mock(sleep=sleep, wake_up=wake_up, is_sleeping=False)
     core._checkpoint_state = vllm.v1.engine.core.CheckpointState.RUNNING
     core._kv_cache_reclaimable = False
+    core.step_fn, core.check_for_draft_tokens = lambda: (engine.step(), False), False
     core._set_kv_connector_handshake_metadata = engine.shake_hands
     return core
 

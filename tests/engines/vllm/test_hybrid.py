@@ -121,15 +121,15 @@ def test_a_folder_serves_windows_to_an_engine_with_other_ranks(make, layers, tmp
 
 
 @pytest.mark.parametrize("layers", ["fwfw", "fsss"])
-def test_with_any_one_entry_lost_the_answer_is_right(make, layers, tmp_path):
+def test_any_one_entry_that_is_lost_is_computed_and_saved_again(make, layers, tmp_path):
     engine = make(layers, ranks=2, disk_cache=str(tmp_path))
     computed(engine, prompt := prompt_of(70))
     for path in sorted(tmp_path.rglob("kv-*")):
         empty_pool(engine)
-        assert computed(engine, prompt) == 6
-        empty_pool(engine)
         path.unlink()
         computed(engine, prompt)
+        empty_pool(engine)
+        assert computed(engine, prompt) == 6
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -154,6 +154,8 @@ class Expect(Tagged, frozen=True):
     """The engine is likely to compute this many."""
     is_prefiller: bool
     """This is true if the worker prefills the request for another."""
+    is_passed_on: bool = False
+    """Such a request does not bear the job's name, and may need no step of the engine."""
 
 
 class Decode(Tagged, frozen=True):

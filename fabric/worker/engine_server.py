@@ -40,7 +40,7 @@ PREFILL_TIMEOUT_S = 3600.0
 class _Request:
     """One of the router's requests. Its job and its HTTP request may come in either order."""
 
-    expected_tokens: int = 0
+    job: Expect | None = None
     has_arrived: bool = False
     receipt: "asyncio.Future[Receipt]" = field(default_factory=asyncio.Future)
     has_token: asyncio.Event = field(default_factory=asyncio.Event)
@@ -152,7 +152,7 @@ class EngineServer:
         if not isinstance(job, Expect):
             raise UsageError(f"this engine takes no job of the kind {type(job).__name__}")
         request = self._request(job.job)
-        request.expected_tokens = job.tokens
+        request.job = job
         try:
             if job.is_prefiller:
                 await self._worker.agent.offer(name=job.job)
@@ -166,32 +166,33 @@ class EngineServer:
 
     def on_arrival(self, job: str | None) -> None:
         """Record that a job's HTTP request has reached the engine."""
-        self._request(job).has_arrived = True
+        if job is not None:
+            self._request(job).has_arrived = True
 
     def on_receipt(self, job: str | None, receipt: Receipt) -> None:
         """Send the router a job's receipt. If a request has several choices, the first's counts."""
-        future = self._request(job).receipt
-        if not future.done():
-            future.set_result(receipt)
+        if job in self._requests and not self._requests[job].receipt.done():
+            self._requests[job].receipt.set_result(receipt)
 
     def on_first_token(self, job: str | None) -> None:
         """Tell the router that a job has its first token. An unstreamed answer hides that."""
-        self._request(job).has_token.set()
+        if job in self._requests:  # The router may have cancelled it.
+            self._requests[job].has_token.set()
 
     @property
     def expected_tokens(self) -> int:
         """This counts the prompt tokens to compute in requests that are still on their way."""
-        requests = self._requests.values()
-        return sum(request.expected_tokens for request in requests if not request.has_arrived)
+        return sum(job.tokens for job in self._on_their_way())
 
     @property
     def expects_requests(self) -> bool:
         """This is true while one of the router's requests has not reached the engine."""
-        return not all(request.has_arrived for request in self._requests.values())
+        return any(not job.is_passed_on for job in self._on_their_way())
 
-    def _request(self, job: str | None) -> _Request:
-        if job is None:
-            return _Request()
+    def _on_their_way(self) -> list[Expect]:
+        return [each.job for each in self._requests.values() if each.job and not each.has_arrived]
+
+    def _request(self, job: str) -> _Request:
         if job not in self._requests:
             self._requests[job] = _Request()
             if len(self._requests) > 2 * MAX_JOBS:  # The oldest is one whose job never came.

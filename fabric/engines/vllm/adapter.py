@@ -18,6 +18,7 @@ from kvfabric.engines.vllm.identity import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.index import PrefixIndex
 from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.versions import reprefillable_tokens
 from kvfabric.engines.vllm.weights import Weights
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
@@ -58,7 +59,7 @@ class VllmAdapter(RankedAdapter):
         # A decoder steps back to run the last token. A window or a state cannot step back,
         # so there the prefill worker leaves the prompt's last tokens to the decoder.
         self.steps_back = all(group.kind == "full" for group in self.groups)
-        self.held_back_tokens = max(0 if self.steps_back else 1, config.num_reprefillable_tokens)
+        self.held_back_tokens = max(0 if self.steps_back else 1, reprefillable_tokens(config))
         has_state = any(group.kind == "state" for group in self.groups)
         self.shares_prefixes = config.cache_config.enable_prefix_caching or not has_state
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)

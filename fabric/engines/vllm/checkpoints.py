@@ -12,6 +12,8 @@ from kvfabric.worker.adapter import HeldBlocks
 
 BUSY_POOL = 0.8
 """In a pool that is fuller than this, only a prompt's end and its shared prefix are saved."""
+LISTED_IN_FIRST_WINDOW = 4
+"""Each checkpoint there names all blocks before it, so more would take quadratic time."""
 
 
 class Checkpoints:
@@ -51,7 +53,8 @@ class Checkpoints:
         if self._holder.usage < BUSY_POOL:
             to_save.update(self._multiples(interval, stop))
         to_list = {*ends, start, stop, *self._multiples(self._retention or interval, stop)}
-        to_list.update(self._multiples(chunk, min(stop, self._longest_window)))
+        stride = chunk * -(-self._longest_window // (chunk * LISTED_IN_FIRST_WINDOW))
+        to_list.update(self._multiples(stride, min(stop, self._longest_window)))
         self._take(to_save, to_list, stop)
 
     def on_finished(self, written: int) -> None:

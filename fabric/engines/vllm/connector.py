@@ -55,6 +55,10 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
 
     @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         """Any order works. In this one a head's block is one span, whatever the ranks."""
         return None if not vllm_config.model_config or vllm_config.model_config.use_mla else "LBHNC"

@@ -157,7 +157,16 @@ def _catching_up(original: Callable[..., Any]) -> Callable[..., Any]:
             request = requests[request_id]
             count = our_params(request).pop(_GRAMMAR_BACKLOG, None)
             if isinstance(count, int):
-                manager.accept_tokens(request, list(request.prompt_token_ids[-count:]))
+                _accept_backlog(manager, request, count)
         return original(manager, requests, request_ids, *more, **named)
 
     return grammar_bitmask
+
+
+def _accept_backlog(manager: Any, request: Any, count: int) -> None:
+    tokens = list(request.prompt_token_ids)
+    structured, reasoner = request.structured_output_request, manager._get_reasoner(request)
+    # vLLM would look for the end of the reasoning in the prompt, which now has the answer too.
+    if reasoner is not None and structured.reasoning_ended is None:
+        structured.reasoning_ended = reasoner.is_reasoning_end(tokens[:-count])
+    manager.accept_tokens(request, tokens[-count:])

@@ -53,7 +53,7 @@ def _wrap_methods() -> None:
     from vllm.v1.engine.core import EngineCore
 
     of_weights = "collective_rpc", "set_weight_version", "add_lora", "remove_lora"
-    for name in (*of_weights, "sleep", "release_kv_cache_memory"):
+    for name in (*of_weights, "sleep", "release_kv_cache_memory", "resume_scheduler"):
         setattr(EngineCore, name, _wrapped(getattr(EngineCore, name), name))
     for name in ("add_request", "set_pause_state", "reset_prefix_cache"):
         setattr(Scheduler, name, _wrapped(getattr(Scheduler, name), name))
@@ -105,6 +105,12 @@ class _Hooks:
     def release_kv_cache_memory(self, core: Any, call: Call, *_: Any, **__: Any) -> Any:
         with self._side.sleep.falling_asleep():
             return call()
+
+    def resume_scheduler(self, core: Any, call: Call) -> Any:
+        # An update of the weights may have borrowed the KV cache's memory. vLLM then has the ranks
+        # register it anew, but does not pass their handshakes on.
+        core._set_kv_connector_handshake_metadata()
+        return call()
 
     def add_request(self, scheduler: Any, call: Call, request: Any) -> Any:
         # Under MultiConnector, the scheduler has read its policy from another configuration.

@@ -9,6 +9,7 @@ from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.checkpoints import Checkpoints
 from kvfabric.engines.vllm.fence import StepFence
 from kvfabric.engines.vllm.identity import has_tokens, our_params, own_prefill_id
+from kvfabric.engines.vllm.versions import reprefillable_tokens
 from kvfabric.kv.keys import Scope
 from kvfabric.worker.adapter import HeldBlocks
 
@@ -80,7 +81,7 @@ class Keeper:
 
     def _final_tokens(self, request: Any, scope: Scope, written: int) -> int:
         """Count the tokens that have a key, and whose KV no drafter will write again."""
-        unchanging: int = written - self._adapter.config.num_reprefillable_tokens
+        unchanging = written - reprefillable_tokens(self._adapter.config)
         return max(min(unchanging, int(request.num_tokens) - scope.lookahead), 0)
 
     def _save(self, request: Any, kept: _Kept, scope: Scope, final: int) -> None:

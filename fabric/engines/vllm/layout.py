@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvfabric.base.errors import UsageError
+from kvfabric.engines.vllm.versions import facts_of
 from kvfabric.handoff.groups import KVGroup
 from kvfabric.kv.block_table import BlockIds
 
@@ -47,17 +48,18 @@ def layer_groups_of(config: Any, cache_config: Any) -> list[LayerGroup]:
     groups = []
     for group_id in cache_config.transfer_group_ids:
         group = cache_config.kv_cache_groups[group_id]
-        if not group.kv_cache_specs:
+        if not group.layer_names:
             raise _uneven_stages()
-        kind = _KINDS.get(group.manager_cls.__name__)
+        specs, manager, prefix_replay_tokens = facts_of(group)
+        kind = _KINDS.get(manager)
         if kind is None:
-            raise _refusal("manager", group.manager_cls.__name__)
-        if group.host_resident or group.prefix_replay_tokens:
+            raise _refusal("manager", manager)
+        if group.host_resident or prefix_replay_tokens:
             raise _refusal("host_resident or prefix_replay_tokens", "set")
-        for spec in dict.fromkeys(group.kv_cache_specs.values()):
+        for spec in dict.fromkeys(specs.values()):
             if kind != "state" and spec.tokens_per_state != 1:
                 raise _refusal("tokens_per_state", spec.tokens_per_state)
-            layers = [name for name, each in group.kv_cache_specs.items() if each == spec]
+            layers = [name for name, each in specs.items() if each == spec]
             groups.append(LayerGroup(group_id, kind, layers, spec))
     return sorted(groups, key=lambda group: group.kind != "full")
 

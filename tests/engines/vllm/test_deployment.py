@@ -162,6 +162,24 @@ def test_after_a_sleep_handoffs_and_tiers_work_again(start, reset_connector):
     finish([prefiller], request, first, computed=100 if reset_connector else 4)
 
 
+def test_memory_that_a_weight_update_has_borrowed_is_served_after_the_pause(start):
+    prefiller = start("kv_producer", host_cache="1MiB", chunk_tokens=32)
+    engines = prefiller, start("kv_consumer")
+    prompt = prompt_of(100)
+    finish(engines, streamed(*engines, prompt)[1], prompt, computed=1)
+    prefiller.worker.loop.run(prefiller.worker.cache.flush())
+    for engine in engines:
+        run(engines, lambda engine=engine: not engine.blocks_in_use)
+        assert engine.scheduler.reset_prefix_cache()
+        core = core_of(engine)
+        core.model_executor.sleep(1)
+        core.model_executor.wake_up(None)
+        core.resume_scheduler()
+    theirs, ours = streamed(*engines, prompt, job="again")
+    finish(engines, ours, prompt, computed=1)
+    assert prefiller.computed[theirs.request_id] == 4
+
+
 # ---- settings and checks ----
 
 

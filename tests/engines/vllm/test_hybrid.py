@@ -178,7 +178,8 @@ def test_a_prefill_worker_hands_over_what_it_has_loaded_from_a_tier(make, layers
 
 @pytest.mark.parametrize("layers", SHAPES)
 def test_a_crowded_pool_and_a_small_tier_stay_right_and_leak_nothing(make, layers):
-    engine = make(layers, blocks=60, overlap=True, host_cache="96KiB")
+    blocks = 16 if layers == "ssss" else 60  # A state takes one block, however long its prompt.
+    engine = make(layers, blocks=blocks, overlap=True, host_cache="96KiB")
     rng, stems = random.Random(layers), [prompt_of(200, seed) for seed in range(3)]
     requests = {}
     for turn in range(30):

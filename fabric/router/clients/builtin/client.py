@@ -86,6 +86,9 @@ class BuiltinClient:
     async def _tokenize(self, body: CompletionBody | ChatBody, context: int) -> list[int]:
         if isinstance(body, ChatBody):
             messages = [message_for_template(each) for each in msgspec.to_builtins(body.messages)]
+            for message in messages:
+                if message["role"] == "developer":
+                    message["role"] = "system"
             return await self._prompts.tokenizer.encode(messages, context)
         prompt = body.single_prompt()
         if not prompt:

@@ -71,7 +71,7 @@ class Forwarder:
 
     async def _ask(self, worker: Member, request: Outgoing) -> ForwardedAnswer:
         # No tokens are expected, since the worker reports this request's own once it has it.
-        expect = Expect(secrets.token_hex(12), 0, is_prefiller=False)
+        expect = Expect(secrets.token_hex(12), 0, is_prefiller=False, is_passed_on=True)
         with self._cluster.assign(worker, expect) as job, JobMonitor(job) as monitor:
             opening = self._http.open(
                 request.method,

@@ -135,7 +135,8 @@ class Resumption:
     def answered_tokens(self) -> list[int]:
         """The tokens that a decoder may go on from, without generating them again."""
         fields = self._fields
-        has_one_choice = fields.get("n") in (None, 1) and not is_batch(fields)
+        has_one_prompt = not is_batch(fields) and not fields.get("prompt_embeds")
+        has_one_choice = has_one_prompt and fields.get("n") in (None, 1)
         # Only the engine that has sampled a token knows the version of its weights.
         if not self._sent or not has_one_choice or fields.get("return_weight_versions"):
             return []

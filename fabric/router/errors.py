@@ -19,6 +19,9 @@ class AnswerDiverged(KVFabricError):
 class ApiError(KVFabricError):
     """The request is over, and its client gets this error in OpenAI's shape."""
 
+    is_in_stream = False
+    """Such an error is sent as an event under the status 200, even if it is the stream's first."""
+
     def __init__(
         self,
         status: int,

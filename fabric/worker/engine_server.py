@@ -171,12 +171,12 @@ class EngineServer:
 
     def on_receipt(self, job: str | None, receipt: Receipt) -> None:
         """Send the router a job's receipt. If a request has several choices, the first's counts."""
-        if job in self._requests and not self._requests[job].receipt.done():
+        if job and job in self._requests and not self._requests[job].receipt.done():
             self._requests[job].receipt.set_result(receipt)
 
     def on_first_token(self, job: str | None) -> None:
         """Tell the router that a job has its first token. An unstreamed answer hides that."""
-        if job in self._requests:  # The router may have cancelled it.
+        if job and job in self._requests:  # The router may have cancelled it.
             self._requests[job].has_token.set()
 
     @property

@@ -70,7 +70,10 @@ class AnswerResponse(Response):
         try:
             first = await anext(self._chunks)
         except Exception as error:
-            return error_response(self._record_error(error))
+            failure = self._record_error(error)
+            if failure.is_in_stream:
+                return Response(self._last_events(failure), media_type="text/event-stream")
+            return error_response(failure)
         if self._request.is_streamed:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(self._events(first), 200, headers, "text/event-stream")
@@ -78,17 +81,20 @@ class AnswerResponse(Response):
         return json_response(first)
 
     async def _events(self, first: AnswerChunk) -> AsyncGenerator[bytes, None]:
-        is_completion = self._request.path in (COMPLETION_PATH, CHAT_PATH)
         yield _event(first)
+        failure = None
         try:
             async for chunk in self._chunks:
                 yield _event(chunk)
             self._outcome = 200
         except Exception as error:
-            body = self._record_error(error).body()
-            yield _event(body if is_completion else {"type": "error", **body})
-        if is_completion:  # the other APIs have no such end
-            yield b"data: [DONE]\n\n"
+            failure = self._record_error(error)
+        yield self._last_events(failure)
+
+    def _last_events(self, failure: ApiError | None) -> bytes:
+        if self._request.path in (COMPLETION_PATH, CHAT_PATH):
+            return (_event(failure.body()) if failure else b"") + b"data: [DONE]\n\n"
+        return _event({"type": "error", **failure.body()}) if failure else b""
 
     def _record_error(self, error: Exception) -> ApiError:
         if not isinstance(error, ApiError):

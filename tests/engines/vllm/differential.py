@@ -50,6 +50,7 @@ class Requests:
         makers = [self.completion, self.chat, self.response, self.message]
         cases = [makers[index % 4]() for index in range(count)]
         others = [self.tokenize(), self.detokenize(), self.count_tokens(), Case("/v1/models", None)]
+        others += [self.refused_in_stream(make()) for make in makers]
         return [*map(self.perhaps_spoiled, cases), *others, *self.pooling(len(POOLING))]
 
     def pooling(self, count):
@@ -125,6 +126,14 @@ class Requests:
                 {"prompt": [999], "input": [999], "messages": [999]},
             ]
         )
+        return Case(case.path, case.body | fault)
+
+    def refused_in_stream(self, case):
+        """vLLM compiles a grammar only once it has begun to answer."""
+        fault = {"stream": True, "structured_outputs": {"regex": "("}}
+        wrong = {"type": "json_schema", "name": "wrong", "schema": {"type": "no such type"}}
+        if case.path == "/v1/messages":
+            fault["output_config"] = {"format": wrong}
         return Case(case.path, case.body | fault)
 
     # ---- the routes ----
@@ -294,7 +303,7 @@ def check(cluster, case, expected):
     assert (outcome.status, outcome.content) == (expected.status, _approximately(expected.content))
     receipt = outcome.receipt
     if receipt is None:
-        assert outcome.status != 200 or case.path not in HANDED_OVER
+        assert outcome.status != 200 or case.path not in HANDED_OVER or outcome.content["errors"]
         return
     decision = cluster.last_decision()
     if receipt["fallbacks"]:

@@ -64,3 +64,17 @@ async def test_ttft_ends_at_the_first_token(router, join, stream):
     await response
     latency = time.monotonic() - started
     assert PAUSE_S <= await metric(router, "ttft_seconds_sum") <= latency - PAUSE_S
+
+
+async def test_a_developer_speaks_as_the_system_in_its_place(router, join):
+    (decoder,) = await join("both-0")
+    prompts = []
+    for late in ("developer", "system"):
+        messages = [{"role": role, "content": "x"} for role in ("system", "user", late, "user")]
+        body = {"messages": messages, "max_tokens": 1}
+        response = asyncio.create_task(router.post("/v1/chat/completions", json=body))
+        job = await decoder.next_job()
+        prompts.append(job.prompt.tokens)
+        decoder.send(Output(job.job, 0, 65, "length", Receipt(decode="both-0")))
+        assert (await response).status_code == 200
+    assert prompts[0] == prompts[1]

@@ -123,6 +123,12 @@ def test_several_choices_are_each_repeated_and_each_finish_once():
     assert choices(stream.final_chunks()) == [{"text": "y", "finish_reason": "stop", "index": 1}]
 
 
+def test_embeddings_beside_a_text_are_two_prompts():
+    stream = begin(prompt="text", prompt_embeds="AAAA")
+    push(stream, completion("a", [4], index=0))
+    assert stream.answered_tokens == []
+
+
 def test_a_last_chunk_that_the_client_never_got_is_made_again():
     stream = begin(prompt="text", max_tokens=2)
     push(stream, completion("a", [4]))

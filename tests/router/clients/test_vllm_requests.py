@@ -380,3 +380,20 @@ async def test_large_bodies_share_a_budget(router, start, vllm, monkeypatch):
     worker.leave()
     assert (await first).status_code == 200
     assert (await router.post("/v1/embeddings", json=body)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "events"),
+    [
+        ("/v1/completions", 'data: {"error":{"message":"no","code":400}}\n\ndata: [DONE]\n\n'),
+        (
+            "/v1/messages",
+            'event: error\ndata: {"type":"error","error":{"type":"invalid_request_error"}}\n\n',
+        ),
+    ],
+)
+async def test_a_refusal_inside_a_stream_is_not_tried_again(router, start, vllm, path, events):
+    await start("both-0", "both-1")
+    vllm.answer = lambda: web.Response(text=events, content_type="text/event-stream")
+    response = await router.post(path, json={"prompt": "Hi", "messages": HI, "stream": True})
+    assert (response.status_code, response.text, len(vllm.seen)) == (200, events, 1)

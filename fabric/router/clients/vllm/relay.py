@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from kvfabric.base.http import StreamingResponse
 from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.clients.vllm.resumption import Resumption
-from kvfabric.router.clients.vllm.upstream import parse_answer
+from kvfabric.router.clients.vllm.upstream import error_of_event, parse_answer
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json
 
@@ -119,7 +119,7 @@ class EventStream(Relay):
             return ()  # a comment
         name = first_line.removeprefix(b"event: ")
         if name in _FAILING_EVENTS:
-            raise EngineFailed(data[:300].decode(errors="replace"))
+            raise error_of_event(data)
         if name in _OPENING_EVENTS:
             self._opening_events.append(part + b"\n\n")
             return ()
@@ -176,9 +176,10 @@ class CompletionStream(Relay):
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
         if not part.startswith(b"data: {"):
             return ()  # a comment, or `[DONE]`
-        chunk = parse_answer(part.removeprefix(b"data: "))
+        data = part.removeprefix(b"data: ")
+        chunk = parse_answer(data)
         if "error" in chunk:
-            raise EngineFailed(str(chunk["error"])[:300])
+            raise error_of_event(data)
         if not self._resumption.trim(chunk):
             return ()
         if not chunk.get("choices"):

@@ -24,6 +24,22 @@ class EngineRefused(ApiError):
             return super().body()
 
 
+class RefusedInStream(EngineRefused):
+    """vLLM checks a stream's sampling parameters only once it has answered 200."""
+
+    is_in_stream = True
+
+
+def error_of_event(content: bytes) -> EngineFailed | RefusedInStream:
+    """Return what an error event means. Only the Messages API gives no status in it."""
+    error = parse_answer(content).get("error")
+    if isinstance(error, dict):
+        status = 400 if error.get("type") == "invalid_request_error" else error.get("code")
+        if isinstance(status, int) and 400 <= status < 500:
+            return RefusedInStream(Response(status, content))
+    return EngineFailed(content[:300].decode(errors="replace"))
+
+
 def check_status(response: Response) -> None:
     """Raise EngineFailed if the server is at fault, and EngineRefused if the request is."""
     # A route that the model does not support gets 501, at every worker alike.

@@ -35,6 +35,8 @@ CONTINUED = {
     "reasoning and tools": CHAT | {"tools": TOOLS},
     "strict tools": CHAT | {"tools": TOOLS, "parallel_tool_calls": False},
     "a grammar": TEXT | {"structured_outputs": {"regex": "[a-f]{6}-[0-9]{6}-[x-z]{4}"}},
+    "a grammar after reasoning": TEXT
+    | {"prompt": "<think>", "structured_outputs": {"regex": "[a-f]{6}-[0-9]{6}"}},
     "json": CHAT | NO_THINKING | {"response_format": {"type": "json_object"}},
     "seed": TEXT | {"temperature": 1, "seed": 7},
 }

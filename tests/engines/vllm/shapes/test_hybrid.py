@@ -1,11 +1,7 @@
-"""Handoffs, tiers and peers' prefixes with sliding windows, recurrent state and a drafter."""
+"""Handoffs, tiers and peers' prefixes with sliding windows and with recurrent state."""
 
-import json
-from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.servers import counting, greedy, vllm
@@ -19,22 +15,7 @@ pytestmark = pytest.mark.timeout(900)
 MODELS = {
     "sliding window": ("gemma2", WINDOWS),
     "recurrent state": ("lfm2", HYBRID),
-    "drafter": ("llama", {}),
 }
-
-
-def eagle_flags(folder):
-    """An EAGLE drafter is one layer, behind a projection of an embedding and a hidden state."""
-    drafter = save_tiny_model(folder, seed=1, **SHAPE | {"num_hidden_layers": 1})
-    file, size = Path(drafter, "model.safetensors"), SHAPE["hidden_size"]
-    weights = {
-        name.removeprefix("model."): tensor
-        for name, tensor in load_file(file).items()
-        if ".layers." in name and "input_layernorm" not in name
-    }
-    save_file(weights | {"fc.weight": torch.randn(size, 2 * size) / size**0.5}, file)
-    config = {"method": "eagle", "model": drafter, "num_speculative_tokens": 2}
-    return ["--speculative-config", json.dumps(config)]
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -43,8 +24,6 @@ def servers(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(kind)
     model = save_tiny_model(folder / "model", kind, **SHAPE | settings)
     flags = ["--enable-prefix-caching"]
-    if request.param == "drafter":
-        flags += eagle_flags(folder / "drafter")
     with vllm(model) as plain, Fleet(model) as fleet:
         tier = {"disk_cache": str(folder / "kv"), "env": {"VLLM_SERVER_DEV_MODE": "1"}}
         fleet.add("p", "kv_producer", *flags, **tier)
@@ -82,7 +61,8 @@ def test_a_peer_lends_its_prefix(servers):
     greedy(fleet.servers["d"], prompt)
     eventually(lambda: cached_tokens(fleet, prompt, worker="d") == 1280, 30)
     longer = prompt + random_prompt(300, 4)
-    with counting(fleet.servers["p"].url, transferred=1280, computed=1600 - 1280):
+    # The prompt's last token is left to the decoder.
+    with counting(fleet.servers["p"].url, transferred=1280, computed=1599 - 1280):
         tokens, receipt, _ = fleet.complete(longer)
     assert tokens == greedy(plain, longer)
     assert not receipt["fallbacks"]

@@ -8,14 +8,9 @@ from vllm.config import SpeculativeConfig
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.single_type_kv_cache_manager import (
-    ChunkedLocalAttentionManager,
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from tests.engines.vllm.layers import attention_layer, state_layer
 from tests.engines.vllm.stepped import LAYERS, SteppedEngine, next_token, prefix_hashes
 
 WINDOW = 40
@@ -59,12 +54,12 @@ class HybridEngine(SteppedEngine):
             page_size_padded=spec.page_size_bytes,
         )
         by_kind = {
-            "f": FullAttentionManager.layer_config(spec),
-            "w": SlidingWindowManager.layer_config(spec, sliding_window=WINDOW),
-            "c": ChunkedLocalAttentionManager.layer_config(
-                spec, attention_chunk_size=ATTENTION_CHUNK
+            "f": attention_layer("FullAttention", spec),
+            "w": attention_layer("SlidingWindow", spec, sliding_window=WINDOW),
+            "c": attention_layer(
+                "ChunkedLocalAttention", spec, attention_chunk_size=ATTENTION_CHUNK
             ),
-            "s": MambaManager.layer_config(state, enable_prefix_caching=self.caches_prefixes),
+            "s": state_layer(state, self.caches_prefixes),
         }
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         layers = {name: by_kind[kind] for name, kind in self.kinds.items()}

@@ -23,7 +23,6 @@ from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -32,6 +31,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvfabric.engines.vllm import connector, layout
+from tests.engines.vllm.layers import attention_layer
 from tests.support import free_port
 
 LAYERS = [f"model.layers.{index}.self_attn.attn" for index in range(4)]
@@ -114,9 +114,9 @@ class SteppedEngine:
 
     def _plan(self, spec):
         layers = {
-            name: SlidingWindowManager.layer_config(spec, sliding_window=self.window)
+            name: attention_layer("SlidingWindow", spec, sliding_window=self.window)
             if self.window and index % 2
-            else FullAttentionManager.layer_config(spec)
+            else attention_layer("FullAttention", spec)
             for index, name in enumerate(LAYERS)
         }
         groups = planning.get_global_kv_cache_groups(self.config, [layers])

@@ -1,6 +1,5 @@
 """Handoffs, tiers and peers' prefixes with sliding windows and with recurrent state."""
 
-
 import pytest
 
 from tests.engines.vllm.conftest import SHAPE

@@ -4,19 +4,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.engines.vllm.servers import counting, greedy, metric
+from tests.engines.vllm.conftest import SHAPE
+from tests.engines.vllm.servers import counting, greedy, metric, vllm
 from tests.engines.vllm.shapes.fleet import Fleet
-from tests.models import random_prompt
+from tests.models import random_prompt, save_tiny_model
 from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(1200)
 
 
-def test_each_data_parallel_rank_is_a_worker(model, plain):
-    with Fleet(model) as fleet:
-        fleet.add("p", "kv_producer", "--data-parallel-size", 2, "--api-server-count", 1)
-        decoders = fleet.add("d", "kv_consumer", "--data-parallel-size", 2, "--api-server-count", 1)
+# Once this is set at all, vLLM lets several ranks share a NUMA node.
+ONE_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_each_data_parallel_rank_is_a_worker(tmp_path, kind, settings):
+    model = save_tiny_model(tmp_path, kind, **SHAPE | settings)
+    with vllm(model) as plain, Fleet(model) as fleet:
+        fleet.add("p", "kv_producer", "-dp=2", "--api-server-count=1", env=ONE_NODE)
+        decoders = fleet.add("d", "kv_consumer", "-dp=2", env=ONE_NODE)  # It has two API servers.
         fleet.wait_for("p-dp0", "p-dp1", "d-dp0", "d-dp1")
+        plain.wait_until_healthy()
         prompts = [random_prompt(400, seed) for seed in range(8)]
         with counting(decoders.url, transferred=3200, computed=0), ThreadPoolExecutor(8) as pool:
             answers = list(pool.map(fleet.complete, prompts))

@@ -59,7 +59,7 @@ class HybridEngine(SteppedEngine):
             "c": attention_layer(
                 "ChunkedLocalAttention", spec, attention_chunk_size=ATTENTION_CHUNK
             ),
-            "s": state_layer(state, self.caches_prefixes),
+            "s": state_layer(state, config.cache_config),
         }
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         layers = {name: by_kind[kind] for name, kind in self.kinds.items()}

@@ -17,7 +17,9 @@ def attention_layer(kind, spec, **options):
     return getattr(specs, f"{kind}Spec")(**dataclasses.asdict(spec), **options)
 
 
-def state_layer(spec, caches_prefixes):
+def state_layer(spec, cache_config):
+    caches_prefixes = cache_config.enable_prefix_caching
     if _HAS_LAYER_CONFIGS:
         return managers.MambaManager.layer_config(spec, enable_prefix_caching=caches_prefixes)
-    return dataclasses.replace(spec, mamba_cache_mode="align" if caches_prefixes else "none")
+    cache_config.mamba_cache_mode = "align" if caches_prefixes else "none"
+    return dataclasses.replace(spec, mamba_cache_mode=cache_config.mamba_cache_mode)

@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import vllm
 
 from kvfabric.base.errors import UsageError
 from kvfabric.control.messages import Manage, Prompt
@@ -153,6 +154,7 @@ def test_a_prefill_worker_takes_no_prefix_that_leaves_it_nothing_to_run(make, la
     settle(peer)
 
 
+@pytest.mark.skipif(vllm.__version__ < "0.35", reason="0.34 keeps no state of a finished answer")
 def test_a_state_that_decoding_has_reached_is_saved_and_lent(make):
     peer, engine = make("fsss", id="peer", **HOST), make("fsss")
     computed(peer, prompt := prompt_of(50), 40)

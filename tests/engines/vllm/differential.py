@@ -50,7 +50,8 @@ class Requests:
         makers = [self.completion, self.chat, self.response, self.message]
         cases = [makers[index % 4]() for index in range(count)]
         others = [self.tokenize(), self.detokenize(), self.count_tokens(), Case("/v1/models", None)]
-        others += [self.refused_in_stream(make()) for make in makers]
+        # A plain vLLM would hang up on such a response.
+        others += [self.refused_in_stream(make()) for make in makers if make != self.response]
         return [*map(self.perhaps_spoiled, cases), *others, *self.pooling(len(POOLING))]
 
     def pooling(self, count):

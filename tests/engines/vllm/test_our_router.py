@@ -135,6 +135,12 @@ def test_varied_requests_on_every_route_get_the_answers_of_one_plain_vllm(cluste
         check(cluster, case, ask(plain, case))
 
 
+def test_a_streamed_response_with_a_wrong_grammar_is_told_so(cluster):
+    body = {"input": "Hi", "stream": True, "structured_outputs": {"regex": "("}}
+    response = cluster.http.post("/v1/responses", json=body)
+    assert response.status_code == 400 and "regex" in response.text.lower(), response.text
+
+
 @pytest.mark.parametrize("wrap", [lambda params: params, lambda params: {"vllm_xargs": params}])
 def test_a_clients_own_transfer_params_are_refused(cluster, wrap):
     body = {"prompt": "hi", **wrap({"kv_transfer_params": {"do_remote_prefill": True}})}

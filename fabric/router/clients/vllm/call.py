@@ -14,6 +14,7 @@ from kvfabric.router.clients.vllm.monitor import DecoderMonitor
 from kvfabric.router.clients.vllm.relay import relay_for
 from kvfabric.router.clients.vllm.unused_prefill import is_beam_search
 from kvfabric.router.clients.vllm.upstream import check_status
+from kvfabric.router.errors import EngineFailed
 from kvfabric.router.generation import Generation
 from kvfabric.router.membership import Cluster, JobHandle, Member
 from kvfabric.router.schema import RESPONSES_PATH, Json
@@ -51,21 +52,26 @@ class VllmCall:
             decode_job, transfer_params = self._start_jobs(attempt, path, body, cleanup)
             stand_in = self._stand_in_receipt(attempt)
             monitor = cleanup.enter_context(DecoderMonitor(decode_job, attempt, stand_in))
-            opening = self._http.open(
-                "POST",
-                f"{attempt.assignment.decoder.info.url}{path}",
-                json=body | {"kv_transfer_params": transfer_params},
-                headers=self._headers_for(attempt, attempt.assignment.decoder),
-            )
+            url = f"{attempt.assignment.decoder.info.url}{path}"
+            headers = self._headers_for(attempt, attempt.assignment.decoder)
+            with_params = body | {"kv_transfer_params": transfer_params}
+            opening = self._http.open("POST", url, json=with_params, headers=headers)
             response = cleanup.enter_context(await monitor.guard(opening))
             if response.status >= 400:
                 check_status(await monitor.guard(response.read_all()))
 
-            while parts := await monitor.guard(self._relay.read(response)):
-                for part in parts:
-                    for chunk in self._relay.push(part, attempt.on_token):
-                        await monitor.wait_for_receipt()  # even the first may have a usage
-                        yield chunk
+            try:
+                while parts := await monitor.guard(self._relay.read(response)):
+                    for part in parts:
+                        for chunk in self._relay.push(part, attempt.on_token):
+                            await monitor.wait_for_receipt()  # even the first may have a usage
+                            yield chunk
+            except EngineFailed:
+                if self._relay.may_hide_refusal:  # Unstreamed, vLLM says what is wrong.
+                    short = _one_token_body(path, body)
+                    asking = self._http.request("POST", url, json=short, headers=headers)
+                    check_status(await monitor.guard(asking))
+                raise
             self._relay.check_complete()
             await monitor.wait_for_receipt()
 
@@ -104,7 +110,8 @@ class VllmCall:
             prefill_job = cleanup.enter_context(
                 self._cluster.assign(assignment.prefiller, expect_prefill)
             )
-            prefill_body = _prefill_body(path, body, for_computing)
+            prefill_params = {"do_remote_decode": True, "kvfabric": for_computing}
+            prefill_body = _one_token_body(path, body) | {"kv_transfer_params": prefill_params}
             prefill = asyncio.create_task(
                 self._prefill(attempt, assignment.prefiller, path, prefill_body, prefill_job)
             )
@@ -152,7 +159,7 @@ class VllmCall:
         return {"x-request-id": attempt.job_id, **self._headers, **worker.info.headers}
 
 
-def _prefill_body(path: str, body: Json, our_params: Json) -> Json:
+def _one_token_body(path: str, body: Json) -> Json:
     """Turn the client's request into one for the same prompt and a single token."""
     prefill = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
     if path == RESPONSES_PATH:
@@ -163,5 +170,4 @@ def _prefill_body(path: str, body: Json, our_params: Json) -> Json:
         if name in body:
             prefill[name] = 1
     prefill["stream"] = False
-    prefill["kv_transfer_params"] = {"do_remote_decode": True, "kvfabric": our_params}
     return prefill

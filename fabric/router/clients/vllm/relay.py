@@ -29,6 +29,11 @@ class Relay(ABC):
         return False
 
     @property
+    def may_hide_refusal(self) -> bool:
+        """Whether a response that breaks off now may be vLLM's way to refuse the request."""
+        return False
+
+    @property
     def answered_tokens(self) -> list[int]:
         """The tokens that the next attempt's workers may go on from."""
         return []
@@ -107,6 +112,11 @@ class EventStream(Relay):
         super().__init__(request)
         self._opening_events: list[AnswerChunk] = []
         self._closing_events: list[Json] = []
+
+    @property
+    def may_hide_refusal(self) -> bool:
+        """The Responses API sends no error event. It hangs up after its opening ones."""
+        return bool(self._opening_events)
 
     def begin_attempt(self) -> tuple[str, Json]:
         self._opening_events = []

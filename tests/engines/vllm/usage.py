@@ -52,10 +52,12 @@ def assert_usage_is_true(cluster, case, *, is_handed_over):
     path, body = REQUESTS[case]
     decoder = cluster.workers()["decode-0"]["url"]
     ours, plain = ({"model": cluster.model, "cache_salt": secrets.token_hex()} for _ in range(2))
+    alone = ["recomputed, because no prefill worker can take the prompt"]
     for cached in (0, 256):
         usages, receipt = ask(cluster.url, path, body | ours)
         assert {cached_in(usage) for usage in usages} == {cached}
-        assert (sum(receipt["hits"].values()), receipt["fallbacks"]) == (cached, [])
+        assert sum(receipt["hits"].values()) == cached
+        assert receipt["fallbacks"] == ([] if is_handed_over else alone)
         assert (receipt["bytes"] > 0) == is_handed_over
         assert usages[-1] == ask(decoder, path, body | plain)[0][-1]
         cluster.wait_until_idle()

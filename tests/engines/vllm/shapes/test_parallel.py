@@ -1,5 +1,7 @@
 """Data, pipeline and tensor parallelism."""
 
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,8 +15,11 @@ from tests.support import eventually
 pytestmark = pytest.mark.timeout(1200)
 
 
-# Once this is set at all, vLLM lets several ranks share a NUMA node.
-ONE_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+RANKS = ["-dp=2", "--worker-extension-cls=tests.engines.vllm.shapes.collectives.Extension"]
+RANKS_ENV = {
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Once this is set at all, ranks may share a NUMA node.
+    "PYTHONPATH": os.pathsep.join(sys.path),
+}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -22,8 +27,8 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 def test_each_data_parallel_rank_is_a_worker(tmp_path, kind, settings):
     model = save_tiny_model(tmp_path, kind, **SHAPE | settings)
     with vllm(model) as plain, Fleet(model) as fleet:
-        fleet.add("p", "kv_producer", "-dp=2", "--api-server-count=1", env=ONE_NODE)
-        decoders = fleet.add("d", "kv_consumer", "-dp=2", env=ONE_NODE)  # It has two API servers.
+        fleet.add("p", "kv_producer", *RANKS, "--api-server-count=1", env=RANKS_ENV)
+        decoders = fleet.add("d", "kv_consumer", *RANKS, env=RANKS_ENV)  # It has two API servers.
         fleet.wait_for("p-dp0", "p-dp1", "d-dp0", "d-dp1")
         plain.wait_until_healthy()
         prompts = [random_prompt(400, seed) for seed in range(8)]

@@ -66,6 +66,7 @@ class Setup:
         if self.is_on_cpu:
             arguments += ["--enforce-eager", "--dtype=float32"]
             transfer["kv_buffer_device"] = "cpu"
+            env |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
             env["UCX_NET_DEVICES"] = "lo"
         else:
             # Both servers see both GPUs, which CUDA IPC needs. Four servers may share one.

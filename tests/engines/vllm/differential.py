@@ -307,9 +307,13 @@ def check(cluster, case, expected):
         assert outcome.status != 200 or case.path not in HANDED_OVER or outcome.content["errors"]
         return
     decision = cluster.last_decision()
+    print(receipt, decision)
     if receipt["fallbacks"]:
         (fallback,) = receipt["fallbacks"]
         assert any(cause in fallback for cause in SKIPPED_PREFILLS) and decision["prefill"] is None
+        return
+    if decision["prompt_tokens"] == 1:  # A decoder computes the last token in any case.
+        assert decision["prefill"] is None
         return
     # The decoder had the rest of the prompt already, in whole blocks.
     assert receipt["recomputed_tokens"] <= 1

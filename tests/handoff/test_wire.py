@@ -20,15 +20,15 @@ WANT = {"type": "Want", "ticket": "t", "reader": {"id": "r", "rank": 0, "ranks":
 
 
 def test_a_message_is_a_version_and_a_tagged_map():
-    assert msgpack.unpackb(encode(Cancel("job"))) == [2, {"type": "Cancel", "job": "job"}]
+    assert msgpack.unpackb(encode(Cancel("job"))) == [3, {"type": "Cancel", "job": "job"}]
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ([1, {"type": "Cancel", "job": "j"}], "version 1"),
-        ([2, {"type": "Cancel", "job": 5}], "Expected `str`"),
-        ([2, {"type": "Exec"}], "Exec"),
+        ([2, {"type": "Cancel", "job": "j"}], "version 2"),
+        ([3, {"type": "Cancel", "job": 5}], "Expected `str`"),
+        ([3, {"type": "Exec"}], "Exec"),
     ],
 )
 def test_a_wrong_message_is_refused_with_the_cause(content, cause):
@@ -52,15 +52,15 @@ def ticket():
 
 async def check_that_it_answers(peer, ticket):
     want = WANT | {"incarnation": ticket.incarnation, "needs_shards": False}
-    await peer.send(msgpack.packb([2, want]))
+    await peer.send(msgpack.packb([3, want]))
     answer = msgpack.unpackb(await peer.recv())
-    assert answer == [2, {"type": "Waiting", "ticket": "t", "expected": False}]
+    assert answer == [3, {"type": "Waiting", "ticket": "t", "expected": False}]
 
 
 async def test_a_producer_outlives_garbage(ticket):
     with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
         peer.connect(f"tcp://{ticket.address}")
-        for garbage in (b"", b"\xc1", b"\x92\x02" + b"\x91" * 100_000, msgpack.packb([2, WANT])):
+        for garbage in (b"", b"\xc1", b"\x92\x03" + b"\x91" * 100_000, msgpack.packb([3, WANT])):
             await peer.send(garbage)
         await check_that_it_answers(peer, ticket)
 

@@ -1,5 +1,6 @@
 """The history from which the router tells why a prompt missed."""
 
+import gc
 import sys
 
 import pytest
@@ -106,6 +107,7 @@ def test_a_long_prompt_runs_no_more_python_than_a_short_one():
             return count
 
         before = sys.gettrace()
+        gc.disable()  # A collection would run the finalizers of other tests' objects.
         sys.settrace(count)
         try:
             asked = trail_of(prompt, hints, 16)
@@ -113,6 +115,8 @@ def test_a_long_prompt_runs_no_more_python_than_a_short_one():
             history.why_missed(history.recall(asked), 0)
         finally:
             sys.settrace(before)
+            gc.enable()
         return len(lines)
 
+    lines_run(100)  # The first call may import and cache things.
     assert lines_run(128_000) < 2 * lines_run(100)

@@ -191,7 +191,7 @@ class Store:
             known = self.index.entries(rest)
             # Beyond what the index knows, another host may have written more.
             asked = rest[: sum(1 for _ in takewhile(known.__contains__, rest)) + probes]
-            gone = self._gone(asked)
+            gone = self._gone(asked, known)
             there = asked[: asked.index(gone[0])] if gone else asked
             known |= self._adopt([name for name in there if name not in known])
             run = [known[name] for name in takewhile(known.__contains__, there)]
@@ -205,16 +205,16 @@ class Store:
         """Yield the names that the tier really holds. It asks for few more than are taken."""
         start, probes = 0, 1
         while asked := names[start : start + probes]:
-            gone = set(self._gone(asked))
+            gone = set(self._gone(asked, self.index.entries(asked)))
             yield from (name for name in asked if name not in gone)
             start += probes
             probes *= _PROBE_GROWTH
 
-    def _gone(self, names: Sequence[str]) -> list[str]:
-        """Return the names that the tier lacks. The index forgets them, so they are saved anew."""
+    def _gone(self, names: Sequence[str], known: dict[str, Entry]) -> list[str]:
+        """Return the names that the tier lacks. The index forgets any that are `known`."""
         is_held = self.tier._holds(names)
         gone = [name for name, held in zip(names, is_held, strict=True) if not held]
-        if gone and self.index.entries(gone):
+        if known.keys() & gone:
             self.index.remove(gone)
         return gone
 

@@ -26,6 +26,7 @@ def test_a_message_is_a_version_and_a_tagged_map():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
+        ([1, {"type": "Cancel", "job": "j"}], "version 1"),
         ([2, {"type": "Cancel", "job": "j"}], "version 2"),
         ([3, {"type": "Cancel", "job": 5}], "Expected `str`"),
         ([3, {"type": "Exec"}], "Exec"),

@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
+
+from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.cache import Cache
@@ -78,7 +81,8 @@ async def copy_chunk(
 
 
 def _write(store: Store, header: Header, slot: Slot, codec: Codec) -> Entry:
-    label = header.label
+    # With its old date, another host would take the copy for an entry that has since been cleared.
+    label = replace(header.label, created=time.time())
     if isinstance(store, HostStore) and codec == "none":
         name, parent = store.names_of([label.key, label.parent])
         spared = {name, *(entry.name for entry in store.index.lineage(parent))}

@@ -16,7 +16,7 @@ from kvfabric.cache import codecs
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.codecs import Codec
 from kvfabric.cache.directory import Directory, Pin
-from kvfabric.cache.index import Entry, Index, NewEntry
+from kvfabric.cache.index import Entry, Index, NewEntry, Selection
 from kvfabric.cache.index_place import IndexPlace, open_index, remove_index
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD, Damaged, Header, Seal
@@ -179,6 +179,17 @@ class Store:
     def remove_pin(self, pin: Pin) -> None:
         """Delete a pin. Its chunks stay until they are evicted."""
         self.directory.remove(pin, self.sync())
+
+    def note_clear(self, selection: Selection) -> None:
+        """Have the selected entries that the index lacks deleted when they are found.
+
+        The pinned ones are indexed now. Found after their pin's end, they would count as cleared.
+        """
+        self.directory.add_clear(selection)
+        for pin in self.directory.live_pins():
+            names = self.names_of(pin.keys)
+            known = self.index.entries(names)
+            self._adopt([name for name in names if name not in known])
 
     # ---- reading ----
 

@@ -195,7 +195,7 @@ class TierView:
         selection = self._selection(job)
         batches = index.selected(selection, _BATCH)
         if chain is None and not store.sees_all_writers:
-            store.directory.add_clear(selection)
+            store.note_clear(selection)
         if chain is not None:
             if self._form.checkpointed:
                 self._remove_checkpoints(chain, selection)

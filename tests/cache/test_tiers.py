@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache import copying
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.form import Form
@@ -303,6 +305,30 @@ def test_a_clear_reaches_what_a_host_that_has_gone_had_stored(open_store):
     assert (held(ours, cleared), held(ours, kept)) == (0, 3)
     write(ours, cleared)
     assert held(open_store(host="a third"), cleared) == 3
+
+
+@shared_tiers
+def test_what_a_pin_kept_from_a_clear_outlasts_the_pin_on_every_host(open_store):
+    ours, theirs = open_store(), open_store(host="another")
+    write(theirs, kept := chain(1, 3))
+    pin(theirs, kept)
+    for store in (theirs, ours):
+        TierView(store, FORM).remove(Manage("", "clear"), None, with_longer=True)
+    theirs.remove_pin(*theirs.directory.live_pins())
+    ours.sync()
+    assert (held(ours, kept), held(theirs, kept)) == (3, 3)
+
+
+@shared_tiers
+def test_a_copy_made_after_a_clear_is_kept_on_every_host(open_store):
+    ours, theirs = open_store(), open_store(host="another")
+    write(theirs, prefix := chain(1))
+    slot = SimpleNamespace(data=memoryview(bytearray(ENTRY_BYTES)))
+    header = theirs.read(entry_of(theirs, prefix.keys[0]), slot.data)
+    TierView(theirs, FORM).remove(Manage("", "clear"), None, with_longer=True)
+    copying._write(theirs, header, slot, "lossless")
+    ours.sync()
+    assert held(ours, prefix) == 1
 
 
 def test_a_tier_of_version_1_that_refuses_writes_can_be_read(tmp_path, monkeypatch):

@@ -1,9 +1,12 @@
 """Where a tier's index lies, and opening it there."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import sqlite3
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +14,7 @@ import psutil
 
 from kvfabric.base.errors import describe
 from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.cache.index import Index
+from kvfabric.cache.index import LOCK_TIMEOUT_S, Index
 from kvfabric.cache.index_schema import FILE_PREFIX
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.tier import Tier
@@ -65,10 +68,27 @@ def open_index(place: IndexPlace, life: str) -> tuple[Index, Path | None]:
         with contextlib.suppress(FileExistsError):
             # Closing any descriptor of an existing file would drop this process's locks on it.
             os.mknod(path, 0o600)
-        return Index(path), path
+        with _alone_in(place.folder):
+            return Index(path), path
     except (OSError, sqlite3.OperationalError) as error:
         log.warning("keeping an index in memory, and not in %s: %s", path.parent, describe(error))
         return Index(), None
+
+
+@contextlib.contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Take turns with other workers. SQLite does not wait for its lock when it begins a new log."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + LOCK_TIMEOUT_S  # The one whose turn it is may be frozen.
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.005)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def remove_index(place: IndexPlace, life: str) -> None:

@@ -1,5 +1,6 @@
 """What every tier must do, and what the shared ones must."""
 
+import multiprocessing
 import re
 import shutil
 import sqlite3
@@ -16,6 +17,7 @@ from kvfabric.cache import copying
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.form import Form
+from kvfabric.cache.index_place import IndexPlace, open_index
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
@@ -370,3 +372,21 @@ def test_the_index_shows_no_prompt_key_or_tenant(tmp_path):
     assert b"kv-" in stored
     for secret in (b"the tenant", b"AAAA", prefix.keys[0][:8], prefix.hints[0][:8]):
         assert secret not in stored
+
+
+def open_in_step(barrier, folder, lives, with_a_file):
+    for life in range(lives):
+        barrier.wait()
+        with_a_file.put(open_index(IndexPlace(folder), str(life))[1] is not None)
+
+
+def test_workers_that_start_together_all_get_the_shared_index(tmp_path):
+    processes = multiprocessing.get_context("spawn")
+    barrier, with_a_file = processes.Barrier(4), processes.Queue()
+    arguments = barrier, tmp_path, 60, with_a_file
+    workers = [processes.Process(target=open_in_step, args=arguments) for _ in range(4)]
+    for worker in workers:
+        worker.start()
+    assert [with_a_file.get(timeout=60) for _ in range(240)].count(False) == 0
+    for worker in workers:
+        worker.join()

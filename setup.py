@@ -28,6 +28,10 @@ def extension(name, sources):
 setup(
     ext_modules=[
         extension("kvfabric.transports._core", NATIVE.glob("*.c")),
+        extension("kvfabric.kv._hashing", ["fabric/kv/_hashing.c"]),
+        extension("kvfabric.router._events", ["fabric/router/_events.c"]),
+        extension("kvfabric.router._history", ["fabric/router/_history.c"]),
+        extension("kvfabric.scheduler._hint_table", ["scheduler/_hint_table.c"]),
         extension(
             "kvfabric.bench.transfer._limits", ["bench/transfer/limits.c", NATIVE / "copy.c"]
         ),

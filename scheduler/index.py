@@ -1,124 +1,104 @@
 """Who holds which prefix. A hint is a number that names a block and everything before it."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, compress, groupby, repeat
-from operator import xor
-from typing import Generic, TypeVar
+from array import array
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
-MAX_ENTRIES = 2_000_000
+import numpy as np
 
-Holder = TypeVar("Holder", bound=Hashable)
+from kvfabric.scheduler import _hint_table
+
+MAX_ENTRIES = 32_000_000
+"""An entry takes 17 to 34 bytes."""
+_TABLE_HOLDERS = 32
 
 
-class PrefixIndex(Generic[Holder]):
-    """Maps each hint to the pools or tiers that hold it. It belongs to its `Scheduler`'s thread.
+class PrefixIndex:
+    """Maps each hint to the workers that hold it. It belongs to its `Scheduler`'s thread.
 
-    A hint's holders are a bit mask, so one walk along a prompt matches them all.
+    Each 32 holders share a native table, in which a hint has one entry with a bit for each of them.
+    So one walk along a prompt matches them all, and a tier that they share takes its room once.
     """
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
-        self._room = max_entries
-        self._masks: dict[int, int] = {}
-        self._bits: dict[Holder, int] = {}
-        self._holders: list[Holder | None] = []
-        """This lists the holder of each bit, or None where the bit is free."""
-        self._held: dict[Holder, set[int]] = {}
+        self._max_entries = max_entries
+        self.ignored = 0
+        """This counts the hints that were left out because the index was full."""
+        self._tables: list[_hint_table.HintTable] = []
+        self._slots: dict[str, int] = {}
+        self._holders: list[str | None] = []
+        """This lists the holder of each bit of all the tables, or None where the bit is free."""
 
     def __len__(self) -> int:
-        return len(self._masks)
+        return sum(map(len, self._tables))
 
-    def _assign_bit(self, holder: Holder) -> None:
-        if holder not in self._bits:
+    def _place_of(self, holder: str) -> tuple[_hint_table.HintTable, int]:
+        """Return the holder's table and its bit there. A new holder gets the first free one."""
+        if holder not in self._slots:
             if None not in self._holders:
-                self._holders.append(None)
-            slot = self._holders.index(None)
-            self._holders[slot] = holder
-            self._bits[holder] = 1 << slot
-            self._held[holder] = set()
+                self._holders += [None] * _TABLE_HOLDERS
+                self._tables.append(_hint_table.HintTable())
+            self._slots[holder] = self._holders.index(None)
+            self._holders[self._slots[holder]] = holder
+        number, position = divmod(self._slots[holder], _TABLE_HOLDERS)
+        return self._tables[number], 1 << position
 
-    def add(self, holder: Holder, hints: Iterable[int]) -> None:
-        """Record that the holder has these hints. A full index ignores new ones."""
-        self._assign_bit(holder)
-        held = self._held[holder]
-        bit = self._bits[holder]
-        masks = self._masks
-        for hint in hints:
-            if self._room and hint not in held:
-                held.add(hint)
-                masks[hint] = masks.get(hint, 0) | bit
-                self._room -= 1
+    def add(self, holder: str, hints: Iterable[int]) -> None:
+        """Record that the holder has these hints. A full index leaves new ones out."""
+        table, bit = self._place_of(holder)
+        self.ignored += table.add(bit, self._max_entries - len(self), _packed(hints))
 
-    def remove(self, holder: Holder, hints: Iterable[int]) -> None:
+    def remove(self, holder: str, hints: Iterable[int]) -> None:
         """Record that the holder has lost these hints. Unknown ones are ignored."""
-        held = self._held.get(holder, set())
-        masks = self._masks
-        for hint in hints:
-            if hint in held:
-                held.remove(hint)
-                self._room += 1
-                mask = masks.pop(hint) ^ self._bits[holder]
-                if mask:
-                    masks[hint] = mask
+        if holder in self._slots:
+            table, bit = self._place_of(holder)
+            table.remove(bit, _packed(hints))
 
-    def drop(self, holder: Holder) -> None:
+    def drop(self, holder: str) -> None:
         """Forget a holder and all its hints, and free its bit for another."""
-        if holder in self._bits:
-            self.remove(holder, list(self._held[holder]))
-            slot = self._bits.pop(holder).bit_length() - 1
-            self._holders[slot] = None
-            del self._held[holder]
+        if holder in self._slots:
+            table, bit = self._place_of(holder)
+            table.drop(bit)
+            self._holders[self._slots.pop(holder)] = None
 
-    def holders(self) -> list[Holder]:
-        """List the holders that have been added and not dropped."""
-        return list(self._bits)
-
-    def match(self, hints: Sequence[int]) -> dict[Holder, int]:
+    def match(self, hints: Sequence[int]) -> dict[str, int]:
         """Count the leading hints that each holder has without a gap, leaving out those with none.
 
         The result is ordered by that count, with the longest prefix last.
         """
-        found: dict[Holder, int] = {}
+        packed = _packed(hints)
+        runs = [
+            (count, number * _TABLE_HOLDERS, mask)
+            for number, table in enumerate(self._tables)
+            for count, mask in table.match(packed)
+        ]
+        found: dict[str, int] = {}
         holders = self._holders
-        count = 0
-        matching = self._masks.get(hints[0], 0) if hints else 0
-        # groupby skips, in C, each run of hints that have the same holders. The None at the end is
-        # a hint that nobody holds, so every holder drops out by then.
-        for mask, run in groupby(chain(map(self._masks.get, hints), [None])):
-            remaining = matching & mask if mask else 0
-            dropped = matching ^ remaining
-            while dropped:
-                slot = dropped.bit_length() - 1
-                dropped ^= 1 << slot
-                found[holders[slot]] = count  # type: ignore[index]
-            if not remaining:
-                break
-            matching = remaining
-            count += len([*run])
+        runs.reverse()
+        for count, first_slot, mask in sorted(runs, key=itemgetter(0)):
+            while mask:
+                position = mask.bit_length() - 1
+                mask ^= 1 << position
+                found[holders[first_slot + position]] = count  # type: ignore[index]
         return found
 
-    def last_checkpoints(
-        self, hints: Sequence[int], limits: dict[Holder, int]
-    ) -> dict[Holder, int]:
+    def last_checkpoints(self, hints: Sequence[int], limits: dict[str, int]) -> dict[str, int]:
         """Count the hints up to each holder's last checkpoint within its limit, or else give 0.
 
         The hint of a checkpoint is that of the block before it, xor 1.
         """
-        found = dict.fromkeys(limits, 0)
-        masks = list(map(self._masks.get, map(xor, hints[: max(limits.values())], repeat(1))))
-        begins_at: dict[int, int] = {}
+        blocks = np.frombuffer(_packed(hints), np.int64)[: max(limits.values())]
+        checkpoints = array("q", (blocks ^ 1).tobytes())
+        masks: dict[_hint_table.HintTable, np.ndarray] = {}
+        found = {}
         for holder, limit in limits.items():
-            begins_at[limit] = begins_at.get(limit, 0) | self._bits[holder]
-        waiting = sorted(begins_at.items())
-        searching = 0
-        for count in reversed(list(compress(range(1, len(masks) + 1), masks))):
-            while waiting and waiting[-1][0] >= count:
-                searching |= waiting.pop()[1]
-            reached = searching & (masks[count - 1] or 0)
-            searching ^= reached
-            while reached:
-                slot = reached.bit_length() - 1
-                reached ^= 1 << slot
-                found[self._holders[slot]] = count  # type: ignore[index]
-            if not (searching or waiting):
-                break
+            table, bit = self._place_of(holder)
+            if table not in masks:
+                masks[table] = np.frombuffer(table.masks(checkpoints), np.uint32)
+            (held,) = (masks[table][:limit] & bit).nonzero()
+            found[holder] = int(held[-1]) + 1 if len(held) else 0
         return found
+
+
+def _packed(hints: Iterable[int]) -> "array[int]":
+    return hints if isinstance(hints, array) else array("q", hints)

@@ -1,6 +1,5 @@
 """The built-in policies, and finding one by name."""
 
-import heapq
 import itertools
 import pkgutil
 from collections.abc import Sequence
@@ -30,19 +29,19 @@ class Cost:
         if request.may_skip_handoff or not prefillers:
             options += self._without_handoff(request, decoders, is_forced=not prefillers)
         _, prefiller, decoder = min(options, key=lambda option: option[0])
-        _, _, fetch_s, _, _ = prefill_terms(request, prefiller or decoder)
+        fetch_s = prefill_terms(request, prefiller or decoder)[2] if request.peer else 0
         return Placement(prefiller.id if prefiller else None, decoder.id, fetch_s > 0)
 
     def _best_pair(
         self, request: Request, prefillers: Sequence[Worker], decoders: Sequence[Worker]
     ) -> _Option:
-        """Choose a pair without trying them all, in time linear in the number of workers.
+        """Choose a pair without trying them all.
 
         The soonest prefiller picks the decoder, which then picks among the few soonest prefillers.
         """
         terms = [prefill_terms(request, worker) for worker in prefillers]
         times = [queue + load + fetch + prefill for queue, load, fetch, prefill, _ in terms]
-        shortlist = heapq.nsmallest(_SHORTLIST, range(len(times)), key=times.__getitem__)
+        shortlist = sorted(range(len(times)), key=times.__getitem__)[:_SHORTLIST]
         soonest = prefillers[shortlist[0]].id
         prefilled_in = times[shortlist[0]]
 
@@ -51,10 +50,11 @@ class Cost:
             return transfer + decode_time(request, decoder)
 
         decoder = min(decoders, key=time_after_prefill)
-        ttfts = [estimate(request, prefillers[index], decoder).ttft for index in shortlist]
-        ttft = min(ttfts)
-        best = shortlist[ttfts.index(ttft)]
-        return ttft, prefillers[best], decoder
+        ttft, _, best = min(
+            (times[at] + transfer_time(request, prefillers[at].id, decoder, times[at]), rank, at)
+            for rank, at in enumerate(shortlist)
+        )
+        return ttft + decode_time(request, decoder), prefillers[best], decoder
 
     def _without_handoff(
         self, request: Request, decoders: Sequence[Worker], *, is_forced: bool

@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+import msgspec
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.scheduler.estimate import Estimate, estimate
@@ -18,8 +20,6 @@ MEMORY_S = 60.0
 OPTIMISM = 2
 """An untried link counts as this much faster than the fastest so far. More would outweigh a hit."""
 
-Holder = TypeVar("Holder", str, tuple[str, str])
-
 
 class NoDecoder(KVFabricError):
     """No decode worker can take the request: none has joined, or none has the context for it."""
@@ -33,15 +33,15 @@ class Overloaded(KVFabricError):
         self.excess = ttft - target
 
 
-class Load(NamedTuple):
+class Load(msgspec.Struct, frozen=True):
     """A worker's load, as the worker last reported it."""
 
     queued_tokens: int = 0
     free_tokens: int = 1 << 62
     prefill_rate: float = 0.0
     other_requests: int = 0
-    """This counts the requests that did not come through the router."""
-    tier_rates: dict[str, float] = {}  # noqa: RUF012
+    """This counts the requests that it decodes for another router, or for none."""
+    tier_rates: dict[str, float] = {}
     gpu_utilization: float | None = None
 
 
@@ -104,9 +104,9 @@ class Scheduler:
         self.usual_rate = UNMEASURED_RATE
         self._fastest_link = 0.0
         self.block_sizes: set[int] = set()
-        self._pools: PrefixIndex[str] = PrefixIndex()
+        self.indexes: dict[str, PrefixIndex] = {POOL: PrefixIndex()}
+        """There is one for the pools, and one for each kind of tier."""
         self._inflight = InflightPrefixes()
-        self._tiers: PrefixIndex[tuple[str, str]] = PrefixIndex()
         self._links: dict[tuple[str, str], tuple[Rate, float]] = {}
         """For each source and reader, this gives the link's rate and when it was last used."""
 
@@ -140,7 +140,8 @@ class Scheduler:
         state = self._states[name]
         has_new_rate = load.prefill_rate != state.load.prefill_rate
         state.load = load
-        state.unreported = {job: work for job, work in state.unreported.items() if job not in jobs}
+        for job in [job for job in state.unreported if job in jobs]:
+            del state.unreported[job]
         self._update_load(self.workers[name])
         if has_new_rate and load.prefill_rate:
             self.workers[name].prefill_rate = load.prefill_rate
@@ -152,28 +153,25 @@ class Scheduler:
         """Set the load that policies see: the last report, plus the jobs that it lacks."""
         state = self._states[worker.id]
         load = state.load
-        unreported = state.unreported.values()
-        worker.queued_tokens = load.queued_tokens + sum(tokens for tokens, _ in unreported)
-        worker.free_tokens = load.free_tokens - sum(room for _, room in unreported)
+        worker.queued_tokens = load.queued_tokens
+        worker.free_tokens = load.free_tokens
+        for tokens, room in state.unreported.values():
+            worker.queued_tokens += tokens
+            worker.free_tokens -= room
         worker.decoding = load.other_requests + state.decoding
         worker.tier_rates = load.tier_rates
 
     def hold(self, name: str, tier: str, added: Iterable[int], removed: Iterable[int]) -> None:
         """Record the hints that a worker's pool, or one of its tiers, has gained and lost."""
-        if tier == POOL:
-            self._pools.remove(name, removed)
-            self._pools.add(name, added)
-        else:
-            self._tiers.remove((name, tier), removed)
-            self._tiers.add((name, tier), added)
+        if tier not in self.indexes:
+            self.indexes[tier] = PrefixIndex()
+        self.indexes[tier].remove(name, removed)
+        self.indexes[tier].add(name, added)
 
     def forget_prefixes(self, name: str) -> None:
         """Forget all that a worker holds, in its pool and in its tiers."""
-        self._pools.drop(name)
-        for holder in self._tiers.holders():
-            worker, _ = holder
-            if worker == name:
-                self._tiers.drop(holder)
+        for index in self.indexes.values():
+            index.drop(name)
 
     def measure_link(self, source: str, reader: str, size: int, seconds: float) -> None:
         """Record that `reader` read `size` bytes from `source` in `seconds`."""
@@ -214,7 +212,7 @@ class Scheduler:
 
         pooled: dict[str, int] = {}
         for size, blocks in hints.blocks.items():
-            held = self._match(self._pools, blocks, size, most)
+            held = self._match(self.indexes[POOL], blocks, size, most)
             best = next((name for name in reversed(held) if workers[name].lends), None)
             if best and min(held[best] * size, most) > peer_tokens:
                 peer_tokens = min(held[best] * size, most)
@@ -226,13 +224,15 @@ class Scheduler:
                 pooled[name] = tokens if tokens < most else most  # min() is slower
 
         stored: dict[str, dict[str, int]] = {}
-        in_tiers = self._match(self._tiers, hints.chunks, hints.chunk_tokens, most)
-        for (name, tier), count in in_tiers.items():
-            tokens = min(count * hints.chunk_tokens, most)
-            stored.setdefault(name, {})[tier] = tokens
-            if tokens > peer_tokens and workers[name].lends:
-                peer_tokens = tokens
-                peer = Peer(name, tokens)
+        for tier, index in self.indexes.items():
+            if tier == POOL or not hints.chunks:
+                continue
+            for name, count in self._match(index, hints.chunks, hints.chunk_tokens, most).items():
+                tokens = min(count * hints.chunk_tokens, most)
+                stored.setdefault(name, {})[tier] = tokens
+                if tokens > peer_tokens and workers[name].lends:
+                    peer_tokens = tokens
+                    peer = Peer(name, tokens)
 
         return Request(
             prompt_tokens,
@@ -246,19 +246,18 @@ class Scheduler:
         )
 
     def _match(
-        self, index: PrefixIndex[Holder], hints: Sequence[int], size: int, most: int
-    ) -> dict[Holder, int]:
+        self, index: PrefixIndex, hints: Sequence[int], size: int, most: int
+    ) -> dict[str, int]:
         """Count the blocks or chunks that each holder can resume after, with the longest last."""
         held = index.match(hints)
         if not self._with_checkpoints:
             return held
         limits = {}
-        for holder, count in held.items():
-            name = holder if isinstance(holder, str) else holder[0]
+        for name, count in held.items():
             if name in self._with_checkpoints:
                 # A prefill worker leaves the last token to the decoder, and runs the one before.
                 tokens = most - 1 if self.workers[name].role == "prefill" else most
-                limits[holder] = min(count, max(tokens, 0) // size)
+                limits[name] = min(count, max(tokens, 0) // size)
         if limits:
             held |= index.last_checkpoints(hints, limits)
         by_length = sorted(held.items(), key=lambda each: each[1])

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import sys
+from array import array
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,7 +15,7 @@ from kvfabric.bench.serve.workloads import from_trace
 from kvfabric.bench.trace.reading import Entry, read_trace
 from kvfabric.bench.trace.report import replay
 from kvfabric.bench.trace.simulator import Setup
-from kvfabric.kv.keys import block_keys, hint_of
+from kvfabric.kv.keys import block_hints, pack_tokens
 from kvfabric.scheduler import Worker
 from kvfabric.scheduler.policies import Cost
 from kvfabric.scheduler.scheduler import POOL, Hints, Load, Scheduler
@@ -25,13 +26,17 @@ from tests.models import SMOLLM, random_prompt
 TOKEN_BYTES = 46_080
 
 
+def _hints(tokens: list[int]) -> "array[int]":
+    return block_hints(bytes(32), pack_tokens(tokens), 16)
+
+
 def decision() -> None:
     """Time one placement of 32,768 tokens among 256 workers, which each hold some of its prefix."""
     rng = random.Random(0)
     scheduler = Scheduler(Cost())
     samples = []
     tokens = list(range(32_768))
-    hashings = (timed(lambda: [*map(hint_of, block_keys(b"", tokens, 16))]) for _ in range(9))
+    hashings = (timed(_hints, tokens) for _ in range(9))
     seconds, blocks = sorted(hashings)[4]  # This is the median run.
     for number in range(256):
         role = "decode" if number % 2 else "prefill"
@@ -62,7 +67,7 @@ def simulator() -> None:
         step = median(timed(cluster.complete, [n], 1)[0] for n in range(9))
         live = asyncio.run(measure("", cluster.url, workload, 1, True, lambda: None))
     entries = [
-        Entry(turn.at * 1e3, len(turn.tokens), 1, block_keys(b"", turn.tokens, 16))
+        Entry(turn.at * 1e3, len(turn.tokens), 1, list(_hints(turn.tokens)))
         for (turn,) in workload.sessions
     ]
     setup = Setup(

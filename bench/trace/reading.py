@@ -37,7 +37,7 @@ class Entry(msgspec.Struct, frozen=True):
 def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
     """Return a trace's requests in order of time, with the first at time 0.
 
-    Requests that arrive at the same instant keep their order.
+    Requests that arrive at the same instant keep their order. The blocks are numbered from 0.
     """
     decoder = msgspec.json.Decoder(Entry, strict=False)
     entries = []
@@ -58,7 +58,15 @@ def read_trace(path: Path, block_tokens: int = BLOCK_TOKENS) -> list[Entry]:
         raise UsageError(f"{path} holds no request")
     entries.sort(key=lambda entry: entry.timestamp)
     start = entries[0].timestamp
-    return [msgspec.structs.replace(each, timestamp=each.timestamp - start) for each in entries]
+    numbers: dict[int, int] = {}  # A trace's own ids may be too wide for the index.
+    return [
+        msgspec.structs.replace(
+            each,
+            timestamp=each.timestamp - start,
+            hash_ids=[numbers.setdefault(block, len(numbers)) for block in each.hash_ids],
+        )
+        for each in entries
+    ]
 
 
 def _lines(file: io.BufferedReader) -> Iterator[str]:

@@ -30,7 +30,7 @@ class Row(msgspec.Struct, kw_only=True):
     bytes_moved: int
     decision_ms: float
     scheduler_load: float
-    """This is the share of one core that the scheduler needs to keep up with the trace."""
+    """This is the share of one core that a scheduler needs to keep up with the trace."""
 
 
 class Recommendation(msgspec.Struct):
@@ -47,6 +47,7 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
     tally = Simulator(setup, entries).run(on_request)
     ttfts = np.array(tally.ttfts or [0.0])
     computed = list(tally.computed.values())
+    trace_seconds = max(entries[-1].timestamp / 1e3, 1)
     p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
     return Row(
         policy=setup.policy,
@@ -63,7 +64,7 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
         imbalance=max(computed) * len(computed) / max(sum(computed), 1),
         bytes_moved=tally.bytes_moved,
         decision_ms=float(np.median(tally.decision_seconds)) * 1e3,
-        scheduler_load=tally.scheduler_seconds / max(entries[-1].timestamp / 1e3, 1),
+        scheduler_load=tally.scheduler_seconds / setup.routers / trace_seconds,
     )
 
 

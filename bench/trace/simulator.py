@@ -5,12 +5,14 @@ Placement and eviction are the real code, and the engines are arithmetic.
 A prefiller computes one request at a time, in order. It fetches a prefix while the request waits.
 The KV streams to a decoder, which keeps no cache, and holds each request for its output at a fixed
 rate. Each worker takes in one transfer at a time.
+
+Routers take the requests in turn. Each knows of the others' only what the workers report.
 """
 
 import heapq
 import itertools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +27,8 @@ from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import POOL, Decision, Hints, Load, Overloaded, Scheduler
 
 HEARTBEAT_S = 0.5
+REPORT_S = 0.01
+"""A worker reports this long after it has got a request."""
 _UNLIMITED_TOKENS = 1 << 62
 
 
@@ -46,6 +50,7 @@ class Setup:
     link: float
     block_tokens: int
     ttft_target: float | None = None
+    routers: int = 1
 
 
 @dataclass
@@ -69,6 +74,7 @@ class _Request:
     """This is a request that the scheduler has placed."""
 
     entry: Entry
+    scheduler: Scheduler
     decision: Decision
     tokens_to_compute: int
     fetched_blocks: int = 0
@@ -103,6 +109,8 @@ class _Decoder:
     link_free_at: float = 0.0
     queue: deque[tuple[_Request, float]] = field(default_factory=deque)
     jobs: set[str] = field(default_factory=set)
+    requests: Counter[Scheduler] = field(default_factory=Counter)
+    """This counts the requests that it has of each router, whether they run or wait."""
 
 
 class Simulator:
@@ -111,7 +119,10 @@ class Simulator:
     def __init__(self, setup: Setup, entries: list[Entry]) -> None:
         self._setup = setup
         self._entries = entries
-        self._scheduler = Scheduler(policy_named(setup.policy), ttft_target=setup.ttft_target)
+        self._schedulers = [
+            Scheduler(policy_named(setup.policy), ttft_target=setup.ttft_target)
+            for _ in range(setup.routers)
+        ]
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()  # Events of one instant run in the order they were added.
         self._now = 0.0
@@ -125,9 +136,10 @@ class Simulator:
         }
         self._tally = Tally(computed=dict.fromkeys(self._prefillers, 0))
         sizes = {"block_tokens": setup.block_tokens, "token_bytes": setup.token_bytes}
-        for name in (*self._prefillers, *self._decoders):
+        names = [*self._prefillers, *self._decoders]
+        for scheduler, name in itertools.product(self._schedulers, names):
             role = name.partition("-")[0]
-            self._scheduler.join(Worker(id=name, role=role, lends=True, **sizes))  # type: ignore[arg-type]
+            scheduler.join(Worker(id=name, role=role, lends=True, **sizes))  # type: ignore[arg-type]
 
     def run(self, on_progress: Callable[[], None] = lambda: None) -> Tally:
         """Replay the trace until its last request has finished, and return the tally."""
@@ -136,10 +148,10 @@ class Simulator:
             self._run_until(entry.timestamp / 1e3)
             if self._now >= next_heartbeat:
                 next_heartbeat = self._now + HEARTBEAT_S
-                self._timed(self._scheduler.tick, self._now)
+                self._tell_all(Scheduler.tick, self._now)
                 for prefiller in self._prefillers.values():
                     self._report(prefiller)
-            self._arrive(str(number), entry)
+            self._arrive(self._schedulers[number % self._setup.routers], str(number), entry)
             on_progress()
         self._run_until(float("inf"))
         return self._tally
@@ -163,6 +175,10 @@ class Simulator:
         finally:
             self._tally.scheduler_seconds += time.perf_counter() - started
 
+    def _tell_all(self, method: Callable[..., None], *arguments: Any) -> None:
+        for scheduler in self._schedulers:
+            self._timed(method, scheduler, *arguments)
+
     def _report(self, prefiller: _Prefiller) -> None:
         """Tell the scheduler a prefiller's load and cached blocks, as a heartbeat does."""
         rate = self._setup.prefill_rate
@@ -170,27 +186,31 @@ class Simulator:
         queued = prefiller.waiting_tokens + max(prefiller.busy_until - self._now, 0) * rate
         jobs = {request.decision.job for request in prefiller.queue}
         load = Load(int(queued), _UNLIMITED_TOKENS, rate)
-        self._timed(self._scheduler.report, prefiller.name, load, jobs)
+        self._tell_all(Scheduler.report, prefiller.name, load, jobs)
         if changes:
             added = [key for key, is_held in changes.items() if is_held]
             removed = [key for key, is_held in changes.items() if not is_held]
-            self._timed(self._scheduler.hold, prefiller.name, POOL, added, removed)
+            self._tell_all(Scheduler.hold, prefiller.name, POOL, added, removed)
             changes.clear()
 
-    def _arrive(self, job: str, entry: Entry) -> None:
+    def _arrive(self, scheduler: Scheduler, job: str, entry: Entry) -> None:
         hints = Hints({self._setup.block_tokens: entry.hash_ids})
         tally = self._tally
         before = tally.scheduler_seconds
         try:
             decision = self._timed(
-                self._scheduler.place, job, max(entry.input_length, 2), entry.output_length, hints
+                scheduler.place, job, max(entry.input_length, 2), entry.output_length, hints
             )
         except Overloaded:
             tally.rejected += 1
             return
         finally:
             tally.decision_seconds.append(tally.scheduler_seconds - before)
-        request = _Request(entry, decision, entry.input_length - decision.estimate.cached_tokens)
+        tokens_to_compute = entry.input_length - decision.estimate.cached_tokens
+        request = _Request(entry, scheduler, decision, tokens_to_compute)
+        decoder = self._decoders[decision.decoder.id]
+        decoder.requests[scheduler] += 1
+        self._at(self._now + REPORT_S, self._report_decoder, decoder)
         if decision.prefiller is None:  # A plug-in policy may have the decoder compute the prompt.
             tally.input_tokens += entry.input_length
             self._hand_over(request, self._now + entry.input_length / self._setup.prefill_rate)
@@ -200,6 +220,7 @@ class Simulator:
             self._fetch(request, self._prefillers[decision.peer.id], prefiller)
         prefiller.queue.append(request)
         prefiller.waiting_tokens += request.tokens_to_compute
+        self._at(self._now + REPORT_S, self._report, prefiller)
         if len(prefiller.queue) == 1:
             self._start_prefill(prefiller)
 
@@ -238,7 +259,7 @@ class Simulator:
         """Count a transfer, and return the seconds that it takes on the link."""
         size = tokens * self._setup.token_bytes
         self._tally.bytes_moved += size
-        self._timed(self._scheduler.measure_link, source, reader, size, size / self._setup.link)
+        self._tell_all(Scheduler.measure_link, source, reader, size, size / self._setup.link)
         return size / self._setup.link
 
     def _end_prefill(self, prefiller: _Prefiller, blocks: Blocks, keys: list[Key]) -> None:
@@ -249,7 +270,7 @@ class Simulator:
         if prefiller.queue:
             self._start_prefill(prefiller)
         self._report(prefiller)
-        self._timed(self._scheduler.prefilled, request.decision)
+        self._timed(request.scheduler.prefilled, request.decision)
 
     def _hand_over(self, request: _Request, prefilled_at: float) -> None:
         decoder = self._decoders[request.decision.decoder.id]
@@ -283,13 +304,16 @@ class Simulator:
         decoder.running -= 1
         decoder.free_tokens += room
         decoder.jobs.remove(request.decision.job)
-        self._timed(self._scheduler.finish, request.decision)
+        decoder.requests[request.scheduler] -= 1
+        self._timed(request.scheduler.finish, request.decision)
         self._report_decoder(decoder)
         self._admit(decoder)
 
     def _report_decoder(self, decoder: _Decoder) -> None:
-        load = Load(free_tokens=decoder.free_tokens)
-        self._timed(self._scheduler.report, decoder.name, load, decoder.jobs)
+        for scheduler in self._schedulers:
+            others = decoder.requests.total() - decoder.requests[scheduler]
+            load = Load(free_tokens=decoder.free_tokens, other_requests=others)
+            self._timed(scheduler.report, decoder.name, load, decoder.jobs)
 
 
 def _names(role: str, count: int) -> list[str]:

@@ -1,120 +1,83 @@
-"""The HTTP client of the whole product: aiohttp, set up for servers inside a cluster.
+"""The HTTP client of the whole product, for servers inside a cluster.
 
-It uses no proxy from the environment, which would be meant for the internet. It follows no redirect
-and keeps no cookie, because either could carry one caller's credentials somewhere else.
+A general client would cost the router more than all else that it does for a request. This one uses
+no proxy from the environment, which would be meant for the internet. It follows no redirect and
+keeps no cookie, because either could carry one caller's credentials somewhere else.
 """
 
+import asyncio
+import base64
 import contextlib
-import errno
+import re
+import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-import aiohttp
 import msgspec
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.errors import describe
+from kvfabric.base.http_connection import (
+    HttpError,
+    Response,
+    ServerConnection,
+    StreamingResponse,
+    json_of_event,
+)
+
+__all__ = ["BlockingResponse", "HttpClient", "HttpError", "Response", "StreamingResponse"]
 
 CONNECT_TIMEOUT_S = 5.0
 KEEP_ALIVE_S = 2.0
-"""uvicorn drops an idle connection after 5 s, so we give ours up before that."""
+"""vLLM's server drops an idle connection after 5 s, so we give ours up before that."""
 
 Headers = Mapping[str, str]
 
-# aiohttp raises ValueError for a URL or a header that it cannot send.
-_FAILURES = (aiohttp.ClientError, TimeoutError, ValueError)
+_LINE_BREAK = re.compile("[\r\n]")
 
 
-class HttpError(KVFabricError):
-    """No whole response arrived. A response with an error status does not raise this."""
+class _Server(NamedTuple):
+    host: str
+    port: int
+    has_tls: bool
 
 
-class Response(NamedTuple):
-    """A response whose body has been read to its end."""
-
-    status: int
-    body: bytes
-
-    def excerpt(self) -> str:
-        """Return the start of the body as text, to quote in an error message."""
-        return self.body[:300].decode(errors="replace")
-
-
-class StreamingResponse:
-    """A response whose body is still arriving. Leaving its `with` block aborts the request."""
-
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self.status = response.status
-        self.headers: Headers = response.headers
-        self._response = response
-        self._partial_event = b""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._response.release()
-
-    async def read_all(self) -> Response:
-        """Wait for the whole body."""
-        try:
-            return Response(self.status, await self._response.read())
-        except _FAILURES as error:
-            raise _http_error(error) from None
-
-    async def read_events(self) -> list[bytes]:
-        """Wait for one or more server-sent events. An empty list means that the body has ended."""
-        events: list[bytes] = []
-        while not events:
-            try:
-                data = await self._response.content.readany()
-            except _FAILURES as error:
-                raise _http_error(error) from None
-            if not data:
-                break
-            received = (self._partial_event + data).replace(b"\r\n", b"\n")
-            *events, self._partial_event = received.split(b"\n\n")
-        return events
-
-    async def json_events(self) -> AsyncIterator[dict[str, Any]]:
-        """Yield the JSON object of each server-sent event that has one."""
-        while events := await self.read_events():
-            for event in events:
-                content = json_of_event(event)
-                if content is not None:
-                    yield content
-
-
-def json_of_event(event: bytes) -> dict[str, Any] | None:
-    """Decode the JSON object in a server-sent event. A comment and `[DONE]` have none."""
-    for line in event.split(b"\n"):
-        if line.startswith(b"data: {"):
-            try:
-                content: dict[str, Any] = msgspec.json.decode(line.removeprefix(b"data: "))
-            except (msgspec.DecodeError, UnicodeError) as error:
-                raise HttpError(f"its answer is not JSON: {error}") from None
-            return content
-    return None
+@lru_cache(maxsize=4096)
+def _target(method: str, url: str) -> tuple[_Server, str]:
+    """Return a URL's server, and the first lines of a request for it. Raises ValueError."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(url)
+    has_tls = parts.scheme == "https"
+    path = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="/%?=&:@+,;")
+    user, _, host = parts.netloc.rpartition("@")
+    head = f"{method} {path} HTTP/1.1\r\nhost: {host.encode('idna').decode()}\r\n"
+    if user:
+        head += f"authorization: Basic {base64.b64encode(unquote_to_bytes(user)).decode()}\r\n"
+    return _Server(parts.hostname, parts.port or (443 if has_tls else 80), has_tls), head
 
 
 class HttpClient:
     """A pool of connections. It belongs to the event loop on which it was made."""
 
     def __init__(self, headers: Headers | None = None) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers=headers,
-            trust_env=False,
-        )
+        self._headers = dict(headers or {})
+        self._open: set[ServerConnection] = set()
+        self._idle: defaultdict[_Server, dict[ServerConnection, float]] = defaultdict(dict)
+        """This says since when each connection has been free. The latest comes last."""
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        for connection in list(self._open):
+            connection.transport.abort()
+        await asyncio.sleep(0)  # The sockets close in the loop's next turn.
 
-    async def open(
+    def send(
         self,
         method: str,
         url: str,
@@ -124,33 +87,90 @@ class HttpClient:
         headers: Headers | None = None,
         timeout: float | None = None,
     ) -> StreamingResponse:
-        """Send a request with either `json` or `body`, and wait for the response's status.
+        """Start a request with either `json` or `body`. Reading the response raises any failure.
 
         `timeout` covers the whole exchange. Without it, only connecting has a deadline.
         """
+        response = StreamingResponse()
+        fields = {**self._headers, **(headers or {})}
         if json is not None:
             body = msgspec.json.encode(json)
-            headers = {**(headers or {}), "content-type": "application/json"}
-        if timeout is None:
-            deadlines = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S)
-        else:
-            deadlines = aiohttp.ClientTimeout(total=timeout)
+            fields.pop("Content-Type", None)
+            fields["content-type"] = "application/json"
+        if method != "GET":
+            fields["content-length"] = str(len(body or b""))
         try:
-            response = await self._session.request(
-                method, url, data=body, headers=headers, timeout=deadlines, allow_redirects=False
-            )
-        except _FAILURES as error:
-            raise _http_error(error) from None
-        return StreamingResponse(response)
+            server, head = _target(method, url)
+        except ValueError:
+            response.abort("that is not a valid address")
+            return response
+        if _LINE_BREAK.search("".join(fields.values())):
+            response.abort("a header has a line break")
+            return response
+        head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
+        request = [f"{head}\r\n".encode("latin-1", "replace"), body or b""]
+
+        connection = self._take_idle(server)
+        if connection is None:
+            response.connecting = asyncio.create_task(self._connect(server, request, response))
+        else:
+            connection.send(request, response)
+        if timeout is not None:
+            response.limit(timeout)
+        return response
+
+    def _take_idle(self, server: _Server) -> ServerConnection | None:
+        idle = self._idle.get(server)
+        while idle:
+            connection, since = idle.popitem()
+            if time.monotonic() - since < KEEP_ALIVE_S and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
+
+    async def _connect(
+        self, server: _Server, request: list[bytes], response: StreamingResponse
+    ) -> None:
+        new = partial(ServerConnection, partial(self._keep, server), partial(self._forget, server))
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    new, server.host, server.port, ssl=server.has_tls or None
+                )
+            if connection.transport.is_closing():
+                raise ConnectionResetError("it hung up at once")
+        except (OSError, ValueError) as error:
+            response.connecting = None
+            response.abort(_cause_of(error))
+        else:
+            self._open.add(connection)
+            connection.send(request, response)
+
+    def _keep(self, server: _Server, connection: ServerConnection) -> None:
+        self._idle[server][connection] = time.monotonic()
+
+    def _forget(self, server: _Server, connection: ServerConnection) -> None:
+        self._open.discard(connection)
+        self._idle[server].pop(connection, None)
+        if not self._idle[server]:
+            del self._idle[server]
+
+    async def open(self, method: str, url: str, **options: Any) -> StreamingResponse:
+        """Send a request, and wait for the response's status. The options are those of `send`."""
+        with contextlib.ExitStack() as on_error:
+            response = on_error.enter_context(self.send(method, url, **options))
+            await response.wait_for_status()
+            on_error.pop_all()
+        return response
 
     async def request(self, method: str, url: str, **options: Any) -> Response:
-        """Send a request and read the whole response. The options are those of `open`."""
-        with await self.open(method, url, **options) as response:
+        """Send a request and read the whole response. The options are those of `send`."""
+        with self.send(method, url, **options) as response:
             return await response.read_all()
 
 
 async def request(method: str, url: str, **options: Any) -> Response:
-    """Send one request over a connection of its own. The options are those of `HttpClient.open`."""
+    """Send one request over a connection of its own. The options are those of `HttpClient.send`."""
     async with HttpClient() as client:
         return await client.request(method, url, **options)
 
@@ -178,7 +198,7 @@ class BlockingResponse:
 
 @contextlib.contextmanager
 def open_blocking(method: str, url: str, **options: Any) -> Iterator[BlockingResponse]:
-    """Send one request from synchronous code. The options are those of `HttpClient.open`.
+    """Send one request from synchronous code. The options are those of `HttpClient.send`.
 
     The request runs on a thread of its own, so the calling thread may have a running event loop.
     """
@@ -196,11 +216,9 @@ def open_blocking(method: str, url: str, **options: Any) -> Iterator[BlockingRes
         yield BlockingResponse(portal, response)
 
 
-def _http_error(error: Exception) -> HttpError:
+def _cause_of(error: Exception) -> str:
     if isinstance(error, TimeoutError):
-        return HttpError("it did not answer in time")
-    if isinstance(error, aiohttp.InvalidURL):
-        return HttpError("that is not a valid address")
-    if isinstance(error, OSError) and error.errno == errno.ECONNREFUSED:
-        return HttpError("the connection was refused")
-    return HttpError(describe(error))
+        return "it did not answer in time"
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection was refused"
+    return describe(error)

@@ -9,6 +9,9 @@ from typing import Any
 
 from kvfabric.base.errors import UsageError
 
+DRAIN_S = 120.0
+"""A worker or a router that is told to stop gives its requests this long to end."""
+
 Work = Coroutine[Any, Any, object]
 
 

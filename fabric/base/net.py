@@ -14,13 +14,18 @@ LOOPBACK = "127.0.0.1"
 
 def resolve(host: str) -> str:
     """Return a host's IP address, preferring IPv4, or raise UsageError."""
+    return resolve_all(host)[0]
+
+
+def resolve_all(host: str) -> list[str]:
+    """Return a name's IPv4 addresses, or else its IPv6 ones, or raise UsageError."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"cannot resolve the host {host!r}: {error}") from None
     addresses = [str(address[0]) for *_, address in found]
     ipv4 = [address for address in addresses if _family(address) == socket.AF_INET]
-    return (ipv4 or addresses)[0]
+    return ipv4 or addresses
 
 
 def reachable_address(host: str) -> str:
@@ -79,6 +84,21 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise UsageError(f"{address!r} is not an address. Write it like 127.0.0.1:8001.")
     return host.strip("[]"), int(port)
+
+
+def split_addresses(addresses: str) -> list[tuple[str, int]]:
+    """Parse addresses that are separated by commas, or raise UsageError."""
+    given = [address.strip() for address in addresses.split(",") if address.strip()]
+    return [split_address(address) for address in given or [addresses]]
+
+
+def address_towards_any(addresses: str) -> str:
+    """Return this machine's address on the route to the first of them that has one."""
+    *others, last = (host for host, _ in split_addresses(addresses))
+    for host in others:
+        with contextlib.suppress(UsageError):
+            return address_towards(host)
+    return address_towards(last)
 
 
 def raise_open_file_limit() -> None:

@@ -25,6 +25,7 @@ def trace(
     policy: Annotated[str, typer.Option(help="Policies.")] = "round-robin,least-loaded,cost",
     prefill: Annotated[str, typer.Option(help="Prefill workers; may be a list.")] = "8",
     decode: Annotated[str, typer.Option(help="Decode workers; may be a list.")] = "8",
+    routers: Annotated[int, typer.Option(help="They take requests in turn.", min=1, max=64)] = 1,
     cache_tokens: Annotated[str, typer.Option(help="Each worker's pool; 0 is unbounded.")] = "3M",
     prefill_rate: Annotated[float, typer.Option(help="Tokens a second.", min=1e-3)] = 5000,
     decode_rate: Annotated[
@@ -70,6 +71,7 @@ def trace(
             link=bandwidth,
             block_tokens=block_tokens,
             ttft_target=ttft_target,
+            routers=routers,
         )
         for (prefillers, decoders), name in itertools.product(shapes, policies)
     ]

@@ -125,6 +125,10 @@ def router_options(
     trust_remote_code: Annotated[
         bool, option("trust-remote-code", "Run the tokenizer's code from the model's repository.")
     ] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        option("otlp-traces-endpoint", "Send OpenTelemetry spans there, by HTTP.", metavar="URL"),
+    ] = None,
 ) -> "RouterOptions":
     """Collect a router's flags."""
     given = dict(locals())  # each parameter is named after the field that it sets

@@ -26,7 +26,7 @@ _PROMPTS = [
 
 
 def demo(
-    model: options.Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: options.Model = options.SMALL_MODEL,
     transport: options.Transport = "ucx",
 ) -> None:
     """Start a small cluster, ask it a few questions, and show how the KV moved."""

@@ -1,13 +1,16 @@
 """The command's entry point."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import raise_open_file_limit
+from kvfabric.base.version import version
 from kvfabric.cli import (
     bench_cache,
+    bench_router,
     bench_serve,
     bench_trace,
     bench_transfer,
@@ -26,6 +29,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvfabric {version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (
     demo.demo,
     serving.up,
@@ -33,13 +56,20 @@ for command in (
     serving.worker,
     status.status,
     status.scale,
+    status.drain,
     doctor.doctor,
     plan.plan,
 ):
     app.command()(command)
 
 bench = typer.Typer(help="Benchmarks.", no_args_is_help=True, rich_markup_mode=None)
-for command in (bench_transfer.transfer, bench_cache.cache, bench_trace.trace, bench_serve.serve):
+for command in (
+    bench_transfer.transfer,
+    bench_cache.cache,
+    bench_trace.trace,
+    bench_serve.serve,
+    bench_router.router,
+):
     bench.command()(command)
 app.add_typer(bench, name="bench")
 app.add_typer(cache.app, name="cache")

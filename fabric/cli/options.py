@@ -80,3 +80,4 @@ Url = Annotated[str, option("url", "The router's HTTP address.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_URL = client.DEFAULT_URL
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.lifecycle import start_logging
-from kvfabric.base.net import LOOPBACK, address_towards, listen, split_address
+from kvfabric.base.net import LOOPBACK, address_towards_any, listen
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cli import options
 from kvfabric.cli.cluster_options import (
@@ -121,7 +121,9 @@ def _resources(text: str) -> dict[str, float]:
 
 @takes(routing=router_options, _access=access_options)
 def router(
-    model: options.Model,
+    model: Annotated[
+        str, option("model", "A Hugging Face name or a folder, or several with commas between.")
+    ],
     routing: "RouterOptions",
     _access: None,
     host: Annotated[str, option("host", "The address for clients and workers.")] = LOOPBACK,
@@ -135,10 +137,21 @@ def router(
     wait_for: Annotated[
         int, option("wait-for", "Report healthy only once this many workers have joined.", min=0)
     ] = 0,
+    processes: Annotated[
+        int,
+        option("processes", "Routers on --port. Each takes the next control port.", min=1, max=64),
+    ] = 1,
     sockets: Annotated[str | None, typer.Option(hidden=True)] = None,
+    siblings: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start a router: the OpenAI API, and the address that workers join."""
-    start_logging("router")
+    from kvfabric.router.options import Siblings
+
+    place = Siblings.from_flag(siblings) if siblings else None
+    start_logging("router" if place is None else f"router-{place.number}")
+    models = [model] if os.path.isdir(model) else items(model)
+    if not models:
+        raise UsageError("--model names no model")
     if sockets:  # the launcher has bound them, and passes their file descriptors
         http, control = (socket.socket(fileno=int(each)) for each in sockets.split(","))
     else:
@@ -146,9 +159,14 @@ def router(
         check_may_listen(control_host or host)
         http = listen(host, port)
         control = listen(control_host or host, control_port)
-    from kvfabric.router.server import serve
+    if processes > 1:
+        from kvfabric.launch.router_processes import run_routers
 
-    serve(model, routing, http, control, wait_for)
+        run_routers(models, routing, http, control, wait_for, processes)
+    else:
+        from kvfabric.router.server import serve
+
+        serve(models, routing, http, control, wait_for, place)
 
 
 @takes(_access=access_options, settings=worker_options)
@@ -156,7 +174,9 @@ def worker(
     settings: "WorkerOptions",
     _access: None,
     role: Annotated[Role, option("role", "What it does.")],
-    router: Annotated[str, option("router", "The router's control address.")] = "127.0.0.1:8001",
+    router: Annotated[
+        str, option("router", "The routers' control addresses, with commas between.")
+    ] = "127.0.0.1:8001",
     name: Annotated[str | None, option("id", "Its name. Default: role, host and pid.")] = None,
     host: Annotated[
         str | None,
@@ -164,10 +184,10 @@ def worker(
     ] = None,
     slot: Annotated[int, typer.Option(hidden=True)] = 0,
 ) -> None:
-    """Start one worker with the built-in engine, and join a router."""
+    """Start one worker with the built-in engine, and join its routers."""
     name = name or f"{role}-{socket.gethostname()}-{os.getpid()}"
     start_logging(name)
-    host = host or address_towards(split_address(router)[0])
+    host = host or address_towards_any(router)
     settings = dataclasses.replace(settings, host=host)
     from kvfabric.engines.builtin.service import serve
 

@@ -1,4 +1,4 @@
-"""`kvfabric status` and `scale`, which show and resize a running cluster."""
+"""`kvfabric status`, `scale` and `drain`, which show and resize a running cluster."""
 
 import contextlib
 import re
@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.config import Config
@@ -21,6 +22,8 @@ from kvfabric.router.http.client import RouterClient
 
 WATCH_S = 1.0
 SCALE_TIMEOUT_S = 1800
+_IF_THEY_DIFFER = {"model": None, "weights": 12, "version": None}
+"""These columns are shown only if the workers differ in them, with at most so many characters."""
 
 Json = dict[str, Any]
 
@@ -62,18 +65,24 @@ def status(
 
 def _workers(cluster: Json) -> Group:
     """Draw the answer of /status, with a row for each worker."""
+    workers = cluster["workers"]
+    # A router of an earlier release gives none of these.
+    varying = [name for name in _IF_THEY_DIFFER if len({each.get(name) for each in workers}) > 1]
     table = new_table(
-        ["worker", "role"], ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"]
+        ["worker", "role", *varying],
+        ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"],
     )
-    for worker in cluster["workers"]:
+    for worker in workers:
         blocks = [worker["blocks"][name] for name in ("total", "free", "cached", "in_use")]
         tiers = ", ".join(
             f"{name} {format_size(use['used'])}" for name, use in worker["tiers"].items()
         )
         role = "draining" if worker["draining"] else worker["role"]
         numbers = map(str, [worker["pid"], worker["requests"], *blocks])
-        table.add_row(printable(worker["id"]), role, *numbers, printable(tiers))
-    return Group(Text(printable(f"{cluster['model']}; workers join at {cluster['router']}")), table)
+        texts = [printable(worker[name][: _IF_THEY_DIFFER[name]]) for name in varying]
+        table.add_row(printable(worker["id"]), role, *texts, *numbers, printable(tiers))
+    models = ", ".join(cluster.get("models", [cluster["model"]]))
+    return Group(Text(printable(f"{models}; workers join at {cluster['router']}")), table)
 
 
 def _decisions(answer: Json) -> Table:
@@ -121,6 +130,28 @@ def scale(
                     "the pools have not reached that size. The launcher's log says why."
                 )
             time.sleep(0.3)
+
+
+def drain(
+    worker: Annotated[str, typer.Argument(help="Its id, as `kvfabric status` shows it.")],
+    url: options.Url = options.DEFAULT_URL,
+    wait: Annotated[bool, typer.Option(help="Return once it has left.")] = True,
+    config: Config = None,
+) -> None:
+    """Have a worker take no more requests, finish those that it has, and exit."""
+    router, deadline = RouterClient(url), time.monotonic() + 2 * DRAIN_S
+    told = router.ask("/drain", {"worker": worker})
+    name = printable(told["worker"])
+    if not wait:
+        return out.print(f"{name} is draining.")
+    with err.status(Text(f"draining {name}")):
+        # Whatever has started the worker may start it again under the same id.
+        life = told["worker"], told["incarnation"]
+        while life in [(each["id"], each["incarnation"]) for each in router.status()["workers"]]:
+            if time.monotonic() > deadline:
+                raise KVFabricError(f"{name} has not left. Its log says why.")
+            time.sleep(0.2)
+    out.print(f"{name} has left.")
 
 
 def _ranks_by_server(workers: list[Json], pool: str) -> Counter[str]:

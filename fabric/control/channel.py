@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import socket
+import time
 from collections.abc import AsyncIterator
 from typing import NewType, cast
 
+import msgspec
 import zmq
 from zmq.utils import z85
 
@@ -13,16 +15,20 @@ from kvfabric.base.errors import ProtocolError
 from kvfabric.base.net import join_address, resolve, split_address
 from kvfabric.base.secret import check_may_listen, cluster_secret, derive_key
 from kvfabric.base.sizes import MIB
-from kvfabric.control.messages import Message, decode, encode
+from kvfabric.control import frames
+from kvfabric.control.messages import Message
 
 log = logging.getLogger(__name__)
 
 MAX_FRAME_BYTES = 32 * MIB
-MAX_QUEUED_MESSAGES = 20_000
+MAX_QUEUED_FRAMES = 20_000
+TURN_S = 0.02
+"""A socket that always has more to read keeps its event loop for this long at a time."""
 
 # As plain numbers, because arithmetic on pyzmq's enums is slow.
 _AT_ONCE, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS, _READABLE, _WRITABLE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
+_HAS_MORE = int(zmq.RCVMORE)
 
 Sender = NewType("Sender", bytes)
 """This is ZeroMQ's routing id of the peer that a message came from."""
@@ -45,14 +51,19 @@ class _Channel:
         self._descriptor = self._socket.fileno()
         self._watcher: asyncio.AbstractEventLoop | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._batches: dict[bytes | None, list[bytes]] = {}
+        self.times_emptied = 0
+        """This grows each time that all which had come has been read."""
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-        self._socket.setsockopt(zmq.SNDHWM, MAX_QUEUED_MESSAGES)
-        self._socket.setsockopt(zmq.RCVHWM, MAX_QUEUED_MESSAGES)
+        self._socket.setsockopt(zmq.SNDHWM, MAX_QUEUED_FRAMES)
+        # With a full queue libzmq stops reading. It then misses the peer's heartbeats, and if that
+        # peer dies, it aborts the process. What peers send is bounded by the jobs that they have.
+        self._socket.setsockopt(zmq.RCVHWM, 0)
         # TCP alone takes many minutes to give up a connection that a partition has cut.
-        self._socket.setsockopt(zmq.HEARTBEAT_IVL, 2_000)
-        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 10_000)
+        self._socket.setsockopt(zmq.HEARTBEAT_IVL, 5_000)
+        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 7_000)
         secret = cluster_secret()
         if secret:
             self._secure(z85.encode(derive_key(secret, "zeromq")), listens=kind == zmq.ROUTER)
@@ -70,17 +81,33 @@ class _Channel:
             self._socket.curve_serverkey = zmq.curve_public(private_key)
             self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
 
-    def _send(self, *route: bytes, message: Message) -> None:
+    def _send_frame(self, to: bytes | None, frame: bytes) -> None:
+        """Queue a frame. The caller must then `_wake_if_readable`, as this can use up a signal."""
         if self._socket.closed:
             return
-        content = encode(message)
         try:
-            for frame in route:
-                self._socket.send(frame, _MORE)
-            self._socket.send(content, _AT_ONCE)
+            if to is not None:
+                self._socket.send(to, _MORE)
+            self._socket.send(frame, _AT_ONCE)
         except zmq.Again:
-            log.debug("dropped a %s: the queue is full", type(message).__name__)
-        # Sending can use up the descriptor's signal for a message that has come.
+            log.debug("dropped a frame: the peer is gone or far behind")
+
+    def _send(self, to: bytes | None, message: Message) -> None:
+        self._send_frame(to, frames.encode(message))
+        self._wake_if_readable()
+
+    def _send_soon(self, to: bytes | None, message: Message) -> None:
+        if not self._batches:
+            asyncio.get_running_loop().call_soon(self._send_batches)
+        encoded = msgspec.msgpack.encode(message)
+        self._batches.setdefault(to, []).append(encoded)
+
+    def _send_batches(self) -> None:
+        batches, self._batches = self._batches, {}
+        for to, batch in batches.items():
+            fits = sum(map(len, batch)) < MAX_FRAME_BYTES // 2
+            for messages in [batch] if fits else ([each] for each in batch):
+                self._send_frame(to, frames.join(messages))
         self._wake_if_readable()
 
     def _is_readable(self) -> bool:
@@ -88,31 +115,50 @@ class _Channel:
         return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
 
     def _wake_if_readable(self) -> None:
+        if self._socket.closed:
+            return
         if self._is_readable() and self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def _until_readable(self) -> None:
-        while not self._is_readable():
-            if not self._watcher:
-                self._watcher = asyncio.get_running_loop()
-                self._watcher.add_reader(self._descriptor, self._wake_if_readable)
-            self._waiter = self._watcher.create_future()
-            await self._waiter
+        """Wait for a frame. Call this only right after `_is_readable` has been false."""
+        self.times_emptied += 1
+        if not self._watcher:
+            self._watcher = asyncio.get_running_loop()
+            self._watcher.add_reader(self._descriptor, self._wake_if_readable)
+        self._waiter = self._watcher.create_future()
+        await self._waiter
 
-    async def _receive(self) -> AsyncIterator[tuple[bytes, Message]]:
+    async def _receive(self, *, has_senders: bool) -> AsyncIterator[tuple[bytes, Message]]:
+        """Yield the messages that have come, and let other tasks run after each `TURN_S`."""
+        receive = self._socket.recv
+        turn_ends = time.monotonic() + TURN_S
         while True:
-            await self._until_readable()
-            frames = self._socket.recv_multipart(_AT_ONCE)
-            try:
-                message = decode(frames[-1])
-            except ProtocolError as error:
-                log.warning("%s", error)
-            else:
-                yield frames[0], message
-            await asyncio.sleep(0)  # a ready socket never suspends, and would starve other tasks
+            if not self._is_readable():
+                await self._until_readable()
+                turn_ends = time.monotonic() + TURN_S
+            elif time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + TURN_S
+            sender = receive(_AT_ONCE) if has_senders else b""
+            frame = receive(_AT_ONCE)
+            while self._socket.get(_HAS_MORE):
+                frame = receive(_AT_ONCE)
+            for message in self._decode(sender, frame):
+                yield sender, message
+
+    def _decode(self, sender: bytes, frame: bytes) -> list[Message]:
+        try:
+            return frames.decode(frame)
+        except ProtocolError as error:
+            log.warning("%s", error)
+            if sender and isinstance(error, frames.OtherVersion):
+                self._send_frame(sender, error.rejection())
+            return []
 
     def close(self, linger_ms: int = 0) -> None:
         """Close the socket. Messages that are still queued get that long to leave."""
+        self._send_batches()
         if self._watcher:
             self._watcher.remove_reader(self._descriptor)
             self._watcher = None
@@ -136,10 +182,14 @@ class RouterSocket(_Channel):
 
     def send(self, to: Sender, message: Message) -> None:
         """Queue a message for a peer. It is dropped if the peer is gone or far behind."""
-        self._send(to, message=message)
+        self._send(to, message)
+
+    def send_soon(self, to: Sender, message: Message) -> None:
+        """Send a message in one frame with the peer's others of this turn of the event loop."""
+        self._send_soon(to, message)
 
     async def __aiter__(self) -> AsyncIterator[tuple[Sender, Message]]:
-        async for sender, message in self._receive():
+        async for sender, message in self._receive(has_senders=True):
             yield Sender(sender), message
 
 
@@ -147,21 +197,39 @@ class DealerSocket(_Channel):
     """The side that connects, and reconnects for as long as it is open."""
 
     def __init__(
-        self, address: str, name: str, context: Context | None = None, *, may_drop: bool = True
+        self,
+        address: str,
+        name: str,
+        context: Context | None = None,
+        *,
+        may_drop: bool = True,
+        waits_for_peer: bool = True,
     ) -> None:
+        """Unless it `waits_for_peer`, it drops what is sent while there is no connection."""
         host, port = split_address(address)
         host = resolve(host)
         super().__init__(zmq.DEALER, host, context)
         if not may_drop:
             self._socket.setsockopt(zmq.SNDHWM, 0)
+        self._socket.setsockopt(zmq.IMMEDIATE, not waits_for_peer)
         # With a name of its own it is the same sender after a reconnection.
         self._socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._socket.connect(f"tcp://{join_address(host, port)}")
 
     def send(self, message: Message) -> None:
         """Queue a message. It is dropped if the queue is full, and the socket `may_drop`."""
-        self._send(message=message)
+        self._send(None, message)
+
+    def send_soon(self, message: Message) -> None:
+        """Send a message in one frame with the others of this turn of the event loop."""
+        self._send_soon(None, message)
+
+    def takes_messages(self) -> bool:
+        """Tell whether a message that is sent now would be queued, and not dropped."""
+        is_writable = bool(cast(int, self._socket.get(_EVENTS)) & _WRITABLE)
+        self._wake_if_readable()
+        return is_writable
 
     async def __aiter__(self) -> AsyncIterator[Message]:
-        async for _, message in self._receive():
+        async for _, message in self._receive(has_senders=False):
             yield message

@@ -1,18 +1,20 @@
-"""Every message, and how it goes on the wire: the MessagePack array [version, message]."""
+"""Every message. `frames.py` says how they go on the wire.
+
+Processes of different releases work together, so a message may only gain fields with a default.
+"""
 
 import hashlib
 from typing import Annotated, Any, Literal, Self, get_args
 
 import msgspec
 
-from kvfabric.base.errors import ProtocolError, UsageError
+from kvfabric.base.errors import UsageError
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.keys import Scope
 from kvfabric.kv.layout import Layout
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
 
-VERSION = 3
 MOST_TOKENS = (1 << 32) - 1
 """A layer that has this many tokens ready has all of them."""
 SALT_IN_XARGS = "kvfabric_cache_salt"
@@ -200,6 +202,25 @@ class Resync(Tagged, frozen=True):
     """A report was missed, so the next must list every prefix."""
 
 
+class Drain(Tagged, frozen=True):
+    """Has a worker finish its jobs, and then leave all of its routers."""
+
+
+class Welcome(Tagged, frozen=True):
+    """Tells a worker that it has joined."""
+
+    sibling_ports: list[int] = []
+    """The router's other processes take workers at these ports of the same address."""
+
+
+class AskRouters(Tagged, frozen=True):
+    """Has a worker put a question to its other routers. Each answers with `Managed`, as it does."""
+
+    job: str
+    topic: str
+    arguments: dict[str, Any] = {}
+
+
 class Rejected(Tagged, frozen=True):
     """Tells a worker that it may not join, and why."""
 
@@ -210,7 +231,7 @@ class Rejected(Tagged, frozen=True):
 
 
 class WorkerInfo(Record, frozen=True):
-    """Holds the facts that stay the same for one life of a worker."""
+    """Describes one life of a worker. Only the scope changes within it, with the weights."""
 
     id: str
     incarnation: str
@@ -232,6 +253,8 @@ class WorkerInfo(Record, frozen=True):
     aliases: list[str] = []
     data_parallel_rank: int | None = None
     """This is set if the server at `url` has several engines, each of which is a worker."""
+    version: str = ""
+    """This is its release of kvfabric."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -275,6 +298,8 @@ class Report(Tagged, frozen=True):
     draining: bool = False
     adapters: dict[str, str] = {}
     """This gives the content of each LoRA adapter that the engine has, by name."""
+    other_jobs: Count = 0
+    """`jobs` are this router's. This counts those of the others."""
 
 
 class Output(Tagged, frozen=True):
@@ -422,7 +447,7 @@ class Released(Tagged, frozen=True):
 
 
 class Ping(Tagged, frozen=True):
-    """A producer sends this back, so that a reader with nothing to ask knows that it lives."""
+    """Says that its sender lives. A producer sends it back, and an idle worker to its routers."""
 
 
 class Written(Tagged, frozen=True):
@@ -496,33 +521,11 @@ class Pulse(Tagged, frozen=True):
     progress: int
 
 
-Job = Prefill | Decode | Lend | Expect | Manage
+Job = Prefill | Decode | Lend | Expect | Manage | AskRouters
 Message = (
-    Job | Cancel | Resync | Rejected
+    Job | Cancel | Resync | Drain | Welcome | Rejected
     | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
     | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
     | LoadPart | SavePart | Copied | Pulse
 )  # fmt: skip
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
-
-_envelopes = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
-_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
-
-
-def encode(message: Message) -> bytes:
-    """Return a message as one frame."""
-    return msgspec.msgpack.encode((VERSION, message))
-
-
-def decode(frame: bytes) -> Message:
-    """Parse a peer's frame. Raise ProtocolError if it is malformed or of another version."""
-    try:
-        version, body = _envelopes.decode(frame)
-        if version != VERSION:
-            raise ProtocolError(
-                f"got a message of version {version}, and we speak {VERSION}. "
-                "Run the same kvfabric everywhere."
-            )
-        return _messages.decode(body)
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise ProtocolError(f"got a malformed message: {error}") from None

@@ -1,11 +1,14 @@
 """Names for KV. Equal keys mean interchangeable bytes, in every process."""
 
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import NewType
 
 import msgspec
 import numpy as np
+
+from kvfabric.kv import _hashing
 
 Key = NewType("Key", bytes)
 
@@ -37,12 +40,26 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
         return max(tokens - self.lookahead, 0) // size * size
 
 
+def _tagged(tag: bytes, *parts: bytes) -> bytes:
+    return b"".join([b"kvfabric/1/", tag, b"\0", *parts])
+
+
 def _hash(tag: bytes, *parts: bytes) -> Key:
-    return Key(sha256(b"".join([b"kvfabric/1/", tag, b"\0", *parts])).digest())
+    return Key(sha256(_tagged(tag, *parts)).digest())
 
 
-def _pack(tokens: Sequence[int]) -> bytes:
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    """Return the tokens as they are hashed: as little-endian 32-bit numbers."""
+    if type(tokens) is list:
+        return _hashing.pack(tokens)
+    if isinstance(tokens, array) and tokens.typecode == "I":
+        return tokens.tobytes()
     return np.asarray(tokens, "<u4").tobytes()
+
+
+def _chain(parent: Key, packed: bytes, block_tokens: int, lookahead: int) -> bytes:
+    start = _tagged(b"block", parent)
+    return _hashing.chain(start, packed, 4 * block_tokens, 4 * (block_tokens + lookahead))
 
 
 def block_keys(
@@ -52,17 +69,13 @@ def block_keys(
 
     A key also names the `lookahead` tokens after its block, so a block without them has none.
     """
-    packed = _pack(tokens)
-    step = 4 * block_tokens
-    keys = []
-    named = step + 4 * lookahead
-    for start in range(0, len(packed) - named + 1, step):
-        # This is `_hash` inlined, since the router runs it for each block of each request.
-        parent = Key(
-            sha256(b"kvfabric/1/block\0" + parent + packed[start : start + named]).digest()
-        )
-        keys.append(parent)
-    return keys
+    keys = _chain(parent, pack_tokens(tokens), block_tokens, lookahead)
+    return list(np.frombuffer(keys, "V32").tolist())
+
+
+def block_hints(parent: Key, packed: bytes, block_tokens: int, lookahead: int = 0) -> "array[int]":
+    """Return the hint of each of the `block_keys`, given the tokens from `pack_tokens`."""
+    return array("q", _chain(parent, packed, block_tokens, lookahead))[::4]
 
 
 def bound_key(key: Key, layout: str) -> Key:
@@ -82,7 +95,7 @@ def hint_of(key: Key) -> int:
 
 def prompt_key(root: Key, tokens: Sequence[int]) -> Key:
     """Return a key that names exactly these tokens, whatever the block size."""
-    return _hash(b"prompt", root, _pack(tokens))
+    return _hash(b"prompt", root, pack_tokens(tokens))
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -10,12 +10,12 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
+from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.net import listen
 from kvfabric.launch.parallelism import Parallelism, parallelism_of
 from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
-from kvfabric.worker.session import DRAIN_S
 
 # -P: a folder named like one of our modules may lie in the user's working directory.
 _KVFABRIC = [sys.executable, "-P", "-m", "kvfabric"]
@@ -38,10 +38,14 @@ def _variables(options: Any) -> dict[str, str]:
     return {f"KVFABRIC_{name.upper()}": str(v) for name, v in values.items() if v is not None}
 
 
-def router_command(model: str, options: RouterOptions, key: str, flags: dict[str, Any]) -> Command:
-    """Make the router's command. `key` is the admin key with which the launcher calls it."""
-    arguments = [f"--{flag}={value}" for flag, value in {"model": model, **flags}.items()]
-    return Command([*_KVFABRIC, "router", *arguments], _variables(options) | {LAUNCHER_KEY: key})
+def router_command(
+    models: Sequence[str], options: RouterOptions, key: str | None, flags: dict[str, Any]
+) -> Command:
+    """Make the command of one router process. `key` is the admin key of its launcher, if any."""
+    flags = {"model": ",".join(models), "processes": 1, **flags}
+    arguments = [f"--{flag}={value}" for flag, value in flags.items()]
+    variables = _variables(options) | ({} if key is None else {LAUNCHER_KEY: key})
+    return Command([*_KVFABRIC, "router", *arguments], variables)
 
 
 def pool_of(role: str) -> str:

@@ -74,6 +74,10 @@ class Launcher(ABC):
         """Return why a process could not start, or None if none has failed."""
 
     @abstractmethod
+    def _has_left(self, name: str) -> bool:
+        """Tell whether a worker has exited without a fault, as after `kvfabric drain`."""
+
+    @abstractmethod
     def _maintain(self) -> None:
         """Restart the processes that have crashed, and clear away those that have drained."""
 
@@ -139,6 +143,10 @@ class Launcher(ABC):
         """Keep the processes running, and the pools at the sizes asked for, until interrupted."""
         while True:
             time.sleep(POLL_S)
+            for pool in self._pools.values():
+                for name in list(filter(self._has_left, pool)):
+                    pool.remove(name)
+                    self._drain(name)
             self._maintain()
             with contextlib.suppress(KVFabricError):  # the router may be starting again
                 self._scale(self._router.status(timeout=1)["wanted"])

@@ -53,7 +53,7 @@ class LocalLauncher(Launcher):
         self._address = join_address(*control.getsockname())
         files = [http.fileno(), control.fileno()]
         flags = {"sockets": ",".join(map(str, files)), "wait-for": self._planned_workers}
-        command = router_command(plan.workers.options.model, plan.routing, self._key, flags)
+        command = router_command([plan.workers.options.model], plan.routing, self._key, flags)
         self._children["router"] = Child(
             "router", lambda: command, thread_limits(1), self._on_line, files
         )
@@ -101,6 +101,9 @@ class LocalLauncher(Launcher):
             if failure is not None:
                 return failure
         return None
+
+    def _has_left(self, name: str) -> bool:
+        return self._children[name].process.poll() == 0
 
     def _maintain(self) -> None:
         for child in self._children.values():

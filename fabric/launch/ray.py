@@ -42,11 +42,12 @@ class ProcessActor:
         self._child = Child(name, command, thread_limits(int(cpus)), partial(print, flush=True))
         self._error: KVFabricError | None = None
         self._is_draining = False
+        self._has_left = False
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
-        self._child.process.wait()
-        if not self._is_draining:
+        self._has_left = self._child.process.wait() == 0 and self._child.name != "router"
+        if not (self._is_draining or self._has_left):
             self._error = self._child.failure()
             print(f"{self._error}; Ray will start it again", flush=True)
             time.sleep(RESTART_PAUSE_S)  # in which a launcher that is starting hears of it
@@ -55,6 +56,10 @@ class ProcessActor:
     def failure(self) -> KVFabricError | None:
         """Return why the process has crashed, or None if it has not."""
         return self._error
+
+    def has_left(self) -> bool:
+        """Tell whether the process is a worker that has ended as it was told to."""
+        return self._has_left
 
     def drain(self, timeout: float | None) -> None:
         """Send the process SIGTERM, and wait for up to `timeout` seconds for it to exit."""
@@ -101,6 +106,8 @@ class RayLauncher(Launcher):
         self._actors: dict[str, Any] = {}
         self._failure_calls: dict[str, Any] = {}
         """This holds each actor's pending call of `failure`."""
+        self._left_calls: dict[str, Any] = {}
+        """This holds each worker's pending call of `has_left`."""
         self._draining: dict[Any, Any] = {}
         """This maps each pending call of `drain` to its actor."""
 
@@ -127,7 +134,7 @@ class RayLauncher(Launcher):
             "wait-for": self._planned_workers,
         }
         command = partial(
-            router_command, plan.workers.options.model, plan.routing, self._key, flags
+            router_command, [plan.workers.options.model], plan.routing, self._key, flags
         )
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=False
@@ -199,6 +206,14 @@ class RayLauncher(Launcher):
                 if failure is not None:
                     return failure
         return None
+
+    def _has_left(self, name: str) -> bool:
+        if name not in self._left_calls:
+            self._left_calls[name] = self._actors[name].has_left.remote()
+        if self._ready([self._left_calls[name]]):
+            with contextlib.suppress(self._ray.exceptions.RayError):  # Ray is restarting it.
+                return bool(self._ray.get(self._left_calls.pop(name)))
+        return False
 
     def _maintain(self) -> None:
         for drained in self._ready(list(self._draining)):

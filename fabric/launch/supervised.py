@@ -35,6 +35,7 @@ class Child:
     ) -> None:
         self.name = name
         self.error: str | None = None
+        self.restarts = 0
         self._command = command
         self._environment = environment
         self._files = files
@@ -83,16 +84,21 @@ class Child:
             return kind(f"{self.name}: {self.error}")
         return kind(f"{self.name} {exit_cause(status)}")
 
-    def restart_if_crashed(self) -> None:
-        """Notice a crash, and restart the process once its backoff is over. Call this regularly."""
+    def restart_if_crashed(self, *, or_stopped: bool = False) -> None:
+        """Notice a crash, and restart the process once its backoff is over. Call this regularly.
+
+        One that has ended as it was told to stays so, unless `or_stopped`.
+        """
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:
                 self._restart_at = None
                 self.error = None
+                self.restarts += 1
                 self._start()
             return
-        if self.process.poll() in (None, 0):  # it is running, or has ended as it was told to
+        status = self.process.poll()
+        if status is None or (status == 0 and not or_stopped):
             return
         failure = self.failure()
         ran_well = now - self._started > 2 * LONGEST_BACKOFF_S

@@ -1,7 +1,7 @@
 """One try at answering a request: it is what `flow.generate` gives to an engine's call."""
 
 from kvfabric.control.messages import Receipt
-from kvfabric.router.dispatch import Assignment, Dispatcher
+from kvfabric.router.dispatch import Assignment
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses import MissTracker
 
@@ -9,16 +9,9 @@ from kvfabric.router.misses import MissTracker
 class Attempt:
     """Tells an engine's client which workers to use, and takes its reports of their progress."""
 
-    def __init__(
-        self,
-        generation: Generation,
-        assignment: Assignment,
-        dispatcher: Dispatcher,
-        misses: MissTracker,
-    ) -> None:
+    def __init__(self, generation: Generation, assignment: Assignment, misses: MissTracker) -> None:
         self.assignment = assignment
         self._generation = generation
-        self._dispatcher = dispatcher
         self._misses = misses
 
     @property
@@ -30,7 +23,7 @@ class Attempt:
         """Report how the decoder got the prompt's KV. A later receipt replaces an earlier one."""
         self._generation.record_receipt(receipt)
         self._misses.on_receipt(self._generation.decoder_receipt, self.assignment.decision)
-        self._dispatcher.end_prefill(self.assignment)
+        self.assignment.revision.scheduler.prefilled(self.assignment.decision)
 
     def on_token(self) -> None:
         """Report that the decoder has made a token. Only the first needs reporting."""

@@ -1,34 +1,30 @@
 """Asking the scheduler which workers run an attempt."""
 
-import asyncio
 import contextlib
 import logging
 import math
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
-from kvfabric.control.messages import Adapter, Prompt
-from kvfabric.kv.keys import block_keys, hint_of
+from kvfabric.control.messages import Adapter
+from kvfabric.router.cluster import Cluster, Revision
 from kvfabric.router.errors import ApiError, no_decoder
+from kvfabric.router.fallbacks import Cause
 from kvfabric.router.generation import Generation
-from kvfabric.router.history import History
-from kvfabric.router.membership import Cluster, Member
-from kvfabric.router.past_requests import PastRequests
-from kvfabric.router.schema import Json
-from kvfabric.router.trail import Trail, trail_of
-from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
+from kvfabric.router.ledger import Ledger
+from kvfabric.router.members import Member
+from kvfabric.router.prefixes import Prefixes
+from kvfabric.router.rollout import choose_revision
+from kvfabric.scheduler.scheduler import Decision, NoDecoder, Overloaded
 
 log = logging.getLogger(__name__)
-
-SHOWN_DECISIONS = 200
-_MAX_TOKENS_HASHED_ON_LOOP = 2048
 
 
 class Assignment(NamedTuple):
     """The workers that the scheduler chose for one attempt."""
 
+    revision: Revision
     decision: Decision
     prefiller: Member | None
     """If there is none, the decoder computes the prompt."""
@@ -40,70 +36,61 @@ class Assignment(NamedTuple):
 class Dispatcher:
     """Books attempts with the scheduler, and turns its decisions into assignments."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
         self._cluster = cluster
-        self._scheduler = cluster.scheduler
-        self.recent_decisions: deque[Json] = deque(maxlen=SHOWN_DECISIONS)
-        self.history = History()
-        self.past_requests = PastRequests()
-
-    async def hash_prefixes(self, prompt: Prompt, variant: str = "") -> tuple[Hints, Trail]:
-        """Hash the prompt's prefixes, so that the scheduler and the history can look them up."""
-        info = self._cluster.common_info
-        if info is None:
-            return Hints(), trail_of(prompt, [], block_tokens=1)
-        root = prompt.scope(info.scope).root()
-        block_sizes = self._scheduler.block_sizes or {info.block_tokens}
-
-        def hints_at(size: int) -> list[int]:
-            keys = block_keys(root, prompt.tokens, size, info.scope.lookahead)
-            return [hint_of(key) for key in keys]
-
-        def all_hints() -> tuple[Hints, Trail]:
-            by_block_size = {size: hints_at(size) for size in block_sizes}
-            hints = Hints(by_block_size, hints_at(info.chunk_tokens), info.chunk_tokens)
-            largest = max(block_sizes)
-            return hints, trail_of(prompt, by_block_size[largest], largest, variant)
-
-        if len(prompt.tokens) <= _MAX_TOKENS_HASHED_ON_LOOP:
-            return all_hints()
-        return await asyncio.to_thread(all_hints)
+        self.ledger = ledger
 
     @contextlib.contextmanager
-    def place(self, generation: Generation, hints: Hints) -> Iterator[Assignment]:
+    def place(self, generation: Generation, prefixes: Prefixes) -> Iterator[Assignment]:
         """Book the next attempt until the `with` block ends. Raises ApiError if none can run."""
-        decision = self._decide(generation, hints)
+        excluded = self._excluded_workers(generation)
+        revision = self._revision_for(generation, prefixes, excluded)
+        decision = self._decide(revision, generation, prefixes, excluded)
         try:
-            self.recent_decisions.append(_describe(decision))
-            if self._lacks_prefiller(decision):
-                generation.record_fallback(
-                    "recomputed, because no prefill worker can take the prompt"
-                )
+            self.ledger.note_decision(decision)
+            generation.record_placement(revision.scope, revision.scheduler.usual_rate)
+            if self._lacks_prefiller(revision, decision):
+                text = "recomputed, because no prefill worker can take the prompt"
+                generation.record_fallback(Cause.NO_PREFILLER, text)
             if decision.decoder.role == "prefill":
-                generation.record_fallback("a prefill worker answered, because no decoder is well")
+                text = "a prefill worker answered, because no decoder is well"
+                generation.record_fallback(Cause.NO_DECODER, text)
             worker = self._cluster.worker
             yield Assignment(
+                revision,
                 decision,
                 prefiller=worker(decision.prefiller.id) if decision.prefiller else None,
                 decoder=worker(decision.decoder.id),
                 peer=worker(decision.peer.id) if decision.peer else None,
             )
         finally:
-            self._scheduler.finish(decision)
+            revision.scheduler.finish(decision)
 
-    def end_prefill(self, assignment: Assignment) -> None:
-        """Take the prefill and the transfer off the books, as the decoder has the prompt's KV."""
-        self._scheduler.prefilled(assignment.decision)
+    def _revision_for(
+        self, generation: Generation, prefixes: Prefixes, excluded: set[str]
+    ) -> Revision:
+        revisions = list(self._cluster.revisions.values())
+        if generation.has_begun:  # Other weights would go on with another answer.
+            revisions = [each for each in revisions if each.scope == generation.scope]
+        chosen = (
+            choose_revision(revisions, generation, prefixes, excluded) if revisions[1:] else None
+        )
+        if not revisions:
+            raise no_decoder(generation.fallbacks)
+        return chosen or revisions[0]
 
-    def _decide(self, generation: Generation, hints: Hints) -> Decision:
+    def _decide(
+        self, revision: Revision, generation: Generation, prefixes: Prefixes, excluded: set[str]
+    ) -> Decision:
         is_unrestricted = generation.allowed_workers is None
+        hints = prefixes.hints(revision)
         try:
-            return self._scheduler.place(
+            return revision.scheduler.place(
                 f"{generation.id}/{generation.retries}",
                 len(generation.prompt.tokens),
                 generation.max_tokens,
                 hints,
-                avoid=self._excluded_workers(generation),
+                avoid=excluded,
                 # A request that was accepted once is not turned away for load later.
                 may_refuse=is_unrestricted and generation.retries == 0,
                 may_skip=is_unrestricted,
@@ -134,7 +121,7 @@ class Dispatcher:
     def _lacking(self, adapter: Adapter, excluded: set[str]) -> set[str]:
         """Return the workers without that adapter. If no decoder has it, any may load or refuse."""
         workers = self._cluster.workers()
-        lacking = {w.info.id for w in workers if w.adapters.get(adapter.name) != adapter.content}
+        lacking = {worker.info.id for worker in workers if not worker.has_adapter(adapter)}
         decoders = {worker.info.id for worker in self._cluster.decoders()}
         return lacking if decoders - excluded - lacking else set()
 
@@ -146,25 +133,10 @@ class Dispatcher:
             failed = failed[-1:]
         return {info.id for info in decoders if info.incarnation in failed}
 
-    def _lacks_prefiller(self, decision: Decision) -> bool:
+    def _lacks_prefiller(self, revision: Revision, decision: Decision) -> bool:
         """Tell whether a decode-only worker computes the prompt out of need, not by choice."""
         if decision.prefiller is not None or decision.decoder.role != "decode":
             return False
         prompt_tokens = decision.request.prompt_tokens
-        return all(worker.info.context < prompt_tokens for worker in self._cluster.prefillers())
-
-
-def _describe(decision: Decision) -> Json:
-    """Return the decision as `/decisions` shows it."""
-    terms = decision.estimate._asdict()
-    cached_tokens = terms.pop("cached_tokens")
-    return {
-        "request": decision.job,
-        "prompt_tokens": decision.request.prompt_tokens,
-        "cached_tokens": cached_tokens,
-        "prefill": decision.prefiller.id if decision.prefiller else None,
-        "decode": decision.decoder.id,
-        "fetch_from": decision.peer.id if decision.peer else None,
-        "ttft_s": decision.estimate.ttft,
-        "terms_s": terms,
-    }
+        workers = revision.scheduler.workers.values()
+        return not any(each.role == "prefill" and each.context >= prompt_tokens for each in workers)

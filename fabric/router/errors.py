@@ -60,9 +60,10 @@ def context_exceeded(size: str, context: int) -> ApiError:
     )
 
 
-def unknown_model(name: object, served: str) -> ApiError:
-    """Make the 404 for a request that names a model other than the one `served`."""
-    message = f"The model {str(name)[:200]!r} does not exist. This server has {served!r}."
+def unknown_model(name: object, *served: str) -> ApiError:
+    """Make the 404 for a request that names a model other than those `served`."""
+    listed = ", ".join(map(repr, served))
+    message = f"The model {str(name)[:200]!r} does not exist. This server has {listed}."
     return ApiError(404, message, param="model", code="model_not_found")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 import msgspec
 
@@ -12,33 +12,38 @@ from kvfabric.router.dispatch import Assignment, Dispatcher
 from kvfabric.router.errors import AnswerDiverged, ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses import MissTracker
-from kvfabric.router.usage import CacheUse, correct_usage, usage_of
+from kvfabric.router.prefixes import Prefixes
+from kvfabric.router.usage import CacheUse, correct_usage, output_tokens_of, usage_of
 
 MAX_ATTEMPTS = 5
 _FIRST_ID = re.compile(rb'"id":\s*"([^"]+)"')
 
 
-async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[AnswerChunk, None]:
-    """Yield the chunks of a streamed answer, or an unstreamed answer as one chunk.
+async def generate(
+    call: EngineCall, dispatcher: Dispatcher
+) -> AsyncGenerator[list[AnswerChunk], None]:
+    """Yield the chunks of a streamed answer as they are ready, or an unstreamed one as one chunk.
 
     When a decoder fails, the request moves to another. When it cannot, this raises ApiError.
     Closing the generator cancels the workers' jobs, which frees their blocks.
     """
     generation = call.generation
-    hints, trail = await dispatcher.hash_prefixes(generation.prompt, generation.variant)
-    misses = MissTracker(generation, trail, dispatcher.history, dispatcher.past_requests)
-    client_has_chunks = False
+    prefixes = Prefixes(generation.prompt)
+    misses: MissTracker | None = None
     while True:
-        with dispatcher.place(generation, hints) as assignment:
-            attempt = Attempt(generation, assignment, dispatcher, misses)
+        with dispatcher.place(generation, prefixes) as assignment:
+            if misses is None:
+                trail = prefixes.trail(assignment.revision, generation.variant)
+                misses = MissTracker(generation, trail, dispatcher.ledger)
+            attempt = Attempt(generation, assignment, misses)
             try:
-                async with contextlib.aclosing(call.run(attempt)) as chunks:
-                    async for chunk in chunks:
-                        if not client_has_chunks:
-                            misses.record.add_alias(_response_id(chunk))
-                        client_has_chunks = True
-                        _correct(chunk, generation, assignment)
-                        yield chunk
+                async with contextlib.aclosing(call.run(attempt)) as batches:
+                    async for chunks in batches:
+                        if not generation.has_begun:
+                            misses.record.add_alias(_response_id(chunks[0]))
+                            generation.has_begun = True
+                        _correct(chunks, generation, assignment)
+                        yield chunks
                 break
             except EngineFailed as error:
                 generation.record_failure(assignment.decoder.info, str(error))
@@ -46,7 +51,7 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
                 raise _diverged(generation, assignment) from None
 
         if not call.can_resume:
-            if client_has_chunks:
+            if generation.has_begun:
                 raise ApiError(502, f"The answer was cut off: {generation.fallbacks[-1]}.")
             generation.ttft = None  # the answer starts over, with a new first token
         if generation.retries >= MAX_ATTEMPTS:
@@ -55,12 +60,11 @@ async def generate(call: EngineCall, dispatcher: Dispatcher) -> AsyncGenerator[A
     generation.was_served = True
     final_chunks = call.final_chunks()
     if final_chunks:
-        if not client_has_chunks:
+        if not generation.has_begun:
             misses.record.add_alias(_response_id(final_chunks[0]))
         final_chunks[-1]["kvfabric"] = msgspec.to_builtins(generation.receipt())
-    for chunk in final_chunks:
-        _correct(chunk, generation, assignment)
-        yield chunk
+        _correct(final_chunks, generation, assignment)
+        yield list(final_chunks)
 
 
 def _diverged(generation: Generation, assignment: Assignment) -> ApiError:
@@ -80,9 +84,11 @@ def _response_id(first_chunk: AnswerChunk) -> object:
     return match[1].decode(errors="replace") if match else None
 
 
-def _correct(chunk: AnswerChunk, generation: Generation, assignment: Assignment) -> None:
-    """Make the chunk's usage, if it has one, agree with the receipt."""
-    usage = usage_of(chunk) if isinstance(chunk, dict) else None
-    if usage is not None:
-        block_tokens = assignment.decoder.info.block_tokens
-        correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens))
+def _correct(chunks: Sequence[AnswerChunk], generation: Generation, assignment: Assignment) -> None:
+    """Make the usage of the chunks that have one agree with the receipt."""
+    for chunk in chunks:
+        usage = usage_of(chunk) if isinstance(chunk, dict) else None
+        if usage is not None:
+            generation.output_tokens = output_tokens_of(usage) or 0
+            block_tokens = assignment.decoder.info.block_tokens
+            correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from kvfabric.control.messages import Prompt, Receipt, WorkerInfo
+from kvfabric.kv.keys import Scope
+from kvfabric.router.fallbacks import Cause
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,8 @@ class Generation:
     """If false, the decoder computes the prompt itself."""
     variant: str = ""
     """Names what changes the KV although it is not in `prompt`, such as an adapter or an image."""
+    choices: int = 1
+    """The answer has this many, which are generated side by side."""
     client_id: str | None = None
     """The `x-request-id` that the client sent, if any."""
 
@@ -36,6 +40,17 @@ class Generation:
     failed_decoders: list[str] = field(default_factory=list)
     """The incarnation of the decoder of each attempt that failed."""
     fallbacks: list[str] = field(default_factory=list)
+    fallback_causes: list[Cause] = field(default_factory=list)
+    scope: Scope | None = None
+    """This names the weights of its latest attempt."""
+    prefill_rate: float = 0.0
+    """This is the usual rate of the workers with those weights, in tokens a second."""
+    placement_time: float | None = None
+    """When its latest attempt was placed, by `time.monotonic`."""
+    has_begun: bool = False
+    """Whether the client has a part of the answer."""
+    output_tokens: int = 0
+    """This is known once the answer's usage has come."""
     miss: str | None = None
     """Why the rest of the prompt was not served from a cache."""
     was_served: bool = False
@@ -53,6 +68,12 @@ class Generation:
         """The number of prompt tokens that no worker had to compute."""
         return sum(self.decoder_receipt.hits.values())
 
+    def record_placement(self, scope: Scope, prefill_rate: float) -> None:
+        """Note that an attempt begins now, on workers with those weights."""
+        self.scope = scope
+        self.prefill_rate = prefill_rate
+        self.placement_time = time.monotonic()
+
     def record_receipt(self, receipt: Receipt) -> None:
         """Keep a decoder's receipt. What an earlier attempt has computed is no cache hit."""
         if self.earlier_hits is not None:
@@ -65,10 +86,11 @@ class Generation:
             self.ttft = time.monotonic() - self.arrival_time
             self.was_served = True
 
-    def record_fallback(self, text: str) -> None:
+    def record_fallback(self, cause: Cause, text: str) -> None:
         """Log that a slower path was taken, and put it on the receipt."""
         log.warning("%s: %s", self.id, text)
         self.fallbacks.append(text)
+        self.fallback_causes.append(cause)
 
     def record_failure(self, decoder: WorkerInfo, reason: str) -> None:
         """Note that an attempt failed, so that the next one avoids its decoder."""
@@ -77,7 +99,7 @@ class Generation:
             self.earlier_hits = self.decoder_receipt.hits
         self.decoder_receipt = Receipt()
         self.miss = None
-        self.record_fallback(f"{decoder.id} failed: {reason}")
+        self.record_fallback(Cause.DECODER_FAILED, f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:
         """Return the decoder's receipt, with the router's own retries, fallbacks and miss."""

@@ -1,19 +1,21 @@
 """What the router has served, ingested and cleared, from which it tells why a prompt missed."""
 
 import enum
+import struct
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from kvfabric.router import _history
 from kvfabric.router.trail import Trail
 
 BLOCKS = 1 << 20
 CLEARS = 256
 
-_BLOCK = np.dtype([("hint", "u8"), ("computed", "f8"), ("used", "f8")])
-_SALT = np.dtype([("digest", "u8"), ("salt", "u8")])
+_TIMES = struct.Struct("dd")
 
 
 class Miss(enum.StrEnum):
@@ -38,16 +40,18 @@ class Recollection(NamedTuple):
     """What the history knew of each block of a prompt at one moment."""
 
     trail: Trail
-    blocks: np.ndarray
-    """A block's row is its own only if it has the block's hint."""
-    salts: np.ndarray
+    is_known: bytes
+    is_known_with_other_salt: bytes
+    """Each of these has a 1 or a 0 for each block."""
+    times: bytes
+    """For each known block, this says when it was computed and when it was last used."""
 
 
 class _Prefix(NamedTuple):
     """The prompt that a `clear` named, without the bulk of its tokens."""
 
     salt: str | None
-    digests: np.ndarray
+    digests: Sequence[int]
     tail: list[int]
     """These tokens follow its last whole block."""
 
@@ -57,11 +61,11 @@ class _Prefix(NamedTuple):
             return False
         whole = len(self.digests)
         if block < whole:
-            return bool(self.digests[block] == trail.digests[block])
+            return self.digests[block] == trail.digests[block]
         if whole and self.digests[-1] != trail.digests[whole - 1]:
             return False
         start = whole * trail.block_tokens
-        return trail.prompt.tokens[start : start + len(self.tail)] == self.tail
+        return list(trail.prompt.tokens[start : start + len(self.tail)]) == self.tail
 
 
 class _Clear(NamedTuple):
@@ -80,38 +84,20 @@ class History:
     """
 
     def __init__(self, blocks: int = BLOCKS) -> None:
-        self._blocks = np.zeros(blocks, _BLOCK)
-        self._salts = np.zeros(blocks, _SALT)
+        # NumPy puts so large an array on huge pages, which makes random access quicker.
+        self._table = np.zeros(blocks * _history.SLOT_BYTES, np.uint8).data
         self._clears: deque[_Clear] = deque(maxlen=CLEARS)
-
-    def _slots_of(self, numbers: np.ndarray) -> np.ndarray:
-        slots: np.ndarray = numbers % np.uint64(len(self._blocks))
-        return slots.astype(np.intp)
 
     def recall(self, trail: Trail) -> Recollection:
         """Copy what is known of the prompt now, before requests that run beside it add to that."""
-        blocks = self._blocks.take(self._slots_of(trail.hints))
-        salts = self._salts.take(self._slots_of(trail.digests))
-        return Recollection(trail, blocks, salts)
+        found = _history.recall(self._table, trail.hints, trail.variant, trail.digests, trail.salt)
+        return Recollection(trail, *found)
 
     def note_cached(self, trail: Trail, tokens: int, reused: int) -> None:
         """Note that the prompt's first `tokens` are cached now, and that `reused` already were."""
-        count = tokens // trail.block_tokens
-        hints = trail.hints[:count]
-        slots = self._slots_of(hints)
-        now = time.monotonic()
-        rows = self._blocks.take(slots)
-        is_fresh = rows["hint"] != hints
-        is_fresh[reused // trail.block_tokens :] = True
-        rows["hint"] = hints
-        rows["computed"][is_fresh] = now
-        rows["used"] = now
-        self._blocks[slots] = rows
-
-        digests = trail.digests[:count]
-        slots = self._slots_of(digests)
-        self._salts["digest"][slots] = digests
-        self._salts["salt"][slots] = trail.salt
+        size = trail.block_tokens
+        numbers = trail.hints, trail.variant, trail.digests, trail.salt
+        _history.note(self._table, *numbers, tokens // size, reused // size, time.monotonic())
 
     def note_cleared(
         self, tenant: str | None, older_than: float | None, trail: Trail | None
@@ -121,7 +107,7 @@ class History:
         if trail is not None:
             tenant = trail.prompt.tenant
             tail = trail.prompt.tokens[len(trail.digests) * trail.block_tokens :]
-            prefix = _Prefix(trail.prompt.salt, trail.digests, tail)
+            prefix = _Prefix(trail.prompt.salt, trail.digests, list(tail))
         self._clears.append(_Clear(time.monotonic(), tenant, older_than or 0, prefix))
 
     def why_missed(self, past: Recollection, cached_tokens: int) -> Finding:
@@ -129,20 +115,17 @@ class History:
         trail = past.trail
         size = trail.block_tokens
         first = cached_tokens // size
-        known = np.flatnonzero(past.blocks["hint"][first:] == trail.hints[first:]) + first
-        if len(known):
-            miss = Miss.CLEARED if self._was_cleared(past, first, known[0]) else Miss.EVICTED
-            return Finding(miss, int(known[-1] + 1) * size)
-
-        salts = past.salts[first:]
-        has_same_tokens = salts["digest"] == trail.digests[first:]
-        salted = np.flatnonzero(has_same_tokens & (salts["salt"] != trail.salt)) + first
-        if len(salted):
-            return Finding(Miss.ANOTHER_SALT, int(salted[-1] + 1) * size)
+        nearest = past.is_known.find(1, first)
+        if nearest >= 0:
+            miss = Miss.CLEARED if self._was_cleared(past, first, nearest) else Miss.EVICTED
+            return Finding(miss, (past.is_known.rfind(1) + 1) * size)
+        last_salted = past.is_known_with_other_salt.rfind(1, first)
+        if last_salted >= 0:
+            return Finding(Miss.ANOTHER_SALT, (last_salted + 1) * size)
         return Finding(Miss.NEW)
 
     def _was_cleared(self, past: Recollection, block: int, nearest_known: int) -> bool:
-        _, computed, used = past.blocks[nearest_known].item()
+        computed, used = _TIMES.unpack_from(past.times, nearest_known * _TIMES.size)
         for clear in reversed(self._clears):
             if clear.time < used:
                 break

@@ -1,4 +1,4 @@
-"""The router's Prometheus metrics, and the recent past that the dashboard shows."""
+"""The Prometheus metrics of one router's requests, and the recent past that the dashboard shows."""
 
 import time
 from collections import deque
@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
-from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import Metric
 
 from kvfabric.control.messages import Receipt
+from kvfabric.router.fallbacks import Cause, cause_of
+from kvfabric.router.fleet_metrics import gauge, total
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster
+from kvfabric.router.instruments import Counter, Histogram
+from kvfabric.router.overload import Admission
 from kvfabric.router.schema import Json
 
 RECENT_REQUESTS = 40
 MAX_LINKS = 4096
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+_LONGER_SECONDS = [*_SECONDS, 120, 300, 600, 1800]
 
 
 class Link(NamedTuple):
@@ -36,16 +38,15 @@ class LinkTotals(NamedTuple):
     seconds: float = 0.0
 
 
-class Metrics(Collector):
-    """Counts finished requests, and reads the workers' latest reports when it is scraped."""
+class Metrics:
+    """Counts the requests that have ended."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self.recent_requests: deque[Json] = deque(maxlen=RECENT_REQUESTS)
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._recent: deque[tuple[Json, Receipt]] = deque(maxlen=RECENT_REQUESTS)
         self.links: dict[Link, LinkTotals] = {}
         """The link that was used last comes last."""
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self._instruments: list[Counter | Histogram] = []
         self._responses = self._counter("responses", "Requests to the model, by status.", "status")
         self._served = self._counter("served_requests", "Requests that got a token.", "tenant")
         self._hits = self._counter("cache_hit_requests", "Those with a hit.", "tenant", "tier")
@@ -58,32 +59,63 @@ class Metrics(Collector):
         self._fallbacks = self._counter("fallbacks", "Slower paths taken.")
         self._ttft = self._histogram("ttft_seconds", "Time to the first token.", "cache")
         self._phases = self._histogram("ttft_phase_seconds", "Its parts, in a handoff.", "phase")
+        self._output = self._counter("output_tokens", "Tokens of whole answers.", "tenant")
+        self._causes = self._counter("fallback_causes", "Slower paths, by cause.", "cause")
+        self._gaps = self._histogram("time_between_tokens_seconds", "The mean of each answer.")
+        self._latency = self._histogram(
+            "request_seconds", "Time to the end of a whole answer.", buckets=_LONGER_SECONDS
+        )
+        admission.on_lag = self._histogram("loop_lag_seconds", "How late the router runs.").observe
+        for cause in Cause:  # An alert on a rate would miss a series' first increase.
+            self._causes.add(0, cause)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"kvfabric_{name}", meaning, labels, registry=self.registry)
+        counter = Counter(name, meaning, labels)
+        self._instruments.append(counter)
+        return counter
 
-    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"kvfabric_{name}", meaning, labels, registry=self.registry, buckets=_SECONDS
-        )
+    def _histogram(
+        self, name: str, meaning: str, *labels: str, buckets: list[float] = _SECONDS
+    ) -> Histogram:
+        histogram = Histogram(name, meaning, labels, buckets)
+        self._instruments.append(histogram)
+        return histogram
 
-    def count_status(self, status: int) -> None:
-        """Count a request that was only passed on, or that ended before it could be placed."""
-        self._responses.labels(status).inc()
+    def count(self, status: int, generation: Generation | None) -> None:
+        """Count a request that has ended with this HTTP status.
 
-    def count(self, status: int, generation: Generation) -> None:
-        """Count a request that has ended with this HTTP status."""
-        self._responses.labels(status).inc()
+        It has no generation if it was only passed on, or has ended before it could be placed.
+        """
+        self._responses.add(1, str(status))
+        if generation is None:
+            return
         receipt = generation.receipt()
-        self._transferred.inc(receipt.transferred_tokens)
-        self._recomputed.inc(receipt.recomputed_tokens)
-        self._retries.inc(receipt.retries)
-        self._fallbacks.inc(len(receipt.fallbacks))
+        self._transferred.add(receipt.transferred_tokens)
+        self._recomputed.add(receipt.recomputed_tokens)
+        if receipt.retries or receipt.fallbacks:
+            self._count_trouble(generation, receipt)
+        if status == 200:
+            self._count_answer(generation)
         if receipt.lane:
             self._count_link(receipt)
         if generation.was_served:
             self._count_served(generation, receipt)
             self._count_phases(receipt.timeline_ms)
+
+    def _count_trouble(self, generation: Generation, receipt: Receipt) -> None:
+        self._retries.add(receipt.retries)
+        self._fallbacks.add(len(receipt.fallbacks))
+        at_workers = map(cause_of, generation.decoder_receipt.fallbacks)
+        for cause in (*generation.fallback_causes, *at_workers):
+            self._causes.add(1, cause)
+
+    def _count_answer(self, generation: Generation) -> None:
+        latency = time.monotonic() - generation.arrival_time
+        self._latency.observe(latency)
+        self._output.add(generation.output_tokens, generation.prompt.tenant or "")
+        steps = generation.output_tokens / generation.choices
+        if generation.ttft is not None and steps > 1:
+            self._gaps.observe((latency - generation.ttft) / (steps - 1))
 
     def _count_link(self, receipt: Receipt) -> None:
         labels = (receipt.prefill, receipt.decode, receipt.transport, receipt.lane)
@@ -101,26 +133,28 @@ class Metrics(Collector):
         cached_tokens = generation.cached_tokens
         # The router cannot tokenize every prompt that vLLM can.
         prompt_tokens = max(len(generation.prompt.tokens), cached_tokens)
-        self._served.labels(tenant).inc()
-        self._prompt.labels(tenant).inc(prompt_tokens)
+        self._served.add(1, tenant)
+        self._prompt.add(prompt_tokens, tenant)
         for tier, tokens in receipt.hits.items():
-            self._hits.labels(tenant, tier).inc()
-            self._cached.labels(tenant, tier).inc(tokens)
-        self._hits.labels(tenant, "any").inc(1 if cached_tokens else 0)
-        self._saved.inc(cached_tokens / self._cluster.scheduler.usual_rate)
+            self._hits.add(1, tenant, tier)
+            self._cached.add(tokens, tenant, tier)
+        self._hits.add(1 if cached_tokens else 0, tenant, "any")
+        self._saved.add(cached_tokens / generation.prefill_rate)
         if generation.ttft is not None:
-            self._ttft.labels("hit" if cached_tokens else "miss").observe(generation.ttft)
-        self.recent_requests.append(
-            {
-                **msgspec.to_builtins(receipt),
-                "id": generation.id,
-                "tenant": generation.prompt.tenant,
-                "time": time.time(),
-                "prompt_tokens": prompt_tokens,
-                "cached_tokens": cached_tokens,
-                "ttft_ms": None if generation.ttft is None else generation.ttft * 1e3,
-            }
-        )
+            self._ttft.observe(generation.ttft, "hit" if cached_tokens else "miss")
+        request = {
+            "id": generation.id,
+            "tenant": generation.prompt.tenant,
+            "time": time.time(),
+            "prompt_tokens": prompt_tokens,
+            "cached_tokens": cached_tokens,
+            "ttft_ms": None if generation.ttft is None else generation.ttft * 1e3,
+        }
+        self._recent.append((request, receipt))
+
+    def recent_requests(self) -> list[Json]:
+        """Describe the latest requests that were served."""
+        return [msgspec.to_builtins(receipt) | request for request, receipt in self._recent]
 
     def _count_phases(self, timeline_ms: dict[str, float]) -> None:
         if "loaded" not in timeline_ms:
@@ -133,52 +167,23 @@ class Metrics(Collector):
             "transfer": timeline_ms["loaded"] - prefilled,
         }
         for phase, milliseconds in phases_ms.items():
-            self._phases.labels(phase).observe(max(milliseconds, 0) / 1e3)
+            self._phases.observe(max(milliseconds, 0) / 1e3, phase)
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the metrics whose labels come and go with the workers. The registry calls this."""
+        """Yield all of the metrics, as they are now."""
+        yield from (instrument.collect() for instrument in self._instruments)
+        in_flight = gauge("requests_in_flight", "Requests that this router is answering.")
+        in_flight.add_metric([], self._admission.in_progress)
+        yield in_flight
         yield from self._link_metrics()
-        yield from self._pool_metrics()
-        yield from self._tier_metrics()
 
     def _link_metrics(self) -> list[Metric]:
         labels = Link._fields
-        moved = _total("transfer_bytes", "KV moved to decoders.", *labels)
-        spent = _total("transfer_seconds", "Time reading it.", *labels)
-        speed = _gauge("link_bytes_per_second", "Their ratio.", *labels)
+        moved = total("transfer_bytes", "KV moved to decoders.", *labels)
+        spent = total("transfer_seconds", "Time reading it.", *labels)
+        speed = gauge("link_bytes_per_second", "Their ratio.", *labels)
         for link, totals in self.links.items():
             moved.add_metric(link, totals.bytes)
             spent.add_metric(link, totals.seconds)
             speed.add_metric(link, totals.bytes / (totals.seconds or 1))
         return [moved, spent, speed]
-
-    def _pool_metrics(self) -> list[Metric]:
-        blocks = _gauge("pool_blocks", "Blocks of each pool.", "worker", "state")
-        gpu = _gauge("gpu_utilization_ratio", "Where NVML answers.", "worker")
-        for worker in self._cluster.workers():
-            for state in ("free", "cached", "in_use"):
-                blocks.add_metric([worker.info.id, state], getattr(worker.blocks, state))
-            if worker.load.gpu_utilization is not None:
-                gpu.add_metric([worker.info.id], worker.load.gpu_utilization)
-        return [blocks, gpu]
-
-    def _tier_metrics(self) -> list[Metric]:
-        labels = ("worker", "tier")
-        used = _gauge("tier_used_bytes", "As that worker sees the tier.", *labels)
-        budget = _gauge("tier_budget_bytes", "The tier's budget.", *labels)
-        events = _total("tier_events", "Hits, misses, writes and faults.", *labels, "event")
-        for worker in self._cluster.workers():
-            for tier, use in worker.tiers.items():
-                used.add_metric([worker.info.id, tier], use.used)
-                budget.add_metric([worker.info.id, tier], use.budget)
-                for event, count in use.counters.items():
-                    events.add_metric([worker.info.id, tier, event], count)
-        return [used, budget, events]
-
-
-def _total(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-    return CounterMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
-
-
-def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"kvfabric_{name}", meaning, labels=labels)

@@ -2,8 +2,9 @@
 
 from kvfabric.control.messages import Receipt
 from kvfabric.router.generation import Generation
-from kvfabric.router.history import Finding, History, Miss
-from kvfabric.router.past_requests import PastRequest, PastRequests, fingerprint_of
+from kvfabric.router.history import Finding, Miss
+from kvfabric.router.ledger import Ledger
+from kvfabric.router.past_requests import PastRequest, fingerprint_of
 from kvfabric.router.trail import Trail
 from kvfabric.scheduler.scheduler import Decision
 
@@ -11,14 +12,12 @@ from kvfabric.scheduler.scheduler import Decision
 class MissTracker:
     """Follows one request from its arrival, and enters it in the history once it has its KV."""
 
-    def __init__(
-        self, generation: Generation, trail: Trail, history: History, requests: PastRequests
-    ) -> None:
+    def __init__(self, generation: Generation, trail: Trail, ledger: Ledger) -> None:
         self._generation = generation
         self._trail = trail
-        self._history = history
-        self._requests = requests
-        self._past = history.recall(trail)
+        self._history = ledger.history
+        self._requests = ledger.past_requests
+        self._past = ledger.history.recall(trail)
         self._is_entered = False
         self.record = PastRequest(generation.id, trail.prompt.tenant, fingerprint_of(trail))
         self.record.add_alias(generation.client_id)

@@ -1,9 +1,10 @@
 """What a router is started with, and checking it before anything slow happens."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.files import read_text
@@ -11,6 +12,25 @@ from kvfabric.base.sizes import MIB
 from kvfabric.router.http.access import Access
 from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import Scheduler
+
+
+class Siblings(NamedTuple):
+    """Tells one of a router's `--processes` where it stands among them."""
+
+    family: str
+    """They all have this name, and no other router does."""
+    number: int
+    control_ports: list[int]
+
+    def as_flag(self) -> str:
+        """Write this for the process's command line."""
+        return ",".join(map(str, [self.family, self.number, *self.control_ports]))
+
+    @classmethod
+    def from_flag(cls, text: str) -> Self:
+        """Read what `as_flag` has written."""
+        family, number, *ports = text.split(",")
+        return cls(family, int(number), list(map(int, ports)))
 
 
 @dataclass(frozen=True)
@@ -28,6 +48,7 @@ class RouterOptions:
     revision: str | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
+    otlp_traces_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ("builtin", "vllm"))
@@ -38,6 +59,12 @@ class RouterOptions:
         folder = self.tokenizer
         if folder and folder.startswith(("/", ".")) and not os.path.isdir(folder):
             raise UsageError(f"cannot load the tokenizer {folder!r}: there is no such folder")
+        if self.otlp_traces_endpoint is not None:
+            _check_tracing(self.otlp_traces_endpoint)
+
+    def for_other_models(self) -> "RouterOptions":
+        """Return these without the settings of the tokenizer, which are the first model's."""
+        return replace(self, tokenizer=None, revision=None, chat_template=None)
 
     def template_text(self) -> str | None:
         """Return the chat template. As in vLLM, `chat_template` is a file or the text itself."""
@@ -58,6 +85,15 @@ class RouterOptions:
             always_hand_off=self.disaggregate == "always",
             ttft_target=self.ttft_target,
         )
+
+
+def _check_tracing(endpoint: str) -> None:
+    if not endpoint.startswith(("http://", "https://")):
+        raise UsageError("--otlp-traces-endpoint takes a URL such as http://HOST:4318/v1/traces")
+    try:
+        import opentelemetry.exporter.otlp.proto.http.trace_exporter  # noqa: F401
+    except ImportError:
+        raise UsageError("--otlp-traces-endpoint needs kvfabric's extra `otel`") from None
 
 
 def _vllms_templates(name: str) -> list[str]:

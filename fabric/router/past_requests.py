@@ -35,7 +35,7 @@ def fingerprint_of(trail: Trail) -> tuple[int, int] | None:
     """Return the fingerprint of a prompt, or None if it has no whole block."""
     if not len(trail.hints):
         return None
-    return len(trail.prompt.tokens), int(trail.hints[-1])
+    return len(trail.prompt.tokens), trail.hints[-1] ^ trail.variant
 
 
 class PastRequests:

@@ -1,15 +1,13 @@
 """The tokens of a prompt, however a request gives it."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from kvfabric.canonical import canonicalize
-from kvfabric.control.messages import Count
-from kvfabric.kv.keys import shared_length
+from kvfabric.kv.keys import pack_tokens, shared_length
+from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.membership import Cluster
 from kvfabric.router.rendering import message_for_template, rendering_of
 from kvfabric.router.schema import Json
 from kvfabric.router.text import Tokenizer
@@ -41,7 +39,7 @@ class Prompts:
         """Whether the chat template takes a system message that is not the first."""
         return self._tokenizer is not None and self._tokenizer.takes_late_system
 
-    async def tokens_of(self, fields: Json) -> list[int]:
+    async def tokens_of(self, fields: Json, tenant: str | None = None) -> "array[int]":
         """Return the tokens of a completion or chat that the workers get with these fields."""
         prompt = fields.get("tokens") or _only_one(fields.get("prompt")) or fields.get("messages")
         if not prompt or not isinstance(prompt, str | list):
@@ -52,12 +50,13 @@ class Prompts:
             if not fields.get("messages"):
                 return rendering.truncate(_token_ids(prompt), context)
             prompt = [message_for_template(message) for message in prompt]
-        return await self.tokenizer.encode(prompt, context, rendering)
+        owner = tenant, hash(str(fields.get("cache_salt")))  # A salt may be very long.
+        return await self.tokenizer.encode_packed(prompt, context, rendering, owner)
 
-    async def prefix_of(self, fields: Json) -> list[int]:
+    async def prefix_of(self, fields: Json, tenant: str | None = None) -> list[int]:
         """Return the tokens that a request to the controller names, which may be `as_system`."""
         if not fields.get("as_system"):
-            return await self.tokens_of(self.as_served(fields))
+            return (await self.tokens_of(self.as_served(fields), tenant)).tolist()
         if not fields.get("prompt"):
             raise bad_request("The prompt is empty.", "prompt")
         # A template may end a lone system message with the generation prompt, or write it only as
@@ -67,9 +66,9 @@ class Prompts:
         for question in _UNLIKE_QUESTIONS:
             messages = [system, {"role": "user", "content": question}]
             chat = self.as_served(fields | {"prompt": None, "messages": messages})
-            chats.append(await self.tokens_of(chat))
+            chats.append(await self.tokens_of(chat, tenant))
         one, other = chats
-        return one[: shared_length(one, other)]
+        return one[: shared_length(one, other)].tolist()
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Return the tokens as text to show, or as numbers if there is no tokenizer."""
@@ -85,9 +84,8 @@ def _only_one(prompt: Any) -> Any:
     return prompt
 
 
-def _token_ids(prompt: list[Any]) -> list[int]:
+def _token_ids(prompt: list[Any]) -> "array[int]":
     try:
-        tokens: list[int] = msgspec.convert(prompt, list[Count])
-    except msgspec.ValidationError:
+        return array("I", pack_tokens(prompt))
+    except (TypeError, OverflowError):
         raise bad_request("A prompt is text, or one list of token ids.", "prompt") from None
-    return tokens

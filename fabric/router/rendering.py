@@ -1,6 +1,7 @@
 """The fields of a request that decide its tokens, and how vLLM hands them to a chat template."""
 
 import json
+from array import array
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -34,7 +35,7 @@ class Rendering(msgspec.Struct, frozen=True, kw_only=True):
             return context - 1
         return self.truncate_prompt_tokens
 
-    def truncate(self, tokens: list[int], context: int) -> list[int]:
+    def truncate(self, tokens: "array[int]", context: int) -> "array[int]":
         """Cut the tokens from the request's side, without regard to special ones."""
         kept = self.kept_tokens(context)
         if kept is None or kept >= len(tokens):
@@ -77,6 +78,8 @@ def message_for_template(message: Any) -> Json:
     """Return one of a request's messages as the chat template gets it."""
     if not isinstance(message, dict):
         raise bad_request("Each message must be an object.", "messages")
+    if tuple(message) == ("role", "content") and isinstance(message["content"], str):
+        return message
     result = {"role": message.get("role"), "content": _content_for_template(message.get("content"))}
     calls = message.get("tool_calls")
     if calls and isinstance(calls, list):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ AUDIO_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 DEFAULT_COMPLETION_TOKENS = 16
 MAX_STOPS = 16
 MAX_NESTING = 100
+_CONTAINERS = frozenset((dict, list))
 
 Json = dict[str, Any]
 
@@ -140,10 +142,18 @@ def parse_json(data: bytes) -> Json:
         raise bad_request(f"The request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise bad_request("The request body must be a JSON object.")
-    could_be_too_deep = data.count(b"[") + data.count(b"{") > MAX_NESTING
+    could_be_too_deep = _count(b"[", data) + _count(b"{", data) > MAX_NESTING
     if could_be_too_deep and _is_too_deep(fields):
         raise bad_request(f"The request body nests deeper than {MAX_NESTING} levels.")
     return fields
+
+
+def _count(bracket: bytes, data: bytes) -> int:
+    """Count up to just over `MAX_NESTING`. `bytes.count` would look at each byte, and slowly."""
+    count = position = 0
+    while count <= MAX_NESTING and (position := data.find(bracket, position) + 1):
+        count += 1
+    return count
 
 
 def _decode(data: bytes) -> Any:
@@ -166,10 +176,10 @@ def _largest_float(name: str) -> float:
 def _is_too_deep(fields: Json) -> bool:
     containers: list[Any] = [fields]
     for _ in range(MAX_NESTING):
-        nested: list[Any] = []
-        for container in containers:
-            values = container.values() if isinstance(container, dict) else container
-            nested += [value for value in values if isinstance(value, dict | list)]
+        values = chain.from_iterable(
+            each.values() if type(each) is dict else each for each in containers
+        )
+        nested = [value for value in values if type(value) in _CONTAINERS]
         if not nested:
             return False
         containers = nested

@@ -1,78 +1,132 @@
 """The router as a process: this makes its parts and joins them."""
 
 import asyncio
+import gc
 import logging
+import os
 import socket
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from fastapi import FastAPI
+import uvloop
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.http import HttpClient
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import join_address
-from kvfabric.router.admin.controller import Controller
-from kvfabric.router.admin.probe import LinkProber
 from kvfabric.router.admin.routes import AdminRoutes
+from kvfabric.router.admin.scraping import Scraper
 from kvfabric.router.clients.selector import ClientSelector
 from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.http.access import Access
-from kvfabric.router.http.app import create_app, serve_app
+from kvfabric.router.http.app import App
 from kvfabric.router.http.openai import OpenAIRoutes
-from kvfabric.router.membership import Cluster
+from kvfabric.router.http.serving import Server, serve_until_signal
+from kvfabric.router.ledger import Ledger
+from kvfabric.router.membership import Membership
 from kvfabric.router.metrics import Metrics
-from kvfabric.router.options import RouterOptions
+from kvfabric.router.models import Model, Models
+from kvfabric.router.options import RouterOptions, Siblings
+from kvfabric.router.other_routers import OtherRouters
+from kvfabric.router.overload import Admission
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.text import Tokenizer
+
+if TYPE_CHECKING:
+    from kvfabric.router.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
 SPARE_CONNECTIONS = 4096
-"""Connections beyond `max_requests` that are still accepted, so that they can be told 429."""
+"""Connections beyond `max_requests` that are still kept open after an answer."""
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_WORKERS_RETURN_S = 1.0
+"""Running workers join a new process within this time. Its siblings take the clients till then."""
 
 
 def serve(
-    model: str, options: RouterOptions, http: socket.socket, control: socket.socket, wait_for: int
+    models: Sequence[str],
+    options: RouterOptions,
+    http: socket.socket,
+    control: socket.socket,
+    wait_for: int,
+    siblings: Siblings | None = None,
 ) -> None:
     """Run a router on two listening sockets until a signal stops it.
 
     Clients connect to `http`, and workers to `control`. `/health` waits for `wait_for` workers.
     """
-    tokenizer = _load_tokenizer(model, options)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # We have threads of our own for that.
+    tokenizers = {
+        model: _load_tokenizer(model, options if model == models[0] else options.for_other_models())
+        for model in models
+    }
+    tracer = _tracer_for(options.otlp_traces_endpoint)
+    control_address = join_address(*control.getsockname()[:2])
+
+    async def serve_clients(app: App, admission: Admission) -> None:
+        url = f"http://{join_address(*http.getsockname()[:2])}"
+        log.info("serving %s/v1; workers join at %s", url, control_address)
+        await asyncio.sleep(_WORKERS_RETURN_S if siblings else 0)
+        max_connections = options.max_requests + SPARE_CONNECTIONS
+        await serve_until_signal(Server(app, http, max_connections), lambda: admission.last_arrival)
 
     async def main() -> None:
-        cluster = Cluster(control, model, options.scheduler())
-        async with HttpClient() as http_client:
-            app = build_app(cluster, tokenizer, http_client, options, wait_for)
-            url = f"http://{join_address(*http.getsockname()[:2])}"
-            log.info("serving %s/v1; workers join at %s", url, cluster.address)
-            max_connections = options.max_requests + SPARE_CONNECTIONS
-            await run_until_first_ends(serve_app(app, http, max_connections), cluster.run())
+        ports = siblings.control_ports if siblings else ()
+        membership = Membership(control, models, options.scheduler, ports)
+        admission = Admission(options.max_requests)
+        async with HttpClient() as client:
+            app = build_app(
+                membership, tokenizers, client, options, admission, wait_for, siblings, tracer
+            )
+            # A full collection would otherwise walk all that the imports have made.
+            gc.freeze()
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            await run_until_first_ends(
+                serve_clients(app, admission), membership.run(), admission.run()
+            )
 
-    asyncio.run(main())
+    try:
+        uvloop.run(main())
+    finally:
+        if tracer is not None:
+            tracer.close()
 
 
 def build_app(
-    cluster: Cluster,
-    tokenizer: Tokenizer | None,
+    membership: Membership,
+    tokenizers: Mapping[str, Tokenizer | None],
     http_client: HttpClient,
     options: RouterOptions,
+    admission: Admission,
     wait_for: int = 0,
-) -> FastAPI:
+    siblings: Siblings | None = None,
+    tracer: "Tracer | None" = None,
+) -> App:
     """Make the application with all of the router's routes."""
+    ledger = Ledger()
+    models = Models()
+    for cluster in membership.clusters:
+        prompts = Prompts(cluster, tokenizers[cluster.model], options.canonicalize)
+        clients = ClientSelector(cluster, prompts, http_client, options.engine)
+        models.append(Model(cluster, prompts, clients, Dispatcher(cluster, ledger)))
     access = Access(options.api_keys)
-    prompts = Prompts(cluster, tokenizer, options.canonicalize)
-    clients = ClientSelector(cluster, prompts, http_client, options.engine)
-    dispatcher = Dispatcher(cluster)
-    metrics = Metrics(cluster)
-    controller = Controller(cluster, prompts, dispatcher)
-    prober = LinkProber(cluster, clients, dispatcher)
+    metrics = Metrics(admission)
+    others = OtherRouters(membership)
+    scraper = Scraper(membership, metrics, others, siblings)
 
-    app = create_app()
-    OpenAIRoutes(
-        cluster.model, clients, dispatcher, prompts, access, metrics, options.max_requests
-    ).add_to(app)
-    AdminRoutes(cluster, dispatcher, controller, prober, access, metrics, wait_for).add_to(app)
+    app = App()
+    OpenAIRoutes(models, access, admission, metrics, tracer).add_to(app)
+    AdminRoutes(app, membership, models, ledger, others, access, metrics, scraper, wait_for)
     return app
+
+
+def _tracer_for(endpoint: str | None) -> "Tracer | None":
+    if endpoint is None:
+        return None
+    from kvfabric.router.tracing import Tracer
+
+    return Tracer(endpoint)
 
 
 def _load_tokenizer(model: str, options: RouterOptions) -> Tokenizer | None:

@@ -1,27 +1,29 @@
-"""The model's tokenizer, and the text of an answer whose tokens arrive one by one."""
+"""A model's tokenizer and chat template."""
 
-import asyncio
 import contextlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
-from typing import Any
+from array import array
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any, cast
 
+import msgspec
 import tokenizers
+from jinja2 import Template
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers.decoders import Decoder, DecodeStream
+from tokenizers.decoders import Decoder
 
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
 from kvfabric.router.errors import bad_request, context_exceeded
+from kvfabric.router.piecewise import DOUBTFUL_TOKENS, PIECE_CHARACTERS, PieceEncoder, threads
 from kvfabric.router.rendering import Rendering, without_developer_role
 
-_CONTEXT_TOKENS = 5
-"""A token's text can depend on those before it, so decoding starts this far back."""
-_BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_MESSAGES_RENDERED_ON_LOOP = 512
+_OTHER_BYTES_RENDERED_ON_LOOP = 16_384
 _PLAIN = Rendering()
 _DEVELOPER = re.compile("[\"']developer[\"']")
 _TRUST_ADVICE = "If you trust that code, start the router with --trust-remote-code."
@@ -40,8 +42,21 @@ def _without_torch() -> Iterator[None]:
             del sys.modules["torch"]
 
 
+@lru_cache(maxsize=64)
+def _compiled(source: str) -> Template:
+    """Compile a chat template as transformers does, whose sandbox is slow to allow `loop.first`."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template: Any = _compile_jinja_template(source)
+    is_safe = template.environment.is_safe_attribute
+    template.environment.is_safe_attribute = lambda holder, name, value: (
+        (type(holder) is LoopContext and not name.startswith("_")) or is_safe(holder, name, value)
+    )
+    return cast(Template, template)
+
+
 class Tokenizer:
-    """The model's tokenizer and chat template. It encodes on a thread of its own."""
+    """The model's tokenizer and chat template. It hands long work to other threads."""
 
     def __init__(
         self,
@@ -69,38 +84,100 @@ class Tokenizer:
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
             "self",
         }
-        self._thread = ThreadPoolExecutor(1, "kvfabric-tokenize")
+        # A first call also sets the backend up, so that threads need not change it later.
+        self._before, self._after = self._added_tokens()
+        self._pieces = self._piece_encoder()
+
+    def _added_tokens(self) -> "tuple[array[int], array[int]]":
+        """Return the special tokens that the tokenizer puts before a text, and those after it."""
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        tokens, is_added = array("I", encoded["input_ids"]), encoded["special_tokens_mask"]
+        start = is_added.index(0) if 0 in is_added else len(tokens)
+        return tokens[:start], tokens[start + is_added.count(0) :]
+
+    def _piece_encoder(self) -> PieceEncoder | None:
+        """Make one, unless the tokenizer has code of its own between a text and its tokens."""
+        from transformers import PreTrainedTokenizerFast
+
+        kind = type(self._tokenizer)
+        for name in ("encode", "_encode_plus"):
+            if getattr(kind, name) is not getattr(PreTrainedTokenizerFast, name):
+                return None
+        return PieceEncoder(self._tokenizer.backend_tokenizer)
 
     async def encode(
-        self, prompt: str | list[dict[str, Any]], context: int, rendering: Rendering = _PLAIN
+        self,
+        prompt: str | list[dict[str, Any]],
+        context: int,
+        rendering: Rendering = _PLAIN,
+        owner: Hashable = None,
     ) -> list[int]:
-        """Tokenize a text or a chat. One that is far longer than `context` is refused unread."""
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._encode, prompt, context, rendering)
+        """Return the tokens from `encode_packed` as a list."""
+        return (await self.encode_packed(prompt, context, rendering, owner)).tolist()
 
-    def _encode(
-        self, prompt: str | list[dict[str, Any]], context: int, rendering: Rendering
-    ) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self._render(prompt, rendering)
+    async def encode_packed(
+        self,
+        prompt: str | list[dict[str, Any]],
+        context: int,
+        rendering: Rendering = _PLAIN,
+        owner: Hashable = None,
+    ) -> "array[int]":
+        """Tokenize a text or a chat. One that is far longer than `context` is refused early.
+
+        What the same `owner` has lately sent is not tokenized again.
+        """
+        text = prompt if isinstance(prompt, str) else await self._chat_text(prompt, rendering)
         kept = rendering.kept_tokens(context)
-        longest_text = context * self._longest_token
-        if len(text) > longest_text:
-            if kept is None:
-                raise context_exceeded(f"the prompt has {len(text)} characters", context)
+        if kept is not None:
             keeps_start = rendering.truncation_side == "right"
-            text = text[:longest_text] if keeps_start else text[-longest_text:]
+            tokens = await self._encode_end(text, min(kept, context), keeps_start, owner)
+        elif len(text) > context * self._longest_token:
+            raise context_exceeded(f"the prompt has {len(text)} characters", context)
+        else:
+            tokens = await self._encode(text, owner, context)
+
         add_special_tokens = rendering.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)
-        tokens = list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        if add_special_tokens and (self._before or self._after):
+            tokens = self._before + tokens + self._after
         if kept is None or kept >= len(tokens):
             return tokens
         if rendering.truncation_side is not None or not add_special_tokens:
             return rendering.truncate(tokens, context)
-        # The tokenizer's own truncation is a setting that other threads would see.
-        is_added = self._tokenizer(text, return_special_tokens_mask=True)["special_tokens_mask"]
-        start = is_added.index(0) if 0 in is_added else 0
-        return tokens[:start] + tokens[start + len(tokens) - kept :]
+        return self._before + tokens[len(self._before) + len(tokens) - kept :]
+
+    async def _chat_text(self, messages: list[dict[str, Any]], rendering: Rendering) -> str:
+        """Render a chat. Plain text costs a template little, but tools can take seconds."""
+        is_plain = all(len(each) == 2 and isinstance(each["content"], str) for each in messages)
+        try:
+            size = len(msgspec.json.encode((rendering, None if is_plain else messages)))
+        except UnicodeError:
+            raise bad_request("The messages have half of a surrogate pair.", "messages") from None
+        if len(messages) <= _MESSAGES_RENDERED_ON_LOOP and size <= _OTHER_BYTES_RENDERED_ON_LOOP:
+            return self._render(messages, rendering)
+        return await threads.run(partial(self._render, messages, rendering), size)
+
+    async def _encode_end(
+        self, text: str, kept: int, is_start: bool, owner: Hashable
+    ) -> "array[int]":
+        """Tokenize so much of one end of a text that the cut is far from the tokens to be kept."""
+        wanted = kept + DOUBTFUL_TOKENS
+        length = 6 * wanted  # A token of English has about four characters.
+        while True:
+            tokens = await self._encode(text[:length] if is_start else text[-length:], owner, None)
+            if len(tokens) >= wanted or length >= min(len(text), wanted * self._longest_token):
+                return tokens
+            length *= 4
+
+    async def _encode(self, text: str, owner: Hashable, context: int | None) -> "array[int]":
+        def whole() -> "array[int]":
+            return array("I", self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+        tokens = await self._pieces.encode(text, owner, context) if self._pieces else None
+        if tokens is not None:
+            return tokens
+        return whole() if len(text) <= PIECE_CHARACTERS else await threads.run(whole, len(text))
 
     @cached_property
     def takes_late_system(self) -> bool:
@@ -125,16 +202,20 @@ class Tokenizer:
         given = rendering.template_variables()
         # A client may set a template's variables, but not such arguments as the template itself.
         variables = {name: given[name] for name in given.keys() - self._not_variables}
+        variables |= {
+            "tools": rendering.template_tools(),
+            "documents": rendering.documents or given.get("documents"),
+            "add_generation_prompt": rendering.add_generation_prompt,
+        }
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=rendering.template_tools(),
-                documents=rendering.documents or given.get("documents"),
-                add_generation_prompt=rendering.add_generation_prompt,
-                continue_final_message=rendering.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
+            if rendering.continue_final_message:
+                text = self._tokenizer.apply_chat_template(
+                    messages, continue_final_message=True, tokenize=False, **variables
+                )
+            else:  # That method would first copy all messages twice, which takes longer than this.
+                source = self._tokenizer.get_chat_template(tools=variables["tools"])
+                variables = self._tokenizer.special_tokens_map | variables | {"messages": messages}
+                text = _compiled(source).render(variables)
         except Exception as error:  # a template can raise anything
             message = f"The chat template refused the messages: {describe(error)}"
             raise bad_request(message, "messages") from None
@@ -167,61 +248,3 @@ class _PythonDecoder:
 
     def decode_chain(self, names: list[str]) -> list[str]:
         return [self._tokenizer.decode([int(name) for name in names])]
-
-
-class TextStream:
-    """Turns an answer's tokens into text, and ends the text before its first stop string."""
-
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stops: Sequence[str]) -> None:
-        """`before` are the tokens whose text the answer continues."""
-        self.stopped = False
-        """Whether a stop string has come."""
-        self._backend = tokenizer.backend
-        self._stops = stops
-        self._stream = self._stream_after(before)
-        self._undecoded: list[int] = []
-        """The tokens that have given no text yet, such as the first bytes of a character."""
-        self._held_text = ""
-        """The end of the text so far, if it may become a stop string."""
-
-    def push(self, token: int, *, last: bool) -> str:
-        """Add a token, and return the text that can be sent now. The last one flushes the rest."""
-        text = self._held_text + self._decode(token, last)
-        if not self._stops:
-            return text
-        stop_positions = [text.index(stop) for stop in self._stops if stop in text]
-        if stop_positions:
-            self.stopped = True
-            return text[: min(stop_positions)]
-        end = len(text) if last else self._start_of_possible_stop(text)
-        self._held_text = text[end:]
-        return text[:end]
-
-    def _decode(self, token: int, last: bool) -> str:
-        self._undecoded.append(token)
-        try:
-            text: str | None = self._stream.step(self._backend, token)
-        except Exception:
-            # The library has no error type for this: with byte fallback, a stray byte spoils the
-            # characters before it, which the stream has already given out.
-            text = self._backend.decode(self._undecoded)
-            self._stream = self._stream_after(self._undecoded)
-        if text is None:
-            if not last:
-                return ""
-            text = self._backend.decode(self._undecoded)
-        self._undecoded.clear()
-        return text
-
-    def _stream_after(self, tokens: Sequence[int]) -> DecodeStream:
-        # After half a character, DecodeStream would give out the context's text as if it were new.
-        context = list(tokens[-_CONTEXT_TOKENS:])
-        while context and _BROKEN_CHARACTER in self._backend.decode(context):
-            del context[0]
-        return DecodeStream(context, skip_special_tokens=True)
-
-    def _start_of_possible_stop(self, text: str) -> int:
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
-                return start
-        return len(text)

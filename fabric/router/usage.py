@@ -32,6 +32,12 @@ def usage_of(chunk: Json) -> Json | None:
     return usage if isinstance(usage, dict) else None
 
 
+def output_tokens_of(usage: Json) -> int | None:
+    """Return the length of the answer. The Responses and Messages APIs use the second name."""
+    count = usage.get("completion_tokens", usage.get("output_tokens"))
+    return count if isinstance(count, int) else None
+
+
 def correct_usage(usage: Json, use: CacheUse) -> None:
     """Replace the engine's counts of cached tokens."""
     if "prompt_tokens" in usage:

@@ -9,6 +9,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import signal
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.health import EngineHealth
 from kvfabric.worker.kv_worker import KVWorker
-from kvfabric.worker.session import MAX_JOBS, RouterSession
+from kvfabric.worker.routers import MAX_JOBS, Routers
 from kvfabric.worker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,10 @@ class EngineServer:
         self._url = settings.url and settings.url.rstrip("/")
         credentials = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._headers = credentials | worker.info.headers
+        self._server_to_stop = os.getppid() if settings.url is None else None
+        """This process is stopped after a drain. A server that had to be named may be another."""
         self._is_asleep = False
+        self._routers: Routers | None = None
         self._requests: OrderedDict[str, _Request] = OrderedDict()
 
     async def join(self, router: str, needed_processes: tuple[str, ...]) -> None:
@@ -83,21 +87,33 @@ class EngineServer:
         )
 
     async def _attend(self, router: str) -> None:
-        """Be a member of the router whenever the engine is awake and well."""
+        """Be a member of the routers whenever the engine is awake and well, until it drains."""
         while True:
-            session = RouterSession(router, self._worker)
-            await run_until_first_ends(session.run(), self._until_unfit(session))
+            routers = self._routers = Routers(router, self._worker)
+            await run_until_first_ends(routers.run(), self._until_unfit(routers))
+            if routers.is_dismissed:
+                log.info("drained. This server takes no more requests from the routers.")
+                if self._server_to_stop == os.getppid():
+                    os.kill(os.getppid(), signal.SIGTERM)
+                await until_cancelled()
             await _until(lambda: not self._is_asleep and self._health.trouble is None)
             log.info("joining the router again")
 
-    async def _until_unfit(self, session: RouterSession) -> None:
-        info, health = self._worker.info, self._health
-        await _until(lambda: self._is_asleep or health.trouble or self._worker.info is not info)
+    async def _until_unfit(self, routers: Routers) -> None:
+        worker, health = self._worker, self._health
+        life = worker.info.incarnation
+        await _until(lambda: self._is_asleep or health.trouble or worker.info.incarnation != life)
         if self._is_asleep:
-            await run_until_first_ends(session.drain(), _until(lambda: not self._is_asleep))
+            await run_until_first_ends(routers.drain(), _until(lambda: not self._is_asleep))
         elif health.trouble:
             log.warning("leaving the router, because %s", health.trouble)
-            session.trouble = health.trouble
+            routers.trouble = health.trouble
+
+    def on_shutdown(self) -> None:
+        """Take no more requests, as the engine exits once those that run have ended."""
+        self._server_to_stop = None
+        if self._routers is not None:
+            self._routers.dismiss()
 
     def on_sleep(self) -> None:
         """Take no more requests, and leave the router once those that run have ended."""

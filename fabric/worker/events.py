@@ -1,6 +1,7 @@
 """The prefixes that a worker holds, as changes for its next report."""
 
 from collections import OrderedDict, defaultdict
+from collections.abc import Collection
 
 import numpy as np
 
@@ -42,11 +43,13 @@ class KVEventBuffer:
             return
         self._changed[tier].add(hint)
 
-    def changes(self, *, everything: bool) -> dict[str, Change]:
-        """Return each tier's changes since the last call, or else `everything` that it holds."""
+    def everything(self) -> dict[str, Change]:
+        """Return all that each tier holds, oldest first."""
+        return {tier: Change(_pack(held), b"") for tier, held in self._held.items()}
+
+    def changes(self) -> dict[str, Change]:
+        """Return each tier's changes since the last call."""
         changed, self._changed = self._changed, defaultdict(set)
-        if everything:
-            changed = defaultdict(set, {tier: set(held) for tier, held in self._held.items()})
         changes = {}
         for tier, hints in changed.items():
             added = set(filter(self._held[tier].__contains__, hints))
@@ -54,5 +57,5 @@ class KVEventBuffer:
         return changes
 
 
-def _pack(hints: set[int]) -> bytes:
+def _pack(hints: Collection[int]) -> bytes:
     return np.fromiter(hints, "<i8", len(hints)).tobytes()

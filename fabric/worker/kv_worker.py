@@ -11,6 +11,7 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.version import version
 from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.form import Form
@@ -49,7 +50,11 @@ def describe_worker(agent: KVAgent, **fields: Any) -> WorkerInfo:
     """Return a worker's description for the router. Its name and address are those of its agent."""
     ticket = Ticket.decode(agent.ticket("any"))
     return WorkerInfo(
-        id=ticket.producer, incarnation=ticket.incarnation, handoff_address=ticket.address, **fields
+        id=ticket.producer,
+        incarnation=ticket.incarnation,
+        handoff_address=ticket.address,
+        version=version(),
+        **fields,
     )
 
 
@@ -57,7 +62,7 @@ class KVWorker:
     """Does all of a worker's KV work that does not depend on its engine.
 
     It belongs to the event loop that made it, where `cache.run` must be running. The engine's own
-    thread may call `request` and `save`.
+    thread may call `set_scope`, `request` and `save`.
     """
 
     def __init__(
@@ -80,7 +85,7 @@ class KVWorker:
         self.changed = asyncio.Event()
         """Set this to have a report sent to the router soon."""
         self.send: Send = lambda message: None
-        """A `RouterSession` puts its own function here."""
+        """`Routers` puts a function here that sends to each of them."""
         self.on_transfer: Callable[[Receipt, bool], None] = lambda receipt, failed: None
         """This is told of each load from another worker, on the thread of its request."""
         self.adapters: dict[str, str] = {}
@@ -107,6 +112,16 @@ class KVWorker:
         await self.loop.cancel_tasks()
 
     # ---- for the engine ----
+
+    def set_scope(self, scope: Scope, handoff_scope: Scope) -> None:
+        """Take on new weights, or an emptied cache. Routers pair workers by `handoff_scope`."""
+        self.scope = scope
+
+        def tell_routers() -> None:
+            self.info = msgspec.structs.replace(self.info, scope=handoff_scope)
+            self.changed.set()
+
+        self.loop.post(tell_routers)
 
     def request(
         self,

@@ -1,158 +1,134 @@
-"""A worker's membership of a router: it reports, and runs the jobs that it is given."""
+"""A worker's membership of one router, and the jobs that this router has given it."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
+import time
+from collections.abc import Awaitable, Callable
 
-from kvfabric.base.errors import KVFabricError, UsageError, describe
+import msgspec
+
+from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import (
     Cancel,
+    Change,
+    Decode,
+    Expect,
     Failed,
     Job,
     Leaving,
-    Lend,
-    Manage,
-    Managed,
-    Message,
-    Rejected,
+    Ping,
     Report,
-    Resync,
 )
-from kvfabric.worker.kv_worker import KVWorker
 
 log = logging.getLogger(__name__)
 
-HEARTBEAT_S = 0.5
-MAX_JOBS = 4096
-FEW_JOBS = 32
-"""With more jobs than this, reports grow long, and so are sent less often."""
-SHORTEST_PAUSE_S = 0.01
-DRAIN_S = 120.0
+ABANDONED_S = 3.0
+"""A router that has been out of reach for this long has died, or has given up on this worker."""
 
 
 class RouterSession:
-    """Connects a worker to a router, and runs its jobs as tasks. It belongs to the worker's loop.
+    """Runs one router's jobs as tasks, and numbers its reports. It belongs to the worker's loop.
 
     A job lasts for as long as it holds blocks, and the reports list the jobs that are running. That
     is how the router learns that one has ended.
     """
 
-    def __init__(self, router: str, worker: KVWorker) -> None:
-        self._worker = worker
-        self._socket = DealerSocket(router, worker.info.incarnation)
-        self._jobs: dict[str, asyncio.Task[None]] = {}
+    def __init__(self, address: str, incarnation: str, on_job_end: Callable[[], None]) -> None:
+        self.address = address
+        self.socket = DealerSocket(address, f"{incarnation} {address}", waits_for_peer=False)
+        self.send = self.socket.send_soon
+        self.jobs: dict[str, asyncio.Task[None]] = {}
+        self.decoding: set[str] = set()
+        """These jobs are requests that the worker decodes."""
+        self.is_connected = False
+        self.is_behind = True
+        """This is true if the router needs a list of all prefixes, and not only of the changes."""
+        self.sibling_ports: list[int] = []
+        self.is_member = False
+        """This is true once the router has welcomed the worker at this address."""
+        self.rejection: str | None = None
+        """This is why the router does not take this worker."""
+        self._on_job_end = on_job_end
         self._report_numbers = itertools.count()
-        self._router_is_behind = True
-        self._is_draining = False
-        self.trouble: str | None = None
-        """If this is set when the session ends, the router is told that it is the reason."""
-        worker.send = self._socket.send
+        self._last: Report | None = None
+        self._last_connected = time.monotonic()
 
-    async def run(self) -> None:
-        """Serve the router until cancelled, and then say goodbye and cancel the jobs."""
-        reporter = asyncio.create_task(self._keep_reporting())
-        try:
-            async for message in self._socket:
-                self._handle(message)
-        finally:
-            reporter.cancel()
-            self._socket.send(Leaving(self.trouble))
-            self._socket.close(linger_ms=200)
-            for task in self._jobs.values():
-                task.cancel()
-            await asyncio.gather(*self._jobs.values(), return_exceptions=True)
+    @property
+    def seconds_unreachable(self) -> float:
+        """This is how long ago the router was last found to be connected."""
+        return time.monotonic() - self._last_connected
 
-    async def drain(self) -> None:
-        """Ask for no more work, and return when the running jobs and their saves are done."""
-        self._is_draining = True
-        self._report()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_S):
-                await asyncio.sleep(0.1)  # Jobs may still be on their way.
-                while self._jobs:
-                    await asyncio.sleep(0.05)
-                await self._worker.cache.flush()
+    def check_connection(self) -> None:
+        """Update `is_connected`, and cancel the jobs of a router that has gone."""
+        self.is_connected = self.socket.takes_messages()
+        if self.is_connected:
+            self._last_connected = time.monotonic()
+            return
+        self.is_behind = True
+        if self.seconds_unreachable > ABANDONED_S:
+            self.cancel_jobs()
 
-    # ---- reporting ----
+    def report(self, common: Report, decoding: int, everything: dict[str, Change]) -> None:
+        """Send this router's version of a report, or only a `Ping` if nothing has changed.
 
-    def _report(self) -> None:
-        worker = self._worker
-        worker.changed.clear()
-        report = Report(
-            info=worker.info,
-            blocks=worker.engine.blocks(),
-            jobs=list(self._jobs),
-            load=worker.engine.workload()._replace(tier_rates=worker.cache.rates()),
-            tiers=worker.cache.use(),
-            number=next(self._report_numbers),
-            prefixes=worker.events.changes(everything=self._router_is_behind),
-            complete=self._router_is_behind,
-            draining=self._is_draining,
-            adapters=worker.adapters,
+        `common.other_jobs` and `decoding` count those of all routers together.
+        """
+        load = common.load
+        other_requests = load.other_requests + decoding - len(self.decoding)
+        report = msgspec.structs.replace(
+            common,
+            jobs=list(self.jobs),
+            load=msgspec.structs.replace(load, other_requests=other_requests),
+            prefixes=everything if self.is_behind else common.prefixes,
+            complete=self.is_behind,
+            other_jobs=common.other_jobs - len(self.jobs),
         )
-        self._router_is_behind = False
-        self._socket.send(report)
+        is_idle = not (report.jobs or report.prefixes or report.complete)
+        if is_idle and self.is_member and report == self._last:
+            self.send(Ping())
+            return
+        self.is_behind = False
+        self._last = None if report.prefixes else report
+        self.send(msgspec.structs.replace(report, number=next(self._report_numbers)))
 
-    async def _keep_reporting(self) -> None:
-        while True:
-            self._report()
-            pause = SHORTEST_PAUSE_S * max(len(self._jobs) / FEW_JOBS, 1)
-            await asyncio.sleep(min(pause, HEARTBEAT_S / 2))
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
-                    await self._worker.changed.wait()
+    def start(self, job: Job, run: Callable[["RouterSession", Job], Awaitable[None]]) -> None:
+        """Run a job as a task, and tell the router if it fails."""
+        if job.job in self.jobs:
+            return
 
-    # ---- jobs ----
+        async def run_and_report() -> None:
+            try:
+                await run(self, job)
+            except Exception as error:
+                is_expected = isinstance(error, KVFabricError)
+                log.error("%s failed: %s", job.job, describe(error), exc_info=not is_expected)
+                self.send(Failed(job.job, describe(error)))
 
-    def _handle(self, message: Message) -> None:
-        if isinstance(message, Job):
-            self._start(message)
-        elif isinstance(message, Cancel) and message.job in self._jobs:
-            self._jobs[message.job].cancel()
-        elif isinstance(message, Resync):
-            self._router_is_behind = True
-            self._worker.changed.set()
-        elif isinstance(message, Rejected):
-            raise UsageError(f"the router turned this worker away: {message.reason}")
-
-    def _start(self, job: Job) -> None:
-        if len(self._jobs) >= MAX_JOBS:
-            self._socket.send(Failed(job.job, f"it has {MAX_JOBS} jobs already"))
-        elif job.job not in self._jobs:
-            task = asyncio.create_task(self._serve(job))
-            task.add_done_callback(lambda _: self._forget(job.job))
-            self._jobs[job.job] = task
+        self.jobs[job.job] = asyncio.create_task(run_and_report())
+        self.jobs[job.job].add_done_callback(lambda _: self._forget(job.job))
+        if isinstance(job, Decode) or (isinstance(job, Expect) and not job.is_prefiller):
+            self.decoding.add(job.job)
 
     def _forget(self, job: str) -> None:
-        del self._jobs[job]
-        if len(self._jobs) < FEW_JOBS:
-            self._report()
-        else:
-            self._worker.changed.set()
+        del self.jobs[job]
+        self.decoding.discard(job)
+        self._on_job_end()
 
-    async def _serve(self, job: Job) -> None:
-        self._worker.changed.set()
-        level = logging.DEBUG if isinstance(job, Manage) else logging.INFO
-        log.log(level, "%s: %s", job.job, type(job).__name__.lower())
-        try:
-            if isinstance(job, Manage):
-                await self._manage(job)
-            elif isinstance(job, Lend):
-                await self._worker.lend(job)
-            else:
-                await self._worker.engine.serve(job, self._socket.send)
-        except Exception as error:
-            is_expected = isinstance(error, KVFabricError)
-            log.error("%s failed: %s", job.job, describe(error), exc_info=not is_expected)
-            self._socket.send(Failed(job.job, describe(error)))
+    def cancel(self, message: Cancel) -> None:
+        """End a job. It takes its first step before that, so that a reader hears of its end."""
+        if message.job in self.jobs:
+            asyncio.get_running_loop().call_soon(self.jobs[message.job].cancel)
 
-    async def _manage(self, job: Manage) -> None:
-        try:
-            answer = Managed(job.job, await self._worker.admin.handle(job))
-        except UsageError as error:
-            answer = Managed(job.job, [], str(error))
-        await asyncio.sleep(0)  # This lets the tiers' last changes reach the report.
-        self._report()
-        self._socket.send(answer)
+    def cancel_jobs(self) -> None:
+        """End all of this router's jobs."""
+        for task in self.jobs.values():
+            if not task.cancelling():
+                task.cancel()
+
+    def close(self, trouble: str | None = None) -> None:
+        """Say goodbye, and cancel the jobs."""
+        self.send(Leaving(trouble))
+        self.socket.close(linger_ms=200)
+        self.cancel_jobs()

@@ -8,7 +8,14 @@ from typing import Annotated, Any
 import msgspec
 
 from kvfabric.base.errors import UsageError, suggestion
-from kvfabric.base.net import LOOPBACK, address_towards, is_own, reachable_address, split_address
+from kvfabric.base.net import (
+    LOOPBACK,
+    address_towards,
+    address_towards_any,
+    is_own,
+    reachable_address,
+    split_addresses,
+)
 from kvfabric.base.secret import check_may_listen
 from kvfabric.cache.options import CacheOptions, cache_options_from
 from kvfabric.transports.registry import routes_for
@@ -51,9 +58,12 @@ def settings_of(
     variables = {name: os.environ.get(f"KVFABRIC_{name.upper()}") for name in names}
     variables["url"] = None  # KVFABRIC_URL names the router, for commands such as `status`.
     given = {name: value for name, value in variables.items() if value} | extra_config
+    if isinstance(given.get("router"), list):
+        given["router"] = ",".join(map(str, given["router"]))
     if isinstance(given.get("router"), str):
-        router_host, _ = split_address(given["router"])
-        given.setdefault("host", address_towards(router_host))
+        split_addresses(given["router"])
+        if "host" not in given:
+            given["host"] = address_towards_any(given["router"])
     try:
         settings = msgspec.convert(given, Settings, strict=False)
     except msgspec.ValidationError as error:

@@ -1,5 +1,7 @@
 """The HTTP client, and the synchronous clients that are built on it."""
 
+import asyncio
+import contextlib
 import json
 import threading
 import time
@@ -94,3 +96,54 @@ def test_the_cache_client_follows_no_redirect(server):
     with pytest.raises(KVFabricError, match="answered 307"):
         CacheClient(f"{server.url}/moved").list()
     assert server.paths == ["/moved/cache/list"]
+
+
+@pytest.fixture
+async def scripted():
+    """A server that sends its `answers` in turn, on whichever connection a request comes."""
+
+    async def serve(reader, writer):
+        server.connections += 1
+        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                writer.write(server.answers.pop(0))
+                await writer.drain()
+        writer.close()
+
+    server = await asyncio.start_server(serve, "127.0.0.1", 0)
+    server.url, server.connections = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", 0
+    yield server
+    server.close()
+
+
+def whole(body):
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+
+
+async def test_a_connection_is_used_again_unless_its_answer_was_given_up(scripted):
+    large = bytes(5_000_000)
+    early_hints = b"HTTP/1.1 103 Early Hints\r\n\r\n"
+    scripted.answers = [whole(large), early_hints + whole(b"b"), whole(b"cut")[:-1], whole(b"d")]
+    async with http.HttpClient() as client:
+        assert await client.request("GET", scripted.url) == (200, large)
+        assert await client.request("GET", scripted.url) == (200, b"b")
+        with await client.open("GET", scripted.url):
+            assert scripted.connections == 1
+        assert await client.request("GET", scripted.url) == (200, b"d")
+    assert scripted.connections == 2
+
+
+async def test_an_answer_that_has_come_whole_outlives_an_abort(scripted):
+    scripted.answers = [whole(b"all of it")]
+    async with http.HttpClient() as client:
+        response = await client.open("GET", scripted.url)
+        response.abort()
+        assert (await response.read_all()).body == b"all of it"
+
+
+async def test_what_is_not_http_is_neither_sent_nor_taken(scripted):
+    scripted.answers = [b"-ERR unknown command\r\n"]
+    with pytest.raises(http.HttpError, match="line break"):
+        await http.request("GET", scripted.url, headers={"a": "b\r\nc: d"})
+    with pytest.raises(http.HttpError, match="not HTTP"):
+        await http.request("GET", scripted.url)

@@ -95,3 +95,11 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
     (path := tmp_path / "bad").write_text(f"{json.dumps(REQUESTS[0])}\n\n{line}\n")
     with pytest.raises(UsageError, match=cause):
         read_trace(path)
+
+
+def test_four_routers_reuse_nearly_as_much_as_one(trace):
+    one, four = (
+        replay(trace, "--policy=cost", f"--routers={count}")["rows"][0]["cached_token_fraction"]
+        for count in (1, 4)
+    )
+    assert 0 < 0.95 * one <= four

@@ -1,4 +1,4 @@
-"""A router and workers on hosts of their own. They are the real commands, but forked from a process
+"""Routers, and workers on hosts of their own. They are the real commands, but forked from a process
 that has done the imports, so that one starts in a moment."""
 
 import contextlib
@@ -72,14 +72,26 @@ class Node:
 
 
 class Rig(Client):
+    """As a client, it talks to the first router."""
+
     def __init__(self, network, model, *router_flags, gateway=GATEWAY, checkable=True, **env):
         super().__init__(port := free_port(), model)
         self._network, self._env, self._checkable = network, env, checkable
         self._folder, self.nodes = tempfile.TemporaryDirectory(), {}
         self._log = Path(self._folder.name, "log")
-        self._control = join_address(gateway, control := free_port())
-        ports = [f"--port={port}", f"--control-host={gateway}", f"--control-port={control}"]
-        self.router = self._node("router", None, "router", *ports, *router_flags)
+        self._router_flags, self.routers = router_flags, []
+        self.router = self.add_router(gateway, port=port)
+
+    def add_router(self, address=GATEWAY, control_port=None, port=None):
+        """The workers that are added later join it. Its `client` talks to it."""
+        port, control_port = port or free_port(), control_port or free_port()
+        ports = [f"--port={port}", f"--control-host={address}", f"--control-port={control_port}"]
+        name = f"router-{len(self.routers)}"
+        router = self._node(name, None, "router", *ports, *self._router_flags)
+        router.control = join_address(address, control_port)
+        router.client = Client(port, self.model)
+        self.routers.append(router)
+        return router
 
     def _node(self, name, host, *arguments):
         arguments = [*arguments, "--model", self.model]
@@ -92,7 +104,7 @@ class Rig(Client):
         flags = [
             f"--id={name}",
             f"--role={name.split('-')[0]}",
-            f"--router={self._control}",
+            "--router=" + ",".join(router.control for router in self.routers),
             *flags,
         ]
         self.nodes[name] = self._node(name, host or self._network.host(), "worker", *flags)
@@ -101,7 +113,8 @@ class Rig(Client):
     def start(self, *names, flags=()):
         for name in names:
             self.add(name, *flags)
-        self.wait_for(*self.nodes)
+        for router in self.routers:
+            router.client.wait_for(*self.nodes)
         return self
 
     def answers(self, name):
@@ -119,7 +132,7 @@ class Rig(Client):
         return self
 
     def __exit__(self, failure, *_):
-        for node in (*self.nodes.values(), self.router):
+        for node in (*self.nodes.values(), *self.routers):
             node.kill()
         if failure:
             print(self.output()[-5_000:])

@@ -1,4 +1,7 @@
-"""Requests under seeded kills, freezes, partitions and cancels. It exits 1 unless all is well."""
+"""Requests under seeded kills, freezes, partitions and cancels, through two routers.
+
+It exits 1 unless all is well.
+"""
 
 import argparse
 import asyncio
@@ -38,6 +41,7 @@ class Storm:
         self.rig, self.options, self.shares_hosts = rig, options, shares_hosts
         self.rng, self.tally, self.faults = random.Random(options.seed), Counter(), Counter()
         self.requests, self.answers, self.is_over = set(), [], False
+        self.router_kills, self.serving = 0, list(rig.routers)
         self.is_long = options.handoffs >= 5000  # a short run is still warming up, and so grows
 
     def prompt(self):
@@ -50,10 +54,16 @@ class Storm:
     async def ask(self, http):
         prompt, count = self.prompt(), self.rng.randrange(4, 9)
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "return_token_ids": True}
-        async with http.post(f"{self.rig.url}/v1/completions", json=body | {"stream": True}) as r:
-            chunks = [
-                json.loads(line.removeprefix(b"data: ")) async for line in r.content if b"{" in line
-            ]
+        router, kills = self.rng.choice(self.serving), self.router_kills
+        try:
+            url = f"{router.client.url}/v1/completions"
+            async with http.post(url, json=body | {"stream": True}) as response:
+                lines = [line async for line in response.content if b"{" in line]
+        except aiohttp.ClientError:
+            was_killed = router is not self.rig.router and self.router_kills > kills
+            self.tally["lost with their router" if was_killed else "client errors"] += 1
+            return
+        chunks = [json.loads(line.removeprefix(b"data: ")) for line in lines]
         if "error" in chunks[-1]:
             print(chunks[-1])
             self.tally["client errors"] += 1
@@ -100,6 +110,24 @@ class Storm:
                     await asyncio.sleep(0.05)
         self.faults[kind] += 1
 
+    async def keep_striking_a_router(self):
+        """It is always the second. A load balancer would send it nothing until it is ready."""
+        rng, router = random.Random(f"{self.options.seed} router"), self.rig.routers[1]
+        while not self.is_over:
+            await asyncio.sleep(rng.uniform(0.5, 4))
+            if self.router_kills <= self.tally["router freezes"]:
+                self.serving.remove(router)
+                self.router_kills += 1
+                router.kill()
+                router.start()
+                await asyncio.to_thread(router.client.wait_for, *self.rig.nodes)
+                self.serving.append(router)
+            else:
+                self.tally["router freezes"] += 1
+                router.freeze()
+                await asyncio.sleep(rng.uniform(0.1, 4))
+                router.thaw()
+
     def enough(self, faults):
         """A few faults can all be too brief to harm a request, and such a run proves nothing."""
         return faults if self.tally["recovered"] else faults + MOST_EXTRA_FAULTS
@@ -121,6 +149,7 @@ class Storm:
         ):
             for _ in range(4 if self.options.real_model else 24):
                 tasks.create_task(self.keep_asking(http))
+            tasks.create_task(self.keep_striking_a_router())
             await asyncio.gather(
                 *(self.keep_striking(role, *goals) for role in ("prefill", "decode"))
             )
@@ -164,6 +193,8 @@ class Storm:
         print(f"  {self.tally['handoffs']} handoffs in {time.monotonic() - started:.0f} s")
         print(f"  {self.faults.total()} faults {dict(self.faults)}")
         print(f"  {self.tally['recovered']} requests recovered")
+        lost, freezes = self.tally["lost with their router"], self.tally["router freezes"]
+        print(f"  a router had {freezes} freezes and {self.router_kills} kills, which cost {lost}")
         print(f"  {harm}")
         assert not any(harm.values()) and self.tally["recovered"]
         for name, *footprints in zip(("router", *SURVIVORS), *stages, strict=False):
@@ -198,10 +229,11 @@ def main():
                 flags = [f"--transport={transport}", "--host-cache=16MiB", "--kv-memory=128MiB"]
                 # Pins may only take what the pool has beyond one whole context.
                 flags.append(f"--max-model-len={CONTEXT}")
+                rig.add_router()
                 for number in range(2):
                     host = rig.add(f"prefill-{number}", *flags).host
                     rig.add(f"decode-{number}", *flags, host=host if shares_hosts else None)
-                rig.wait_until_whole()
+                rig.start().wait_until_whole()
                 Storm(rig, options, shares_hosts).run()
 
 

@@ -151,15 +151,16 @@ def test_past_a_limit_comes_429_before_any_prefill(network, tiny_model, flag, ca
         assert rig.workers()["prefill-0"]["blocks"]["cached"] == 98 // 16 + 599 // 16
 
 
-def test_past_the_limit_on_connections_comes_503(network, tiny_model):
+def test_past_the_limit_on_connections_none_is_kept_and_the_router_still_lives(network, tiny_model):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Rig(network, tiny_model, "--max-requests=1") as rig:
         address = "127.0.0.1", rig.start("decode-0").http.base_url.port
         with contextlib.ExitStack() as crowd:
             for _ in range(SPARE_CONNECTIONS + 1):
                 crowd.enter_context(socket.create_connection(address))
-            eventually(lambda: rig.http.get("/health").status_code == 503)
-        eventually(lambda: rig.http.get("/health").status_code == 200)
+            eventually(lambda: rig.http.get("/live").headers.get("connection") == "close")
+            assert rig.http.get("/live").status_code == 200
+        eventually(lambda: "connection" not in rig.http.get("/live").headers)
 
 
 def test_a_second_request_follows_its_prefix_through_fresh_pools(network, tiny_model):

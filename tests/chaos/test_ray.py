@@ -33,6 +33,9 @@ def test_pools_on_two_nodes_scale_and_outlive_the_loss_of_one(network, tiny_mode
 
         assert kvfabric("scale", "--url", cluster.url, "--decode", 2).returncode == 0
         assert set(cluster.workers()) == {"prefill-0", "decode-0", "decode-1"}
+        assert kvfabric("drain", "decode-1", "--url", cluster.url).returncode == 0
+        assert kvfabric("scale", "--url", cluster.url, "--decode", 2).returncode == 0
+        assert set(cluster.workers()) == {"prefill-0", "decode-0", "decode-2"}
         assert kvfabric("scale", "--url", cluster.url, "--decode", 1).returncode == 0
 
         second.lose()

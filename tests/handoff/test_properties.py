@@ -9,7 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from kvfabric.control.messages import Reader, Shard, Terms, Ticket, decode, encode
+from kvfabric.control.frames import decode, encode
+from kvfabric.control.messages import Reader, Shard, Terms, Ticket
 from kvfabric.handoff.leases import Leases
 from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
 from kvfabric.kv.block_table import BlockTable
@@ -78,7 +79,7 @@ class Handoffs(RuleBasedStateMachine):
     def begin(self, prompt, head_start):
         ticket = Ticket(f"t{len(self.handoffs)}", "p", str(self.lives), "")
         remote = RemoteLease(ticket, Reader("r", 0, 1), self.to_producer, needs_shards=False)
-        self.handoffs.append(Handoff(block_keys(b"", prompt, 1), remote))
+        self.handoffs.append(Handoff(block_keys(bytes(32), prompt, 1), remote))
         remote.ask()
         for _ in range(head_start):
             self.prefill_step(self.handoffs[-1])
@@ -147,7 +148,7 @@ class Handoffs(RuleBasedStateMachine):
             self.deliver(*frame)
 
     def deliver(self, to_producer, frame):
-        message = decode(frame)
+        (message,) = decode(frame)
         if to_producer:
             self.leases.handle(b"decoder", message)
         elif not (each := self.handoffs[int(message.ticket[1:])]).is_over:

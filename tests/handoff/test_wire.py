@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from kvfabric import KVAgent
 from kvfabric.base.errors import ProtocolError
 from kvfabric.control.channel import MAX_FRAME_BYTES
-from kvfabric.control.messages import Cancel, Ticket, decode, encode
+from kvfabric.control.frames import decode, encode
+from kvfabric.control.messages import Cancel, Ticket
 
 WANT = {"type": "Want", "ticket": "t", "reader": {"id": "r", "rank": 0, "ranks": 1}}
 
@@ -42,7 +43,8 @@ def test_a_wrong_message_is_refused_with_the_cause(content, cause):
 def test_damaged_frames_decode_or_raise_our_error(noise, at):
     frame = encode(Cancel("job"))
     with contextlib.suppress(ProtocolError):
-        assert decode(frame[:at] + noise + frame[at + len(noise) :]).__struct_config__.tag
+        messages = decode(frame[:at] + noise + frame[at + len(noise) :])
+        assert all(message.__struct_config__.tag for message in messages)
 
 
 @pytest.fixture

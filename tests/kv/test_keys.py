@@ -1,3 +1,4 @@
+import hashlib
 import os
 import subprocess
 import sys
@@ -5,7 +6,8 @@ import sys
 import msgspec
 import pytest
 
-from kvfabric.kv.keys import Scope, block_keys, prompt_key
+from kvfabric.kv import _hashing
+from kvfabric.kv.keys import Scope, block_hints, block_keys, hint_of, pack_tokens, prompt_key
 
 BASE = Scope(model="m", revision="r", dtype="float16")
 TOKENS = list(range(40))
@@ -37,12 +39,31 @@ def test_a_key_names_the_whole_prefix_and_only_full_blocks_have_one():
 
 def test_with_lookahead_a_key_also_names_the_tokens_after_its_block():
     def ahead(tokens):
-        return block_keys(b"", tokens, 16, lookahead=2)
+        return block_keys(BASE.root(), tokens, 16, lookahead=2)
 
     tokens = list(range(34))
     assert [len(ahead(tokens[:length])) for length in (17, 18, 33, 34)] == [0, 1, 1, 2]
     assert ahead([*tokens[:17], 99]) != ahead(tokens)[:1] == ahead([*tokens[:18], 99])
     assert msgspec.structs.replace(BASE, lookahead=1).root() != BASE.root()
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_the_native_chain_is_sha_256_at_every_length(is_plain):
+    for named in range(200):
+        data, parent, expected = os.urandom(named + 14), os.urandom(32), b""
+        chained = _hashing.chain(b"tag" + parent, data, 7, named, is_plain)
+        for start in (0, 7, 14):
+            parent = hashlib.sha256(b"tag" + parent + data[start : start + named]).digest()
+            expected += parent
+        assert chained == expected
+
+
+def test_hints_are_those_of_the_keys_and_a_wrong_token_is_refused():
+    hints = block_hints(BASE.root(), pack_tokens(TOKENS), 16)
+    assert list(hints) == [hint_of(key) for key in keys(tokens=range(40))]
+    for wrong in (-1, 1 << 32, 1 << 70):
+        with pytest.raises(OverflowError):
+            pack_tokens([1, wrong])
 
 
 def test_a_prompt_key_is_no_block_key():

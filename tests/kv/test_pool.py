@@ -55,7 +55,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(tokens=st.lists(st.integers(0, 1), min_size=1, max_size=5), publish=st.booleans())
     def reserve(self, tokens, publish):
-        keys = block_keys(b"", tokens, 1)
+        keys = block_keys(bytes(32), tokens, 1)
         if blocks := self.pool.reserve(len(keys), keys):
             self.contents.update(list(zip(blocks.ids, keys, strict=True))[blocks.reused :])
             if publish:

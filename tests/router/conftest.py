@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
 
 import httpx
 import pytest
 
 from kvfabric.base.http import HttpClient
 from kvfabric.base.net import listen
-from kvfabric.router.membership import Cluster
+from kvfabric.router.http.serving import Server
+from kvfabric.router.membership import Membership
 from kvfabric.router.options import RouterOptions
+from kvfabric.router.overload import Admission
 from kvfabric.router.server import build_app
 from kvfabric.router.text import Tokenizer
 from tests.router.workers import MODEL, SECRET, FakeWorker
@@ -19,24 +22,34 @@ def tokenizer(tiny_model):
 
 
 @pytest.fixture
-async def cluster(monkeypatch):
+def model_names():
+    return [MODEL]
+
+
+@pytest.fixture
+async def membership(monkeypatch, model_names):
     monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
-    cluster = Cluster(listen("127.0.0.1", 0), MODEL, RouterOptions().scheduler())
-    task = asyncio.create_task(cluster.run())
-    yield cluster
+    membership = Membership(listen("127.0.0.1", 0), model_names, RouterOptions().scheduler)
+    task = asyncio.create_task(membership.run())
+    yield membership
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
 
 
 @pytest.fixture
-async def join(cluster):
+def cluster(membership):
+    return membership.clusters[0]
+
+
+@pytest.fixture
+async def join(membership):
     """A function that adds fake workers to the cluster by name, and returns them."""
     everyone = []
 
-    async def join(*names, url=None):
-        workers = [FakeWorker(cluster, name, url) for name in names]
+    async def join(*names, **details):
+        workers = [FakeWorker(membership.address, name, **details) for name in names]
         everyone.extend(workers)
-        await until(lambda: set(names) <= {worker.info.id for worker in cluster.workers()})
+        await until(lambda: set(names) <= {worker.info.id for worker in membership.workers()})
         return workers
 
     yield join
@@ -45,9 +58,29 @@ async def join(cluster):
 
 
 @pytest.fixture
-async def router(cluster, tokenizer):
-    """A client of the whole router, which runs in this process."""
-    async with HttpClient() as http:
-        transport = httpx.ASGITransport(build_app(cluster, tokenizer, http, RouterOptions()))
-        async with httpx.AsyncClient(transport=transport, base_url="http://router") as client:
-            yield client
+async def router_with(membership, tokenizer):
+    """A function that gives a client of a whole router with those options, in this process."""
+    async with contextlib.AsyncExitStack() as stack:
+        http = await stack.enter_async_context(HttpClient())
+
+        async def router_with(headers=None, tracer=None, **given):
+            options = RouterOptions(**given)
+            tokenizers = {cluster.model: tokenizer for cluster in membership.clusters}
+            admission = Admission(options.max_requests)
+            app = build_app(membership, tokenizers, http, options, admission, tracer=tracer)
+            listening = listen("127.0.0.1", 0)
+            url = f"http://127.0.0.1:{listening.getsockname()[1]}"
+            serving = asyncio.create_task(Server(app, listening, 1000).run())
+            stack.push_async_callback(asyncio.wait, [serving])
+            stack.callback(serving.cancel)
+            client = httpx.AsyncClient(
+                base_url=url, headers=headers, timeout=60, trust_env=False, verify=False
+            )
+            return await stack.enter_async_context(client)
+
+        yield router_with
+
+
+@pytest.fixture
+async def router(router_with):
+    return await router_with()

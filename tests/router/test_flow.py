@@ -10,6 +10,8 @@ from kvfabric.router import flow
 from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, EngineFailed, bad_request
 from kvfabric.router.generation import Generation
+from kvfabric.router.ledger import Ledger
+from tests.router.workers import scheduler_of
 from tests.support import until
 
 TOKEN = "a token is made"
@@ -48,7 +50,7 @@ class ScriptedCall:
                 elif isinstance(step, float):
                     await asyncio.sleep(step)
                 else:
-                    yield step
+                    yield [step]
         finally:
             self.is_running = False
 
@@ -62,19 +64,19 @@ class ScriptedCall:
 
 @pytest.fixture
 def generate(cluster):
-    return lambda call: flow.generate(call, Dispatcher(cluster))
+    return lambda call: flow.generate(call, Dispatcher(cluster, Ledger()))
 
 
 @pytest.fixture
 def answer(generate):
     async def answer(call):
-        return [chunk async for chunk in generate(call)]
+        return [chunk async for batch in generate(call) for chunk in batch]
 
     return answer
 
 
 def booked_requests(cluster):
-    return sum(worker.decoding for worker in cluster.scheduler.workers.values())
+    return sum(worker.decoding for worker in scheduler_of(cluster).workers.values())
 
 
 async def test_only_the_last_chunk_has_the_receipt_and_our_count_of_cached_tokens(join, answer):
@@ -140,7 +142,7 @@ async def test_an_answer_that_cannot_resume_is_cut_off_once_it_has_begun(join, g
     await join("both-0", "both-1")
     call = ScriptedCall([CRASH], [{"text": "a"}, CRASH], [], can_resume=False)
     chunks = generate(call)
-    assert await anext(chunks) == {"text": "a"}
+    assert await anext(chunks) == [{"text": "a"}]
     with pytest.raises(ApiError, match=r"cut off: both-\d failed: it crashed") as refusal:
         await anext(chunks)
     assert (refusal.value.status, len(call.attempts)) == (502, 2)
@@ -169,7 +171,7 @@ async def test_a_cancelled_wait_ends_its_attempt_and_is_no_failure(cluster, join
 
 async def test_the_receipt_takes_the_transfer_off_the_schedulers_books(cluster, join, generate):
     await join("prefill-0", "decode-0")
-    decoder = cluster.scheduler.workers["decode-0"]
+    decoder = scheduler_of(cluster).workers["decode-0"]
     chunks = generate(ScriptedCall([{}, Receipt(), {}]))
     await anext(chunks)
     assert decoder.inbound_bytes == 100 * decoder.token_bytes

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kvfabric.control.messages import Prompt
-from kvfabric.kv.keys import Scope, block_keys, hint_of
+from kvfabric.kv.keys import Scope, block_keys, hint_of, pack_tokens
 from kvfabric.router.history import History
 from kvfabric.router.trail import trail_of
 
@@ -21,7 +21,7 @@ def hints_of(prompt):
 
 def trail(tokens=TOKENS, variant="", **scope):
     prompt = Prompt(tokens, **scope)
-    return trail_of(prompt, hints_of(prompt), 16, variant)
+    return trail_of(prompt, pack_tokens(prompt.tokens), hints_of(prompt), 16, variant)
 
 
 def why(history, asked, cached=0):
@@ -110,7 +110,7 @@ def test_a_long_prompt_runs_no_more_python_than_a_short_one():
         gc.disable()  # A collection would run the finalizers of other tests' objects.
         sys.settrace(count)
         try:
-            asked = trail_of(prompt, hints, 16)
+            asked = trail_of(prompt, pack_tokens(prompt.tokens), hints, 16)
             history.note_cached(asked, length, reused=0)
             history.why_missed(history.recall(asked), 0)
         finally:

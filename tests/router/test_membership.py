@@ -7,12 +7,12 @@ import msgspec
 import pytest
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, WorkerInfo
+from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, Welcome, WorkerInfo
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
 from kvfabric.worker.events import KVEventBuffer
-from tests.router.workers import SECRET
+from tests.router.workers import SECRET, scheduler_of
 from tests.support import until
 
 SCOPE = Scope(model="m", revision="r", dtype="float32")
@@ -25,43 +25,44 @@ def report(number, prefixes, complete, name="d"):
     return Report(info, BlockCounts(9, 9, 0, 0), [], Load(), {}, number, prefixes, complete)
 
 
-async def test_a_gap_in_the_reports_is_noticed_and_mended(cluster):
+async def test_a_gap_in_the_reports_is_noticed_and_mended(membership, cluster):
     def held():
         hints = Hints({16: [hint_of(key) for key in KEYS]})
-        return cluster.scheduler.survey(100, 1, hints).pooled.get("d")
+        return cluster.revisions and scheduler_of(cluster).survey(100, 1, hints).pooled.get("d")
 
-    spoke, holdings = DealerSocket(cluster.address, "life"), KVEventBuffer()
+    spoke, holdings = DealerSocket(membership.address, "life"), KVEventBuffer()
     for key in KEYS:
         holdings.note(POOL, key, True)
-    spoke.send(report(0, holdings.changes(everything=True), True))
+    spoke.send(report(0, holdings.everything(), True))
     await until(lambda: held() == 64)
 
     holdings.note(POOL, KEYS[3], False)
-    holdings.changes(everything=False)  # this report is lost
+    holdings.changes()  # this report is lost
     spoke.send(report(2, {}, False))
-    assert await asyncio.wait_for(anext(aiter(spoke)), 10) == Resync()
-    spoke.send(report(3, holdings.changes(everything=True), True))
+    heard = aiter(spoke)
+    assert [await anext(heard), await anext(heard)] == [Welcome(), Resync()]
+    spoke.send(report(3, holdings.everything(), True))
     await until(lambda: held() == 48)
     spoke.close()
 
 
 @pytest.mark.parametrize("client_left", [False, True])
 async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had_time(
-    cluster, client_left
+    membership, cluster, client_left
 ):
     async def keep_reporting():
         while True:
             spoke.send(msgspec.structs.replace(report(0, {}, True), jobs=jobs))
             await asyncio.sleep(0.05)
 
-    spoke, jobs = DealerSocket(cluster.address, "life"), []
+    spoke, jobs = DealerSocket(membership.address, "life"), []
     heard, reporter = aiter(spoke), asyncio.create_task(keep_reporting())
     await until(cluster.workers)
     prefill = Prefill("abandoned", PROFILE.ticket("abandoned"), Prompt([1, 2]))
-    with contextlib.suppress(asyncio.CancelledError), cluster.assign(cluster.worker("d"), prefill):
+    with contextlib.suppress(asyncio.CancelledError), cluster.worker("d").assign(prefill):
         if client_left:
             raise asyncio.CancelledError
-    assert await anext(heard) == prefill
+    assert [await anext(heard), await anext(heard)] == [Welcome(), prefill]
     jobs += ["abandoned", "orphan"]  # an orphan is cancelled at the next tick
     cancelled = []
     while len(set(cancelled)) < 2:
@@ -73,13 +74,13 @@ async def test_a_lender_whose_client_left_is_cancelled_only_after_its_reader_had
 
 
 @pytest.mark.parametrize("secret", ["", "another secret, just as long"])
-async def test_only_a_worker_with_the_secret_joins(cluster, monkeypatch, secret):
+async def test_only_a_worker_with_the_secret_joins(membership, cluster, monkeypatch, secret):
     monkeypatch.setenv("KVFABRIC_SECRET", secret)
-    stranger = DealerSocket(cluster.address, "stranger")
+    stranger = DealerSocket(membership.address, "stranger")
     stranger.send(report(0, {}, True, "stranger"))
     await asyncio.sleep(0.3)
     monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
-    member = DealerSocket(cluster.address, "member")
+    member = DealerSocket(membership.address, "member")
     member.send(report(0, {}, True))
     await until(cluster.workers)
     assert [worker.info.id for worker in cluster.workers()] == ["d"]

@@ -2,7 +2,9 @@
 
 import pytest
 from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerFast
 
+from kvfabric.router.errors import ApiError
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.rendering import Rendering
 from kvfabric.router.text import Tokenizer
@@ -90,10 +92,23 @@ async def test_a_prompt_is_truncated_as_vllm_does(text_of, fields, text):
     assert await text_of(TURNS, **{"truncate_prompt_tokens": 3} | fields) == text
 
 
-async def test_truncation_keeps_the_first_token_that_a_tokenizer_adds(tiny_model):
-    tokenizer = Tokenizer(tiny_model)
-    backend = tokenizer.backend
+async def test_truncation_keeps_the_first_token_that_a_tokenizer_adds(tiny_model, tmp_path):
+    backend = Tokenizer(tiny_model).backend
     backend.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", END)])
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tokenizer = Tokenizer(str(tmp_path))
     tokens = await tokenizer.encode("abcdef", 100, Rendering(truncate_prompt_tokens=3))
     backend.enable_truncation(3, direction="left")
     assert tokens == backend.encode("abcdef").ids == [END, 68, 69]
+
+
+async def test_a_template_stays_in_its_sandbox(text_of):
+    assert (
+        await text_of("{% for m in messages %}{{ loop.first }}{% endfor %}", messages=[USER])
+        == "True"
+    )
+    for escape in ("loop._iterable.x", "m.clear()", "loop.cycle.__func__.x"):
+        with pytest.raises(ApiError, match="unsafe"):
+            await text_of(
+                "{% for m in messages %}{{ " + escape + " }}{% endfor %}", messages=[USER]
+            )

@@ -5,7 +5,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders
 
-from kvfabric.router.text import TextStream, Tokenizer
+from kvfabric.router.text import Tokenizer
+from kvfabric.router.text_stream import TextStream
 
 
 async def pieces(tokenizer, text, stops=()):

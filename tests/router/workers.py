@@ -3,7 +3,16 @@
 import asyncio
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import Cancel, Leaving, Report, WorkerInfo
+from kvfabric.control.messages import (
+    AskRouters,
+    Cancel,
+    Job,
+    Leaving,
+    Managed,
+    Rejected,
+    Report,
+    WorkerInfo,
+)
 from kvfabric.kv.keys import Scope
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
@@ -12,17 +21,22 @@ MODEL = "m"
 SECRET = "the cluster's own secret"
 
 
+def scheduler_of(cluster):
+    (revision,) = cluster.revisions.values()
+    return revision.scheduler
+
+
 class FakeWorker:
     """Sends heartbeats and notes what it is told. Its role is the first word of its name."""
 
-    def __init__(self, cluster, name, url=None):
+    def __init__(self, address, name, url=None, model=MODEL, revision="r"):
         self.info = WorkerInfo(
             id=name,
             incarnation=f"life of {name}",
             role=name.split("-")[0],
             pid=1,
-            model=MODEL,
-            scope=Scope(model=MODEL, revision="r", dtype="float32"),
+            model=model,
+            scope=Scope(model=model, revision=revision, dtype="float32"),
             context=1024,
             vocabulary=257,
             handoff_address="127.0.0.1:1",
@@ -33,9 +47,11 @@ class FakeWorker:
         )
         self.adapters = {}
         self.cancelled = []
+        self.orders = []
+        self.rejection = None
         self._running = set()
         self._jobs = asyncio.Queue()
-        self._socket = DealerSocket(cluster.address, self.info.incarnation)
+        self._socket = DealerSocket(address, self.info.incarnation)
         self._tasks = [asyncio.create_task(self._report()), asyncio.create_task(self._listen())]
 
     def send(self, message):
@@ -68,6 +84,12 @@ class FakeWorker:
             if isinstance(message, Cancel):
                 self._running.discard(message.job)
                 self.cancelled.append(message.job)
-            else:
+            elif isinstance(message, AskRouters):
+                self.send(Managed(message.job, []))
+            elif isinstance(message, Rejected):
+                self.rejection = message.reason
+            elif isinstance(message, Job):
                 self._running.add(message.job)
                 self._jobs.put_nowait(message)
+            else:
+                self.orders.append(message)

@@ -12,6 +12,10 @@ def register() -> None:
         from kvfabric.engines.vllm.continuation import allow_continuing
 
         allow_continuing()
+    with contextlib.suppress(ImportError, AttributeError):
+        from kvfabric.engines.vllm.draining import drain_by_default
+
+        drain_by_default()
     try:
         KVConnectorFactory.register_connector(
             "KVFabricConnector", "kvfabric.engines.vllm.connector", "KVFabricConnector"

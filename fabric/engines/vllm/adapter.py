@@ -89,7 +89,7 @@ class VllmAdapter(RankedAdapter):
         )
         worker, room = self.worker, self.holder.room_for_pins(model.max_model_len)
         worker.total_tokens, worker.spare_tokens, worker.checkpoint_tokens = room
-        weights.on_new_scope = lambda scope: setattr(self.worker, "scope", scope)
+        weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
         weights.loras.on_change = lambda adapters: setattr(self.worker, "adapters", adapters)
         self.index = PrefixIndex(self.worker)
         if settings.router is not None:

@@ -1,4 +1,4 @@
-"""Hearing of what vLLM does not tell its connectors: new weights, sleep, and its failure policy.
+"""Hearing of what vLLM does not tell its connectors: new weights, sleep, its exit and more.
 
 It all passes through a few methods of its `EngineCore` and its `Scheduler`, on the scheduler's
 thread and between steps. They are wrapped here, and stay as they were without our connector.
@@ -50,13 +50,14 @@ def unwatch_engine(kv_cache_manager: Any) -> None:
 def _wrap_methods() -> None:
     # The ranks load this module too, and need neither.
     from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
     of_weights = "collective_rpc", "set_weight_version", "add_lora", "remove_lora"
     for name in (*of_weights, "sleep", "release_kv_cache_memory", "resume_scheduler"):
         setattr(EngineCore, name, _wrapped(getattr(EngineCore, name), name))
     for name in ("add_request", "set_pause_state", "reset_prefix_cache"):
         setattr(Scheduler, name, _wrapped(getattr(Scheduler, name), name))
+    EngineCoreProc._handle_shutdown = _wrapped(EngineCoreProc._handle_shutdown, "handle_shutdown")
 
 
 def _wrapped(original: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -110,6 +111,12 @@ class _Hooks:
         # An update of the weights may have borrowed the KV cache's memory. vLLM then has the ranks
         # register it anew, but does not pass their handshakes on.
         core._set_kv_connector_handshake_metadata()
+        return call()
+
+    def handle_shutdown(self, core: Any, call: Call) -> Any:
+        if core.shutdown_state.name == "REQUESTED":
+            adapter = self._side.adapter
+            adapter.worker.loop.post(adapter.server.on_shutdown)
         return call()
 
     def add_request(self, scheduler: Any, call: Call, request: Any) -> Any:

@@ -1,29 +1,24 @@
 """The cache's controller, which carries out the actions of the `/cache/*` routes."""
 
-import asyncio
-
 import msgspec
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Adapter, Manage, Prompt
-from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
-from kvfabric.router.admin.explain import explain_difference, explain_miss, explain_request
+from kvfabric.router.admin.cache_request import ParsedRequest
+from kvfabric.router.admin.explain import explain_difference, explain_miss
 from kvfabric.router.admin.ingest import ingest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
+from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
-from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.history import Finding, Miss
 from kvfabric.router.http.access import Caller
-from kvfabric.router.membership import Cluster, Member
-from kvfabric.router.past_requests import REQUESTS
-from kvfabric.router.prompts import Prompts
+from kvfabric.router.members import Member
+from kvfabric.router.models import Model
 from kvfabric.router.schema import Json
-from kvfabric.router.trail import Trail
 from kvfabric.scheduler.scheduler import POOL
 
-PINS_TIMEOUT_S = 1
 _NEED_A_PROMPT = ("lookup", "ingest", "pin", "compress", "move", "explain")
 
 
@@ -34,45 +29,20 @@ class Controller:
     jobs from that one.
     """
 
-    def __init__(self, cluster: Cluster, prompts: Prompts, dispatcher: Dispatcher) -> None:
-        self._cluster = cluster
-        self._prompts = prompts
-        self._dispatcher = dispatcher
-        self._history = dispatcher.history
-        self._caches = WorkerCaches(cluster)
-        self._actions = {
-            "lookup": self._lookup,
-            "list": self._list,
-            "ingest": self._ingest,
-            "pin": self._pin,
-            "unpin": self._unpin,
-            "compress": self._compress,
-            "move": self._move,
-            "clear": self._clear,
-            "explain": self._explain,
-        }
+    def __init__(self, model: Model, caches: WorkerCaches, history: SharedHistory) -> None:
+        self._cluster = model.cluster
+        self._prompts = model.prompts
+        self._caches = caches
+        self._history = history
 
-    async def handle(self, action: str, fields: Json, caller: Caller) -> Json:
-        """Run an action for the caller, and return its answer. Raises ApiError."""
-        if action not in self._actions:
-            choices = ", ".join(self._actions)
-            raise ApiError(404, f"There is no such action. Choose from: {choices}.")
-        request = parse_cache_request(action, fields, caller)
-        if request.request_id is not None and not request.has_prompt:
-            return self._explain_past(request.request_id, request.tenant)
+    async def handle(self, action: str, request: ParsedRequest, caller: Caller) -> Json:
+        """Run one of the `ACTIONS` for the caller, and return its answer. Raises ApiError."""
         if request.has_prompt and action != "list":
             self._check_model(action, request.model)
         lookup = await self._lookup_job(request, caller)
         if lookup.prompt is None and action in _NEED_A_PROMPT:
             raise bad_request(f"To {action}, give a prompt, messages, tokens or a key.", "prompt")
-        return await self._actions[action](request, lookup)
-
-    async def pins(self) -> list[Json]:
-        """List all pins for the dashboard, which does without them while a worker is stuck."""
-        try:
-            return await asyncio.wait_for(self._caches.ask(Manage("", "pins")), PINS_TIMEOUT_S)
-        except (ApiError, TimeoutError):
-            return []
+        return await ACTIONS[action](self, request, lookup)
 
     def _check_model(self, action: str, model: str | None) -> None:
         """Refuse another model's prompt, where acting on the served model's would mislead."""
@@ -92,25 +62,20 @@ class Controller:
         adapter = self._cluster.adapter_named(model)
         return adapter if adapter is not None and adapter.content else None
 
-    async def _trail(self, prompt: Prompt) -> Trail:
-        _, trail = await self._dispatcher.hash_prefixes(prompt)
-        return trail
-
-    async def _note_cached(self, prefix: Prompt, places: list[Json]) -> None:
+    def _note_cached(self, prefix: Prompt, places: list[Json]) -> None:
         """Tell the history that the prefix is cached, where before only `places` held any of it."""
-        trail = await self._trail(prefix)
-        self._history.note_cached(trail, len(prefix.tokens), reused=most_tokens(places))
+        self._history.note_cached(self._cluster.model, prefix, reused=most_tokens(places))
 
     async def _lookup_job(self, request: ParsedRequest, caller: Caller) -> Manage:
-        info = self._cluster.common_info
-        if info is None:
+        if not self._caches.workers():
             raise ApiError(503, "No worker has joined the router yet.")
         self._caches.check_tier(request.tier)
         self._caches.check_tier(request.to_tier)
         # The workers' entries may name the model otherwise than the router does.
         model = request.model
         adapter = self._adapter_named(model) if request.has_prompt else None
-        if model is not None and (adapter or self._cluster.is_base_model(model)):
+        info = self._cluster.common_info
+        if info and model is not None and (adapter or self._cluster.is_base_model(model)):
             model = info.scope.model
         job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model)
 
@@ -118,8 +83,8 @@ class Controller:
             return replace(job, prompt=await self._prompt_of_key(job, request.key))
         if not request.has_prompt:
             return job
-        tokens = await self._prompts.prefix_of(request.body)
         tenant = request.tenant or caller.tenant
+        tokens = await self._prompts.prefix_of(request.body, tenant)
         return replace(job, prompt=Prompt(tokens, request.cache_salt, tenant, adapter=adapter))
 
     async def _prompt_of_key(self, job: Manage, key: str) -> Prompt:
@@ -130,8 +95,8 @@ class Controller:
         if prompt.adapter is None:
             return prompt
         # An entry knows only its adapter's content.
-        workers = self._cluster.workers()
-        names = {content: name for each in workers for name, content in each.adapters.items()}
+        adapters = [worker.report.adapters for worker in self._cluster.workers()]
+        names = {content: name for each in adapters for name, content in each.items()}
         content = prompt.adapter.content
         return replace(prompt, adapter=Adapter(names.get(content, ""), content))
 
@@ -158,7 +123,7 @@ class Controller:
         places = await self._caches.ask(replace(lookup, tier=None))
         answer = await ingest(self._caches, request, lookup, places)
         tokens = lookup.prompt.tokens[: answer["cached_tokens"]]
-        await self._note_cached(replace(lookup.prompt, tokens=tokens), places)
+        self._note_cached(replace(lookup.prompt, tokens=tokens), places)
         return answer
 
     async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
@@ -169,7 +134,7 @@ class Controller:
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
         prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
-        await self._note_cached(prefix, places)
+        self._note_cached(prefix, places)
         return {"pins": pins}
 
     async def _unpin(self, request: ParsedRequest, lookup: Manage) -> Json:
@@ -225,38 +190,40 @@ class Controller:
         job = replace(lookup, action="clear", older_than=request.older_than)
         if request.worker is not None:
             self._caches.worker_named(request.worker)  # raises before anything is noted
-        trail = None if job.prompt is None else await self._trail(job.prompt)
         try:
             return {"cleared": await self._caches.ask(job, request.worker, one_at_a_time=True)}
         finally:
             # Even if one worker has failed, the others have cleared.
-            if trail is not None or self._cluster.is_base_model(request.model):
-                self._history.note_cleared(job.tenant, job.older_than, trail)
+            if job.prompt is not None or self._cluster.is_base_model(request.model):
+                model = self._cluster.model
+                await self._history.note_cleared(model, job.tenant, job.older_than, job.prompt)
 
     async def _explain(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
         tokens = lookup.prompt.tokens
         if request.other is not None:
-            return await explain_difference(self._prompts, request.body, tokens, request.other)
-        places = await self._caches.ask(replace(lookup, action="explain"), request.worker)
-        trail = await self._trail(lookup.prompt)
-        finding = Finding(Miss.NEW)
-        if request.worker is None and request.tier is None:  # the history is the whole cluster's
-            finding = self._history.why_missed(self._history.recall(trail), most_tokens(places))
-        answer = explain_miss(self._prompts, tokens, places, finding)
-        latest = self._dispatcher.past_requests.latest_with(trail)
-        return answer | {"last_request": None if latest is None else explain_request(latest)}
-
-    def _explain_past(self, request_id: str, tenant: str | None) -> Json:
-        """Answer for a past request. Another tenant's is as unknown as one that never was."""
-        past = self._dispatcher.past_requests.named(request_id, tenant)
-        if past is None:
-            message = (
-                f"The router has no record of a request {request_id[:256]!r}. "
-                f"It remembers the last {REQUESTS:,} that it has served since it started."
+            return await explain_difference(
+                self._prompts, request.body, tokens, request.other, lookup.prompt.tenant
             )
-            raise ApiError(404, message, param="request_id")
-        return explain_request(past)
+        places = await self._caches.ask(replace(lookup, action="explain"), request.worker)
+        cached = most_tokens(places)
+        finding, latest = await self._history.recall(self._cluster.model, lookup.prompt, cached)
+        if request.worker is not None or request.tier is not None:
+            finding = Finding(Miss.NEW)  # The history is the whole cluster's.
+        return explain_miss(self._prompts, tokens, places, finding) | {"last_request": latest}
+
+
+ACTIONS = {
+    "lookup": Controller._lookup,
+    "list": Controller._list,
+    "ingest": Controller._ingest,
+    "pin": Controller._pin,
+    "unpin": Controller._unpin,
+    "compress": Controller._compress,
+    "move": Controller._move,
+    "clear": Controller._clear,
+    "explain": Controller._explain,
+}
 
 
 def _sources_of_move(

@@ -66,8 +66,8 @@ function heldOf({ tokens, held_tokens: held }) {
   return held < tokens ? element("b", "lacking", `only ${held}`) : "all";
 }
 
-function show({ model, workers, links, pins, requests }) {
-  byId("model").textContent = model;
+function show({ models, workers, links, pins, requests }) {
+  byId("model").textContent = models.join(", ");
   for (const pool of ["prefill", "decode"]) {
     const members = workers.filter(({ role }) => (role === "prefill") === (pool === "prefill"));
     byId(pool).replaceChildren(...(members.length ? members.map(workerCard) : [element("p", "empty", "No workers.")]));

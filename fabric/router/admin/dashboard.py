@@ -1,12 +1,13 @@
 """The dashboard's files, and what it shows of recent traffic."""
 
+from collections import defaultdict
 from importlib import resources
+from operator import itemgetter
 
-from fastapi import Request, Response
-from starlette.exceptions import HTTPException
-
-from kvfabric.router.membership import Cluster
-from kvfabric.router.metrics import Metrics
+from kvfabric.router.errors import ApiError
+from kvfabric.router.http.exchange import Exchange, Response
+from kvfabric.router.members import Member
+from kvfabric.router.metrics import RECENT_REQUESTS, Link, LinkTotals, Metrics
 from kvfabric.router.schema import Json
 
 _MEDIA_TYPES = {"": "text/html", ".js": "text/javascript", ".css": "text/css"}
@@ -16,21 +17,31 @@ _HEADERS = {
 }
 
 
-async def page(request: Request) -> Response:
+async def page(exchange: Exchange) -> Response:
     """Serve one of the dashboard's files. They hold no data, and so need no key."""
-    suffix = request.path_params.get("suffix", "")
+    suffix = exchange.path.removeprefix("/").removeprefix("dashboard")
     if suffix not in _MEDIA_TYPES:
-        raise HTTPException(404)
+        raise ApiError(404, f"Not Found: GET {exchange.path}")
     file = resources.files(__package__) / f"dashboard{suffix or '.html'}"
-    return Response(file.read_bytes(), 200, _HEADERS, _MEDIA_TYPES[suffix])
+    kind = {"content-type": f"{_MEDIA_TYPES[suffix]}; charset=utf-8"}
+    return Response(file.read_bytes(), _HEADERS | kind)
 
 
-def traffic(cluster: Cluster, metrics: Metrics) -> Json:
-    """Return the links between present members, and the latest requests."""
-    members = {worker.info.id for worker in cluster.workers()}
-    links = [
-        link._asdict() | totals._asdict()
-        for link, totals in sorted(metrics.links.items())
-        if link.prefill in members and link.decode in members
-    ]
-    return {"links": links, "requests": list(metrics.recent_requests)}
+def own_traffic(metrics: Metrics) -> Json:
+    """Return this router's links, and its latest requests."""
+    return {"links": list(metrics.links.items()), "requests": metrics.recent_requests()}
+
+
+def all_traffic(by_router: list[Json], members: list[Member]) -> Json:
+    """Add up the routers' `own_traffic`. Only the links between present members are kept."""
+    present = {worker.info.id for worker in members}
+    sums: defaultdict[Link, LinkTotals] = defaultdict(LinkTotals)
+    for labels, (size, seconds) in (link for each in by_router for link in each["links"]):
+        link = Link(*labels)
+        if link.prefill in present and link.decode in present:
+            sums[link] = LinkTotals(sums[link].bytes + size, sums[link].seconds + seconds)
+    requests = [request for each in by_router for request in each["requests"]]
+    return {
+        "links": [link._asdict() | totals._asdict() for link, totals in sorted(sums.items())],
+        "requests": sorted(requests, key=itemgetter("time"))[-RECENT_REQUESTS:],
+    }

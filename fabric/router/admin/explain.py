@@ -109,10 +109,10 @@ def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json], findin
 
 
 async def explain_difference(
-    prompts: Prompts, request: Json, tokens: list[int], other_request: Json
+    prompts: Prompts, request: Json, tokens: list[int], other_request: Json, tenant: str | None
 ) -> Json:
     """Say where the prompts of two requests part, and what probably makes them differ."""
-    other_tokens = await prompts.prefix_of(other_request)
+    other_tokens = await prompts.prefix_of(other_request, tenant)
     shared = shared_length(tokens, other_tokens)
     answer: Json = {"tokens": len(tokens)}
     if shared == min(len(tokens), len(other_tokens)):

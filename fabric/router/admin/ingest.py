@@ -8,7 +8,7 @@ from kvfabric.router.admin.cache_request import CacheRequest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.membership import Member
+from kvfabric.router.members import Member
 from kvfabric.router.schema import Json
 
 

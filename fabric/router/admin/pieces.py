@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from kvfabric.control.messages import Prompt
-from kvfabric.router.membership import Member
+from kvfabric.router.members import Member
 from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import POOL
 

@@ -1,147 +1,204 @@
 """The routes that show and control the cluster."""
 
 import os
-from typing import Annotated
+from collections.abc import Awaitable, Callable
+from operator import itemgetter
+from typing import Annotated, TypeVar
 
 import msgspec
-from fastapi import Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
+from kvfabric.base.version import version
+from kvfabric.control.messages import Drain
 from kvfabric.router.admin import dashboard
-from kvfabric.router.admin.controller import Controller
-from kvfabric.router.admin.probe import LinkProber
-from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.admin.controllers import Controllers
+from kvfabric.router.admin.probe import probe_links
+from kvfabric.router.admin.scraping import Scraper
+from kvfabric.router.admin.worker_caches import worker_named
+from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import LAUNCHER_KEY, Access
+from kvfabric.router.http.app import App
+from kvfabric.router.http.exchange import Exchange, Response, json_response
 from kvfabric.router.http.requests import read_body
-from kvfabric.router.http.responses import json_response
-from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.ledger import SHOWN_DECISIONS, Ledger
+from kvfabric.router.members import Member
+from kvfabric.router.membership import Membership
 from kvfabric.router.metrics import Metrics
-from kvfabric.router.schema import Json, parse_json
+from kvfabric.router.models import Models
+from kvfabric.router.other_routers import OtherRouters
+from kvfabric.router.schema import Json, Strict, parse_json
 
 MAX_POOL = 256
 
+Body = TypeVar("Body")
 
-class PoolSizes(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+
+class PoolSizes(Strict, omit_defaults=True):
     """A request to `/pools`. A pool that it leaves out keeps its size."""
 
     prefill: Annotated[int, msgspec.Meta(ge=0, le=MAX_POOL)] | None = None
     decode: Annotated[int, msgspec.Meta(ge=1, le=MAX_POOL)] | None = None
 
 
+class DrainOrder(Strict):
+    """A request to `/drain`."""
+
+    worker: Annotated[str, msgspec.Meta(max_length=256)]
+
+
 class AdminRoutes:
-    """Answers every route that is not part of the OpenAI API."""
+    """Adds to the application, and answers, every route that is not part of the OpenAI API."""
 
     def __init__(
         self,
-        cluster: Cluster,
-        dispatcher: Dispatcher,
-        controller: Controller,
-        prober: LinkProber,
+        app: App,
+        membership: Membership,
+        models: Models,
+        ledger: Ledger,
+        others: OtherRouters,
         access: Access,
         metrics: Metrics,
+        scraper: Scraper,
         wait_for: int,
     ) -> None:
-        self._cluster = cluster
-        self._dispatcher = dispatcher
-        self._controller = controller
-        self._prober = prober
+        self._app = app
+        self._membership = membership
+        self._models = models
+        self._others = others
         self._access = access
-        self._metrics = metrics
+        self._scraper = scraper
         self._wait_for = wait_for
+        self._controllers = Controllers(membership, models, ledger, others)
         self._wanted_pools: dict[str, int] = {}
+        others.topics["decisions"] = ledger.decisions
+        others.topics["traffic"] = lambda: [dashboard.own_traffic(metrics)]
 
-    def add_to(self, app: FastAPI) -> None:
-        """Register the routes."""
-        app.get("/health")(self.health)
-        app.get("/")(dashboard.page)
-        app.get("/dashboard{suffix:path}")(dashboard.page)
-        app.post("/cache/{action}")(self.cache)
-        for_admins = [Depends(self._require_admin)]
-        app.get("/status", dependencies=for_admins)(self.status)
-        app.get("/overview", dependencies=for_admins)(self.overview)
-        app.get("/decisions", dependencies=for_admins)(self.decisions)
-        app.get("/metrics", dependencies=for_admins)(self.metrics)
-        app.post("/links/probe", dependencies=for_admins)(self.probe)
-        app.post("/pools", dependencies=for_admins)(self.scale)
+        app.route("GET", "/live", self.live)
+        app.route("GET", "/health", self.health)
+        app.route("GET", "/", dashboard.page)
+        app.route("GET", "/dashboard*", dashboard.page)
+        app.route("POST", "/cache/*", self.cache)
+        self._for_admins("GET", "/status", self.status)
+        self._for_admins("GET", "/overview", self.overview)
+        self._for_admins("GET", "/decisions", self.decisions)
+        self._for_admins("GET", "/metrics", self.metrics)
+        self._for_admins("POST", "/links/probe", self.probe)
+        self._for_admins("POST", "/pools", self.scale)
+        self._for_admins("POST", "/drain", self.drain)
 
-    async def health(self) -> Response:
+    def _for_admins(
+        self, method: str, path: str, handler: Callable[[Exchange], Awaitable[Response]]
+    ) -> None:
+        async def guarded(exchange: Exchange) -> Response:
+            self._access.require_admin(exchange)
+            return await handler(exchange)
+
+        self._app.route(method, path, guarded)
+
+    async def live(self, exchange: Exchange) -> Response:
+        """Answer 200 whenever the router runs, with or without workers."""
+        return json_response({"status": "ok"})
+
+    async def health(self, exchange: Exchange) -> Response:
         """Answer 200 once the expected workers have joined, and from then on while one decodes."""
-        joined = len(self._cluster.workers())
+        if self._app.is_draining:
+            raise ApiError(503, "The router is draining.")
+        joined = len(self._membership.workers())
         if joined < self._wait_for:
             raise ApiError(503, f"{joined} of {self._wait_for} workers have joined.")
         self._wait_for = 0  # from now on, a lost prefiller only makes things slower
-        if not self._cluster.decoders():
+        serving = [cluster for cluster in self._membership.clusters if cluster.decoders()]
+        if not serving:
             raise ApiError(503, "No decode worker has joined the router.")
-        if self._cluster.prefillers_stand_in:
+        if all(cluster.prefillers_stand_in for cluster in serving):
             raise ApiError(503, "No decode worker is well. The prefill workers answer meanwhile.")
         return json_response({"status": "ok"})
 
-    async def cache(self, action: str, request: Request) -> Response:
+    async def cache(self, exchange: Exchange) -> Response:
         """Run one of the controller's actions. A tenant's key reaches only that tenant's cache."""
-        caller = self._access.caller(request)
-        fields = parse_json(await read_body(request) or b"{}")
-        return json_response(await self._controller.handle(action, fields, caller))
+        caller = self._access.caller(exchange)
+        action = exchange.path.removeprefix("/cache/")
+        fields = parse_json(await read_body(exchange) or b"{}")
+        return json_response(await self._controllers.handle(action, fields, caller))
 
-    async def status(self) -> Response:
+    async def status(self, exchange: Exchange) -> Response:
         """List the workers, with their blocks and tiers."""
         return json_response(self._status())
 
-    async def overview(self) -> Response:
-        """Give the dashboard everything that it shows."""
-        pins = await self._controller.pins()
-        traffic = dashboard.traffic(self._cluster, self._metrics)
+    async def overview(self, exchange: Exchange) -> Response:
+        """Give the dashboard everything that it shows, with the traffic of all routers."""
+        pins = await self._controllers.pins()
+        by_router = await self._others.ask_all("traffic")
+        traffic = dashboard.all_traffic(by_router, self._membership.workers())
         return json_response(self._status() | traffic | {"pins": pins})
 
-    async def decisions(self) -> Response:
-        """List the latest placements, with the terms of their estimates."""
-        return json_response({"decisions": list(self._dispatcher.recent_decisions)})
+    async def decisions(self, exchange: Exchange) -> Response:
+        """List the latest placements of all routers, with the terms of their estimates."""
+        decisions = await self._others.ask_all("decisions")
+        decisions.sort(key=itemgetter("time"))
+        return json_response({"decisions": decisions[-SHOWN_DECISIONS:]})
 
-    async def metrics(self) -> Response:
+    async def metrics(self, exchange: Exchange) -> Response:
         """Give the metrics as Prometheus text."""
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self._scraper.scrape(), {"content-type": CONTENT_TYPE_LATEST})
 
-    async def probe(self, request: Request) -> Response:
+    async def probe(self, exchange: Exchange) -> Response:
         """Try every link from a prefiller to a decoder."""
-        links = await self._prober.probe_all(self._access.headers_for_engine(request))
+        links = await probe_links(self._models, self._access.headers_for_engine(exchange))
         return json_response({"links": links})
 
-    async def scale(self, request: Request) -> Response:
+    async def scale(self, exchange: Exchange) -> Response:
         """Note the wanted pool sizes. The launcher reads them from `/status`, and does the work."""
         if LAUNCHER_KEY not in os.environ:
             raise ApiError(409, "No launcher started this router. Start and stop workers yourself.")
-        fields = parse_json(await read_body(request))
-        try:
-            sizes = msgspec.convert(fields, PoolSizes)
-        except msgspec.ValidationError as error:
-            raise bad_request(f"Invalid request: {error}") from None
-        self._wanted_pools |= msgspec.to_builtins(sizes)
+        self._wanted_pools |= msgspec.to_builtins(await _body_of(exchange, PoolSizes))
         return json_response(self._wanted_pools)
 
-    async def _require_admin(self, request: Request) -> None:
-        """This is a coroutine because FastAPI would run a plain function on another thread."""
-        self._access.require_admin(request)
+    async def drain(self, exchange: Exchange) -> Response:
+        """Tell a worker to finish its requests and leave. It tells its other routers itself."""
+        order = await _body_of(exchange, DrainOrder)
+        worker = worker_named(self._membership.workers(), order.worker)
+        worker.send(Drain())
+        # Otherwise the launcher would replace it, to keep the size that was last asked for.
+        self._wanted_pools.pop("prefill" if worker.info.role == "prefill" else "decode", None)
+        return json_response({"worker": worker.info.id, "incarnation": worker.info.incarnation})
 
     def _status(self) -> Json:
+        clusters = self._membership.clusters
         return {
-            "model": self._cluster.model,
-            "router": self._cluster.address,
-            "workers": [_worker_status(worker) for worker in self._cluster.workers()],
+            "model": clusters[0].model,
+            "models": [cluster.model for cluster in clusters],
+            "version": version(),
+            "router": self._membership.address,
+            "workers": [_status_of(worker, each) for each in clusters for worker in each.workers()],
             "wanted": self._wanted_pools,
         }
 
 
-def _worker_status(worker: Member) -> Json:
+async def _body_of(exchange: Exchange, kind: type[Body]) -> Body:
+    try:
+        return msgspec.convert(parse_json(await read_body(exchange)), kind)
+    except msgspec.ValidationError as error:
+        raise bad_request(f"Invalid request: {str(error)[:300]}") from None
+
+
+def _status_of(worker: Member, cluster: Cluster) -> Json:
+    info, report = worker.info, worker.report
     return {
-        "id": worker.info.id,
-        "role": worker.info.role,
-        "pid": worker.info.pid,
-        "address": worker.info.handoff_address,
-        "url": worker.info.url,
+        "id": info.id,
+        "role": info.role,
+        "pid": info.pid,
+        "incarnation": info.incarnation,
+        "model": cluster.model,
+        "weights": info.scope.revision,
+        "version": info.version,
+        "address": info.handoff_address,
+        "url": info.url,
         "draining": worker.draining,
-        "requests": len(worker.jobs),
-        "prefill_rate": round(worker.load.prefill_rate, 1),
-        "token_bytes": worker.info.token_bytes,
-        "blocks": worker.blocks,
-        "tiers": worker.tiers,
+        "requests": len(worker.jobs) + report.other_jobs,
+        "prefill_rate": round(report.load.prefill_rate, 1),
+        "token_bytes": info.token_bytes,
+        "blocks": report.blocks,
+        "tiers": report.tiers,
     }

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import secrets
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -11,12 +12,21 @@ from kvfabric.cache.host_store import HOST
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Failed, Manage, Managed, Prompt
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.members import Member
 from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import POOL
 
 ANSWER_TIMEOUT_S = 3600
 _ROW_IDENTITY = ("worker", "tier", "key", "name", "tenant")
+
+
+def worker_named(workers: list[Member], worker_id: str) -> Member:
+    """Return the one of those workers that a request names, or refuse the request."""
+    by_id = {worker.info.id: worker for worker in workers}
+    if worker_id not in by_id:
+        message = f"There is no worker {worker_id!r}. Choose from: {', '.join(by_id) or 'none'}."
+        raise bad_request(message, "worker")
+    return by_id[worker_id]
 
 
 class WorkerCaches:
@@ -26,22 +36,18 @@ class WorkerCaches:
     one `worker` holds. The worker is None for a tier that all of them share.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, workers: Callable[[], list[Member]]) -> None:
+        self.workers = workers
 
     def worker_named(self, worker_id: str) -> Member:
         """Return the worker that a request names, or refuse the request."""
-        known = [worker.info.id for worker in self._cluster.workers()]
-        if worker_id not in known:
-            message = f"There is no worker {worker_id!r}. Choose from: {', '.join(known)}."
-            raise bad_request(message, "worker")
-        return self._cluster.worker(worker_id)
+        return worker_named(self.workers(), worker_id)
 
     def check_tier(self, tier: str | None) -> None:
         """Refuse a request that names a tier which no worker has."""
         known = [POOL]
-        for worker in self._cluster.workers():
-            known += [name for name in worker.tiers if name not in known]
+        for worker in self.workers():
+            known += [name for name in worker.report.tiers if name not in known]
         if tier is not None and tier not in known:
             message = f"There is no tier {tier!r}. Choose from: {', '.join(known)}."
             raise bad_request(message, "tier")
@@ -58,8 +64,8 @@ class WorkerCaches:
 
         def merit(worker: Member) -> tuple[bool, bool, bool, int]:
             adapter = prompt.adapter
-            has_weights = adapter is None or worker.adapters.get(adapter.name) == adapter.content
-            has_tier = tier == POOL or tier in worker.tiers
+            has_weights = adapter is None or worker.has_adapter(adapter)
+            has_tier = tier == POOL or tier in worker.report.tiers
             held = [place["tokens"] for place in places if place["worker"] == worker.info.id]
             return has_weights, has_tier, worker.info.role != "decode", max(held, default=0)
 
@@ -69,7 +75,10 @@ class WorkerCaches:
         """Return the first shared tier, or else host memory. Less than a chunk fits only a pool."""
         workers = [self.worker_named(worker_id)] if worker_id else self._everyone()
         tiers = [
-            tier for each in workers if tokens >= each.info.chunk_tokens for tier in each.tiers
+            tier
+            for each in workers
+            if tokens >= each.info.chunk_tokens
+            for tier in each.report.tiers
         ]
         shared = [tier for tier in tiers if tier not in OWN_TIERS]
         if shared:
@@ -98,12 +107,12 @@ class WorkerCaches:
         peer = self._peer_with_more(worker, places)
         with contextlib.ExitStack() as cleanup:
             if peer is not None:
-                ticket = self._cluster.lend(peer, secrets.token_hex(8), prompt, cleanup)
+                ticket = peer.lend(secrets.token_hex(8), prompt, cleanup)
                 job = replace(job, prefix_ticket=ticket)
             return await self._ask_one(worker, job)
 
     def _everyone(self) -> list[Member]:
-        workers = self._cluster.workers()
+        workers = self.workers()
         if not workers:
             raise ApiError(503, "Every worker has left the router.")
         return workers
@@ -130,12 +139,13 @@ class WorkerCaches:
         best = max(places, key=lambda each: (each["tokens"], is_within_reach(each)), default=None)
         if best is None or is_within_reach(best):
             return None
-        lenders = {each.info.id: each for each in self._cluster.workers() if each.info.lends}
+        alike = (each for each in self.workers() if each.info.scope == worker.info.scope)
+        lenders = {each.info.id: each for each in alike if each.info.lends}
         return lenders.get(best["worker"])  # it may have left since it was asked
 
     async def _ask_one(self, worker: Member, job: Manage) -> list[Json]:
         name = worker.info.id
-        with self._cluster.assign(worker, replace(job, job=secrets.token_hex(8))) as assigned:
+        with worker.assign(replace(job, job=secrets.token_hex(8))) as assigned:
             try:
                 event = await asyncio.wait_for(assigned.events.get(), ANSWER_TIMEOUT_S)
             except TimeoutError:

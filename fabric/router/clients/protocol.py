@@ -13,6 +13,16 @@ AnswerChunk = Json | bytes
 """A piece of an answer: a JSON object, or a server-sent event that is ready to send."""
 
 
+class ClientStream(Protocol):
+    """The way to a client, for events that need nothing of the attempt loop."""
+
+    is_streaming: bool
+    """This is true once the answer has begun, while the client keeps up with it."""
+
+    def write(self, data: bytes) -> None:
+        """Send a part of the answer."""
+
+
 @dataclass
 class ApiRequest:
     """A request to generate text, as it came from a client."""
@@ -23,6 +33,7 @@ class ApiRequest:
     """The headers that an engine may see."""
     tenant: str | None = None
     arrival_time: float = field(default_factory=time.monotonic)
+    client: ClientStream | None = None
 
     @property
     def is_streamed(self) -> bool:
@@ -57,8 +68,8 @@ class EngineCall(Protocol):
     def can_resume(self) -> bool:
         """Whether another attempt would go on where the last one stopped, and not start over."""
 
-    def run(self, attempt: Attempt) -> AsyncGenerator[AnswerChunk, None]:
-        """Run one attempt, and yield the chunks that the client can have before the end.
+    def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
+        """Run one attempt, and yield, in batches, the chunks that can be sent before the end.
 
         It reports the decoder's receipt and first token to `attempt`. It raises EngineFailed if
         another decoder is worth trying, and ApiError if not. However it ends, no job is left.

@@ -4,8 +4,8 @@ from kvfabric.base.http import HttpClient
 from kvfabric.router.clients.builtin.client import BuiltinClient
 from kvfabric.router.clients.protocol import EngineClient
 from kvfabric.router.clients.vllm.client import VllmClient
+from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError
-from kvfabric.router.membership import Cluster
 from kvfabric.router.prompts import Prompts
 
 

@@ -1,18 +1,24 @@
 """API keys. Each names a tenant, and an admin key controls the whole cluster."""
 
 import hashlib
+import logging
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-from starlette.requests import Request
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_toml
 from kvfabric.router.errors import ApiError
+from kvfabric.router.http.exchange import Exchange
+
+log = logging.getLogger(__name__)
 
 SHORTEST_KEY = 16
+RELOAD_S = 1.0
+"""A change of the file of keys is in force after at most this long."""
 ADMIN = "admin"
 LAUNCHER_KEY = "KVFABRIC_LAUNCHER_KEY"
 """The variable in which `up` gives its router an admin key of its own."""
@@ -63,45 +69,74 @@ def _read_keys(path: str) -> dict[bytes, Caller]:
     return callers
 
 
-def _key_of(request: Request) -> str:
+def _version_of(path: str) -> object:
+    """Return something that changes when the file is written, or a link to it is swapped."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _key_of(exchange: Exchange) -> str:
     """Return the key as OpenAI's clients send it, or else as Anthropic's do."""
-    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    scheme, _, key = exchange.headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return key.strip()
-    return request.headers.get("x-api-key", "")
+    return exchange.headers.get("x-api-key", "")
 
 
 class Access:
     """Checks API keys. Without a file of keys, everyone is an admin and there are no tenants."""
 
     def __init__(self, path: str | None) -> None:
+        self._path = path
         self._callers: dict[bytes, Caller] = {}
+        self._file_version: object = None
+        self._next_look = time.monotonic() + RELOAD_S
         if path is not None:
-            self._callers = _read_keys(path)
-            launcher_key = os.environ.get(LAUNCHER_KEY)
-            if launcher_key:
-                self._callers[_digest(launcher_key)] = Caller(ADMIN, is_admin=True)
+            self._load(path)
 
-    def caller(self, request: Request) -> Caller:
+    def _load(self, path: str) -> None:
+        self._file_version = _version_of(path)
+        self._callers = _read_keys(path)
+        launcher_key = os.environ.get(LAUNCHER_KEY)
+        if launcher_key:
+            self._callers[_digest(launcher_key)] = Caller(ADMIN, is_admin=True)
+
+    def _reload_if_changed(self, path: str) -> None:
+        self._next_look = time.monotonic() + RELOAD_S
+        if _version_of(path) == self._file_version:
+            return
+        try:
+            self._load(path)
+        except UsageError as error:
+            log.error("keeping the API keys that were in force: %s", error)
+        else:
+            log.info("read the API keys anew")
+
+    def caller(self, exchange: Exchange) -> Caller:
         """Return who sent the request. Raises ApiError if they may not use the router."""
         # A page elsewhere must not make a visitor's browser act on the cluster.
-        if request.method == "POST" and request.headers.get("sec-fetch-site") == "cross-site":
+        if exchange.method == "POST" and exchange.headers.get("sec-fetch-site") == "cross-site":
             raise ApiError(403, "A request from another site's page is refused.")
-        if not self._callers:
+        if self._path is None:
             return Caller(None, is_admin=True)
-        caller = self._callers.get(_digest(_key_of(request)))
+        if time.monotonic() >= self._next_look:
+            self._reload_if_changed(self._path)
+        caller = self._callers.get(_digest(_key_of(exchange)))
         if caller is None:
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return caller
 
-    def require_admin(self, request: Request) -> None:
+    def require_admin(self, exchange: Exchange) -> None:
         """Raise ApiError unless an admin sent the request."""
-        if not self.caller(request).is_admin:
+        if not self.caller(exchange).is_admin:
             raise ApiError(403, "This needs an admin key.", code="insufficient_permissions")
 
-    def headers_for_engine(self, request: Request) -> dict[str, str]:
+    def headers_for_engine(self, exchange: Exchange) -> dict[str, str]:
         """Return the headers to pass on. A key of ours is replaced by vLLM's own, if it has one."""
-        theirs = request.headers
+        theirs = exchange.headers
         headers = {name: theirs[name] for name in _HEADERS_FOR_ENGINE if name in theirs}
         if self._callers:
             headers.pop("authorization", None)

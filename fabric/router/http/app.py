@@ -1,62 +1,54 @@
-"""The HTTP application, and the server that runs it."""
+"""The application, which finds each request's route and gives errors in OpenAI's shape."""
 
-import asyncio
-import contextlib
-import socket
-from collections.abc import Iterator
+import logging
+from collections.abc import Awaitable, Callable
 
-import uvicorn
-from fastapi import FastAPI, Request, Response
-from starlette.exceptions import HTTPException
-
-from kvfabric.base.lifecycle import run_until_first_ends, stop_signal
 from kvfabric.router.errors import ApiError
-from kvfabric.router.http.responses import error_response
+from kvfabric.router.http.exchange import Exchange, Response, error_response
 
-GRACE_S = 2
+log = logging.getLogger(__name__)
 
-
-def create_app() -> FastAPI:
-    """Make an application without routes, which gives every error in OpenAI's shape."""
-    app = FastAPI(title="kvfabric", docs_url=None, redoc_url=None, openapi_url=None)
-    for kind in (ApiError, HTTPException, Exception):
-        app.exception_handler(kind)(_on_error)
-    return app
+Handler = Callable[[Exchange], Awaitable[Response | None]]
+"""A handler returns its response, unless it has sent that itself."""
 
 
-async def serve_app(app: FastAPI, listening: socket.socket, max_connections: int) -> None:
-    """Serve until SIGINT or SIGTERM, and then give the requests in progress a moment to end."""
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        limit_concurrency=max_connections,
-        timeout_graceful_shutdown=GRACE_S,
-    )
-    server = _Server(config)
-    # Accepted sockets inherit it. Without it, each token could wait 40 ms for an acknowledgement.
-    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+class App:
+    """Maps methods and paths to handlers."""
 
-    async def stop_on_signal() -> None:
-        await stop_signal()
-        server.should_exit = True
-        await asyncio.Future()  # returning would cancel the server's shutdown
+    def __init__(self) -> None:
+        self.is_draining = False
+        self.early_answer: Callable[[Exchange], Response | None] = lambda exchange: None
+        """This sees each request first. It can refuse one for less than a task would cost."""
+        self._routes: dict[str, tuple[str, Handler]] = {}
+        self._prefixes: dict[str, tuple[str, Handler]] = {}
 
-    await run_until_first_ends(server.serve([listening]), stop_on_signal())
+    def route(self, method: str, path: str, handler: Handler) -> None:
+        """Add a route. A path that ends in `*` stands for all that begin like it."""
+        routes = self._prefixes if path.endswith("*") else self._routes
+        routes[path.removesuffix("*")] = method, handler
 
+    async def answer(self, exchange: Exchange) -> None:
+        """Run the request's handler, and send what it returns or raises."""
+        try:
+            response = await self._handler_for(exchange)(exchange)
+        except ApiError as error:
+            response = error_response(error)
+        except Exception:
+            log.exception("%r failed", exchange.path)
+            response = error_response(ApiError(500, "The router failed. Its log has the cause."))
+        if response is not None and not exchange.has_responded:
+            exchange.respond(response)
 
-class _Server(uvicorn.Server):
-    """A uvicorn server that leaves signals to us."""
+    def _handler_for(self, exchange: Exchange) -> Handler:
+        path = exchange.path = exchange.path.rstrip("/") or "/"
+        route = self._routes.get(path) or self._route_by_prefix(path)
+        if route is None:
+            raise ApiError(404, f"Not Found: {exchange.method} {path}")
+        method, handler = route
+        if method != exchange.method:
+            raise ApiError(405, f"Method Not Allowed: {exchange.method} {path}")
+        return handler
 
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would raise the signal again after its shutdown, and skip ours
-
-
-async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    elif not isinstance(error, ApiError):
-        error = ApiError(500, "The router failed. Its log has the cause.")
-    return error_response(error)
+    def _route_by_prefix(self, path: str) -> tuple[str, Handler] | None:
+        routes = (route for prefix, route in self._prefixes.items() if path.startswith(prefix))
+        return next(routes, None)

@@ -73,7 +73,7 @@ class RouterClient:
 
     @contextlib.contextmanager
     def _open(self, path: str, body: Json | None, timeout: float) -> Iterator["BlockingResponse"]:
-        # Every command imports this module, and most need not wait for aiohttp to load.
+        # Every command imports this module, and most need not wait for asyncio to load.
         from kvfabric.base.http import HttpError, open_blocking
 
         method = "GET" if body is None else "POST"

@@ -1,26 +1,24 @@
 """The OpenAI routes. A request's way through the router starts at `OpenAIRoutes.generate`."""
 
-import asyncio
-import functools
+import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import cache
+from typing import TYPE_CHECKING
 
-from fastapi import FastAPI, Request, Response
-
-from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.router import flow
-from kvfabric.router.clients.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
-from kvfabric.router.clients.selector import ClientSelector
-from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.clients.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.errors import CLIENT_LEFT, ApiError, unknown_model
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.access import Access
-from kvfabric.router.http.requests import MediaBodies, read_body
-from kvfabric.router.http.responses import AnswerResponse, client_leaves, json_response
+from kvfabric.router.http.app import App
+from kvfabric.router.http.exchange import Exchange, Response, error_response, json_response
+from kvfabric.router.http.requests import MediaBodies, model_named_in, read_body
+from kvfabric.router.http.responses import send_answer
 from kvfabric.router.metrics import Metrics
-from kvfabric.router.prompts import Prompts
+from kvfabric.router.models import Models
+from kvfabric.router.overload import Admission
 from kvfabric.router.schema import (
     AUDIO_PATHS,
     CHAT_PATH,
@@ -30,6 +28,9 @@ from kvfabric.router.schema import (
     Json,
     parse_json,
 )
+
+if TYPE_CHECKING:
+    from kvfabric.router.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,17 @@ _FORWARDED_PATHS = (
     "/v1/messages/count_tokens", "/tokenize", "/detokenize", *AUDIO_PATHS,
 )  # fmt: skip
 
-_Handler = Callable[[str, Request, ExitStack], Awaitable[Response]]
+
+@cache
+def _too_many_requests(reason: str) -> Response:
+    return error_response(ApiError(429, reason))
+
+
+class _Outcome:
+    """Says how far one request has got, for whoever counts it at its end."""
+
+    status = CLIENT_LEFT  # until it has an answer or has failed
+    generation: Generation | None = None
 
 
 class OpenAIRoutes:
@@ -49,127 +60,138 @@ class OpenAIRoutes:
 
     def __init__(
         self,
-        model: str,
-        clients: ClientSelector,
-        dispatcher: Dispatcher,
-        prompts: Prompts,
+        models: Models,
         access: Access,
+        admission: Admission,
         metrics: Metrics,
-        max_requests: int,
+        tracer: "Tracer | None",
     ) -> None:
-        self._model = model
-        self._clients = clients
-        self._dispatcher = dispatcher
-        self._prompts = prompts
+        self._models = models
         self._access = access
+        self._admission = admission
         self._metrics = metrics
-        self._max_requests = max_requests
-        self._in_progress = 0
+        self._tracer = tracer
         self._bodies = MediaBodies()
 
-    def add_to(self, app: FastAPI) -> None:
+    def add_to(self, app: App) -> None:
         """Register the routes."""
-        for path in _GENERATING_PATHS:
-            app.post(path)(self._endpoint(path, self.generate))
-        for path in _FORWARDED_PATHS:
-            app.post(path)(self._endpoint(path, self.forward))
-        app.get("/v1/models")(self.list_models)
-        app.get("/v1/models/{name:path}")(self.get_model)
+        for path in (*_GENERATING_PATHS, *_FORWARDED_PATHS):
+            app.route("POST", path, self._admit_and_count)
+        app.early_answer = self._refuse_if_overloaded
+        app.route("GET", "/v1/models", self.list_models)
+        app.route("GET", "/v1/models/*", self.get_model)
 
-    def _endpoint(self, path: str, handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
-        """Put the limit on requests in progress before a handler, and count its refusals.
+    def _refuse_if_overloaded(self, exchange: Exchange) -> Response | None:
+        refusal = self._admission.refusal() if exchange.path in _GENERATING_PATHS else None
+        if refusal is None:
+            return None
+        self._metrics.count(429, None)
+        return _too_many_requests(refusal)
 
-        The handler gets the route's own path, because `request.url` is made of what the client has
-        sent. It also gets a stack that holds the request's share of the limits.
-        """
+    async def _admit_and_count(self, exchange: Exchange) -> None:
+        outcome = _Outcome()
+        span = None
+        try:
+            tenant = self._access.caller(exchange).tenant  # raises without a valid key
+            with self._admission, ExitStack() as held:
+                headers = self._access.headers_for_engine(exchange)
+                span = self._tracer and self._tracer.begin(headers)
+                body = await self._read_body(exchange, held)
+                answer = self.generate if exchange.path in _GENERATING_PATHS else self.forward
+                exchange.cancel_if_client_leaves()
+                await answer(exchange, body, headers, tenant, outcome)
+        except Exception as error:
+            outcome.status = error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            self._count(exchange, outcome)
+            if self._tracer and span:
+                self._tracer.end(span, outcome.status, outcome.generation)
 
-        async def endpoint(request: Request) -> Response:
-            with ExitStack() as held:
-                try:
-                    self._admit(request, held)
-                    return await handle(path, request, held)
-                except BaseException as error:
-                    status = error.status if isinstance(error, ApiError) else 500
-                    self._metrics.count_status(status)
-                    raise
-
-        return endpoint
-
-    async def generate(self, path: str, request: Request, held: ExitStack) -> Response:
-        """Answer a request for text. It is placed once the response asks for its first chunk."""
-        body = await self._read_body(path, request, held)
+    async def generate(
+        self,
+        exchange: Exchange,
+        body: bytes,
+        headers: dict[str, str],
+        tenant: str | None,
+        outcome: _Outcome,
+    ) -> None:
+        """Answer a request for text."""
         arrival_time = time.monotonic()
-        fields = self._prompts.as_served(parse_json(body))
-        headers = self._access.headers_for_engine(request)
-        tenant = self._access.caller(request).tenant
-        api_request = ApiRequest(path, fields, headers, tenant, arrival_time)
-        call = await self._clients.current().prepare(api_request)
-        call.generation.client_id = request.headers.get("x-request-id")
-        chunks = flow.generate(call, self._dispatcher)
-        on_end = functools.partial(self._on_end, call.generation, held.pop_all())
-        return AnswerResponse(api_request, call.generation.id, chunks, on_end)
+        fields = parse_json(body)
+        model = self._models.for_request(fields.get("model"))
+        fields = model.prompts.as_served(fields)
+        request = ApiRequest(exchange.path, fields, headers, tenant, arrival_time, exchange)
+        call = await model.clients.current().prepare(request)
+        outcome.generation = call.generation
+        call.generation.client_id = exchange.client_id
+        exchange.request_id = exchange.client_id or call.generation.id
+        async with contextlib.aclosing(flow.generate(call, model.dispatcher)) as batches:
+            outcome.status = await send_answer(exchange, request, batches)
 
-    async def forward(self, path: str, request: Request, held: ExitStack) -> Response:
-        """Answer a request that needs no handoff, and drop it if its client leaves."""
-        forwarded = ForwardedRequest(
-            path,
-            await self._read_body(path, request, held),
-            request.headers.get("content-type", ""),
-            self._access.headers_for_engine(request),
-            self._access.caller(request).tenant,
-        )
-        answer: asyncio.Future[ForwardedAnswer] = asyncio.Future()
+    async def forward(
+        self,
+        exchange: Exchange,
+        body: bytes,
+        headers: dict[str, str],
+        tenant: str | None,
+        outcome: _Outcome,
+    ) -> None:
+        """Answer a request that needs no handoff."""
+        content_type = exchange.headers.get("content-type", "")
+        request = ForwardedRequest(exchange.path, body, content_type, headers, tenant)
+        name = model_named_in(request) if len(self._models) > 1 else None
+        answer = await self._models.for_request(name).clients.current().forward(request)
+        exchange.respond(Response(answer.body, answer.headers))
+        outcome.status = 200
 
-        async def ask() -> None:
-            answer.set_result(await self._clients.current().forward(forwarded))
-
-        await run_until_first_ends(ask(), client_leaves(request.receive))
-        if not answer.done():
-            raise ApiError(CLIENT_LEFT, "The client left.")
-        self._metrics.count_status(200)
-        return Response(answer.result().body, headers=answer.result().headers)
-
-    async def list_models(self, request: Request) -> Response:
+    async def list_models(self, exchange: Exchange) -> Response:
         """List the models that requests can name."""
-        return json_response({"object": "list", "data": await self._model_cards(request)})
+        return json_response({"object": "list", "data": await self._model_cards(exchange)})
 
-    async def get_model(self, name: str, request: Request) -> Response:
+    async def get_model(self, exchange: Exchange) -> Response:
         """Describe one model."""
-        for card in await self._model_cards(request):
+        name = exchange.path.removeprefix("/v1/models/")
+        for card in await self._model_cards(exchange):
             if card["id"] == name:
                 return json_response(card)
-        self._clients.current()  # raises while there is no worker, as one may have that name
-        raise unknown_model(name, self._model)
+        model = self._models.for_request(name)
+        model.clients.current()  # raises while there is no worker, as one may have that name
+        raise unknown_model(name, *(each.cluster.model for each in self._models))
 
-    async def _model_cards(self, request: Request) -> list[Json]:
-        self._access.caller(request)  # raises without a valid key
-        return await self._clients.likely().list_models(self._access.headers_for_engine(request))
+    async def _model_cards(self, exchange: Exchange) -> list[Json]:
+        """A model that has no worker to ask is left out, unless that is true of all."""
+        self._access.caller(exchange)  # raises without a valid key
+        headers = self._access.headers_for_engine(exchange)
+        cards: list[Json] = []
+        errors = []
+        for model in self._models:
+            try:
+                cards += await model.clients.likely().list_models(headers)
+            except ApiError as error:
+                errors.append(error)
+        if len(errors) == len(self._models):
+            raise errors[0]
+        return cards
 
-    def _admit(self, request: Request, held: ExitStack) -> None:
-        self._access.caller(request)  # raises without a valid key
-        if self._in_progress >= self._max_requests:
-            raise ApiError(429, f"{self._max_requests} requests are in progress. Try again soon.")
-        self._in_progress += 1
-        held.callback(self._release)
+    async def _read_body(self, exchange: Exchange, held: ExitStack) -> bytes:
+        if not any(model.clients.may_take_media for model in self._models):
+            return await read_body(exchange)
+        return await self._bodies.read(exchange, held, is_json=exchange.path not in AUDIO_PATHS)
 
-    async def _read_body(self, path: str, request: Request, held: ExitStack) -> bytes:
-        if not self._clients.may_take_media:
-            return await read_body(request)
-        return await self._bodies.read(request, held, is_json=path not in AUDIO_PATHS)
-
-    def _release(self) -> None:
-        self._in_progress -= 1
-
-    def _on_end(self, generation: Generation, held: ExitStack, status: int) -> None:
-        held.close()
-        self._metrics.count(status, generation)
+    def _count(self, exchange: Exchange, outcome: _Outcome) -> None:
+        generation = outcome.generation
+        self._metrics.count(outcome.status, generation)
+        if generation is None or not log.isEnabledFor(logging.INFO):
+            return
         receipt = generation.decoder_receipt
         workers = [name for name in (receipt.prefill, receipt.decode) if name]
         log.info(
-            "%s: %d from %s, %d of %d tokens cached",
+            "%s: %d from %s, %d of %d tokens cached%s",
             generation.id,
-            status,
+            outcome.status,
             " > ".join(workers) or "no worker",
             generation.cached_tokens,
             len(generation.prompt.tokens),
+            f", for the client's id {exchange.client_id!r}" if exchange.client_id else "",
         )

@@ -5,10 +5,12 @@ import contextlib
 import string
 from collections.abc import Callable
 
-from starlette.requests import ClientDisconnect, Request
-
 from kvfabric.base.sizes import GIB, MIB, format_size
-from kvfabric.router.errors import CLIENT_LEFT, ApiError
+from kvfabric.router.clients.protocol import ForwardedRequest
+from kvfabric.router.errors import ApiError
+from kvfabric.router.forms import parse_form
+from kvfabric.router.http.exchange import Exchange
+from kvfabric.router.schema import AUDIO_PATHS, parse_json
 
 MAX_BODY_BYTES = 16 * MIB
 MAX_MEDIA_BODY_BYTES = 128 * MIB
@@ -21,9 +23,18 @@ BODY_TIMEOUT_S = 60
 _BASE64 = (string.ascii_letters + string.digits + "+/\\").encode()  # some encoders escape the slash
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(exchange: Exchange) -> bytes:
     """Return the whole body. Raises ApiError if it is too large or too slow to come."""
-    return await _read(request, MAX_BODY_BYTES, lambda size: None)
+    return await _read(exchange, MAX_BODY_BYTES, lambda size: None)
+
+
+def model_named_in(request: ForwardedRequest) -> object:
+    """Return the `model` of a request that is passed on. Raises ApiError if it cannot be read."""
+    if request.path not in AUDIO_PATHS:
+        return parse_json(request.body).get("model")
+    form = parse_form(request.body, request.content_type)
+    names = (part.content.decode(errors="replace") for part in form if part.name == "model")
+    return next(names, None)
 
 
 class MediaBodies:
@@ -32,7 +43,7 @@ class MediaBodies:
     def __init__(self) -> None:
         self._booked_bytes = 0
 
-    async def read(self, request: Request, held: contextlib.ExitStack, *, is_json: bool) -> bytes:
+    async def read(self, exchange: Exchange, held: contextlib.ExitStack, *, is_json: bool) -> bytes:
         """Return the whole body, which counts towards the budget until `held` closes."""
         booked = 0
 
@@ -48,27 +59,27 @@ class MediaBodies:
             self._booked_bytes -= booked
 
         held.callback(release)
-        body = await _read(request, MAX_MEDIA_BODY_BYTES, book)
+        body = await _read(exchange, MAX_MEDIA_BODY_BYTES, book)
         if booked and is_json and len(body.translate(None, _BASE64)) > MAX_PUNCTUATION_BYTES:
             limit = format_size(MAX_BODY_BYTES)
             raise ApiError(413, f"The request body is over {limit}, and not for its inline media.")
         return body
 
 
-async def _read(request: Request, limit: int, on_growth: Callable[[int], None]) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
+async def _read(exchange: Exchange, limit: int, on_growth: Callable[[int], None]) -> bytes:
+    _check_size(int(exchange.headers.get("content-length", 0)), limit)
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
-                body += chunk
-                _check_size(len(body), limit)
-                on_growth(len(body))
+        if not exchange.has_whole_body:
+            async with asyncio.timeout(BODY_TIMEOUT_S):
+                while not exchange.has_whole_body:
+                    _check_size(exchange.body_bytes, limit)
+                    on_growth(exchange.body_bytes)
+                    await exchange.until_more_body()
     except TimeoutError:
         raise ApiError(408, f"The request body did not arrive in {BODY_TIMEOUT_S} s.") from None
-    except ClientDisconnect:
-        raise ApiError(CLIENT_LEFT, "The client left.") from None
-    return bytes(body)
+    _check_size(exchange.body_bytes, limit)
+    on_growth(exchange.body_bytes)
+    return exchange.take_body()
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -114,6 +114,11 @@ def test_up_restarts_a_crashed_worker_and_scales_while_it_serves(tiny_model):
             assert (scaling.process.returncode, len(cluster.workers())) == (0, 1 + prefillers)
             assert cluster.complete("hello")[1]["transferred_tokens"] == 4 * prefillers
 
+        assert kvfabric("scale", "--url", cluster.url, "--prefill", 1).returncode == 0
+        assert kvfabric("drain", "prefill-1", "--url", cluster.url).returncode == 0
+        assert kvfabric("scale", "--url", cluster.url, "--prefill", 1).returncode == 0
+        assert set(cluster.workers()) == {"decode-0", "prefill-2"}
+
 
 def assert_refused(result, cause):
     assert result.returncode == 2

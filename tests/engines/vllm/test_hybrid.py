@@ -64,7 +64,7 @@ def expected_by_router(engine, prompt):
     async def report():
         for follower in engine.worker.cache.followers.values():
             await follower.catch_up()
-        return engine.worker.events.changes(everything=True)
+        return engine.worker.events.everything()
 
     info, scheduler = engine.worker.info, Scheduler(policy_named("cost"))
     sizes = {"block_tokens": info.block_tokens, "has_checkpoints": info.has_checkpoints}

@@ -205,7 +205,9 @@ def test_a_stream_whose_decoder_dies_goes_on_at_another(running, plain):
     assert (chunk.kvfabric["retries"], chunk.usage.completion_tokens) == (1, 300)
 
 
-def test_running_servers_join_by_naming_the_router(model, plain):
+def test_running_servers_join_by_naming_the_router_and_finish_their_streams_on_sigterm(
+    model, plain
+):
     port, control = free_port(), free_port()
     joining = {
         "router": f"127.0.0.1:{control}",
@@ -213,13 +215,25 @@ def test_running_servers_join_by_naming_the_router(model, plain):
     }
     ports = ["--port", port, "--control-port", control]
     with (
-        vllm(model, "kv_producer", id="p", **joining),
-        vllm(model, "kv_consumer", id="d", **joining),
+        vllm(model, "kv_producer", id="p", **joining) as prefiller,
+        vllm(model, "kv_consumer", id="d", **joining) as decoder,
         Command("router", "--model", model, *ports, env=joining["env"]),
     ):
         client, prompt = Client(port, model), random_prompt(200, 4)
         client.wait_for("p", "d", timeout=START_S)
         tokens, receipt, _ = client.complete(prompt)
+
+        extras = {"ignore_eos": True}
+        chunks = client.openai.completions.create(
+            model=model, prompt="go", max_tokens=1000, stream=True, extra_body=extras
+        )
+        next(chunks)
+        decoder.process.terminate()
+        eventually(lambda: client.workers()["d"]["draining"])
+        *_, last = chunks
+        assert (last.usage.completion_tokens, last.kvfabric["retries"]) == (1000, 0)
+        assert kvfabric("drain", "p", "--url", client.url).returncode == 0
+        assert (decoder.process.wait(60), prefiller.process.wait(60)) == (0, 0)
     assert (tokens, receipt["transferred_tokens"]) == (
         greedy(plain.wait_until_healthy(), prompt),
         200,

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 
 from kvfabric.router.clients.protocol import ApiRequest
@@ -135,6 +136,7 @@ def test_a_last_chunk_that_the_client_never_got_is_made_again():
     assert push(stream, completion("b", [5], "length")) == []
     with pytest.raises(EngineFailed, match="ended early"):
         stream.check_complete()
+    stream.begin_attempt()
     assert stream.answered_tokens == [4]
 
 
@@ -153,7 +155,31 @@ def test_token_ids_and_their_empty_chunks_reach_only_a_client_that_asked(asked):
     (chunk,) = push(stream, chat([4], content="a") | {"prompt_token_ids": PROMPT})
     assert ("token_ids" in chunk["choices"][0], "prompt_token_ids" in chunk) == (asked, asked)
     assert len(push(stream, chat([5]))) == asked
+    stream.begin_attempt()
     assert stream.answered_tokens == [4, 5]
+
+
+@pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_chunk_that_is_passed_on_unparsed_is_the_same_chunk(asked, is_chat):
+    """vLLM writes no spaces, and only such events take the quick way. Some texts imitate fields."""
+    texts = ["a", ',"token_ids":[1]', '"finish_reason":null', '":{}', "\\", "]\n\n", "é"] * 50
+    chunks = [
+        chat([token], content=text) if is_chat else completion(text, [token])
+        for token, text in enumerate(texts)
+    ]
+    chunks += [chat([7]), chat([8], "stop", content='"finish_reason":null')] if is_chat else []
+    fields = {"messages": MESSAGES} if is_chat else {"prompt": "text"}
+    quick, parsing = (begin(**fields, return_token_ids=asked) for _ in range(2))
+    unparsed = 0
+    for chunk in chunks:
+        sent = quick.push(b"data: " + msgspec.json.encode(chunk), lambda: None)
+        unparsed += sum(isinstance(each, bytes) for each in sent)
+        sent = [json.loads(each[6:]) if isinstance(each, bytes) else each for each in sent]
+        assert sent == push(parsing, chunk)
+    assert unparsed > len(texts) / 2
+    assert quick.begin_attempt() == parsing.begin_attempt()
+    assert quick.answered_tokens == parsing.answered_tokens
 
 
 def test_an_echo_is_not_asked_for_the_ids_that_would_replace_its_text():

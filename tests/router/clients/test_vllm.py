@@ -294,3 +294,34 @@ async def test_a_request_is_explained_by_the_id_that_vllm_gave_it(router, decode
     await miss_of(router, decoder, vllm)
     answer = await router.post("/cache/explain", json={"request_id": "cmpl-of-vllm"})
     assert (answer.json()["miss"], answer.json()["tokens"]) == ("new", 72)
+
+
+async def test_tokens_that_go_straight_to_the_client_keep_their_order_and_are_resumed(
+    router, join, vllm
+):
+    def event(token, finish_reason=None):
+        choice = {"text": f"<{token}>", "finish_reason": finish_reason, "token_ids": [token]}
+        return f"data: {json.dumps({'id': 'a', 'choices': [choice]}, separators=(',', ':'))}\n\n"
+
+    first, second = await join("both-0", "both-1", url=vllm.url)
+    response = post(router, stream=True)
+    _, exchange = await accept(first, vllm)
+    third = event(3)
+    for piece in (
+        event(0),
+        event(1),
+        event(2) + third[:20],
+        third[20:],
+        event(4) + event(5),
+        event(6),
+    ):
+        await exchange.write(piece)
+        await asyncio.sleep(0.01)
+    first.leave()
+    _, exchange = await accept(second, vllm)
+    assert exchange.body["kv_transfer_params"]["kvfabric"]["answered"] == list(range(7))
+    await exchange.write("".join(map(event, range(7))) + event(7, "stop"))
+    await exchange.end_stream()
+    chunks = chunks_of(await response)
+    assert [chunk["choices"][0]["text"] for chunk in chunks] == [f"<{n}>" for n in range(8)]
+    assert "token_ids" not in str(chunks)

@@ -1,24 +1,19 @@
 """What reaches a vLLM server of a client's request, however the client has spelled it."""
 
 import asyncio
-import contextlib
 import json
 from typing import NamedTuple
 
-import httpx
 import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from kvfabric.base.http import HttpClient
 from kvfabric.base.sizes import MIB
 from kvfabric.control.messages import SALT_IN_XARGS, Loaded, Prompt, Receipt
 from kvfabric.router.http import requests
 from kvfabric.router.http.openai import _FORWARDED_PATHS, _GENERATING_PATHS
-from kvfabric.router.options import RouterOptions
 from kvfabric.router.schema import AUDIO_PATHS
-from kvfabric.router.server import build_app
 from tests.router.clients.answers import metric
 from tests.support import until
 
@@ -84,22 +79,6 @@ async def start(join, vllm):
 
 
 @pytest.fixture
-async def router_with(cluster, tokenizer):
-    async with contextlib.AsyncExitStack() as stack:
-
-        async def router_with(headers=None, **options):
-            http = await stack.enter_async_context(HttpClient())
-            app = build_app(cluster, tokenizer, http, RouterOptions(**options))
-            client = httpx.AsyncClient(
-                transport=httpx.ASGITransport(app), base_url="http://router", headers=headers
-            )
-            client.app = app
-            return await stack.enter_async_context(client)
-
-        yield router_with
-
-
-@pytest.fixture
 async def tenant(router_with, start, tmp_path):
     """A client that has a tenant's key, before one worker."""
     (tmp_path / "keys.toml").write_text(f'[tenants]\nacme = "{KEY}"')
@@ -152,7 +131,7 @@ async def test_a_salt_means_the_same_on_every_route(tenant, vllm):
 
 async def test_an_engine_gets_only_the_routers_own_paths(tenant, vllm):
     for path in ("/v1/chat/completions/batch", "/invocations", "//tokenize", "/tokenize%2f..%2fx"):
-        assert (await tenant.post(f"http://router{path}", json={})).status_code == 404
+        assert (await tenant.post(f"{tenant.base_url}{path}", json={})).status_code == 404
     assert vllm.seen == []
     await tenant.post("/v1/embeddings/", json={}, follow_redirects=True)
     await tenant.post("/v1/%65mbeddings?cache_salt=x", json={})
@@ -326,15 +305,7 @@ async def test_an_embedding_counts_towards_the_limit(router_with, start, vllm):
 async def test_an_embedding_ends_when_its_client_leaves(router_with, start, vllm):
     (worker,) = await start("both-0")
     router = await router_with()
-    vllm.frozen.add("both-0")
-    events = asyncio.Queue()
-    events.put_nowait({"type": "http.request", "body": b"{}"})
-    scope = {"type": "http", "method": "POST", "path": "/v1/embeddings"}
-    scope |= {"headers": [], "query_string": b""}
-    serving = asyncio.create_task(router.app(scope, events.get, asyncio.Queue().put))
-    await until(lambda: vllm.seen)
-    events.put_nowait({"type": "http.disconnect"})
-    await serving
+    (await embed_at_frozen(router, vllm, "both-0")).cancel()
     await until(lambda: worker.cancelled)
     assert 'responses_total{status="499"} 1' in (await router.get("/metrics")).text
 
@@ -364,8 +335,10 @@ async def test_only_media_may_make_a_body_large(router, start, vllm):
     assert (await router.post(AUDIO_PATHS[0], files=audio)).status_code == 200
     lists = b'{"prompt": [' + b"[]," * (6 * MIB) + b"[]]}"
     assert (await router.post("/v1/completions", content=lists)).status_code == 413
-    headers = {"content-length": str(129 * MIB)}
-    assert (await router.post("/v1/completions", headers=headers)).status_code == 413
+    reader, writer = await asyncio.open_connection("127.0.0.1", router.base_url.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (129 * MIB))
+    assert b"413" in await reader.readline()
+    writer.close()
 
 
 async def test_large_bodies_share_a_budget(router, start, vllm, monkeypatch):

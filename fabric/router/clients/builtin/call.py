@@ -8,11 +8,12 @@ import msgspec
 from kvfabric.control.messages import Decode, Failed, Output, Prefill, Sampling
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.builtin.formatter import Formatter
+from kvfabric.router.clients.protocol import AnswerChunk
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, JobHandle
+from kvfabric.router.members import JobEvent, JobHandle
 from kvfabric.router.schema import Json
-from kvfabric.router.text import TextStream
+from kvfabric.router.text_stream import TextStream
 
 
 class BuiltinCall:
@@ -23,14 +24,12 @@ class BuiltinCall:
 
     def __init__(
         self,
-        cluster: Cluster,
         generation: Generation,
         sampling: Sampling,
         text: TextStream,
         formatter: Formatter,
     ) -> None:
         self.generation = generation
-        self._cluster = cluster
         self._sampling = sampling
         self._text = text
         self._formatter = formatter
@@ -39,28 +38,37 @@ class BuiltinCall:
         """The text that each of the tokens added."""
         self._finish_reason: str | None = None
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Json, None]:
-        """Collect the decoder's tokens. For a stream, yield a chunk for each but the last."""
+    async def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
+        """Collect the decoder's tokens. For a stream, make a chunk for each but the last."""
         with ExitStack() as cleanup:
-            decode_job = self._start_jobs(attempt, cleanup)
+            events = self._start_jobs(attempt, cleanup).events
+            chunks: list[AnswerChunk] = []
             while True:
-                event = await decode_job.events.get()
-                if isinstance(event, Failed):
-                    raise EngineFailed(event.reason)
-                if not isinstance(event, Output) or event.index != len(self._tokens):
-                    raise EngineFailed("a token was lost on the way")
-                if event.receipt is not None:
-                    attempt.on_receipt(event.receipt)
-                attempt.on_token()
-
-                piece = self._text.push(event.token, last=event.finish is not None)
-                self._tokens.append(event.token)
-                self._pieces.append(piece)
-                self._finish_reason = "stop" if self._text.stopped else event.finish
-                if self._finish_reason is not None:
+                event = await events.get()
+                is_next = isinstance(event, Output) and event.index == len(self._tokens)
+                if isinstance(event, Output) and is_next:
+                    chunks += self._take(event, attempt)
+                is_over = not is_next or self._finish_reason is not None
+                if chunks and (is_over or events.empty()):
+                    yield chunks
+                    chunks = []
+                if not is_next:
+                    raise _failure(event)
+                if is_over:
                     return
-                if self._formatter.is_streamed:
-                    yield self._formatter.chunk(piece, [event.token])
+
+    def _take(self, output: Output, attempt: Attempt) -> list[Json]:
+        """Add a token to the answer, and return the chunk to stream for it, if there is one."""
+        if output.receipt is not None:
+            attempt.on_receipt(output.receipt)
+        attempt.on_token()
+        piece = self._text.push(output.token, last=output.finish is not None)
+        self._tokens.append(output.token)
+        self._pieces.append(piece)
+        self._finish_reason = "stop" if self._text.stopped else output.finish
+        if self._finish_reason is not None or not self._formatter.is_streamed:
+            return []
+        return [self._formatter.chunk(piece, [output.token])]
 
     def final_chunks(self) -> list[Json]:
         """Return the chunk of the last token, or the whole answer, with the usage."""
@@ -76,7 +84,7 @@ class BuiltinCall:
         if assignment.peer is not None:
             # The last token is always computed, for its logits.
             prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
-            prefix_ticket = self._cluster.lend(assignment.peer, f"{job_id}/prefix", prefix, cleanup)
+            prefix_ticket = assignment.peer.lend(f"{job_id}/prefix", prefix, cleanup)
 
         # The worker that computes the prompt is the one that fetches the peer's prefix.
         if assignment.prefiller is None:
@@ -85,6 +93,13 @@ class BuiltinCall:
             ticket = assignment.prefiller.info.ticket(job_id)
             prefill = Prefill(job_id, ticket, prompt, prefix_ticket)
             # Nobody watches this job. If it fails, the decoder finds out and recomputes.
-            cleanup.enter_context(self._cluster.assign(assignment.prefiller, prefill))
+            cleanup.enter_context(assignment.prefiller.assign(prefill))
             decode = Decode(job_id, ticket, prompt, self._sampling, self._tokens)
-        return cleanup.enter_context(self._cluster.assign(assignment.decoder, decode))
+        return cleanup.enter_context(assignment.decoder.assign(decode))
+
+
+def _failure(event: JobEvent) -> EngineFailed:
+    """Return what to raise for an event that is not the answer's next token."""
+    return EngineFailed(
+        event.reason if isinstance(event, Failed) else "a token was lost on the way"
+    )

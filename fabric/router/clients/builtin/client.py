@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Hashable
 
 import msgspec
 
@@ -9,9 +10,9 @@ from kvfabric.control.messages import Prompt, Sampling
 from kvfabric.router.clients.builtin.call import BuiltinCall
 from kvfabric.router.clients.builtin.formatter import Formatter
 from kvfabric.router.clients.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
+from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, bad_request, context_exceeded, unknown_model
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.rendering import message_for_template
 from kvfabric.router.schema import (
@@ -23,7 +24,7 @@ from kvfabric.router.schema import (
     Json,
     parse_body,
 )
-from kvfabric.router.text import TextStream
+from kvfabric.router.text_stream import TextStream
 
 
 class BuiltinClient:
@@ -41,7 +42,7 @@ class BuiltinClient:
         if not decoders:
             raise ApiError(503, "No decode worker has joined the router yet.")
         context = max(info.context for info in decoders)
-        tokens = await self._tokenize(body, context)
+        tokens = await self._tokenize(body, context, (request.tenant, str(body.cache_salt)))
         max_tokens = _max_tokens(body, len(tokens), context)
         _check_tokens(tokens, decoders[0].vocabulary)
 
@@ -55,7 +56,7 @@ class BuiltinClient:
         # A completion continues the prompt's text, but a chat reply is a text of its own.
         text = TextStream(self._prompts.tokenizer, [] if is_chat else tokens, body.stops)
         formatter = Formatter(body, generation, self._cluster.model)
-        return BuiltinCall(self._cluster, generation, sampling, text, formatter)
+        return BuiltinCall(generation, sampling, text, formatter)
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Describe the one model that the cluster serves."""
@@ -83,18 +84,20 @@ class BuiltinClient:
             return parse_body(request.fields, ChatBody)
         return parse_body(request.fields, CompletionBody)
 
-    async def _tokenize(self, body: CompletionBody | ChatBody, context: int) -> list[int]:
+    async def _tokenize(
+        self, body: CompletionBody | ChatBody, context: int, owner: Hashable
+    ) -> list[int]:
         if isinstance(body, ChatBody):
             messages = [message_for_template(each) for each in msgspec.to_builtins(body.messages)]
             for message in messages:
                 if message["role"] == "developer":
                     message["role"] = "system"
-            return await self._prompts.tokenizer.encode(messages, context)
+            return await self._prompts.tokenizer.encode(messages, context, owner=owner)
         prompt = body.single_prompt()
         if not prompt:
             raise bad_request("The prompt is empty.", "prompt")
         if isinstance(prompt, str):
-            return await self._prompts.tokenizer.encode(prompt, context)
+            return await self._prompts.tokenizer.encode(prompt, context, owner=owner)
         return prompt
 
 

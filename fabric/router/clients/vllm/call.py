@@ -1,12 +1,12 @@
 """Running one request on vLLM workers."""
 
-import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 
 import msgspec
 
-from kvfabric.base.http import HttpClient, HttpError
+from kvfabric.base.http import HttpClient, HttpError, StreamingResponse
 from kvfabric.control.messages import Expect, Fetch, Receipt
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
@@ -16,9 +16,11 @@ from kvfabric.router.clients.vllm.unused_prefill import is_beam_search
 from kvfabric.router.clients.vllm.upstream import check_status
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, JobHandle, Member
+from kvfabric.router.members import JobHandle, Member
 from kvfabric.router.schema import RESPONSES_PATH, Json
 
+_PREFILL_ANSWER_S = 0.25
+"""A prefiller's answer may come just after the decoder's. Waiting for it saves a connection."""
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
 
@@ -30,11 +32,8 @@ class VllmCall:
     prefill. Each also gets an `Expect` job over ZeroMQ, through which it reports and is cancelled.
     """
 
-    def __init__(
-        self, cluster: Cluster, http: HttpClient, request: ApiRequest, generation: Generation
-    ) -> None:
+    def __init__(self, http: HttpClient, request: ApiRequest, generation: Generation) -> None:
         self.generation = generation
-        self._cluster = cluster
         self._http = http
         self._headers = request.headers
         self._is_beam_search = is_beam_search(request)
@@ -45,35 +44,46 @@ class VllmCall:
         """Whether the answer is a stream that another decoder can continue."""
         return self._relay.can_resume
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[AnswerChunk, None]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
         """Send the request to the assignment's workers, and relay the decoder's answer."""
-        path, body = self._relay.begin_attempt()
+        relay = self._relay
+        path, body = relay.begin_attempt()
+        body = _with_prompt_encoded(body)
         with ExitStack() as cleanup:
             decode_job, transfer_params = self._start_jobs(attempt, path, body, cleanup)
-            stand_in = self._stand_in_receipt(attempt)
-            monitor = cleanup.enter_context(DecoderMonitor(decode_job, attempt, stand_in))
-            url = f"{attempt.assignment.decoder.info.url}{path}"
-            headers = self._headers_for(attempt, attempt.assignment.decoder)
+            monitor = DecoderMonitor(decode_job, attempt, self._stand_in_receipt(attempt))
             with_params = body | {"kv_transfer_params": transfer_params}
-            opening = self._http.open("POST", url, json=with_params, headers=headers)
-            response = cleanup.enter_context(await monitor.guard(opening))
-            if response.status >= 400:
-                check_status(await monitor.guard(response.read_all()))
-
+            decoding = self._post(attempt, attempt.assignment.decoder, path, with_params)
+            response = cleanup.enter_context(monitor.watch(decoding))
+            response.shortcut = relay.shortcut
             try:
-                while parts := await monitor.guard(self._relay.read(response)):
-                    for part in parts:
-                        for chunk in self._relay.push(part, attempt.on_token):
-                            await monitor.wait_for_receipt()  # even the first may have a usage
-                            yield chunk
-            except EngineFailed:
-                if self._relay.may_hide_refusal:  # Unstreamed, vLLM says what is wrong.
-                    short = _one_token_body(path, body)
-                    asking = self._http.request("POST", url, json=short, headers=headers)
-                    check_status(await monitor.guard(asking))
-                raise
-            self._relay.check_complete()
-            await monitor.wait_for_receipt()
+                if await response.wait_for_status() >= 400:
+                    check_status(await response.read_all())
+                while chunks := await relay.next_chunks(response, attempt.on_token):
+                    if not monitor.has_receipt:  # Even the first chunk may have a usage.
+                        await monitor.wait_for_receipt()
+                    yield chunks
+            except (HttpError, EngineFailed) as error:
+                if relay.may_hide_refusal:  # Unstreamed, vLLM says what is wrong.
+                    await self._check_unstreamed(attempt, monitor, path, body)
+                raise monitor.failure(error) from None
+            relay.check_complete()
+            if not monitor.has_receipt:
+                await monitor.wait_for_receipt()
+
+    def _post(self, attempt: Attempt, worker: Member, path: str, body: Json) -> StreamingResponse:
+        """vLLM logs the request under the job's id, unless the client gave an id of its own."""
+        headers = {"x-request-id": attempt.job_id, **self._headers, **worker.info.headers}
+        return self._http.send("POST", f"{worker.info.url}{path}", json=body, headers=headers)
+
+    async def _check_unstreamed(
+        self, attempt: Attempt, monitor: DecoderMonitor, path: str, body: Json
+    ) -> None:
+        response = self._post(
+            attempt, attempt.assignment.decoder, path, _one_token_body(path, body)
+        )
+        with monitor.watch(response), contextlib.suppress(HttpError):
+            check_status(await response.read_all())
 
     def final_chunks(self) -> list[Json]:
         """Return what the relay held back for the receipt."""
@@ -107,22 +117,16 @@ class VllmCall:
             transfer_params: Json = {"kvfabric": for_computing}
         else:
             expect_prefill = Expect(attempt.job_id, tokens_to_compute, is_prefiller=True)
-            prefill_job = cleanup.enter_context(
-                self._cluster.assign(assignment.prefiller, expect_prefill)
-            )
+            prefill_job = cleanup.enter_context(assignment.prefiller.assign(expect_prefill))
             prefill_params = {"do_remote_decode": True, "kvfabric": for_computing}
             prefill_body = _one_token_body(path, body) | {"kv_transfer_params": prefill_params}
-            prefill = asyncio.create_task(
-                self._prefill(attempt, assignment.prefiller, path, prefill_body, prefill_job)
-            )
-            cleanup.callback(prefill.cancel)
+            prefill = self._post(attempt, assignment.prefiller, path, prefill_body)
+            _follow_prefill(prefill, prefill_job, cleanup)
 
             ticket = assignment.prefiller.info.ticket(attempt.job_id)
             expect = Expect(attempt.job_id, 0, is_prefiller=False)
             transfer_params = {"do_remote_prefill": True, "kvfabric": identity | {"ticket": ticket}}
-        return cleanup.enter_context(
-            self._cluster.assign(assignment.decoder, expect)
-        ), transfer_params
+        return cleanup.enter_context(assignment.decoder.assign(expect)), transfer_params
 
     def _lend_prefix(self, attempt: Attempt, cleanup: ExitStack) -> Json:
         """Have the assignment's peer offer its prefix. Returns the parameters for fetching it."""
@@ -133,30 +137,38 @@ class VllmCall:
             return {}
         prompt = self.generation.prompt
         length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
-        prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[:length])
-        ticket = self._cluster.lend(assignment.peer, f"{attempt.job_id}/prefix", prefix, cleanup)
+        prefix = msgspec.structs.replace(prompt, tokens=list(prompt.tokens[:length]))
+        ticket = assignment.peer.lend(f"{attempt.job_id}/prefix", prefix, cleanup)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 
-    async def _prefill(
-        self, attempt: Attempt, prefiller: Member, path: str, body: Json, job: JobHandle
-    ) -> None:
-        """Send the prefiller its request.
 
-        If that fails, cancelling the job revokes its lease, so the decoder recomputes at once.
-        """
-        url = f"{prefiller.info.url}{path}"
-        headers = self._headers_for(attempt, prefiller)
-        try:
-            response = await self._http.request("POST", url, json=body, headers=headers)
-        except HttpError:
+def _follow_prefill(response: StreamingResponse, job: JobHandle, cleanup: ExitStack) -> None:
+    """Nobody reads the prefiller's answer.
+
+    If its request fails, cancelling the job revokes its lease, so the decoder recomputes at once.
+    """
+
+    def on_end() -> None:
+        if response.failure is not None or response.status >= 400:
             job.cancel()
-        else:
-            if response.status >= 400:
-                job.cancel()
 
-    def _headers_for(self, attempt: Attempt, worker: Member) -> dict[str, str]:
-        """vLLM logs the request under the job's id, unless the client gave an id of its own."""
-        return {"x-request-id": attempt.job_id, **self._headers, **worker.info.headers}
+    def on_exit(_type: object, error: BaseException | None, _traceback: object) -> None:
+        response.on_end = None
+        if error is None:
+            response.limit(_PREFILL_ANSWER_S)
+        else:
+            response.abort()
+
+    response.on_end = on_end
+    cleanup.push(on_exit)
+    if response.failure is not None:
+        job.cancel()
+
+
+def _with_prompt_encoded(body: Json) -> Json:
+    """Encode the bulk of a request once for both workers."""
+    bulk = (name for name in ("prompt", "messages", "input") if name in body)
+    return body | {name: msgspec.Raw(msgspec.json.encode(body[name])) for name in bulk}
 
 
 def _one_token_body(path: str, body: Json) -> Json:

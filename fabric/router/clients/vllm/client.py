@@ -1,6 +1,7 @@
 """Preparing requests for vLLM, and forwarding those that need no handoff."""
 
 import secrets
+from collections.abc import Sequence
 
 import msgspec
 import xxhash
@@ -13,11 +14,14 @@ from kvfabric.router.clients.vllm.fields import coerce, confine
 from kvfabric.router.clients.vllm.forwarding import Forwarder, Outgoing
 from kvfabric.router.clients.vllm.messages_api import chat_of_messages
 from kvfabric.router.clients.vllm.responses_api import chat_of_response
+from kvfabric.router.clients.vllm.resumption import is_batch
 from kvfabric.router.clients.vllm.unused_prefill import why_prefill_is_unused
+from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError
+from kvfabric.router.fallbacks import Cause
 from kvfabric.router.forms import encode_form, parse_form
 from kvfabric.router.generation import Generation
-from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.members import Member
 from kvfabric.router.prompts import Prompts
 from kvfabric.router.rendering import media_in
 from kvfabric.router.schema import (
@@ -37,7 +41,7 @@ class VllmClient:
         self._cluster = cluster
         self._prompts = prompts
         self._http = http
-        self._forwarder = Forwarder(cluster, http)
+        self._forwarder = Forwarder(http)
 
     async def prepare(self, request: ApiRequest) -> VllmCall:
         """Scope the request to its tenant, and work out what placement needs to know."""
@@ -47,7 +51,7 @@ class VllmClient:
         prompt_fields = self._prompt_fields(request)
         prompt = msgspec.structs.replace(
             sharing,
-            tokens=await self._guess_tokens(prompt_fields),
+            tokens=await self._guess_tokens(prompt_fields, request.tenant),
             adapter=self._cluster.adapter_named(fields.get("model")),
         )
 
@@ -55,13 +59,14 @@ class VllmClient:
         generation = Generation(
             secrets.token_hex(12), prompt, max_tokens=1, arrival_time=request.arrival_time
         )
+        generation.choices = _count_choices(fields)
         media = media_in(prompt_fields.get("messages"))
         generation.variant = self._variant_of(fields.get("model"), media)
         cause = why_prefill_is_unused(request, media)
         if cause is not None:
             generation.can_hand_off = False
-            generation.record_fallback(f"recomputed, because {cause}")
-        return VllmCall(self._cluster, self._http, request, generation)
+            generation.record_fallback(Cause.NOT_HANDED_OVER, f"recomputed, because {cause}")
+        return VllmCall(self._http, request, generation)
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Ask a decoder, which also knows the model's aliases and adapters."""
@@ -111,11 +116,22 @@ class VllmClient:
         extras = media if self._cluster.is_base_model(model) else [*media, model]
         return xxhash.xxh3_64_hexdigest(msgspec.json.encode(extras)) if extras else ""
 
-    async def _guess_tokens(self, fields: Json) -> list[int]:
-        """Tokenize the prompt for placement alone. One that we cannot read is placed as empty."""
+    async def _guess_tokens(self, fields: Json, tenant: str | None) -> Sequence[int]:
+        """Tokenize the prompt for placement alone. One that we cannot read is placed as empty.
+
+        The tokens are not a list, which for a long chat would cost more than tokenizing its end.
+        """
         longest_prompt = self._cluster.longest_context - 1
         try:
-            tokens = await self._prompts.tokens_of(fields)
-        except ApiError:
+            tokens = await self._prompts.tokens_of(fields, tenant)
+        except ApiError as error:
+            if error.status == 429:
+                raise
             return []
-        return tokens[:longest_prompt]
+        return tokens if len(tokens) <= longest_prompt else tokens[:longest_prompt]
+
+
+def _count_choices(fields: Json) -> int:
+    prompts = len(fields["prompt"]) if is_batch(fields) else 1
+    each = fields.get("n")
+    return prompts * (max(each, 1) if isinstance(each, int) else 1)

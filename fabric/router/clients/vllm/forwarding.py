@@ -5,14 +5,14 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvfabric.base.http import HttpClient
+from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.control.messages import Expect
 from kvfabric.router.clients.protocol import ForwardedAnswer
 from kvfabric.router.clients.vllm.monitor import JobMonitor
 from kvfabric.router.clients.vllm.upstream import check_status
 from kvfabric.router.errors import ApiError, EngineFailed
 from kvfabric.router.flow import MAX_ATTEMPTS
-from kvfabric.router.membership import Cluster, Member
+from kvfabric.router.members import Member
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,7 @@ class Forwarder:
     finishes it, and it fails as soon as the worker is no longer a member.
     """
 
-    def __init__(self, cluster: Cluster, http: HttpClient) -> None:
-        self._cluster = cluster
+    def __init__(self, http: HttpClient) -> None:
         self._http = http
         self._turn = 0
 
@@ -62,7 +61,7 @@ class Forwarder:
 
     def _choose(self, workers: list[Member], model: object) -> Member:
         """Return the worker with the fewest jobs. Equals take turns."""
-        with_adapter = [worker for worker in workers if str(model) in worker.adapters]
+        with_adapter = [worker for worker in workers if str(model) in worker.report.adapters]
         workers = with_adapter or workers
         fewest_jobs = min(len(worker.jobs) for worker in workers)
         least_busy = [worker for worker in workers if len(worker.jobs) == fewest_jobs]
@@ -72,15 +71,19 @@ class Forwarder:
     async def _ask(self, worker: Member, request: Outgoing) -> ForwardedAnswer:
         # No tokens are expected, since the worker reports this request's own once it has it.
         expect = Expect(secrets.token_hex(12), 0, is_prefiller=False, is_passed_on=True)
-        with self._cluster.assign(worker, expect) as job, JobMonitor(job) as monitor:
-            opening = self._http.open(
+        with worker.assign(expect) as job:
+            monitor = JobMonitor(job)
+            response = self._http.send(
                 request.method,
                 f"{worker.info.url}{request.path}",
                 body=request.body,
                 headers=request.headers | worker.info.headers,
             )
-            with await monitor.guard(opening) as response:
-                whole = await monitor.guard(response.read_all())
+            try:
+                with monitor.watch(response):
+                    whole = await response.read_all()
+            except HttpError as error:
+                raise monitor.failure(error) from None
         check_status(whole)
         theirs = response.headers
         headers = {name: theirs[name] for name in _HEADERS_FOR_CLIENT if name in theirs}

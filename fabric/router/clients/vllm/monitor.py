@@ -1,66 +1,51 @@
 """Following what a vLLM worker says over ZeroMQ while its answer comes over HTTP."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import Self, TypeVar
 
-from kvfabric.base.http import HttpError
+from kvfabric.base.http import StreamingResponse
 from kvfabric.control.messages import Failed, FirstToken, Loaded, Receipt
 from kvfabric.router.attempt import Attempt
 from kvfabric.router.errors import EngineFailed
-from kvfabric.router.membership import JobHandle
+from kvfabric.router.fallbacks import NO_RECEIPT
+from kvfabric.router.members import JobEvent, JobHandle
 
 RECEIPT_WAIT_S = 1.0
 
-Result = TypeVar("Result")
-
 
 class JobMonitor:
-    """Follows the events of a worker's job, for as long as its `with` block lasts.
+    """Follows the events of a worker's job, for as long as the job lasts.
 
-    A frozen worker leaves its HTTP connection open. Only its job's failure shows that it is gone,
-    so every wait for its HTTP server goes through `guard`.
+    A frozen worker leaves its HTTP connection open. Only its job's failure shows that it is gone.
     """
 
     def __init__(self, job: JobHandle) -> None:
-        self._job = job
+        job.on_event = self._on_event
         self._failure: str | None = None
-        self._guarded_wait: asyncio.Timeout | None = None
+        self._watched: StreamingResponse | None = None
 
-    def __enter__(self) -> Self:
-        self._follower = asyncio.create_task(self._follow())
-        return self
+    def watch(self, response: StreamingResponse) -> StreamingResponse:
+        """Return the response, whose reads raise HttpError once the job has failed."""
+        self._watched = response
+        if self._failure is not None:
+            response.abort(self._failure)
+        return response
 
-    def __exit__(self, *_: object) -> None:
-        self._follower.cancel()
-
-    async def guard(self, http_call: Awaitable[Result]) -> Result:
-        """Wait for the call. Raises EngineFailed as soon as the call or the worker's job fails."""
-        self._guarded_wait = asyncio.timeout(None if self._failure is None else 0)
-        try:
-            async with self._guarded_wait:
-                return await http_call
-        except TimeoutError:
-            raise EngineFailed(self._failure) from None
-        except HttpError as error:
-            raise EngineFailed(str(error)) from None
-        finally:
-            self._guarded_wait = None
+    def failure(self, error: Exception) -> EngineFailed:
+        """Return what to raise for an HTTP call that has failed or has been interrupted."""
+        return EngineFailed(self._failure or str(error))
 
     def _on_progress(self, event: Loaded | FirstToken) -> None:
         """A request that is only passed on has no use for these."""
 
-    async def _follow(self) -> None:
-        while self._failure is None:
-            event = await self._job.events.get()
-            if isinstance(event, Loaded | FirstToken):
-                self._on_progress(event)
-            elif isinstance(event, Failed):
-                self._failure = event.reason
-            else:
-                self._failure = "it is not a vLLM worker"
-        if self._guarded_wait is not None:
-            self._guarded_wait.reschedule(0)  # a deadline in the past interrupts it now
+    def _on_event(self, event: JobEvent) -> None:
+        if self._failure is not None:
+            return
+        if isinstance(event, Loaded | FirstToken):
+            self._on_progress(event)
+            return
+        self._failure = event.reason if isinstance(event, Failed) else "it is not a vLLM worker"
+        if self._watched is not None:
+            self._watched.abort(self._failure)
 
 
 class DecoderMonitor(JobMonitor):
@@ -71,19 +56,21 @@ class DecoderMonitor(JobMonitor):
         super().__init__(job)
         self._attempt = attempt
         self._stand_in = stand_in
-        self._has_receipt = asyncio.Event()
+        self.has_receipt = False
+        self._receipt_arrival: asyncio.Future[None] | None = None
 
     async def wait_for_receipt(self) -> None:
         """Give the receipt time to arrive. It was sent before the answer, but by another way."""
-        if self._has_receipt.is_set():
-            return
-        if self._stand_in is not None:
-            self._on_receipt(self._stand_in)
-            return
-        try:
-            await asyncio.wait_for(self._has_receipt.wait(), RECEIPT_WAIT_S)
-        except TimeoutError:
-            self._on_receipt(Receipt(fallbacks=["the decoder sent no receipt"]))
+        if not self.has_receipt and self._stand_in is None:
+            loop = asyncio.get_running_loop()
+            self._receipt_arrival = loop.create_future()
+            timer = loop.call_later(RECEIPT_WAIT_S, self._stop_waiting)
+            try:
+                await self._receipt_arrival
+            finally:
+                timer.cancel()
+        if not self.has_receipt:
+            self._on_receipt(self._stand_in or Receipt(fallbacks=[NO_RECEIPT]))
 
     def _on_progress(self, event: Loaded | FirstToken) -> None:
         if isinstance(event, Loaded):
@@ -93,4 +80,9 @@ class DecoderMonitor(JobMonitor):
 
     def _on_receipt(self, receipt: Receipt) -> None:
         self._attempt.on_receipt(receipt)
-        self._has_receipt.set()
+        self.has_receipt = True
+        self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        if self._receipt_arrival is not None and not self._receipt_arrival.done():
+            self._receipt_arrival.set_result(None)

@@ -1,14 +1,16 @@
 """Passing vLLM's answer on to the client, in each of the three forms that an answer has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
+from kvfabric.base.errors import KVFabricError
 from kvfabric.base.http import StreamingResponse
 from kvfabric.router.clients.protocol import AnswerChunk, ApiRequest
 from kvfabric.router.clients.vllm.resumption import Resumption
-from kvfabric.router.clients.vllm.upstream import error_of_event, parse_answer
+from kvfabric.router.clients.vllm.upstream import check_not_aborted, error_of_event, parse_answer
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.schema import CHAT_PATH, COMPLETION_PATH, Json
+from kvfabric.router.usage import output_tokens_of, usage_of
 
 OnToken = Callable[[], None]
 
@@ -22,6 +24,8 @@ class Relay(ABC):
 
     def __init__(self, request: ApiRequest) -> None:
         self._request = request
+        self._failure: Exception | None = None
+        """This is raised once the client has the chunks that came before it."""
 
     @property
     def can_resume(self) -> bool:
@@ -40,11 +44,34 @@ class Relay(ABC):
 
     def begin_attempt(self) -> tuple[str, Json]:
         """Return the path and the body of the next attempt's request."""
+        self._failure = None
         return self._request.path, self._request.fields
 
-    async def read(self, response: StreamingResponse) -> list[bytes]:
+    async def next_chunks(
+        self, response: StreamingResponse, on_token: OnToken
+    ) -> list[AnswerChunk]:
+        """Wait until the client can have more. There is nothing once the response has ended."""
+        chunks: list[AnswerChunk] = []
+        while not chunks:
+            if self._failure is not None:
+                raise self._failure
+            parts = await self.read(response)
+            if not parts:
+                break
+            try:
+                for part in parts:
+                    chunks += self.push(part, on_token)
+            except KVFabricError as error:
+                self._failure = error
+        return chunks
+
+    def shortcut(self, piece: bytes) -> bool:
+        """Tell whether a piece of the response has been sent straight on, and needs no `push`."""
+        return False
+
+    def read(self, response: StreamingResponse) -> Awaitable[list[bytes]]:
         """Wait for the next parts of the response to `push`. There are none after the last."""
-        return await response.read_events()
+        return response.read_events()
 
     @abstractmethod
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
@@ -84,13 +111,12 @@ class WholeAnswer(Relay):
         return [whole.body]
 
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
-        self._answer = parse_answer(part)
-        usage = self._answer.get("usage")
-        if isinstance(usage, dict):
-            # The Responses and Messages APIs use the second name.
-            token_count = usage.get("completion_tokens", usage.get("output_tokens"))
-            if token_count == 1:
-                on_token()
+        answer = parse_answer(part)
+        check_not_aborted(answer)
+        self._answer = answer
+        usage = usage_of(answer)
+        if usage is not None and output_tokens_of(usage) == 1:
+            on_token()
         return ()
 
     def check_complete(self) -> None:
@@ -156,6 +182,7 @@ class CompletionStream(Relay):
 
     A chunk that finishes a choice is held back until the next one comes, as the receipt belongs on
     the last chunk. vLLM is always asked for the usage, whose arrival shows the stream to be whole.
+    The chunks between the first and those are, as a rule, passed on without being parsed.
     """
 
     def __init__(self, request: ApiRequest) -> None:
@@ -175,6 +202,7 @@ class CompletionStream(Relay):
         return self._resumption.answered_tokens
 
     def begin_attempt(self) -> tuple[str, Json]:
+        super().begin_attempt()
         self._finishing_chunk = None
         self._usage_chunk = None
         body = self._resumption.begin_attempt()
@@ -183,13 +211,26 @@ class CompletionStream(Relay):
         options = options | {"include_usage": True}
         return self._request.path, body | {"stream": True, "stream_options": options}
 
+    def shortcut(self, piece: bytes) -> bool:
+        """Write a token to the client without waking a task, if the piece is one plain event."""
+        client = self._request.client
+        if client is None or not client.is_streaming or self._finishing_chunk is not None:
+            return False
+        event = self._resumption.pass_on(piece)
+        if event is not None:
+            client.write(event)
+        return event is not None
+
     def push(self, part: bytes, on_token: OnToken) -> Sequence[AnswerChunk]:
+        if self._finishing_chunk is None and (event := self._resumption.pass_on(part + b"\n\n")):
+            return (event,)
         if not part.startswith(b"data: {"):
             return ()  # a comment, or `[DONE]`
         data = part.removeprefix(b"data: ")
         chunk = parse_answer(data)
         if "error" in chunk:
             raise error_of_event(data)
+        check_not_aborted(chunk)
         if not self._resumption.trim(chunk):
             return ()
         if not chunk.get("choices"):

@@ -12,12 +12,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from kvfabric.router import _events
 from kvfabric.router.clients.protocol import ApiRequest
+from kvfabric.router.clients.vllm.transcript import Transcript
+from kvfabric.router.clients.vllm.upstream import parse_answer
 from kvfabric.router.errors import AnswerDiverged
 from kvfabric.router.schema import COMPLETION_PATH, Json
 
 _IDENTITY_FIELDS = ("id", "created")
 _PROMPT_FIELDS = ("prompt_token_ids", "prompt_text")
+_SENT_FIELDS = ("index", "text", "delta", "token_ids", "logprobs", "finish_reason")
 
 _Part = str | tuple[int, str]
 """Names one text of a choice: its content, its reasoning, or a tool call's name or arguments."""
@@ -39,6 +45,16 @@ class _Sent:
     calls: set[int] = field(default_factory=set)
     """The indexes of the tool calls whose ids it has."""
     is_finished: bool = False
+
+    def add(self, choice: Json) -> None:
+        """Count in the choice of one more chunk."""
+        self.tokens += choice.get("token_ids") or ()
+        for part, holder, name in _texts_of(choice):
+            self.texts[part].append(holder[name])
+        self.logprobs += _logprob_count(choice)
+        for call in choice.get("delta", {}).get("tool_calls") or ():
+            self.calls.add(call["index"])
+        self.is_finished = bool(choice.get("finish_reason"))
 
 
 class _Repeat:
@@ -128,7 +144,11 @@ class Resumption:
         self._hides_token_ids = not fields.get("return_token_ids") and not is_echo
         self._identity: Json = {}
         """The fields that name the answer, as the client's first chunk had them."""
-        self._sent: dict[int, _Sent] = defaultdict(_Sent)
+        self._transcript = Transcript()
+        self._sent: dict[int, _Sent] = {}
+        """This is what the client had when the attempt began."""
+        self._is_plain = False
+        """This is true after the first chunk, unless the attempt repeats an earlier one."""
         self._repeats: dict[int, _Repeat] = {}
 
     @property
@@ -144,6 +164,11 @@ class Resumption:
 
     def begin_attempt(self) -> Json:
         """Return the body of the next attempt's request."""
+        self._is_plain = False
+        self._sent = defaultdict(_Sent)
+        for event in self._transcript:
+            for choice in parse_answer(event.removeprefix(b"data: "))["choices"]:
+                self._sent[choice.get("index", 0)].add(choice)
         self._repeats = {index: _Repeat(sent) for index, sent in self._sent.items()}
         return self._fields | {"return_token_ids": True} if self._hides_token_ids else self._fields
 
@@ -163,19 +188,26 @@ class Resumption:
             choice.pop(name, None)
         return repeat.trim(choice)
 
+    def pass_on(self, event: bytes) -> bytes | None:
+        """Note that the client gets a whole event, and return it as the client gets it.
+
+        This returns None for one that must be parsed, and then given to `trim` and `record`.
+        """
+        for_client = _events.plain(event, self._hides_token_ids) if self._is_plain else None
+        if for_client is not None:
+            self._transcript.add(event)
+        return for_client
+
     def record(self, chunk: Json) -> bool:
         """Note that the client gets the chunk, and tell whether it has anything for the client."""
         if not self._identity:
             self._identity = {name: chunk[name] for name in _IDENTITY_FIELDS if name in chunk}
-        for choice in chunk["choices"]:
-            sent = self._sent[choice.get("index", 0)]
-            sent.tokens += choice.get("token_ids") or ()
-            for part, holder, name in _texts_of(choice):
-                sent.texts[part].append(holder[name])
-            sent.logprobs += _logprob_count(choice)
-            for call in choice.get("delta", {}).get("tool_calls") or ():
-                sent.calls.add(call["index"])
-            sent.is_finished = bool(choice.get("finish_reason"))
+        self._is_plain = not self._repeats
+        choices = [
+            {name: choice[name] for name in _SENT_FIELDS if name in choice}
+            for choice in chunk["choices"]
+        ]
+        self._transcript.add(msgspec.json.encode({"choices": choices}) + b"\n\n")
         return not self._hides_token_ids or _hide_token_ids(chunk)
 
 

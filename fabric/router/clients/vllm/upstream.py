@@ -49,6 +49,14 @@ def check_status(response: Response) -> None:
         raise EngineRefused(response)
 
 
+def check_not_aborted(answer: Json) -> None:
+    """Raise EngineFailed for an answer or chunk that vLLM has cut short, as at its exit."""
+    choices = answer.get("choices")
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict) and choice.get("finish_reason") == "abort":
+            raise EngineFailed("it aborted the request")
+
+
 def parse_answer(content: bytes) -> Json:
     """Decode the JSON object that vLLM answered with."""
     try:

@@ -1,0 +1,1 @@
+"""`kvfabric bench router`: what a router costs, in front of workers that cost nothing."""

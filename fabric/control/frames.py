@@ -1,0 +1,77 @@
+"""How messages go on the wire. A frame is the MessagePack array [version, message, ...]."""
+
+import logging
+from collections.abc import Iterable
+
+import msgspec
+
+from kvfabric.base.errors import ProtocolError
+from kvfabric.control.messages import Message, Rejected
+
+log = logging.getLogger(__name__)
+
+VERSION = 3
+"""This stays as it is, because messages change only in ways that older peers can read."""
+
+_MALFORMED = "got a malformed message: %s"
+_FAILURES = (msgspec.DecodeError, RecursionError, UnicodeError, IndexError)
+_parts = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_versions = msgspec.msgpack.Decoder(int)
+_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+class OtherVersion(ProtocolError):
+    """A peer speaks another version of the wire."""
+
+    def __init__(self, version: int) -> None:
+        older = "the peer" if version < VERSION else "this process"
+        super().__init__(
+            f"got a message of version {version}, and we speak {VERSION}. "
+            f"Upgrade kvfabric in {older}."
+        )
+        self._version = version
+
+    def rejection(self) -> bytes:
+        """Return a frame that tells the peer so. Every version can read this one message."""
+        reason = (
+            f"its kvfabric speaks version {self._version} of the wire, which is too "
+            f"{'old' if self._version < VERSION else 'new'} for the router's {VERSION}. "
+            "Upgrade the older of the two."
+        )
+        return msgspec.msgpack.encode((self._version, Rejected(reason)))
+
+
+def encode(message: Message) -> bytes:
+    """Return a frame with one message."""
+    return msgspec.msgpack.encode((VERSION, message))
+
+
+def join(encoded_messages: Iterable[bytes]) -> bytes:
+    """Return one frame for messages that have been encoded one by one."""
+    return msgspec.msgpack.encode((VERSION, *map(msgspec.Raw, encoded_messages)))
+
+
+def decode(frame: bytes) -> list[Message]:
+    """Parse a peer's frame. Raise ProtocolError if it has another version, or nothing to read.
+
+    A message that we cannot read, as one of a later release, does not cost the others in its frame.
+    """
+    try:
+        parts = _parts.decode(frame)
+        version = _versions.decode(parts[0])
+    except _FAILURES as error:
+        raise ProtocolError(_MALFORMED % error) from None
+    if version != VERSION:
+        raise OtherVersion(version)
+    messages: list[Message] = []
+    cause = None
+    for part in parts[1:]:
+        try:
+            messages.append(_messages.decode(part))
+        except _FAILURES as error:
+            cause = str(error)
+    if cause is not None:
+        if not messages:
+            raise ProtocolError(_MALFORMED % cause)
+        log.warning(_MALFORMED, cause)
+    return messages

@@ -1,0 +1,78 @@
+"""Giving each `/cache/*` request to the controller of its model, or to the router that knows."""
+
+import asyncio
+
+from kvfabric.control.messages import Manage
+from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
+from kvfabric.router.admin.controller import ACTIONS, Controller
+from kvfabric.router.admin.shared_history import SharedHistory
+from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.errors import ApiError
+from kvfabric.router.http.access import Caller
+from kvfabric.router.ledger import Ledger
+from kvfabric.router.membership import Membership
+from kvfabric.router.models import Models
+from kvfabric.router.other_routers import OtherRouters
+from kvfabric.router.past_requests import REQUESTS
+from kvfabric.router.schema import Json
+
+PINS_TIMEOUT_S = 1
+
+
+class Controllers:
+    """A prompt belongs to one model. An action that names neither reaches the workers of all."""
+
+    def __init__(
+        self, membership: Membership, models: Models, ledger: Ledger, others: OtherRouters
+    ) -> None:
+        self._models = models
+        self._history = SharedHistory(models, ledger, others)
+        self._all_caches = WorkerCaches(membership.workers)
+
+    async def handle(self, action: str, fields: Json, caller: Caller) -> Json:
+        """Run an action for the caller, and return its answer. Raises ApiError."""
+        if action not in ACTIONS:
+            raise ApiError(404, f"There is no such action. Choose from: {', '.join(ACTIONS)}.")
+        request = parse_cache_request(action, fields, caller)
+        if request.request_id is not None and not request.has_prompt:
+            return await self._explain_past(request.request_id, request.tenant)
+        if request.key is not None and request.model is None and len(self._models) > 1:
+            request.model = await self._model_with(request.key, request.tenant)
+        return await self._controller_for(request).handle(action, request, caller)
+
+    async def pins(self) -> list[Json]:
+        """List all pins for the dashboard, which does without them while a worker is stuck."""
+        try:
+            return await asyncio.wait_for(self._all_caches.ask(Manage("", "pins")), PINS_TIMEOUT_S)
+        except (ApiError, TimeoutError):
+            return []
+
+    async def _model_with(self, key: str, tenant: str | None) -> str | None:
+        """Return the name of the model whose workers hold a prefix with this key, if any does."""
+        for cluster in (model.cluster for model in self._models):
+            info = cluster.common_info
+            if info is None:
+                continue
+            job = Manage("", "resolve", key=key, tenant=tenant, model=info.scope.model)
+            if await WorkerCaches(cluster.workers).ask(job):
+                return cluster.model
+        return None
+
+    def _controller_for(self, request: ParsedRequest) -> Controller:
+        named = None if request.model is None else self._models.serving(request.model)
+        if named is None and not request.has_prompt:
+            return Controller(self._models[0], self._all_caches, self._history)
+        model = named or self._models.for_request(request.model)
+        return Controller(model, WorkerCaches(model.cluster.workers), self._history)
+
+    async def _explain_past(self, request_id: str, tenant: str | None) -> Json:
+        """Answer for a past request. Another tenant's is as unknown as one that never was."""
+        request_id = request_id[:256]
+        answer = await self._history.request(request_id, tenant)
+        if answer is None:
+            message = (
+                f"The router has no record of a request {request_id!r}. "
+                f"Each router remembers the last {REQUESTS:,} that it has served since it started."
+            )
+            raise ApiError(404, message, param="request_id")
+        return answer

@@ -11,9 +11,7 @@ from kvfabric.bench.transfer.race import Plan, race
 from kvfabric.bench.transfer.report import rows_of
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports.gpu.driver import has_gpu
-from kvfabric.transports.lanes import nics
 from kvfabric.transports.lanes.ucx_library import load_ucx
-from kvfabric.transports.lanes.ucx_settings import memlock_advice
 from kvfabric.transports.registry import routes_for, transport_names
 
 _WORKLOAD = Workload(32 * KIB, 512)
@@ -81,11 +79,3 @@ def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
             _, _, reason = error.rpartition(f"{route}: ")
             lanes.append(Lane(*route, device=plan.device, works=False, reason=reason))
     return lanes
-
-
-def advice() -> list[str]:
-    """Return warnings about limits that a real pool would hit, but a small trial does not."""
-    if not nics.rdma_ports():
-        return []
-    warning = memlock_advice()
-    return [warning] if warning else []

@@ -104,7 +104,7 @@ def staging_serve(socket: int, gatherer: Reader, size: int, ring: MemoryMap, /) 
 
 def ucx_load(path: str, /) -> tuple[int, int, int]: ...
 def ucx_open(
-    one_sided: bool, streams: int, settings: dict[str, str], keep: object, /
+    one_sided: bool, streams: int, settings_by_rail: tuple[dict[str, str], ...], keep: object, /
 ) -> tuple[Lane, tuple[bytes, ...]]:
     """Return the lane and the addresses of its serving workers. `keep` outlives its threads."""
 
@@ -122,8 +122,11 @@ def ucx_gets_reader(
     remote: MemoryMap,
     keys: tuple[bytes, ...],
     lifeline: int,
+    eventless_transport: str,
     /,
-) -> Reader: ...
+) -> tuple[Reader, tuple[str, ...]]:
+    """Also return, for each link, the transports that UCX has chosen, with spaces between them."""
+
 def ucx_messages_reader(
     lane: Lane, workers: tuple[bytes, ...], token: bytes, slice_bytes: int, /
 ) -> Reader: ...

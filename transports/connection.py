@@ -1,6 +1,7 @@
 """This module runs reads from one peer region, and retries a read whose lane breaks."""
 
 import asyncio
+import contextlib
 import logging
 import select
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Self
 
 from kvfabric.base.errors import (
+    KVFabricError,
     TransferCancelled,
     TransferError,
     TransferTimeout,
@@ -28,6 +30,9 @@ log = logging.getLogger(__name__)
 
 _ERRORS = {"cancelled": TransferCancelled, "timeout": TransferTimeout, "failed": TransferError}
 _LONGEST_POLL_S = 3600.0
+FIRST_BACKOFF_S = 1.0
+LONGEST_BACKOFF_S = 60.0
+"""A lane that should have worked is probed again after times that double between these two."""
 
 
 class Opened(NamedTuple):
@@ -38,6 +43,8 @@ class Opened(NamedTuple):
     skipped: list[str]
     """Each entry names a faster route that should have worked, and says why it did not."""
     staged: bool
+    name: str = ""
+    """This names the route, and the way in which it is used."""
 
 
 class Connection:
@@ -48,23 +55,31 @@ class Connection:
 
     def __init__(
         self,
-        open_link: Callable[[float], Opened],
+        open_link: Callable[[float, Opened | None], Opened],
         remote_size: int,
         into: Memory,
         timeout: float,
         siblings: set["Connection"],
         waiter: EventWaiter,
+        open_faster: Callable[[Opened], Opened | None] = lambda current: None,
     ) -> None:
         self._open_link = open_link
+        self._open_faster = open_faster
         self._remote_size = remote_size
         self._into = into
         self._connect_timeout = timeout
         self._siblings = siblings  # These are all the open connections of the endpoint.
         self._waiter = waiter
         self._reopening = threading.Lock()
-        self._closed = False
-        self._current = open_link(timeout)
+        self._probing = threading.Lock()
+        self._closed = threading.Event()
+        self._current = open_link(timeout, None)
         self._broken: Opened | None = None
+        self._backoff_s = FIRST_BACKOFF_S
+        self._next_probe = time.monotonic() + FIRST_BACKOFF_S
+        self._latest_deadline = 0.0
+        self._retired: list[Link] = []
+        """A faster link has replaced these, and their last reads may still run."""
         siblings.add(self)
 
     @property
@@ -97,10 +112,12 @@ class Connection:
             raise _out_of_range("the peer's", spans._remote_end, self._remote_size)
         if spans._local_end > self._into.size:
             raise _out_of_range("our", spans._local_end, self._into.size)
-        if self._closed:
+        if self._closed.is_set():
             raise UsageError("the connection is closed")
         if not timeout > 0:
             raise UsageError(f"the timeout must be positive, not {timeout}")
+        if self._current.skipped and time.monotonic() > self._next_probe:
+            self._start_probe()
         gpu = self._into.gpu
         fence = None if after is None and gpu is None else fence_for(after, gpu)
         return Read(self, spans, timeout, fence)
@@ -108,20 +125,64 @@ class Connection:
     def _reopen(self, broken: Opened, timeout: float) -> Opened:
         """Replace a broken link, unless another read has replaced it already."""
         with self._reopening:
-            if self._closed:
+            if self._closed.is_set():
                 raise TransferCancelled("the connection was closed")
             if self._current is broken:
                 broken.link.close()
-                self._current = self._open_link(min(timeout, self._connect_timeout))
+                self._current = self._open_link(min(timeout, self._connect_timeout), broken)
                 log.warning("%s broke; reconnected over %s", broken.route, self._current.route)
+                now = time.monotonic()
+                if now > self._next_probe + LONGEST_BACKOFF_S:  # It has not broken lately.
+                    self._backoff_s = FIRST_BACKOFF_S
+                self._next_probe = now + self._backoff_s
             return self._current
+
+    def _start_probe(self) -> None:
+        """Look for a faster lane on a new thread, while the reads go on over this one."""
+        if self._probing.acquire(blocking=False):
+            threading.Thread(target=self._probe, name="kvfabric-probe", daemon=True).start()
+
+    def _probe(self) -> None:
+        slower = self._current
+        try:
+            # The endpoint may close at any time.
+            with contextlib.suppress(KVFabricError):
+                faster = None if self._closed.is_set() else self._open_faster(slower)
+                if faster is not None:
+                    self._switch(slower, faster)
+        finally:
+            self._backoff_s = min(2 * self._backoff_s, LONGEST_BACKOFF_S)
+            self._next_probe = time.monotonic() + self._backoff_s
+            self._probing.release()
+
+    def _switch(self, slower: Opened, faster: Opened) -> None:
+        with self._reopening:
+            if self._closed.is_set() or self._current is not slower:
+                faster.link.close()
+                return
+            self._current = faster
+            self._retired.append(slower.link)
+        log.warning("%s works again, and takes over from %s", faster.route, slower.route)
+        time_left = min(self._latest_deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        name = "kvfabric-retire"
+        threading.Thread(
+            target=self._retire, args=[slower, time_left], name=name, daemon=True
+        ).start()
+
+    def _retire(self, slower: Opened, seconds: float) -> None:
+        """Close a link once the deadlines of its reads have passed."""
+        self._closed.wait(seconds)
+        with self._reopening:
+            slower.link.close()
+            self._retired.remove(slower.link)
 
     def close(self) -> None:
         """End this connection's reads, and return once none of them can write."""
-        self._closed = True
+        self._closed.set()
         self._waiter.abandon(self)
         with self._reopening:
-            self._current.link.close()
+            for link in (self._current.link, *self._retired):
+                link.close()
         self._siblings.discard(self)
 
     def __enter__(self) -> Self:
@@ -154,6 +215,8 @@ class Read:
         self._connection = connection
         self._spans = spans
         self._deadline = time.monotonic() + timeout
+        if self._deadline > connection._latest_deadline:
+            connection._latest_deadline = self._deadline
         self._opened = connection._current
         self._may_retry = True
         self._retried = False
@@ -197,7 +260,9 @@ class Read:
         if not transfer.done() or transfer is not self._transfer:
             return False
         fault = transfer.fault()
-        if fault and fault[0] != "cancelled" and not isinstance(transfer, Deferred):
+        # Another read that has found the link broken closes it, which cancels this one.
+        is_wanted = self._may_retry and not self._connection._closed.is_set()
+        if fault and (fault[0] != "cancelled" or is_wanted) and not isinstance(transfer, Deferred):
             self._connection._broken = self._opened
             if self._may_retry and time.monotonic() < self._deadline:
                 self._retry(fault[1])

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,11 +22,13 @@ from kvfabric.transports.blocking import read_and_wait
 from kvfabric.transports.connection import Opened
 from kvfabric.transports.frames import receive_frame
 from kvfabric.transports.gpu.device import device
+from kvfabric.transports.gpu.packing import PackingLink
 from kvfabric.transports.gpu.staging import StagedLink, Stager
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import cuda, shm, tcp
 from kvfabric.transports.lanes.encrypted import open_once
 from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.namespaces import check_shared
 from kvfabric.transports.native_link import as_native
 from kvfabric.transports.region import Descriptor, Region, decode_descriptor, this_machine
 from kvfabric.transports.registry import SAME_HOST_LANES, Route
@@ -70,31 +73,63 @@ class Dialer:
         self._probe_targets: dict[int | None, Region] = {}
         self._lock = threading.Lock()
 
-    def open(self, peer: Descriptor, into: Region, timeout: float) -> Opened:
-        """Try the endpoint's routes in order, and return the first that passes a probe read."""
+    def open(
+        self, peer: Descriptor, into: Region, timeout: float, last: Opened | None = None
+    ) -> Opened:
+        """Try the endpoint's routes in order, and return the first that passes a probe read.
+
+        `last` is a link that has just broken.
+        """
+        candidates = list(self._candidates(peer, into))
         failures: dict[str, Exception] = {}
-        from_gpu = peer.staging is not None
-        to_gpu = into.memory.gpu is not None
-        for candidate in self._candidates(from_gpu, to_gpu):
+        if last is not None and last.route.lane == "rdma":
+            # A NIC takes many seconds to give up, so `open_faster` had better find out if it works.
+            candidates.sort(key=lambda candidate: candidate.route.lane == "rdma")
+            failures[str(last.route)] = LaneUnavailable("it broke, and will be tried again")
+        opened = self._open_first(candidates, failures, peer, into, timeout)
+        if opened is None:
+            required = f"lane as fast as {self._required}" if self._required else "lane"
+            raise TransferError(f"no {required} reaches the peer. {explain(failures)}")
+        if opened.skipped:
+            log.warning("falling back to %s, because %s", opened.name, "; ".join(opened.skipped))
+        return opened
+
+    def open_faster(
+        self, peer: Descriptor, into: Region, timeout: float, current: Opened
+    ) -> Opened | None:
+        """Return a link on a route that comes before the current one, if any works now."""
+        faster = takewhile(lambda each: each.name != current.name, self._candidates(peer, into))
+        return self._open_first(faster, {}, peer, into, timeout)
+
+    def _open_first(
+        self,
+        candidates: Iterable[_Candidate],
+        failures: dict[str, Exception],
+        peer: Descriptor,
+        into: Region,
+        timeout: float,
+    ) -> Opened | None:
+        for candidate in candidates:
             try:
-                if candidate.route.lane in SAME_HOST_LANES and peer.machine != this_machine():
-                    raise LaneNotApplicable("the peer is on another host")
+                if candidate.route.lane in SAME_HOST_LANES:
+                    _check_near(candidate.route, peer)
                 link = candidate.open(candidate.route, peer, into, timeout)
                 link = self._checked(link, peer, into, timeout)
             except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
                 failures[candidate.name] = error
                 continue
+            failures.pop(candidate.name, None)
             skipped = [f"{name}: {describe(error)}" for name, error in unexpected(failures).items()]
-            if skipped:
-                log.warning("falling back to %s, because %s", candidate.name, "; ".join(skipped))
-            return Opened(candidate.route, link, skipped, candidate.staged)
-        required = f"lane as fast as {self._required}" if self._required else "lane"
-        raise TransferError(f"no {required} reaches the peer. {explain(failures)}")
+            return Opened(candidate.route, link, skipped, candidate.staged, candidate.name)
+        return None
 
-    def _candidates(self, from_gpu: bool, to_gpu: bool) -> Iterator[_Candidate]:
+    def _candidates(self, peer: Descriptor, into: Region) -> Iterator[_Candidate]:
         """Yield the candidates, fastest first. Staging through rings is the last resort."""
+        from_gpu = peer.staging is not None
+        to_gpu = into.memory.gpu is not None
         for route in self._routes:
-            yield _Candidate(str(route), route, False, self._direct)
+            may_pack = route.lane == "rdma" and from_gpu and to_gpu
+            yield _Candidate(str(route), route, False, self._packing if may_pack else self._direct)
             if route == _CUDA and from_gpu and not to_gpu:
                 yield _Candidate(f"{route}, pinned", route, True, _pinned_destination)
             if route == _MAPPED and to_gpu and not from_gpu:
@@ -109,6 +144,16 @@ class Dialer:
         if route in into._refusals:
             raise copy.copy(into._refusals[route])
         return self._transport(route).connect(_address_for(route, peer), route.lane, timeout)
+
+    def _packing(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
+        """Open a link between two GPUs that takes small spans through rings, on the same lane."""
+
+        def open_staged() -> Link:
+            return self._probed(
+                self._through_rings(route, peer, into, timeout), peer, into, timeout
+            )
+
+        return PackingLink(self._direct(route, peer, into, timeout), open_staged)
 
     def _through_rings(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
         """Open a host lane, with a staging ring in place of each region that is on a GPU."""
@@ -127,22 +172,32 @@ class Dialer:
                 into = ring.region
             lane = as_native(self._direct(route, peer, into, timeout))
             resources.callback(lane.close)
-            return StagedLink(lane, gatherer, ring, resources)
+            staged = StagedLink(lane, gatherer, ring, resources)
+            staged._rails = lane._rails
+            return staged
 
     def _checked(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> Link:
         """Add checksums if the endpoint verifies, and probe the link. Close it if that fails."""
-        try:
-            if self._verifies:
+        if self._verifies:
+            with contextlib.ExitStack() as on_error:
+                on_error.callback(link.close)
                 if peer.checker is None:
                     raise LaneUnavailable("the peer gives no checksums. Start it with --verify too")
-                link = VerifiedLink(link, tcp.dial(peer.checker, timeout), peer.checker.key)
-            spans = Spans(0, 0, min(PROBE_BYTES, peer.size))
-            fault = read_and_wait(link, spans, self._probe_target(into.memory.gpu), timeout)
-            if fault:
-                raise LaneUnavailable(f"the probe read failed: {fault[1]}")
-        except BaseException:
-            link.close()
-            raise
+                verified = VerifiedLink(link, tcp.dial(peer.checker, timeout), peer.checker.key)
+                on_error.pop_all()
+            verified._rails = link._rails
+            link = verified
+        return self._probed(link, peer, into, timeout)
+
+    def _probed(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> Link:
+        spans = Spans(0, 0, min(PROBE_BYTES, peer.size))
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(link.close)
+            for _ in range(link._rails):
+                fault = read_and_wait(link, spans, self._probe_target(into.memory.gpu), timeout)
+                if fault:
+                    raise LaneUnavailable(f"the probe read failed: {fault[1]}")
+            on_error.pop_all()
         return link
 
     def _probe_target(self, gpu: int | None) -> Memory:
@@ -155,6 +210,12 @@ class Dialer:
     def close(self) -> None:
         """Drop the memory that probe reads wrote to."""
         self._probe_targets.clear()
+
+
+def _check_near(route: Route, peer: Descriptor) -> None:
+    if peer.machine != this_machine():
+        raise LaneNotApplicable("the peer is on another host")
+    check_shared(route, peer.namespaces)
 
 
 def _pinned_source(route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:

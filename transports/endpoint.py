@@ -18,16 +18,17 @@ from kvfabric.base.errors import (
     UsageError,
     describe,
 )
-from kvfabric.base.net import LOOPBACK, listen, raise_open_file_limit, reachable_address
-from kvfabric.transports.connection import Connection
+from kvfabric.base.net import LOOPBACK, listen_for_peers, raise_open_file_limit, reachable_address
+from kvfabric.transports.connection import Connection, Opened
 from kvfabric.transports.dialing import Dialer, explain, unexpected
 from kvfabric.transports.event_waiter import EventWaiter
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.staging import Stager
 from kvfabric.transports.interface import Transport
-from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes import nics, tcp
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
+from kvfabric.transports.namespaces import own_namespaces
 from kvfabric.transports.plug_ins import PlugIn
 from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
@@ -74,7 +75,7 @@ class Endpoint:
         self._stager: Stager | None = None
         self._checker: Listener[tuple[Memory, bytes]] | None = None
         if verify:
-            self._checker = Listener(listen(self._host, 0), serve_checksums)
+            self._checker = Listener(listen_for_peers(self._host), serve_checksums)
         self._dialer = Dialer(
             self._routes, require_lane, verify, self._transport, self._register, self._staging
         )
@@ -97,9 +98,7 @@ class Endpoint:
             region.close()
             what = f"the required lane {self._required}" if self._required else "any lane"
             raise LaneUnavailable(f"cannot use {what} here. {explain(region._refusals)}")
-        for route, refusal in region._refusals.items():
-            expected = isinstance(refusal, LaneNotApplicable)
-            log.log(logging.DEBUG if expected else logging.WARNING, "no %s: %s", route, refusal)
+        _log_refusals(region)
         return region
 
     def _register(self, memory: Memory) -> Region:
@@ -134,6 +133,7 @@ class Endpoint:
                 broken={str(route): str(error) for route, error in unexpected(refusals).items()},
                 staging=staging,
                 checker=tcp.share(self._checker, self._host, memory) if self._checker else None,
+                namespaces=own_namespaces(),
             )
             encoded = msgspec.msgpack.encode(descriptor)
             region = Region(encoded, memory, tuple(served), refusals, self._unregister)
@@ -190,8 +190,9 @@ class Endpoint:
         if not into.memory.writable:
             raise UsageError("cannot read into read-only memory")
         open_link = partial(self._dialer.open, peer, into)
+        open_faster = partial(self._dialer.open_faster, peer, into, timeout)
         connection = Connection(
-            open_link, peer.size, into.memory, timeout, self._connections, self._waiter
+            open_link, peer.size, into.memory, timeout, self._connections, self._waiter, open_faster
         )
         try:
             self._check_registered(into)  # Another thread may have closed the region meanwhile.
@@ -203,7 +204,10 @@ class Endpoint:
     def _connect_within(self, source: Memory, into: Memory) -> Connection:
         """Connect two memories of this process, of which at most one is on a GPU."""
         self._check_open()
-        open_link = partial(open_within, source, into)
+
+        def open_link(timeout: float, _: Opened | None) -> Opened:
+            return open_within(source, into, timeout)
+
         return Connection(open_link, source.size, into, 1.0, self._connections, self._waiter)
 
     def _check_registered(self, region: Region) -> None:
@@ -245,3 +249,18 @@ class Endpoint:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _log_refusals(region: Region) -> None:
+    for route, refusal in region._refusals.items():
+        if isinstance(refusal, LaneNotApplicable):
+            log.debug("no %s: %s", route, refusal)
+        elif route.lane == "rdma" and (ports := [p.name for p in nics.rdma_ports() if p.active]):
+            log.warning(
+                "RDMA IS OFF. This host has the active port %s, but KV will cross hosts over TCP: "
+                "%s. `kvfabric doctor` checks what RDMA needs.",
+                ports[0],
+                refusal,
+            )
+        else:
+            log.warning("no %s: %s", route, refusal)

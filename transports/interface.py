@@ -32,6 +32,9 @@ class Transfer(Protocol):
 class Link(ABC):
     """A link reads from one region of one peer over one lane. Any thread may call it."""
 
+    _rails: int = 1
+    """Small reads take turns on this many paths, so it takes as many probes to try them all."""
+
     @abstractmethod
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         """Start a read. The spans have been merged, and they lie within both regions."""

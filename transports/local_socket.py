@@ -10,11 +10,13 @@ import secrets
 import socket
 import struct
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
-from kvfabric.base.errors import LaneUnavailable
+from kvfabric.base.errors import LaneUnavailable, describe
 from kvfabric.transports.listener import Listener, greet
+from kvfabric.transports.namespaces import socket_folder
 
 _FILES_PER_MESSAGE = 250  # The kernel's limit, SCM_MAX_FD, is 253.
 
@@ -36,13 +38,19 @@ def _serve(connection: socket.socket, files: Sequence[int]) -> None:
 class LocalServer:
     """A local server hands a region's files to each reader that presents the region's token.
 
-    It listens in the abstract namespace, which leaves no file behind. Its transport calls it under
-    the endpoint's lock.
+    It listens in the abstract namespace, which leaves no file behind, unless a `socket_folder` is
+    named. Its transport calls it under the endpoint's lock.
     """
 
     def __init__(self) -> None:
         listening = socket.socket(socket.AF_UNIX)
-        listening.bind(f"\0kvfabric-{secrets.token_hex(16)}")
+        name, folder = f"kvfabric-{secrets.token_hex(16)}", socket_folder()
+        self._path = folder and os.path.join(folder, name)
+        try:
+            listening.bind(self._path or f"\0{name}")
+        except OSError as error:
+            listening.close()
+            raise LaneUnavailable(f"cannot make a socket in {folder}: {describe(error)}") from None
         listening.listen(128)
         self._listener = Listener(listening, _serve)
         self._files: dict[object, list[int]] = {}
@@ -51,7 +59,7 @@ class LocalServer:
         """Offer the files to readers. The server closes them when their owner is withdrawn."""
         self._files.setdefault(owner, []).extend(files)
         token = self._listener.share(owner, files)
-        return LocalAddress(self._listener.address, token, len(files))
+        return LocalAddress(os.fsencode(self._listener.address), token, len(files))
 
     def withdraw(self, owner: object) -> None:
         """Cut the lifelines of that owner's readers, and close the owner's files."""
@@ -61,6 +69,8 @@ class LocalServer:
     def close(self) -> None:
         """Stop listening, and withdraw every owner."""
         self._listener.close()
+        if self._path:
+            Path(self._path).unlink(missing_ok=True)
         for owner in list(self._files):
             self.withdraw(owner)
 
@@ -79,10 +89,8 @@ def dial_local(
     lifeline.settimeout(timeout)
     try:
         lifeline.connect(address.name)
-    except ConnectionRefusedError:
-        raise LaneUnavailable(
-            "the peer has gone, or is in another network namespace, such as a container's"
-        ) from None
+    except (ConnectionRefusedError, FileNotFoundError):
+        raise LaneUnavailable("the peer has gone") from None
     greet(lifeline, address.token)
     while len(files) < address.files:
         _, more, _, _ = socket.recv_fds(lifeline, 1, _FILES_PER_MESSAGE)

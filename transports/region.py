@@ -40,6 +40,8 @@ class Descriptor(msgspec.Struct, frozen=True):
     """This is set if, and only if, the memory is on a GPU."""
     checker: tcp.Address | None
     """A reader asks for checksums here. It is None unless the owner's endpoint verifies."""
+    namespaces: dict[str, str] = {}
+    """These tell which same-host lanes can reach the owner. See `namespaces.py`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,11 @@
 
 import sys
 
-from bench.experiments import cache, codecs, grids, large_tier, links, load, placement, tiers
+from bench.experiments import cache, codecs, gets, grids, large_tier, links, load, placement, tiers
 
 MEASUREMENTS = {
     each.__name__: each
-    for module in (links, grids, placement, cache, codecs, tiers, large_tier, load)
+    for module in (links, gets, grids, placement, cache, codecs, tiers, large_tier, load)
     for each in module.MEASUREMENTS
 }
 

@@ -108,7 +108,9 @@ class HttpClient:
             response.abort("a header has a line break")
             return response
         head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
-        request = [f"{head}\r\n".encode("latin-1", "replace"), body or b""]
+        request = [f"{head}\r\n".encode("latin-1", "replace")]
+        if body:  # Since Python 3.12, asyncio spins on an empty piece.
+            request.append(body)
 
         connection = self._take_idle(server)
         if connection is None:

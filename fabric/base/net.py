@@ -3,13 +3,17 @@
 import contextlib
 import errno
 import ipaddress
+import os
+import re
 import resource
 import socket
+from collections.abc import Iterable
 from pathlib import Path
 
 from kvfabric.base.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
+DATA_PORTS = "KVFABRIC_DATA_PORTS"
 
 
 def resolve(host: str) -> str:
@@ -108,6 +112,10 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+class PortInUse(UsageError):
+    """Another socket listens there."""
+
+
 def listen(host: str, port: int) -> socket.socket:
     """Open a listening TCP socket, or raise a UsageError that says why it cannot be."""
     address = resolve(host)
@@ -118,4 +126,34 @@ def listen(host: str, port: int) -> socket.socket:
             errno.EADDRINUSE: f"port {port} is already in use. Choose another.",
             errno.EADDRNOTAVAIL: f"{host} is not an address of this machine.",
         }.get(error.errno or 0, str(error))
-        raise UsageError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+        kind = PortInUse if error.errno == errno.EADDRINUSE else UsageError
+        raise kind(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def data_ports() -> range | None:
+    """Return the ports that this process may open for its peers, or None if it may open any."""
+    given = os.environ.get(DATA_PORTS, "").strip()
+    if not given:
+        return None
+    match = re.fullmatch(r"([0-9]{1,5}) *- *([0-9]{1,5})", given)
+    if match is None or not 0 < int(match[1]) <= int(match[2]) <= 65535:
+        raise UsageError(f"--data-ports {given!r} is not a range. Write it like 9000-9099.")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def listen_for_peers(host: str, preferred: Iterable[int] = ()) -> socket.socket:
+    """Listen on a port that peers will be told: the first free one of `data_ports`, or else any."""
+    ports = data_ports()
+    if ports is None:
+        return listen(host, 0)
+    for port in (*preferred, *ports):
+        with contextlib.suppress(PortInUse):
+            return listen(host, port)
+    raise UsageError(f"all of --data-ports {ports[0]}-{ports[-1]} are in use. Give a wider range.")
+
+
+def check_free_ports(host: str, count: int) -> None:
+    """Raise UsageError unless that many of `data_ports` are free, for a library that takes them."""
+    with contextlib.ExitStack() as taken:
+        for _ in range(count if data_ports() else 0):
+            taken.enter_context(listen_for_peers(host))

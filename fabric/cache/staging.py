@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from kvfabric.base.errors import HandoffError, KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.base.net import LOOPBACK, listen
+from kvfabric.base.net import LOOPBACK, listen_for_peers
 from kvfabric.cache.copier import tables_for
 from kvfabric.cache.form import Form
 from kvfabric.cache.loading import Loading
@@ -57,7 +57,7 @@ class Staging:
         self._loop = EventLoop(asyncio.get_running_loop())
         self._form = form
         self._rank_count = ranks
-        self._socket = RouterSocket(listen(LOOPBACK, 0))
+        self._socket = RouterSocket(listen_for_peers(LOOPBACK))
         self._files = LocalServer()
         shared = self._files.share(self, [os.dup(slab.file)])
         self.address = StagingAddress(self._socket.address, secrets.token_hex(16), shared, form)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from kvfabric.base import net
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB
@@ -79,6 +80,9 @@ def worker_options(
     tenant_quota: Annotated[
         float, option("tenant-quota", "The share of a tier that one tenant may fill.")
     ] = 1.0,
+    data_ports: Annotated[
+        str | None, option("data-ports", "Open only these ports for peers.", metavar="LOW-HIGH")
+    ] = None,
     streaming: Annotated[bool, options.switch("streaming", "For benchmarks.", hidden=True)] = True,
 ) -> "WorkerOptions":
     """Collect a worker's flags, and check its tiers before any model loads."""
@@ -86,6 +90,9 @@ def worker_options(
     from kvfabric.cache.options import CacheOptions
     from kvfabric.worker.options import WorkerOptions
 
+    if given.pop("data_ports"):  # Every layer and child process finds it in the environment.
+        os.environ[net.DATA_PORTS] = str(data_ports)
+    net.data_ports()  # raises for a bad range
     cache = CacheOptions(**{field.name: given.pop(field.name) for field in fields(CacheOptions)})
     cache.check()
     return WorkerOptions(**given, cache=cache)

@@ -1,18 +1,29 @@
 """`kvfabric doctor`, which tries each lane and each link."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
+import typer
 
-from kvfabric.base.errors import KVFabricError
+from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.options import option
-from kvfabric.cli.output import new_table, out, print_json, print_table, printable, progress_bar
+from kvfabric.cli.output import (
+    err,
+    new_table,
+    out,
+    print_json,
+    print_table,
+    printable,
+    progress_bar,
+)
 
 if TYPE_CHECKING:
     from kvfabric.bench.doctor import Lane, Ucx
+    from kvfabric.bench.gpudirect import Check
 
 
 def doctor(
@@ -22,31 +33,69 @@ def doctor(
     host: Annotated[
         str, option("host", "The address to try the lanes on. RDMA needs an outer one.")
     ] = LOOPBACK,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(help="Also write a report without secrets, to send to us.", metavar="FILE"),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Say which lanes work here, why the others do not, and how to mend them."""
-    from kvfabric.bench.doctor import advice, examine_lanes, examine_ucx
+    from kvfabric.bench.doctor import examine_lanes, examine_ucx
+    from kvfabric.bench.gpudirect import check_host
     from kvfabric.router.http.client import RouterClient
 
     host = reachable_address(host)
-    links = RouterClient(url).ask("/links/probe", {})["links"] if url else []
+    if bundle and not bundle.parent.is_dir():
+        raise UsageError(f"--bundle {bundle}: there is no folder {bundle.parent}")
+    links, router_error = [], None
+    try:
+        links = RouterClient(url).ask("/links/probe", {})["links"] if url else []
+    except KVFabricError as error:
+        if not bundle:
+            raise
+        router_error = error
     with progress_bar() as on_step:
         lanes = examine_lanes(host, on_step)
-    ucx = examine_ucx()
+    ucx, checks = examine_ucx(), check_host()
+    advice = [check.detail for check in checks if not check.passes]
+    findings = {"ucx": ucx, "lanes": lanes, "rdma": checks, "advice": advice, "links": links}
     if as_json:
-        findings = {"ucx": ucx, "lanes": lanes, "advice": advice(), "links": links}
         print_json(msgspec.to_builtins(findings))
     else:
         _print_machine(ucx, lanes)
-        for text in advice():
-            out.print(f"\n{text}.")
-        if url:
+        _print_checks(checks)
+        if url and not router_error:
             _print_links(links)
+    if bundle:
+        _write_bundle(bundle, findings | {"router_failed": bool(router_error)})
+    if router_error:
+        raise router_error
     if not any(lane.works for lane in lanes):
         raise KVFabricError("no lane works on this machine")
     broken = sum(not link["works"] for link in links)
     if broken:
         raise KVFabricError(f"{broken} of {len(links)} links do not work")
+
+
+def _write_bundle(path: Path, findings: dict[str, Any]) -> None:
+    from kvfabric.bench.bundle import describe_host
+
+    report = msgspec.json.format(msgspec.json.encode(describe_host() | findings))
+    try:
+        path.write_bytes(report + b"\n")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {describe(error)}") from None
+    err.print(f"\nWrote {printable(str(path))}.", soft_wrap=True)
+
+
+def _print_checks(checks: list["Check"]) -> None:
+    if not checks:
+        return
+    out.print()
+    table = new_table(["RDMA needs", "result"], [])
+    for check in checks:
+        table.add_row(check.name, printable(f"{'yes' if check.passes else 'no'}: {check.detail}"))
+    print_table(table)
 
 
 def _print_machine(ucx: "Ucx", lanes: list["Lane"]) -> None:

@@ -1,5 +1,7 @@
 """The command's entry point."""
 
+import os
+import re
 import sys
 from typing import Annotated
 
@@ -17,6 +19,7 @@ from kvfabric.cli import (
     cache,
     demo,
     doctor,
+    install_ucx,
     plan,
     serving,
     status,
@@ -58,6 +61,7 @@ for command in (
     status.scale,
     status.drain,
     doctor.doctor,
+    install_ucx.install_ucx,
     plan.plan,
 ):
     app.command()(command)
@@ -75,9 +79,17 @@ app.add_typer(bench, name="bench")
 app.add_typer(cache.app, name="cache")
 
 
+def _forget_service_links() -> None:
+    """Kubernetes gives each pod a variable such as KVFABRIC_PORT=tcp://IP:PORT for each Service."""
+    for name, value in list(os.environ.items()):
+        if re.fullmatch(r"KVFABRIC_(\w+_)?PORT", name) and re.match("(tcp|udp|sctp)://", value):
+            del os.environ[name]
+
+
 def main() -> None:
     """Run the command. Our own errors print one line, and exit 2 for wrong use or else 1."""
     raise_open_file_limit()  # a router or a benchmark holds several sockets for each request
+    _forget_service_links()
     try:
         app(prog_name="kvfabric")
     except KVFabricError as error:

@@ -9,13 +9,13 @@ from typing import NewType, cast
 
 import msgspec
 import zmq
-from zmq.utils import z85
 
 from kvfabric.base.errors import ProtocolError
 from kvfabric.base.net import join_address, resolve, split_address
-from kvfabric.base.secret import check_may_listen, cluster_secret, derive_key
+from kvfabric.base.secret import check_may_listen, cluster_secret
 from kvfabric.base.sizes import MIB
 from kvfabric.control import frames
+from kvfabric.control.context import Context
 from kvfabric.control.messages import Message
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,6 @@ Sender = NewType("Sender", bytes)
 """This is ZeroMQ's routing id of the peer that a message came from."""
 
 
-class Context(zmq.Context[zmq.Socket[bytes]]):
-    """Owns ZeroMQ's I/O thread. Its `term` blocks until closed sockets have sent their queues."""
-
-    _instance = None  # apart from that of an engine in this process, which may destroy its own
-
-
 class _Channel:
     """The base of both sockets, each of which belongs to one event loop.
 
@@ -47,7 +41,8 @@ class _Channel:
     """
 
     def __init__(self, kind: int, host: str, context: Context | None) -> None:
-        self._socket: zmq.Socket[bytes] = (context or Context.instance()).socket(kind)
+        context = context or Context.instance()
+        self._socket: zmq.Socket[bytes] = context.socket(kind)
         self._descriptor = self._socket.fileno()
         self._watcher: asyncio.AbstractEventLoop | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -66,20 +61,7 @@ class _Channel:
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 7_000)
         secret = cluster_secret()
         if secret:
-            self._secure(z85.encode(derive_key(secret, "zeromq")), listens=kind == zmq.ROUTER)
-
-    def _secure(self, private_key: bytes, *, listens: bool) -> None:
-        """Encrypt the socket with CURVE.
-
-        CURVE never sends the server's public key, and a client cannot say hello without it. As that
-        key comes from the secret, the handshake proves both sides.
-        """
-        if listens:
-            self._socket.curve_server = True
-            self._socket.curve_secretkey = private_key
-        else:
-            self._socket.curve_serverkey = zmq.curve_public(private_key)
-            self._socket.curve_publickey, self._socket.curve_secretkey = zmq.curve_keypair()
+            context.secure(self._socket, secret, listens=kind == zmq.ROUTER)
 
     def _send_frame(self, to: bytes | None, frame: bytes) -> None:
         """Queue a frame. The caller must then `_wake_if_readable`, as this can use up a signal."""

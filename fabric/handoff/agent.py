@@ -18,7 +18,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop, in_new_thread
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
-from kvfabric.control.channel import Context
+from kvfabric.control.context import Context
 from kvfabric.control.messages import Shard, Ticket
 from kvfabric.handoff.announcer import Announcer
 from kvfabric.handoff.consumer import KVConsumer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import HandoffError, KVFabricError
 from kvfabric.base.event_loop import until_done
-from kvfabric.control.channel import Context
+from kvfabric.control.context import Context
 from kvfabric.control.messages import Reader, Receipt, Shard, Terms, Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.peer_session import PeerSession

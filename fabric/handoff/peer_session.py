@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.event_loop import in_new_thread
-from kvfabric.control.channel import Context, DealerSocket
+from kvfabric.control.channel import DealerSocket
+from kvfabric.control.context import Context
 from kvfabric.control.messages import (
     Offer,
     Ping,

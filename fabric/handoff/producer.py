@@ -5,8 +5,9 @@ import math
 import secrets
 
 from kvfabric.base.lifecycle import run_until_first_ends
-from kvfabric.base.net import listen, reachable_address
-from kvfabric.control.channel import Context, RouterSocket
+from kvfabric.base.net import listen_for_peers, reachable_address
+from kvfabric.control.channel import RouterSocket
+from kvfabric.control.context import Context
 from kvfabric.control.messages import Shard, Ticket
 from kvfabric.handoff.leases import TICK_S, Leases
 
@@ -21,7 +22,7 @@ class KVProducer:
         self, name: str, host: str, shards: list[Shard], lease_duration: float, context: Context
     ) -> None:
         self._name = name
-        self._socket = RouterSocket(listen(reachable_address(host), 0), context)
+        self._socket = RouterSocket(listen_for_peers(reachable_address(host)), context)
         # A lease's first tick may come at once, so it does not count.
         self._lease_ticks = math.ceil(lease_duration / TICK_S) + 1
         self._begin_life(shards)

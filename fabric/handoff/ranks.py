@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import msgspec
 
 from kvfabric.base.errors import HandoffError, UsageError
-from kvfabric.control.channel import Context, DealerSocket
+from kvfabric.control.channel import DealerSocket
+from kvfabric.control.context import Context
 from kvfabric.control.messages import Record, Shard, Ticket, Written
 from kvfabric.handoff.pools import check_groups
 from kvfabric.handoff.producer import LINGER_MS

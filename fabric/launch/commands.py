@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import DRAIN_S
-from kvfabric.base.net import listen
+from kvfabric.base.net import data_ports, listen_for_peers
 from kvfabric.launch.parallelism import Parallelism, parallelism_of
 from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
@@ -91,12 +91,16 @@ class Workers:
         """Make one worker's command. `slot` numbers a machine's workers, to spread them out."""
         options = dataclasses.replace(self.options, host=host)
         if self.engine == "vllm":
-            return self._vllm(name, role, router, options)
+            return self._vllm(name, role, router, options, slot)
         flags = f"--id={name}", f"--role={role}", f"--router={router}", f"--slot={slot}"
         return Command([*_KVFABRIC, "worker", *flags], _variables(options))
 
-    def _vllm(self, name: str, role: str, router: str, options: WorkerOptions) -> Command:
-        with listen(options.host, 0) as probe:
+    def _vllm(
+        self, name: str, role: str, router: str, options: WorkerOptions, slot: int
+    ) -> Command:
+        # The server binds this later. Meanwhile other workers take theirs from the range's start.
+        from_the_end = (data_ports() or range(0))[::-1][slot:]
+        with listen_for_peers(options.host, from_the_end) as probe:
             port = probe.getsockname()[1]
         connector = {
             "kv_connector": "KVFabricConnector",

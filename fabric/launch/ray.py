@@ -19,6 +19,7 @@ from kvfabric.launch.supervised import Child
 
 RESTART_PAUSE_S = 2.0
 _PASSED_ON = (
+    "KVFABRIC_DATA_PORTS",
     "KVFABRIC_INSECURE",
     "KVFABRIC_LOG_LEVEL",
     "KVFABRIC_UCX_LIBRARY",

@@ -15,7 +15,7 @@ import psutil
 
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.lifecycle import run_until_first_ends
-from kvfabric.base.net import listen, reachable_address
+from kvfabric.base.net import listen_for_peers, reachable_address
 from kvfabric.control.channel import DealerSocket, RouterSocket
 from kvfabric.control.messages import Ping, Pulse
 
@@ -32,7 +32,7 @@ class RankPulse:
     def __init__(self, loop: EventLoop, host: str) -> None:
         self.progress = 0
         """The model's thread adds to this at each step, and at each layer that it is told of."""
-        self._socket = RouterSocket(listen(reachable_address(host), 0))
+        self._socket = RouterSocket(listen_for_peers(reachable_address(host)))
         self.address = self._socket.address
         loop.spawn(self._answer())
 

@@ -9,9 +9,11 @@ import msgspec
 
 from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.net import (
+    DATA_PORTS,
     LOOPBACK,
     address_towards,
     address_towards_any,
+    data_ports,
     is_own,
     reachable_address,
     split_addresses,
@@ -32,6 +34,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     router: str | None = None
     id: str | None = None
     url: str | None = None
+    data_ports: str | None = None
     recompute: bool = True
     kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
     stall_timeout: Annotated[float, msgspec.Meta(gt=0)] = 60.0
@@ -70,6 +73,9 @@ def settings_of(
         raise UsageError(f"a setting of {owner} is wrong: {error}") from None
     if may_be_remote and not is_own(settings.host):
         settings = msgspec.structs.replace(settings, host=address_towards(settings.host))
+    if settings.data_ports:  # Every layer finds it in the environment.
+        os.environ[DATA_PORTS] = settings.data_ports
+    data_ports()  # raises for a bad range
     routes_for(settings.transport, settings.require_lane, settings.encrypt)
     check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
     return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))

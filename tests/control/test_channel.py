@@ -1,4 +1,4 @@
-"""A socket whose reader is far behind."""
+"""The control sockets: a long queue, batches, other versions and strangers."""
 
 import asyncio
 import subprocess
@@ -8,8 +8,10 @@ import msgpack
 import pytest
 import zmq
 import zmq.asyncio
+from zmq.utils import z85
 
 from kvfabric.base.net import listen
+from kvfabric.base.secret import derive_key
 from kvfabric.control.channel import DealerSocket, RouterSocket
 from kvfabric.control.messages import Cancel
 
@@ -72,3 +74,23 @@ async def test_a_peer_of_another_version_is_told_so_in_its_own(router, version, 
     listening.cancel()
     assert (spoken, message["type"]) == (version, "Rejected")
     assert age in message["reason"]
+
+
+async def test_whoever_knows_only_the_servers_public_key_is_not_admitted(monkeypatch):
+    secret = "the secret of this cluster"
+    monkeypatch.setenv("KVFABRIC_SECRET", secret)
+    router = RouterSocket(listen("127.0.0.1", 0))
+    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as stranger:
+        stranger.linger = 0
+        stranger.curve_serverkey = zmq.curve_public(z85.encode(derive_key(secret, "zeromq")))
+        stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+        with stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
+            stranger.connect(f"tcp://{router.address}")
+            await stranger.send(msgpack.packb([3, {"type": "Cancel", "job": "the stranger's"}]))
+            await asyncio.wait_for(refusals.recv_multipart(), 20)
+            stranger.disable_monitor()
+    member = DealerSocket(router.address, "member")
+    member.send(Cancel("the member's"))
+    assert await anext(aiter(router)) == (b"member", Cancel("the member's"))
+    member.close()
+    router.close()

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvfabric.transports import Endpoint, Spans, TransferError
+from kvfabric.transports import Endpoint, Spans, TransferCancelled
 from kvfabric.transports.lanes import nics
 from tests.handoff.test_handoff import Case
-from tests.support import eventually
 from tests.transports.peer import Peer
 
 pytestmark = pytest.mark.skipif(
@@ -43,37 +42,54 @@ def linked():
         yield peer, endpoint.connect(peer.descriptor, endpoint.register(pool), timeout=60), pool
 
 
-def test_auto_reads_a_stopped_source_over_every_nic_and_soon_notices_a_dead_one(linked):
-    peer, connection, pool = linked
-    assert (connection.lane, connection.fallbacks) == ("rdma", [])
-    peer.freeze()
-    before = packets()
-    read = connection.read(Spans(0, 0, SIZE), timeout=60)
-    read.wait()
-    assert read.lane == "rdma"
-    assert np.array_equal(pool, peer.contents)
+def assert_shared_by_the_nics(before):
     received = packets_since(before)
     print("packets received:", received)
     assert sum(received.values()) >= SIZE // 4096
     if "UCX_NET_DEVICES" not in os.environ:
         assert min(received.values()) >= SIZE // 4096 // 8
 
+
+def test_auto_reads_a_stopped_source_over_every_nic_whatever_the_spans(linked):
+    peer, connection, pool = linked
+    assert (connection.lane, connection.fallbacks) == ("rdma", [])
+    peer.freeze()
+    backwards = np.arange(0, SIZE, 4096)[::-1]  # So that no two spans merge.
+    for reads in (
+        [Spans(0, 0, SIZE)],
+        [Spans(backwards, backwards, 4096)],
+        [Spans(start, start, SIZE // 32) for start in range(0, SIZE, SIZE // 32)],
+    ):
+        pool[:] = 0
+        before = packets()
+        for spans in reads:
+            read = connection.read(spans, timeout=60)
+            read.wait()
+            assert read.lane == "rdma"
+        assert np.array_equal(pool, peer.contents)
+        assert_shared_by_the_nics(before)
+
+
+def test_a_read_from_a_dead_peer_ends_soon_after_it_is_cancelled(linked):
+    peer, connection, _ = linked
     peer.kill()
-    started, read = time.monotonic(), connection.read(Spans(0, 0, SIZE), timeout=15)
-    eventually(lambda: read.done() or read.retried)
-    print(f"the NIC gave up after {time.monotonic() - started:.1f} s")
-    with pytest.raises(TransferError, match="UCX could not read from the peer"):
-        read.wait()
+    read = connection.read(Spans(0, 0, SIZE), timeout=600)
+    time.sleep(0.5)
+    read.cancel()
+    started = time.monotonic()
+    with pytest.raises(TransferCancelled):
+        read.wait(5)  # The NIC itself would go on trying for longer.
+    print(f"it ended {time.monotonic() - started:.1f} s after it was cancelled")
 
 
-async def test_a_leased_handoff_crosses_the_nic(monkeypatch):
+async def test_a_leased_handoff_on_auto_crosses_the_nic(monkeypatch):
     monkeypatch.setenv("KVFABRIC_SECRET", "an agent needs a secret to listen beyond loopback")
     case = Case(100)
-    async with case.pair(transport="ucx:rdma", host=HOST) as pair:
+    async with case.pair(transport="auto", host=HOST) as pair:
         offer = case.offer(pair)
         before = packets()
         receipt = await pair.load(offer, case.ours, case.tokens)
     assert np.array_equal(case.received(), case.kv)
-    assert (receipt.lane, receipt.bytes, offer.wait(0)) == ("rdma", case.kv.size, "read")
-    assert sum(packets_since(before).values()) > 0
+    assert (receipt.transport, receipt.lane, offer.wait(0)) == ("ucx", "rdma", "read")
+    assert sum(packets_since(before).values()) >= receipt.bytes / 4096 == case.kv.size / 4096
     assert "torch" not in sys.modules

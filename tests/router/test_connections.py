@@ -43,6 +43,7 @@ async def server():
     app, listening, writers = App(), listen("127.0.0.1", 0), []
     app.route("POST", "/echo", echo)
     app.route("POST", "/stream", stream)
+    app.route("GET", "/health", echo)
     address = listening.getsockname()
     server = Server(app, listening, 100)
     server.connect, server.written = connect, 0
@@ -101,6 +102,23 @@ async def test_a_large_body_is_passed_whether_or_not_it_is_wanted(server, path, 
 async def test_the_answer_to_head_has_no_body(server):
     answer = await answer_to(server, b"HEAD /echo HTTP/1.1\r\n\r\n")
     assert answer.startswith(b"HTTP/1.1 405") and b"error" not in answer
+    answer = await answer_to(server, b"HEAD /health HTTP/1.1\r\n\r\n")
+    assert answer.startswith(b"HTTP/1.1 200") and b"<>" not in answer
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"/echo", b"413"), (b"/nowhere", b"404")])
+async def test_a_client_that_closes_gets_its_error_after_sending_all_its_body(server, path, status):
+    reader, writer = await server.connect()
+    writer.write(post(path, bytes(17 * MIB), b"Connection: close"))
+    await writer.drain()
+    assert (await reader.read()).startswith(b"HTTP/1.1 " + status)
+
+
+async def test_a_client_that_is_refused_leave_to_send_its_body_is_hung_up_on(server):
+    server.app.early_answer = lambda exchange: Response(b"", {}, 429)
+    reader, writer = await server.connect()
+    writer.write(post(b"/echo", b"body", b"Expect: 100-continue")[:-4])
+    assert (await asyncio.wait_for(reader.read(), 30)).startswith(b"HTTP/1.1 429")
 
 
 async def test_a_stream_to_a_client_of_http_1_0_ends_with_the_connection(server):
@@ -117,8 +135,9 @@ async def test_a_stream_to_a_client_of_http_1_0_ends_with_the_connection(server)
         (b"GET /\xff HTTP/1.1\r\n\r\n", 400),
         (post(b"/echo", b"ab", b"Content-Length: 1"), 400),
         (b"GET /echo HTTP/1.1\r\nx: " + b"x" * 70_000, 431),
+        (post(b"/echo", b"", b"x: " + b"x" * 70_000), 431),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_what_is_not_a_request_is_refused(server, sent, status):
     reader, writer = await server.connect()
@@ -142,3 +161,31 @@ async def test_a_connection_that_brings_no_whole_request_is_closed(server, monke
     reader, writer = await server.connect()
     writer.write(b"POST /echo HT")
     assert await asyncio.wait_for(reader.read(), 30) == b""
+
+
+async def test_a_client_that_reads_slowly_stays_and_one_that_has_stopped_is_dropped(
+    server, monkeypatch
+):
+    monkeypatch.setattr(serving, "IDLE_S", 1.0)
+    monkeypatch.setattr(serving, "_SWEEP_S", 0.05)
+    reader, writer = await server.connect()
+    writer.write(post(b"/echo", bytes(15 * MIB)))
+    for _ in range(15):
+        await reader.readexactly(MIB)
+        await asyncio.sleep(0.2)
+    _, writer = await server.connect()
+    writer.write(post(b"/stream", b"1000000"))
+    await until(lambda: server.written)
+    await until(lambda: not server.in_progress)
+
+
+async def test_a_quiet_router_still_listens_for_a_while_after_sigterm(server, monkeypatch):
+    async def stop_signal(drain):
+        draining = asyncio.create_task(drain())
+        await asyncio.sleep(0.2)
+        assert server.app.is_draining and b"<last>" in await answer_to(server)
+        await draining
+
+    monkeypatch.setattr(serving, "stop_signal", stop_signal)
+    monkeypatch.setattr(server, "run", asyncio.Event().wait)
+    await serving.serve_until_signal(server, lambda: 0.0)

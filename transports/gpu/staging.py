@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvfabric.base.errors import TransferError
-from kvfabric.base.net import listen
+from kvfabric.base.net import listen_for_peers
 from kvfabric.transports import _core
 from kvfabric.transports.frames import send_frame
 from kvfabric.transports.gpu.copier import CopierLink
@@ -45,7 +45,7 @@ class Stager:
     def __init__(self, host: str, register: Callable[[Memory], Region]) -> None:
         self._host = host
         self._register = register
-        self._listener = Listener(listen(host, 0), self._serve)
+        self._listener = Listener(listen_for_peers(host), self._serve)
         self._pins = contextlib.ExitStack()
         self._rings: list[Ring] = []
         self._spare: list[Ring] = []

@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from kvfabric.base.net import listen
+from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.interface import Link, Transport
@@ -83,7 +83,7 @@ class TcpTransport(Transport):
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if lane not in self._listeners:
-            self._listeners[lane] = Listener(listen(self.host, 0), partial(_serve, lane))
+            self._listeners[lane] = Listener(listen_for_peers(self.host), partial(_serve, lane))
         return msgspec.msgpack.encode(share(self._listeners[lane], self.host, memory))
 
     def unregister(self, memory: Memory, lane: str) -> None:

@@ -6,6 +6,7 @@ does not check the bounds of the gets that it emulates.
 
 import contextlib
 import copy
+import logging
 import secrets
 import socket
 import threading
@@ -16,21 +17,31 @@ from typing import NamedTuple
 import msgspec
 
 from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
-from kvfabric.base.net import listen
+from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.ucx_library import load_ucx
-from kvfabric.transports.lanes.ucx_settings import memlock_advice, settings_for
+from kvfabric.transports.lanes.ucx_settings import check_tcp_ports, memlock_advice, settings_by_rail
 from kvfabric.transports.listener import TOKEN_BYTES, Listener
 from kvfabric.transports.memory import Memory, Place, memory_map
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink, reader_threads
 from kvfabric.transports.registry import SAME_HOST_LANES
 
+log = logging.getLogger(__name__)
+
 _COPYING_LANES = ("cma", "tcp")
 """On these lanes the thread that drives UCX does the copying, so several threads drive it."""
+_REAL_TRANSPORTS = {
+    "rdma": {"rc_verbs", "rc_mlx5", "dc_mlx5", "srd"},
+    "cma": {"cma"},
+    "cuda-ipc": {"cuda_ipc"},
+}
+"""Over any other of its transports, UCX would imitate the lane's gets with messages."""
+_EVENTLESS_TRANSPORT = "srd"
+"""EFA's transport cannot wake a thread when a get has ended."""
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -74,6 +85,20 @@ class _Lane:
 
 def _on_gpu_of(memory: Memory) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if memory.gpu is None else device(memory.gpu).current()
+
+
+def _usable(rails: tuple[dict[str, str], ...]) -> tuple[dict[str, str], ...]:
+    """Leave out the rails that do not open. A pod sees its node's ports, and may use only some."""
+
+    def opens(rail: dict[str, str]) -> bool:
+        try:
+            _core.ucx_close(_core.ucx_open(True, 1, (rail,), {})[0])
+        except OSError as error:
+            log.warning("the port %s is left out: %s", rail["NET_DEVICES"], error)
+            return False
+        return True
+
+    return rails if len(rails) == 1 else tuple(filter(opens, rails)) or rails[:1]
 
 
 def _hold_open(connection: socket.socket, _: object) -> None:
@@ -122,7 +147,7 @@ class UcxTransport(Transport):
             registered: dict[Memory, _Registration] = {}
             streams = reader_threads() if name in _COPYING_LANES else 1
             try:
-                settings = settings_for(name, self.host, gpu, load_ucx)
+                settings = _usable(settings_by_rail(name, self.host, gpu, load_ucx))
                 native, workers = _core.ucx_open(name != "tcp", streams, settings, registered)
                 self._lanes[name] = _Lane(native, workers, registered)
             except LaneUnavailable as refusal:
@@ -154,7 +179,7 @@ class UcxTransport(Transport):
         lifeline = None
         if lane in SAME_HOST_LANES:
             # The lifeline uses TCP, because these lanes also work across network namespaces.
-            self._lifelines = self._lifelines or Listener(listen(self.host, 0), _hold_open)
+            self._lifelines = self._lifelines or Listener(listen_for_peers(self.host), _hold_open)
             lifeline = tcp.share(self._lifelines, self.host, memory)
         address = Address(self.host, opened.workers, token, memory._places, keys, lifeline)
         return msgspec.msgpack.encode(address)
@@ -175,7 +200,9 @@ class UcxTransport(Transport):
                 lifeline = resources.enter_context(tcp.dial(peer.lifeline, timeout)).fileno()
             with self._lock:
                 opened = self._lane(lane)
+                transports: tuple[str, ...] = ()
                 if lane == "tcp":
+                    check_tcp_ports(self.host)
                     # UCX copies each byte three times. Within a host, short requests keep it in
                     # the caches meanwhile; over a network, long ones hide the round trips.
                     slice_bytes = MIB if peer.host == self.host else 8 * MIB
@@ -184,11 +211,22 @@ class UcxTransport(Transport):
                     )
                 else:
                     remote = memory_map(peer.buffers)
-                    reader = _core.ucx_gets_reader(
-                        opened.native, peer.workers, remote, peer.keys, lifeline
+                    reader, transports = _core.ucx_gets_reader(
+                        opened.native,
+                        peer.workers,
+                        remote,
+                        peer.keys,
+                        lifeline,
+                        _EVENTLESS_TRANSPORT,
                     )
                 link = _UcxLink(reader, resources, opened)
                 self._links.add(link)
+        for taken in map(str.split, transports):
+            if _REAL_TRANSPORTS[lane].isdisjoint(taken):
+                link.close()
+                raise LaneUnavailable(f"UCX would only imitate it, over {' and '.join(taken)}")
+        if lane == "rdma":
+            link._rails = len(transports)
         return link
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ A process can load only one build, because the libraries of all builds have the 
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -13,11 +14,15 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports import _core
+from kvfabric.transports.gpu.driver import has_gpu
+from kvfabric.transports.lanes import nics
 
 OLDEST = (1, 19)
+WITH_CMA = (1, 22)
 SONAME = "libucp.so.0"
 
 # UCX reads these variables once, as it loads. Without them it takes over signals and patches mmap.
@@ -28,10 +33,21 @@ _WHILE_LOADING = {
     "UCX_MEM_EVENTS": "n",
     "UCX_MEMTYPE_CACHE": "n",
 }
-_ASK_VERSION = (
-    "import ctypes, sys; f = ctypes.CDLL(sys.argv[1]).ucp_get_version_string;"
-    "f.restype = ctypes.c_char_p; print(f().decode())"
-)
+# A child process asks, because a rejected library could not be unloaded from this one.
+_ASK = """
+import ctypes, pathlib, sys
+version = ctypes.CDLL(sys.argv[1]).ucp_get_version_string
+version.restype = ctypes.c_char_p
+maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
+path = pathlib.Path(next(line for line in maps if "/libucp.so" in line).split(maxsplit=5)[5])
+print("answer", version().decode(), flush=True)
+for name in ("ib", "cuda"):
+    try:
+        ctypes.CDLL(str(path.parent / "ucx" / f"libuct_{name}.so.0"))
+        print("answer", name, flush=True)
+    except OSError:
+        pass
+"""
 _loading = threading.Lock()
 
 
@@ -48,6 +64,22 @@ class Library:
 
     def __str__(self) -> str:
         return f"UCX {'.'.join(map(str, self.version))} at {self.path}"
+
+
+class Abilities(NamedTuple):
+    """Says what one build can do on this host. A module counts only if it can be loaded."""
+
+    version: tuple[int, ...]
+    has_verbs: bool
+    has_cuda: bool
+
+
+def own_prefix(*, shared: bool) -> Path:
+    """Return where `kvfabric install-ucx` puts a build: for this Python, or for this user."""
+    if shared:
+        return Path(sys.prefix, "share/kvfabric/ucx")
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(data, "kvfabric/ucx")
 
 
 def load_ucx() -> Library:
@@ -83,36 +115,47 @@ def _choose() -> str:
         raise LaneUnavailable(f"KVFABRIC_UCX_LIBRARY is {given!r}, where there is no {SONAME}")
     if _is_loaded():
         return SONAME
-    for candidate in _installed_builds():
-        if _is_recent(candidate):
-            return candidate
-    wheel = find_spec("libucx")
-    if wheel and wheel.origin:
-        return str(Path(wheel.origin).parent / "lib" / SONAME)
-    raise LaneUnavailable("no UCX was found. Install it: pip install libucx-cu13")
+    found = {build: abilities_of(build) for build in _installed_builds()}
+    recent = {build: can for build, can in found.items() if can and can.version >= OLDEST}
+    if not recent:
+        raise LaneUnavailable("no UCX was found. Run `kvfabric install-ucx`")
+    return max(recent, key=lambda path: _merit(recent[path]))
+
+
+def _merit(build: Abilities) -> tuple[bool, ...]:
+    """Rank a build by what this host needs. Of equals, the first is taken."""
+    return (
+        build.has_verbs and bool(nics.rdma_ports()),
+        build.has_cuda and has_gpu(),
+        build.version >= WITH_CMA,
+    )
 
 
 def _installed_builds() -> Iterator[str]:
-    """Yield the conda and system builds. They come before the wheel, which has no verbs."""
-    for prefix in dict.fromkeys([os.environ.get("CONDA_PREFIX"), sys.prefix, sys.base_prefix]):
-        if not prefix:
-            continue
-        path = Path(prefix, "lib", SONAME)
-        if path.is_file():
-            yield str(path)
+    """Yield conda's and the system's, which a NIC's vendor may have made, and then our own."""
+
+    def within(*prefixes: str | Path | None) -> Iterator[str]:
+        paths = (os.path.join(prefix, "lib", SONAME) for prefix in prefixes if prefix)
+        return filter(os.path.isfile, dict.fromkeys(paths))
+
+    wheel = find_spec("libucx")
+    yield from within(os.environ.get("CONDA_PREFIX"), sys.prefix, sys.base_prefix)
     yield SONAME
+    yield from within(own_prefix(shared=True), own_prefix(shared=False))
+    if wheel and wheel.origin:
+        yield from within(Path(wheel.origin).parent)
 
 
-def _is_recent(path: str) -> bool:
-    # A child process asks, because a rejected library could not be unloaded from this one.
-    command = [sys.executable, "-I", "-S", "-c", _ASK_VERSION, path]
+def abilities_of(path: str) -> Abilities | None:
+    """Try out the build whose libucp is at that path. Return None if it does not load."""
+    command = [sys.executable, "-I", "-S", "-c", _ASK, path]
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
-        version = answer.stdout.split()[-1]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+        version, *modules = re.findall(r"^answer (\S+)", output, re.MULTILINE)
         major_and_minor = tuple(int(part) for part in version.split(".")[:2])
-        return major_and_minor >= OLDEST
-    except (subprocess.SubprocessError, OSError, ValueError, IndexError):
-        return False
+    except (subprocess.SubprocessError, OSError, ValueError):
+        return None
+    return Abilities(major_and_minor, "ib" in modules, "cuda" in modules)
 
 
 def _is_loaded() -> bool:

@@ -8,14 +8,15 @@ from collections.abc import Callable
 
 import psutil
 
-from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
-from kvfabric.base.net import is_loopback
+from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable, UsageError
+from kvfabric.base.net import check_free_ports, data_ports, is_loopback
 from kvfabric.base.sizes import GIB, format_size
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.lanes import nics
-from kvfabric.transports.lanes.ucx_library import Library
+from kvfabric.transports.lanes.ucx_library import WITH_CMA, Library
+from kvfabric.transports.native_link import reader_threads
 
-MAX_RAILS = 4
+MAX_RAILS = 8
 
 # UCX_TLS can allow or forbid each lane's transport by any of these names.
 _NAMES = {
@@ -25,6 +26,7 @@ _NAMES = {
     "tcp": {"tcp"},
 }
 # With emulation off, a get that the hardware cannot do fails, instead of quietly crawling.
+# UCX 1.19 and 1.20 ignore that setting, so `ucx.py` also asks what each endpoint has got.
 _ONE_SIDED = {"PROTO_EMULATION_ENABLE": "n", "RCACHE_ENABLE": "n"}
 _SAME_HOST = {**_ONE_SIDED, "POSIX_ERROR_HANDLING": "y"}
 
@@ -45,7 +47,7 @@ def settings_for(
         ours = {**_SAME_HOST, "TLS": "posix,cuda_ipc,cuda_copy", "CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
     elif lane == "cma":
         library = load()
-        if library.version < (1, 22):
+        if library.version < WITH_CMA:
             raise LaneNotApplicable(f"{library} cannot use cma and survive a peer; 1.22 can")
         # Without CMA_MEMORY_INVALIDATE, UCX finds cma unfit for peer error handling, and drops it.
         ours = {**_SAME_HOST, "TLS": "posix,cma", "CMA_MEMORY_INVALIDATE": "y"}
@@ -60,8 +62,29 @@ def settings_for(
     }
 
 
+def settings_by_rail(
+    lane: str, host: str, gpu: int | None, load: Callable[[], Library]
+) -> tuple[dict[str, str], ...]:
+    """Return `settings_for` each RDMA port by itself. Any other lane has one rail."""
+    settings = settings_for(lane, host, gpu, load)
+    if lane != "rdma":
+        return (settings,)
+    return tuple(settings | {"NET_DEVICES": port} for port in _rdma_ports(host, gpu))
+
+
+def check_tcp_ports(host: str) -> None:
+    """Each of UCX's workers listens on a port, and spins for ever if its range has none free."""
+    try:
+        check_free_ports(host, reader_threads() + 1)
+    except UsageError as error:
+        raise LaneUnavailable(str(error)) from None
+
+
 def _tcp(host: str) -> dict[str, str]:
+    check_tcp_ports(host)
+    ports = data_ports()
     return {
+        **({"TCP_PORT_RANGE": f"{ports[0]}-{ports[-1]}"} if ports else {}),
         "TLS": "tcp",
         "NET_DEVICES": interface_of(host),
         "TCP_BRIDGE_ENABLE": "y",  # Otherwise an address on a bridge would have no device.
@@ -81,9 +104,7 @@ def _rdma(host: str, gpu: int | None, load: Callable[[], Library]) -> dict[str, 
     library = load()
     if not library.has_module("ib"):
         raise LaneUnavailable(
-            f"this host has the RDMA port {ports[0]}, but {library} was built without verbs. "
-            "Install your NIC vendor's UCX or conda-forge's `ucx`, and point "
-            "KVFABRIC_UCX_LIBRARY at its folder"
+            f"{library} was built without verbs. Run `kvfabric install-ucx`, and start again"
         )
     if gpu is not None:
         _check_cuda(library)
@@ -91,10 +112,8 @@ def _rdma(host: str, gpu: int | None, load: Callable[[], Library]) -> dict[str, 
         **_ONE_SIDED,
         "TLS": "ib" if gpu is None else "ib,cuda_copy",
         "NET_DEVICES": ",".join(ports),
-        "MAX_RMA_RAILS": str(min(len(ports), MAX_RAILS)),
-        # Give up on a dead peer in about a second. The defaults take over half a minute.
-        "RC_RETRY_COUNT": "3",
-        "RC_TIMEOUT": "250ms",
+        # A whole window of gets (see native/ucx_gets.c) fits in the NIC's queue.
+        "RC_TX_QUEUE_LEN": "1024",
     }
 
 
@@ -110,13 +129,14 @@ def _rdma_ports(host: str, gpu: int | None) -> list[str]:
     if given != "all":
         chosen = [port.name for port in active if _is_named(port.name, given)]
         if chosen:
-            return chosen
+            return chosen[:MAX_RAILS]
         raise LaneUnavailable(f"UCX_NET_DEVICES={given} names no active RDMA port of {names}")
     if is_loopback(host):
         raise LaneNotApplicable("RDMA would listen beyond loopback. Give --host an outer address")
+    active = nics.fastest(active)
     if gpu is not None:
         active = nics.nearest(active, device(gpu).pci_address())
-    return [port.name for port in active]
+    return [port.name for port in active[:MAX_RAILS]]
 
 
 def _is_named(port: str, devices: str) -> bool:
@@ -129,7 +149,7 @@ def _is_named(port: str, devices: str) -> bool:
 
 def _check_cuda(library: Library) -> None:
     if not library.has_module("cuda"):
-        raise LaneUnavailable(f"{library} was built without CUDA. Install one that has it")
+        raise LaneUnavailable(f"{library} was built without CUDA. Run `kvfabric install-ucx`")
 
 
 def memlock_advice() -> str | None:

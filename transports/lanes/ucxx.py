@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.errors import LaneUnavailable, TransferError, describe
-from kvfabric.base.net import listen
+from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import KIB, MIB
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import SlicedLink
@@ -134,7 +134,8 @@ class UcxxTransport(Transport):
                 ) from None
             ours = settings_for(lane, self.host, None, load_ucx)
             # The other settings only suit the way in which our own C core uses UCX.
-            names = ("TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE")
+            names = ["TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_PORT_RANGE"]
+            names += ["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"]
             settings = {name: ours[name] for name in names if name in ours}
             try:
                 features = api.Feature.TAG, api.Feature.WAKEUP
@@ -145,7 +146,7 @@ class UcxxTransport(Transport):
 
     def register(self, memory: Memory, lane: str) -> bytes:
         shared = self._context(lane), memory
-        self._listener = self._listener or Listener(listen(self.host, 0), _serve)
+        self._listener = self._listener or Listener(listen_for_peers(self.host), _serve)
         token = self._listener.share(memory, shared)
         return msgspec.msgpack.encode(tcp.Address(self.host, self._listener.address[1], token))
 

@@ -56,6 +56,7 @@ job_t *job_of_grid(grid_t *grid, memory_t *local, int64_t deadline, fault_t *fau
 void job_drop(job_t *job);
 /* For lanes on which no server checks the spans against the region's true size. */
 bool job_fits(const job_t *job, const memory_t *remote, fault_t *fault);
+bool job_is_stopped(job_t *job);
 bool job_take(job_t *job, slice_t *slice, limits_t limits);
 void job_return(slice_t *slice, const fault_t *fault_or_null);
 void job_stop(job_t *job, const fault_t *fault);
@@ -72,6 +73,8 @@ typedef struct { place_t *head, *tail; } queue_t;
 
 void queue_add(queue_t *queue, job_t *job);
 bool queue_take(queue_t *queue, slice_t *slice, limits_t limits);
+/* The first job, which must exist, gives up its turn. */
+void queue_pass(queue_t *queue);
 void queue_expire(queue_t *queue, int64_t now);
 void queue_stop(queue_t *queue, const fault_t *fault);
 

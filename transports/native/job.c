@@ -77,6 +77,14 @@ static void settle(job_t *job, const fault_t *fault)
         eventfd_write(job->event_fd, 1);
 }
 
+bool job_is_stopped(job_t *job)
+{
+    pthread_mutex_lock(&job->lock);
+    bool is_stopped = job->fault.outcome != OK;
+    pthread_mutex_unlock(&job->lock);
+    return is_stopped;
+}
+
 bool job_take(job_t *job, slice_t *slice, limits_t limits)
 {
     fault_t fault;

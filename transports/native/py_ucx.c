@@ -5,8 +5,6 @@
 
 #include <stdlib.h>
 
-#define MAX_SETTINGS 32
-
 static PyObject *py_ucx_load(PyObject *module, PyObject *args)
 {
     const char *path;
@@ -29,7 +27,7 @@ static void drop_lane(PyObject *capsule)
 
 static int to_open_lane(PyObject *capsule, lane_t **lane)
 {
-    if ((*lane = PyCapsule_GetPointer(capsule, "lane")) && !(*lane)->context)
+    if ((*lane = PyCapsule_GetPointer(capsule, "lane")) && !(*lane)->is_open)
         PyErr_SetString(PyExc_OSError, "the transport is closed");
     return !PyErr_Occurred();
 }
@@ -41,22 +39,34 @@ static int to_token(PyObject *bytes, const uint8_t **token)
     return !PyErr_Occurred();
 }
 
+static bool list_settings(PyObject *wanted, settings_t settings)
+{
+    if (!PyDict_Check(wanted) || PyDict_Size(wanted) > MAX_SETTINGS)
+        return PyErr_Format(PyExc_ValueError, "a rail has a dict of at most %d settings", MAX_SETTINGS);
+    PyObject *name, *value;
+    for (Py_ssize_t at = 0; PyDict_Next(wanted, &at, &name, &value);)
+        if (!(*settings++ = PyUnicode_AsUTF8AndSize(name, NULL)) ||
+            !(*settings++ = PyUnicode_AsUTF8AndSize(value, NULL)))
+            return false;
+    return true;
+}
+
 static PyObject *ucx_open(PyObject *module, PyObject *args)
 {
-    int one_sided, streams, count = 0;
-    PyObject *wanted, *keep, *name, *value;
-    if (!PyArg_ParseTuple(args, "piO!O", &one_sided, &streams, &PyDict_Type, &wanted, &keep))
+    int one_sided, streams;
+    PyObject *wanted, *keep;
+    if (!PyArg_ParseTuple(args, "piO!O", &one_sided, &streams, &PyTuple_Type, &wanted, &keep))
         return NULL;
-    if (!ucx.ucp_init_version || PyDict_Size(wanted) > MAX_SETTINGS)
-        return PyErr_Format(PyExc_ValueError, "load UCX first; give at most %d settings", MAX_SETTINGS);
-    const char *settings[2 * MAX_SETTINGS + 1] = {0};
-    for (Py_ssize_t at = 0; PyDict_Next(wanted, &at, &name, &value);)
-        if (!(settings[count++] = PyUnicode_AsUTF8AndSize(name, NULL)) ||
-            !(settings[count++] = PyUnicode_AsUTF8AndSize(value, NULL)))
+    Py_ssize_t rails = PyTuple_Size(wanted);
+    if (!ucx.ucp_init_version || rails < 1 || rails > MAX_STREAMS)
+        return PyErr_Format(PyExc_ValueError, "load UCX first; give 1 to %d rails", MAX_STREAMS);
+    settings_t settings[MAX_STREAMS] = {0};
+    for (int rail = 0; rail < rails; rail++)
+        if (!list_settings(PyTuple_GetItem(wanted, rail), settings[rail]))
             return NULL;
     fault_t fault;
     lane_t *lane;
-    WITHOUT_GIL(lane = lane_open(one_sided, streams, settings, &fault));
+    WITHOUT_GIL(lane = lane_open(one_sided, streams, settings, rails, &fault));
     if (!lane)
         return raise_fault(PyExc_OSError, &fault);
     PyObject *capsule = PyCapsule_New(lane, "lane", drop_lane);
@@ -84,10 +94,10 @@ static PyObject *ucx_register(PyObject *module, PyObject *args)
     WITHOUT_GIL(region = lane_register(lane, memory, on_gpu, token, &fault));
     if (!region)
         return raise_fault(PyExc_OSError, &fault);
-    size_t count = lane->one_sided ? memory->count : 0;
+    size_t count = lane->one_sided ? memory->count * lane->rails : 0;
     PyObject *keys = PyTuple_New(count);
     for (size_t i = 0; keys && i < count; i++)
-        PyTuple_SetItem(keys, i, PyBytes_FromStringAndSize(region->keys[i].bytes, region->keys[i].size));
+        PyTuple_SetItem(keys, i, PyBytes_FromStringAndSize(region->mappings[i].key, region->mappings[i].key_bytes));
     return Py_BuildValue("NNN", PyCapsule_New(region, "region", NULL), keys,
                          wrap_memory(memory_hold(region->memory), &fault));
 }
@@ -123,21 +133,32 @@ static PyObject *ucx_gets_reader(PyObject *module, PyObject *args)
 {
     lane_t *lane;
     PyObject *workers, *given_keys;
-    memory_t *remote;
-    int lifeline;
-    if (!PyArg_ParseTuple(args, "O&O!O&O!i", to_open_lane, &lane, &PyTuple_Type, &workers, to_memory, &remote,
-                          &PyTuple_Type, &given_keys, &lifeline))
+    const char *addresses[MAX_STREAMS], *eventless;
+    source_t source = {.addresses = addresses};
+    if (!PyArg_ParseTuple(args, "O&O!O&O!is", to_open_lane, &lane, &PyTuple_Type, &workers, to_memory,
+                          &source.memory, &PyTuple_Type, &given_keys, &source.lifeline, &eventless) ||
+        !list_strings(workers, 1, MAX_STREAMS, addresses))
         return NULL;
-    const char *address, **keys = malloc(remote->count * sizeof *keys);
-    if (!keys)
+    source.rails = PyTuple_Size(workers);
+    size_t key_count = source.memory->count * source.rails;
+    if (!(source.keys = malloc(key_count * sizeof *source.keys)))
         return PyErr_NoMemory();
     fault_t fault;
     reader_t *reader = NULL;
-    bool whole = list_strings(workers, 1, 1, &address) && list_strings(given_keys, remote->count, remote->count, keys);
+    bool whole = list_strings(given_keys, key_count, key_count, source.keys);
     if (whole)
-        WITHOUT_GIL(reader = gets_reader(lane, address, remote, keys, lifeline, &fault));
-    free(keys);
-    return whole ? wrap_reader(reader, args, &fault) : NULL;
+        WITHOUT_GIL(reader = gets_reader(lane, &source, eventless, &fault));
+    free(source.keys);
+    PyObject *wrapped = whole ? wrap_reader(reader, args, &fault) : NULL;
+    if (!wrapped)
+        return NULL;
+    int links = 0;
+    while (gets_transports(reader, links))
+        links++;
+    PyObject *transports = PyTuple_New(links);
+    for (int link = 0; transports && link < links; link++)
+        PyTuple_SetItem(transports, link, PyUnicode_FromString(gets_transports(reader, link)));
+    return Py_BuildValue("NN", wrapped, transports);
 }
 
 static PyObject *ucx_messages_reader(PyObject *module, PyObject *args)

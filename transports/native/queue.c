@@ -53,6 +53,8 @@ bool queue_take(queue_t *queue, slice_t *slice, limits_t limits)
     return false;
 }
 
+void queue_pass(queue_t *queue) { append(queue, pop(queue)); }
+
 void queue_expire(queue_t *queue, int64_t now)
 {
     for (place_t *place = queue->head; place; place = place->behind)

@@ -1,4 +1,5 @@
-/* UCX, loaded at run time. A context carries one lane, so the lane we name is the one used. */
+/* UCX, loaded at run time. A context carries one rail of one lane: UCX itself would give all small
+   gets to its first device. */
 #pragma once
 #include "core.h"
 
@@ -11,6 +12,7 @@
     X(ucp_worker_destroy) X(ucp_worker_get_address) X(ucp_worker_release_address)                \
     X(ucp_worker_get_efd) X(ucp_worker_arm) X(ucp_worker_progress)                               \
     X(ucp_worker_set_am_recv_handler) X(ucp_am_send_nbx) X(ucp_get_nbx) X(ucp_ep_create)         \
+    X(ucp_ep_query)                                                                              \
     X(ucp_ep_close_nbx) X(ucp_request_check_status) X(ucp_request_free) X(ucs_status_string)
 
 #define DECLARE(name) __typeof__(name) *name;
@@ -29,17 +31,18 @@ typedef struct { uint8_t token[TOKEN_BYTES]; uint32_t shape; } request_header_t;
 typedef struct { uint64_t served, offset, padding[3]; } reply_header_t;
 #define REPLY_LEAD_BYTES 51
 
-typedef struct { void *bytes; size_t size; } remote_key_t;
+/* What one rail has made of one buffer: a handle for our own gets, and a key for peers. */
+typedef struct { ucp_mem_h handle; void *key; size_t key_bytes; } mapping_t;
 
 typedef struct region {
     struct region *next;
-    memory_t *memory; /* a copy of its own, whose buffers carry this lane's handles */
+    memory_t *memory; /* a copy of its own, in which each buffer's handle is its first mapping */
     uint8_t token[TOKEN_BYTES];
     /* A reply to a frozen reader can wait in UCX until after the region has closed. So each reply
        ends with this byte, which the kernel reads after the pages. */
     _Atomic uint8_t is_open;
     atomic_int replies;
-    remote_key_t keys[]; /* on one-sided lanes, one for each buffer */
+    mapping_t mappings[]; /* on one-sided lanes, each buffer has one for each rail */
 } region_t;
 
 typedef struct lane lane_t;
@@ -48,6 +51,7 @@ typedef struct lane lane_t;
 
 typedef struct driver {
     lane_t *lane;
+    int rail;
     ucp_worker_h worker;
     ucp_address_t *address;
     size_t address_bytes;
@@ -59,13 +63,14 @@ typedef struct driver {
     int64_t poll_until; /* it does not sleep before then */
     /* A client's. Called before each progress; returns whether work waits for the network. */
     bool (*pump)(struct driver *);
+    bool must_poll; /* the pump sets this while it waits for a transport that has no events */
     struct link *links;
 } driver_t;
 
 /* Sleeps until the armed worker has news, `wake_fd` is readable, or the time is up. Either may be
    -1. `futile_wakes` counts the calls since the worker last made progress; the caller resets it. */
 void ucx_sleep(int worker_fd, int wake_fd, int timeout_ms, int *futile_wakes);
-bool driver_start(driver_t *driver, lane_t *lane, ucp_am_recv_callback_t on_request, fault_t *fault);
+bool driver_start(driver_t *driver, lane_t *lane, int rail, ucp_am_recv_callback_t on_request, fault_t *fault);
 void driver_lock(driver_t *driver);
 void driver_unlock(driver_t *driver);
 void driver_wake(driver_t *driver);
@@ -74,9 +79,9 @@ void driver_stop(driver_t *driver);
 /* ---- ucx_lane.c ---- */
 
 struct lane {
-    ucp_context_h context;
-    bool one_sided;
-    int streams, server_count;
+    ucp_context_h contexts[MAX_STREAMS];
+    bool one_sided, is_open;
+    int rails, streams, server_count;
     /* Apart, so that UCX never merges our endpoint to a peer with that peer's endpoint to us.
        Only one-sided lanes have clients, which start with the first link. */
     driver_t servers[MAX_STREAMS], clients[MAX_STREAMS];
@@ -85,15 +90,18 @@ struct lane {
 
 bool ucx_check(ucs_status_t status, const char *doing, fault_t *fault);
 bool ucx_load(const char *path, unsigned version[3], fault_t *fault);
-bool ucx_worker(lane_t *, unsigned message, ucp_am_recv_callback_t on_message_or_null,
+bool ucx_worker(ucp_context_h, unsigned message, ucp_am_recv_callback_t on_message_or_null,
                 void *argument, ucp_worker_h *worker, int *events, fault_t *fault);
 bool ucx_dial(ucp_worker_h, const void *address, ucp_err_handler_cb_t on_failure, void *argument,
               ucp_ep_h *endpoint, fault_t *fault);
 /* Closes by force. Returns the request to wait for, if there is one. */
 void *ucx_hang_up(ucp_ep_h endpoint);
 
-/* `settings` holds names and values in turn, and ends with NULL. */
-lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *fault);
+/* Each rail's settings are names and values in turn, and end with NULL. Several rails each have
+   one stream. */
+#define MAX_SETTINGS 32
+typedef const char *settings_t[2 * MAX_SETTINGS + 1];
+lane_t *lane_open(bool one_sided, int streams, settings_t *settings, int rails, fault_t *fault);
 region_t *lane_register(lane_t *, const memory_t *, bool on_gpu, const uint8_t *token, fault_t *fault);
 /* Stops serving it. False: replies still point into its memory, so keep that and call again later. */
 bool lane_unregister(lane_t *lane, region_t *region);
@@ -102,9 +110,19 @@ void lane_close(lane_t *lane);
 
 /* ---- ucx_gets.c ---- */
 
-/* `keys` has one for each buffer of `remote`. Only one thread at a time may call this. */
-reader_t *gets_reader(lane_t *, const void *address, const memory_t *remote, const char **keys,
-                      int lifeline, fault_t *);
+typedef struct {
+    int rails;
+    const char **addresses; /* one for each of its rails */
+    const char **keys; /* for each buffer of `memory`, one for each rail */
+    const memory_t *memory;
+    int lifeline;
+} source_t;
+
+/* Only one thread at a time may call this. Gets over `eventless`, a transport, are polled for. */
+reader_t *gets_reader(lane_t *, const source_t *, const char *eventless, fault_t *);
+/* The transports that UCX has chosen for one of the reader's links, each followed by a space.
+   NULL after the last link. */
+const char *gets_transports(const reader_t *, int link);
 void gets_close_links(driver_t *client);
 
 /* ---- ucx_messages.c and ucx_server.c: the two ends of the TCP lane ---- */

@@ -51,7 +51,7 @@ static void *drive(void *argument)
         int64_t now = now_ns();
         if (progressed && expecting)
             driver->poll_until = now + PATIENCE_NS;
-        bool lingering = (expecting || !driver->pump) && now < driver->poll_until;
+        bool lingering = driver->must_poll || ((expecting || !driver->pump) && now < driver->poll_until);
         bool may_sleep = !progressed && !lingering && ucx.ucp_worker_arm(driver->worker) == UCS_OK;
         /* Callbacks can run in a progress that reports no event. */
         if (may_sleep && driver->pump && driver->pump(driver) != expecting)
@@ -70,12 +70,13 @@ static void *drive(void *argument)
     return NULL;
 }
 
-bool driver_start(driver_t *driver, lane_t *lane, ucp_am_recv_callback_t on_request, fault_t *fault)
+bool driver_start(driver_t *driver, lane_t *lane, int rail, ucp_am_recv_callback_t on_request, fault_t *fault)
 {
     driver->lane = lane;
+    driver->rail = rail;
     driver->wake_fd = -1;
-    if (!ucx_worker(lane, MESSAGE_REQUEST, on_request, driver, &driver->worker, &driver->worker_fd,
-                    fault) ||
+    if (!ucx_worker(lane->contexts[rail], MESSAGE_REQUEST, on_request, driver, &driver->worker,
+                    &driver->worker_fd, fault) ||
         !ucx_check(ucx.ucp_worker_get_address(driver->worker, &driver->address, &driver->address_bytes),
                    "tell its address", fault))
         return false;

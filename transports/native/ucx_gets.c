@@ -2,12 +2,20 @@
 #include "ucx.h"
 
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-#define WINDOW 8
+/* With pages of 8 KiB or more, a full window lasts a rail of 400 Gbit/s for 170 us. */
+#define WINDOW 16
 #define FLIGHTS (WINDOW + 2) /* the spare ones keep a small read from waiting for the window */
 #define GET_BYTES (512 * KIB)
 #define GET_SPANS 64
+/* A NIC tries a silent peer for about half a minute. A read waits only this long for any get to land,
+   so that it still has time for another lane. Congestion never stops a link for as long. */
+#define SILENCE_NS 10000000000
+#define CANCELLED_SILENCE_NS 1000000000
+#define MAX_TRANSPORTS 16
 
 typedef struct link link_t;
 
@@ -28,13 +36,22 @@ struct link {
     queue_t queue;
     fault_t broken;
     int in_flight;
+    int64_t last_news; /* when a flight last landed, or the first took off */
+    int sharers; /* the number of the peer's links */
+    bool is_eventless;
+    char transports[128];
     flight_t flights[FLIGHTS];
     size_t key_count;
     ucp_rkey_h keys[];
 };
 
-/* Where the client's own thread does the copying, as with cma, several clients share each read. */
-typedef struct { reader_t reader; int count; link_t *links[MAX_STREAMS]; } peer_t;
+/* Several clients share each read: one for each rail, or else for each thread that copies. */
+typedef struct {
+    reader_t reader;
+    int count;
+    atomic_uint small_reads;
+    link_t *links[MAX_STREAMS];
+} peer_t;
 
 /* Callbacks only note a fault. pump_link() acts on it, outside UCX's progress. */
 static void note(link_t *link, ucs_status_t status)
@@ -52,6 +69,7 @@ static void land(flight_t *flight)
 {
     link_t *link = flight->link;
     link->in_flight--;
+    link->last_news = now_ns();
     if (link->broken.outcome == OK)
         lifeline_holds(link->lifeline, &link->broken);
     job_return(&flight->slice, link->broken.outcome == OK ? NULL : &link->broken);
@@ -81,7 +99,7 @@ static void issue_gets(link_t *link, flight_t *flight)
         uint64_t length = walk.rest.length;
         char *from = buffer_at(theirs, walk.rest.remote, &length), *to = buffer_at(ours, walk.rest.local, &length);
         walk_advance(&walk, length);
-        params.memh = ours->handle;
+        params.memh = ((const mapping_t *)ours->handle)[link->client->rail].handle;
         flight->operations++;
         ucs_status_ptr_t request = ucx.ucp_get_nbx(link->endpoint, to, length, (uint64_t)from,
                                                    link->keys[theirs - link->remote->buffers], &params);
@@ -94,19 +112,39 @@ static void issue_gets(link_t *link, flight_t *flight)
         land(flight);
 }
 
+/* Otherwise the first link to wake would take all of a read that fits its window. */
+static bool has_its_share(const link_t *link, const job_t *job)
+{
+    uint64_t slices = greater(job->table->bytes / GET_BYTES, job->table->spans / GET_SPANS), taken = 0;
+    if (job_is_small(job) || link->sharers == 1 || slices >= (uint64_t)FLIGHTS * link->sharers)
+        return false;
+    for (int i = 0; i < FLIGHTS; i++)
+        taken += link->flights[i].slice.job == job;
+    return taken * link->sharers > slices - (slices > 0);
+}
+
 static void fill_window(link_t *link)
 {
+    const job_t *first_passed = NULL;
     for (int i = 0; i < FLIGHTS && link->queue.head && link->broken.outcome == OK;) {
         flight_t *flight = &link->flights[i];
+        const job_t *next = link->queue.head->job;
         if (flight->slice.job) {
             i++;
             continue;
         }
-        if (link->in_flight >= WINDOW && !job_is_small(link->queue.head->job))
+        if (next == first_passed || (link->in_flight >= WINDOW && !job_is_small(next)))
             return;
+        if (has_its_share(link, next)) {
+            first_passed = first_passed ? first_passed : next;
+            queue_pass(&link->queue);
+            continue;
+        }
+        first_passed = NULL;
         if (!queue_take(&link->queue, &flight->slice, (limits_t){GET_BYTES, GET_SPANS, GET_SPANS}))
             return;
-        link->in_flight++;
+        if (!link->in_flight++)
+            link->last_news = now_ns();
         issue_gets(link, flight);
     }
 }
@@ -133,9 +171,13 @@ static bool pump_link(link_t *link)
     if (link->in_flight) {
         int64_t now = now_ns();
         queue_expire(&link->queue, now);
-        for (int i = 0; i < FLIGHTS && link->broken.outcome == OK; i++)
-            if (link->flights[i].slice.job && now > link->flights[i].slice.job->deadline)
+        for (int i = 0; i < FLIGHTS && link->broken.outcome == OK; i++) {
+            job_t *job = link->flights[i].slice.job;
+            if (job && now > job->deadline)
                 link->broken = FAULT_DEADLINE;
+            else if (job && now > link->last_news + (job_is_stopped(job) ? CANCELLED_SILENCE_NS : SILENCE_NS))
+                fail(&link->broken, FAILED, "the peer's NIC has gone silent");
+        }
     }
     if (link->broken.outcome != OK)
         tear_down(link);
@@ -145,8 +187,12 @@ static bool pump_link(link_t *link)
 static bool pump(driver_t *client)
 {
     bool expecting = false;
-    for (link_t *link = client->links; link; link = link->next)
-        expecting |= pump_link(link);
+    client->must_poll = false;
+    for (link_t *link = client->links; link; link = link->next) {
+        bool is_busy = pump_link(link);
+        expecting |= is_busy;
+        client->must_poll |= is_busy && link->is_eventless;
+    }
     return expecting;
 }
 
@@ -205,7 +251,12 @@ static void peer_submit(reader_t *reader, job_t *job)
         job_stop(job, &fault);
         return;
     }
-    for (int i = 0; i < (job_is_small(job) ? 1 : peer->count); i++)
+    if (job_is_small(job)) {
+        bool has_rails = peer->links[0]->client->lane->rails > 1;
+        link_submit(peer->links[has_rails ? peer->small_reads++ % peer->count : 0], job);
+        return;
+    }
+    for (int i = 0; i < peer->count; i++)
         link_submit(peer->links[i], job);
 }
 
@@ -231,31 +282,73 @@ static void peer_destroy(reader_t *reader)
 static bool start_client(driver_t *client, lane_t *lane, fault_t *fault)
 {
     client->pump = pump;
-    if (client->worker || driver_start(client, lane, NULL, fault))
+    if (client->worker || driver_start(client, lane, (client - lane->clients) % lane->rails, NULL, fault))
         return true;
     driver_stop(client);
     return false;
 }
 
-static bool open_link(link_t *link, const void *address, const char **keys, fault_t *fault)
+static bool ask_transports(link_t *link, const char *eventless, fault_t *fault)
 {
+    ucp_transport_entry_t entries[MAX_TRANSPORTS];
+    ucp_ep_attr_t answer = {
+        .field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS,
+        .transports = {entries, MAX_TRANSPORTS, sizeof *entries},
+    };
+    if (!ucx_check(ucx.ucp_ep_query(link->endpoint, &answer), "name its transports", fault))
+        return false;
+    for (unsigned i = 0; i < answer.transports.num_entries; i++) {
+        size_t used = strlen(link->transports);
+        snprintf(link->transports + used, sizeof link->transports - used, "%s ", entries[i].transport_name);
+        link->is_eventless |= !strcmp(entries[i].transport_name, eventless);
+    }
+    return true;
+}
+
+/* Rails of the same number share a switch, as a rule. Any other that UCX can reach will do. */
+static bool open_link(link_t *link, const source_t *source, const char *eventless, fault_t *fault)
+{
+    driver_t *client = link->client;
     for (int i = 0; i < FLIGHTS; i++)
         link->flights[i].link = link;
-    driver_lock(link->client);
-    link->next = link->client->links;
-    link->client->links = link;
-    bool ok = ucx_dial(link->client->worker, address, on_peer_failure, link, &link->endpoint, fault);
+    driver_lock(client);
+    link->next = client->links;
+    client->links = link;
+    bool ok = false;
+    int rail = 0;
+    for (int tried = 0; !ok && tried < source->rails; tried++) {
+        rail = (client->rail + tried) % source->rails;
+        ok = ucx_dial(client->worker, source->addresses[rail], on_peer_failure, link, &link->endpoint, fault);
+    }
+    ok = ok && ask_transports(link, eventless, fault);
     while (ok && link->key_count < link->remote->count) {
-        ok = ucx_check(ucx.ucp_ep_rkey_unpack(link->endpoint, keys[link->key_count], &link->keys[link->key_count]),
+        const char *key = source->keys[link->key_count * source->rails + rail];
+        ok = ucx_check(ucx.ucp_ep_rkey_unpack(link->endpoint, key, &link->keys[link->key_count]),
                        "use the peer's key", fault);
         link->key_count += ok;
     }
-    driver_unlock(link->client);
+    if (!ok)
+        close_locked(link);
+    driver_unlock(client);
     return ok;
 }
 
-reader_t *gets_reader(lane_t *lane, const void *address, const memory_t *remote, const char **keys,
-                      int lifeline, fault_t *fault)
+static link_t *new_link(driver_t *client, lane_t *lane, const source_t *source, const char *eventless,
+                        fault_t *fault)
+{
+    link_t *link = calloc(1, sizeof *link + source->memory->count * sizeof(ucp_rkey_h));
+    if (!link) {
+        fail(fault, FAILED, "no memory for a link");
+        return NULL;
+    }
+    *link = (link_t){.client = client, .remote = source->memory, .lifeline = source->lifeline};
+    if (start_client(client, lane, fault) && open_link(link, source, eventless, fault))
+        return link;
+    free(link);
+    return NULL;
+}
+
+reader_t *gets_reader(lane_t *lane, const source_t *source, const char *eventless, fault_t *fault)
 {
     peer_t *peer = calloc(1, sizeof *peer);
     if (!peer) {
@@ -263,19 +356,20 @@ reader_t *gets_reader(lane_t *lane, const void *address, const memory_t *remote,
         return NULL;
     }
     peer->reader = (reader_t){peer_submit, peer_close, peer_destroy};
-    bool ok = true;
-    for (driver_t *client = lane->clients; ok && client < lane->clients + lane->streams; client++) {
-        link_t *link = calloc(1, sizeof *link + remote->count * sizeof(ucp_rkey_h));
-        if (!link) {
-            ok = fail(fault, FAILED, "no memory for a link");
-            break;
-        }
-        *link = (link_t){.client = client, .remote = remote, .lifeline = lifeline};
-        peer->links[peer->count++] = link;
-        ok = start_client(client, lane, fault) && open_link(link, address, keys, fault);
-    }
-    if (ok)
+    /* A rail that reaches none of the peer's, being on another kind of network, is left out. */
+    for (driver_t *client = lane->clients; client < lane->clients + lane->streams; client++)
+        if ((peer->links[peer->count] = new_link(client, lane, source, eventless, fault)))
+            peer->count++;
+    for (int i = 0; i < peer->count; i++)
+        peer->links[i]->sharers = peer->count;
+    if (peer->count)
         return &peer->reader;
-    peer_destroy(&peer->reader);
+    free(peer);
     return NULL;
+}
+
+const char *gets_transports(const reader_t *reader, int link)
+{
+    const peer_t *peer = (const peer_t *)reader;
+    return link < peer->count ? peer->links[link]->transports : NULL;
 }

@@ -1,4 +1,4 @@
-/* Loading libucp, and a lane's context, workers and registered memory. */
+/* Loading libucp, and a lane's contexts, workers and registered memory. */
 #include "ucx.h"
 
 #include <dlfcn.h>
@@ -28,7 +28,7 @@ bool ucx_load(const char *path, unsigned version[3], fault_t *fault)
     return true;
 }
 
-bool ucx_worker(lane_t *lane, unsigned message, ucp_am_recv_callback_t on_message, void *argument,
+bool ucx_worker(ucp_context_h context, unsigned message, ucp_am_recv_callback_t on_message, void *argument,
                 ucp_worker_h *worker, int *events, fault_t *fault)
 {
     ucp_worker_params_t params = {
@@ -42,7 +42,7 @@ bool ucx_worker(lane_t *lane, unsigned message, ucp_am_recv_callback_t on_messag
         .cb = on_message,
         .arg = argument,
     };
-    return ucx_check(ucx.ucp_worker_create(lane->context, &params, worker), "create a worker", fault) &&
+    return ucx_check(ucx.ucp_worker_create(context, &params, worker), "create a worker", fault) &&
            ucx_check(ucx.ucp_worker_get_efd(*worker, events), "wait for events", fault) &&
            (!on_message ||
             ucx_check(ucx.ucp_worker_set_am_recv_handler(*worker, &handler), "receive messages", fault));
@@ -69,7 +69,7 @@ void *ucx_hang_up(ucp_ep_h endpoint)
     return UCS_PTR_IS_PTR(request) ? request : NULL;
 }
 
-static bool create_context(lane_t *lane, const char **settings, fault_t *fault)
+static bool create_context(lane_t *lane, int rail, const char **settings, fault_t *fault)
 {
     ucp_config_t *config;
     if (!ucx_check(ucx.ucp_config_read(NULL, NULL, &config), "read its UCX_* settings", fault))
@@ -86,13 +86,13 @@ static bool create_context(lane_t *lane, const char **settings, fault_t *fault)
     unsigned major, minor, release;
     ucx.ucp_get_version(&major, &minor, &release);
     /* Field masks keep the structures compatible across 1.x, so claim the loaded version. */
-    ok = ok && ucx_check(ucx.ucp_init_version(major, minor, &params, config, &lane->context),
+    ok = ok && ucx_check(ucx.ucp_init_version(major, minor, &params, config, &lane->contexts[rail]),
                          "start", fault);
     ucx.ucp_config_release(config);
     return ok;
 }
 
-lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *fault)
+lane_t *lane_open(bool one_sided, int streams, settings_t *settings, int rails, fault_t *fault)
 {
     lane_t *lane = calloc(1, sizeof *lane);
     if (!lane) {
@@ -100,15 +100,19 @@ lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *f
         return NULL;
     }
     lane->one_sided = one_sided;
-    lane->streams = lesser(greater(streams, 1), MAX_STREAMS);
-    lane->server_count = one_sided ? 1 : lane->streams; /* for gets, it only accepts connections */
+    lane->is_open = true;
+    lane->rails = rails;
+    lane->streams = rails > 1 ? rails : lesser(greater(streams, 1), MAX_STREAMS);
+    lane->server_count = one_sided ? rails : lane->streams; /* for gets, it only accepts connections */
     for (int i = 0; i < MAX_STREAMS; i++) {
         pthread_mutex_init(&lane->servers[i].lock, NULL);
         pthread_mutex_init(&lane->clients[i].lock, NULL);
     }
-    bool ok = create_context(lane, settings, fault);
+    bool ok = true;
+    for (int rail = 0; ok && rail < rails; rail++)
+        ok = create_context(lane, rail, settings[rail], fault);
     for (int i = 0; ok && i < lane->server_count; i++)
-        ok = driver_start(&lane->servers[i], lane, one_sided ? NULL : serve_request, fault);
+        ok = driver_start(&lane->servers[i], lane, i % rails, one_sided ? NULL : serve_request, fault);
     if (ok)
         return lane;
     lane_close(lane);
@@ -118,17 +122,17 @@ lane_t *lane_open(bool one_sided, int streams, const char **settings, fault_t *f
 
 static void free_region(lane_t *lane, region_t *region)
 {
-    for (size_t i = 0; i < region->memory->count; i++) {
-        if (region->keys[i].bytes)
-            ucx.ucp_rkey_buffer_release(region->keys[i].bytes);
-        if (region->memory->buffers[i].handle)
-            ucx.ucp_mem_unmap(lane->context, region->memory->buffers[i].handle);
+    for (size_t i = 0; i < region->memory->count * lane->rails; i++) {
+        if (region->mappings[i].key)
+            ucx.ucp_rkey_buffer_release(region->mappings[i].key);
+        if (region->mappings[i].handle)
+            ucx.ucp_mem_unmap(lane->contexts[i % lane->rails], region->mappings[i].handle);
     }
     memory_drop(region->memory);
     free(region);
 }
 
-static bool map_buffer(lane_t *lane, buffer_t *buffer, remote_key_t *key, bool on_gpu, fault_t *fault)
+static bool map_buffer(ucp_context_h context, const buffer_t *buffer, mapping_t *mapping, bool on_gpu, fault_t *fault)
 {
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
@@ -138,10 +142,11 @@ static bool map_buffer(lane_t *lane, buffer_t *buffer, remote_key_t *key, bool o
         .memory_type = on_gpu ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST,
     };
     ucp_mem_h handle;
-    if (!ucx_check(ucx.ucp_mem_map(lane->context, &params, &handle), "register the memory", fault))
+    if (!ucx_check(ucx.ucp_mem_map(context, &params, &handle), "register the memory", fault))
         return false;
-    buffer->handle = handle;
-    return ucx_check(ucx.ucp_rkey_pack(lane->context, handle, &key->bytes, &key->size), "pack a remote key", fault);
+    mapping->handle = handle;
+    return ucx_check(ucx.ucp_rkey_pack(context, handle, &mapping->key, &mapping->key_bytes), "pack a remote key",
+                     fault);
 }
 
 static void for_each_server(lane_t *lane, void (*act)(driver_t *))
@@ -152,7 +157,7 @@ static void for_each_server(lane_t *lane, void (*act)(driver_t *))
 
 region_t *lane_register(lane_t *lane, const memory_t *memory, bool on_gpu, const uint8_t *token, fault_t *fault)
 {
-    region_t *region = calloc(1, sizeof *region + memory->count * sizeof(remote_key_t));
+    region_t *region = calloc(1, sizeof *region + memory->count * lane->rails * sizeof(mapping_t));
     if (!region || !(region->memory = memory_copy(memory))) {
         free(region);
         fail(fault, FAILED, "no memory for a region");
@@ -160,8 +165,10 @@ region_t *lane_register(lane_t *lane, const memory_t *memory, bool on_gpu, const
     }
     memcpy(region->token, token, TOKEN_BYTES);
     region->is_open = true;
-    for (size_t i = 0; lane->one_sided && i < memory->count; i++) {
-        if (!map_buffer(lane, &region->memory->buffers[i], &region->keys[i], on_gpu, fault)) {
+    for (size_t i = 0; lane->one_sided && i < memory->count * lane->rails; i++) {
+        buffer_t *buffer = &region->memory->buffers[i / lane->rails];
+        buffer->handle = &region->mappings[i - i % lane->rails];
+        if (!map_buffer(lane->contexts[i % lane->rails], buffer, &region->mappings[i], on_gpu, fault)) {
             free_region(lane, region);
             return NULL;
         }
@@ -191,7 +198,7 @@ bool lane_unregister(lane_t *lane, region_t *region)
 
 void lane_close(lane_t *lane)
 {
-    if (!lane->context)
+    if (!lane->is_open)
         return;
     for (int i = 0; i < lane->streams; i++) {
         gets_close_links(&lane->clients[i]);
@@ -202,6 +209,7 @@ void lane_close(lane_t *lane)
         lane->regions = region->next;
         free_region(lane, region);
     }
-    ucx.ucp_cleanup(lane->context);
-    lane->context = NULL;
+    for (int rail = 0; rail < lane->rails && lane->contexts[rail]; rail++)
+        ucx.ucp_cleanup(lane->contexts[rail]);
+    lane->is_open = false;
 }

@@ -134,7 +134,7 @@ reader_t *messages_reader(lane_t *lane, const char **addresses, int count, const
         channel_t *channel = &all->channel[i];
         channel->address = addresses[i % count];
         memcpy(channel->header.token, token, TOKEN_BYTES);
-        if (!ucx_worker(lane, MESSAGE_REPLY, on_reply, channel, &channel->worker, &channel->events, fault)) {
+        if (!ucx_worker(lane->contexts[0], MESSAGE_REPLY, on_reply, channel, &channel->worker, &channel->events, fault)) {
             release(all);
             return NULL;
         }

@@ -45,7 +45,7 @@ class App:
         if route is None:
             raise ApiError(404, f"Not Found: {exchange.method} {path}")
         method, handler = route
-        if method != exchange.method:
+        if method != exchange.method and (method, exchange.method) != ("GET", "HEAD"):
             raise ApiError(405, f"Method Not Allowed: {exchange.method} {path}")
         return handler
 

@@ -15,6 +15,7 @@ from kvfabric.router.http.app import App
 from kvfabric.router.http.exchange import Exchange, error_response
 
 MAX_HEAD_BYTES = 64 * KIB
+_TOO_LONG = ApiError(431, "The request's headers are too long.")
 
 
 class ClientConnection(asyncio.Protocol):
@@ -28,7 +29,7 @@ class ClientConnection(asyncio.Protocol):
     def __init__(
         self, app: App, connections: set["ClientConnection"], may_keep: Callable[[], bool]
     ) -> None:
-        self.idle_since = time.monotonic()
+        self._idle_since = time.monotonic()
         self.exchanges: deque[Exchange] = deque()
         """The first is being answered. A client may send more before it has that answer."""
         self._app = app
@@ -39,6 +40,7 @@ class ClientConnection(asyncio.Protocol):
         self._headers: dict[str, str] = {}
         self._head_bytes = 0
         self._is_behind = False
+        self._unsent_bytes = 0
         self._arriving: Exchange | None = None
         """This is the request whose body the parser is in."""
 
@@ -66,6 +68,14 @@ class ClientConnection(asyncio.Protocol):
         elif not self.transport.is_closing():
             self._go_on()
 
+    def idle_for(self, now: float) -> float:
+        """Say how long we have waited for the client to send a request, or to read an answer."""
+        unsent = self.transport.get_write_buffer_size()
+        if unsent != self._unsent_bytes or (self.exchanges and not unsent):
+            self._idle_since = now
+        self._unsent_bytes = unsent
+        return now - self._idle_since
+
     # ---- parsing ----
 
     def data_received(self, data: bytes) -> None:
@@ -78,7 +88,7 @@ class ClientConnection(asyncio.Protocol):
             self._parse_without_upgrade(rest=data[upgrade.args[0] :])
         else:
             if self._head_bytes > MAX_HEAD_BYTES:
-                self._refuse(ApiError(431, "The request's headers are too long."))
+                self._refuse(_TOO_LONG)
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -88,10 +98,12 @@ class ClientConnection(asyncio.Protocol):
             self._headers.setdefault(name.decode().lower(), value.rstrip().decode("latin-1"))
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
+        may_be_too_long, self._head_bytes = self._head_bytes > MAX_HEAD_BYTES, 0
         parser = self._parser
         if parser.should_upgrade():
             return
+        if may_be_too_long and len(self._url) + len(str(self._headers)) > MAX_HEAD_BYTES:
+            self._refuse(_TOO_LONG)
         path = unquote((httptools.parse_url(self._url).path or b"/").decode("ascii"))
         is_modern = parser.get_http_version() == "1.1"
         may_keep = self._may_keep if is_modern and parser.should_keep_alive() else None
@@ -102,7 +114,7 @@ class ClientConnection(asyncio.Protocol):
         early = None if self.exchanges else self._app.early_answer(self._arriving)
         if early is not None:
             self._arriving.respond(early)
-            self.idle_since = time.monotonic()
+            self._on_answered(self._arriving)
             return
         self.exchanges.append(self._arriving)
         if len(self.exchanges) == 1:
@@ -119,8 +131,8 @@ class ClientConnection(asyncio.Protocol):
         self._head_bytes = 0
         if self._arriving is not None:
             self._arriving.on_body_end()
-            if self._arriving.has_ended and not self._arriving.keeps_connection:
-                self.transport.close()
+            if self._arriving.has_ended:
+                self._on_answered(self._arriving)
             self._arriving = None
 
     def _parse_without_upgrade(self, rest: bytes) -> None:
@@ -129,7 +141,7 @@ class ClientConnection(asyncio.Protocol):
         if headers.pop("upgrade", None) is None:
             self._refuse(ApiError(400, "The router is no proxy."))
             return
-        lines = [b"%s %s HTTP/1.1" % (method, self._url)]
+        lines = [b"%s %s HTTP/%s" % (method, self._url, self._parser.get_http_version().encode())]
         lines += [f"{name}: {value}".encode("latin-1") for name, value in headers.items()]
         self._url, self._headers = b"", {}
         self._parser = httptools.HttpRequestParser(self)
@@ -151,13 +163,17 @@ class ClientConnection(asyncio.Protocol):
         finally:
             exchange.task = None
             self.exchanges.popleft()
-            self.idle_since = time.monotonic()
-            if not (exchange.has_ended and exchange.keeps_connection):
-                self.transport.close()
+            self._on_answered(exchange)
         if self.transport.is_closing():
             self.exchanges.clear()
         else:
             self._go_on()
+
+    def _on_answered(self, exchange: Exchange) -> None:
+        """Hang up if that is due, but first let a body arrive: the client would see only a reset."""
+        self._idle_since = time.monotonic()
+        if not exchange.has_ended or not (exchange.keeps_connection or exchange.is_body_coming):
+            self.transport.close()
 
     def _go_on(self) -> None:
         """Turn to the next request, unless the client has yet to read the last answer."""

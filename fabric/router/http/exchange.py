@@ -116,8 +116,13 @@ class Exchange:
         parts, self._body = self._body, []
         return b"".join(parts)
 
+    @property
+    def is_body_coming(self) -> bool:
+        """This is true if the client is still sending the body, and does not wait for our leave."""
+        return not self.has_whole_body and (self._is_body_wanted or not self._is_asking_leave())
+
     def _is_asking_leave(self) -> bool:
-        return self.headers.get("expect", "").lower() == "100-continue"
+        return self.knows_chunks and self.headers.get("expect", "").lower() == "100-continue"
 
     # ---- the client's coming and going ----
 
@@ -186,8 +191,9 @@ class Exchange:
 
     def _head(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
         self.has_responded = True
+        self._body = []
         # A client that has waited in vain for leave to send its body may or may not send it.
-        is_in_step = self.has_whole_body or not self._is_asking_leave()
+        is_in_step = (self.has_whole_body or self.is_body_coming) and status != 408
         self.keeps_connection = is_in_step and self._may_keep is not None and self._may_keep()
         lines = [_first_lines(status, int(time.time())), framing]
         lines += [f"{name}: {value}\r\n" for name, value in headers.items()]

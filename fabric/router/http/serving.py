@@ -94,9 +94,9 @@ class Server:
         return not self.app.is_draining and len(self._connections) <= self._max_connections
 
     def _close_idle(self) -> None:
-        limit = time.monotonic() - IDLE_S
+        now = time.monotonic()
         for connection in list(self._connections):
-            if connection.idle_since < limit and not connection.exchanges:
+            if connection.idle_for(now) > IDLE_S:
                 connection.transport.abort()
 
 
@@ -110,7 +110,9 @@ async def serve_until_signal(server: Server, last_arrival: Callable[[], float]) 
         log.info("draining, with %d requests in progress", server.in_progress)
         server.app.is_draining = True
         # A load balancer needs a moment to see that `/health` fails.
-        await _until(lambda: time.monotonic() > last_arrival() + QUIET_S, LONGEST_NOTICE_S)
+        await asyncio.sleep(QUIET_S)
+        notice_left = LONGEST_NOTICE_S - QUIET_S
+        await _until(lambda: time.monotonic() > last_arrival() + QUIET_S, notice_left)
         server.stop_listening()
         await asyncio.sleep(_POLL_S)  # A client that has just connected sends its request now.
         await _until(lambda: not server.in_progress, DRAIN_S)

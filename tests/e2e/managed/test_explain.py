@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from kvfabric import KVFabricError
@@ -66,8 +68,8 @@ def test_a_past_request_is_explained_to_its_tenant_and_to_admins(cluster, stream
     alice, bob = cluster.with_key(ALICE), cluster.with_key(BOB)
     body = {"model": cluster.model, "max_tokens": 2, "stream": stream} | chat(f"{stream} {STORY}")
     response = alice.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "mine"})
-    name = response.headers["x-request-id"]
-    assert name in response.text
+    assert response.headers["x-request-id"] == "mine"
+    name = re.search(r'"id":"([^"]+)"', response.text)[1]
     for client, request_id in ((alice, name), (alice, "mine"), (cluster, name)):
         answer = client.cache.explain(request_id=request_id)
         assert (answer["request_id"], answer["miss"], answer["cached_tokens"]) == (name, "new", 0)

@@ -3,9 +3,17 @@ import json
 from tests.support import free_port, kvfabric
 
 
-def test_doctor_tries_each_lane_and_each_link(cluster):
-    done = kvfabric("doctor", "--url", cluster.url, "--json", env={"UCX_TLS": "tcp"})
+def test_doctor_tries_each_lane_and_each_link_and_bundles_no_secret(cluster, tmp_path):
+    names = ("KVFABRIC_SECRET", "KVFABRIC_API_KEY", "KVFABRIC_REDIS", "VLLM_API_KEY", "HF_TOKEN")
+    env = dict.fromkeys(names, "swordfish-swordfish") | {"UCX_TLS": "tcp"}
+    url = cluster.url.replace("//", "//user:swordfish@")
+    done = kvfabric("doctor", "--url", url, "--json", "--bundle", tmp_path / "bundle", env=env)
     assert done.returncode == 0, done.stderr
+    text = (tmp_path / "bundle").read_text()
+    assert "swordfish" not in text and json.loads(done.stdout).items() <= json.loads(text).items()
+    assert {"KVFABRIC_SECRET": "(set)", "UCX_TLS": "tcp"}.items() <= json.loads(text)[
+        "variables"
+    ].items()
     found = json.loads(done.stdout)
     assert found["ucx"]["path"].count("libucp.so")
     lanes = {(each["name"], each["lane"]): each for each in found["lanes"]}

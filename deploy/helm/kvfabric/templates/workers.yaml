@@ -1,0 +1,142 @@
+{{- $name := include "kvfabric.name" . }}
+{{- $values := .Values }}
+{{- $workers := .Values.workers }}
+{{- $isVllm := eq .Values.engine "vllm" }}
+{{- if gt (int $workers.firstDataPort) (int $workers.lastDataPort) }}
+{{- fail "workers.firstDataPort is above workers.lastDataPort." }}
+{{- end }}
+{{- $env := dict "KVFABRIC_HOST" "$(POD_IP)" "KVFABRIC_HOST_CACHE" $values.cache.host }}
+{{- $_ := set $env "KVFABRIC_ROUTER" (printf "%s-control.%s.svc:8001" $name .Release.Namespace) }}
+{{- $_ := set $env "KVFABRIC_DATA_PORTS" (printf "%v-%v" $workers.firstDataPort $workers.lastDataPort) }}
+{{- if $values.cache.volume.enabled }}
+{{- $_ := set $env "KVFABRIC_DISK_CACHE" "/var/cache/kvfabric" }}
+{{- $_ := set $env "KVFABRIC_DISK_CACHE_SIZE" $values.cache.volume.budget }}
+{{- end }}
+{{- if $values.nvlink.enabled }}
+{{- $_ := set $env "KVFABRIC_SOCKET_FOLDER" "/run/kvfabric/sockets" }}
+{{- end }}
+{{- range $poolName := list "prefill" "decode" }}
+{{- $pool := get $values $poolName }}
+{{- $selector := include "kvfabric.selector" (list $ $poolName) }}
+{{- $hasPrefillers := or $values.prefill.replicas $values.prefill.autoscaling.enabled }}
+{{- $role := ternary "both" $poolName (and (eq $poolName "decode") (not $hasPrefillers)) }}
+{{- $limits := dict }}
+{{- if $pool.gpus }}{{ $_ := set $limits "nvidia.com/gpu" $pool.gpus }}{{ end }}
+{{- if $values.rdma.enabled }}{{ $_ := set $limits $values.rdma.resource $values.rdma.count }}{{ end }}
+{{- /* The built-in engine has no HTTP server. It opens its first port once its model is loaded. */}}
+{{- $probe := ternary "httpGet: {path: /health, port: http}" "tcpSocket: {port: data}" $isVllm }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}-{{ $poolName }}
+  labels: {{- $selector | nindent 4 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  # A worker joins the routers just after it is ready.
+  minReadySeconds: 10
+  progressDeadlineSeconds: {{ add $workers.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: {{- toYaml $workers.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+      {{- if and $values.rdma.enabled $values.rdma.networks }}
+      annotations:
+        k8s.v1.cni.cncf.io/networks: {{ quote $values.rdma.networks }}
+      {{- end }}
+    spec:
+      {{- include "kvfabric.pod" (list $ $pool.pod) | nindent 6 }}
+      {{- if $values.nvlink.enabled }}
+      hostIPC: true
+      hostPID: true
+      {{- end }}
+      containers:
+        - name: worker
+          {{- include "kvfabric.image" $ | nindent 10 }}
+          command:
+            {{- if $values.nvlink.enabled }}
+            # A privileged pod sees all GPUs. It must still compute only on those that it was given.
+            - sh
+            - -c
+            - |
+              case $NVIDIA_VISIBLE_DEVICES in void | all | /*)
+                echo "nvlink.enabled needs the device plug-in's DEVICE_LIST_STRATEGY=envvar." >&2
+                exit 2
+              esac
+              CUDA_VISIBLE_DEVICES=$NVIDIA_VISIBLE_DEVICES exec "$@"
+            - sh
+            {{- end }}
+            {{- ternary (list "vllm" "serve") (list "kvfabric" "worker") $isVllm | toYaml | nindent 12 }}
+          args:
+            {{- if $isVllm }}
+            {{- $kvRole := get (dict "prefill" "kv_producer" "decode" "kv_consumer" "both" "kv_both") $role }}
+            - {{ include "kvfabric.model" $ }}
+            - --host=$(POD_IP)
+            - --port=8100
+            - --kv-transfer-config
+            - {{ dict "kv_connector" "KVFabricConnector" "kv_role" $kvRole | toJson | quote }}
+            {{- else }}
+            - --model
+            - {{ include "kvfabric.model" $ }}
+            - --role={{ $role }}
+            {{- end }}
+            {{- include "kvfabric.args" $pool.args | indent 12 }}
+          env:
+            - name: KVFABRIC_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- include "kvfabric.env" (list $ $env) | indent 12 }}
+          ports:
+            - {name: data, containerPort: {{ $workers.firstDataPort }}}
+            {{- if $isVllm }}
+            - {name: http, containerPort: 8100}
+            {{- end }}
+          startupProbe:
+            {{ $probe }}
+            periodSeconds: 5
+            failureThreshold: {{ div $workers.startupSeconds 5 }}
+          readinessProbe:
+            {{ $probe }}
+            timeoutSeconds: 5
+          # It outlasts a drain, during which vLLM may fail its probes.
+          livenessProbe:
+            {{ $probe }}
+            timeoutSeconds: 5
+            failureThreshold: 15
+          resources: {{- merge (deepCopy $pool.resources) (dict "limits" $limits) | toYaml | nindent 12 }}
+          {{- if $values.nvlink.enabled }}
+          securityContext: {privileged: true}
+          {{- else if $values.rdma.enabled }}
+          # With this, the memlock limit does not bound the pools that RDMA pins.
+          securityContext: {capabilities: {add: [IPC_LOCK]}}
+          {{- end }}
+          volumeMounts:
+            {{- include "kvfabric.mounts" $ | nindent 12 }}
+            {{- if $values.nvlink.enabled }}
+            - {name: sockets, mountPath: /run/kvfabric/sockets}
+            {{- else }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if $values.cache.volume.enabled }}
+            - {name: cache, mountPath: /var/cache/kvfabric}
+            {{- end }}
+      volumes:
+        {{- include "kvfabric.volumes" $ | nindent 8 }}
+        {{- if $values.nvlink.enabled }}
+        - name: sockets
+          hostPath: {path: /run/kvfabric/{{ $.Release.Namespace }}/{{ $name }}, type: DirectoryOrCreate}
+        {{- else }}
+        # A container's own /dev/shm has only 64 MiB.
+        - name: shm
+          emptyDir: {medium: Memory}
+        {{- end }}
+        {{- if $values.cache.volume.enabled }}
+        - name: cache
+          persistentVolumeClaim:
+            claimName: {{ $values.cache.volume.existingClaim | default (printf "%s-cache" $name) | quote }}
+        {{- end }}
+{{- end }}

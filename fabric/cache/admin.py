@@ -1,7 +1,6 @@
 """How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
 
 import contextlib
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -17,15 +16,13 @@ from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.cache.pins import Pins
 from kvfabric.cache.pool import Pool
-from kvfabric.cache.views import PoolView, Prefix, TierView, View, codecs_of
+from kvfabric.cache.sweeping import MAX_LISTED, SWEEP_TIMEOUT_S, codecs_of
+from kvfabric.cache.views import PoolView, TierView, View
 from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 
-MAX_LISTED = 10_000
 LOOKUP_TIMEOUT_S = 30.0
-SWEEP_TIMEOUT_S = 3000.0
-"""An action that may go through all of a tier's entries gets this long."""
 _EXCERPT_TOKENS = 32
 _NEED_THE_WHOLE_INDEX = ("resolve", "list", "explain", "clear")
 
@@ -108,16 +105,6 @@ class CacheAdmin:
         worker = self._worker if tier in OWN_TIERS else None
         return {"worker": worker, "tier": tier, **columns}
 
-    def _prefix_row(self, tier: str, prefix: Prefix) -> Row:
-        return self._row(
-            tier,
-            tokens=prefix.last.end,
-            key=prefix.last.hint.hex(),
-            pinned=prefix.is_pinned,
-            bytes=prefix.size,
-            codec=prefix.codec,
-        )
-
     def _pin_row(self, pin: Pin, **more: Any) -> Row:
         return self._row(
             pin.tier,
@@ -133,7 +120,7 @@ class CacheAdmin:
     async def _lookup(self, job: Manage) -> list[Row]:
         def look(tier: str, view: View) -> list[Row]:
             prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
-            return [self._prefix_row(tier, prefix)] if prefix else []
+            return [self._row(tier, **prefix.columns())] if prefix else []
 
         return await self._gather(job, look)
 
@@ -155,14 +142,7 @@ class CacheAdmin:
 
     async def _list(self, job: Manage) -> list[Row]:
         def look(tier: str, view: View) -> list[Row]:
-            rows = []
-            for prefix in view.prefixes(job, MAX_LISTED):
-                row = self._prefix_row(tier, prefix)
-                row["tenant"] = prefix.last.scope.tenant
-                row["model"] = prefix.last.scope.model
-                row["age_s"] = round(time.time() - prefix.last.created, 1)
-                rows.append(row)
-            return rows
+            return [self._row(tier, **each.listed()) for each in view.prefixes(job, MAX_LISTED)]
 
         return (await self._gather(job, look, SWEEP_TIMEOUT_S))[:MAX_LISTED]
 
@@ -282,11 +262,10 @@ class CacheAdmin:
         def remove(tier: str, view: View) -> Row:
             chains = [self._chain(tier, prompt) if prompt else None for prompt in prompts]
             removed = [view.remove(job, chain, with_longer=with_longer) for chain in chains]
-            size = self._piece_tokens(tier)
             return self._row(
                 tier,
-                tokens=size * sum(each.pieces for each in removed),
-                pinned_tokens=size * sum(each.pinned for each in removed),
+                tokens=sum(each.tokens for each in removed),
+                pinned_tokens=sum(each.pinned_tokens for each in removed),
             )
 
         await self._cache.flush()

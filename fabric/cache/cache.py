@@ -10,12 +10,10 @@ from itertools import takewhile
 
 import msgspec
 
-from kvfabric.base.event_loop import EventLoop
-from kvfabric.base.lifecycle import until_cancelled
 from kvfabric.cache.catalog import Chain
 from kvfabric.cache.checkpoint import stored_checkpoints
 from kvfabric.cache.executor import TierExecutor, TierFailed
-from kvfabric.cache.following import Follower, OnHints
+from kvfabric.cache.following import OnHints
 from kvfabric.cache.form import Form
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.index import Entry
@@ -25,7 +23,7 @@ from kvfabric.cache.saving import PATIENCE_S, CopyOut, Saver, slots_for_saves
 from kvfabric.cache.slab import Slab
 from kvfabric.cache.speed import MARGIN_S, UNMEASURED, Prefill
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import TierUse
+from kvfabric.cache.tiers import Tiers
 from kvfabric.kv.keys import Scope
 
 SEARCH_TIMEOUT_S = 2.0
@@ -45,25 +43,16 @@ class Found:
     """The tiers' chunks reach this far. A model with checkpoints may have none that far on."""
 
 
-class Cache:
-    """The tiers below one worker's KV pool, fastest first. They store prompts in whole chunks.
-
-    It belongs to the event loop that made it, where `run` must be running. Whatever may block runs
-    on the threads of a tier's `TierExecutor`.
-    """
+class Cache(Tiers):
+    """The tiers below one worker's KV pool. They store prompts in whole chunks."""
 
     def __init__(
         self, options: CacheOptions, stores: list[Store], form: Form, on_hints: OnHints
     ) -> None:
+        super().__init__(stores, form.chunk_bytes, form.layout, on_hints)
         self.options = options
         self.form = form
-        self.executors = {store.name: TierExecutor(store, form.chunk_bytes) for store in stores}
-        self.followers = {
-            name: Follower(executor, form.layout, on_hints)
-            for name, executor in self.executors.items()
-        }
         self.slab = Slab(self._count_slots(), form.chunk_bytes) if stores else Slab(1, 1)
-        self._loop = EventLoop(asyncio.get_running_loop())
         self._saver = Saver(list(self.executors.values()), self.slab, form, self._on_change)
 
     def _count_slots(self) -> int:
@@ -74,24 +63,6 @@ class Cache:
 
     def _on_change(self, executor: TierExecutor) -> None:
         self.followers[executor.name].wake()
-
-    async def run(self) -> None:
-        """Keep up with other workers' changes to the shared tiers, until cancelled."""
-        shared = [follower.run() for name, follower in self.followers.items() if name != HOST]
-        try:
-            await asyncio.gather(*shared, until_cancelled())
-        finally:
-            await self._loop.cancel_tasks()
-            for executor in self.executors.values():
-                executor.close()
-
-    def use(self) -> dict[str, TierUse]:
-        """Return each tier's budget, fill and counters, for the worker's report to the router."""
-        uses = {}
-        for name, executor in self.executors.items():
-            store, state = executor.store, self.followers[name].state
-            uses[name] = TierUse(store.budget, state.used, state.entries, dict(store.counters))
-        return uses
 
     def rates(self) -> dict[str, float]:
         """Return how many tokens a second each tier loads, for those that have been measured."""

@@ -13,6 +13,8 @@ import numpy as np
 
 from kvfabric.kv.keys import Key, Scope, block_keys, bound_key
 
+PAGE_ID_BYTES = 16
+
 
 class Label(msgspec.Struct, frozen=True):
     """A label identifies one piece of a prompt. It is stored with each entry, so it is fixed."""
@@ -29,6 +31,14 @@ class Label(msgspec.Struct, frozen=True):
     created: float
     lookahead: bytes = b""
     """These are the token ids after the piece that its key names too, if its scope has any."""
+    pages: bytes = b""
+    """An engine that tells only its own hashes gives an id for each page, in place of tokens."""
+    page_tokens: int = 0
+
+    @property
+    def token_count(self) -> int:
+        """The piece has the KV of this many tokens. That of a checkpoint counts none."""
+        return len(self.tokens) // 4 + len(self.pages) // PAGE_ID_BYTES * self.page_tokens
 
     def token_list(self) -> list[int]:
         """Decode `tokens` into token ids."""

@@ -23,7 +23,7 @@ _KEPT_GHOSTS = 100_000
 _LONGEST_LINEAGE = 1 << 20
 """This ends the walk through a damaged index whose entries follow each other in a circle."""
 
-_ENTRY = "name, size, stop, codec, pins"
+_ENTRY = "name, size, stop, codec, pins, tokens"
 _LISTED = "(SELECT value FROM json_each(?))"
 _PASSES = """(:tenant IS NULL OR tenant = :tenant) AND (:model IS NULL OR model = :model)
     AND (:before IS NULL OR created <= :before)"""
@@ -39,6 +39,7 @@ class Entry(NamedTuple):
     """This is the length, in tokens, of the prefix that ends with it."""
     codec: Codec
     pins: int
+    tokens: int
 
 
 class NewEntry(NamedTuple):
@@ -57,11 +58,14 @@ class NewEntry(NamedTuple):
     """This finds it by the first digits of its key."""
     hint: bytes
     """This is the router's hint for it, in disguise."""
+    tokens: int
     note: bytes
+    pages: Sequence[int] = ()
+    """These numbers stand for the pages that its label lists."""
 
     def as_entry(self) -> Entry:
         """Return the columns that readers need."""
-        return Entry(self.name, self.size, self.stop, self.codec, pins=0)
+        return Entry(self.name, self.size, self.stop, self.codec, pins=0, tokens=self.tokens)
 
 
 class Selection(NamedTuple):
@@ -160,6 +164,16 @@ class Index:
         query = "SELECT note FROM entries JOIN notes ON entry = entries.rowid WHERE name = ?"
         return next((note for (note,) in self._run(query, [name])), None)
 
+    def entry_with_page(self, number: int) -> Entry | None:
+        """Return the entry that has a page. Of several, it is the one that was added last."""
+        query = f"SELECT {_ENTRY} FROM pages JOIN entries ON entry = entries.rowid WHERE number = ?"
+        return next(map(Entry._make, self._run(query, [number])), None)
+
+    def known_among(self, numbers: Sequence[int]) -> list[int]:
+        """Return the positions of those pages that some entry has."""
+        query = "SELECT json_group_array(key) FROM json_each(?) CROSS JOIN pages ON number = value"
+        return list(json.loads(self._run(query, [json.dumps(numbers)])[0][0]))
+
     def children(self, name: str) -> list[str]:
         """Return the entries that directly follow one in some prompt."""
         return self._names("SELECT name FROM entries WHERE parent = ?", [name])
@@ -232,8 +246,10 @@ class Index:
     def add(self, entries: Sequence[NewEntry], capacity: int, *, by_age: bool = False) -> None:
         """Record entries as just stored. Those ranked `by_age` go before all that were used."""
         add = """INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12,
-            ?13, ?14, (SELECT COUNT(*) FROM pinned WHERE name = ?1))
-            ON CONFLICT (name) DO UPDATE SET size = ?2, codec = ?4, added = ?12"""
+            ?13, ?14, ?15, (SELECT COUNT(*) FROM pinned WHERE name = ?1))
+            ON CONFLICT (name) DO UPDATE SET size = ?2, stop = ?3, codec = ?4, tokens = ?12,
+            added = ?13"""
+        add_pages = "REPLACE INTO pages SELECT value, entries.rowid FROM entries, json_each(?)"
         add_note = "REPLACE INTO notes SELECT rowid, ? FROM entries WHERE name = ?"
         with self.transaction():
             clock = self.state().clock + len(entries)
@@ -242,9 +258,11 @@ class Index:
             rows = []
             for entry in entries:
                 rank = int(entry.created // 60) - (1 << 40) if by_age else clock
-                rows.append((*entry[:-1], clock, rank, entry.name in returned))
+                rows.append((*entry[:-2], clock, rank, entry.name in returned))
             self._db.executemany(add, rows)
             self._db.executemany(add_note, [(entry.note, entry.name) for entry in entries])
+            paged = [(json.dumps(entry.pages), entry.name) for entry in entries if entry.pages]
+            self._db.executemany(f"{add_pages} WHERE name = ?", paged)
             self._trim("changes", _KEPT_CHANGES)
 
     def _lay_ghosts(self, names: list[str], clock: int, capacity: int) -> set[str]:

@@ -8,10 +8,12 @@ FILE_PREFIX = "index1-"
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (
     name TEXT NOT NULL UNIQUE, size INTEGER, stop INTEGER, codec TEXT, parent TEXT, created REAL,
-    tenant INTEGER, model INTEGER, layout INTEGER, handle INTEGER, hint BLOB,
+    tenant INTEGER, model INTEGER, layout INTEGER, handle INTEGER, hint BLOB, tokens INTEGER,
     added INTEGER, rank INTEGER, returned INTEGER, pins INTEGER
 );
 CREATE TABLE IF NOT EXISTS notes (entry INTEGER PRIMARY KEY, note BLOB);
+CREATE TABLE IF NOT EXISTS pages (number INTEGER PRIMARY KEY, entry INTEGER);
+CREATE INDEX IF NOT EXISTS by_entry ON pages (entry);
 CREATE INDEX IF NOT EXISTS by_parent ON entries (parent);
 CREATE INDEX IF NOT EXISTS by_handle ON entries (handle);
 CREATE INDEX IF NOT EXISTS evictable ON entries (rank, stop DESC) WHERE pins = 0;
@@ -41,12 +43,14 @@ END;
 CREATE TRIGGER IF NOT EXISTS on_rewrite AFTER UPDATE OF size ON entries BEGIN
     UPDATE state SET used = used + new.size - old.size;
     UPDATE tenants SET used = used + new.size - old.size WHERE tenant = new.tenant;
+    DELETE FROM pages WHERE entry = old.rowid;
     INSERT INTO changes VALUES (NULL, new.hint, new.layout, new.codec != 'int8');
 END;
 CREATE TRIGGER IF NOT EXISTS on_remove AFTER DELETE ON entries BEGIN
     UPDATE state SET used = used - old.size, entries = entries - 1;
     UPDATE tenants SET used = used - old.size WHERE tenant = old.tenant;
     DELETE FROM notes WHERE entry = old.rowid;
+    DELETE FROM pages WHERE entry = old.rowid;
     INSERT INTO changes VALUES (NULL, old.hint, old.layout, 0);
 END;
 CREATE TRIGGER IF NOT EXISTS on_pin AFTER INSERT ON pinned BEGIN

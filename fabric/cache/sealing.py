@@ -4,7 +4,8 @@ import hmac
 import secrets
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -33,6 +34,8 @@ SHORTEST_RECORD = _ALIGNMENT
 """`Seal.record_end` needs this many of a record's first bytes, and every record has as many."""
 
 Record = TypeVar("Record")
+Fill = Callable[[int], AbstractContextManager[memoryview | None]]
+"""Lends the memory that the layer with a number goes to. None means that it is not wanted."""
 
 
 class Damaged(KVFabricError):
@@ -92,6 +95,12 @@ class Seal:
         if self._master:
             blocks = self._hint_cipher.decryptor().update(blocks)
         return list(np.frombuffer(blocks, "<i8")[::2].tolist())
+
+    def page_numbers(self, ids: bytes) -> list[int]:
+        """Derive the number that stands for each page in an index. An id is one block of AES."""
+        if self._master:
+            ids = self._hint_cipher.encryptor().update(ids)
+        return list(np.frombuffer(ids, "<i8")[::2].tolist())
 
     def pack_note(self, name: str, note: object) -> bytes:
         """Serialize and encrypt what an index keeps about the entry of that name."""
@@ -168,27 +177,43 @@ class Seal:
             cipher.encrypt_into(index.to_bytes(_NONCE_BYTES), layer, None, target)
         return sealed
 
-    def unpack_layers(self, header: Header, read_next: ReadNext, into: memoryview) -> None:
-        """Read, authenticate and decode an entry's layers, end to end. Or else raise Damaged.
+    def unpack_layers(self, header: Header, read_next: ReadNext, fill: Fill) -> None:
+        """Read, authenticate and decode an entry's layers. Or else raise Damaged.
 
-        After an error, `into` may hold anything.
+        After an error, the memory that `fill` has lent may hold anything.
         """
         cipher = self._cipher(header) if self._master else None
-        for index, target in enumerate(cut_up(into, header.layer_bytes)):
-            data = read_next(header.stored_bytes[index])
-            if len(data) != header.stored_bytes[index]:
+        for index, size in enumerate(header.stored_bytes):
+            data = read_next(size)
+            if len(data) != size:
                 raise Damaged("it is cut short")
-            nonce = index.to_bytes(_NONCE_BYTES)
             try:
-                if cipher is not None and header.codec == "none":
-                    cipher.decrypt_into(nonce, data, None, target)
-                    continue
-                if cipher is not None:
-                    data = cipher.decrypt(nonce, data, None)
+                with fill(index) as target:
+                    if target is not None:
+                        _open_layer(header, cipher, index, data, target)
             except InvalidTag:
                 raise Damaged(f"its layer {index} fails authentication") from None
-            decoded = codecs.decode(header.codec, data, header.dtype, len(target))
-            np.copyto(np.asarray(target), np.frombuffer(decoded, np.uint8))  # without the GIL
+
+
+def _open_layer(
+    header: Header, cipher: AESGCM | None, index: int, data: Bytes, target: memoryview
+) -> None:
+    nonce = index.to_bytes(_NONCE_BYTES)
+    if cipher is not None and header.codec == "none":
+        cipher.decrypt_into(nonce, data, None, target)
+        return
+    if cipher is not None:
+        data = cipher.decrypt(nonce, data, None)
+    decoded = codecs.decode(header.codec, data, header.dtype, len(target))
+    np.copyto(np.asarray(target), np.frombuffer(decoded, np.uint8))  # without the GIL
+
+
+def end_to_end(into: memoryview, header: Header) -> Fill:
+    """Have an entry's layers go into one buffer."""
+    if sum(header.layer_bytes) > len(into):
+        raise Damaged("it is larger than its layout allows")
+    layers = cut_up(into, header.layer_bytes)
+    return lambda index: nullcontext(layers[index])
 
 
 def cut_up(data: memoryview, sizes: Sequence[int]) -> list[memoryview]:

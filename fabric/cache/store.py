@@ -11,6 +11,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvfabric.base.errors import KVFabricError
 from kvfabric.cache import codecs
 from kvfabric.cache.catalog import Label
@@ -19,7 +22,7 @@ from kvfabric.cache.directory import Directory, Pin
 from kvfabric.cache.index import Entry, Index, NewEntry, Selection
 from kvfabric.cache.index_place import IndexPlace, open_index, remove_index
 from kvfabric.cache.records import Records
-from kvfabric.cache.sealing import SHORTEST_RECORD, Damaged, Header, Seal
+from kvfabric.cache.sealing import SHORTEST_RECORD, Damaged, Fill, Header, Seal, end_to_end
 from kvfabric.cache.tier import Bytes, Tier
 from kvfabric.kv.keys import Key
 
@@ -31,6 +34,8 @@ _PROBE_GROWTH = 4
 _IN_MEMORY = IndexPlace()
 
 Result = TypeVar("Result")
+Destination = memoryview | Callable[[Header], Fill]
+"""This is a buffer for an entry's layers, end to end, or else says where each goes."""
 
 
 class TierFull(KVFabricError):
@@ -129,6 +134,17 @@ class Store:
         note = self.index.note(name)
         return None if note is None else self.seal.unpack_note(name, note, Label)
 
+    def entry_with_page(self, page_id: bytes) -> Entry | None:
+        """Return the entry whose label lists that page, without asking the tier."""
+        return self.index.entry_with_page(*self.seal.page_numbers(page_id))
+
+    def knows_pages(self, ids: bytes) -> NDArray[np.bool_]:
+        """Tell for each page whether the index has an entry with it."""
+        numbers = self.seal.page_numbers(ids)
+        is_known = np.zeros(len(numbers), bool)
+        is_known[self.index.known_among(numbers)] = True
+        return is_known
+
     def room_for(self, header: Header) -> int:
         """Count the bytes of the budget that an entry's layers take."""
         return sum(header.stored_bytes)
@@ -149,7 +165,9 @@ class Store:
             layout=self.number_of(header.layout),
             handle=self.seal.number(label.hint[:HANDLE_BYTES]),
             hint=self.seal.disguise(label.hint),
+            tokens=label.token_count,
             note=self.seal.pack_note(name, label),
+            pages=self.seal.page_numbers(label.pages) if label.pages else [],
         )
 
     def discover(self, name: str) -> NewEntry | None:
@@ -235,7 +253,7 @@ class Store:
             self.index.add(rows, self.capacity_for(rows[0].size))
         return {row.name: row.as_entry() for row in rows}
 
-    def read(self, entry: Entry, into: memoryview) -> Header:
+    def read(self, entry: Entry, into: Destination) -> Header:
         """Fill `into` with an entry's layers, authenticated and decoded, and return its header.
 
         It raises Damaged for an entry that has gone or is damaged. The latter is deleted.
@@ -256,7 +274,7 @@ class Store:
             raise Damaged("it has just been made lossy")
         return self.read(current, into)
 
-    def _read(self, entry: Entry, into: memoryview) -> Header | None:
+    def _read(self, entry: Entry, into: Destination) -> Header | None:
         """Return None if the entry has gone, or has been written anew."""
         with self.tier._reading(entry.name, entry.size) as read_next:
             record = bytes(read_next(SHORTEST_RECORD))
@@ -266,10 +284,9 @@ class Store:
             header = self.seal.unpack_record(entry.name, record, Header)
             if (header.codec, len(record) + self.room_for(header)) != (entry.codec, entry.size):
                 return None
-            if sum(header.layer_bytes) > len(into):
-                raise Damaged("it is larger than its layout allows")
+            fill = end_to_end(into, header) if isinstance(into, memoryview) else into(header)
             try:
-                self.seal.unpack_layers(header, read_next, into)
+                self.seal.unpack_layers(header, read_next, fill)
             except Damaged:
                 if self.tier.get(entry.name, 0, SHORTEST_RECORD) != record[:SHORTEST_RECORD]:
                     return None  # It was only evicted or replaced as we read.
@@ -290,10 +307,12 @@ class Store:
         layers: Sequence[Bytes],
         codec: Codec = "none",
         spared: set[str] | None = None,
+        before_put: Callable[[], None] = lambda: None,
     ) -> Entry:
         """Encode, seal and store one chunk, evicting others for room. It may raise TierFull.
 
         The `spared` entries are not evicted for it. By default they are the chunks before it.
+        `before_put` is called once the layers have been read, and may raise.
         """
         encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
         layer_bytes = [len(layer) for layer in layers]
@@ -312,7 +331,10 @@ class Store:
             self._bytes_on_their_way += growth
         try:
             parts = [record, *self.seal.pack_layers(header, encoded)]
-            self.tier.put(name, list(map(bytes, parts)) if self.tier._may_keep_parts else parts)
+            if self.tier._may_keep_parts:
+                parts = list(map(bytes, parts))
+            before_put()
+            self.tier.put(name, parts)
         except BaseException:
             with self._making_room:
                 self._bytes_on_their_way -= growth

@@ -3,36 +3,28 @@
 import time
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from kvfabric.cache.catalog import Chain, Label
 from kvfabric.cache.checkpoint import Checkpoint, stored_checkpoints
 from kvfabric.cache.form import Form
-from kvfabric.cache.index import Entry, Selection
+from kvfabric.cache.index import Selection
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.store import HANDLE_BYTES, Store
+from kvfabric.cache.sweeping import (
+    BATCH,
+    Prefix,
+    Removed,
+    list_prefixes,
+    prefix_of,
+    remove_among,
+    remove_selected,
+    selection_of,
+)
 from kvfabric.control.messages import Manage
 from kvfabric.kv.keys import Key
-
-_BATCH = 1000
-
-
-class Prefix(NamedTuple):
-    """One cached prefix in one place."""
-
-    last: Label
-    size: int
-    codec: str
-    is_pinned: bool
-
-
-class Removed(NamedTuple):
-    """Counts the blocks or chunks that a job has removed, and those that pins have kept."""
-
-    pieces: int
-    pinned: int
 
 
 class View(Protocol):
@@ -106,7 +98,8 @@ class PoolView:
         selected = [key for key in keys if _selects(job, labels[key])]
         unpinned = [key for key in selected if key not in self._pinned]
         self._pool.evict(unpinned)
-        return Removed(len(unpinned), len(selected) - len(unpinned))
+        size = self._pool.block_tokens
+        return Removed(size * len(unpinned), size * (len(selected) - len(unpinned)))
 
 
 def _selects(job: Manage, label: Label) -> bool:
@@ -124,41 +117,19 @@ class TierView:
         self._store = store
         self._form = form
 
-    def _selection(self, job: Manage) -> Selection:
-        number_of = self._store.number_of
-        return Selection(
-            tenant=None if job.tenant is None else number_of(job.tenant),
-            model=None if job.model is None else number_of(job.model),
-            before=None if job.older_than is None else time.time() - job.older_than,
-        )
-
     def _labels(self, names: list[str]) -> Iterator[Label]:
         """Yield the labels of those entries that have not gone meanwhile."""
         return filter(None, map(self._store.label_of, names))
 
-    def _prefix(self, entries: list[Entry]) -> Prefix | None:
-        last = self._store.label_of(entries[-1].name) if entries else None
-        if last is None:
-            return None
-        size = sum(entry.size for entry in entries)
-        return Prefix(last, size, codecs_of(entries), entries[-1].pins > 0)
-
     def longest_prefix(self, chain: Chain) -> Prefix | None:
         chunks = self._store.held(self._store.names_of(chain.keys))
         if not self._form.checkpointed:
-            return self._prefix(chunks)
+            return prefix_of(self._store, chunks)
         for checkpoint, pieces in stored_checkpoints(
             self._store, self._form, chain, 0, len(chunks)
         ):
-            return self._prefix(pieces + chunks[: checkpoint.chunks])
+            return prefix_of(self._store, pieces + chunks[: checkpoint.chunks])
         return None
-
-    def _chunks_among(self, entries: list[Entry]) -> list[Entry]:
-        """Leave out the pieces of checkpoints, whose labels have no tokens."""
-        if not self._form.checkpointed:
-            return entries
-        labels = ((entry, self._store.label_of(entry.name)) for entry in entries)
-        return [entry for entry, label in labels if label is not None and label.tokens]
 
     def _remove_checkpoints(self, chain: Chain, selection: Selection) -> None:
         """Remove the checkpoints within a prompt, as far as they are selected and not pinned."""
@@ -171,9 +142,7 @@ class TierView:
                 store.delete(unpinned)
 
     def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
-        index = self._store.index
-        leaves = index.leaves(self._selection(job), limit)
-        return list(filter(None, (self._prefix(index.lineage(leaf)) for leaf in leaves)))
+        return list_prefixes(self._store, job, limit)
 
     def children(self, key: Key) -> Iterator[Label]:
         return self._labels(self._store.index.children(*self._store.names_of([key])))
@@ -181,7 +150,7 @@ class TierView:
     def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
         index = self._store.index
         handle = self._store.seal.number(bytes.fromhex(digits[: 2 * HANDLE_BYTES]))
-        for name in index.with_handle(handle, self._selection(job)):
+        for name in index.with_handle(handle, selection_of(self._store, job)):
             labels = list(self._labels([entry.name for entry in index.lineage(name)]))
             if labels and labels[-1].hint.hex().startswith(digits):
                 yield labels
@@ -191,29 +160,14 @@ class TierView:
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
         store = self._store
-        index = store.sync()
-        selection = self._selection(job)
-        batches = index.selected(selection, _BATCH)
-        if chain is None and not store.sees_all_writers:
-            store.note_clear(selection)
-        if chain is not None:
-            if self._form.checkpointed:
-                self._remove_checkpoints(chain, selection)
-            names = store.names_of(chain.keys)
-            store.held(names)  # This finds what another host has written since the last scan.
-            for name in store.names_of(_continuations(self, chain) if with_longer else []):
-                names += index.subtree(name)
-            batches = (names[at : at + _BATCH] for at in range(0, len(names), _BATCH))
-        removed = pinned = 0
-        for batch in batches:
-            entries = index.among(batch, selection)
-            chunks = self._chunks_among(entries)
-            store.delete([entry.name for entry in entries if not entry.pins])
-            removed += sum(not entry.pins for entry in chunks)
-            pinned += sum(entry.pins > 0 for entry in chunks)
-        return Removed(removed, pinned)
-
-
-def codecs_of(entries: list[Entry]) -> str:
-    """Name the codecs that a prefix's entries have."""
-    return "+".join(sorted({entry.codec for entry in entries}))
+        if chain is None:
+            return remove_selected(store, job)
+        index, selection = store.sync(), selection_of(store, job)
+        if self._form.checkpointed:
+            self._remove_checkpoints(chain, selection)
+        names = store.names_of(chain.keys)
+        store.held(names)  # This finds what another host has written since the last scan.
+        for name in store.names_of(_continuations(self, chain) if with_longer else []):
+            names += index.subtree(name)
+        batches = (names[at : at + BATCH] for at in range(0, len(names), BATCH))
+        return remove_among(store, batches, selection)

@@ -10,6 +10,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_text
 from kvfabric.base.sizes import MIB, parse_seconds
 from kvfabric.cli import options
+from kvfabric.cli.cache_direct import ask_tiers, direct_options
 from kvfabric.cli.cache_ingest import ingest
 from kvfabric.cli.cache_table import print_pins, print_rows
 from kvfabric.cli.config import Config
@@ -37,12 +38,15 @@ class _Query(NamedTuple):
     fields: Json
     as_json: bool
 
-    def ask(self, action: str, **more: Any) -> Json | None:
-        """Call the controller and return its answer. With --json, print it and return None."""
+    def ask(self, action: Any, tiers: Json | None = None, **more: Any) -> Json | None:
+        """Return the controller's answer, or that of `tiers`. With --json, print it instead."""
         from kvfabric.router.http.client import CacheClient
 
         given = {name: value for name, value in more.items() if value is not None}
-        answer: Json = getattr(CacheClient(self.url), action)(**self.fields | given)
+        if tiers is None:
+            answer: Json = getattr(CacheClient(self.url), action)(**self.fields | given)
+        else:
+            answer = ask_tiers(tiers, action, self.fields | given)
         if self.as_json:
             print_json(answer)
         return None if self.as_json else answer
@@ -118,13 +122,16 @@ def lookup(query: _Query) -> None:
 
 
 @app.command("list", cls=FlagsOnce)
-@takes(query=_query_options)
-def list_(query: _Query, model: Text = None, older_than: OlderThan = None) -> None:
+@takes(query=_query_options, tiers=direct_options)
+def list_(
+    query: _Query, tiers: Json | None, model: Text = None, older_than: OlderThan = None
+) -> None:
     """List the cached prefixes, and the pins."""
     age = older_than and parse_seconds(older_than)
-    answer = query.ask("list", model=model, older_than=age)
+    answer = query.ask("list", tiers, model=model, older_than=age)
     if answer:
         print_rows(answer["entries"], "Nothing is cached.")
+    if answer and tiers is None:
         out.print()
         print_pins(answer["pins"], "Nothing is pinned.")
 
@@ -170,16 +177,17 @@ def move(query: _Query, to_worker: Text = None, to_tier: Text = None, codec: Cod
 
 
 @app.command(cls=FlagsOnce)
-@takes(query=_query_options)
+@takes(query=_query_options, tiers=direct_options)
 def clear(
     query: _Query,
+    tiers: Json | None,
     model: Text = None,
     older_than: OlderThan = None,
     everything: Everything = False,
 ) -> None:
     """Remove entries by prefix, tenant, model or age. Pinned ones stay."""
     age = older_than and parse_seconds(older_than)
-    answer = query.ask("clear", model=model, older_than=age, all=everything)
+    answer = query.ask("clear", tiers, model=model, older_than=age, all=everything)
     if answer:
         rows = [row for row in answer["cleared"] if row["tokens"] or row["pinned_tokens"]]
         print_rows(rows, "Nothing matched.")

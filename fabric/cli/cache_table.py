@@ -19,6 +19,8 @@ def print_rows(rows: list[Row], if_none: str = "") -> None:
         out.print(if_none)
         return
     text = ["worker", *_filled_columns(rows, _TEXT_COLUMNS)]
+    if len({row.get("model") for row in rows}) > 1:
+        text.append("model")
     numbers = _filled_columns(rows, _NUMBER_COLUMNS)
     table = new_table(text, [name.replace("_", " ") for name in numbers])
     for row in rows:

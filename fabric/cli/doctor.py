@@ -47,7 +47,8 @@ def doctor(
     host = reachable_address(host)
     if bundle and not bundle.parent.is_dir():
         raise UsageError(f"--bundle {bundle}: there is no folder {bundle.parent}")
-    links, router_error = [], None
+    links: list[dict[str, Any]] = []
+    router_error = None
     try:
         links = RouterClient(url).ask("/links/probe", {})["links"] if url else []
     except KVFabricError as error:

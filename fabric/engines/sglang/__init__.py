@@ -1,1 +1,1 @@
-"""A HiCache storage backend for SGLang. See docs/cache.md."""
+"""A HiCache storage backend for SGLang. See docs/sglang.md."""

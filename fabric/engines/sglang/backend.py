@@ -1,121 +1,214 @@
-"""SGLang's pages in our tiers, sealed and within a budget."""
+"""SGLang's HiCache storage interface, on top of kvfabric's tiers."""
 
-import contextlib
+import dataclasses
 import logging
 import os
-import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
+from numpy.typing import NDArray
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransferResult,
+)
+from sglang.srt.runtime_context import get_context
 
-from kvfabric.base.errors import UsageError, describe
-from kvfabric.base.huggingface import identity
-from kvfabric.cache.catalog import Label
-from kvfabric.cache.executor import REST_S
-from kvfabric.cache.index import Selection
+from kvfabric.base.errors import UsageError
+from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.options import cache_options_from
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Damaged
-from kvfabric.cache.store import Store, TierFull
-from kvfabric.kv.keys import Key, Scope, bound_key
+from kvfabric.cache.paged.cache import PagedCache
+from kvfabric.cache.paged.pool import Slots
+from kvfabric.cache.paged.runs import PagedForm, Pages
+from kvfabric.cache.store import Store
+from kvfabric.engines.sglang import metrics
+from kvfabric.engines.sglang.identity import scope_of
+from kvfabric.engines.sglang.pools import form_of
+from kvfabric.engines.sglang.weights import WEIGHTS, is_watching
+from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)
 
-SCAN_CHECK_S = 30.0
-_UNSUPPORTED = ("interface_v1", "should_split_heads", "unified_suffixes", "kv_sharded_store")
+_UNSUPPORTED = ("should_split_heads", "unified_suffixes", "kv_sharded_store")
 
 
 class KVFabricStorage(HiCacheStorage):
-    """Stores SGLang's KV pages in kvfabric's shared tiers, as a HiCache storage backend.
+    """Stores the pages of SGLang's host pools in kvfabric's tiers, as a HiCache storage backend.
 
     SGLang calls it from several threads of its own, where it may block. A tier's fault is a miss.
     Users name this class and its module in their configuration, so neither may move.
     """
+
+    rank_keyed_mha_drafts = True
 
     def __init__(self, config: Any, _: object = None) -> None:
         extra = config.extra_config or {}
         for name in _UNSUPPORTED:
             if extra.get(name) or getattr(config, name, None):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")
+        if get_context().is_config_namespace_published("model") and not is_watching():
+            raise UsageError(
+                "KVFabricStorage would not notice a weight update, because its SGLang plug-in is "
+                "not at work. Install kvfabric with pip. If you set SGLANG_PLUGINS, name it there."
+            )
+        options = cache_options_from(extra, host_cache=0)
+        stores = options.stores()
+        if not stores:
+            raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
+        # SGLang reads this next, to choose the zero-copy calls.
+        extra.setdefault("interface_v1", 1)
         self._config = config
         self._tenant = extra.get("tenant")
         self._named = extra.get("weights_revision") or os.environ.get("KVFABRIC_WEIGHTS_REVISION")
-        self._stores = cache_options_from(extra, host_cache=0).stores()
-        if not self._stores:
-            raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
-        self._resting_until = dict.fromkeys(self._stores, 0.0)
-        threading.Thread(target=_keep_scanning, args=[weakref.ref(self)], daemon=True).start()
+        self._chunk_tokens = options.chunk_tokens
+        self._forms: dict[str, PagedForm] = {}
+        self._loop = EventLoop()
+        self._cache = self._loop.run(_open(stores))
+        self._loop.spawn(self._cache.run())
+        if config.enable_storage_metrics:
+            self._loop.spawn(metrics.publish(self._cache, config))
+        self._stop = weakref.finalize(self, _stop, self._loop)
+        self._stop.atexit = False
+
+    def close(self) -> None:
+        """End the backend's threads. SGLang calls this when it detaches the backend."""
+        self._stop()
+
+    # ---- pools and names ----
 
     def register_mem_pool_host(self, pool: Any) -> None:
-        """Learn the pages' format from SGLang's host pool. SGLang calls this first."""
+        """Learn where the KV pages lie. SGLang calls this first."""
         super().register_mem_pool_host(pool)
-        page = pool.get_dummy_flat_data_page()
-        self._dtype = str(page.dtype).removeprefix("torch.")
-        name, revision = identity(self._config.model_name, named=self._named)
-        self._scope = Scope(model=name, revision=revision, dtype=self._dtype, tenant=self._tenant)
-        self._page_bytes = page.nbytes
-        self._root = self._scope.root()
-        self._layout = _layout_of(self._config, pool, page.nbytes)
+        self.register_mem_host_pool_v2(pool, PoolName.KV)
+        dtype = self._forms[PoolName.KV].dtype
+        self._first_scope = scope_of(self._config, pool, dtype, self._named, self._tenant)
 
-    def _key(self, page_hash: str) -> Key:
-        return bound_key(self._root, f"{self._layout}\0{page_hash}")
+    def register_mem_host_pool_v2(self, pool: Any, name: str) -> None:
+        """Learn of a pool, such as that of a sliding window, a recurrent state or an indexer."""
+        super().register_mem_host_pool_v2(pool, name)
+        self._forms[name] = form_of(self._config, name, pool, self._chunk_tokens)
 
-    def _healthy_stores(self) -> Iterator[Store]:
-        return (store for store in self._stores if self._resting_until[store] < time.monotonic())
+    @property
+    def _scope(self) -> Scope:
+        return WEIGHTS.scope(self._first_scope, self._named)
 
-    @contextlib.contextmanager
-    def _fault_as_miss(self, store: Store) -> Iterator[None]:
-        """Log a tier's error and go on. Unless it is damage or lack of room, the tier rests."""
-        try:
-            yield
-        except (Damaged, TierFull) as error:
-            log.warning("the %s tier: %s", store.name, error)
-        except Exception as error:
-            log.warning("the %s tier failed: %s", store.name, describe(error))
-            self._resting_until[store] = time.monotonic() + REST_S
+    def _pages(self, name: str, keys: Sequence[str], extra_info: Any = None) -> Pages:
+        before = extra_info and extra_info.prefix_keys
+        return Pages(self._forms[name], self._scope, keys, before or ())
 
-    def exists(self, key: str) -> bool:
-        """Return whether any tier has the page with this hash."""
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                if store.held(store.names_of([self._key(key)])):
-                    return True
-        return False
+    def _slots(self, pages: Pages, host_indices: Any) -> Slots:
+        size = pages.form.page_tokens
+        if len(host_indices) != len(pages) * size:
+            raise UsageError(f"{len(host_indices)} host indices do not fit {len(pages)} pages")
+        return np.asarray(host_indices[::size].cpu(), np.int64) // size
 
-    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
-        """Read a page from the fastest tier into `target_location` and return it, or None."""
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                entry = next(iter(store.held(store.names_of([self._key(key)]))), None)
-                if entry is not None and entry.codec != "int8":
-                    target = target_location
-                    if target is None:
-                        target = self.mem_pool_host.get_dummy_flat_data_page()
-                    store.read(entry, _bytes_of(target).data)
-                    return target
-        return None
+    # ---- finding ----
+
+    def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
+        """Count the leading KV pages that the tiers hold."""
+        return self._count_held(PoolName.KV, keys)
+
+    def _count_held(self, name: str, keys: list[str]) -> int:
+        return self._loop.run(self._cache.count_held(self._pages(name, keys)))
+
+    def batch_exists_v2(
+        self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None
+    ) -> Any:
+        """Find the prefixes whose KV is held, together with all that the other pools need."""
+        held = keys[: self.batch_exists(keys)]
+        hits = {PoolName.KV: len(held)}
+        can_end = np.ones(len(held), bool)
+        for transfer in pool_transfers or ():
+            if transfer.hit_policy != PoolHitPolicy.BLOCK_GROUPS:  # That never limits a hit.
+                its_ends = self._possible_ends(transfer, held)
+                hits[transfer.name] = int(np.flatnonzero(its_ends).max(initial=-1)) + 1
+                can_end &= its_ends
+        lengths = (np.flatnonzero(can_end) + 1).tolist()
+        return PoolTransferResult(max(lengths, default=0), hits, lengths)
+
+    def _possible_ends(self, transfer: Any, keys: list[str]) -> NDArray[np.bool_]:
+        """Tell for each page whether one pool has what a prefix needs that ends with it."""
+        positions = np.arange(len(keys))
+        if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+            return positions < self._count_held(transfer.name, keys)
+        window = len(transfer.keys or ()) or 1
+        is_known = self._loop.run(self._cache.each_known(self._pages(transfer.name, keys), window))
+        last_gap = np.maximum.accumulate(np.where(is_known, -window, positions))
+        return np.asarray(positions - last_gap >= window)
+
+    # ---- moving pages to and from the pools ----
+
+    def _load(self, name: str, keys: list[str], host_indices: Any) -> list[bool]:
+        pages = self._pages(name, keys)
+        count = self._loop.run(self._cache.load(pages, self._slots(pages, host_indices)))
+        return [True] * count + [False] * (len(keys) - count)
+
+    def _save(self, name: str, keys: list[str], host_indices: Any, extra_info: Any) -> list[bool]:
+        pages = self._pages(name, keys, extra_info)
+        slots = self._slots(pages, host_indices)
+        return [self._loop.run(self._cache.save(pages, slots))] * len(keys)
+
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        """Read KV pages into the host pool, up to the first that fails."""
+        return self._load(PoolName.KV, keys, host_indices)
+
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
+        """Store consecutive KV pages from the host pool in every tier."""
+        return self._save(PoolName.KV, keys, host_indices, extra_info)
+
+    def batch_get_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        """Do what `batch_get_v1` does, for each pool that is named."""
+        results: dict[str, list[bool]] = {each.name: [] for each in transfers}
+        for each in filter(lambda each: each.keys, transfers):
+            results[each.name] += self._load(each.name, each.keys, each.host_indices)
+        return results
+
+    def batch_set_v2(self, transfers: list[Any], extra_info: Any = None) -> dict[str, list[bool]]:
+        """Do what `batch_set_v1` does, for each pool that is named."""
+        results: dict[str, list[bool]] = {each.name: [] for each in transfers}
+        for each in filter(lambda each: each.keys, transfers):
+            results[each.name] += self._save(each.name, each.keys, each.host_indices, extra_info)
+        return results
+
+    def clear(self) -> None:
+        """Delete the pages of these weights and this tenant from every tier, and no others."""
+        if not self._loop.run(self._cache.clear(self._scope)):
+            log.warning("a tier was not cleared, so this server shares no KV until it is restarted")
+            WEIGHTS.leave_behind()
+
+    # ---- SGLang's older calls, which pass each page as a flat tensor ----
+
+    def _flat_pages(self, keys: list[str], rows: NDArray[np.uint8]) -> Pages:
+        """Take an array with a row for each page as a pool of its own."""
+        form = self._forms[PoolName.KV]
+        ends = np.cumsum([plane.shape[1] for plane in form.planes])
+        planes = np.split(rows, ends, axis=1)[:-1]
+        return Pages(dataclasses.replace(form, planes=planes), self._scope, keys)
 
     def batch_get(
         self, keys: list[str], target_locations: Any = None, target_sizes: Any = None
     ) -> Any:
-        """Read each page as `get` does, and mark them all as reused."""
-        targets = target_locations or [None] * len(keys)
-        pages = [self.get(key, target) for key, target in zip(keys, targets, strict=True)]
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                names = store.names_of([self._key(key) for key in keys])
-                store.touch(names, self._page_bytes, hit=True)
-        return pages
-
-    def set(
-        self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None
-    ) -> bool:
-        """Store one page, and return whether any tier has it now."""
-        return self.batch_set([key], [value])
+        """Return each page in its target or in a new tensor, or else None."""
+        rows = np.empty((len(keys), self._forms[PoolName.KV].page_bytes), np.uint8)
+        pages: list[Any] = []
+        while len(pages) < len(keys):
+            rest = self._flat_pages(keys[len(pages) :], rows)
+            for row in rows[: self._loop.run(self._cache.load(rest, np.arange(len(rest))))]:
+                target = target_locations[len(pages)] if target_locations else None
+                pages.append(
+                    self.mem_pool_host.get_dummy_flat_data_page() if target is None else target
+                )
+                _bytes_of(pages[-1])[:] = row
+            pages.append(None)
+        return pages[: len(keys)]
 
     def batch_set(
         self,
@@ -125,64 +218,33 @@ class KVFabricStorage(HiCacheStorage):
         target_sizes: Any = None,
     ) -> bool:
         """Store consecutive pages in every tier, and return whether any tier has them all now."""
-        our_keys = [self._key(key) for key in keys]
-        is_stored = False
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                self._write_pages(store, our_keys, values)
-                is_stored = True
-        return is_stored
+        rows = np.array([_bytes_of(page.contiguous()) for page in values], np.uint8)
+        rows = rows.reshape(len(keys), self._forms[PoolName.KV].page_bytes)
+        return self._loop.run(self._cache.save(self._flat_pages(keys, rows), np.arange(len(keys))))
 
-    def _write_pages(self, store: Store, keys: list[Key], pages: list[torch.Tensor]) -> None:
-        parent = self._root
-        end = 0
-        for key, page in zip(keys, pages, strict=False):
-            end += self.mem_pool_host.page_size
-            if not store.held(store.names_of([key])):
-                label = Label(key, parent, key, self._scope, b"", end, time.time())
-                data = _bytes_of(page.contiguous()).data
-                store.write(label, self._layout, self._dtype, [data])
-            parent = key
-        store.touch(store.names_of(keys), self._page_bytes, hit=False)
+    def exists(self, key: str) -> bool:
+        """Return whether any tier has the page with this hash."""
+        return self.batch_exists([key]) == 1
 
-    def _scan(self) -> None:
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                scan(store)
+    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
+        """Read a page from the fastest tier into `target_location` and return it, or None."""
+        return self.batch_get([key], [target_location])[0]
 
-    def clear(self) -> None:
-        """Delete the pages of this model and tenant from every tier, and leave the others."""
-        for store in self._healthy_stores():
-            with self._fault_as_miss(store):
-                while store.sync().state().is_scanning:
-                    scan(store)
-                    time.sleep(0.05)
-                of_model = Selection(model=store.number_of(self._scope.model))
-                for names in store.index.selected(of_model, batch=1000):
-                    labels = filter(None, map(store.label_of, names))
-                    keys = [label.key for label in labels if label.scope == self._scope]
-                    store.delete(store.names_of(keys))
+    def set(
+        self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None
+    ) -> bool:
+        """Store one page, and return whether any tier has it now."""
+        return self.batch_set([key], [value])
 
 
-def _keep_scanning(storage: "weakref.ref[KVFabricStorage]") -> None:
-    """Scan the tiers whenever that is due, for as long as SGLang keeps the backend."""
-    while (backend := storage()) is not None:
-        backend._scan()
-        del backend
-        time.sleep(SCAN_CHECK_S)
+async def _open(stores: list[Store]) -> PagedCache:
+    return PagedCache(stores)
 
 
-def _layout_of(config: Any, pool: Any, page_bytes: int) -> str:
-    """Name the pages' format. The text is hashed into each stored key, so it must not change."""
-    shape = f"{pool.layout}, {pool.page_size} tokens, {page_bytes} bytes"
-    ranks = "every rank" if config.is_rank_replicated else f"rank {config.tp_rank}/{config.tp_size}"
-    other_splits = [
-        (config.pp_rank, config.pp_size),
-        (config.attn_cp_rank, config.attn_cp_size),
-        (config.dcp_rank, config.dcp_size),
-    ]
-    return f"sglang: {shape}, {ranks}, {other_splits}"
+def _stop(loop: EventLoop) -> None:
+    """The garbage collector may call this on the loop itself, so it waits for nothing."""
+    loop.submit(loop.cancel_tasks()).add_done_callback(lambda _: loop.post(loop.loop.stop))
 
 
-def _bytes_of(page: torch.Tensor) -> Any:
+def _bytes_of(page: Any) -> Any:
     return page.view(-1).view(torch.uint8).numpy()

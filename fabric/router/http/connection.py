@@ -170,7 +170,7 @@ class ClientConnection(asyncio.Protocol):
             self._go_on()
 
     def _on_answered(self, exchange: Exchange) -> None:
-        """Hang up if that is due, but first let a body arrive: the client would see only a reset."""
+        """Hang up if that is due, but let a body arrive first, or the client sees a reset."""
         self._idle_since = time.monotonic()
         if not exchange.has_ended or not (exchange.keeps_connection or exchange.is_body_coming):
             self.transport.close()

@@ -1,102 +1,246 @@
-"""The HiCache backend under SGLang's own factory, page hashes and host pool.
+"""The HiCache backend under SGLang's own factory, page hashes and host pools."""
 
-scripts/test-vllm runs it, because vLLM's environment has what SGLang imports.
-"""
+import threading
 
 import pytest
 import torch
-from sglang.srt.mem_cache.device_pool_info import KVBufferLayout, KVBuffers, MHABufferInfo
-from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
-from sglang.srt.mem_cache.storage.backend_factory import StorageBackendFactory
-from sglang.srt.mem_cache.utils import get_hash_str
+from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
 from kvfabric.base.errors import UsageError
-from tests.cache.entries import disk, layouts_in
-from tests.release.surface import recorded
+from kvfabric.cache.backends.disk import FolderTier
+from kvfabric.base.huggingface import identity
+from kvfabric.cache.catalog import Label
+from kvfabric.kv.keys import Scope, bound_key
+from kvfabric.cache.paged import cache as paged_cache
+from tests.cache.entries import SECRET, disk, layouts_in
+from tests.engines.sglang.pools import (
+    backend_on,
+    hashes_of,
+    in_batches,
+    indices_of,
+    mha_pool,
+    mla_pool,
+    pages_in,
+)
+from tests.redis_server import RedisServer
+from tests.support import eventually
 
-PAGE, PAGES, LAYERS = 16, 4, 2
-HASHES = get_hash_str(list(range(PAGE * PAGES)), None, PAGE)
-RELEASED = recorded("names")["classes_named_in_configuration"]["sglang"]
-DYNAMIC = {
-    "backend_name": "kvfabric",
-    "module_path": RELEASED["module"],
-    "class_name": RELEASED["name"],
-}
-
-
-def host_pool(layout):
-    k, v = (tuple(torch.zeros(LAYERS, 256, 2, 64, dtype=torch.bfloat16)) for _ in "kv")
-    k_at, v_at = (torch.tensor([layer.data_ptr() for layer in part]) for part in (k, v))
-    buffers = KVBuffers(k=k, v=v, k_data_ptrs=k_at, v_data_ptrs=v_at, layout=KVBufferLayout.NHD)
-    shape = {"head_num": 2, "head_dim": 64, "v_head_dim": 64, "dtype": torch.bfloat16}
-    device = MHABufferInfo(buffers=buffers, page_size=PAGE, device=k[0].device, **shape)
-    sizes = {"device_capacity_tokens": 256, "start_layer": 0, "end_layer": LAYERS}
-    return MHATokenToKVPoolHost(device, 2, 0, PAGE, layout, False, **sizes)
+PAGES = 150
+HASHES = hashes_of(range(16 * PAGES))
+DENSE = torch.arange(PAGES)
+SCATTERED = torch.randperm(256, generator=torch.Generator().manual_seed(0))[:PAGES]
 
 
 @pytest.fixture
 def backend_for(tiny_model, tmp_path):
-    def backend_for(layout="page_first", rank=0, **extra):
-        settings = {**DYNAMIC, "disk_cache": str(tmp_path), **extra}
-        config = HiCacheStorageConfig(
-            rank, 2, 0, 1, 0, 1, False, False, True, tiny_model, extra_config=settings
-        )
-        backend = StorageBackendFactory.create_backend("dynamic", config, pool := host_pool(layout))
-        backend.register_mem_pool_host(pool)
-        return backend, pool
+    def backend_for(pool=None, rank=0, ranks=2, **settings):
+        pool = pool or mha_pool()
+        pool.kv_buffer.normal_()
+        settings = {"disk_cache": str(tmp_path / "tier"), **settings}
+        opened.append(backend_on(pool, tiny_model, settings, rank, ranks))
+        return opened[-1]
 
-    return backend_for
-
-
-def pages_of(pool):
-    return [pool.get_data_page(at * PAGE) for at in range(PAGES)]
+    opened = []
+    yield backend_for
+    for backend in opened:
+        backend.close()
 
 
-def back_up(backend, pool):
-    pool.kv_buffer.normal_()
-    assert backend.batch_set(HASHES, pages_of(pool))
+def save(backend, hashes=HASHES, slots=DENSE):
+    pool, slots = backend.mem_pool_host, slots[: len(hashes)]
+    assert in_batches(backend.batch_set_v1, pool, hashes, slots) == len(hashes)
+    return pages_in(pool, slots)
 
 
-def prefetch(backend, pool):
-    return backend.batch_get(HASHES, [pool.get_dummy_flat_data_page() for _ in HASHES])
+def load(backend, hashes=HASHES, slots=DENSE):
+    pool = backend.mem_pool_host
+    count = in_batches(backend.batch_get_v1, pool, hashes, slots[: len(hashes)])
+    return pages_in(pool, slots[: max(count, 1)])[:count]
 
 
-@pytest.mark.parametrize("layout", ["layer_first", "page_first"])
-def test_another_instance_gets_the_same_pages(backend_for, layout):
-    (writer, source), (reader, target) = backend_for(layout), backend_for(layout)
+def files_in(folder):
+    return sorted(folder.rglob("kv-*"), key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.mark.parametrize("slots", [(DENSE, SCATTERED), (SCATTERED, DENSE + 3)])
+@pytest.mark.parametrize(
+    ("pool_of", "layout"),
+    [
+        *[(mha_pool, each) for each in ("layer_first", "page_first", "page_first_direct")],
+        (mha_pool, "page_head"),
+        *[(mla_pool, each) for each in ("layer_first", "page_first", "page_first_direct")],
+    ],
+)
+def test_another_instance_gets_the_same_pages_and_no_others(backend_for, pool_of, layout, slots):
+    writer, reader = backend_for(pool_of(layout)), backend_for(pool_of(layout))
+    others = sorted(set(range(256)) - set(slots[1].tolist()))
+    untouched = pages_in(reader.mem_pool_host, others)
     assert reader.batch_exists(HASHES) == 0
-    back_up(writer, source)
+    saved = save(writer, slots=slots[0])
     assert reader.batch_exists([*HASHES, "0" * 64]) == PAGES
-    for at, page in enumerate(prefetch(reader, target)):
-        target.set_from_flat_data_page(at * PAGE, page)
-    assert all(map(torch.equal, pages_of(source), pages_of(target)))
-    reader.clear()
-    assert writer.batch_exists(HASHES) == 0
+    assert torch.equal(load(reader, slots=slots[1]), saved)
+    assert torch.equal(pages_in(reader.mem_pool_host, others), untouched)
 
 
-@pytest.mark.parametrize("other", [{"rank": 1}, {"layout": "layer_first"}, {"tenant": "other"}])
-def test_another_rank_layout_or_tenant_misses(backend_for, other):
-    back_up(*backend_for())
-    assert backend_for(**other)[0].batch_exists(HASHES) == 0
+@pytest.mark.parametrize("layout", ["layer_first", "page_first", "page_head"])
+def test_the_older_calls_share_entries_with_the_zero_copy_ones(backend_for, layout):
+    old, new = backend_for(mha_pool(layout)), backend_for(mha_pool(layout))
+    pool = old.mem_pool_host
+    assert old.batch_set(HASHES[:8], [pool.get_data_page(16 * at) for at in range(8)])
+    assert torch.equal(load(new, HASHES[:8]), pages_in(pool, range(8)))
+    saved = save(new, other := hashes_of(range(1, 129)))
+    found = old.batch_get(["none", *other], [pool.get_dummy_flat_data_page() for _ in range(9)])
+    assert found[0] is None
+    assert torch.equal(torch.stack(found[1:]).view(torch.uint8), saved)
 
 
-def test_a_damaged_page_is_a_miss(backend_for, tmp_path):
-    back_up(*(ours := backend_for()))
-    path = next(tmp_path.rglob("kv-*"))
+def test_pages_of_one_token_share_files(backend_for, tmp_path):
+    hashes, slots = hashes_of(range(1024), 1), torch.arange(1024)
+    saved = save(backend_for(mha_pool(page=1)), hashes, slots)
+    assert len(files_in(tmp_path)) == 1024 // 128
+    assert torch.equal(load(backend_for(mha_pool(page=1)), hashes, slots), saved)
+
+
+def test_prompts_that_part_within_an_entry_share_what_comes_before(backend_for):
+    first, second = backend_for(), backend_for()
+    saved = save(first)
+    branch = hashes_of([*range(16 * 21), *[7] * 16 * 30])
+    assert second.batch_exists(branch) == 21
+    assert torch.equal(load(second, branch), saved[:21])
+    whole = save(second, branch)
+    assert torch.equal(load(first, branch, SCATTERED), whole)
+    assert torch.equal(load(first, HASHES[5:40]), saved[5:40])
+
+
+@pytest.mark.parametrize("other", [{"rank": 1}, {"ranks": 4}, {"tenant": "other"}])
+def test_another_rank_or_tenant_misses(backend_for, other):
+    save(backend_for())
+    assert backend_for(**other).batch_exists(HASHES) == 0
+
+
+def test_another_layout_misses(backend_for):
+    save(backend_for())
+    assert backend_for(mha_pool("layer_first")).batch_exists(HASHES) == 0
+
+
+def test_every_rank_loads_the_one_copy_of_latent_kv(backend_for):
+    saved = save(backend_for(mla_pool()))
+    assert torch.equal(load(backend_for(mla_pool(), rank=3, ranks=4)), saved)
+
+
+def test_a_clear_leaves_other_tenants(backend_for):
+    ours, theirs = backend_for(), backend_for(tenant="other")
+    save(ours)
+    saved = save(theirs)
+    backend_for(rank=1).clear()
+    assert ours.batch_exists(HASHES) == 0
+    assert torch.equal(load(theirs), saved)
+
+
+def test_a_damaged_entry_ends_the_hit_and_is_stored_anew(backend_for, tmp_path):
+    backend = backend_for()
+    saved = save(backend, HASHES[:16])
+    save(backend)
+    path = files_in(tmp_path)[-1]
     path.write_bytes(path.read_bytes()[:-50] + bytes(50))
-    assert sum(page is None for page in prefetch(*ours)) == 1
+    found = load(backend_for(), slots=SCATTERED)
+    assert 16 <= len(found) < PAGES
+    assert torch.equal(found[:16], saved)
+    assert torch.equal(save(backend), load(backend_for()))
+
+
+def test_redis_serves_another_host_and_is_a_miss_once_stopped(backend_for, monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    with RedisServer() as redis:
+        hosts = [backend_for(disk_cache=None, redis=redis.url) for _ in range(2)]
+        saved = save(hosts[0])
+        assert torch.equal(load(hosts[1]), saved)
+    assert hosts[1].batch_exists(HASHES) == len(load(hosts[1])) == 0
+    assert in_batches(hosts[0].batch_set_v1, hosts[0].mem_pool_host, HASHES[::-1], DENSE) == 0
+
+
+def test_a_read_that_hangs_is_a_miss_and_never_writes_later(backend_for, monkeypatch):
+    def hanging(*arguments):
+        woken.wait()
+        return reading(*arguments)
+
+    def counted(*arguments):
+        try:
+            return read_run(*arguments)
+        finally:
+            ended.set()
+
+    save(backend_for(), HASHES[:16])
+    reader, woken, ended = backend_for(), threading.Event(), threading.Event()
+    assert reader.batch_exists(HASHES) == 16
+    before = pages_in(reader.mem_pool_host, range(16))
+    reading, read_run = FolderTier._reading, paged_cache.read_run
+    monkeypatch.setattr(FolderTier, "_reading", hanging)
+    monkeypatch.setattr(paged_cache, "read_run", counted)
+    monkeypatch.setattr(paged_cache, "READ_TIMEOUT_S", 0.1)
+    assert len(load(reader, HASHES[:16])) == 0
+    woken.set()
+    eventually(ended.is_set)
+    assert torch.equal(pages_in(reader.mem_pool_host, range(16)), before)
+
+
+def test_a_prefix_ends_only_where_every_pool_has_its_part(backend_for):
+    def transfer(name, pool, keys, policy):
+        indices = indices_of(pool, range(len(keys)))
+        return PoolTransfer(name, host_indices=indices, keys=keys, hit_policy=policy)
+
+    def with_pools():
+        backend, window, indexer = backend_for(), mha_pool(layers=3), mla_pool()
+        for name, pool in ((PoolName.SWA, window), (PoolName.INDEXER, indexer)):
+            pool.kv_buffer.normal_()
+            backend.register_mem_host_pool_v2(pool, name)
+        transfers = [
+            transfer(PoolName.SWA, window, HASHES[36:40], PoolHitPolicy.TRAILING_PAGES),
+            transfer(PoolName.INDEXER, indexer, HASHES[:60], PoolHitPolicy.ALL_PAGES),
+        ]
+        return backend, transfers, [window, indexer]
+
+    (writer, saves, sources), (reader, loads, targets) = with_pools(), with_pools()
+    save(writer)
+    assert reader.batch_exists_v2(HASHES, loads).kv_hit_pages == 0
+    everything = {PoolName.SWA: [True] * 4, PoolName.INDEXER: [True] * 60}
+    assert writer.batch_set_v2(saves) == everything
+    assert reader.batch_exists_v2(HASHES, loads).kv_hit_pages == 40
+    assert reader.batch_exists_v2(HASHES[:39], loads).kv_hit_pages == 0
+    assert reader.batch_exists_v2(HASHES, loads[1:]).kv_hit_pages == 60
+    assert reader.batch_get_v2(loads) == everything
+    for source, target, count in zip(sources, targets, (4, 60), strict=True):
+        assert torch.equal(pages_in(source, range(count)), pages_in(target, range(count)))
 
 
 def test_entries_name_their_form_as_the_release_did(backend_for, tmp_path):
     """That text is hashed into each key, so another wording would orphan every stored entry."""
-    back_up(*backend_for())
-    store = disk(tmp_path)
-    assert layouts_in(store) == {
+    save(backend_for())
+    assert layouts_in(disk(tmp_path / "tier")) == {
         "sglang: page_first, 16 tokens, 16384 bytes, rank 0/2, [(0, 1), (0, 1), (0, 1)]"
     }
 
 
-def test_what_it_cannot_do_is_refused(backend_for):
-    with pytest.raises(UsageError, match="interface_v1"):
-        backend_for(interface_v1=1)
+@pytest.mark.parametrize("layout", ["layer_first", "page_first"])
+def test_the_release_s_entries_of_one_page_load(backend_for, tiny_model, tmp_path, layout):
+    source, store = mha_pool(layout), disk(tmp_path / "tier")
+    source.kv_buffer.normal_()
+    form = f"sglang: {layout}, 16 tokens, 16384 bytes, rank 0/2, [(0, 1), (0, 1), (0, 1)]"
+    name, revision = identity(tiny_model)
+    scope = Scope(model=name, revision=revision, dtype="bfloat16")
+    pages, parent = pages_in(source, range(5)), scope.root()
+    for at, page in enumerate(pages):
+        key = bound_key(scope.root(), f"{form}\0{HASHES[at]}")
+        label = Label(key, parent, key, scope, b"", 16 * (at + 1), 0.0)
+        store.write(label, form, "bfloat16", [page.numpy().data])
+        parent = key
+    assert torch.equal(load(backend_for(mha_pool(layout)), slots=SCATTERED), pages)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"disk_cache": None}, "needs"), ({"should_split_heads": True}, "should_split_heads")],
+)
+def test_what_it_cannot_do_is_refused(backend_for, settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        backend_for(**settings)

@@ -3,7 +3,7 @@
 An index can always be made again from its tier. So another schema takes another `FILE_PREFIX`.
 """
 
-FILE_PREFIX = "index1-"
+FILE_PREFIX = "index2-"
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS entries (

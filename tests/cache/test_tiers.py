@@ -240,7 +240,7 @@ def test_nothing_but_a_scan_lists_a_tier(open_store, monkeypatch):
     assert view.longest_prefix(earlier).last.end == 32
     assert len(view.prefixes(job, 10)) == 2
     assert len(next(view.lineages(earlier.hints[1].hex()[:9], job))) == 2
-    assert view.remove(job, None, with_longer=True) == (2, 2)
+    assert view.remove(job, None, with_longer=True) == (32, 32)  # in tokens
 
 
 @shared_tiers

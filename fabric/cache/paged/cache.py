@@ -31,7 +31,7 @@ class _LastSave(NamedTuple):
 
 
 class PagedCache(Tiers):
-    """Tiers whose entries are runs of pages. Nothing lies between them and the engine's pool."""
+    """Tiers whose entries are runs of pages. It belongs to the event loop that made it."""
 
     def __init__(self, stores: list[Store]) -> None:
         super().__init__(stores, 1, "", lambda *hints: None)

@@ -1,7 +1,6 @@
 """SGLang's HiCache storage interface, on top of kvfabric's tiers."""
 
 import dataclasses
-import logging
 import os
 import weakref
 from collections.abc import Sequence
@@ -20,20 +19,21 @@ from sglang.srt.runtime_context import get_context
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.huggingface import is_private
 from kvfabric.cache.options import cache_options_from
 from kvfabric.cache.paged.cache import PagedCache
 from kvfabric.cache.paged.pool import Slots
 from kvfabric.cache.paged.runs import PagedForm, Pages
 from kvfabric.cache.store import Store
 from kvfabric.engines.sglang import metrics
+from kvfabric.engines.sglang.clearing import Clears
 from kvfabric.engines.sglang.identity import scope_of
+from kvfabric.engines.sglang.plugin import is_watching
 from kvfabric.engines.sglang.pools import form_of
-from kvfabric.engines.sglang.weights import WEIGHTS, is_watching
+from kvfabric.engines.sglang.weights import WEIGHTS
 from kvfabric.kv.keys import Scope
 
-log = logging.getLogger(__name__)
-
-_UNSUPPORTED = ("should_split_heads", "unified_suffixes", "kv_sharded_store")
+_UNSUPPORTED = ("should_split_heads", "unified_suffixes", "unified_pool_plans", "kv_sharded_store")
 
 
 class KVFabricStorage(HiCacheStorage):
@@ -66,8 +66,9 @@ class KVFabricStorage(HiCacheStorage):
         self._named = extra.get("weights_revision") or os.environ.get("KVFABRIC_WEIGHTS_REVISION")
         self._chunk_tokens = options.chunk_tokens
         self._forms: dict[str, PagedForm] = {}
-        self._loop = EventLoop()
-        self._cache = self._loop.run(_open(stores))
+        self._loop = loop = EventLoop()
+        self._cache = cache = loop.run(_open(stores))
+        self._clears = Clears(lambda scope: loop.submit(cache.clear(scope)))
         self._loop.spawn(self._cache.run())
         if config.enable_storage_metrics:
             self._loop.spawn(metrics.publish(self._cache, config))
@@ -94,7 +95,12 @@ class KVFabricStorage(HiCacheStorage):
 
     @property
     def _scope(self) -> Scope:
-        return WEIGHTS.scope(self._first_scope, self._named)
+        return self._clears.usable(WEIGHTS.scope(self._first_scope, self._named))
+
+    @property
+    def requires_rank_local_backup(self) -> bool:
+        """SGLang has one rank store latent KV for all, but no other finds it in a private scope."""
+        return is_private(self._scope.revision)
 
     def _pages(self, name: str, keys: Sequence[str], extra_info: Any = None) -> Pages:
         before = extra_info and extra_info.prefix_keys
@@ -180,9 +186,7 @@ class KVFabricStorage(HiCacheStorage):
 
     def clear(self) -> None:
         """Delete the pages of these weights and this tenant from every tier, and no others."""
-        if not self._loop.run(self._cache.clear(self._scope)):
-            log.warning("a tier was not cleared, so this server shares no KV until it is restarted")
-            WEIGHTS.leave_behind()
+        self._clears.clear(WEIGHTS.scope(self._first_scope, self._named))
 
     # ---- SGLang's older calls, which pass each page as a flat tensor ----
 

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import psutil
-from sglang.srt.runtime_context import get_context, get_lora, get_model, get_spec
+from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_spec
 
 from kvfabric.base.checkpoints import weight_files
 from kvfabric.base.digests import digest_of
@@ -21,11 +22,20 @@ _PLAIN_LOADERS = (
     "runai_streamer", "safetensors", "sharded_state",
 )  # fmt: skip
 # These arguments change the KV of the same weights. With LongRoPE, the context's length does.
-_SETTINGS = (
-    "context_length", "decrypted_config_file", "dtype", "indexer_kv_cache_dtype",
+_MODEL_SETTINGS = (
+    "context_length", "decrypted_config_file", "decrypted_draft_config_file", "dtype",
+    "indexer_kv_cache_dtype", "inkling2_loop_num_passes", "inkling2_loop_share_cache",
     "json_model_override_args", "kv_cache_dtype", "load_format", "model_config_parser",
-    "model_loader_extra_config", "modelopt_checkpoint_restore_path", "modelopt_quant",
+    "model_impl", "model_loader_extra_config", "modelopt_checkpoint_restore_path", "modelopt_quant",
     "qsa_indexer_dtype", "quantization", "rl_quant_profile", "training_free_loop",
+)  # fmt: skip
+_EXECUTION_SETTINGS = (
+    "dllm.dllm_algorithm",
+    "features.enable_decoder_swa_bounded_replay", "features.enable_encoder_swa_bounded_replay",
+    "kernel.enable_deepseek_v4_fp4_indexer", "kernel.enable_dsa_fp4_indexer",
+    "kernel.enable_fp4_indexer",
+    "mamba.enable_int8_mamba_checkpoint", "mamba.mamba_ssm_dtype",
+    "moe.kt_max_deferred_experts_per_token", "moe.kt_method", "moe.kt_num_gpu_experts",
 )  # fmt: skip
 
 
@@ -60,9 +70,11 @@ def _identity_in_server(named: str | None) -> tuple[str, str]:
         others.append(identity(*drafter, named=named, loaded_ns=started_ns)[1])
     if model.quantization_param_path:
         others.append(_content_of(model.quantization_param_path, named))
+    if experts := get_exec().moe.kt_weight_path:  # KTransformers has weights of its own.
+        others.append(identity(experts, named=named, loaded_ns=started_ns)[1])
     if any(map(is_private, [revision, *others])):
         return name, private_revision()
-    settings = [getattr(model, each) for each in _SETTINGS]
+    settings = attrgetter(*_MODEL_SETTINGS)(model) + attrgetter(*_EXECUTION_SETTINGS)(get_exec())
     text = json.dumps([settings, spec.speculative_algorithm, others], default=str)
     return name, f"{revision}+{hashlib.sha256(text.encode()).hexdigest()[:16]}"
 

@@ -1,6 +1,7 @@
 """Reading from SGLang's host pools where their pages lie."""
 
 import ctypes
+import os
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ def _layout_of(config: Any, name: str, pool: Any, page_bytes: int) -> str:
         (config.dcp_rank, config.dcp_size),
     ]
     parts = [shape, ranks, str(other_splits), pool.storage_format_tag]
+    if config.pp_size > 1:  # Some pools count their layers from 0 in every stage.
+        partition = os.environ.get("SGLANG_PP_LAYER_PARTITION") or "even"
+        parts.append(f"from layer {getattr(pool, 'start_layer', 0)} of stages {partition}")
     if name != PoolName.KV:
         parts.append(f"pool {name}")
     return "sglang: " + ", ".join(filter(None, parts))
@@ -56,6 +60,8 @@ def _planes_of(name: str, pool: Any) -> list[Plane]:
     samples = torch.tensor([0, min(1, count - 1), count - 1])
     tokens = (samples[:, None] * size + torch.arange(size)).ravel()
     refusal = f"KVFabricStorage cannot reach the pages of SGLang's {name} pool ({pool.layout})"
+    if hasattr(pool, "owned_storage_pages"):
+        raise UsageError(f"{refusal}. Start without --enable-kv-cache-sharding")
     try:
         meta = pool.get_page_buffer_meta(tokens)
     except (NotImplementedError, ValueError, AttributeError) as error:
@@ -66,7 +72,7 @@ def _planes_of(name: str, pool: Any) -> list[Plane]:
     (first, second, last), (widths, *other_widths) = (np.reshape(each, (3, -1)) for each in meta)
     strides = second - first
     is_regular = (first + strides * (count - 1) == last).all() and (widths == other_widths).all()
-    if not is_regular or hasattr(pool, "owned_storage_pages"):
+    if not is_regular:
         raise UsageError(f"{refusal}, because they do not lie at even steps")
     places = np.column_stack([first, strides, widths]).tolist()
     if pool.layout == "layer_first" and type(pool) is MHATokenToKVPoolHost:

@@ -44,16 +44,14 @@ def mla_pool(layout="page_first", page=16, tokens=4096, layers=2):
         buffers=buffers, data_ptrs=pointers, page_size=page, device=CPU, **shape, **stack
     )
     sizes = {"device_capacity_tokens": tokens // 2, "start_layer": 0, "end_layer": layers}
-    return MLATokenToKVPoolHost(
-        device, 2, 0, page, layout, False, target_layer_num=layers, **sizes
-    )
+    return MLATokenToKVPoolHost(device, 2, 0, page, layout, False, target_layer_num=layers, **sizes)
 
 
-def backend_on(pool, model, settings, rank=0, ranks=2, kind="dynamic"):
+def backend_on(pool, model, settings, rank=0, ranks=2, kind="dynamic", stage=(0, 1)):
     """The model's name has the dtype added, as a server passes it."""
     is_mla, name = isinstance(pool, MLATokenToKVPoolHost), f"{model}-dtype_bfloat16"
     config = HiCacheStorageConfig(
-        rank, ranks, 0, 1, 0, 1, is_mla, False, True, name, extra_config=DYNAMIC | settings
+        rank, ranks, *stage, 0, 1, is_mla, False, True, name, extra_config=DYNAMIC | settings
     )
     backend = StorageBackendFactory.create_backend(kind, config, pool)
     backend.register_mem_pool_host(pool)

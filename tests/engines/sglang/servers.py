@@ -5,16 +5,25 @@ import re
 import shlex
 from pathlib import Path
 
+from sglang import __file__ as sglang_file
+
 from tests.engines.vllm.servers import Http, metric
 from tests.support import eventually
 
 MANUAL = Path(__file__).parents[3] / "docs" / "sglang.md"
 ON_CPU = shlex.split(
     "--device cpu --attention-backend torch_native --dtype float32 --disable-overlap-schedule "
-    "--max-total-tokens 4096 --context-length 1024 --enable-metrics --skip-server-warmup"
+    "--max-total-tokens 4096 --context-length 1024 --enable-metrics --skip-server-warmup "
+    "--admin-api-key none"  # Weight updates need one, and the tests' client sends this.
 )
 # Otherwise SGLang may begin to compute while a prefix is on its way, and the counts would vary.
 PATIENT = ["--hicache-storage-prefetch-policy", "wait_complete"]
+# Each process of a server would otherwise import all of SGLang's hundreds of models.
+MODELS = {path.stem for path in Path(sglang_file).with_name("srt").glob("models/*.py")}
+QUICK = {
+    "SGLANG_DISABLED_MODEL_ARCHS": ",".join(MODELS - {"llama", "deepseek_v2"}),
+    "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+}
 
 
 def sglang(model, *more, **settings):
@@ -25,7 +34,31 @@ def sglang(model, *more, **settings):
         words += [json.dumps(json.loads(config) | {"disk_cache": None} | settings), *PATIENT]
     else:
         words = words[: words.index("--enable-hierarchical-cache")]
-    return Http(program, model, *words, *ON_CPU, *more)
+    return Http(program, model, *words, *ON_CPU, *more, env=QUICK)
+
+
+class Shared:
+    """Servers that many tests use. One that a test has stopped starts again when it is needed."""
+
+    def __init__(self, model, *settings):
+        self._model, self._settings, self._running = model, settings, {}
+
+    def start(self, number):
+        if number not in self._running:
+            self._running[number] = sglang(self._model, **self._settings[number])
+        return self._running[number]
+
+    def healthy(self):
+        started = [self.start(number) for number in range(len(self._settings))]
+        return [server.wait_until_healthy() for server in started]
+
+    def stop(self, number):
+        if number in self._running:
+            self._running.pop(number).__exit__()
+
+    def close(self):
+        for number in list(self._running):
+            self.stop(number)
 
 
 def generate(server, prompt, **more):

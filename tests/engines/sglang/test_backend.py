@@ -1,17 +1,21 @@
 """The HiCache backend under SGLang's own factory, page hashes and host pools."""
 
 import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.base.huggingface import identity
+from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.catalog import Label
-from kvfabric.kv.keys import Scope, bound_key
 from kvfabric.cache.paged import cache as paged_cache
+from kvfabric.engines.sglang import clearing
+from kvfabric.kv.keys import Scope, bound_key
 from tests.cache.entries import SECRET, disk, layouts_in
 from tests.engines.sglang.pools import (
     backend_on,
@@ -33,11 +37,11 @@ SCATTERED = torch.randperm(256, generator=torch.Generator().manual_seed(0))[:PAG
 
 @pytest.fixture
 def backend_for(tiny_model, tmp_path):
-    def backend_for(pool=None, rank=0, ranks=2, **settings):
+    def backend_for(pool=None, rank=0, ranks=2, stage=(0, 1), model=tiny_model, **settings):
         pool = pool or mha_pool()
         pool.kv_buffer.normal_()
         settings = {"disk_cache": str(tmp_path / "tier"), **settings}
-        opened.append(backend_on(pool, tiny_model, settings, rank, ranks))
+        opened.append(backend_on(pool, model, settings, rank, ranks, stage=stage))
         return opened[-1]
 
     opened = []
@@ -123,6 +127,27 @@ def test_another_layout_misses(backend_for):
     assert backend_for(mha_pool("layer_first")).batch_exists(HASHES) == 0
 
 
+def test_a_pipeline_stage_with_other_layers_misses(backend_for, monkeypatch):
+    def stage_from(layer):
+        pool = mha_pool()
+        pool.start_layer = layer
+        return backend_for(pool, stage=(1, 3))
+
+    save(stage_from(2))
+    assert stage_from(2).batch_exists(HASHES) == PAGES
+    assert stage_from(3).batch_exists(HASHES) == 0
+    monkeypatch.setenv("SGLANG_PP_LAYER_PARTITION", "3,2,1")  # Not every pool knows its layers.
+    assert stage_from(2).batch_exists(HASHES) == 0
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_every_rank_stores_latent_kv_only_in_a_private_scope(backend_for, tmp_path, is_private):
+    without_weights = {"model": str(tmp_path)} if is_private else {}
+    backend = backend_for(mla_pool(), rank=1, **without_weights)
+    controller = SimpleNamespace(storage_backend=backend, storage_config=backend._config)
+    assert HiCacheController.backup_skip.fget(controller) != is_private
+
+
 def test_every_rank_loads_the_one_copy_of_latent_kv(backend_for):
     saved = save(backend_for(mla_pool()))
     assert torch.equal(load(backend_for(mla_pool(), rank=3, ranks=4)), saved)
@@ -135,6 +160,51 @@ def test_a_clear_leaves_other_tenants(backend_for):
     backend_for(rank=1).clear()
     assert ours.batch_exists(HASHES) == 0
     assert torch.equal(load(theirs), saved)
+
+
+def test_a_slow_clear_goes_on_behind_a_server_that_misses_meanwhile(backend_for, monkeypatch):
+    def slow(*arguments):
+        woken.wait(60)
+        remove_scope(*arguments)
+
+    ours, theirs, woken = backend_for(), backend_for(), threading.Event()
+    remove_scope = paged_cache.remove_scope
+    monkeypatch.setattr(paged_cache, "remove_scope", slow)
+    monkeypatch.setattr(clearing, "WAIT_S", 0.05)
+    save(ours)
+    ours.clear()
+    assert (ours.batch_exists(HASHES), theirs.batch_exists(HASHES)) == (0, PAGES)
+    woken.set()
+    eventually(lambda: not ours.requires_rank_local_backup)
+    assert theirs.batch_exists(HASHES) == 0
+    assert torch.equal(save(ours), load(theirs))
+
+
+def test_after_a_failed_clear_nothing_is_shared_until_one_works(backend_for, monkeypatch):
+    def failing(*arguments):
+        raise OSError("No space left on device")  # After this fault a tier does not rest.
+
+    ours, theirs = backend_for(), backend_for()
+    save(ours)
+    with monkeypatch.context() as patch:
+        patch.setattr(paged_cache, "remove_scope", failing)
+        ours.clear()
+    assert (ours.batch_exists(HASHES), theirs.batch_exists(HASHES)) == (0, PAGES)
+    ours.clear()
+    assert torch.equal(save(theirs), load(ours))
+
+
+def test_a_switch_of_roles_deletes_nothing(backend_for, hooks):
+    from sglang.srt.disaggregation import role_switch
+
+    backend, scheduler = backend_for(), Mock(disable_radix_cache=False)
+    scheduler.tree_cache.clear_storage_backend.side_effect = backend.clear
+    save(backend)
+    role_switch._release_prefix_cache_for_role_switch(scheduler)
+    scheduler.tree_cache.clear_storage_backend.assert_called_once()
+    assert backend.batch_exists(HASHES) == PAGES
+    backend.clear()
+    assert backend.batch_exists(HASHES) == 0
 
 
 def test_a_damaged_entry_ends_the_hit_and_is_stored_anew(backend_for, tmp_path):
@@ -239,7 +309,11 @@ def test_the_release_s_entries_of_one_page_load(backend_for, tiny_model, tmp_pat
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"disk_cache": None}, "needs"), ({"should_split_heads": True}, "should_split_heads")],
+    [
+        ({"disk_cache": None}, "needs"),
+        ({"should_split_heads": True}, "should_split_heads"),
+        ({"unified_pool_plans": True}, "unified_pool_plans"),
+    ],
 )
 def test_what_it_cannot_do_is_refused(backend_for, settings, cause):
     with pytest.raises(UsageError, match=cause):

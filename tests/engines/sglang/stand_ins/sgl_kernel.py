@@ -1,4 +1,8 @@
-"""SGLang imports its kernels from here. Its attention backend `torch_native` calls none."""
+"""SGLang imports its kernels from here. Its attention backend `torch_native` calls none.
+
+SGLang turns its AMX kernels on only if this module defines an operator in `torch.ops`, so they stay
+off on every CPU.
+"""
 
 
 def __getattr__(name):

@@ -3,9 +3,12 @@
 SGLang's scheduler, its radix tree and its cache controller stay as they are.
 """
 
+from importlib import import_module
+
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 POOLS = "sglang.srt.mem_cache.pool_host"
+MLA = "sglang.srt.models.deepseek_common.attention_backend_handler"
 
 
 def place_of(pool, tokens, layer):
@@ -41,6 +44,11 @@ def do_nothing(*arguments, **more):
     pass
 
 
+def attend_to_latent_kv(*arguments):
+    """SGLang would expand a first prefill's KV into heads, which `torch_native` cannot take."""
+    return import_module(MLA).AttnForwardMethod.MLA
+
+
 def register():
     stand_ins = {
         "common._cuda_host_register": do_nothing,
@@ -51,3 +59,5 @@ def register():
         stand_ins[f"{pool}.backup_from_device_all_layer"] = back_up
     for name, stand_in in stand_ins.items():
         HookRegistry.register(f"{POOLS}.{name}", stand_in, HookType.REPLACE)
+    choice = f"{MLA}.AttentionBackendRegistry.get_handler"
+    HookRegistry.register(choice, lambda *_: attend_to_latent_kv, HookType.REPLACE)

@@ -63,6 +63,10 @@ class Storm:
             was_killed = router is not self.rig.router and self.router_kills > kills
             self.tally["lost with their router" if was_killed else "client errors"] += 1
             return
+        if response.status == 429:  # A router that is starved of CPU sheds load, as it should.
+            self.tally["turned away"] += 1
+            await asyncio.sleep(0.2)
+            return
         chunks = [json.loads(line.removeprefix(b"data: ")) for line in lines]
         if "error" in chunks[-1]:
             print(chunks[-1])
@@ -192,7 +196,9 @@ class Storm:
         }
         print(f"  {self.tally['handoffs']} handoffs in {time.monotonic() - started:.0f} s")
         print(f"  {self.faults.total()} faults {dict(self.faults)}")
-        print(f"  {self.tally['recovered']} requests recovered")
+        print(
+            f"  {self.tally['recovered']} requests recovered, {self.tally['turned away']} got 429"
+        )
         lost, freezes = self.tally["lost with their router"], self.tally["router freezes"]
         print(f"  a router had {freezes} freezes and {self.router_kills} kills, which cost {lost}")
         print(f"  {harm}")

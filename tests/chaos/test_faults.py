@@ -1,6 +1,7 @@
 """One fault at a time, at a chosen step."""
 
 import contextlib
+import re
 import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -118,9 +119,13 @@ def test_a_crowd_that_queues_and_then_leaves_harms_no_worker(network, tiny_model
         with contextlib.ExitStack() as crowd:
             for seed in range(900):
                 crowd.enter_context(rig.unread_request(prompt=random_prompt(100, seed)))
+                if seed % 10 == 0:
+                    rig.http.get("/status")  # The router keeps up, and so turns few away.
             eventually(lambda: rig.http.get("/status").json()["workers"][0]["requests"] > 600)
         rig.wait_until_idle()
-        assert stream(rig, 2)["fallbacks"] == [] and "WARNING" not in rig.output()
+        assert stream(rig, 2)["fallbacks"] == []
+        complaints = re.findall(r"(?:WARNING|ERROR) (?!overloaded).*", rig.output())
+        assert complaints == []
 
 
 def test_a_client_that_does_not_read_holds_neither_blocks_nor_others(network, tiny_model):

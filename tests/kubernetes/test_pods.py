@@ -157,8 +157,13 @@ def test_promtool_accepts_the_alerts_and_every_query_of_the_dashboard(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_promtool_accepts_the_job_that_scrapes_with_a_key():
-    done = run("promtool", "check", "config", "--syntax-only", DEPLOY / "prometheus/scrape.yaml")
+def test_promtool_accepts_the_job_that_scrapes_with_a_key(tmp_path):
+    """Debian builds promtool without Kubernetes' discovery, so that part is left out."""
+    config = yaml.safe_load((DEPLOY / "prometheus/scrape.yaml").read_text())
+    (job,) = config["scrape_configs"]
+    assert job.pop("kubernetes_sd_configs")[0]["role"] == "pod"
+    (path := tmp_path / "scrape.yaml").write_text(yaml.safe_dump(config))
+    done = run("promtool", "check", "config", "--syntax-only", path)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -93,15 +93,29 @@ def test_only_a_transport_without_events_is_polled_and_only_during_a_read(monkey
 
 
 class Producer:
+    """Soft-RoCE fails a datagram that is sent on a dead link, and UCX then aborts the process."""
+
     def __init__(self):
+        self.start()
+
+    def start(self):
         command = [sys.executable, "-m", producer.__name__, BETWEEN_HOSTS, HOST]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
     def offer(self, seed):
-        print(seed, file=self.process.stdin, flush=True)
-        lines = (line for line in self.process.stdout if line.startswith("ticket"))
-        return bytes.fromhex(next(lines).split()[1])
+        with contextlib.suppress(BrokenPipeError):
+            print(seed, file=self.process.stdin, flush=True)
+            for line in self.process.stdout:
+                if line.startswith("ticket"):
+                    return bytes.fromhex(line.split()[1])
+        assert self.has_aborted()
+        self.kill()
+        self.start()
+        return self.offer(seed)
+
+    def has_aborted(self):
+        return self.process.wait(60) == -signal.SIGABRT
 
     def kill(self):
         self.process.kill()
@@ -140,7 +154,7 @@ def test_a_storm_of_faults_brings_no_wrong_byte(monkeypatch):
         try:
             lane = load.wait(120).lane
         except KVFabricError:
-            assert load.done() and fault
+            assert load.done() and (fault or sources[0].has_aborted())
             tally["failed visibly"] += 1
             return None
         assert np.array_equal(pool[blocks], producer.contents(seed))

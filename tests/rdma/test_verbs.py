@@ -84,6 +84,8 @@ def test_a_read_from_a_dead_peer_ends_soon_after_it_is_cancelled(linked):
 
 async def test_a_leased_handoff_on_auto_crosses_the_nic(monkeypatch):
     monkeypatch.setenv("KVFABRIC_SECRET", "an agent needs a secret to listen beyond loopback")
+    # On one host, a pool from `allocate` would be mapped. An engine's own memory cannot be.
+    monkeypatch.setattr("tests.kv.pools.allocate", lambda size: np.zeros(size, np.uint8))
     case = Case(100)
     async with case.pair(transport="auto", host=HOST) as pair:
         offer = case.offer(pair)

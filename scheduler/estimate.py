@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from kvfabric.scheduler.placement import Request, Worker
+from kvfabric.scheduler.speeds import HANDOFF_S
 
-HANDOFF_S = 0.002
-"""The messages around a transfer take this many seconds."""
 UNSTREAMED_SHARE = 1 / 16
 """This part of a transfer, about its last layers, can only start when prefill has ended."""
 DECODE_TOKENS = 4
 """One more sequence in a decode step costs as much as prefilling this many tokens."""
+_TIE_BREAK_S = 1e-9
+"""Where a larger batch is no slower, this still favours the smaller."""
 _UNTRIED = float("inf")
 """A tier that has not been measured counts as this fast, so that it is tried."""
 
@@ -62,6 +63,9 @@ def prefill_terms(
             fetch = seconds
     queue = worker.queued_tokens / rate
     prefill = (request.prompt_tokens - cached) / rate
+    if request.speeds:
+        # The speeds know that a long prompt is slower, and the rate knows if this worker is.
+        prefill = max(prefill, request.speeds.prefill_s(request.prompt_tokens, cached))
     return queue, load, fetch, prefill, cached
 
 
@@ -80,8 +84,16 @@ def decode_time(request: Request, decoder: Worker) -> float:
     Room that its pool lacks costs as much as recomputing what is pushed out.
     """
     lacking = request.prompt_tokens - decoder.free_tokens
-    work = (decoder.decoding + 1) * DECODE_TOKENS + (lacking if lacking > 0 else 0)
-    return work / request.usual_rate
+    recomputing = lacking / request.usual_rate if lacking > 0 else 0.0
+    if request.speeds:
+        return recomputing + step_time(request, decoder) + decoder.decoding * _TIE_BREAK_S
+    return recomputing + (decoder.decoding + 1) * DECODE_TOKENS / request.usual_rate
+
+
+def step_time(request: Request, decoder: Worker) -> float:
+    """Return the seconds between the decoder's tokens once the request has joined its batch."""
+    assert request.speeds
+    return decoder.step_s + request.prompt_tokens * request.speeds.decode_context_s
 
 
 def estimate(

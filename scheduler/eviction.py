@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 REMEMBERED = 8
 """Evicted keys are remembered, up to this many times the capacity."""
 _STEP = 2
+_LONG_AGO = -1
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -79,6 +80,12 @@ class Eviction(Generic[Key]):
     def offer(self, key: Key) -> None:
         """Make an entry evictable. Offer a prefix's tail before its head, so that it goes first."""
         self._queues[key in self._returned][key] = self._now
+
+    def offer_first(self, key: Key) -> None:
+        """Make an entry the next to go, unless it is hit first. Offer a head before its tail."""
+        self.forget(key)
+        self._queues[False][key] = _LONG_AGO
+        self._queues[False].move_to_end(key, last=False)
 
     def withdraw(self, key: Key) -> None:
         """Keep an entry from eviction until it is offered again, without counting a hit."""

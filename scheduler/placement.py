@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from kvfabric.scheduler.speeds import Speeds
+
 UNMEASURED_RATE = 10_000.0
 """Workers are taken to prefill this many tokens a second until one has been measured."""
 
@@ -41,6 +43,8 @@ class Worker:
     """This gives the bytes a second from each worker that it has lately read from."""
     has_checkpoints: bool = False
     """A model with sliding windows or recurrent state resumes a prefix only at a checkpoint."""
+    step_s: float = 0.0
+    """With one more short request, a decode step takes this long. It is 0 without `--rates`."""
 
 
 class Peer(NamedTuple):
@@ -68,6 +72,8 @@ class Request:
     """This is the mean of the measured prefill rates. A decoder seldom has one of its own."""
     untried_link: float = float("inf")
     """Expect this many bytes a second of an unmeasured link. It is high, so the link gets tried."""
+    speeds: Speeds | None = None
+    """These are the speeds from `--rates`, if the router has any."""
 
 
 class Placement(NamedTuple):

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import msgspec
 
 from kvfabric.base.errors import KVFabricError
-from kvfabric.scheduler.estimate import Estimate, estimate
+from kvfabric.scheduler.estimate import Estimate, estimate, step_time
 from kvfabric.scheduler.index import PrefixIndex
 from kvfabric.scheduler.inflight import InflightPrefix, InflightPrefixes
 from kvfabric.scheduler.placement import UNMEASURED_RATE, Peer, Policy, Request, Worker
 from kvfabric.scheduler.rate import Rate
+from kvfabric.scheduler.speeds import Speeds
 
 POOL = "pool"
 PEER = "peer"
@@ -26,11 +27,11 @@ class NoDecoder(KVFabricError):
 
 
 class Overloaded(KVFabricError):
-    """The request would miss the target for its first token, by `excess` seconds."""
+    """The request would miss a target, by `excess` seconds."""
 
-    def __init__(self, ttft: float, target: float) -> None:
-        super().__init__(f"the first token would take {ttft:.3g} s, and the target is {target:g} s")
-        self.excess = ttft - target
+    def __init__(self, what: str, seconds: float, target: float) -> None:
+        super().__init__(f"{what} would take {seconds:.3g} s, and the target is {target:g} s")
+        self.excess = seconds - target
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -69,6 +70,16 @@ class Decision:
     _inflight: InflightPrefix | None = None
     _inbound_bytes: int = 0
 
+    @property
+    def spare_from(self) -> int:
+        """From this token on the prefix moves, so that the peer need not keep its copy.
+
+        A part that several workers hold is popular, and all their copies stay.
+        """
+        assert self.peer
+        others = (tokens for name, tokens in self.request.pooled.items() if name != self.peer.id)
+        return max(others, default=0)
+
 
 @dataclass
 class _WorkerState:
@@ -78,6 +89,8 @@ class _WorkerState:
     measured_at: float = 0.0
     """This is when the worker last reported a new prefill rate."""
     decoding: int = 0
+    context_tokens: int = 0
+    """The prompts of the requests that it decodes for this router have this many tokens."""
     unreported: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each job that `load` lacks, this gives the tokens to compute and to make room for."""
 
@@ -89,11 +102,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, policy: Policy, *, always_hand_off: bool = True, ttft_target: float | None = None
+        self,
+        policy: Policy,
+        *,
+        always_hand_off: bool = True,
+        ttft_target: float | None = None,
+        itl_target: float | None = None,
+        speeds: Speeds | None = None,
     ) -> None:
+        assert speeds or not itl_target
         self._policy = policy
         self._always_hand_off = always_hand_off
-        self._target = ttft_target
+        self._ttft_target = ttft_target
+        self._itl_target = itl_target
+        self._speeds = speeds
         self.workers: dict[str, Worker] = {}
         self._states: dict[str, _WorkerState] = {}
         self._prefillers: list[Worker] = []
@@ -102,6 +124,8 @@ class Scheduler:
         self._with_checkpoints: set[str] = set()
         self._now = 0.0
         self.usual_rate = UNMEASURED_RATE
+        self._usual_prompt = Rate()
+        """This is the mean number of tokens in the latest prompts."""
         self._fastest_link = 0.0
         self.block_sizes: set[int] = set()
         self.indexes: dict[str, PrefixIndex] = {POOL: PrefixIndex()}
@@ -117,6 +141,7 @@ class Scheduler:
         worker.prefill_rate = self.usual_rate
         self.workers[worker.id] = worker
         self._states[worker.id] = _WorkerState()
+        self._update_step(worker)
         self._regroup()
 
     def leave(self, name: str) -> None:
@@ -160,6 +185,15 @@ class Scheduler:
             worker.free_tokens -= room
         worker.decoding = load.other_requests + state.decoding
         worker.tier_rates = load.tier_rates
+        self._update_step(worker)
+
+    def _update_step(self, worker: Worker) -> None:
+        """Set the worker's `step_s`. Other routers' prompts are taken to be as long as ours."""
+        if self._speeds and worker.role != "prefill":
+            state = self._states[worker.id]
+            others_tokens = state.load.other_requests * self._usual_prompt.value
+            context_tokens = state.context_tokens + others_tokens
+            worker.step_s = self._speeds.step_s(worker.decoding + 1, context_tokens)
 
     def hold(self, name: str, tier: str, added: Iterable[int], removed: Iterable[int]) -> None:
         """Record the hints that a worker's pool, or one of its tiers, has gained and lost."""
@@ -243,6 +277,7 @@ class Scheduler:
             may_skip_handoff=not self._always_hand_off,
             usual_rate=self.usual_rate,
             untried_link=OPTIMISM * self._fastest_link or float("inf"),
+            speeds=self._speeds,
         )
 
     def _match(
@@ -293,12 +328,14 @@ class Scheduler:
         if prompt_tokens == 1:
             # The decoder always runs the last token, so there is nothing to hand over.
             prefillers = []
+        if self._itl_target:
+            decoders = _within_target(request, decoders, self._itl_target, may_refuse)
         placement = self._policy.place(request, prefillers, decoders)
         prefiller = None if placement.prefill is None else self.workers[placement.prefill]
         decoder = self.workers[placement.decode]
         expected = estimate(request, prefiller, decoder, placement.fetch)
-        if may_refuse and self._target and expected.ttft > self._target:
-            raise Overloaded(expected.ttft, self._target)
+        if may_refuse and self._ttft_target and expected.ttft > self._ttft_target:
+            raise Overloaded("the first token", expected.ttft, self._ttft_target)
         peer = request.peer if expected.fetch else None
         decision = Decision(job, request, prefiller, decoder, peer, expected)
         self._record(decision, hints)
@@ -312,6 +349,8 @@ class Scheduler:
         missing = request.prompt_tokens - request.pooled.get(decoder.id, 0)
         work = request.prompt_tokens - decision.estimate.cached_tokens
         self._states[decoder.id].decoding += 1
+        self._states[decoder.id].context_tokens += request.prompt_tokens
+        self._usual_prompt.add(request.prompt_tokens, 1)
         self._states[decoder.id].unreported[decision.job] = 0, missing
         self._states[computer.id].unreported[decision.job] = work, missing
         if decision.prefiller:
@@ -348,9 +387,23 @@ class Scheduler:
         decoder = decision.decoder
         if self._is_member(decoder):
             self._states[decoder.id].decoding -= 1
+            self._states[decoder.id].context_tokens -= decision.request.prompt_tokens
             self._states[decoder.id].unreported.pop(decision.job, None)
             self._update_load(decoder)
 
 
 def _eligible(workers: list[Worker], tokens: int, avoid: Collection[str]) -> list[Worker]:
     return [worker for worker in workers if worker.context >= tokens and worker.id not in avoid]
+
+
+def _within_target(
+    request: Request, decoders: list[Worker], target: float, may_refuse: bool
+) -> list[Worker]:
+    """Return the decoders whose steps would keep to the target. An idle one can do no better."""
+    within = [each for each in decoders if not each.decoding or step_time(request, each) <= target]
+    if within:
+        return within
+    fastest = min(decoders, key=lambda each: each.step_s)
+    if may_refuse:
+        raise Overloaded("each further token", step_time(request, fastest), target)
+    return [fastest]

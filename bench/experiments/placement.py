@@ -1,21 +1,26 @@
 """These experiments measure the scheduler, the simulator, and the gain from streaming."""
 
 import asyncio
+import dataclasses
 import os
 import random
 import sys
+import tempfile
+import time
 from array import array
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 from bench.experiments.timing import interleaved, real_cluster, timed
+from kvfabric.bench.serve.calibration import calibrate
 from kvfabric.bench.serve.driver import measure
-from kvfabric.bench.serve.workloads import from_trace
-from kvfabric.bench.trace.reading import Entry, read_trace
+from kvfabric.bench.serve.workloads import Workload, from_trace
+from kvfabric.bench.trace.reading import Trace, read_trace
 from kvfabric.bench.trace.report import replay
 from kvfabric.bench.trace.simulator import Setup
 from kvfabric.kv.keys import block_hints, pack_tokens
+from kvfabric.router.rates import Rates
 from kvfabric.scheduler import Worker
 from kvfabric.scheduler.policies import Cost
 from kvfabric.scheduler.scheduler import POOL, Hints, Load, Scheduler
@@ -24,6 +29,7 @@ from tests.chaos.rig import Rig
 from tests.models import SMOLLM, random_prompt
 
 TOKEN_BYTES = 46_080
+LIVE_REQUESTS = 200
 
 
 def _hints(tokens: list[int]) -> "array[int]":
@@ -54,38 +60,45 @@ def decision() -> None:
 
 
 def simulator() -> None:
-    """Compare the simulator with a live cluster, on a trace's first 40 requests, shrunk."""
+    """Calibrate a live cluster, record a run of it, and compare that with its replay."""
     path = os.environ.get("TRACE")
     if not path:
         sys.exit("Set TRACE to a trace in Mooncake's format.")
-    workload = from_trace(read_trace(Path(path))[:40], block=16, slowdown=9, output=1)
-    with real_cluster("--prefill=2") as cluster:
-        unrelated = [Entry(0, 12_000, 1, [-n] * 24) for n in range(1, 7)]
-        warm_up = from_trace(unrelated, block=16, slowdown=1, output=1)
-        asyncio.run(measure("", cluster.url, warm_up, 1, False, lambda: None))
-        rate = median(w["prefill_rate"] for w in cluster.workers().values() if w["prefill_rate"])
-        step = median(timed(cluster.complete, [n], 1)[0] for n in range(9))
-        live = asyncio.run(measure("", cluster.url, workload, 1, True, lambda: None))
-    entries = [
-        Entry(turn.at * 1e3, len(turn.tokens), 1, list(_hints(turn.tokens)))
-        for (turn,) in workload.sessions
-    ]
-    setup = Setup(
-        policy="cost",
-        prefill=2,
-        decode=1,
-        cache_tokens=23_000,
-        prefill_rate=rate,
-        decode_rate=1 / step,
-        max_batch=64,
-        token_bytes=TOKEN_BYTES,
-        link=5e9,
-        block_tokens=16,
-    )
-    simulated = replay(setup, entries, lambda: None)
-    print(f"  measured beforehand: {rate:.0f} tokens/s, {step * 1e3:.0f} ms a step")
-    for name in ("ttft_mean_s", "ttft_p50_s", "ttft_p99_s"):
-        print(f"  {name}: live {getattr(live, name):.2f}, simulated {getattr(simulated, name):.2f}")
+    whole = read_trace(Path(path))
+    # A conversation's requests share their second block, so this keeps whole conversations.
+    some = [each for each in whole.entries if each.hash_ids[1:] and each.hash_ids[1] % 41 == 0]
+    trace = dataclasses.replace(whole, entries=some[:LIVE_REQUESTS])
+    for pools in ("--prefill=1", "--decode=1"), ("--prefill=0", "--decode=2"):
+        with tempfile.TemporaryDirectory() as folder:
+            recording = Path(folder) / "trace.jsonl"
+            with real_cluster(*pools, f"--record-trace={recording}") as cluster:
+                rates = asyncio.run(calibrate(cluster.url, lambda what: None))
+                time.sleep(2)
+                recording.write_bytes(b"")
+                asyncio.run(measure("", cluster.url, _paced(trace, rates), 1, True, lambda: None))
+            recorded = read_trace(recording)
+        setup = Setup(rates, recorded.block_tokens, routers_know_speeds=False)
+        row = replay(setup, recorded.entries, lambda: None)
+        live = recorded.observed
+        assert live and live.gap_mean_s
+        print(f"  {' '.join(pools)}: {len(recorded.entries)} requests; {rates}")
+        for name, seen, simulated in (
+            ("mean TTFT", live.ttft_mean_s, row.ttft_mean_s),
+            ("p99 TTFT", live.ttft_p99_s, row.ttft_p99_s),
+            ("ITL", live.gap_mean_s, row.itl_mean_s),
+            ("reuse", live.cached_token_fraction, row.cached_token_fraction),
+        ):
+            print(f"    {name}: live {seen:.4f}, replay {simulated:.4f}, {simulated / seen:.2f}x")
+
+
+def _paced(trace: Trace, rates: Rates) -> Workload:
+    """Shrink the trace, at the pace that would keep one prefiller 75% busy if nothing hit."""
+
+    def shrunk(slowdown: float) -> Workload:
+        return from_trace(trace, LIVE_REQUESTS, block=8, slowdown=slowdown, output=64)
+
+    busy_s = sum(rates.speeds.prefill_s(len(turn.tokens)) for (turn,) in shrunk(1).sessions)
+    return shrunk(busy_s / 0.75 / trace.duration_s)
 
 
 def streaming() -> None:

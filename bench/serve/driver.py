@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -38,6 +38,62 @@ class Row(msgspec.Struct, kw_only=True):
     handoff_wait_p50_s: float
     """This is the median time from the end of prefill until the decoder has the KV."""
     first_error: str | None
+
+
+class Answer(NamedTuple):
+    """A streamed answer. `times` says when each of its chunks came."""
+
+    tokens: list[int]
+    ttft: float
+    times: list[float]
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    receipt: dict[str, Any]
+
+
+async def ask(
+    http: HttpClient, url: str, prompt: list[int], output_tokens: int, salt: str
+) -> Answer | None:
+    """Stream one completion of exactly that length. The result is None if it gets a 429."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": output_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "cache_salt": salt,
+    }
+    tokens: list[int] = []
+    times = []
+    chunk: dict[str, Any] = {}
+    route = f"{url}/v1/completions"
+    sent_at = time.perf_counter()
+    with await http.open("POST", route, json=body, timeout=REQUEST_TIMEOUT_S) as response:
+        if response.status == 429:
+            return None
+        if response.status != 200:
+            raise KVFabricError(f"{response.status}: {(await response.read_all()).excerpt()}")
+        async for chunk in response.json_events():
+            if "error" in chunk:
+                raise KVFabricError(str(chunk["error"])[:300])
+            if chunk["choices"]:
+                tokens += chunk["choices"][0].get("token_ids") or []
+                times.append(time.perf_counter())
+    if "usage" not in chunk or not times:
+        raise KVFabricError("the stream ended early")
+    usage = chunk["usage"]
+    return Answer(
+        tokens=tokens,
+        ttft=times[0] - sent_at,
+        times=times,
+        prompt_tokens=usage["prompt_tokens"],
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        output_tokens=usage["completion_tokens"],
+        receipt=chunk.get("kvfabric", {}),
+    )
 
 
 @dataclass
@@ -85,49 +141,22 @@ class _Run:
         return time.perf_counter() - started
 
     async def _ask(self, prompt: list[int], output_tokens: int) -> list[int]:
-        body = {
-            "prompt": prompt,
-            "max_tokens": output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "return_token_ids": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "cache_salt": self._salt if self._cache else secrets.token_hex(8),
-        }
-        tokens: list[int] = []
-        times, chunk = [time.perf_counter()], dict[str, Any]()
-        url = f"{self._url}/v1/completions"
-        with await self._http.open("POST", url, json=body, timeout=REQUEST_TIMEOUT_S) as response:
-            if response.status == 429:
-                self.tally.rejected += 1
-                return []
-            if response.status != 200:
-                raise KVFabricError(f"{response.status}: {(await response.read_all()).excerpt()}")
-            async for chunk in response.json_events():
-                if "error" in chunk:
-                    raise KVFabricError(str(chunk["error"])[:300])
-                if chunk["choices"]:
-                    tokens += chunk["choices"][0].get("token_ids") or []
-                    times.append(time.perf_counter())
-        if "usage" not in chunk or len(times) < 2:
-            raise KVFabricError("the stream ended early")
-        self._count(np.diff(times).tolist(), chunk)
-        return tokens
-
-    def _count(self, gaps: list[float], last_chunk: dict[str, Any]) -> None:
-        """Add one answer to the tally. Its first gap is the time to the first token."""
+        """Add one request to the tally, and return the tokens of its answer."""
         tally = self.tally
-        usage = last_chunk["usage"]
-        tally.ttfts.append(gaps[0])
-        tally.gaps += gaps[1:]
-        tally.prompt_tokens += usage["prompt_tokens"]
-        tally.output_tokens += usage["completion_tokens"]
-        details = usage.get("prompt_tokens_details") or {}
-        tally.cached_tokens += details.get("cached_tokens", 0)
-        timeline = last_chunk.get("kvfabric", {}).get("timeline_ms", {})
+        salt = self._salt if self._cache else secrets.token_hex(8)
+        answer = await ask(self._http, self._url, prompt, output_tokens, salt)
+        if answer is None:
+            tally.rejected += 1
+            return []
+        tally.ttfts.append(answer.ttft)
+        tally.gaps += np.diff(answer.times).tolist()
+        tally.prompt_tokens += answer.prompt_tokens
+        tally.output_tokens += answer.output_tokens
+        tally.cached_tokens += answer.cached_tokens
+        timeline = answer.receipt.get("timeline_ms", {})
         if "prefilled" in timeline:
             tally.waits.append((timeline["loaded"] - timeline["prefilled"]) / 1e3)
+        return answer.tokens
 
 
 async def measure(

@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvfabric.bench.trace.reading import BLOCK_TOKENS, Entry
+from kvfabric.bench.trace.reading import BLOCK_TOKENS, Entry, Trace
 
 _VOCABULARY = range(10, 250)  # These are ordinary tokens in any model.
 
@@ -31,7 +31,8 @@ class Workload:
     """A paced workload sends each request at its own time, with no limit on concurrency."""
 
 
-def _random_tokens(seed: object, length: int) -> list[int]:
+def random_tokens(seed: object, length: int) -> list[int]:
+    """Return tokens that depend on the seed alone."""
     return random.Random(str(seed)).choices(_VOCABULARY, k=length)
 
 
@@ -41,8 +42,8 @@ def chat(users: int, rounds: int, context: int, question: int, output: int) -> W
     for user in range(users):
         session = []
         for turn in range(rounds):
-            system_prompt = _random_tokens("system", context) if turn == 0 else []
-            session.append(Turn(system_prompt + _random_tokens((user, turn), question), output))
+            system_prompt = random_tokens("system", context) if turn == 0 else []
+            session.append(Turn(system_prompt + random_tokens((user, turn), question), output))
         sessions.append(session)
     return Workload(sessions, warm_up=[])
 
@@ -51,7 +52,7 @@ def documents(count: int, rounds: int, context: int, question: int, output: int)
     """Build questions on documents. Each document is read once beforehand, to cache it."""
 
     def ask(document: int, turn: int) -> list[Turn]:
-        prompt = _random_tokens(document, context) + _random_tokens((document, turn), question)
+        prompt = random_tokens(document, context) + random_tokens((document, turn), question)
         return [Turn(prompt, output)]
 
     sessions = [ask(document, turn) for turn in range(rounds) for document in range(count)]
@@ -59,14 +60,18 @@ def documents(count: int, rounds: int, context: int, question: int, output: int)
     return Workload(sessions, warm_up)
 
 
-def from_trace(entries: list[Entry], block: int, slowdown: float, output: int) -> Workload:
-    """Shrink a trace so that each of its blocks has `block` tokens. Prefixes stay shared."""
+def from_trace(trace: Trace, requests: int, block: int, slowdown: float, output: int) -> Workload:
+    """Shrink a trace so that each 512 of its tokens become `block`. Prefixes stay shared."""
+    scale = block / BLOCK_TOKENS
 
-    def turn(entry: Entry) -> Turn:
-        tokens = [token for name in entry.hash_ids for token in _random_tokens(name, block)]
-        length = max(math.ceil(entry.input_length * block / BLOCK_TOKENS), 1)
-        prompt = tokens[:length] or _random_tokens(0, 1)
+    def turn(number: int, entry: Entry) -> Turn:
+        tokens: list[int] = []
+        for count, name in enumerate(entry.hash_ids, 1):
+            tokens += random_tokens(name, round(count * trace.block_tokens * scale) - len(tokens))
+        length = max(math.ceil(entry.input_length * scale), 1)
+        prompt = tokens[:length] + random_tokens(("own", number), length - len(tokens))
         shrunk_output = max(entry.output_length * block // BLOCK_TOKENS, 1)
         return Turn(prompt, min(shrunk_output, output), at=entry.timestamp / 1e3 * slowdown)
 
-    return Workload([[turn(entry)] for entry in entries], warm_up=[], paced=True)
+    turns = [[turn(number, entry)] for number, entry in enumerate(trace.entries[:requests])]
+    return Workload(turns, warm_up=[], paced=True)

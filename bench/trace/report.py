@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from kvfabric.bench.trace.reading import Entry
 from kvfabric.bench.trace.simulator import Setup, Simulator
@@ -25,6 +26,9 @@ class Row(msgspec.Struct, kw_only=True):
     ttft_p50_s: float
     ttft_p90_s: float
     ttft_p99_s: float
+    itl_mean_s: float
+    """Each answer's mean time between tokens counts once."""
+    itl_p99_s: float
     imbalance: float
     """This is the busiest prefiller's count of computed tokens, divided by the mean count."""
     bytes_moved: int
@@ -46,13 +50,15 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
     """Simulate the trace once, and return its row. `on_request` is called for each request."""
     tally = Simulator(setup, entries).run(on_request)
     ttfts = np.array(tally.ttfts or [0.0])
-    computed = list(tally.computed.values())
+    itls = np.array(tally.itls or [0.0])
+    rates = setup.rates
+    mean_computed = tally.computed.total() / (rates.prefill_workers or rates.decode_workers)
     trace_seconds = max(entries[-1].timestamp / 1e3, 1)
     p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
     return Row(
         policy=setup.policy,
-        prefill=setup.prefill,
-        decode=setup.decode,
+        prefill=rates.prefill_workers,
+        decode=rates.decode_workers,
         requests=len(entries),
         rejected=tally.rejected,
         cached_token_fraction=tally.cached_tokens / max(tally.input_tokens, 1),
@@ -61,7 +67,9 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
         ttft_p50_s=p50,
         ttft_p90_s=p90,
         ttft_p99_s=p99,
-        imbalance=max(computed) * len(computed) / max(sum(computed), 1),
+        itl_mean_s=float(itls.mean()),
+        itl_p99_s=float(np.percentile(itls, 99)),
+        imbalance=max(tally.computed.values(), default=0) / (mean_computed or 1),
         bytes_moved=tally.bytes_moved,
         decision_ms=float(np.median(tally.decision_seconds)) * 1e3,
         scheduler_load=tally.scheduler_seconds / setup.routers / trace_seconds,
@@ -71,14 +79,13 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
 def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Recommendation:
     """Find the split of the same workers with the lowest p90, when no request is refused."""
     assert setup.ttft_target
-    total = setup.prefill + setup.decode
+    total = max(setup.rates.prefill_workers + setup.rates.decode_workers, 2)
     tried: dict[int, float] = {}
 
     def p90(prefill: int) -> float:
         if prefill not in tried:
-            split = dataclasses.replace(
-                setup, prefill=prefill, decode=total - prefill, ttft_target=None
-            )
+            rates = replace(setup.rates, prefill_workers=prefill, decode_workers=total - prefill)
+            split = dataclasses.replace(setup, rates=rates, refuses=False)
             tried[prefill] = replay(split, entries, on_request).ttft_p90_s
         return tried[prefill]
 

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import os
+import secrets
 from functools import cache
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.net import is_loopback
 
 SHORTEST = 16
+RUN_SECRET = "KVFABRIC_RUN_SECRET"
+"""A command gives its `run_secret` to the routers that it starts in this variable."""
 _HOW = "Make one with `openssl rand -hex 32`"
 
 
@@ -26,6 +29,12 @@ def cluster_secret() -> str | None:
     if secret is not None and len(secret.strip()) < SHORTEST:
         raise UsageError(f"the cluster secret has fewer than {SHORTEST} characters. {_HOW}.")
     return secret and secret.strip()
+
+
+@cache
+def run_secret() -> str:
+    """Return a random secret that lasts as long as the command that the user has started."""
+    return os.environ.get(RUN_SECRET) or secrets.token_hex(32)
 
 
 @cache

@@ -75,8 +75,8 @@ def _shape_of(model: str | None, tokens: int) -> "Shape":
 
     shape = Shape(_LAYERS, _ROW_BYTES, tokens - tokens % CHUNK_TOKENS)
     if model:
-        geometry = geometry_of(model)
-        shape = Shape(geometry.layers, geometry.values * geometry.value_bytes, shape.tokens)
+        layers, row_bytes = geometry_of(model).as_uniform()
+        shape = Shape(layers, row_bytes, shape.tokens)
     needed, available = _COPIES_IN_MEMORY * shape.size, psutil.virtual_memory().available
     if needed > available:
         raise UsageError(

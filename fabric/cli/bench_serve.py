@@ -13,11 +13,14 @@ import typer
 from kvfabric.base.errors import KVFabricError, UsageError, check_choice
 from kvfabric.cli import options
 from kvfabric.cli.options import items
-from kvfabric.cli.output import new_table, print_json, print_table, printable, progress_bar
+from kvfabric.cli.output import new_table, out, print_json, print_table, printable, progress_bar
+from kvfabric.cli.rates_options import describe_assumed
 from kvfabric.cli.serving import started
 
 if TYPE_CHECKING:
     from kvfabric.bench.serve.driver import Row
+
+_CALIBRATION_STEPS = 28
 
 
 def serve(
@@ -42,6 +45,15 @@ def serve(
         int, typer.Option(help="What each 512 tokens of the trace shrink to.", min=1, max=512)
     ] = 16,
     slowdown: Annotated[float, typer.Option(help="Stretches the trace's time.", min=0)] = 1.0,
+    time_unit: Annotated[
+        str | None, typer.Option(help="s, ms, us or ns, for a trace whose unit is ambiguous.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(
+            help="Instead, measure the rates to this file.", callback=options.file_to_write
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Drive a live endpoint, and report latency, throughput and hit rate."""
@@ -55,10 +67,14 @@ def serve(
         check_choice("cache", mode, ("off", "on"))
     if url and model:
         raise UsageError("give --url for a running endpoint, or --model to start one, not both")
+    if calibrate:
+        if model or len(items(url or "")) > 1:
+            raise UsageError("--calibrate measures one running cluster, so give one --url")
+        _calibrate(url or options.DEFAULT_URL, calibrate, as_json)
+        return
     if trace:
-        plan = workloads.from_trace(
-            read_trace(trace)[:sessions], block_tokens, slowdown, output_tokens
-        )
+        traffic = read_trace(trace, time_unit=time_unit)
+        plan = workloads.from_trace(traffic, sessions, block_tokens, slowdown, output_tokens)
     elif workload == "trace":
         raise UsageError("--workload trace needs --trace FILE")
     else:
@@ -84,6 +100,29 @@ def serve(
         raise KVFabricError(
             f"{failed.failed} requests to {failed.name} failed: {failed.first_error}"
         )
+
+
+def _calibrate(url: str, path: Path, as_json: bool) -> None:
+    from kvfabric.bench.serve.calibration import calibrate
+    from kvfabric.router.rates import write_rates
+
+    with progress_bar() as on_step:
+        rates = asyncio.run(calibrate(url, lambda what: on_step(what, _CALIBRATION_STEPS)))
+    write_rates(rates, path)
+    if as_json:
+        print_json(msgspec.to_builtins(rates))
+        return
+    speeds = rates.speeds
+    table = new_table(["rate"], ["value"])
+    for tokens in (256, 2048):
+        table.add_row(f"prefill of {tokens:,} tokens", f"{speeds.prefill_s(tokens) * 1e3:,.1f} ms")
+    for step in speeds.decode_steps:
+        table.add_row(f"decode step of {step.batch}", f"{step.seconds * 1e3:,.1f} ms")
+    table.add_row("link", f"{rates.link_bytes_per_s / 1e9:.3g} GB/s")
+    for tier in rates.tiers:
+        table.add_row(f"load from {printable(tier.name)}", f"{tier.bytes_per_s / 1e9:.3g} GB/s")
+    print_table(table)
+    out.print(f"\nSaved to {printable(str(path))}. {describe_assumed(rates)}")
 
 
 def _endpoints(urls: str | None, model: str | None) -> Generator[tuple[str, str], None, None]:

@@ -1,83 +1,106 @@
 """`kvfabric bench trace`, which replays a trace through the scheduler."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
+from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.sizes import format_size, parse_bandwidth
+from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
+from kvfabric.cli.groups import takes
 from kvfabric.cli.options import count, items
 from kvfabric.cli.output import new_table, out, print_json, print_table, progress_bar
+from kvfabric.cli.rates_options import RatesFlags, describe_assumed, rates_options
+from kvfabric.cli.trace_options import ReadTrace, describe, summary, trace_options
 
 if TYPE_CHECKING:
+    from kvfabric.bench.trace.reading import Trace
     from kvfabric.bench.trace.report import Row
+    from kvfabric.router.rates import Rates
 
-MAX_WORKERS = 4096
 _REQUESTS_PER_STEP = 200
+_UNBOUNDED = 1 << 60
 
 
+@takes(read=trace_options, flags=rates_options)
 def trace(
-    file: Annotated[Path, typer.Argument(help="A trace in Mooncake's format; may be gzipped.")],
+    file: Annotated[Path, typer.Argument(help="A trace or a log of requests; may be gzipped.")],
+    read: ReadTrace,
+    flags: RatesFlags,
     policy: Annotated[str, typer.Option(help="Policies.")] = "round-robin,least-loaded,cost",
-    prefill: Annotated[str, typer.Option(help="Prefill workers; may be a list.")] = "8",
-    decode: Annotated[str, typer.Option(help="Decode workers; may be a list.")] = "8",
+    prefill: Annotated[
+        str | None, typer.Option(help="Prefill workers; may be a list. 0 is colocated. Default: 8.")
+    ] = None,
+    decode: Annotated[
+        str | None, typer.Option(help="Decode workers; may be a list. Default: 8.")
+    ] = None,
     routers: Annotated[int, typer.Option(help="They take requests in turn.", min=1, max=64)] = 1,
-    cache_tokens: Annotated[str, typer.Option(help="Each worker's pool; 0 is unbounded.")] = "3M",
-    prefill_rate: Annotated[float, typer.Option(help="Tokens a second.", min=1e-3)] = 5000,
+    cache_tokens: Annotated[
+        str | None, typer.Option(help="Each worker's pool; 0 is unbounded. Default: 3M.")
+    ] = None,
+    prefill_rate: Annotated[
+        float | None, typer.Option(help="Tokens a second, at any length. Default: 5000.", min=1e-3)
+    ] = None,
     decode_rate: Annotated[
-        float, typer.Option(help="Tokens a second, for each request.", min=1e-3)
-    ] = 50,
-    max_batch: Annotated[int, typer.Option(help="Requests on a decoder.", min=1)] = 256,
-    token_bytes: Annotated[int, typer.Option(help="KV bytes a token.", min=1)] = 327_680,
-    link: Annotated[str, typer.Option(help="Between any two workers.")] = "100Gbit",
+        float | None,
+        typer.Option(help="Tokens a second for each request, in any batch. Default: 50.", min=1e-3),
+    ] = None,
+    token_bytes: Annotated[
+        int | None, typer.Option(help="KV bytes a token. Default: 327680.", min=1)
+    ] = None,
     ttft_target: Annotated[
         float | None,
         typer.Option(help="Seconds. Turns requests away, and recommends a split.", min=1e-6),
     ] = None,
-    block_tokens: Annotated[int, typer.Option(help="Tokens to a hash id.", min=1)] = 512,
-    seconds: Annotated[float | None, typer.Option(help="Only the first so many.", min=0)] = None,
-    copies: Annotated[int, typer.Option(help="Multiply the traffic.", min=1, max=1000)] = 1,
+    itl_target: Annotated[
+        float | None, typer.Option(help="Seconds between tokens. Needs --rates.", min=1e-6)
+    ] = None,
     plot: options.Plot = None,
     as_json: options.Json = False,
 ) -> None:
     """Replay a trace through the router's scheduler, and compare policies and pool shapes."""
     from kvfabric.bench.trace import report
-    from kvfabric.bench.trace.reading import overlay, read_trace
     from kvfabric.bench.trace.simulator import Setup
+    from kvfabric.router.rates import HOW_TO_GET_RATES
     from kvfabric.scheduler.policies import policy_named
 
-    pool = count(cache_tokens, "--cache-tokens", least=0) or 1 << 60
-    if pool < block_tokens:
-        raise UsageError(f"--cache-tokens must hold a block of {block_tokens}")
-    bandwidth = parse_bandwidth(link)
-    shapes = itertools.product(_sizes(prefill, "--prefill"), _sizes(decode, "--decode"))
+    if any(math.isnan(each or 0) for each in (prefill_rate, decode_rate, ttft_target, itl_target)):
+        raise UsageError("the rates and the targets take numbers, not nan")
+    if itl_target and not flags.from_file:
+        raise UsageError(f"--itl-target needs --rates FILE. {HOW_TO_GET_RATES}")
+    pool = None
+    if cache_tokens is not None:
+        pool = count(cache_tokens, "--cache-tokens", least=0) or _UNBOUNDED
+    rates = _with_flat_speeds(flags.from_file, prefill_rate, decode_rate)
+    rates = flags.applied_to(rates, pool_tokens=pool, token_bytes=token_bytes)
+    prefill_sizes = _sizes(prefill, rates.prefill_workers, "--prefill", least=0)
+    decode_sizes = _sizes(decode, rates.decode_workers, "--decode", least=1)
     policies = items(policy) or [""]
     for name in policies:
         policy_named(name)  # refuses an unknown one before the trace is read
+    traffic = read(file)
+    entries = traffic.entries
+    if rates.pool_tokens < traffic.block_tokens:
+        raise UsageError(f"--cache-tokens must hold a block of {traffic.block_tokens}")
+    if not as_json:
+        out.print(describe(traffic), end="\n\n")
     setups = [
         Setup(
+            replace(rates, prefill_workers=prefillers, decode_workers=decoders),
+            traffic.block_tokens,
             policy=name,
-            prefill=prefillers,
-            decode=decoders,
-            cache_tokens=pool,
-            prefill_rate=prefill_rate,
-            decode_rate=decode_rate,
-            max_batch=max_batch,
-            token_bytes=token_bytes,
-            link=bandwidth,
-            block_tokens=block_tokens,
-            ttft_target=ttft_target,
             routers=routers,
+            ttft_target=ttft_target,
+            itl_target=itl_target,
+            routers_know_speeds=flags.from_file is not None,
         )
-        for (prefillers, decoders), name in itertools.product(shapes, policies)
+        for prefillers, decoders, name in itertools.product(prefill_sizes, decode_sizes, policies)
     ]
-    entries = read_trace(file, block_tokens)
-    entries = [each for each in entries if seconds is None or each.timestamp <= seconds * 1e3]
-    entries = overlay(entries, copies) if copies > 1 else entries
     with progress_bar() as on_step:
         requests = itertools.count()
         steps = len(setups) * len(entries) // _REQUESTS_PER_STEP
@@ -90,9 +113,14 @@ def trace(
         rows = [report.replay(setup, entries, on_request) for setup in setups]
         advice = report.recommend(setups[-1], entries, on_request) if ttft_target else None
     if as_json:
-        print_json(msgspec.to_builtins({"rows": rows, "recommendation": advice}))
+        content = msgspec.to_builtins({"rows": rows, "recommendation": advice})
+        if not traffic.knows_reuse:
+            for row in content["rows"]:
+                row.update(cached_token_fraction=None, block_hits=None)
+        print_json(content | {"trace": summary(traffic), "assumed": rates.assumed})
     else:
-        _print_rows(rows)
+        _print_rows(rows, traffic)
+        out.print(describe_assumed(rates))
     if advice and not as_json:
         verdict = "which meets the target" if advice.meets_target else "so add workers to meet it"
         out.print(
@@ -103,23 +131,59 @@ def trace(
         report.plot(rows, plot)
 
 
-def _sizes(text: str, flag: str) -> list[int]:
-    return [count(item, flag, most=MAX_WORKERS) for item in items(text) or [""]]
+def _with_flat_speeds(
+    from_file: "Rates | None", prefill_rate: float | None, decode_rate: float | None
+) -> "Rates":
+    """Return the file's rates or the default ones, with each speed that a flag gives made flat."""
+    from kvfabric.router.rates import Rates
+    from kvfabric.scheduler.speeds import Speeds, Step
+
+    rates = from_file or Rates(
+        speeds=Speeds(prefill_token_s=1 / 5000, decode_steps=(Step(1, 1 / 50),)),
+        token_bytes=327_680,
+        pool_tokens=3_000_000,
+        link_bytes_per_s=12.5e9,
+        assumed=("speeds", "token_bytes", "pool_tokens", "max_batch", "link_bytes_per_s"),
+    )
+    speeds = rates.speeds
+    if prefill_rate:
+        token_s = max(1 / prefill_rate, 1e-12)
+        speeds = replace(speeds, prefill_fixed_s=0, prefill_token_s=token_s, prefill_pair_s=0)
+    if decode_rate:
+        speeds = replace(speeds, decode_steps=(Step(1, 1 / decode_rate),), decode_context_s=0)
+    return replace(rates, speeds=speeds)
 
 
-def _print_rows(rows: list["Row"]) -> None:
-    numbers = ["P", "D", "cached", "mean s", "p50 s", "p99 s", "imbalance", "moved", "429s"]
-    table = new_table(["policy"], numbers)
+def _sizes(text: str | None, default: int, flag: str, least: int) -> list[int]:
+    from kvfabric.router.rates import MAX_WORKERS
+
+    if text is None:
+        return [default]
+    return [count(item, flag, least, MAX_WORKERS) for item in items(text) or [""]]
+
+
+def _print_rows(rows: list["Row"], traffic: "Trace") -> None:
+    times = ["mean s", "p50 s", "p99 s", "ITL ms"]
+    table = new_table(["policy"], ["P", "D", "cached", *times, "imbalance", "moved", "429s"])
     for row in rows:
         table.add_row(
             row.policy,
             str(row.prefill),
             str(row.decode),
-            f"{row.cached_token_fraction:.1%}",
+            f"{row.cached_token_fraction:.1%}" if traffic.knows_reuse else "unknown",
             *(f"{time:.2f}" for time in (row.ttft_mean_s, row.ttft_p50_s, row.ttft_p99_s)),
+            f"{row.itl_mean_s * 1e3:.1f}",
             f"{row.imbalance:.2f}",
             format_size(row.bytes_moved),
             str(row.rejected),
         )
+    if live := traffic.observed:
+        cached = f"{live.cached_token_fraction:.1%}"
+        ttfts = f"{live.ttft_mean_s:.2f}", "", f"{live.ttft_p99_s:.2f}"
+        gap = "" if live.gap_mean_s is None else f"{live.gap_mean_s * 1e3:.1f}"
+        table.add_row("(as recorded)", "", "", cached, *ttfts, gap)
     print_table(table)
-    out.print(f"\n{rows[0].requests} requests. Times are to the first token.")
+    out.print(
+        f"\n{rows[0].requests} requests. Seconds are to the first token, "
+        "and ITL is the mean time between tokens."
+    )

@@ -125,10 +125,10 @@ def _model_workloads(model: str, tokens: int, layers: int | None) -> list["Workl
     from kvfabric.bench.transfer.workload import Workload
     from kvfabric.kv.geometry import geometry_of
 
-    geometry = geometry_of(model)
+    kv_layers, row_bytes = geometry_of(model).as_uniform()
     blocks = math.ceil(tokens / _BLOCK_TOKENS)
-    page_bytes = _BLOCK_TOKENS * geometry.values * geometry.value_bytes
-    return [Workload.of(page_bytes, geometry.layers * blocks, layers or geometry.layers)]
+    page_bytes = _BLOCK_TOKENS * row_bytes
+    return [Workload.of(page_bytes, kv_layers * blocks, layers or kv_layers)]
 
 
 def _listen(address: str) -> None:

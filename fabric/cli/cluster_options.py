@@ -110,6 +110,13 @@ def router_options(
         float | None,
         option("ttft-target", "Answer 429 if the first token would take more seconds.", min=1e-6),
     ] = None,
+    itl_target: Annotated[
+        float | None,
+        option("itl-target", "Keep the seconds between tokens within this, or 429.", min=1e-6),
+    ] = None,
+    rates: Annotated[
+        str | None, option("rates", "The workers' speeds, from --calibrate.", metavar="FILE")
+    ] = None,
     max_requests: Annotated[
         int, option("max-requests", "Answer 429 while this many are in progress.", min=1)
     ] = 4096,
@@ -135,6 +142,10 @@ def router_options(
     otlp_traces_endpoint: Annotated[
         str | None,
         option("otlp-traces-endpoint", "Send OpenTelemetry spans there, by HTTP.", metavar="URL"),
+    ] = None,
+    record_trace: Annotated[
+        str | None,
+        option("record-trace", "Append each request's times, lengths and hashes.", metavar="FILE"),
     ] = None,
 ) -> "RouterOptions":
     """Collect a router's flags."""

@@ -10,7 +10,7 @@ import typer
 from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
 
-_PATHS = ("disk-cache", "api-keys", "secret-file")
+_PATHS = ("disk-cache", "api-keys", "secret-file", "record-trace", "rates")
 _ARGUMENT_LISTS = ("engine-args", "prefill-args", "decode-args")
 
 

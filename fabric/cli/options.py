@@ -1,5 +1,6 @@
 """Options that several commands share. Each can also be set by its KVFABRIC_* variable."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -55,6 +56,13 @@ def count(text: str, flag: str, least: int = 1, most: int = 1 << 60) -> int:
     if not least <= value <= most or not value.is_integer():
         raise refusal
     return int(value)
+
+
+def file_to_write(path: Path | None) -> Path | None:
+    """Refuse a file that cannot be written, before the long work that would end in writing it."""
+    if path and (path.is_dir() or not os.access(path.parent / ".", os.W_OK | os.X_OK)):
+        raise UsageError(f"cannot write {path}: it is a folder, or not in one that can be written")
+    return path
 
 
 def _plot_file(path: Path | None) -> Path | None:

@@ -1,14 +1,22 @@
-"""`kvfabric plan`, which sizes a deployment from arithmetic alone."""
+"""`kvfabric plan`, which sizes a model's KV, or with a trace a whole cluster."""
 
 import math
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
+from kvfabric.cli.groups import takes
 from kvfabric.cli.output import new_table, out, print_json, print_table
+from kvfabric.cli.plan_cluster import Question, plan_cluster, question_options
+from kvfabric.cli.plan_layers import describe_layers, notes_on, print_layers
+from kvfabric.cli.rates_options import RatesFlags, rates_options
+from kvfabric.cli.trace_options import ReadTrace, trace_options
+
+if TYPE_CHECKING:
+    from kvfabric.kv.geometry import Geometry
 
 LINKS_GBIT = {
     "10 Gbit/s Ethernet": 10,
@@ -24,7 +32,9 @@ _MOST = 1 << 40
 Count = Annotated[int | None, typer.Option(min=1, max=_MOST)]
 
 
+@takes(question=question_options, flags=rates_options, read=trace_options)
 def plan(
+    *,
     model: Annotated[str | None, typer.Option(help="A Hugging Face name, or a folder.")] = None,
     layers: Count = None,
     kv_heads: Count = None,
@@ -38,27 +48,31 @@ def plan(
     requests_per_hour: Annotated[float | None, typer.Option(min=0, max=_MOST)] = None,
     hit_rate: Annotated[float | None, typer.Option(help="From 0 to 1.", min=0, max=1)] = None,
     gpu_hour_price: Annotated[float, typer.Option(help="In any currency.", min=0, max=_MOST)] = 2.0,
+    question: Question | None,
+    flags: RatesFlags,
+    read: ReadTrace,
     as_json: options.Json = False,
 ) -> None:
-    """Size a deployment: KV bytes, transfer against prefill time, and what a cache saves."""
-    from kvfabric.kv.geometry import Geometry, geometry_of
-    from kvfabric.kv.layout import DTYPE_BYTES
-
+    """Size a deployment: a model's KV and its transfer, or with --trace the GPUs and the cache."""
     amounts = prefill_rate, requests_per_hour, hit_rate, gpu_hour_price
     if any(math.isnan(amount or 0) for amount in amounts):
         raise UsageError(
             "--prefill-rate, --requests-per-hour, --hit-rate and --gpu-hour-price must be numbers"
         )
-    if dtype:
-        check_choice("dtype", dtype, [*DTYPE_BYTES, *_DTYPE_NAMES])
-    if model and not (layers or kv_heads or head_dim):
-        geometry = geometry_of(model)
-    elif layers and kv_heads and head_dim and not model:
-        geometry = Geometry(layers, 2 * kv_heads * head_dim, DTYPE_BYTES["float16"])
-    else:
-        raise UsageError("give either --model, or all of --layers, --kv-heads and --head-dim")
-    if dtype:
-        geometry = geometry._replace(value_bytes=DTYPE_BYTES[_DTYPE_NAMES.get(dtype, dtype)])
+    sizes = layers, kv_heads, head_dim
+    if question:
+        if prefill_rate or requests_per_hour is not None or hit_rate is not None:
+            raise UsageError("--trace takes no --prefill-rate, --requests-per-hour or --hit-rate")
+        if flags.from_file and (model or dtype or any(sizes)):
+            raise UsageError(
+                "--rates describes the model already, so leave out --model and --dtype"
+            )
+        model_shape = _geometry(model, *sizes, dtype) if model or dtype or any(sizes) else None
+        plan_cluster(question, read, flags, model_shape, gpu_hour_price, as_json)
+        return
+    if any(flags):
+        raise UsageError("--rates, --tiers, --link and --max-batch need --trace FILE")
+    geometry = _geometry(model, *sizes, dtype)
     size = geometry.bytes_for(tokens) * batch
     prefill_s = tokens * batch / prefill_rate if prefill_rate else None
     hours = None
@@ -69,8 +83,10 @@ def plan(
             "for savings, give all of --requests-per-hour, --hit-rate and --prefill-rate"
         )
     result = {
-        "bytes_per_token": geometry.bytes_for(1),
+        "bytes_per_token": round(geometry.bytes_per_early_token),
         "bytes_total": size,
+        "layers": describe_layers(geometry, tokens),
+        "notes": notes_on(geometry) if model else [],
         "prefill_s": prefill_s,
         "links": [
             {"name": name, "transfer_s": size * 8e-9 / gbit} for name, gbit in LINKS_GBIT.items()
@@ -82,6 +98,29 @@ def plan(
         print_json(result)
     else:
         _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
+        if model:
+            print_layers(describe_layers(geometry, tokens), notes_on(geometry))
+
+
+def _geometry(
+    model: str | None,
+    layers: int | None,
+    kv_heads: int | None,
+    head_dim: int | None,
+    dtype: str | None,
+) -> "Geometry":
+    from kvfabric.kv.geometry import geometry_of, uniform_geometry
+    from kvfabric.kv.layout import DTYPE_BYTES
+
+    if dtype:
+        check_choice("dtype", dtype, [*DTYPE_BYTES, *_DTYPE_NAMES])
+    if model and not (layers or kv_heads or head_dim):
+        geometry = geometry_of(model)
+    elif layers and kv_heads and head_dim and not model:
+        geometry = uniform_geometry(layers, kv_heads, head_dim)
+    else:
+        raise UsageError("give either --model, or all of --layers, --kv-heads and --head-dim")
+    return geometry.with_dtype(_DTYPE_NAMES.get(dtype, dtype)) if dtype else geometry
 
 
 def _print(result: dict[str, Any], tokens: str, price: float) -> None:

@@ -146,6 +146,8 @@ class Lend(Tagged, frozen=True):
     job: str
     ticket: Ticket
     prompt: Prompt
+    spare_from: Count | None = None
+    """Once they have been read, the tokens from here on are the first that the pool evicts."""
 
 
 class Expect(Tagged, frozen=True):

@@ -6,7 +6,8 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.messages import Ticket
 from kvfabric.handoff.announcer import Announcer
 from kvfabric.handoff.handle import Handle
-from kvfabric.handoff.leases import Leases, OfferOutcome
+from kvfabric.handoff.leases import Leases
+from kvfabric.handoff.leases import OfferOutcome as OfferOutcome
 from kvfabric.handoff.tables import Blocks, terms_of
 from kvfabric.kv.layout import Layout
 

@@ -121,7 +121,7 @@ class BlockPool:
         self._on_findable(key, True)
         return True
 
-    def _release(self, blocks: Sequence[int]) -> None:
+    def _release(self, blocks: Sequence[int], spare: Sequence[int]) -> None:
         # Last first, so that a prefix loses its tail before its head.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
@@ -132,6 +132,9 @@ class BlockPool:
                 self._cached.offer(self._key_of[block])
             else:
                 self._free.append(block)
+        for block in spare:
+            if block in self._key_of and block not in self._ref_counts:
+                self._cached.offer_first(self._key_of[block])
         self._on_release()
 
 
@@ -169,11 +172,14 @@ class Blocks:
         self._published = max(self._published, len(keys))
         return [index for index in indices if self._pool._add_key(self.ids[index], keys[index])]
 
-    def release(self) -> None:
-        """Give the blocks back to the pool. Calling it again does no harm."""
+    def release(self, spare_from: int | None = None) -> None:
+        """Give the blocks back to the pool. Calling it again does no harm.
+
+        Those from number `spare_from` on are cached elsewhere too, and so are evicted first.
+        """
         ids = self.ids
         self.ids = []
-        self._pool._release(ids)
+        self._pool._release(ids, [] if spare_from is None else ids[spare_from:])
 
     def __enter__(self) -> Self:
         return self

@@ -7,10 +7,18 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
+
+
+def end_with_parent(parent: int, orphaned: int = signal.SIGKILL) -> None:
+    """Have a process that was just forked get the signal `orphaned` when its parent ends."""
+    _prctl(_PR_SET_PDEATHSIG, orphaned)
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def spawn(
@@ -20,16 +28,10 @@ def spawn(
 
     Call it from the main thread: the child gets the signal `orphaned` when that thread ends.
     """
-    parent = os.getpid()
-
-    def die_with_parent() -> None:
-        _prctl(_PR_SET_PDEATHSIG, orphaned)
-        if os.getppid() != parent:
-            os._exit(1)
-
+    prepare = partial(end_with_parent, os.getpid(), orphaned)
     options.setdefault("stdin", subprocess.DEVNULL)
     # In a session of its own it misses the terminal's Ctrl-C, so that we can stop it in order.
-    return subprocess.Popen(command, preexec_fn=die_with_parent, start_new_session=True, **options)
+    return subprocess.Popen(command, preexec_fn=prepare, start_new_session=True, **options)
 
 
 def stop(processes: "Iterable[subprocess.Popen[Any]]", grace_s: float = 5.0) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.net import data_ports, listen_for_peers
+from kvfabric.base.secret import RUN_SECRET, run_secret
 from kvfabric.launch.parallelism import Parallelism, parallelism_of
 from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
@@ -45,6 +46,8 @@ def router_command(
     flags = {"model": ",".join(models), "processes": 1, **flags}
     arguments = [f"--{flag}={value}" for flag, value in flags.items()]
     variables = _variables(options) | ({} if key is None else {LAUNCHER_KEY: key})
+    if options.record_trace is not None:
+        variables[RUN_SECRET] = run_secret()
     return Command([*_KVFABRIC, "router", *arguments], variables)
 
 

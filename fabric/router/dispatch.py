@@ -84,6 +84,7 @@ class Dispatcher:
     ) -> Decision:
         is_unrestricted = generation.allowed_workers is None
         hints = prefixes.hints(revision)
+        generation.block_hints = hints.blocks
         try:
             return revision.scheduler.place(
                 f"{generation.id}/{generation.retries}",

@@ -89,6 +89,7 @@ def _correct(chunks: Sequence[AnswerChunk], generation: Generation, assignment: 
     for chunk in chunks:
         usage = usage_of(chunk) if isinstance(chunk, dict) else None
         if usage is not None:
+            generation.input_tokens = usage.get("prompt_tokens", 0)
             generation.output_tokens = output_tokens_of(usage) or 0
             block_tokens = assignment.decoder.info.block_tokens
             correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -43,12 +44,16 @@ class Generation:
     fallback_causes: list[Cause] = field(default_factory=list)
     scope: Scope | None = None
     """This names the weights of its latest attempt."""
+    block_hints: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """These are the prompt's hints for each block size, once placement has been tried."""
     prefill_rate: float = 0.0
     """This is the usual rate of the workers with those weights, in tokens a second."""
     placement_time: float | None = None
     """When its latest attempt was placed, by `time.monotonic`."""
     has_begun: bool = False
     """Whether the client has a part of the answer."""
+    input_tokens: int = 0
+    """This is the usage's `prompt_tokens`, which also counts what the router cannot tokenize."""
     output_tokens: int = 0
     """This is known once the answer's usage has come."""
     miss: str | None = None
@@ -67,6 +72,13 @@ class Generation:
     def cached_tokens(self) -> int:
         """The number of prompt tokens that no worker had to compute."""
         return sum(self.decoder_receipt.hits.values())
+
+    def mean_gap(self, end_time: float) -> float | None:
+        """Return the mean seconds between the tokens of a whole answer, if it has several."""
+        steps = self.output_tokens / self.choices
+        if self.ttft is None or steps <= 1:
+            return None
+        return (end_time - self.arrival_time - self.ttft) / (steps - 1)
 
     def record_placement(self, scope: Scope, prefill_rate: float) -> None:
         """Note that an attempt begins now, on workers with those weights."""

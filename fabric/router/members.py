@@ -78,10 +78,12 @@ class Member:
         """
         return JobHandle(self, job)
 
-    def lend(self, job_id: str, prompt: Prompt, cleanup: ExitStack) -> Ticket:
+    def lend(
+        self, job_id: str, prompt: Prompt, cleanup: ExitStack, spare_from: int | None = None
+    ) -> Ticket:
         """Have the worker offer what it holds of the prompt, until `cleanup` closes."""
         ticket = self.info.ticket(job_id)
-        cleanup.enter_context(self.assign(Lend(job_id, ticket, prompt)))
+        cleanup.enter_context(self.assign(Lend(job_id, ticket, prompt, spare_from)))
         return ticket
 
     def depart(self, departure: Departure) -> None:

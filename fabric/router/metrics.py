@@ -13,6 +13,7 @@ from kvfabric.router.fallbacks import Cause, cause_of
 from kvfabric.router.fleet_metrics import gauge, total
 from kvfabric.router.generation import Generation
 from kvfabric.router.instruments import Counter, Histogram
+from kvfabric.router.line_writer import LineWriter
 from kvfabric.router.overload import Admission
 from kvfabric.router.schema import Json
 
@@ -41,8 +42,9 @@ class LinkTotals(NamedTuple):
 class Metrics:
     """Counts the requests that have ended."""
 
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, trace_writer: LineWriter | None = None) -> None:
         self._admission = admission
+        self._trace_writer = trace_writer
         self._recent: deque[tuple[Json, Receipt]] = deque(maxlen=RECENT_REQUESTS)
         self.links: dict[Link, LinkTotals] = {}
         """The link that was used last comes last."""
@@ -110,12 +112,12 @@ class Metrics:
             self._causes.add(1, cause)
 
     def _count_answer(self, generation: Generation) -> None:
-        latency = time.monotonic() - generation.arrival_time
-        self._latency.observe(latency)
+        now = time.monotonic()
+        self._latency.observe(now - generation.arrival_time)
         self._output.add(generation.output_tokens, generation.prompt.tenant or "")
-        steps = generation.output_tokens / generation.choices
-        if generation.ttft is not None and steps > 1:
-            self._gaps.observe((latency - generation.ttft) / (steps - 1))
+        gap = generation.mean_gap(now)
+        if gap is not None:
+            self._gaps.observe(gap)
 
     def _count_link(self, receipt: Receipt) -> None:
         labels = (receipt.prefill, receipt.decode, receipt.transport, receipt.lane)
@@ -175,6 +177,10 @@ class Metrics:
         in_flight = gauge("requests_in_flight", "Requests that this router is answering.")
         in_flight.add_metric([], self._admission.in_progress)
         yield in_flight
+        if self._trace_writer is not None:
+            dropped = total("trace_dropped_lines", "Requests that --record-trace has left out.")
+            dropped.add_metric([], self._trace_writer.dropped)
+            yield dropped
         yield from self._link_metrics()
 
     def _link_metrics(self) -> list[Metric]:

@@ -1,7 +1,9 @@
 """What a router is started with, and checking it before anything slow happens."""
 
+import math
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,8 +12,11 @@ from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.files import read_text
 from kvfabric.base.sizes import MIB
 from kvfabric.router.http.access import Access
+from kvfabric.router.line_writer import open_for_appending
+from kvfabric.router.rates import HOW_TO_GET_RATES, read_rates
 from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import Scheduler
+from kvfabric.scheduler.speeds import Speeds
 
 
 class Siblings(NamedTuple):
@@ -49,6 +54,9 @@ class RouterOptions:
     chat_template: str | None = None
     trust_remote_code: bool = False
     otlp_traces_endpoint: str | None = None
+    record_trace: str | None = None
+    rates: str | None = None
+    itl_target: float | None = None
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ("builtin", "vllm"))
@@ -61,6 +69,17 @@ class RouterOptions:
             raise UsageError(f"cannot load the tokenizer {folder!r}: there is no such folder")
         if self.otlp_traces_endpoint is not None:
             _check_tracing(self.otlp_traces_endpoint)
+        if self.record_trace is not None:
+            _check_recording(self.record_trace)
+        if self.speeds is None and self.itl_target is not None:  # raises for a bad file too
+            raise UsageError(f"--itl-target needs --rates FILE. {HOW_TO_GET_RATES}")
+        if math.isnan(self.itl_target or 0) or math.isnan(self.ttft_target or 0):
+            raise UsageError("--ttft-target and --itl-target take a number, not nan")
+
+    @cached_property
+    def speeds(self) -> Speeds | None:
+        """The speeds in the file of rates, which is read once."""
+        return None if self.rates is None else read_rates(Path(self.rates)).speeds
 
     def for_other_models(self) -> "RouterOptions":
         """Return these without the settings of the tokenizer, which are the first model's."""
@@ -84,6 +103,8 @@ class RouterOptions:
             policy_named(self.policy),
             always_hand_off=self.disaggregate == "always",
             ttft_target=self.ttft_target,
+            itl_target=self.itl_target,
+            speeds=self.speeds,
         )
 
 
@@ -94,6 +115,15 @@ def _check_tracing(endpoint: str) -> None:
         import opentelemetry.exporter.otlp.proto.http.trace_exporter  # noqa: F401
     except ImportError:
         raise UsageError("--otlp-traces-endpoint needs kvfabric's extra `otel`") from None
+
+
+def _check_recording(path: str) -> None:
+    if path.endswith(".gz"):
+        raise UsageError(f"--record-trace writes plain lines, so {path} must not end in .gz")
+    try:
+        os.close(open_for_appending(path))
+    except OSError as error:
+        raise UsageError(f"--record-trace cannot append to {path!r}: {error.strerror}") from None
 
 
 def _vllms_templates(name: str) -> list[str]:

@@ -30,6 +30,7 @@ from kvfabric.router.options import RouterOptions, Siblings
 from kvfabric.router.other_routers import OtherRouters
 from kvfabric.router.overload import Admission
 from kvfabric.router.prompts import Prompts
+from kvfabric.router.recording import Recorder
 from kvfabric.router.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -61,7 +62,10 @@ def serve(
         model: _load_tokenizer(model, options if model == models[0] else options.for_other_models())
         for model in models
     }
+    if options.rates is not None and len(models) > 1:
+        raise UsageError("--rates describes the workers of one model, so give only one --model")
     tracer = _tracer_for(options.otlp_traces_endpoint)
+    recorder = Recorder(options.record_trace) if options.record_trace else None
     control_address = join_address(*control.getsockname()[:2])
 
     async def serve_clients(app: App, admission: Admission) -> None:
@@ -77,7 +81,15 @@ def serve(
         admission = Admission(options.max_requests)
         async with HttpClient() as client:
             app = build_app(
-                membership, tokenizers, client, options, admission, wait_for, siblings, tracer
+                membership,
+                tokenizers,
+                client,
+                options,
+                admission,
+                wait_for,
+                siblings,
+                tracer,
+                recorder,
             )
             # A full collection would otherwise walk all that the imports have made.
             gc.freeze()
@@ -91,6 +103,8 @@ def serve(
     finally:
         if tracer is not None:
             tracer.close()
+        if recorder is not None:
+            recorder.writer.close()
 
 
 def build_app(
@@ -102,6 +116,7 @@ def build_app(
     wait_for: int = 0,
     siblings: Siblings | None = None,
     tracer: "Tracer | None" = None,
+    recorder: Recorder | None = None,
 ) -> App:
     """Make the application with all of the router's routes."""
     ledger = Ledger()
@@ -111,12 +126,12 @@ def build_app(
         clients = ClientSelector(cluster, prompts, http_client, options.engine)
         models.append(Model(cluster, prompts, clients, Dispatcher(cluster, ledger)))
     access = Access(options.api_keys)
-    metrics = Metrics(admission)
+    metrics = Metrics(admission, recorder.writer if recorder else None)
     others = OtherRouters(membership)
     scraper = Scraper(membership, metrics, others, siblings)
 
     app = App()
-    OpenAIRoutes(models, access, admission, metrics, tracer).add_to(app)
+    OpenAIRoutes(models, access, admission, metrics, tracer, recorder).add_to(app)
     AdminRoutes(app, membership, models, ledger, others, access, metrics, scraper, wait_for)
     return app
 

@@ -29,6 +29,8 @@ class HeldBlocks:
     release: Callable[[], None]
     is_pinned: bool = False
     """This tells the engine not to expect the blocks back soon."""
+    spare_from: int | None = None
+    """A peer has copied the tokens from here on, so once released they should be evicted first."""
 
 
 class EngineAdapter(Protocol):

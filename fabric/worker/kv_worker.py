@@ -29,6 +29,7 @@ from kvfabric.control.messages import (
     WorkerInfo,
 )
 from kvfabric.handoff.agent import KVAgent
+from kvfabric.handoff.offer import OfferOutcome
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.events import KVEventBuffer
@@ -210,7 +211,13 @@ class KVWorker:
         scope = job.prompt.scope(self.scope)
         with self.agent.offer(name=job.ticket.id) as offer:
             held = await self._hold_prefix(job.prompt, scope)
-            offer.add_done_callback(lambda _: held.release())
+
+            def release(_: object) -> None:
+                if offer.wait() is OfferOutcome.READ:
+                    held.spare_from = job.spare_from
+                held.release()
+
+            offer.add_done_callback(release)
             if not held.tokens:
                 offer.cancel("it no longer holds the prefix")
                 return

@@ -1,9 +1,12 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import transformers
 
 from kvfabric.kv.geometry import geometry_of
+from tests.model_configs import MODELS, save
 from tests.support import kvfabric
 
 NUMBERS = ["--layers", 80, "--kv-heads", 8, "--head-dim", 128, "--dtype", "float16"]
@@ -32,6 +35,70 @@ def test_bytes_times_and_savings_from_numbers():
 def test_the_kv_of_each_family(tmp_path, kind, settings, total):
     transformers.AutoConfig.for_model(kind, **settings).save_pretrained(tmp_path)
     assert geometry_of(str(tmp_path)).bytes_for(10_000) == total
+
+
+def test_the_report_says_what_each_kind_of_layer_keeps(tmp_path):
+    flags = "--model", save(tmp_path, MODELS["DeepSeek-V4-Flash"]), "--tokens=131072", "--batch=2"
+    plan = json.loads(kvfabric("plan", *flags, "--json").stdout)
+    window = {"kind": "windowed", "count": 43, "window": 128, "tokens_per_row": 1}
+    assert plan["layers"][0] == {**window, "bytes": 43 * 128 * 1024}
+    assert plan["bytes_total"] == 2 * sum(row["bytes"] for row in plan["layers"])
+    printed = " ".join(kvfabric("plan", *flags).stdout.split())
+    assert "compressed, 4 tokens a row 21 672 MiB" in printed
+    assert "only in fp8" in printed
+    assert "Once the windows are full, a token adds 6,229 bytes." in printed
+
+
+def test_bytes_per_token_counts_windowed_layers_but_no_recurrent_state(tmp_path):
+    for name, size in {"Mistral-7B": 32 * 4096, "Jamba-Mini": 4 * 4096}.items():
+        done = kvfabric("plan", "--model", save(tmp_path, MODELS[name]), "--json")
+        assert json.loads(done.stdout)["bytes_per_token"] == size
+
+
+def test_reading_a_model_imports_neither_torch_nor_transformers(tmp_path):
+    folder = save(tmp_path, MODELS["Kimi-K2"])
+    command = [sys.executable, "-X", "importtime", "-m", "kvfabric", "plan", "--model", folder]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "kvfabric.kv.geometry" in imported
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
+
+
+def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path):
+    repository, commit = tmp_path / "models--some--model", "a" * 40
+    (repository / "snapshots").mkdir(parents=True)
+    save(repository / "snapshots" / commit, MODELS["GPT-2"])
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert "36,864 bytes a token" in kvfabric("plan", "--model=some/model", env=offline).stdout
+    missing = kvfabric("plan", "--model=some/other", env=offline)
+    assert (missing.returncode, "some/other" in missing.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_read(tmp_path, encoding):
+    text = json.dumps(MODELS["GPT-2"], indent=2)
+    (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
+    assert geometry_of(str(tmp_path / "config.json")).bytes_per_token == 36_864
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "config.json"),
+        ('{"model_type": "llama",', "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("[]", "a JSON object"),
+        ('{"model_type": "new_model"}', 'model_type "new_model"'),
+    ],
+    ids=["missing", "cut short", "nested", "a list", "unknown"],
+)
+def test_a_bad_config_is_wrong_use(tmp_path, text, cause):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    done = kvfabric("plan", "--model", tmp_path)
+    assert (done.returncode, cause in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

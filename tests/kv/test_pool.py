@@ -82,3 +82,16 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestPool = PoolMachine.TestCase
 TestPool.settings = settings(deadline=None, derandomize=True, database=None)
+
+
+def test_blocks_that_a_peer_has_copied_go_first_unless_they_are_hit_again():
+    pool = BlockPool(5)
+    cache(pool, [b"older"])
+    cache(pool, [A, B, C])
+    cache(pool, [b"newer"])
+    pool.lend([A, B, C]).release(spare_from=1)
+    cache(pool, [b"x"])
+    assert len(pool.match([A, B, C])) == 2
+    cache(pool, [A, B])
+    cache(pool, [b"y"])
+    assert (len(pool.match([A, B])), pool.match([b"older"])) == (2, [])

@@ -63,11 +63,13 @@ async def router_with(membership, tokenizer):
     async with contextlib.AsyncExitStack() as stack:
         http = await stack.enter_async_context(HttpClient())
 
-        async def router_with(headers=None, tracer=None, **given):
+        async def router_with(headers=None, tracer=None, recorder=None, **given):
             options = RouterOptions(**given)
             tokenizers = {cluster.model: tokenizer for cluster in membership.clusters}
             admission = Admission(options.max_requests)
-            app = build_app(membership, tokenizers, http, options, admission, tracer=tracer)
+            app = build_app(
+                membership, tokenizers, http, options, admission, tracer=tracer, recorder=recorder
+            )
             listening = listen("127.0.0.1", 0)
             url = f"http://127.0.0.1:{listening.getsockname()[1]}"
             serving = asyncio.create_task(Server(app, listening, 1000).run())

@@ -9,6 +9,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.scheduler import Worker
 from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import MEMORY_S, POOL, Hints, Load, Overloaded, Scheduler
+from kvfabric.scheduler.speeds import Speeds, Step
 
 RATE, TOKEN_BYTES = 1000, 100_000
 PROMPT = list(range(100))  # the hints of 1,600 tokens
@@ -188,3 +189,46 @@ def test_the_policy_in_the_docs_plugs_in(tmp_path, monkeypatch):
 def test_a_wrong_policy_is_refused_with_the_cause(name, cause):
     with pytest.raises(UsageError, match=cause):
         policy_named(name)
+
+
+SPEEDS = Speeds(
+    prefill_token_s=1e-3,
+    prefill_pair_s=1e-6,
+    decode_steps=(Step(1, 0.01), Step(5, 0.05)),
+    decode_context_s=1e-6,
+)
+
+
+def test_speeds_are_quadratic_in_the_prompt_and_linear_in_the_batch():
+    assert SPEEDS.prefill_s(2000, cached=1000) == pytest.approx(1 + 1.5)
+    steps = [SPEEDS.step_s(1), SPEEDS.step_s(3, 1000), SPEEDS.step_s(10)]
+    assert steps == pytest.approx([0.01, 0.031, 0.1])
+    estimate = place(cluster(speeds=SPEEDS)).estimate
+    assert (estimate.prefill, estimate.decode) == pytest.approx((SPEEDS.prefill_s(1601), 0.011601))
+
+
+@pytest.mark.parametrize("policy", ["cost", "round-robin"])
+def test_no_decoders_batch_grows_past_the_target(policy):
+    scheduler = cluster(policy, speeds=SPEEDS, itl_target=0.04)
+    scheduler.hold("d0", POOL, PROMPT, [])
+    scheduler.measure_link("p0", "d1", 1000, 1)
+    scheduler.report("d1", Load(other_requests=1), ())
+    decisions = [place(scheduler) for _ in range(5)]
+    assert Counter(each.decoder.id for each in decisions) == {"d0": 3, "d1": 2}
+    with pytest.raises(Overloaded, match=r"each further token would take 0\.046"):
+        place(scheduler)
+    scheduler.finish(decisions[0])
+    assert place(scheduler).decoder is decisions[0].decoder
+    assert place(scheduler, may_refuse=False).decoder.decoding == 4
+
+
+def test_an_idle_decoder_takes_a_prompt_that_is_too_long_for_the_target():
+    assert place(cluster(speeds=SPEEDS, itl_target=0.001)).decoder.decoding == 1
+
+
+def test_only_the_part_of_a_prefix_that_one_pool_holds_moves():
+    scheduler = cluster()
+    scheduler.hold("p1", POOL, PROMPT, [])
+    scheduler.hold("d0", POOL, PROMPT[:10], [])
+    scheduler.report("p1", Load(queued_tokens=50_000, prefill_rate=RATE), ())
+    assert place(scheduler).spare_from == 160

@@ -131,6 +131,8 @@ class BuiltinAdapter:
         self, offer: KVOffer, sequence: Sequence, request: KVRequest
     ) -> None:
         await self._admit_and_load(sequence, request)
+        if offer.done():  # The decoder has left, and this task is about to be cancelled.
+            return
         assert sequence.blocks
         lent = sequence.blocks.share()
         offer.add_done_callback(lambda _: lent.release())
@@ -296,7 +298,11 @@ class BuiltinAdapter:
 
 
 def _held(blocks: Blocks, tokens: int) -> HeldBlocks:
-    return HeldBlocks([blocks.ids], tokens, blocks.release)
+    def release() -> None:
+        blocks.release(None if held.spare_from is None else -(-held.spare_from // BLOCK_TOKENS))
+
+    held = HeldBlocks([blocks.ids], tokens, release)
+    return held
 
 
 class _TokenSender:

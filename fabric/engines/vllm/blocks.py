@@ -246,11 +246,19 @@ class BlockHolder:
             self._holds.add(held)
 
         def free() -> None:
+            if held.spare_from is not None:
+                spare = self._blocks_from(runs, held.spare_from)
+                taken = [needed.pop(each.block_id) for each in spare if each.block_id in needed]
+                self._pool.free_blocks(reversed(taken), evict_first=True)
             self._pool.free_blocks(reversed(needed.values()))
             self._holds.remove(held)
 
         held = HeldBlocks(tables, tokens, partial(self._chores.append, free))
         return held, touch
+
+    def _blocks_from(self, runs: list[_Run], token: int) -> Iterator[Any]:
+        for (group, _), (first, blocks) in zip(self._groups, runs, strict=True):
+            yield from blocks[max(-(-token // group.spec.block_size) - first, 0) :]
 
     def evict(self, cached: list[CachedBlock]) -> None:
         """Take those blocks out of vLLM's prefix cache."""

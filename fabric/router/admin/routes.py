@@ -198,7 +198,11 @@ def _status_of(worker: Member, cluster: Cluster) -> Json:
         "draining": worker.draining,
         "requests": len(worker.jobs) + report.other_jobs,
         "prefill_rate": round(report.load.prefill_rate, 1),
+        "tier_rates": report.load.tier_rates,
         "token_bytes": info.token_bytes,
+        "context": info.context,
+        "block_tokens": info.block_tokens,
+        "chunk_tokens": info.chunk_tokens,
         "blocks": report.blocks,
         "tiers": report.tiers,
     }

@@ -19,6 +19,7 @@ from kvfabric.router.http.responses import send_answer
 from kvfabric.router.metrics import Metrics
 from kvfabric.router.models import Models
 from kvfabric.router.overload import Admission
+from kvfabric.router.recording import Recorder
 from kvfabric.router.schema import (
     AUDIO_PATHS,
     CHAT_PATH,
@@ -65,12 +66,14 @@ class OpenAIRoutes:
         admission: Admission,
         metrics: Metrics,
         tracer: "Tracer | None",
+        recorder: Recorder | None,
     ) -> None:
         self._models = models
         self._access = access
         self._admission = admission
         self._metrics = metrics
         self._tracer = tracer
+        self._recorder = recorder
         self._bodies = MediaBodies()
 
     def add_to(self, app: App) -> None:
@@ -86,6 +89,7 @@ class OpenAIRoutes:
         if refusal is None:
             return None
         self._metrics.count(429, None)
+        self._record(exchange, 429, None)
         return _too_many_requests(refusal)
 
     async def _admit_and_count(self, exchange: Exchange) -> None:
@@ -179,9 +183,15 @@ class OpenAIRoutes:
             return await read_body(exchange)
         return await self._bodies.read(exchange, held, is_json=exchange.path not in AUDIO_PATHS)
 
+    def _record(self, exchange: Exchange, status: int, generation: Generation | None) -> None:
+        """A request without a valid key is not the cluster's traffic, and is left out."""
+        if self._recorder is not None and exchange.path in _GENERATING_PATHS and status != 401:
+            self._recorder.record(status, generation)
+
     def _count(self, exchange: Exchange, outcome: _Outcome) -> None:
         generation = outcome.generation
         self._metrics.count(outcome.status, generation)
+        self._record(exchange, outcome.status, generation)
         if generation is None or not log.isEnabledFor(logging.INFO):
             return
         receipt = generation.decoder_receipt

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from kvfabric.router.rates import read_rates
 from tests.bench.test_trace import TEXT
 from tests.support import kvfabric
 
@@ -24,3 +25,18 @@ def test_a_decision_is_shown_with_its_terms(cluster):
     assert (last["prefill"], last["decode"]) == (receipt["prefill"], receipt["decode"])
     assert last["ttft_s"] == pytest.approx(sum(last["terms_s"].values()))
     assert last["request"][-10:] in kvfabric("status", "--url", cluster.url, "--decisions").stdout
+
+
+def test_calibration_measures_rates_that_a_replay_and_a_plan_take(cluster, tmp_path):
+    path = tmp_path / "rates.json"
+    cluster.wait_until_idle()
+    done = kvfabric("bench", "serve", "--url", cluster.url, "--calibrate", path)
+    assert done.returncode == 0, done.stderr
+    rates = read_rates(path)
+    assert set(rates.assumed) - {"max_batch"} == {"gpus", "speeds.step_tokens"}
+    assert (rates.prefill_workers, rates.decode_workers) == (2, 2)
+    assert [tier.name for tier in rates.tiers] == ["host"]
+    assert rates.token_bytes == cluster.workers()["decode-0"]["token_bytes"]
+    assert rates.speeds.decode_steps[0].batch == 1 < rates.speeds.decode_steps[-1].batch
+    (trace := tmp_path / "trace.jsonl").write_text(TEXT)
+    assert "speeds.step_tokens" in kvfabric("bench", "trace", trace, "--rates", path).stdout

@@ -1,6 +1,7 @@
 """`router --processes`, and the commands that work through any of them."""
 
 import contextlib
+import json
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ PROMPT = random_prompt(100, 0)
 
 
 @pytest.fixture(scope="module")
-def running(tiny_model):
+def running(tiny_model, tmp_path_factory):
     port, control = free_port(), free_port()
     with contextlib.ExitStack() as stack:
 
@@ -29,7 +30,9 @@ def running(tiny_model):
         cluster.http = httpx.Client(  # Each request may then reach another process.
             base_url=cluster.url, headers={"connection": "close"}, timeout=60, trust_env=False
         )
-        cluster.router = start("router", "--processes=2", "--port", port, "--control-port", control)
+        cluster.recording = tmp_path_factory.mktemp("recording") / "trace.jsonl"
+        flags = ["--port", port, "--control-port", control, "--record-trace", cluster.recording]
+        cluster.router = start("router", "--processes=2", *flags)
         cluster.commands = {
             name: start("worker", "--role=both", "--id", name, f"--router=127.0.0.1:{control}")
             for name in ("first", "second")
@@ -73,6 +76,21 @@ def test_what_one_process_has_served_is_seen_through_the_other(running):
             "0",
             "1",
         ]
+
+
+def test_the_processes_record_one_trace_with_one_key(running):
+    prompt = random_prompt(211, 77)
+
+    def recorded():
+        lines = map(json.loads, running.recording.read_text().split("\n")[:-1])
+        return [line["hash_ids"] for line in lines if line["input_length"] == len(prompt)]
+
+    for count, process in enumerate(processes_of(running), 1):
+        with paused(process):
+            running.complete(prompt, 1)
+        eventually(lambda count=count: len(recorded()) == count, 30)
+    first, second = recorded()
+    assert first == second != []
 
 
 def test_a_clear_through_one_process_explains_a_miss_at_either(running):

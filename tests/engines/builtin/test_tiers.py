@@ -92,6 +92,20 @@ async def test_what_the_decoder_generated_serves_the_next_turn(tiny_model):
         assert (await ask(tiny_model, engine, [*PROMPT[:30], *answer, 7])).hits == {"host": 128}
 
 
+async def test_a_prefix_that_has_moved_is_the_first_that_its_source_evicts(tiny_model):
+    async with worker(tiny_model) as peer, worker(tiny_model) as engine:
+        await generate(peer, PROMPT[::-1], 1)
+        await generate(peer, PROMPT, 1)
+        ticket = peer.worker.info.ticket("prefix")
+        await asyncio.gather(
+            peer.worker.lend(Lend("prefix", ticket, Prompt(PROMPT[:-1]), spare_from=64)),
+            engine.serve(Decode("j", None, Prompt(PROMPT), Sampling(1), [], ticket), [].append),
+        )
+        await until(lambda: not peer.blocks().in_use)
+        peer.engine.pool.reserve(peer.blocks().free + 8).release()
+        assert (await ask(tiny_model, peer)).hits == {"pool": 64}
+
+
 async def test_a_peer_lends_from_its_host_memory(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as peer, worker(tiny_model) as engine:
         await ask(tiny_model, peer)

@@ -247,10 +247,12 @@ def test_a_prefix_hit_is_not_announced_before_the_step_that_writes_it(pair):
     finish(engines, ours, prompt, computed=1)
 
 
-def fetching(peer, prompt, salt=None):
+def fetching(peer, prompt, salt=None, spare_from=None):
     """Has `peer` lend as its router would. Returns the parameters with which to fetch."""
     ticket = peer.worker.info.ticket(f"prefix-{len(prompt)}-{random.random()}")
-    peer.worker.loop.spawn(peer.worker.lend(Lend("prefix", ticket, Prompt(prompt, salt))))
+    peer.worker.loop.spawn(
+        peer.worker.lend(Lend("prefix", ticket, Prompt(prompt, salt), spare_from))
+    )
     peer.worker.loop.run(asyncio.sleep(0.05))
     peer.lent = lambda: peer.worker.agent.offer(name=ticket.id)
     return {"kvfabric": {"fetch": {"ticket": msgspec.to_builtins(ticket), "tokens": len(prompt)}}}
@@ -280,6 +282,24 @@ def test_an_idle_peer_lends_its_prefix_without_a_request_or_a_step(pair):
     finish([engine], engine.add(prompt, 4, fetching(peer, prompt)), prompt, computed=4)
     assert len(peer.computed) == 1
     finish([peer], peer.add(prompt, 4), prompt, computed=4)
+
+
+@pytest.mark.parametrize(("spare_from", "kept", "of_older"), [(None, 96, 32), (32, 32, 96)])
+def test_a_prefix_that_has_moved_is_the_first_that_its_source_evicts(
+    pair, spare_from, kept, of_older
+):
+    peer, engine = pair({"blocks": 17})
+    older, prompt = prompt_of(100, 1), prompt_of(100)
+    for each in older, prompt:
+        run([peer], peer.add(each).is_finished)
+    finish([engine], engine.add(prompt, 4, fetching(peer, prompt, None, spare_from)), prompt, 4)
+    run([peer], lambda: not peer.blocks_in_use)
+    run([peer], peer.add(prompt_of(120, 2)).is_finished)
+    hits = [
+        peer.scheduler.kv_cache_manager.get_computed_blocks(peer.add(each))[1]
+        for each in (prompt, older)
+    ]
+    assert hits == [kept, of_older]
 
 
 def test_requests_that_wake_an_idle_peer_cannot_take_the_blocks_that_it_has_lent(pair):

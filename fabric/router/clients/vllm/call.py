@@ -138,7 +138,8 @@ class VllmCall:
         prompt = self.generation.prompt
         length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
         prefix = msgspec.structs.replace(prompt, tokens=list(prompt.tokens[:length]))
-        ticket = assignment.peer.lend(f"{attempt.job_id}/prefix", prefix, cleanup)
+        spare_from = assignment.decision.spare_from
+        ticket = assignment.peer.lend(f"{attempt.job_id}/prefix", prefix, cleanup, spare_from)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 
 

@@ -82,12 +82,10 @@ def floors(rates: Rates, demand: Demand) -> tuple[float, float]:
     return _percentile(ttfts), _percentile(itls)
 
 
-def simulate(rates: Rates, demand: Demand, prefill: int, decode: int) -> Cluster:
-    """Simulate a cluster to the end, whether it meets the targets or not."""
-    return _simulate(rates, demand, prefill, decode, gives_up=False)
-
-
-def _simulate(rates: Rates, demand: Demand, prefill: int, decode: int, gives_up: bool) -> Cluster:
+def simulate(
+    rates: Rates, demand: Demand, prefill: int, decode: int, *, gives_up: bool = False
+) -> Cluster:
+    """Simulate a cluster. If it `gives_up`, it raises _Missed once a target is out of reach."""
     shaped = replace(rates, prefill_workers=prefill, decode_workers=decode)
     setup = Setup(shaped, demand.block_tokens, itl_target=demand.itl_target, refuses=False)
     simulator = Simulator(setup, demand.entries)
@@ -171,7 +169,7 @@ class Search:
             return False
         if (prefill, decode) not in self._tried:
             try:
-                cluster = _simulate(self._rates, demand, prefill, decode, gives_up=True)
+                cluster = simulate(self._rates, demand, prefill, decode, gives_up=True)
             except _Missed:
                 cluster = None
             self._tried[prefill, decode] = cluster

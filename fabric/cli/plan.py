@@ -82,11 +82,13 @@ def plan(
         raise UsageError(
             "for savings, give all of --requests-per-hour, --hit-rate and --prefill-rate"
         )
+    layer_rows = describe_layers(geometry, tokens)
+    notes = notes_on(geometry) if model else []
     result = {
         "bytes_per_token": round(geometry.bytes_per_early_token),
         "bytes_total": size,
-        "layers": describe_layers(geometry, tokens),
-        "notes": notes_on(geometry) if model else [],
+        "layers": layer_rows,
+        "notes": notes,
         "prefill_s": prefill_s,
         "links": [
             {"name": name, "transfer_s": size * 8e-9 / gbit} for name, gbit in LINKS_GBIT.items()
@@ -99,7 +101,7 @@ def plan(
     else:
         _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
         if model:
-            print_layers(describe_layers(geometry, tokens), notes_on(geometry))
+            print_layers(layer_rows, notes)
 
 
 def _geometry(

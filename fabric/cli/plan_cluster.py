@@ -124,7 +124,7 @@ def _kinds_of_worker(
     from kvfabric.bench.sizing.gpus import assumed_rates, gpu_named
 
     measured = flags.from_file
-    if measured and not (question.gpu or geometry):
+    if measured and not question.gpu:
         return lambda trace: [flags.applied_to(measured, gpus=question.tp)]
     if measured or not (question.gpu and geometry):
         raise UsageError("--trace needs either --model and --gpu, or else --rates")

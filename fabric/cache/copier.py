@@ -15,6 +15,7 @@ from kvfabric.kv.layout import Layout
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Spans
 from kvfabric.transports.fences import Fence, fence_now
+from kvfabric.transports.gpu.numa import fault_in_near
 from kvfabric.transports.memory import memory_of
 
 _WRITTEN = fence_now(None, None)
@@ -39,14 +40,16 @@ def _groups_in(part: Part, form: Form) -> dict[int, Layout]:
 class SlabCopier:
     """Moves its agent's heads of whole runs of chunks, each run as one grid of spans.
 
-    Making one blocks while the slab is pinned. Any event loop may then use it, until the agent
-    closes. No copy outlives the call that began it.
+    For a pool on a GPU, making one blocks while the slab is faulted in and pinned. Any event loop
+    may then use it, until the agent closes. No copy outlives the call that began it.
     """
 
     def __init__(self, agent: KVAgent, form: Form, slab: NDArray[np.uint8]) -> None:
         pool = agent._own_pool()
         self._layouts = pool.layouts
         self._form = form
+        if pool.region.memory.gpu is not None:
+            fault_in_near(slab, pool.region.memory.gpu)
         host = memory_of(slab)
         self._upwards = pool.endpoint._connect_within(host, pool.region.memory)
         self._downwards = pool.endpoint._connect_within(pool.region.memory, host)

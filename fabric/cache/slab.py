@@ -7,7 +7,11 @@ import os
 import weakref
 from typing import NamedTuple
 
+import psutil
+
+from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import in_new_thread
+from kvfabric.base.sizes import format_size
 from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, sparse_file
 
 TAKE_TIMEOUT_S = 30.0
@@ -23,6 +27,17 @@ class Slot(NamedTuple):
 
     offset: int
     data: memoryview
+
+
+def check_room(file: int) -> None:
+    """Raise UsageError unless the host has memory for the whole of a slab's file."""
+    status = os.fstat(file)
+    lacking, available = status.st_size - 512 * status.st_blocks, psutil.virtual_memory().available
+    if lacking > available:
+        raise UsageError(
+            f"the cache needs {format_size(lacking)} more of pinned host memory, but only "
+            f"{format_size(available)} is available. Make the host tier smaller."
+        )
 
 
 class Slab:

@@ -5,18 +5,30 @@ import contextlib
 import logging
 import os
 import secrets
+import socket
+from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
 from kvfabric.base.errors import HandoffError, KVFabricError, describe
-from kvfabric.base.event_loop import in_new_thread
+from kvfabric.base.net import LOOPBACK, listen
+from kvfabric.base.sizes import MIB
 from kvfabric.cache.copier import SlabCopier
-from kvfabric.cache.staging import StagingAddress, TierTicket
+from kvfabric.cache.slab import check_room
+from kvfabric.cache.staging import DIAL_TIMEOUT_S, Attachment, StagingAddress, TierTicket
 from kvfabric.control.channel import DealerSocket
 from kvfabric.control.messages import Copied, LoadPart, Receipt, Refusal, SavePart
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.handoff.streaming import Destination
 from kvfabric.handoff.tables import Blocks, destination_in
+from kvfabric.transports.frames import receive_frame, send_frame
+from kvfabric.transports.gpu.numa import fault_in_near
+from kvfabric.transports.lanes import tcp
+from kvfabric.transports.listener import Listener
 from kvfabric.transports.local_socket import dial_local
 from kvfabric.transports.shared_memory import map_file
 
@@ -24,18 +36,19 @@ log = logging.getLogger(__name__)
 
 PART_TIMEOUT_S = 600.0
 """A part may have to wait behind many other loads."""
-_DIAL_TIMEOUT_S = 10.0
 
 
 class StagedLoads:
     """Follows the orders of its engine's one `Staging`, with its agent's pool and loop.
 
-    Any thread may make it, and call `load`. Closing the agent ends it.
+    `attach_ranks` brings it the slab through `door`, on a thread of its own, since an engine
+    carries nothing to its ranks before its first step. Any thread may make it, and call `load`.
+    Closing the agent ends it.
     """
 
     _socket: DealerSocket
 
-    def __init__(self, agent: KVAgent, address: StagingAddress) -> None:
+    def __init__(self, agent: KVAgent) -> None:
         self._agent = agent
         self._pool = agent._own_pool()
         self._loop = agent._loop
@@ -43,17 +56,52 @@ class StagedLoads:
         self._failure: str | None = None
         self._is_attached = asyncio.Event()
         self._orders: dict[str, asyncio.Queue[LoadPart | Refusal]] = {}
-        self._loop.spawn(self._serve(address))
+        self._listener: Listener[None] = Listener(listen(LOOPBACK, 0), self._attach)
+        token = self._listener.share(self, None)
+        self.door = tcp.Address(LOOPBACK, self._listener.address[1], token)
+        self._attached_to: asyncio.Queue[StagingAddress] = asyncio.Queue()
+        self._loop.spawn(self._run())
+
+    async def _run(self) -> None:
+        with contextlib.closing(self._listener):
+            await self._serve(await self._attached_to.get())
+
+    def _attach(self, scheduler: socket.socket, _: None) -> None:
+        """Play this rank's part in `attach_ranks`."""
+        order = msgspec.msgpack.decode(receive_frame(scheduler, MIB), type=Attachment)
+        slab = None
+        with self._noting_failure():
+            slab = self._map(order)
+        send_frame(scheduler, b"")
+        receive_frame(scheduler, 0)
+        if slab is not None:
+            with self._noting_failure():
+                self._copier = SlabCopier(self._agent, order.address.form, slab)
+        self._loop.post(self._attached_to.put_nowait, order.address)
+        send_frame(scheduler, b"")
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (KVFabricError, OSError) as error:
+            self._failure = f"cannot use the cache's host memory: {describe(error)}"
+            log.error("%s", self._failure)
+
+    def _map(self, order: Attachment) -> NDArray[np.uint8]:
+        gpu = self._pool.region.memory.gpu
+        with contextlib.ExitStack() as resources:
+            _, (file,) = dial_local(order.address.slab, DIAL_TIMEOUT_S, resources)
+            slab = map_file(file, os.fstat(file).st_size, writable=True, lazily=True)
+            if gpu is not None:
+                check_room(file)
+                fault_in_near(slab, gpu, order.share, order.shares)
+        return slab
 
     async def _serve(self, address: StagingAddress) -> None:
         self._socket = DealerSocket(address.socket, secrets.token_hex(8), may_drop=False)
         with contextlib.closing(self._socket):
-            self._answer(address.greeting)  # Orders queue up while the slab is being pinned.
-            try:
-                self._copier = await in_new_thread(self._attach, address)
-            except (KVFabricError, OSError) as error:
-                self._failure = f"cannot use the cache's host memory: {describe(error)}"
-                log.error("%s", self._failure)
+            self._answer(address.greeting)
             self._is_attached.set()
             async for message in self._socket:
                 if isinstance(message, SavePart):
@@ -62,12 +110,6 @@ class StagedLoads:
                     name = message.name if isinstance(message, LoadPart) else message.ticket
                     if name in self._orders:
                         self._orders[name].put_nowait(message)
-
-    def _attach(self, address: StagingAddress) -> SlabCopier:
-        with contextlib.ExitStack() as resources:
-            _, (file,) = dial_local(address.slab, _DIAL_TIMEOUT_S, resources)
-            slab = map_file(file, os.fstat(file).st_size, writable=True, lazily=True)
-        return SlabCopier(self._agent, address.form, slab)
 
     def _answer(self, name: str, failure: str | None = None) -> None:
         self._socket.send(Copied(name, self._pool.rank, failure))

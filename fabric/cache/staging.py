@@ -9,8 +9,10 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from kvfabric.base.errors import HandoffError, KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
@@ -22,12 +24,13 @@ from kvfabric.cache.slab import Slab
 from kvfabric.control.channel import RouterSocket, Sender
 from kvfabric.control.messages import Copied, LoadPart, Message, Part, Refusal, SavePart
 from kvfabric.kv.block_table import BlockIds
+from kvfabric.transports.frames import receive_frame, send_frame
+from kvfabric.transports.lanes import tcp
 from kvfabric.transports.local_socket import LocalAddress, LocalServer
 
 log = logging.getLogger(__name__)
 
-GREETING_TIMEOUT_S = 30.0
-"""A rank that has not greeted us this long after the first save never will."""
+DIAL_TIMEOUT_S = 10.0
 
 
 class StagingAddress(NamedTuple):
@@ -38,6 +41,34 @@ class StagingAddress(NamedTuple):
     """A rank's first message has this name. It is a secret, since a rank is shown block tables."""
     slab: LocalAddress
     form: Form
+
+
+class Attachment(NamedTuple):
+    """Tells a rank to map the slab, and to fault in its share of it near its own GPU."""
+
+    address: StagingAddress
+    share: int
+    shares: int
+
+
+def attach_ranks(address: StagingAddress, doors: Sequence[tcp.Address]) -> None:
+    """Give the slab to the ranks behind those doors, and block until each has pinned it.
+
+    A rank that cannot use the slab logs why, and fails its loads and saves. One that has died makes
+    this raise OSError.
+    """
+    with contextlib.ExitStack() as connections:
+        ranks = [connections.enter_context(tcp.dial(door, DIAL_TIMEOUT_S)) for door in doors]
+        for share, rank in enumerate(ranks):
+            rank.settimeout(None)
+            send_frame(rank, msgspec.msgpack.encode(Attachment(address, share, len(ranks))))
+        # Pinning touches every page, so no rank may pin until all have placed their shares.
+        for rank in ranks:
+            receive_frame(rank, 0)
+        for rank in ranks:
+            send_frame(rank, b"")
+        for rank in ranks:
+            receive_frame(rank, 0)
 
 
 class TierTicket(NamedTuple):
@@ -63,7 +94,6 @@ class Staging:
         self.address = StagingAddress(self._socket.address, secrets.token_hex(16), shared, form)
         self._ranks: dict[int, Sender] = {}
         self._are_attached = asyncio.Event()
-        self._greeting_deadline: float | None = None
         self._answers: dict[str, asyncio.Queue[Copied]] = {}
         self._loads: dict[str, asyncio.Task[None]] = {}
 
@@ -91,7 +121,6 @@ class Staging:
         """Wait for each rank to greet us again. Nothing may be under way."""
         self._ranks.clear()
         self._are_attached.clear()
-        self._greeting_deadline = None
 
     def _tell_ranks(self, message: Message) -> None:
         for sender in self._ranks.values():
@@ -113,15 +142,7 @@ class Staging:
 
     async def copy_out(self, blocks: list[BlockIds], part: Part) -> None:
         """Have all ranks copy a part of a sequence to the slab. The caller holds its blocks."""
-        now = asyncio.get_running_loop().time()
-        self._greeting_deadline = self._greeting_deadline or now + GREETING_TIMEOUT_S
-        try:
-            async with asyncio.timeout_at(self._greeting_deadline):
-                await self._are_attached.wait()
-        except TimeoutError:
-            raise HandoffError(
-                "a rank has not asked for the slab. Is it on another host?"
-            ) from None
+        await self._are_attached.wait()
         name = secrets.token_hex(12)
         with self._answers_to(name):
             self._tell_ranks(SavePart(name, part, tables_for(part, blocks, self._form)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.staged_loads import StagedLoads
-from kvfabric.cache.staging import Staging, StagingAddress, TierTicket
+from kvfabric.cache.staging import Staging, StagingAddress, TierTicket, attach_ranks
 from kvfabric.control.messages import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
@@ -96,13 +96,15 @@ class RankLoader:
 
     def __init__(self, agent: KVAgent) -> None:
         self._agent = agent
-        self._staged_loads: StagedLoads | None = None
+        self._staged_loads = StagedLoads(agent)
+        self.door = self._staged_loads.door
+        """The engine carries this to its scheduler, for `RankedAdapter.attach_ranks`."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
 
     def attach(self, address: StagingAddress) -> None:
-        """Map the cache's slab in the background, for loads from the tiers and for saves."""
-        self._staged_loads = StagedLoads(self._agent, address)
+        """Map the cache's slab, for loads from the tiers and for saves."""
+        attach_ranks(address, [self.door])
 
     def start(self, load: RankLoad, after: Any) -> None:
         """Start a load. It writes nothing until the event `after` has completed."""
@@ -117,7 +119,6 @@ class RankLoader:
     def _begin(self, load: RankLoad, after: Any) -> TaskHandle[Receipt]:
         ticket, blocks, tokens = load.ticket, load.blocks, load.tokens
         if isinstance(ticket, TierTicket):
-            assert self._staged_loads is not None
             return self._staged_loads.load(ticket, blocks, after=after)
         return self._agent.load(ticket, blocks, tokens=tokens, key=load.key, after=after)
 

@@ -13,10 +13,11 @@ import msgspec
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.form import Window, form_of_ranks
 from kvfabric.cache.host_store import HOST
-from kvfabric.cache.staging import Staging
+from kvfabric.cache.staging import Staging, attach_ranks
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Job, Part, Role, Ticket
 from kvfabric.handoff.agent import KVAgent
+from kvfabric.transports.lanes import tcp
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.engine_server import EngineServer
 from kvfabric.worker.health import EngineHealth
@@ -106,6 +107,14 @@ class RankedAdapter(EngineAdapter):
     @abstractmethod
     def is_busy(self) -> bool:
         """Tell whether the engine has work, and so ought to be taking steps."""
+
+    def attach_ranks(self, doors: list[tcp.Address]) -> None:
+        """Block until the ranks have pinned the cache's slab, given each `RankLoader.door`.
+
+        Call this off the loop, before the engine reports ready, and again after `renew`.
+        """
+        if self.staging is not None:
+            attach_ranks(self.staging.address, doors)
 
     async def renew(self, handshakes: list[bytes]) -> None:
         """Begin a new life, for ranks that have registered their memory anew."""

@@ -1,17 +1,31 @@
 """The slab and a pool on the stand-in for CUDA: kernels copy, and follow the engine's streams."""
 
 import asyncio
+import contextlib
+import os
+import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
+import pytest
 
 from kvfabric import KVAgent
+from kvfabric.base.errors import HandoffError
 from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.form import form_of_ranks
 from kvfabric.cache.slab import Slab
+from kvfabric.cache.staged_loads import StagedLoads
+from kvfabric.cache.staging import Staging, attach_ranks
 from kvfabric.control.messages import Part
 from kvfabric.transports.fences import fence_now
+from kvfabric.transports.gpu import numa, pinning
 from tests.handoff.test_on_gpu import BLOCK_BYTES, BLOCKS, gpu_layer
 from tests.transports.gpu import emulated
+from tests.transports.gpu.conftest import probe  # noqa: F401
+
+PIECE = 2 << 20
 
 
 async def test_blocks_go_down_and_come_back_after_the_writes_that_were_queued():
@@ -38,3 +52,76 @@ async def test_blocks_go_down_and_come_back_after_the_writes_that_were_queued():
         stream.synchronize()
         await load
     assert np.array_equal(layers[1].get(), np.repeat([9, 2, 9, 2], BLOCK_BYTES))
+
+
+@contextlib.asynccontextmanager
+async def two_ranks():
+    """Each has one head, on a GPU of its own, whose bytes are the rank's number plus one."""
+    async with contextlib.AsyncExitStack() as stack:
+        agents = []
+        for rank in range(2):
+            layer = emulated.Array(BLOCKS * BLOCK_BYTES, gpu=rank)
+            layer.shape, layer.strides = (BLOCKS, 1, 16, 256), (BLOCK_BYTES, BLOCK_BYTES, 256, 1)
+            layer.dtype, layer.data.mem = "uint8", SimpleNamespace(ptr=layer.data.ptr)
+            layer[:] = rank + 1
+            axes = {"block_axis": 0, "head_axis": 1, "token_axis": 2, "total_heads": 2}
+            agent = KVAgent([layer], rank=rank, ranks=2, transport="cuda,shm", **axes)
+            agents.append(await stack.enter_async_context(agent))
+        leader = KVAgent.for_ranks([agent.handshake for agent in agents])
+        form = form_of_ranks("test", await stack.enter_async_context(leader), chunk_tokens=16)
+        slab = Slab(4 * PIECE // form.chunk_bytes, form.chunk_bytes)
+        staging = Staging(slab, form, ranks=2)
+        running = asyncio.create_task(staging.run())
+        try:
+            yield slab, staging, [StagedLoads(agent).door for agent in agents]
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+
+async def test_ranks_place_their_stripes_and_then_pin_the_slab_before_any_request(
+    probe,  # noqa: F811
+    monkeypatch,
+):
+    here, first_touches, fault_in = threading.local(), {}, numa._fault_in
+
+    def touch(stripe):
+        if here.node == 1:  # If rank 0 did not wait, it would get to every stripe first.
+            time.sleep(0.05)
+        first_touches.setdefault(int(stripe[0]), here.node)
+        fault_in(stripe)
+
+    monkeypatch.setattr(pinning, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(numa, "STRIPE_BYTES", PIECE)
+    monkeypatch.setattr(numa, "node_of", lambda gpu: gpu)
+    monkeypatch.setattr(numa, "move_to", lambda node: setattr(here, "node", node))
+    monkeypatch.setattr(numa, "_fault_in", touch)
+    async with two_ranks() as (slab, staging, doors):
+        slab.memory[::PIECE] = range(4)
+        probe.pins_made = probe.largest_pin = probe.pages_absent_at_pin = 0
+        await asyncio.to_thread(attach_ranks, staging.address, doors)
+        assert first_touches == {0: 0, 1: 1, 2: 0, 3: 1}
+        assert (probe.pins_made, probe.largest_pin, probe.pages_absent_at_pin) == (8, PIECE, 0)
+
+        across = PIECE - 64
+        await staging.copy_out([[2]], Part(0, 16, [across]))
+        chunk = slab.memory[across : across + 2 * BLOCK_BYTES]
+        assert np.array_equal(chunk, np.repeat([1, 2], BLOCK_BYTES))
+        assert probe.pins_made == 8
+
+
+async def test_a_slab_that_the_host_has_no_room_for_is_not_touched(monkeypatch, caplog):
+    async with two_ranks() as (slab, staging, doors):
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=PIECE))
+        await asyncio.to_thread(attach_ranks, staging.address, doors)
+        assert "Make the host tier smaller" in caplog.text
+        assert os.fstat(slab.file).st_blocks == 0
+        with pytest.raises(HandoffError, match="is available"):
+            await staging.copy_out([[2]], Part(0, 16, [0]))
+
+
+async def test_attaching_a_rank_that_has_gone_fails_and_does_not_hang():
+    async with two_ranks() as (_, staging, doors):
+        pass
+    with pytest.raises(ConnectionError):
+        attach_ranks(staging.address, doors)

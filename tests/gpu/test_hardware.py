@@ -5,6 +5,10 @@ import pytest
 
 from kvfabric.transports import Endpoint, Spans, allocate
 from kvfabric.transports.gpu.driver import has_gpu
+from kvfabric.transports.gpu.numa import fault_in_near
+from kvfabric.transports.gpu.pinning import PIECE_BYTES
+from kvfabric.transports.memory import memory_of
+from kvfabric.transports.shared_memory import map_file, sparse_file
 from tests.e2e.processes import Up
 from tests.transports.peer import Peer
 from tests.transports.test_endpoint import in_child
@@ -57,6 +61,24 @@ def test_a_process_that_uses_the_gpu_reads_it_into_host_memory_with_no_ring():
             connection.read(Spans(0, 0, 8 << 20)).wait()
             assert (connection.lane, connection.fallbacks) == ("cuda-ipc", [])
             assert np.array_equal(np.asarray(target), peer.contents)
+
+
+def test_the_kernel_crosses_the_borders_of_a_slab_that_is_pinned_in_pieces():
+    import torch
+
+    size = 2 * PIECE_BYTES + (2 << 20)
+    slab = map_file(*sparse_file(size), writable=True, lazily=True)
+    source = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+    target = torch.zeros_like(source)
+    torch.cuda.synchronize()
+    fault_in_near(slab, source.device.index)
+    with Endpoint("cuda") as endpoint:
+        down = endpoint._connect_within(memory_of(source), memory_of(slab))
+        up = endpoint._connect_within(memory_of(slab), memory_of(target))
+        down.read(Spans(0, 48, size - 48)).wait()
+        up.read(Spans(48, 0, size - 48)).wait()
+    assert torch.equal(target[:-48], source[:-48])
+    assert np.array_equal(slab[48:], source[:-48].cpu().numpy())
 
 
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "cuda-ipc"), ("tcp", "tcp")])

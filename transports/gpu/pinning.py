@@ -6,29 +6,68 @@ Each range is pinned once and reference-counted, however many links use it.
 import contextlib
 import mmap
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from kvfabric.base.errors import LaneUnavailable
+from kvfabric.base.sizes import MIB
 from kvfabric.transports.gpu.device import Device
 from kvfabric.transports.gpu.driver import call, driver
 from kvfabric.transports.memory import Memory, Place
 
-_users: Counter[range] = Counter()
-"""This counts the users of each range of addresses that this module has pinned."""
+PIECE_BYTES = 256 * MIB
+"""Pinning holds a lock that an engine's launches need too, and one call for 512 GiB fails."""
+
+
+@dataclass(eq=False)
+class _Pin:
+    """This is a range of addresses that we have pinned, with one call for each `piece_bytes`."""
+
+    addresses: range
+    piece_bytes: int
+    users: int = 0
+
+    @property
+    def starts(self) -> range:
+        return self.addresses[:: self.piece_bytes]
+
+
+_pins: list[_Pin] = []
 _lock = threading.Lock()
 
 
 def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
-    """Pin host memory until `resources` closes, and return where kernels reach its buffers."""
-    addresses: dict[Memory, int] = {}
+    """Pin host memory until `resources` closes, and return where kernels reach its bytes."""
+    pins: dict[Memory, _Pin | None] = {}
     for group in _groups_that_share_pages(memory.buffers):
         start = group[0].address
         end = max(each.address + each.size for each in group)
         whole = Memory(start, end - start, writable=memory.writable, owner=group)
-        base = resources.enter_context(pinned(whole, gpu))
-        addresses |= {each: base + each.address - start for each in group}
-    return [(addresses[each], each.size) for each in memory.buffers]
+        pins |= dict.fromkeys(group, resources.enter_context(_pinned(whole, gpu, whole.size)))
+    with gpu.current():
+        return [place for each in memory.buffers for place in _places(each, pins[each])]
+
+
+def pin_in_pieces(mapping: Memory, gpu: Device, resources: contextlib.ExitStack) -> None:
+    """Pin a large mapping of our own until `resources` closes. `pin_all` then finds it pinned.
+
+    This is not for a caller's memory, because cudaMemcpy may refuse to cross between two pieces.
+    """
+    resources.enter_context(_pinned(mapping, gpu, PIECE_BYTES))
+
+
+def _places(buffer: Memory, pin: _Pin | None) -> list[Place]:
+    """Return where kernels reach a pinned buffer. CUDA need not put its pieces end to end."""
+    end = buffer.address + buffer.size
+    borders = [start for start in (pin.starts if pin else ()) if buffer.address < start < end]
+    places: list[Place] = []
+    for start, stop in zip([buffer.address, *borders], [*borders, end], strict=True):
+        address, size = int(call(driver().cuMemHostGetDevicePointer, start, 0)), stop - start
+        if places and sum(places[-1]) == address:
+            address, earlier = places.pop()
+            size += earlier
+        places.append((address, size))
+    return places
 
 
 def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
@@ -47,29 +86,26 @@ def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
 
 
 @contextlib.contextmanager
-def pinned(buffer: Memory, gpu: Device) -> Iterator[int]:
-    """Pin one contiguous host buffer, and yield the address at which the GPU's kernels reach it."""
+def _pinned(buffer: Memory, gpu: Device, piece_bytes: int) -> Iterator[_Pin | None]:
+    """Yield our pin that covers a contiguous buffer, or None if the buffer's owner pinned it."""
     with _lock, gpu.current():
-        ours = _pin(buffer)
-        if ours:
-            _users[ours] += 1
+        pin = _pin(buffer, piece_bytes)
+        if pin:
+            pin.users += 1
     try:
-        with gpu.current():
-            address = int(call(driver().cuMemHostGetDevicePointer, buffer.address, 0))
-        yield address
+        yield pin
     finally:
-        if ours:
-            _release(ours, gpu)
+        if pin:
+            _release(pin, gpu)
 
 
-def _pin(buffer: Memory) -> range | None:
-    """Return our pinned range that covers the buffer, or None if the buffer's owner pinned it."""
+def _pin(buffer: Memory, piece_bytes: int) -> _Pin | None:
     cuda = driver()
     wanted = range(buffer.address, buffer.address + buffer.size)
-    for ours in _users:
-        if wanted[0] in ours and wanted[-1] in ours:
-            return ours
-    for ours in _users:
+    for pin in _pins:
+        if wanted[0] in pin.addresses and wanted[-1] in pin.addresses:
+            return pin
+    for ours in (pin.addresses for pin in _pins):
         # CUDA would see a shared page as pinned, but would unpin it along with the other range.
         if _page_of(wanted[0]) <= _page_of(ours[-1]) and _page_of(ours[0]) <= _page_of(wanted[-1]):
             raise LaneUnavailable("cannot pin host memory that shares a page with another buffer")
@@ -78,8 +114,14 @@ def _pin(buffer: Memory) -> range | None:
     flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
     if not buffer.writable:
         flags |= cuda.CU_MEMHOSTREGISTER_READ_ONLY
-    call(cuda.cuMemHostRegister, buffer.address, buffer.size, flags)
-    return wanted
+    pin = _Pin(wanted, piece_bytes)
+    with contextlib.ExitStack() as on_failure:
+        for start in pin.starts:
+            call(cuda.cuMemHostRegister, start, min(piece_bytes, wanted.stop - start), flags)
+            on_failure.callback(cuda.cuMemHostUnregister, start)
+        on_failure.pop_all()
+    _pins.append(pin)
+    return pin
 
 
 def _page_of(address: int) -> int:
@@ -91,11 +133,12 @@ def _is_pinned(address: int) -> bool:
     return not status
 
 
-def _release(ours: range, gpu: Device) -> None:
+def _release(pin: _Pin, gpu: Device) -> None:
     with _lock:
-        _users[ours] -= 1
-        if not _users[ours]:
-            del _users[ours]
+        pin.users -= 1
+        if not pin.users:
+            _pins.remove(pin)
             # When the process exits, CUDA may have shut down already.
             with contextlib.suppress(LaneUnavailable), gpu.current():
-                driver().cuMemHostUnregister(ours.start)
+                for start in pin.starts:
+                    driver().cuMemHostUnregister(start)

@@ -16,7 +16,7 @@ from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
-from kvfabric.transports.gpu.pinning import pinned
+from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.local_socket import (
     LocalAddress,
@@ -25,7 +25,7 @@ from kvfabric.transports.local_socket import (
     dial_local,
     peer_pid,
 )
-from kvfabric.transports.memory import Memory, Place, memory_map
+from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
 from kvfabric.transports.native_link import NativeLink, reader_threads
 from kvfabric.transports.shared_memory import backing_file, map_file
 
@@ -104,8 +104,12 @@ def connect_to_gpu(address: bytes, ordinal: int, timeout: float) -> Link:
     with contextlib.ExitStack() as resources:
         lifeline, files = dial_local(peer.server, timeout, resources)
         mappings = _map_files(peer, files, resources)
-        bases = [resources.enter_context(pinned(mapping, gpu)) for mapping in mappings]
-        return CopierLink(gpu, Path.FROM_HOST, _places(peer, bases), resources, lifeline.fileno())
+        for mapping in mappings:
+            pin_in_pieces(mapping, gpu, resources)
+        on_host = _places(peer, [mapping.address for mapping in mappings])
+        source = memory_of([Memory(*place, writable=False) for place in on_host])
+        places = pin_all(source, gpu, resources)
+        return CopierLink(gpu, Path.FROM_HOST, places, resources, lifeline.fileno())
 
 
 def _places(peer: Address, file_addresses: list[int]) -> list[Place]:

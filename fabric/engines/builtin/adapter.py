@@ -11,6 +11,7 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.form import form_of_one_pool
+from kvfabric.cache.slab import check_room
 from kvfabric.control.messages import (
     Decode,
     Fetch,
@@ -86,8 +87,10 @@ class BuiltinAdapter:
         stores = options.cache.stores()
         self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
         self.engine = Engine(runner, self.worker.index, self._save, self._on_prefilled)
-        slab = self.worker.cache.slab.memory
-        self._copier = SlabCopier(self.agent, form, slab) if stores else None
+        slab = self.worker.cache.slab
+        if stores and runner.device.type == "cuda":
+            check_room(slab.file)
+        self._copier = SlabCopier(self.agent, form, slab.memory) if stores else None
 
     async def run(self) -> None:
         """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""

@@ -30,6 +30,7 @@ class Probe(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in (
             "skips_kernels", "refuses_read_only_pins", "fails_launches", "is_capturing",
+            "scatters_pins", "most_pins", "largest_pin", "pages_absent_at_pin",
             "contexts", "mappings", "pins", "pins_made", "events",
             "launches", "last_blocks", "most_blocks", "last_priority", "last_thread",
         )),

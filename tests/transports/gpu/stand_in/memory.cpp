@@ -1,6 +1,7 @@
 // Device memory, sharing it between processes, and pinning host memory.
 #include "stand_in.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -10,6 +11,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <vector>
 
 constexpr size_t GRANULE = 2 << 20;
 constexpr int ANY_GPU = -1, NO_GPU = -2;
@@ -22,18 +24,22 @@ struct Token { int pid, file; };
 static std::mutex &mutex = *new std::mutex;
 static auto &ranges = *new std::map<uint64_t, Range>; // by device address
 static auto &kinds_of_handles = *new std::map<int, Kind>;
+struct Pin { uint64_t size, on_device; };
+static auto &pins = *new std::map<uint64_t, Pin>; // by host address
 #define LOCKED() std::lock_guard<std::mutex> lock(mutex)
 
 static void *on_host(uint64_t address) { return (void *)(address ^ ON_DEVICE); }
 
-static std::pair<const uint64_t, Range> *range_at(uint64_t address)
+template <typename Value> static std::pair<const uint64_t, Value> *find_in(std::map<uint64_t, Value> &map, uint64_t address)
 {
-    auto after = ranges.upper_bound(address);
-    if (after == ranges.begin())
+    auto after = map.upper_bound(address);
+    if (after == map.begin())
         return nullptr;
     --after;
     return address - after->first < after->second.size ? &*after : nullptr;
 }
+
+static std::pair<const uint64_t, Range> *range_at(uint64_t address) { return find_in(ranges, address); }
 
 bool is_reachable(int gpu, uint64_t address, uint64_t size, bool for_writing)
 {
@@ -296,15 +302,28 @@ CUresult cuMemHostRegister(void *address, size_t size, unsigned flags)
     CALL_IN_CONTEXT();
     LOCKED();
     uint64_t start = (uint64_t)address | ON_DEVICE;
-    auto next = ranges.lower_bound(start);
+    auto next = pins.lower_bound((uint64_t)address);
     bool is_read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
-    if (range_at(start) || (next != ranges.end() && next->first < start + size))
+    if (find_in(pins, (uint64_t)address) || (next != pins.end() && next->first < (uint64_t)address + size))
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     if (is_read_only && probe.refuses_read_only_pins)
         return CUDA_ERROR_NOT_SUPPORTED;
+    if (probe.most_pins && probe.pins >= probe.most_pins)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    std::vector<unsigned char> is_present((size + 4095) / 4096);
+    if (mincore(address, size, is_present.data()) == 0)
+        probe.pages_absent_at_pin += std::count(is_present.begin(), is_present.end(), 0);
     if (!is_read_only && madvise((void *)((uint64_t)address & ~4095ull), 4096, MADV_POPULATE_WRITE) != 0)
         return CUDA_ERROR_INVALID_VALUE;
     int gpu = flags & CU_MEMHOSTREGISTER_PORTABLE ? ANY_GPU : current_context()->gpu;
+    if (probe.scatters_pins) { // A second mapping of shared memory, with a gap after it.
+        void *elsewhere = on_host(reserve(size + 4096));
+        if (mremap(address, 0, size, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) != elsewhere)
+            return violate("only shared memory can be scattered");
+        start = (uint64_t)elsewhere | ON_DEVICE;
+    }
+    pins[(uint64_t)address] = {size, start};
+    probe.largest_pin = std::max<int>(probe.largest_pin, size);
     ranges[start] = {size, PINNED, gpu, !is_read_only, -1};
     probe.pins++;
     probe.pins_made++;
@@ -315,8 +334,12 @@ CUresult cuMemHostUnregister(void *address)
 {
     CALL_IN_CONTEXT();
     LOCKED();
-    if (!ranges.erase((uint64_t)address | ON_DEVICE))
+    auto pin = pins.extract((uint64_t)address);
+    if (!pin)
         return violate("memory that was not pinned was unpinned");
+    ranges.erase(pin.mapped().on_device);
+    if (on_host(pin.mapped().on_device) != address)
+        munmap(on_host(pin.mapped().on_device), pin.mapped().size + 4096);
     probe.pins--;
     return CUDA_SUCCESS;
 }
@@ -325,7 +348,10 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *on_device, void *address, unsign
 {
     CALL_IN_CONTEXT();
     LOCKED();
-    *on_device = (uint64_t)address | ON_DEVICE;
-    return range_at(*on_device) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    auto *pin = find_in(pins, (uint64_t)address);
+    if (!pin)
+        return CUDA_ERROR_INVALID_VALUE;
+    *on_device = pin->second.on_device + ((uint64_t)address - pin->first);
+    return CUDA_SUCCESS;
 }
 }

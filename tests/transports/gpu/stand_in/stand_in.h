@@ -17,7 +17,9 @@ struct CUctx_st {
 
 // What a test may set and see. emulated.py has the same fields.
 struct Probe {
-    int skips_kernels, refuses_read_only_pins, fails_launches, is_capturing;
+    int skips_kernels, refuses_read_only_pins, fails_launches, is_capturing, scatters_pins;
+    int most_pins; // more are refused, unless this is 0
+    int largest_pin, pages_absent_at_pin;
     int contexts, mappings, pins, pins_made, events;
     int launches, last_blocks, most_blocks, last_priority, last_thread;
     int64_t first_launch_ns;

@@ -32,13 +32,22 @@ class Tagged(Record, frozen=True, tag=True):
     """A whole message: a map whose `type` is the class's name."""
 
 
-class Ticket(Record, frozen=True):
+class Ticket(Record, frozen=True, omit_defaults=True):
     """Names one attempt at one handoff, from one life of one worker."""
 
     id: str
     producer: str
     incarnation: str
     address: str
+    terms: bytes = b""
+    """These are the encoded `Terms`, if the offer was complete when the ticket was issued."""
+
+    def stated_terms(self) -> "Terms | None":
+        """Return what the ticket says of its offer. Only the producer can confirm it."""
+        try:
+            return msgspec.msgpack.decode(self.terms, type=Terms) if self.terms else None
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            return None
 
     def encode(self) -> bytes:
         """Return the ticket as `KVAgent` takes it."""
@@ -437,6 +446,8 @@ class Release(Tagged, frozen=True):
     lease: str | None
     reader: Reader
     complete: bool
+    failure: str | None = None
+    """If this release ends the lease, its other readers are given this as the reason."""
 
 
 class Released(Tagged, frozen=True):

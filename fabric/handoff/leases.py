@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.5
 MAX_TICKETS = 16_384
+MAX_REASON_CHARACTERS = 1000
 
 
 class OfferOutcome(StrEnum):
@@ -223,7 +224,8 @@ class Leases:
         if len({each.rank for each in lease.released}) >= reader.ranks:
             was_read = all(lease.released.values())
             outcome = OfferOutcome.READ if was_read else OfferOutcome.ABANDONED
-            self._end(lease, outcome, "every reader has released the lease")
+            reason = release.failure or "every reader has released the lease"
+            self._end(lease, outcome, reason[:MAX_REASON_CHARACTERS])
 
     # ---- for both ----
 

@@ -61,8 +61,8 @@ class PeerSession:
         try:
             lease.ask()
             yield lease
-        except BaseException:
-            lease.abandon()
+        except BaseException as error:
+            lease.abandon(str(error) if isinstance(error, KVFabricError) else None)
             raise
         finally:
             self._leases[ticket.id].remove(lease)

@@ -98,9 +98,9 @@ class RemoteLease:
             self.state = LeaseState.RELEASING
             self.ask()
 
-    def abandon(self) -> None:
+    def abandon(self, failure: str | None = None) -> None:
         """Let the producer have its blocks back, without waiting for an answer."""
-        self._send(Release(self.ticket.id, self._id, self._reader, complete=False))
+        self._send(Release(self.ticket.id, self._id, self._reader, complete=False, failure=failure))
 
     def tick(self, *, producer_is_alive: bool = False) -> None:
         """Renew the lease, or fail it if a deadline has passed."""
@@ -142,7 +142,8 @@ class RemoteLease:
             return
         self.state = LeaseState.ASKING
         self._unknown_ticks += 1
-        if self._unknown_ticks > UNKNOWN_TICKS:
+        # A ticket with terms was issued after its offer, so the request cannot be on its way.
+        if self._unknown_ticks > UNKNOWN_TICKS or self.ticket.terms:
             self._fail("it never got the request")
 
     def _on_first_offer(self, offer: Offer) -> None:

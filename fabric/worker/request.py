@@ -17,7 +17,7 @@ from kvfabric.base.event_loop import EventLoop, until_done
 from kvfabric.cache.cache import Cache, Found
 from kvfabric.cache.loading import Loading
 from kvfabric.cache.speed import Prefill
-from kvfabric.control.messages import Fetch, Receipt
+from kvfabric.control.messages import Fetch, Receipt, Terms
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
 from kvfabric.kv.keys import Scope, prompt_key
@@ -105,6 +105,8 @@ class KVRequest:
         self.is_handoff = prefiller is not None
         self._may_recompute = may_recompute
         self._remote: RemoteSource | None = None
+        self._finished_prefill: Terms | None = None
+        """This is set if the prefiller's ticket states that it has finished this very prompt."""
         self._search: _Search | None = None
         self._may_use_tiers = bool(services.cache.executors)
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
@@ -121,6 +123,9 @@ class KVRequest:
             key = prompt_key(offered_scope.root(), tokens[: fetch.tokens])
             load = services.agent.load(ticket, key=key)
             self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
+            stated = fetch.ticket.stated_terms()
+            if prefiller and stated and (stated.key, stated.tokens) == (key, fetch.tokens):
+                self._finished_prefill = stated
 
     # ---- choosing ----
 
@@ -129,6 +134,7 @@ class KVRequest:
 
         This never blocks. A future means that the answer is not known yet: ask again once it is
         done. No blocks need to be set aside until then, however long a prefill worker's queue is.
+        A finished prefill is a source at once. The load into the blocks checks its offer.
         """
         return self._ask_remote(cached) or self._ask_tiers(cached)
 
@@ -166,6 +172,8 @@ class KVRequest:
                 return wanted._replace(failure=cause)
             self.record_failure(wanted, cause)
             return None
+        if self._finished_prefill is not None:
+            return wanted
         if not offered.done() or offered.exception():
             return offered
         if self.is_handoff:
@@ -212,7 +220,9 @@ class KVRequest:
         receipt = _sum_of(receipts, source.load.receipt)
         receipt.transferred_tokens = len(source.tokens)
         if self.is_handoff:
-            origin = _decode_origin(source.load.offered.result().metadata)
+            # The ranks may have ended a finished prefill's lease before `load` got the offer.
+            offered = self._finished_prefill or source.load.offered.result()
+            origin = _decode_origin(offered.metadata)
             receipt.hits = dict(origin.hits)
             receipt.fallbacks += origin.fallbacks
             receipt.miss = origin.miss

@@ -158,3 +158,11 @@ def test_an_update_may_only_add_blocks_to_a_growing_offer(bench, first, second, 
     bench.offer(first)
     bench.leases.offer("t", second)
     assert bench.ends == ends
+
+
+def test_the_other_readers_learn_why_one_has_ended_the_lease(bench):
+    lease = bench.offer()
+    bench.want()
+    holder = Reader("the scheduler", 0, 1)
+    bench.leases.handle(b"peer", Release("t", lease.id, holder, False, "its dtype differs"))
+    assert bench.sent[-1] == bench.want() == Refusal("t", "its dtype differs")

@@ -1,6 +1,6 @@
 # One image for routers and workers. Build it from the repository's root:
 #   docker build -f deploy/Dockerfile -t REGISTRY/kvfabric:0.1.0 .
-ARG BASE=vllm/vllm-openai:v0.35.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM $BASE
 
 # The base has the C compiler and Python's headers that the build needs.

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from vllm.config import SpeculativeConfig
 from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -35,7 +34,7 @@ class HybridEngine(SteppedEngine):
             for half in self.halves:
                 half._worker_side._record_event = self._record_event
 
-    def _plan(self, spec):
+    def _layers(self, spec):
         config = self.config
         config.cache_config.enable_prefix_caching = self.caches_prefixes
         if self.drafter:
@@ -62,11 +61,7 @@ class HybridEngine(SteppedEngine):
             "s": state_layer(state, config.cache_config),
         }
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
-        layers = {name: by_kind[kind] for name, kind in self.kinds.items()}
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        (plan,) = planning.get_kv_cache_configs(config, [layers], [1 << 30], groups)
-        plan.hash_block_size = plan.cache_hit_alignment_tokens = spec.block_size
-        return plan
+        return {name: by_kind[kind] for name, kind in self.kinds.items()}
 
     def _record_event(self):
         self._events.append(threading.Event())

@@ -5,7 +5,6 @@ bytes that depend on the whole prefix, the layer and the head.
 """
 
 import contextlib
-import copy
 import itertools
 import time
 import zlib
@@ -19,7 +18,6 @@ from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -31,7 +29,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvfabric.engines.vllm import connector, layout
-from tests.engines.vllm.layers import attention_layer
+from tests.engines.vllm.layers import attention_layer, plan_stages
 from tests.support import free_port
 
 LAYERS = [f"model.layers.{index}.self_attn.attn" for index in range(4)]
@@ -106,34 +104,30 @@ class SteppedEngine:
             if mla
             else AttentionSpec(num_kv_heads=max(heads // ranks, 1), **geometry)
         )
-        self.cache_config = self._plan(spec)
         edges = itertools.pairwise([0, *itertools.accumulate(stages)])
         self.stages = [LAYERS[first:stop] for first, stop in edges]
+        config.parallel_config.pipeline_parallel_size = len(self.stages)
+        layers = self._layers(spec)
+        by_stage = [{name: layers[name] for name in stage} for stage in self.stages]
+        self.cache_config, self._plans = plan_stages(config, by_stage, block)
         self.kernel_block = kernel_block or block
         self._start(KVCacheLayout[order], overlap)
 
-    def _plan(self, spec):
-        layers = {
+    def _layers(self, spec):
+        return {
             name: attention_layer("SlidingWindow", spec, sliding_window=self.window)
             if self.window and index % 2
             else attention_layer("FullAttention", spec)
             for index, name in enumerate(LAYERS)
         }
-        groups = planning.get_global_kv_cache_groups(self.config, [layers])
-        (plan,) = planning.get_kv_cache_configs(self.config, [layers], [1 << 30], groups)
-        plan.hash_block_size = plan.cache_hit_alignment_tokens = spec.block_size
-        return plan
 
     def _start(self, order, overlap):
-        plan, block = self.cache_config, self.cache_config.hash_block_size
-        kernel_blocks = [self.kernel_block] * len(plan.kv_cache_groups)
-        self.config.parallel_config.pipeline_parallel_size = len(self.stages)
-        plans = [self._plan_of(layers) for layers in self.stages]
+        plans, block = self._plans, self.cache_config.hash_block_size
+        kernel_blocks = [self.kernel_block] * len(self.cache_config.kv_cache_groups)
         groups = [layout.layer_groups_of(self.config, each) for each in plans]
         self.caches, self.halves = [{} for _ in range(self.ranks)], []
         for stage, rank in itertools.product(range(len(plans)), range(self.ranks)):
-            views = allocate_kv_cache(plan, torch.device("cpu"), order, kernel_blocks)
-            views = {layer: views[layer] for layer in self.stages[stage]}
+            views = allocate_kv_cache(plans[stage], torch.device("cpu"), order, kernel_blocks)
             self.caches[rank] |= views
             half = connector.KVFabricConnector(self.config, KVConnectorRole.WORKER, plans[stage])
             self.halves.append(half)
@@ -145,7 +139,7 @@ class SteppedEngine:
                 half.register_kv_caches(views)
         kind = AsyncScheduler if overlap else Scheduler
         self.scheduler = kind(
-            self.config, plans[0], StructuredOutputManager(self.config), block, block
+            self.config, self.cache_config, StructuredOutputManager(self.config), block, block
         )
         self.shake_hands()
         self.side = self.scheduler.connector._scheduler_side
@@ -156,13 +150,6 @@ class SteppedEngine:
         self._aggregator = KVOutputAggregator(len(self.halves))
         self._depth, self._unfinished, self._scheduled = 2 if overlap else 1, deque(), deque()
         self.tokens, self.computed, self.replies = {}, {}, {}
-
-    def _plan_of(self, layers):
-        """vLLM shows each stage, and the scheduler as the first, only that stage's layers."""
-        groups = self.cache_config.kv_cache_groups
-        plan = copy.copy(self.cache_config)
-        plan.kv_cache_groups = planning._project_kv_cache_groups_to_worker(groups, layers)
-        return plan
 
     def shake_hands(self):
         halves = enumerate(self.halves)
@@ -230,9 +217,10 @@ class SteppedEngine:
         return self._aggregator.aggregate(outputs)
 
     def _attend(self, rank, layer, tokens, new, tables):
-        group = next(
-            i for i, g in enumerate(self.cache_config.kv_cache_groups) if layer in g.layer_names
+        plan = next(
+            plan for plan, has in zip(self._plans, self.stages, strict=True) if layer in has
         )
+        group = next(i for i, g in enumerate(plan.kv_cache_groups) if layer in g.layer_names)
         cache, index = self.caches[rank][layer].view(torch.int32), LAYERS.index(layer)
         start = len(tokens) - new
         first = max(start - self.window + 1, 0) if self.window and index % 2 else 0

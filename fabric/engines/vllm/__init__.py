@@ -4,21 +4,14 @@ import contextlib
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, through the entry point `vllm.general_plugins`."""
-    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    """Tell vLLM the connector's name. vLLM loads the rest only if its configuration has that name.
 
-    # A vLLM that lacks these names must still start. Its streams are then generated again.
-    with contextlib.suppress(ImportError, AttributeError):
-        from kvfabric.engines.vllm.continuation import allow_continuing
+    Each of its processes calls this, through the entry point `vllm.general_plugins`.
+    """
+    # A forked process has inherited the name. A vLLM that has moved its factory must still start.
+    with contextlib.suppress(ValueError, ImportError, AttributeError, TypeError):
+        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-        allow_continuing()
-    with contextlib.suppress(ImportError, AttributeError):
-        from kvfabric.engines.vllm.draining import drain_by_default
-
-        drain_by_default()
-    try:
         KVConnectorFactory.register_connector(
             "KVFabricConnector", "kvfabric.engines.vllm.connector", "KVFabricConnector"
         )
-    except ValueError:
-        return  # a forked process has inherited it

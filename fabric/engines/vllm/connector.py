@@ -1,9 +1,9 @@
 """vLLM's connector interface. Each call goes on to a `SchedulerSide` or a `WorkerSide`."""
 
 # ruff: noqa: E402
-from kvfabric.engines.vllm.versions import check_version
+from kvfabric.engines.vllm.patches.install import install, log_fit
 
-check_version()  # With another release, the imports below would fail obscurely.
+install()  # With a vLLM that does not fit, the imports below would fail obscurely.
 
 import logging
 from collections import Counter
@@ -21,9 +21,9 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.deployment import check_deployment, settings_for
-from kvfabric.engines.vllm.engine_hooks import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.layout import LayerGroup, layer_groups_of, layers_of_all_stages
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
+from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
 from kvfabric.engines.vllm.weights import Weights
@@ -43,6 +43,8 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         _log_as_vllm_does()
         is_scheduler = role == KVConnectorRole.SCHEDULER
+        if is_scheduler:
+            log_fit()
         settings = settings_for(vllm_config, is_scheduler=is_scheduler)
         self._groups = layer_groups_of(vllm_config, kv_cache_config)  # It refuses what cannot move.
         self._open_side: SchedulerSide | WorkerSide | None = None

@@ -11,6 +11,8 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import is_loopback, split_address
 from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.patches import failure_policy
+from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.worker.settings import Settings, settings_of
 
 # These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
@@ -30,7 +32,10 @@ _FOR_NIXL = {
 
 
 def settings_for(config: Any, *, is_scheduler: bool) -> Settings:
-    """Return the connector's settings for this process. Each data-parallel rank has its own id."""
+    """Return the connector's settings for this process, and tell vLLM's scheduler of `recompute`.
+
+    Call it in the connector's constructor. Each data-parallel rank has its own id.
+    """
     transfer = config.kv_transfer_config
     may_be_remote = not is_scheduler or config.parallel_config.data_parallel_backend == "ray"
     extra_config = transfer.kv_connector_extra_config
@@ -38,8 +43,13 @@ def settings_for(config: Any, *, is_scheduler: bool) -> Settings:
     index = _data_parallel_index(config)
     if settings.id is not None and index is not None:
         settings = msgspec.structs.replace(settings, id=f"{settings.id}-dp{index}")
-    if transfer.kv_load_failure_policy == "recompute":
+    outermost = transfer
+    if is_on(failure_policy.PATCH):
+        outermost = failure_policy.outermost_transfer_config(transfer)
+    if "recompute" in (transfer.kv_load_failure_policy, outermost.kv_load_failure_policy):
         settings = msgspec.structs.replace(settings, recompute=True)
+    if settings.recompute and is_scheduler:
+        outermost.kv_load_failure_policy = "recompute"
     return settings
 
 

@@ -1,14 +1,14 @@
 """Which of our keys vLLM's prefix cache holds, learned from finished requests and KV events."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from vllm.distributed.kv_events import AllBlocksCleared, BlockRemoved
-from vllm.v1.core.kv_cache_utils import get_block_hash, maybe_convert_block_hash
-
 from kvfabric.cache.catalog import Chain
 from kvfabric.engines.vllm.blocks import CachedBlock, CachedCheckpoint, Row, all_intact
+from kvfabric.engines.vllm.patches import kv_events
+from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.kv.keys import Key, Scope
 from kvfabric.worker.kv_worker import KVWorker
 
@@ -24,24 +24,22 @@ class PrefixIndex:
         self._checkpoints: dict[Key, CachedCheckpoint] = {}
         self._needed_by: dict[object, set[Key]] = {}
         """This maps such a hash to the checkpoints that have a block with it."""
+        self._event_name: Callable[[bytes], object] | None = None
 
     def subscribe(self, block_pool: Any) -> None:
-        """Have vLLM's thread pass us the pool's events. They are still published, if they were."""
-        take_events, is_published = block_pool.take_events, block_pool.enable_kv_cache_events
-
-        def share_events() -> Any:
-            events = take_events()
-            if events:
-                self._worker.loop.post(self._on_events, events)
-            return list(events) if is_published else []
-
-        block_pool.enable_kv_cache_events = True
-        block_pool.take_events = share_events
+        """Follow the pool's evictions. An index that cannot follow them stays empty."""
+        if is_on(kv_events.PATCH):
+            post = self._worker.loop.post
+            self._event_name = kv_events.watch_pool(
+                block_pool, partial(post, self._forget), partial(post, self.forget_lost)
+            )
 
     def add(
         self, scope: Scope, tokens: list[int], rows: list[Row], checkpoints: list[CachedCheckpoint]
     ) -> None:
         """List a finished request's blocks. vLLM's own event comes before they are written."""
+        if self._event_name is None:
+            return
         chain = Chain(scope, tokens, self._worker.block_tokens)
         checkpoints = [each for each in checkpoints if each.is_intact()]
         if not any(rows):  # Without full attention, only a checkpoint keeps a prefix listed.
@@ -52,23 +50,16 @@ class PrefixIndex:
                     self._worker.index.add(chain.label(at))
                 self._rows[key] = row
                 for cached in row:
-                    self._keys[_name_of(cached)] = key
+                    self._keys[self._name_of(cached)] = key
         for checkpoint in checkpoints:
             key = chain.keys[checkpoint.tokens // chain.size - 1]
             if key in self._checkpoints:
                 self._pop_checkpoint(key)
             self._checkpoints[key] = checkpoint
             self._worker.index.note_checkpoint(key, is_held=True)
-            for name in set(map(_name_of, checkpoint.blocks())):
+            for name in set(map(self._name_of, checkpoint.blocks())):
                 self._needed_by.setdefault(name, set()).add(key)
         self._worker.changed.set()
-
-    def _on_events(self, events: list[Any]) -> None:
-        for event in events:
-            if isinstance(event, BlockRemoved):
-                self._forget(event.block_hashes)
-            elif isinstance(event, AllBlocksCleared):
-                self.forget_lost()
 
     def forget_lost(self) -> None:
         """Stop listing every block that the pool has lost. An idle engine sends no events."""
@@ -105,7 +96,7 @@ class PrefixIndex:
     def _pop_checkpoint(self, key: Key) -> CachedCheckpoint:
         checkpoint = self._checkpoints.pop(key)
         self._worker.index.note_checkpoint(key, is_held=False)
-        for name in set(map(_name_of, checkpoint.blocks())):
+        for name in set(map(self._name_of, checkpoint.blocks())):
             self._needed_by[name].remove(key)
             if not self._needed_by[name]:
                 del self._needed_by[name]
@@ -122,8 +113,10 @@ class PrefixIndex:
         in_rows = [cached for key in keys for cached in self._rows.pop(key, ())]
         checkpoints = [self._pop_checkpoint(key) for key in keys if key in self._checkpoints]
         blocks = (cached for checkpoint in checkpoints for cached in checkpoint.blocks())
-        return in_rows + [cached for cached in blocks if _name_of(cached) not in self._needed_by]
+        return in_rows + [
+            cached for cached in blocks if self._name_of(cached) not in self._needed_by
+        ]
 
-
-def _name_of(cached: CachedBlock) -> object:
-    return maybe_convert_block_hash(get_block_hash(cached.block_hash))
+    def _name_of(self, cached: CachedBlock) -> object:
+        assert self._event_name is not None
+        return self._event_name(cached.block_hash)

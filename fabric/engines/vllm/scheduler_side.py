@@ -88,7 +88,6 @@ class SchedulerSide:
         self._settings = settings
         self.weights = weights
         self.sleep = Sleep(self.adapter, self._keeper, ranks)
-        self.recomputes = settings.recompute
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = Step()
@@ -137,7 +136,7 @@ class SchedulerSide:
             loadable_tokens=len(tokens) if may_load_all else len(tokens) - 1,
             prefiller=own_fetch if is_handoff else None,
             peer=None if is_handoff else own_fetch,
-            may_recompute=self.recomputes,
+            may_recompute=self._settings.recompute,
             handoff_scope=stamp.handoff_scope,
         )
         tracked = _Tracked(request, kv, stamp, ticket, leader, has_receipt=leader is None)

@@ -13,33 +13,37 @@ LENDS_TIMEOUT_S = 5.0
 
 
 class Sleep:
-    """Takes a sleeping engine out of service. It belongs to vLLM's scheduler thread."""
+    """Takes a sleeping engine out of service. It belongs to vLLM's scheduler thread.
+
+    To sleep, vLLM pauses, ends its requests and empties its pool. A pause that keeps the requests
+    or the pool is taken to be short, and the worker stays, unless its ranks stop answering.
+    """
 
     def __init__(self, adapter: VllmAdapter, keeper: Keeper, ranks: list[Handshake]) -> None:
         self._adapter = adapter
         self._keeper = keeper
         self._loop = adapter.worker.loop
         self._ranks = ranks
+        self._is_ending_requests = False
 
-    def on_pause(self, is_paused: bool) -> None:
-        """Record that vLLM's scheduler has paused or resumed. It resumes once it is all awake."""
-        self._adapter.is_paused = is_paused
-        if not is_paused:
-            self._loop.post(self._adapter.server.on_wake, [rank.pulse for rank in self._ranks])
+    def on_pause(self, *, keeps_requests: bool) -> None:
+        """Record that vLLM's scheduler has paused."""
+        self._adapter.is_paused = True
+        self._is_ending_requests = not keeps_requests
+        if self._is_ending_requests and self._adapter.requests:  # Waiting for them may take long.
+            self._loop.post(self._adapter.server.on_sleep)
 
-    @contextlib.contextmanager
-    def falling_asleep(self) -> Iterator[None]:
-        """Wrap a call that has vLLM finish or abort its requests, and discard its KV cache."""
-        self._loop.post(self._adapter.server.on_sleep)
-        try:
-            yield
-        finally:
-            self.on_pause(self._adapter.is_paused)  # vLLM may have refused the call.
+    def on_resume(self) -> None:
+        """Record that vLLM's scheduler runs again, as it does once all its memory is back."""
+        self._adapter.is_paused = self._is_ending_requests = False
+        self._loop.post(self._adapter.server.on_wake, [rank.pulse for rank in self._ranks])
 
     @contextlib.contextmanager
     def emptying_pool(self) -> Iterator[None]:
         """Wrap a reset that fails unless every block is free. The pins come back by themselves."""
         adapter = self._adapter
+        if self._is_ending_requests:
+            self._loop.post(adapter.server.on_sleep)
 
         async def release_pins() -> None:
             adapter.worker.release_all()
@@ -63,4 +67,6 @@ class Sleep:
             return False
         self._ranks = ranks
         self._loop.run(self._adapter.renew([rank.agent for rank in ranks]))
+        if not self._adapter.is_paused:  # The patch that reports pauses may be off.
+            self.on_resume()
         return True

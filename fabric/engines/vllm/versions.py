@@ -1,19 +1,42 @@
-"""Which releases of vLLM the connector works with. Its interface changes with each."""
+"""Which releases of vLLM the connector has been tested with, and how they differ."""
 
+import functools
+import re
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 
-SUPPORTED = "0.34", "0.35"
+Release = tuple[int, int]
+
+OLDEST: Release = 0, 34
+NEWEST: Release = 0, 36
+TESTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+
+
+@functools.cache
+def _installed() -> Release | None:
+    """A build from a clone without tags calls itself 0.1.dev, which says nothing of its age."""
+    found = re.match(r"(?!0\.1\.dev)(\d+)\.(\d+)", version("vllm"))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def has_release(release: Release) -> bool:
+    """Tell whether vLLM is at least that new. One of unknown age is taken to be the latest."""
+    return (_installed() or release) >= release
+
+
+def is_tested() -> bool:
+    """Tell whether the installed vLLM is of a release that the tests have run on."""
+    installed = _installed()
+    return installed is not None and OLDEST <= installed <= NEWEST
 
 
 def check_version() -> None:
-    """Raise UsageError unless the installed vLLM is of a release that has been tested."""
-    installed = version("vllm")
-    if ".".join(installed.split(".")[:2]) not in SUPPORTED:
+    """Raise UsageError if vLLM is too old. A newer one is judged by its names, in `patches`."""
+    if not has_release(OLDEST):
         raise UsageError(
-            f"KVFabricConnector works with vLLM {' and '.join(SUPPORTED)}, and this is {installed}."
+            f"vLLM {version('vllm')} is too old for KVFabricConnector. Install vLLM {TESTED}."
         )
 
 

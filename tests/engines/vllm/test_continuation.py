@@ -1,17 +1,12 @@
 """Which requests go on from their answered tokens, judged by vLLM's own request models."""
 
-import inspect
-
 import msgspec
 import pytest
 from vllm import SamplingParams
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.structured_output import StructuredOutputManager
 
-from kvfabric.engines.vllm import register
-from kvfabric.engines.vllm.continuation import SAFE_PARAMS, can_continue
+from kvfabric.engines.vllm.patches.continuation import SAFE_PARAMS, can_continue
 
 # Each of these counts the answer's tokens apart from the prompt's, or reports on the prompt's.
 UNSAFE_PARAMS = {
@@ -57,13 +52,3 @@ def test_a_request_goes_on_only_if_all_its_parameters_are_safe(fields, is_safe):
 def test_a_penalty_that_the_model_has_by_default_counts_too():
     params = CompletionRequest(prompt="Hi").to_sampling_params(16, {"presence_penalty": 1.5})
     assert not can_continue(params)
-
-
-def test_the_methods_that_are_wrapped_are_where_they_were():
-    register()
-    for method, names in [
-        (AsyncLLM._add_request, ["request", "prompt", "parent_req", "index", "queue"]),
-        (StructuredOutputManager.grammar_bitmask, ["requests", "structured_output_request_ids"]),
-    ]:
-        parameters = list(inspect.signature(method.__wrapped__).parameters)
-        assert parameters[1 : len(names) + 1] == names

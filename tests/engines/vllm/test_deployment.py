@@ -14,7 +14,11 @@ from unittest import mock
 import msgspec
 import pytest
 import vllm
+from vllm.config import KVTransferConfig
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.base.errors import UsageError
 from kvfabric.engines.vllm import deployment
@@ -139,7 +143,7 @@ def core_of(engine):
     core.scheduler, core.batch_queue, core.mm_receiver_cache = engine.scheduler, None, None
     core.model_executor = mock.Mock(sleep=sleep, wake_up=wake_up, is_sleeping=False)
     core._checkpoint_state = vllm.v1.engine.core.CheckpointState.RUNNING
-    core._kv_cache_reclaimable = False
+    core._kv_cache_reclaimable, core.vllm_config = False, engine.config
     core.step_fn, core.check_for_draft_tokens = lambda: (engine.step(), False), False
     core._set_kv_connector_handshake_metadata = engine.shake_hands
     return core
@@ -180,6 +184,40 @@ def test_memory_that_a_weight_update_has_borrowed_is_served_after_the_pause(star
     assert prefiller.computed[theirs.request_id] == 4
 
 
+def is_out_of_service(engine):
+    async def look():
+        return engine.side.adapter.server._is_asleep
+
+    return engine.worker.loop.run(look())
+
+
+@pytest.mark.parametrize(
+    ("pause", "leaves"),
+    [
+        (lambda core: core.sleep(1), True),
+        (lambda core: core.sleep(0), False),
+        (lambda core: core.pause_scheduler("keep"), False),
+        (lambda core: (core.sleep(0), core.release_kv_cache_memory()), True),
+        (lambda core: core.reset_prefix_cache(reset_running_requests=True), False),
+    ],
+    ids=["sleep", "level 0", "pause that keeps requests", "release", "forced reset"],
+)
+def test_a_worker_leaves_the_router_for_a_sleep_and_stays_through_a_pause(start, pause, leaves):
+    core = core_of(engine := start("kv_both"))
+    pause(core)
+    assert is_out_of_service(engine) is leaves
+    assert core.wake_up()
+    assert not is_out_of_service(engine)
+
+
+def test_a_worker_that_waits_for_its_requests_before_a_sleep_leaves_at_once(start):
+    engine = start("kv_both")
+    engine.add(prompt_of(10), 100)
+    engine.step()
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    assert is_out_of_service(engine)
+
+
 # ---- settings and checks ----
 
 
@@ -209,8 +247,27 @@ def test_every_setting_that_nixl_connector_reads_is_accepted(start):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_schedulers_own_failure_policy_follows_recompute(start, recompute):
     engine = start("kv_consumer", recompute=recompute)
-    engine.add(prompt_of(10))
     assert engine.scheduler.recompute_kv_load_failures is recompute
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "recomputes"),
+    [(True, "fail", True), (False, "fail", False), (False, "recompute", True)],
+)
+def test_recompute_sets_the_policy_under_multi_connector_too(start, ours, theirs, recomputes):
+    engine = start("kv_both")
+    inner = {"kv_connector": "KVFabricConnector", "kv_role": "kv_both"}
+    inner["kv_connector_extra_config"] = {"recompute": ours}
+    engine.config.kv_transfer_config = KVTransferConfig(
+        kv_connector="MultiConnector",
+        kv_role="kv_both",
+        kv_load_failure_policy=theirs,
+        kv_connector_extra_config={"connectors": [inner]},
+    )
+    grammars = StructuredOutputManager(engine.config)
+    scheduler = Scheduler(engine.config, engine.cache_config, grammars, 16, 16)
+    assert scheduler.recompute_kv_load_failures is recomputes
+    assert scheduler.connector._connectors[0]._configs[2].recompute is recomputes
 
 
 @pytest.mark.parametrize(
@@ -245,10 +302,12 @@ def test_what_cannot_work_across_hosts_is_refused(start, monkeypatch):
         deployment.check_deployment(config, msgspec.structs.replace(settings, url=None), ranks, "")
 
 
-def test_another_release_of_vllm_is_refused_before_any_of_it_is_imported(tmp_path):
+def test_an_old_release_of_vllm_is_refused_before_any_of_it_is_imported(tmp_path):
     (folder := tmp_path / "vllm-0.33.1.dist-info").mkdir()
     (folder / "METADATA").write_text("Name: vllm\nVersion: 0.33.1\n")
     code = f"import sys; sys.path.insert(0, {json.dumps(str(tmp_path))})\n"
     code += "sys.modules['vllm'] = None; import kvfabric.engines.vllm.connector"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert re.search(r"works with vLLM .*0\.35.*, and this is 0\.33\.1\.$", error)
+    assert re.search(
+        r"vLLM 0\.33\.1 is too old for KVFabricConnector. Install vLLM 0\.34 to", error
+    )

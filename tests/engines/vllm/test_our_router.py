@@ -216,7 +216,7 @@ def test_running_servers_join_by_naming_the_router_and_finish_their_streams_on_s
     ports = ["--port", port, "--control-port", control]
     with (
         vllm(model, "kv_producer", id="p", **joining) as prefiller,
-        vllm(model, "kv_consumer", id="d", **joining) as decoder,
+        vllm(model, "kv_consumer", "--shutdown-timeout=120", id="d", **joining) as decoder,
         Command("router", "--model", model, *ports, env=joining["env"]),
     ):
         client, prompt = Client(port, model), random_prompt(200, 4)

@@ -78,6 +78,7 @@ spec:
             - {{ include "kvfabric.model" $ }}
             - --host=$(POD_IP)
             - --port=8100
+            - --shutdown-timeout=120
             - --kv-transfer-config
             - {{ dict "kv_connector" "KVFabricConnector" "kv_role" $kvRole | toJson | quote }}
             {{- else }}

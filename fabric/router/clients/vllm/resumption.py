@@ -3,7 +3,7 @@
 The next decoder gets the client's request as it was, so no field of it can be lost. Its stream
 begins with what the client already has. That part is checked and dropped, and the rest is sent on.
 
-The decoder is also told the tokens so far, and `engines/vllm/continuation.py` goes on from them.
+The decoder is also told the tokens so far, and its patch `continuation` goes on from them.
 Where that would not be exact, it generates them again, which only a deterministic request survives.
 """
 

@@ -7,6 +7,8 @@ and its parsers of tool calls and reasoning then reach the state that they had o
 
 vLLM offers no hook for this, so two of its methods are wrapped here. A request that cannot be
 continued exactly is generated from its start. Either way, the router checks what is repeated.
+
+vLLM's names are imported where they are used, since this module is loaded before they are checked.
 """
 
 import asyncio
@@ -18,13 +20,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine import EngineCoreOutput
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.outputs import LogprobsLists
-from vllm.v1.structured_output import StructuredOutputManager
 
-from kvfabric.engines.vllm.identity import our_params
+from kvfabric.engines.vllm.patches.patch import Needs, Patch
+from kvfabric.engines.vllm.versions import has_release
 
 # The fields of SamplingParams that may have any value. The next token does not depend on where the
 # prompt ends, or we make up for it. Every other field, known or not, must be left at its default.
@@ -41,13 +39,85 @@ _GRAMMAR_BACKLOG = "grammar_backlog"
 """In our parameters, this counts the prompt's last tokens that the grammar has yet to accept."""
 
 
-@functools.cache
-def allow_continuing() -> None:
+_LLM = "vllm.v1.engine.async_llm:AsyncLLM"
+_OUTPUTS = "vllm.v1.engine.output_processor"
+_PACKED_LOGPROBS = 0, 36
+"""From this release on, a step's logprobs come beside its outputs, and not in them."""
+
+_NEEDS = (
+    Needs(
+        _LLM,
+        "output_processor engine_core vllm_config model_config",
+        ["async _add_request(request, prompt, parent_req, index, queue)"],
+        exact=True,
+    ),
+    Needs(_LLM, calls=["check_admission(n=, request_id)"]),
+    Needs(
+        "vllm.v1.engine.core_client:EngineCoreClient", calls=["async add_request_async(request)"]
+    ),
+    Needs(
+        "vllm.v1.engine:EngineCoreRequest",
+        "request_id prompt_token_ids prompt_embeds sampling_params resumable block_hashes",
+    ),
+    Needs("vllm.v1.engine", calls=["EngineCoreOutput(request_id, new_token_ids)"]),
+    Needs(
+        "vllm.v1.outputs", calls=["LogprobsLists(logprob_token_ids, logprobs, sampled_token_ranks)"]
+    ),
+    Needs("vllm.v1.outputs:LogprobsLists", "cu_num_generated_tokens"),
+    Needs("vllm.sampling_params:RequestOutputKind", "DELTA"),
+    Needs("vllm.sampling_params:SamplingParams", "max_tokens min_tokens num_logprobs output_kind"),
+    Needs(
+        f"{_OUTPUTS}:OutputProcessor",
+        "request_states",
+        [
+            "add_request(request, prompt, parent_req, request_index, queue)",
+            "process_outputs(engine_core_outputs)",
+        ],
+    ),
+    Needs(
+        f"{_OUTPUTS}:OutputProcessor",
+        calls=[
+            """process_outputs(engine_core_outputs, engine_core_timestamp=, iteration_stats=,
+            weight_version=, packed_logprobs=)"""
+        ],
+        since=_PACKED_LOGPROBS,
+    ),
+    Needs(f"{_OUTPUTS}:OutputProcessorOutput", "request_outputs"),
+    Needs(f"{_OUTPUTS}:RequestState", "queue is_prefilling"),
+    Needs(f"{_OUTPUTS}:RequestOutputCollector", calls=["async get()", "get_nowait()"], exact=True),
+    Needs(
+        "vllm.v1.structured_output:StructuredOutputManager",
+        calls=[
+            """grammar_bitmask(requests, structured_output_request_ids,
+            scheduled_spec_decode_tokens)""",
+            "accept_tokens(request, new_token_ids)",
+            "_get_reasoner(request)",
+        ],
+    ),
+    Needs("vllm.v1.request:Request", "structured_output_request"),
+    Needs("vllm.v1.structured_output.request:StructuredOutputRequest", "reasoning_ended"),
+    Needs("vllm.reasoning:ReasoningParser", calls=["is_reasoning_end(input_ids)"]),
+)
+
+
+def _allow_continuing() -> None:
     """Wrap vLLM's methods. They stay as they were for a request that names no answered tokens."""
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.structured_output import StructuredOutputManager
+
     add_request = AsyncLLM._add_request
     grammar_bitmask = StructuredOutputManager.grammar_bitmask
     AsyncLLM._add_request = _continuing(add_request)
     StructuredOutputManager.grammar_bitmask = _catching_up(grammar_bitmask)
+
+
+PATCH = Patch(
+    "continuation",
+    _NEEDS,
+    loss="a stream whose decoder has failed is generated again from its start",
+    is_guard=False,
+    apply=_allow_continuing,
+)
 
 
 def can_continue(params: Any) -> bool:
@@ -63,15 +133,18 @@ def can_continue(params: Any) -> bool:
 
 
 def _continuing(original: Callable[..., Any]) -> Callable[..., Any]:
+    from vllm.sampling_params import RequestOutputKind
+
     @functools.wraps(original)
-    async def add_request(llm: Any, request: Any, *more: Any, **named: Any) -> None:
+    async def add_request(
+        llm: Any, request: Any, prompt: Any, parent_req: Any, index: int, queue: Any
+    ) -> None:
         answered = _answered_tokens(request, llm)
         if not answered:
-            await original(llm, request, *more, **named)
+            await original(llm, request, prompt, parent_req, index, queue)
             return
-        prompt, parent, index, queue = more
         llm.check_admission(request_id=request.request_id)
-        llm.output_processor.add_request(request, prompt, parent, index, queue)
+        llm.output_processor.add_request(request, prompt, parent_req, index, queue)
         if request.sampling_params.output_kind is RequestOutputKind.DELTA:  # A prefill's is not.
             outputs = _replay(llm.output_processor, request, answered)
             _serve_first(queue, outputs)
@@ -116,17 +189,29 @@ def _rest_of(request: Any, answered: list[int]) -> Any:
 
 def _replay(processor: Any, request: Any, answered: list[int]) -> list[Any]:
     """Pass the tokens through vLLM's output processor one by one, and return its outputs."""
-    wants_logprobs = request.sampling_params.num_logprobs is not None
-    steps = []
-    for token in answered:
-        step = EngineCoreOutput(request.request_id, [token])
-        if wants_logprobs:  # The client has the real ones, and the router drops these.
-            step.new_logprobs = LogprobsLists(np.array([[token]]), np.zeros((1, 1)), np.array([1]))
-        steps.append(step)
+    from vllm.v1.engine import EngineCoreOutput
+    from vllm.v1.outputs import LogprobsLists
+
+    steps = [EngineCoreOutput(request.request_id, [token]) for token in answered]
+    beside = {}
+    if request.sampling_params.num_logprobs is not None:
+        # The client has the real ones, and the router drops these.
+        count = len(answered)
+        logprobs = LogprobsLists(
+            np.array(answered)[:, None],
+            np.zeros((count, 1)),
+            np.ones(count, int),
+            cu_num_generated_tokens=list(range(count)),
+        )
+        if has_release(_PACKED_LOGPROBS):
+            beside["packed_logprobs"] = logprobs
+        else:
+            for at, step in enumerate(steps):
+                step.new_logprobs = logprobs.slice_request(at, 1)
 
     state = processor.request_states[request.request_id]
     queue, state.queue = state.queue, None  # It would merge the outputs into one.
-    outputs = processor.process_outputs(steps).request_outputs
+    outputs = processor.process_outputs(steps, **beside).request_outputs
     state.queue = queue
     state.is_prefilling = True  # vLLM counts the prompt's tokens with the engine's first output.
     return list(outputs)
@@ -148,17 +233,23 @@ def _serve_first(queue: Any, outputs: list[Any]) -> None:
 
 
 def _catching_up(original: Callable[..., Any]) -> Callable[..., Any]:
+    from kvfabric.engines.vllm.identity import our_params
+
     @functools.wraps(original)
     def grammar_bitmask(
-        manager: Any, requests: dict[str, Any], request_ids: list[str], *more: Any, **named: Any
+        manager: Any,
+        requests: dict[str, Any],
+        structured_output_request_ids: list[str],
+        *more: Any,
+        **named: Any,
     ) -> Any:
         """Before a request's first mask, its grammar accepts the tokens that were answered."""
-        for request_id in request_ids:
+        for request_id in structured_output_request_ids:
             request = requests[request_id]
             count = our_params(request).pop(_GRAMMAR_BACKLOG, None)
             if isinstance(count, int):
                 _accept_backlog(manager, request, count)
-        return original(manager, requests, request_ids, *more, **named)
+        return original(manager, requests, structured_output_request_ids, *more, **named)
 
     return grammar_bitmask
 

@@ -31,7 +31,7 @@ from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.namespaces import check_shared
 from kvfabric.transports.native_link import as_native
 from kvfabric.transports.region import Descriptor, Region, decode_descriptor, this_machine
-from kvfabric.transports.registry import SAME_HOST_LANES, Route
+from kvfabric.transports.registry import GPU_ONLY_LANES, SAME_HOST_LANES, Route
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.spans import Spans
 from kvfabric.transports.verifying import VerifiedLink
@@ -136,7 +136,8 @@ class Dialer:
                 yield _Candidate(f"{route}, pinned", route, True, _pinned_source)
         if from_gpu or to_gpu:
             for route in self._routes:
-                yield _Candidate(f"{route}, staged", route, True, self._through_rings)
+                if route.lane not in GPU_ONLY_LANES:
+                    yield _Candidate(f"{route}, staged", route, True, self._through_rings)
 
     def _direct(self, route: Route, peer: Descriptor, into: Region, timeout: float) -> Link:
         if str(route) in peer.broken:

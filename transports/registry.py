@@ -8,8 +8,9 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.transports.interface import Transport
 
 GROUP = "kvfabric.transports"
-LANES_BY_SPEED = ("cuda-ipc", "mapped", "rdma", "cma", "tcp", "tcp-encrypted")
+LANES_BY_SPEED = ("cuda-ipc", "nvlink", "mapped", "rdma", "cma", "tcp", "tcp-encrypted")
 SAME_HOST_LANES = frozenset({"cuda-ipc", "mapped", "cma"})
+GPU_ONLY_LANES = frozenset({"cuda-ipc", "nvlink"})
 # `auto` uses these transports. Where two have the same lane, the earlier one is faster on it.
 _AUTO = ("cuda", "shm", "tcp", "ucx")
 

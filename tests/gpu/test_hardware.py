@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from kvfabric.transports import Endpoint, Spans, allocate
+from kvfabric.transports import Endpoint, LaneUnavailable, Spans, allocate
+from kvfabric.transports.gpu import nvlink
+from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.driver import has_gpu
 from kvfabric.transports.gpu.numa import fault_in_near
 from kvfabric.transports.gpu.pinning import PIECE_BYTES
@@ -79,6 +81,15 @@ def test_the_kernel_crosses_the_borders_of_a_slab_that_is_pinned_in_pieces():
         up.read(Spans(48, 0, size - 48)).wait()
     assert torch.equal(target[:-48], source[:-48])
     assert np.array_equal(slab[48:], source[:-48].cpu().numpy())
+
+
+def test_nvml_knows_the_gpu_by_cudas_name_and_takes_our_question_about_its_fabric():
+    with nvlink._session():
+        handle = nvlink._handle(device(0).name)
+        try:
+            assert nvlink._domain_of(handle).startswith("cluster ")
+        except LaneUnavailable as error:  # Error 3 is that of a GPU with no fabric at all.
+            assert str(error).endswith(("spans hosts", "InfoV gave error 3"))
 
 
 @pytest.mark.parametrize(("transport", "lane"), [("auto", "cuda-ipc"), ("tcp", "tcp")])

@@ -49,6 +49,7 @@ CASES = [
     for route in routes_for(CHOSEN or ",".join(transport_names()))
     for memory in os.environ.get("CONFORMANCE_MEMORY", "shared>private").split(",")
     if CHOSEN or route.lane != "cuda-ipc"
+    if route.lane != "nvlink" or "nvlink" in (CHOSEN or "")  # It needs a rack, so it must be named.
 ]
 if not CHOSEN:
     CASES += [

@@ -19,7 +19,8 @@ class Path(enum.Enum):
     """A path says where a copy's other end lies. Each path has its own copier and CUDA stream."""
 
     SAME_GPU = enum.auto()
-    PEER_GPU = enum.auto()
+    NVLINK_PEER = enum.auto()
+    PCIE_PEER = enum.auto()
     FROM_HOST = enum.auto()
     TO_HOST = enum.auto()
 
@@ -42,7 +43,7 @@ def bounds_for(path: Path, multiprocessors: int) -> Bounds:
     """
     if path is Path.SAME_GPU:
         return Bounds(2 * multiprocessors, GIB)
-    if path is Path.PEER_GPU:
+    if path is Path.NVLINK_PEER:
         return Bounds(multiprocessors // 2 or 1, 256 * MIB)
     return Bounds(8, 32 * MIB)
 

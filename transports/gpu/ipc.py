@@ -62,12 +62,17 @@ def allocations_of(buffer: Memory) -> Allocations:
     return Allocations(int(base), tuple(sizes))
 
 
-def export(allocations: Allocations) -> tuple[Export, list[int]]:
-    """Return what a peer's `map_export` needs, and its files, which the caller must close."""
+def export(allocations: Allocations, *, across_hosts: bool = False) -> tuple[Export, list[int]]:
+    """Return what a peer's `map_export` needs, and its files, which the caller must close.
+
+    Only a fabric handle means anything on another host.
+    """
     cuda = driver()
     start, sizes = allocations
     is_legacy = cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
     if call(cuda.cuPointerGetAttribute, is_legacy, start):
+        if across_hosts:
+            raise LaneUnavailable("cudaMalloc's memory has no fabric handle")
         if len(sizes) > 1:
             raise LaneUnavailable("a buffer lies in more than one of cudaMalloc's allocations")
         handle = _bytes_of(call(cuda.cuIpcGetMemHandle, start))
@@ -76,7 +81,7 @@ def export(allocations: Allocations) -> tuple[Export, list[int]]:
     handles: list[bytes] = []
     with contextlib.ExitStack() as on_failure:
         for size in sizes:
-            shared = _share_allocation(start)
+            shared = _share_allocation(start, across_hosts)
             if isinstance(shared, int):
                 files.append(shared)
                 on_failure.callback(os.close, shared)
@@ -89,7 +94,7 @@ def export(allocations: Allocations) -> tuple[Export, list[int]]:
     return Export("file" if files else "fabric", sizes, handles), files
 
 
-def _share_allocation(address: int) -> int | bytes:
+def _share_allocation(address: int, across_hosts: bool) -> int | bytes:
     """Export one VMM allocation as a file descriptor, or else as the bytes of a fabric handle."""
     cuda = driver()
     kinds = cuda.CUmemAllocationHandleType
@@ -100,12 +105,14 @@ def _share_allocation(address: int) -> int | bytes:
         properties = call(cuda.cuMemGetAllocationPropertiesFromHandle, allocation)
         # Read requestedHandleTypes as a number: the bindings' enum cannot hold both kinds at once.
         allowed = ctypes.c_int.from_address(properties.getPtr() + 4).value
-        if allowed & as_file:
+        if allowed & as_file and not across_hosts:
             return int(call(cuda.cuMemExportToShareableHandle, allocation, as_file, 0))
         if allowed & as_fabric:
             return _bytes_of(call(cuda.cuMemExportToShareableHandle, allocation, as_fabric, 0))
     finally:
         call(cuda.cuMemRelease, allocation)
+    if across_hosts:
+        raise LaneUnavailable("its allocator asked for no fabric handle")
     raise LaneUnavailable(
         "its allocator made this GPU memory unshareable. Use cudaMalloc's memory, or with torch's "
         "expandable segments set TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1"

@@ -1,20 +1,28 @@
-"""The `cuda` transport reads GPU memory on one host: it maps the peer's pool and runs a kernel."""
+"""The `cuda` transport reads GPU memory: it maps the peer's pool and runs a kernel.
+
+The lane `cuda-ipc` reaches a peer on this host. The lane `nvlink` reaches one on any host of our
+GPU's NVLink domain, if its pool has fabric handles.
+"""
 
 import contextlib
 import os
-import socket
 import threading
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
-from kvfabric.transports.gpu import ipc
+from kvfabric.base.net import listen_for_peers
+from kvfabric.transports.gpu import ipc, nvlink
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Device, Path, device
 from kvfabric.transports.gpu.driver import ordinal_if_in_use
 from kvfabric.transports.interface import Link, Transfer, Transport
+from kvfabric.transports.lanes import lifeline, tcp
+from kvfabric.transports.listener import Listener
 from kvfabric.transports.local_socket import (
     LocalAddress,
     LocalServer,
@@ -44,61 +52,99 @@ class Address(msgspec.Struct, frozen=True):
     buffers: list[Buffer]
 
 
-class CudaTransport(Transport):
-    """This transport exports GPU regions over CUDA IPC. It belongs to one endpoint."""
+class FabricAddress(msgspec.Struct, frozen=True):
+    """This is the address of a region on the lane `nvlink`."""
 
-    lanes = ("cuda-ipc",)
-    gpu_lanes = ("cuda-ipc",)
+    domain: str
+    gpu: str
+    exports: list[ipc.Export] = []
+    buffers: list[Buffer] = []
+    lifeline: tcp.Address | None = None
+    refusal: str | None = None
+    """If there is no lifeline, this says why. The region can still be a read's destination."""
+
+
+_AnyAddress = TypeVar("_AnyAddress", Address, FabricAddress)
+
+
+class CudaTransport(Transport):
+    """This transport exports GPU regions for peers to map. It belongs to one endpoint."""
+
+    lanes = ("cuda-ipc", "nvlink")
+    gpu_lanes = lanes
     _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._server: LocalServer | None = None
+        self._lifelines: Listener[None] | None = None
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if memory.gpu is None:
             raise LaneNotApplicable("it is for GPU memory")
-        gpu = device(memory.gpu)
+        share = self._share_in_domain if lane == "nvlink" else self._share_on_host
+        return msgspec.msgpack.encode(share(memory, device(memory.gpu)))
+
+    def _share_on_host(self, memory: Memory, gpu: Device) -> Address:
         self._server = self._server or LocalServer()
-        export_numbers: dict[ipc.Allocations, int] = {}  # Layers often share an allocation.
-        exports: list[ipc.Export] = []
-        buffers: list[Buffer] = []
-        files: list[int] = []
-        with gpu.current(), contextlib.ExitStack() as on_failure:
-            on_failure.callback(close_files, files)
-            for buffer in memory.buffers:
-                allocations = ipc.allocations_of(buffer)
-                if allocations not in export_numbers:
-                    export_numbers[allocations] = len(exports)
-                    export, its_files = ipc.export(allocations)
-                    exports.append(export)
-                    files += its_files
-                offset = buffer.address - allocations.base
-                buffers.append(
-                    Buffer(export_numbers[allocations], offset, buffer.size, buffer.address)
-                )
-            on_failure.pop_all()
-        server = self._server.share(memory, files)
-        return msgspec.msgpack.encode(Address(server, gpu.name, exports, buffers))
+        exports, buffers, files = _export(memory, gpu, across_hosts=False)
+        return Address(self._server.share(memory, files), gpu.name, exports, buffers)
+
+    def _share_in_domain(self, memory: Memory, gpu: Device) -> FabricAddress:
+        domain = nvlink.domain_of(gpu.name)
+        try:
+            exports, buffers, _ = _export(memory, gpu, across_hosts=True)
+        except LaneUnavailable as error:
+            return FabricAddress(domain, gpu.name, refusal=str(error))
+        self._lifelines = self._lifelines or Listener(listen_for_peers(self.host), lifeline.serve)
+        token = self._lifelines.share(memory, None)
+        address = tcp.Address(self.host, self._lifelines.address[1], token)
+        return FabricAddress(domain, gpu.name, exports, buffers, address)
 
     def unregister(self, memory: Memory, lane: str) -> None:
-        if self._server:
-            self._server.withdraw(memory)
+        server = self._lifelines if lane == "nvlink" else self._server
+        if server:
+            server.withdraw(memory)
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        return _LinkToAnyGpu(_decode(address), timeout)
+        if lane == "nvlink":
+            return _LinkToAnyGpu(partial(_open_in_domain, _decode(address, FabricAddress), timeout))
+        return _LinkToAnyGpu(partial(_open_on_host, _decode(address, Address), timeout))
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        for server in (self._server, self._lifelines):
+            if server:
+                server.close()
+
+
+def _export(
+    memory: Memory, gpu: Device, *, across_hosts: bool
+) -> tuple[list[ipc.Export], list[Buffer], list[int]]:
+    """Export the allocations behind a region. The caller must close the files."""
+    export_numbers: dict[ipc.Allocations, int] = {}  # Layers often share an allocation.
+    exports: list[ipc.Export] = []
+    buffers: list[Buffer] = []
+    files: list[int] = []
+    with gpu.current(), contextlib.ExitStack() as on_failure:
+        on_failure.callback(close_files, files)
+        for buffer in memory.buffers:
+            allocations = ipc.allocations_of(buffer)
+            if allocations not in export_numbers:
+                export_numbers[allocations] = len(exports)
+                export, its_files = ipc.export(allocations, across_hosts=across_hosts)
+                exports.append(export)
+                files += its_files
+            offset = buffer.address - allocations.base
+            buffers.append(Buffer(export_numbers[allocations], offset, buffer.size, buffer.address))
+        on_failure.pop_all()
+    return exports, buffers, files
 
 
 class _LinkToAnyGpu(Link):
     """This link connects at its first read, the probe, because only a destination names our GPU."""
 
-    def __init__(self, peer: Address, timeout: float) -> None:
-        self._peer = peer
-        self._timeout = timeout
+    def __init__(self, open_for: Callable[[Device], CopierLink]) -> None:
+        self._open_for = open_for
         self._link: CopierLink | None = None
         self._connecting = threading.Lock()
 
@@ -108,10 +154,8 @@ class _LinkToAnyGpu(Link):
 
     def _connect(self, into: Memory) -> CopierLink:
         assert into.gpu is not None
-        gpu = device(into.gpu)
-        path = Path.SAME_GPU if gpu.name == self._peer.gpu else Path.PEER_GPU
         with self._connecting:
-            self._link = self._link or _open(self._peer, gpu, path, self._timeout)
+            self._link = self._link or self._open_for(device(into.gpu))
             return self._link
 
     def close(self) -> None:
@@ -124,20 +168,20 @@ def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
 
     The copy is a kernel on the peer's GPU, so this process must already use that GPU.
     """
-    peer = _decode(address)
+    peer = _decode(address, Address)
     ordinal = ordinal_if_in_use(peer.gpu)
     if ordinal is None:
         raise LaneNotApplicable("this process does not use the peer's GPU")
     with contextlib.ExitStack() as on_failure:
-        link = _open(peer, device(ordinal), Path.TO_HOST, timeout)
+        link = _open_on_host(peer, timeout, device(ordinal), Path.TO_HOST)
         on_failure.callback(link.close)
         link.destination(into)  # Pin it now, while a failure can still fall back to a ring.
         on_failure.pop_all()
     return link
 
 
-def _decode(address: bytes) -> Address:
-    peer = msgspec.msgpack.decode(address, type=Address)
+def _decode(address: bytes, kind: type[_AnyAddress]) -> _AnyAddress:
+    peer = msgspec.msgpack.decode(address, type=kind)
     for export, offset, size, _ in peer.buffers:
         room = sum(peer.exports[export].sizes) if 0 <= export < len(peer.exports) else 0
         if not 0 <= offset <= room - size:
@@ -145,27 +189,54 @@ def _decode(address: bytes) -> Address:
     return peer
 
 
-def _open(peer: Address, gpu: Device, path: Path, timeout: float) -> CopierLink:
+def _path_between(ours: str, theirs: str) -> Path:
+    if ours == theirs:
+        return Path.SAME_GPU
+    return Path.NVLINK_PEER if nvlink.are_linked(ours, theirs) else Path.PCIE_PEER
+
+
+def _open_on_host(
+    peer: Address, timeout: float, gpu: Device, path: Path | None = None
+) -> CopierLink:
     with contextlib.ExitStack() as resources:
-        lifeline, files = dial_local(peer.server, timeout, resources)
-        source = _map(peer, lifeline, files, gpu, resources)
+        owner, files = dial_local(peer.server, timeout, resources)
+        is_ours = peer_pid(owner) == os.getpid()
+        if is_ours and peer.gpu == gpu.name:
+            source = [(buffer.address, buffer.size) for buffer in peer.buffers]
+        elif is_ours and any(export.kind == "legacy" for export in peer.exports):
+            raise LaneUnavailable("a process cannot map its own memory on another GPU")
+        else:
+            needs = "peer access, and containers a shared IPC and PID namespace"
+            source = _map(peer, files, gpu, resources, needs)
         close_files(files)
-        return CopierLink(gpu, path, source, resources, lifeline.fileno())
+        path = path or _path_between(gpu.name, peer.gpu)
+        return CopierLink(gpu, path, source, resources, owner.fileno())
+
+
+def _open_in_domain(peer: FabricAddress, timeout: float, gpu: Device) -> CopierLink:
+    domain = nvlink.domain_of(gpu.name)
+    if peer.domain != domain:
+        raise LaneUnavailable(
+            f"the peer's GPU is in another NVLink domain ({peer.domain}) than ours ({domain})"
+        )
+    if peer.lifeline is None:
+        raise LaneUnavailable(f"the peer cannot export its memory to other hosts: {peer.refusal}")
+    with contextlib.ExitStack() as resources:
+        owner = resources.enter_context(lifeline.dial(peer.lifeline, timeout))
+        needs = "the same IMEX channel, and nvidia-imex running on both hosts"
+        source = _map(peer, [], gpu, resources, needs)
+        path = Path.SAME_GPU if gpu.name == peer.gpu else Path.NVLINK_PEER
+        return CopierLink(gpu, path, source, resources, owner.fileno())
 
 
 def _map(
-    peer: Address,
-    lifeline: socket.socket,
+    peer: Address | FabricAddress,
     files: list[int],
     gpu: Device,
     resources: contextlib.ExitStack,
+    needs: str,
 ) -> list[Place]:
     """Map the peer's buffers until `resources` closes, and return where our kernels reach them."""
-    if peer_pid(lifeline) == os.getpid():
-        if peer.gpu == gpu.name:
-            return [(buffer.address, buffer.size) for buffer in peer.buffers]
-        if any(export.kind == "legacy" for export in peer.exports):
-            raise LaneUnavailable("a process cannot map its own memory on another GPU")
     mappings = contextlib.ExitStack()
     resources.callback(_unmap, gpu, mappings)
     bases = []
@@ -177,8 +248,7 @@ def _map(
                 bases.append(ipc.map_export(export, its_files, gpu.ordinal, mappings))
     except LaneUnavailable as error:
         raise LaneUnavailable(
-            f"{gpu.name} cannot map memory of {peer.gpu}: {error}. They need peer access, "
-            "and containers a shared IPC and PID namespace."
+            f"{gpu.name} cannot map memory of {peer.gpu}: {error}. They need {needs}."
         ) from None
     return [(bases[buffer.export] + buffer.offset, buffer.size) for buffer in peer.buffers]
 

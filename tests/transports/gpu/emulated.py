@@ -2,6 +2,7 @@
 
 NVIDIA's bindings, our C core and our kernel's source run on it unchanged. This file builds and
 loads it, and has as much of torch's and CuPy's arrays, streams and events as the tests need.
+It answers for NVML too, and a process can pose as another host: see `host_variable`.
 """
 
 import contextlib
@@ -18,11 +19,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvfabric.transports.gpu import device
+from kvfabric.transports import dialing, endpoint, region
+from kvfabric.transports.gpu import device, nvlink
 from kvfabric.transports.gpu.driver import call, driver, has_gpu
 
 ON_DEVICE = 1 << 55
-KINDS = ["legacy", "file", "fabric", "private"]
+HOST = "STAND_IN_HOST"
+KINDS = ["legacy", "file", "fabric", "private", "both"]
 WHY_NOT = "the stand-in would take the place of this host's real CUDA driver" if has_gpu() else None
 
 
@@ -30,7 +33,8 @@ class Probe(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in (
             "skips_kernels", "refuses_read_only_pins", "fails_launches", "is_capturing",
-            "scatters_pins", "most_pins", "largest_pin", "pages_absent_at_pin",
+            "scatters_pins", "has_only_pcie", "lacks_imex_daemon", "host", "cluster", "clique",
+            "most_pins", "largest_pin", "pages_absent_at_pin",
             "contexts", "mappings", "pins", "pins_made", "events",
             "launches", "last_blocks", "most_blocks", "last_priority", "last_thread",
         )),
@@ -76,7 +80,27 @@ def install():
     call(driver().cuInit, 0)
     # It runs the kernel's source, so the second that NVRTC takes in each process would be wasted.
     device.compile_kernel = lambda architecture: b"\x7fELF"
+    nvlink._library, nvlink.IMEX_CHANNELS = lambda: library, os.devnull
+    state = Probe.in_dll(library, "probe")
+    state.host, state.cluster, state.clique = map(int, os.getenv(HOST, "0 0 0").split())
+    real = region.this_machine()
+    dialing.this_machine = endpoint.this_machine = lambda: real + "+" * state.host
     return library
+
+
+def host_variable(host, cluster, clique):
+    """The environment that puts a child on that host. Cluster 0 is that of a plain host."""
+    return {HOST: f"{host} {cluster} {clique}"}
+
+
+@contextlib.contextmanager
+def in_domain(cluster, clique):
+    """Put this process's host, which is number 0, in an NVLink domain."""
+    probe().cluster, probe().clique = cluster, clique
+    try:
+        yield
+    finally:
+        probe().cluster = probe().clique = 0
 
 
 def probe():

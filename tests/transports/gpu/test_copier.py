@@ -56,6 +56,13 @@ def test_launches_are_urgent_and_bounded_by_where_the_memory_lies(probe, source,
     assert (probe.most_blocks, probe.last_priority) == (blocks, -5)
 
 
+def test_a_peer_over_pcie_gets_no_more_blocks_than_host_memory_does(probe):
+    source, target = emulated.Array(SIZE, "file", gpu=1), emulated.Array(SIZE)
+    with emulated.setting("has_only_pcie"), linked(source, target) as connection:
+        connection.read(Spans(0, 0, SIZE)).wait()
+    assert (connection.lane, probe.most_blocks) == ("cuda-ipc", 8)
+
+
 def test_more_reads_than_tables_each_copy_their_own_spans(probe):
     source, target = emulated.Array(SIZE), emulated.Array(SIZE)
     source[:] = np.arange(SIZE) >> 19

@@ -91,7 +91,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal)
 
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
 {
-    memset(uuid, gpu_with_ordinal(device), sizeof *uuid);
+    memset(uuid, probe.host * GPUS + gpu_with_ordinal(device), sizeof *uuid);
     return CUDA_SUCCESS;
 }
 

@@ -16,10 +16,10 @@
 constexpr size_t GRANULE = 2 << 20;
 constexpr int ANY_GPU = -1, NO_GPU = -2;
 
-// The first four are emulated.py's kinds of allocation.
-enum Kind { LEGACY, FILE_VMM, FABRIC_VMM, PRIVATE_VMM, IMPORTED, PINNED, TABLES };
+// The first five are emulated.py's kinds of allocation.
+enum Kind { LEGACY, FILE_VMM, FABRIC_VMM, PRIVATE_VMM, BOTH_VMM, IMPORTED, PINNED, TABLES };
 struct Range { uint64_t size; Kind kind; int gpu; bool is_writable; int file; };
-struct Token { int pid, file; };
+struct Token { int pid, file, host, cluster, clique; };
 
 static std::mutex &mutex = *new std::mutex;
 static auto &ranges = *new std::map<uint64_t, Range>; // by device address
@@ -84,8 +84,14 @@ static int open_token(const void *handle)
 
 static void write_token(void *handle, int file)
 {
-    Token token = {getpid(), file};
+    Token token = {getpid(), file, probe.host, probe.cluster, probe.clique};
     memcpy(handle, &token, sizeof token);
+}
+
+static int handle_types_of(Kind kind)
+{
+    return (kind == FILE_VMM || kind == BOTH_VMM ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0) |
+           (kind == FABRIC_VMM || kind == BOTH_VMM ? CU_MEM_HANDLE_TYPE_FABRIC : 0);
 }
 
 extern "C" {
@@ -167,6 +173,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *base, CUipcMemHandle handle, unsigned f
     LOCKED();
     if (((Token *)&handle)->pid == getpid() || flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         return violate("a process cannot open its own handle, nor one without peer access");
+    if (((Token *)&handle)->host != probe.host)
+        return violate("a legacy handle was opened on another host");
     int file = open_token(&handle);
     if (file < 0)
         return CUDA_ERROR_INVALID_VALUE;
@@ -203,10 +211,7 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *properties,
 {
     CALL_IN_CONTEXT();
     LOCKED();
-    Kind kind = kinds_of_handles.at(handle);
-    properties->requestedHandleTypes = kind == FILE_VMM     ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-                                       : kind == FABRIC_VMM ? CU_MEM_HANDLE_TYPE_FABRIC
-                                                            : CU_MEM_HANDLE_TYPE_NONE;
+    properties->requestedHandleTypes = (CUmemAllocationHandleType)handle_types_of(kinds_of_handles.at(handle));
     return CUDA_SUCCESS;
 }
 
@@ -214,6 +219,9 @@ CUresult cuMemExportToShareableHandle(void *shared, CUmemGenericAllocationHandle
                                       CUmemAllocationHandleType type, unsigned long long)
 {
     CALL_IN_CONTEXT();
+    LOCKED();
+    if (!(handle_types_of(kinds_of_handles.at(handle)) & type))
+        return violate("an allocation was exported in a way that its allocator did not ask for");
     if (type == CU_MEM_HANDLE_TYPE_FABRIC)
         write_token(shared, dup(handle)); // a fabric handle is never given back
     else
@@ -225,6 +233,13 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
                                         CUmemAllocationHandleType type)
 {
     CALL_IN_CONTEXT();
+    const Token *token = (Token *)shared;
+    if (type == CU_MEM_HANDLE_TYPE_FABRIC && token->host != probe.host) {
+        if (!probe.cluster || token->cluster != probe.cluster || token->clique != probe.clique)
+            return violate("a fabric handle was imported outside its NVLink domain");
+        if (probe.lacks_imex_daemon)
+            return CUDA_ERROR_NOT_PERMITTED;
+    }
     int file = type == CU_MEM_HANDLE_TYPE_FABRIC ? open_token(shared) : dup((intptr_t)shared);
     *handle = file;
     return file < 0 ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 from kvfabric.base.errors import LaneUnavailable
 from kvfabric.base.sizes import GIB, MIB
 from kvfabric.transports import _core
-from kvfabric.transports.gpu.driver import call, driver, gpu_name, gpu_package, is_ready
+from kvfabric.transports.gpu.driver import (
+    call,
+    check_release,
+    driver,
+    gpu_name,
+    gpu_package,
+    is_ready,
+)
 from kvfabric.transports.memory import Memory
 
 
@@ -78,6 +85,7 @@ class Device:
 
     def __init__(self, ordinal: int) -> None:
         cuda = driver()
+        check_release()
         call(cuda.cuInit, 0)
         self.ordinal = ordinal
         self.name = gpu_name(ordinal)

@@ -17,13 +17,13 @@ def has_gpu() -> bool:
 
 
 def gpu_package(name: str) -> Any:
-    """Import a package of the extra `gpu`, or raise an error that says how to install it."""
+    """Import one of CUDA's packages, or raise an error that says how to install it."""
     try:
         return import_module(name)
     except ImportError as error:
         raise LaneUnavailable(
-            f"this needs the extra `gpu` ({describe(error)[:200]}). For CUDA 13: "
-            "pip install cupy-cuda13x cuda-bindings nvidia-cuda-nvrtc"
+            f"this needs CUDA's Python packages ({describe(error)[:200]}). For torch's release of "
+            "CUDA: pip install 'kvfabric[cuda12]' or 'kvfabric[cuda13]'"
         ) from None
 
 
@@ -42,6 +42,16 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     if status:
         raise LaneUnavailable(f"{function.__name__} gave {status.name}")
     return results[0] if len(results) == 1 else results
+
+
+def check_release() -> None:
+    """Refuse bindings that are too new for the driver, which could not load what NVRTC compiles."""
+    ours, drivers = driver().CUDA_VERSION // 1000, call(driver().cuDriverGetVersion) // 1000
+    if ours > drivers:
+        raise LaneUnavailable(
+            f"cuda-bindings is for CUDA {ours}, but the driver supports only CUDA {drivers}. "
+            f"Update the driver, or: pip install 'kvfabric[cuda{drivers}]'"
+        )
 
 
 def is_ready(query: Callable[[Any], tuple[Any]], handle: Any) -> bool:

@@ -33,7 +33,8 @@ class Probe(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in (
             "skips_kernels", "refuses_read_only_pins", "fails_launches", "is_capturing",
-            "scatters_pins", "has_only_pcie", "lacks_imex_daemon", "host", "cluster", "clique",
+            "scatters_pins", "has_only_pcie", "lacks_imex_daemon", "has_cuda_12",
+            "host", "cluster", "clique",
             "most_pins", "largest_pin", "pages_absent_at_pin",
             "contexts", "mappings", "pins", "pins_made", "events",
             "launches", "last_blocks", "most_blocks", "last_priority", "last_thread",

@@ -4,7 +4,10 @@ import ctypes
 import socket
 import struct
 import threading
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -224,6 +227,20 @@ with Endpoint() as endpoint, pytest.raises(LaneUnavailable) as caught:
 print(caught.value)
 """
     )
+
+
+def test_bindings_that_are_newer_than_the_driver_are_refused_with_the_way_out(probe):
+    refused = pytest.raises(TransferError, match=r"only CUDA 12.*kvfabric\[cuda12\]")
+    newer = mock.patch.object(driver.driver(), "CUDA_VERSION", 13000)
+    with newer, emulated.setting("has_cuda_12"), refused:
+        device.Device(0)
+
+
+def test_the_extra_gpu_has_no_package_that_is_built_for_one_release_of_cuda():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    assert not [name for name in extras["gpu"] if "cuda" in name]
+    assert not [name for name in extras["cuda12"] if "13" in name.replace("<13", "")]
 
 
 def test_the_nics_nearest_a_gpu_are_found_in_sysfs(probe, tmp_path, monkeypatch):

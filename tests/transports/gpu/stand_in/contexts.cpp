@@ -80,7 +80,7 @@ CUresult cuGetErrorName(CUresult status, const char **name)
 CUresult cuGetExportTable(const void **, const CUuuid *) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuInit(unsigned) { return is_initialized = true, CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *version) { return *version = probe.has_cuda_12 ? 12080 : CUDA_VERSION, CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { return *count = GPUS, is_initialized ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED; }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal)

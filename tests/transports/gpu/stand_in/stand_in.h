@@ -18,7 +18,7 @@ struct CUctx_st {
 // What a test may set and see. emulated.py has the same fields.
 struct Probe {
     int skips_kernels, refuses_read_only_pins, fails_launches, is_capturing, scatters_pins;
-    int has_only_pcie, lacks_imex_daemon;
+    int has_only_pcie, lacks_imex_daemon, has_cuda_12;
     int host, cluster, clique; // where this process runs. Cluster 0 is a plain host's.
     int most_pins; // more are refused, unless this is 0
     int largest_pin, pages_absent_at_pin;

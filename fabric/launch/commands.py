@@ -20,6 +20,9 @@ from kvfabric.worker.options import WorkerOptions
 
 # -P: a folder named like one of our modules may lie in the user's working directory.
 _KVFABRIC = [sys.executable, "-P", "-m", "kvfabric"]
+_IN_TURN = [sys.executable, "-P", "-m", "kvfabric.launch.gpu_turns"]
+_SHARED_GPU_MEMORY = 0.85
+"""The servers on one GPU divide this part of its memory among them."""
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
 _OURS_IN_VLLM = ("--host", "--port", "--kv-transfer-config", "--uds")
 
@@ -30,6 +33,13 @@ class Command(NamedTuple):
     arguments: list[str]
     environment: dict[str, str]
     """Options travel here because some hold passwords and anyone can read arguments."""
+
+
+class GpuShare(NamedTuple):
+    """The GPUs of one vLLM server, and the part of each one's memory that is its own."""
+
+    gpus: Sequence[str]
+    part: float
 
 
 def _variables(options: Any) -> dict[str, str]:
@@ -90,16 +100,30 @@ class Workers:
     def _arguments(self, pool: str) -> list[str]:
         return [*self.engine_arguments, *self.pool_arguments.get(pool, ())]
 
-    def command(self, name: str, role: str, router: str, host: str, slot: int = 0) -> Command:
+    def command(
+        self,
+        name: str,
+        role: str,
+        router: str,
+        host: str,
+        slot: int = 0,
+        share: GpuShare | None = None,
+    ) -> Command:
         """Make one worker's command. `slot` numbers a machine's workers, to spread them out."""
         options = dataclasses.replace(self.options, host=host)
         if self.engine == "vllm":
-            return self._vllm(name, role, router, options, slot)
+            return self._vllm(name, role, router, options, slot, share)
         flags = f"--id={name}", f"--role={role}", f"--router={router}", f"--slot={slot}"
         return Command([*_KVFABRIC, "worker", *flags], _variables(options))
 
     def _vllm(
-        self, name: str, role: str, router: str, options: WorkerOptions, slot: int
+        self,
+        name: str,
+        role: str,
+        router: str,
+        options: WorkerOptions,
+        slot: int,
+        share: GpuShare | None,
     ) -> Command:
         # The server binds this later. Meanwhile other workers take theirs from the range's start.
         from_the_end = (data_ports() or range(0))[::-1][slot:]
@@ -119,11 +143,17 @@ class Workers:
             "max-model-len": options.max_model_len,
             "shutdown-timeout": int(DRAIN_S),
         }
+        program = _vllm_program()
+        variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": options.host}
+        if share is not None:
+            program = [*_IN_TURN, router, options.host, str(port), *program]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)
+            if share.part < 1:
+                flags["gpu-memory-utilization"] = f"{_SHARED_GPU_MEMORY * share.part:.3f}"
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         theirs = self._arguments(pool_of(role))
-        arguments = [*_vllm_program(), "serve", options.model, *ours, *theirs]
-        quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": options.host}
-        return Command(arguments, _variables(options) | quiet)
+        arguments = [*program, "serve", options.model, *ours, *theirs]
+        return Command(arguments, _variables(options) | variables)
 
 
 def _vllm_program() -> list[str]:

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import LOOPBACK, join_address, listen
 from kvfabric.base.secret import check_may_listen
 from kvfabric.launch.children import kill, stop
-from kvfabric.launch.commands import Command, pool_of, router_command, thread_limits
+from kvfabric.launch.commands import GpuShare, pool_of, router_command, thread_limits
 from kvfabric.launch.launcher import Deployment, Launcher
 from kvfabric.launch.supervised import Child
 
@@ -66,12 +67,10 @@ class LocalLauncher(Launcher):
         self._gpus[name] = self._least_used_gpus(self._parallelism[pool_of(role)].gpus)
         ranks = self._ranks_with(pool_of(role))
 
-        def command() -> Command:
-            plain = workers.command(name, role, self._address, LOOPBACK, slot)
-            if not self._all_gpus:
-                return plain
-            return _on_gpus(plain, self._gpus[name], math.ceil(ranks / len(self._all_gpus)))
-
+        share = None
+        if self._all_gpus:
+            share = GpuShare(self._gpus[name], 1 / math.ceil(ranks / len(self._all_gpus)))
+        command = partial(workers.command, name, role, self._address, LOOPBACK, slot, share)
         threads = thread_limits(len(os.sched_getaffinity(0)) // ranks)
         self._children[name] = Child(name, command, threads, self._on_line)
 
@@ -116,16 +115,6 @@ class LocalLauncher(Launcher):
     def _stop(self) -> None:
         children = [*self._children.values(), *self._draining]
         stop([child.process for child in children], STOP_GRACE_S)
-
-
-def _on_gpus(command: Command, gpus: list[str], sharers: int) -> Command:
-    """Give a vLLM server its GPUs. It gets its part of the memory of each, among the `sharers`."""
-    arguments = list(command.arguments)
-    if sharers > 1:
-        # It goes before the user's own arguments, so that those win.
-        after_model = arguments.index("serve") + 2
-        arguments.insert(after_model, f"--gpu-memory-utilization={0.85 / sharers:.3f}")
-    return Command(arguments, command.environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
 
 def _visible_gpus() -> list[str]:

@@ -13,7 +13,14 @@ from typing import Any
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.net import address_towards, join_address, listen, split_address
 from kvfabric.base.secret import check_may_listen, cluster_secret
-from kvfabric.launch.commands import Command, Workers, pool_of, router_command, thread_limits
+from kvfabric.launch.commands import (
+    Command,
+    GpuShare,
+    Workers,
+    pool_of,
+    router_command,
+    thread_limits,
+)
 from kvfabric.launch.launcher import Deployment, Launcher
 from kvfabric.launch.supervised import Child
 
@@ -70,9 +77,13 @@ class ProcessActor:
             self._child.process.wait(timeout)
 
 
-def _worker_command(workers: Workers, name: str, role: str, router: str) -> Command:
-    """Make a worker's command. This runs on the worker's own node, whose address it needs."""
-    return workers.command(name, role, router, address_towards(split_address(router)[0]))
+def _worker_command(workers: Workers, name: str, role: str, router: str, gpus: float) -> Command:
+    """Make a worker's command. This runs in its actor, which knows its node's address and GPUs."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # Ray puts several actors on one GPU only if each has asked for a part of it.
+    share = GpuShare(visible.split(","), gpus) if visible and 0 < gpus < 1 else None
+    host = address_towards(split_address(router)[0])
+    return workers.command(name, role, router, host, share=share)
 
 
 def _usable_port(host: str, port: int) -> int:
@@ -181,8 +192,9 @@ class RayLauncher(Launcher):
         self._actors[name] = actor_class.remote(name, command, variables, needs["CPU"])
 
     def _start_worker(self, name: str, role: str) -> None:
-        command = partial(_worker_command, self.deployment.workers, name, role, self._address)
-        self._start(name, command, self._needs(pool_of(role)), "SPREAD")
+        workers, needs = self.deployment.workers, self._needs(pool_of(role))
+        command = partial(_worker_command, workers, name, role, self._address, needs["GPU"])
+        self._start(name, command, needs, "SPREAD")
 
     def _drain(self, name: str) -> None:
         actor = self._actors.pop(name)

@@ -28,6 +28,7 @@ from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
 from kvfabric.engines.vllm.weights import Weights
 from kvfabric.engines.vllm.worker_side import RankCache, WorkerSide
+from kvfabric.transports.gpu import nvlink
 from kvfabric.worker.request import TierSource
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,12 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Only vLLM's extensible pool has fabric handles, and LEGACY_IPC turns that off.
+
+        On a plain host it must stay off, since its memory could then not be shared at all.
+        """
+        if nvlink.is_in_a_domain():
+            return KVCacheAccess.REGISTERS | KVCacheAccess.EXPORTS_FABRIC
         return KVCacheAccess.REGISTERS | KVCacheAccess.LEGACY_IPC
 
     @classmethod

@@ -74,7 +74,7 @@ _OF_CONNECTORS = (
         ["observe(transfer_stats_data, engine_idx)"],
         exact=True,
     ),
-    Needs("vllm.config.kv_transfer:KVCacheAccess", "REGISTERS LEGACY_IPC"),
+    Needs("vllm.config.kv_transfer:KVCacheAccess", "REGISTERS LEGACY_IPC EXPORTS_FABRIC"),
     Needs("vllm.v1.metrics.cache_hit_source:CacheHitSource", "P2P HOST DISK"),
     Needs("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta"),
     Needs("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens preempted_req_ids"),

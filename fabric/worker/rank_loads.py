@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.staged_loads import StagedLoads
-from kvfabric.cache.staging import Staging, StagingAddress, TierTicket, attach_ranks
+from kvfabric.cache.staging import Staging, TierTicket
 from kvfabric.control.messages import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
@@ -101,10 +101,6 @@ class RankLoader:
         """The engine carries this to its scheduler, for `RankedAdapter.attach_ranks`."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
-
-    def attach(self, address: StagingAddress) -> None:
-        """Map the cache's slab, for loads from the tiers and for saves."""
-        attach_ranks(address, [self.door])
 
     def start(self, load: RankLoad, after: Any) -> None:
         """Start a load. It writes nothing until the event `after` has completed."""

@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvfabric.cache.staging import StagingAddress
+from kvfabric.transports.lanes import tcp
 from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
 
@@ -24,14 +24,14 @@ class Handshake(KVConnectorHandshakeMetadata):
     """This is the address of its `RankPulse`."""
     place: str
     """This names its host and network namespace."""
+    door: tcp.Address
+    """It is given the cache's slab here."""
 
 
 @dataclass
 class Step(KVConnectorMetadata):
     """Tells the ranks what to do in one engine step."""
 
-    staging: StagingAddress | None = None
-    """The first step has this, if there are tiers."""
     loads: list[RankLoad] = field(default_factory=list)
     cancelled: list[str] = field(default_factory=list)
     mark: int | None = None

@@ -92,15 +92,16 @@ class SchedulerSide:
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = Step()
         self._last_prefill = 0, 0.0
-        self._attach_ranks()
+        self._attach_ranks(ranks)
 
-    def _attach_ranks(self) -> None:
-        self._step.staging = self.adapter.staging.address if self.adapter.staging else None
+    def _attach_ranks(self, ranks: list[Handshake]) -> None:
+        """vLLM reports ready, or awake, only once it has handed us the ranks' handshakes."""
+        self.adapter.attach_ranks([rank.door for rank in ranks])
 
     def on_handshakes(self, ranks: list[Handshake]) -> None:
         """Take in what the ranks say of their KV caches on waking."""
         if self.sleep.on_handshakes(ranks):
-            self._attach_ranks()
+            self._attach_ranks(ranks)
 
     # ---- before a request runs ----
 

@@ -61,6 +61,7 @@ class WorkerSide:
         )
         self._device = views[0].device
         self._pulse = RankPulse(self._agent._loop, settings.host)
+        self._loader = RankLoader(self._agent)
         self.handshake = Handshake(
             agent=self._agent.handshake,
             kernel_block_sizes=[view.shape[2] for view in views],
@@ -68,8 +69,8 @@ class WorkerSide:
             gpu=self._device.index,
             pulse=self._pulse.address,
             place=network_namespace(),
+            door=self._loader.door,
         )
-        self._loader = RankLoader(self._agent)
         self._has_drafter = config.speculative_config is not None
         self._recomputes = settings.recompute
         # With micro-batches, a layer's hook fires before all of the step's tokens are written.
@@ -84,8 +85,6 @@ class WorkerSide:
     def begin(self, step: Step) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
         self._pulse.progress += 1
-        if step.staging is not None:
-            self._loader.attach(step.staging)
         # Steps that are still queued may write to blocks that the scheduler has given to a load.
         drafted = self._writes if self._has_drafter else {}
         earlier_steps = self._record_event() if step.loads or drafted or step.written else None

@@ -21,6 +21,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache import staged_loads
 from kvfabric.engines.vllm import deployment
 from tests.engines.vllm.hybrid import HybridEngine
 from tests.engines.vllm.stepped import SteppedEngine, as_on_a_gpu, run
@@ -164,6 +165,15 @@ def test_after_a_sleep_handoffs_and_tiers_work_again(start, reset_connector):
     finish(engines, streamed(*engines, second)[1], second, computed=1)
     request = prefiller.add(first, 4)
     finish([prefiller], request, first, computed=100 if reset_connector else 4)
+
+
+def test_the_ranks_have_the_slab_before_the_engine_is_ready_and_before_it_is_awake(start):
+    with mock.patch.object(staged_loads, "SlabCopier", wraps=staged_loads.SlabCopier) as copiers:
+        core = core_of(start("kv_producer", ranks=2, host_cache="1MiB", chunk_tokens=32))
+        assert copiers.call_count == 2
+        core.sleep()
+        assert core.wake_up()
+        assert copiers.call_count == 4
 
 
 def test_memory_that_a_weight_update_has_borrowed_is_served_after_the_pause(start):

@@ -56,11 +56,24 @@ def _private_memory() -> int:
     return int(memory.rss - memory.shared)
 
 
-class Runner:
-    """A runner obeys the commands that arrive on a socket, on the main thread of its process.
+def obey(runner: object, connection: socket.socket) -> None:
+    """Answer one command `x` by the runner's method `on_x`, with a result and an error text."""
+    command, argument = receive(connection)
+    try:
+        result = getattr(runner, f"on_{command}")(argument)
+        send(connection, (result, None))
+    except Exception as error:
+        send(connection, (None, describe(error)))
 
-    The command `x` calls the method `on_x`. Each answer is a pair of a result and an error text.
-    """
+
+def silence_peer(name: str) -> None:
+    """Discard a peer's stderr, because the peers log errors even in a healthy run."""
+    if name in PACKAGES and os.environ.get("KVFABRIC_LOG_LEVEL") != "DEBUG":
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+class Runner:
+    """A runner obeys the commands that arrive on a socket, on the main thread of its process."""
 
     def __init__(self, connection: socket.socket, host: str) -> None:
         self._connection = connection
@@ -74,13 +87,7 @@ class Runner:
             while self._polling and not self._has_command():
                 for _ in range(20):
                     self._contender.poll()
-            command, argument = receive(self._connection)
-            try:
-                handler = getattr(self, f"on_{command}")
-                result = handler(argument)
-                send(self._connection, (result, None))
-            except Exception as error:
-                send(self._connection, (None, describe(error)))
+            obey(self, self._connection)
 
     def _has_command(self) -> bool:
         readable, _, _ = select.select([self._connection], [], [], 0)
@@ -90,9 +97,7 @@ class Runner:
         """Make the pool and the contender, and return what the other side needs to connect."""
         setup = msgspec.convert(argument, Setup)
         self._setup = setup
-        if setup.entry.name in PACKAGES and os.environ.get("KVFABRIC_LOG_LEVEL") != "DEBUG":
-            # The peers log errors even in a healthy run, so their stderr is discarded.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        silence_peer(setup.entry.name)
         self._pool = self._make_pool(setup)
         workload.fill(self._pool)  # The reader fills too, so that no turn pays for page faults.
         self._memory_at_start = _private_memory()

@@ -1,11 +1,12 @@
 """This module starts runners, on this host or on a listening one, and talks to them."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvfabric.base.errors import KVFabricError, describe
@@ -22,13 +23,16 @@ class RunnerFailed(KVFabricError):
     """A runner reported an error, ended or hung. The race goes on without its contender."""
 
 
-def _spawn_runner(connection: socket.socket, host: str) -> "subprocess.Popen[bytes]":
-    module = "kvfabric.bench.transfer.runner"
-    command = [sys.executable, "-P", "-m", module, str(connection.fileno()), host]
+def _spawn_runner(
+    connection: socket.socket, host: str, program: str = "runner", inherited: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    module = f"kvfabric.bench.transfer.{program}"
+    arguments = [str(connection.fileno()), host, *map(str, inherited)]
+    command = [sys.executable, "-P", "-m", module, *arguments]
     with connection:
         return spawn(
             command,
-            pass_fds=[connection.fileno()],
+            pass_fds=[connection.fileno(), *inherited],
             stdout=subprocess.DEVNULL,  # Peers log to stdout, which is where the report goes.
             env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},  # NumPy's idle threads spin.
         )
@@ -45,10 +49,10 @@ class Side:
         self._process = process
 
     @classmethod
-    def here(cls, host: str) -> "Side":
-        """Start a runner as a child of this process."""
+    def here(cls, host: str, program: str = "runner", inherited: Sequence[int] = ()) -> "Side":
+        """Start a runner as a child of this process. Its arguments name the `inherited` files."""
         ours, theirs = socket.socketpair()
-        return cls(ours, _spawn_runner(theirs, host))
+        return cls(ours, _spawn_runner(theirs, host, program, inherited))
 
     @classmethod
     def at(cls, address: str) -> "Side":
@@ -70,8 +74,17 @@ class Side:
 
     def call(self, command: str, argument: Any = None) -> Any:
         """Send a command and return its result, or raise RunnerFailed."""
-        try:
+        self.order(command, argument)
+        return self.result()
+
+    def order(self, command: str, argument: Any = None) -> None:
+        """Send a command without waiting for it. `result` must follow, and shows any failure."""
+        with contextlib.suppress(OSError):
             send(self._connection, (command, argument))
+
+    def result(self) -> Any:
+        """Return the result of the last command, or raise RunnerFailed."""
+        try:
             result, failure = receive(self._connection)
         except OSError as error:
             raise RunnerFailed(f"its process ended or hung: {describe(error)}") from None

@@ -15,6 +15,7 @@ from kvfabric.cli.options import items
 from kvfabric.cli.output import err, new_table, out, print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
+    from kvfabric.bench.transfer.handoffs import HandoffRow
     from kvfabric.bench.transfer.report import Row
     from kvfabric.bench.transfer.workload import Workload
 
@@ -60,6 +61,7 @@ def transfer(
     """Measure each lane on shuffled pages, between two processes or two hosts."""
     from kvfabric.bench.transfer import report
     from kvfabric.bench.transfer.contender import DEVICES
+    from kvfabric.bench.transfer.handoffs import race_handoffs
     from kvfabric.bench.transfer.race import Plan, race
     from kvfabric.transports.gpu.driver import has_gpu
 
@@ -84,6 +86,10 @@ def transfer(
     with progress_bar() as on_step:
         results = race(plan, on_step)
     rows = report.rows_of(results)
+    handoffs = []
+    if any(row.name != "limit" for row in rows) and not (connect or uses_gpu):
+        with progress_bar() as on_step:
+            handoffs = race_handoffs(plan, results.skipped, on_step)
     skipped = [
         {"name": entry.name, "lane": entry.lane, "setting": entry.setting, "reason": reason}
         for entry, reason in results.skipped.items()
@@ -92,14 +98,16 @@ def transfer(
         who = " ".join(filter(None, (each["name"], each["lane"], each["setting"])))
         err.print(f"Skipped {who}: {each['reason']}")
     if as_json:
-        print_json({"rows": msgspec.to_builtins(rows), "skipped": skipped})
+        print_json(msgspec.to_builtins({"rows": rows, "handoffs": handoffs, "skipped": skipped}))
     elif rows:
         _print_rows(rows, runs)
+        if handoffs:
+            _print_handoffs(handoffs)
     if plot and rows:
         report.plot(rows, plot)
     if not any(row.name != "limit" for row in rows):
         raise KVFabricError("no lane worked. `kvfabric doctor` says how to mend them.")
-    if not all(row.verified for row in rows):
+    if not all(row.verified for row in rows) or not all(row.verified for row in handoffs):
         raise KVFabricError("wrong bytes arrived in the rows that are not marked verified")
 
 
@@ -169,3 +177,25 @@ def _print_rows(rows: list["Row"], runs: int) -> None:
     )
     if has_matmul:
         out.print("matmul is how much slower matrix products run while the transfer repeats.")
+
+
+def _print_handoffs(rows: list["HandoffRow"]) -> None:
+    has_nixl = any(row.idle_to_nixl is not None for row in rows)
+    ratios = ["idle/NIXL", "busy/NIXL"] if has_nixl else []
+    size = format_size(rows[0].total_bytes)
+    out.print(f"\nA whole handoff of {size} in {rows[0].layers} layers", style="bold")
+    table = new_table(["name", "lane"], ["idle µs", "busy µs", *ratios, "verified"])
+    for row in rows:
+        table.add_row(
+            row.name,
+            row.lane,
+            f"{row.idle_us:.0f}",
+            f"{row.busy_us:.0f}",
+            *(f"{ratio:.2f}" for ratio in (row.idle_to_nixl, row.busy_to_nixl) if ratio),
+            "yes" if row.verified else "NO",
+        )
+    print_table(table)
+    out.print(
+        "\nMedians, from the offer until the reader may use its blocks. "
+        "Busy keeps both main threads in Python, as an engine does."
+    )

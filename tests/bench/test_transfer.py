@@ -20,7 +20,10 @@ def report(*arguments):
 
 def test_each_lane_gets_a_verified_row_beside_its_limit(tmp_path):
     plot = tmp_path / "plot.png"
-    rows = report("--transport", "shm,tcp", "--page-size", "4KiB,1MiB", "--plot", plot)["rows"]
+    result = report("--transport", "shm,tcp", "--page-size", "4KiB,1MiB", "--plot", plot)
+    rows, (handoff,) = result["rows"], result["handoffs"]
+    assert (handoff["name"], handoff["lane"], handoff["verified"]) == ("kvfabric", "shm:cma", True)
+    assert handoff["idle_us"] > 0 < handoff["busy_us"] and handoff["idle_to_nixl"] is None
     names = {("shm", "mapped"), ("shm", "cma"), ("tcp", "tcp")}
     names |= {("limit", lane) for _, lane in names} | {("tcp", "tcp-encrypted")}
     assert {(row["name"], row["lane"], row["page_bytes"]) for row in rows} == {
@@ -28,6 +31,14 @@ def test_each_lane_gets_a_verified_row_beside_its_limit(tmp_path):
     }
     assert all(row["verified"] and row["gb_per_s"] > 0 < row["cpu_s_per_gb"] for row in rows)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_whole_handoff_has_a_row_in_the_table_beside_nixls_if_that_is_installed():
+    done = kvfabric(*SMALL, "--transport", "shm:mapped", "--page-size", "1MiB", "--peers", "nixl")
+    table = done.stdout.partition("A whole handoff of 40 KiB in 80 layers")[2]
+    ratios = r" +[\d.]+ +[\d.]+" if find_spec("nixl") else ""
+    assert re.search(rf"kvfabric +shm:mapped +\d+ +\d+{ratios} +yes", table), done.stderr
+    assert bool(re.search(r"nixl +same-host .* 1.00 +1.00 +yes", table)) == bool(ratios)
 
 
 def test_a_peer_is_measured_or_named_as_missing():

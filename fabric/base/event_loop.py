@@ -5,9 +5,12 @@ import contextlib
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+import uvloop
 
 from kvfabric.base.lifecycle import Work
 
@@ -16,6 +19,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 STOP_TIMEOUT_S = 5.0
+MOST_UNATTENDED_CALLS = 256
 
 
 class EventLoop:
@@ -26,7 +30,9 @@ class EventLoop:
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self.loop = loop or asyncio.new_event_loop()
+        # asyncio's own loop gives the GIL away at each system call, and an engine is slow to
+        # give it back.
+        self.loop: asyncio.AbstractEventLoop = loop or uvloop.new_event_loop()
         self._pid = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._thread: threading.Thread | None = None
@@ -41,10 +47,7 @@ class EventLoop:
     @property
     def is_current(self) -> bool:
         """This is true if the caller runs on this loop, and so must not block on it."""
-        try:
-            return asyncio.get_running_loop() is self.loop
-        except RuntimeError:
-            return False
+        return asyncio._get_running_loop() is self.loop
 
     @property
     def is_alive(self) -> bool:
@@ -95,6 +98,55 @@ class EventLoop:
         if self._thread is not None:
             self.post(self.loop.stop)
             self._thread.join(STOP_TIMEOUT_S)
+
+
+class Inbox:
+    """Holds calls for an event loop, in order, and wakes the loop at most once for all of them.
+
+    Any thread may `put` and `wake`. A call that nobody waits for needs no `wake`, as long as the
+    loop's side calls `drain` before it looks at what the calls change.
+    """
+
+    def __init__(self, loop: EventLoop) -> None:
+        self._loop = loop
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_waking = False
+        self._is_draining = False
+
+    def put(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Queue a call. If the caller is on the loop, it is made at once."""
+        if self._loop.is_current:
+            self.drain()
+            function(*arguments)
+            return
+        self._calls.append((function, arguments))
+        if len(self._calls) > MOST_UNATTENDED_CALLS:
+            self.wake()
+
+    def wake(self) -> None:
+        """Have the loop make this thread's queued calls soon."""
+        if self._calls and not self._is_waking and not self._loop.is_current:
+            self._is_waking = True
+            self._loop.post(self._on_wake)
+
+    def _on_wake(self) -> None:
+        self._is_waking = False  # This comes first, so that no later call is left behind.
+        self.drain()
+
+    def drain(self) -> None:
+        """Make the queued calls. Call this on the loop."""
+        if self._is_draining:
+            return
+        self._is_draining = True
+        try:
+            for _ in range(len(self._calls)):
+                function, arguments = self._calls.popleft()
+                try:
+                    function(*arguments)
+                except Exception as error:
+                    log.exception("%s", error)
+        finally:
+            self._is_draining = False
 
 
 async def until_done(future: "Future[Any]") -> None:

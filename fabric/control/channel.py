@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NewType, cast
 
 import msgspec
@@ -37,7 +37,8 @@ Sender = NewType("Sender", bytes)
 class _Channel:
     """The base of both sockets, each of which belongs to one event loop.
 
-    It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio.
+    It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio. Its
+    owner either iterates over the messages, or has them handed to a function by `serve`.
     """
 
     def __init__(self, kind: int, host: str, context: Context | None) -> None:
@@ -46,6 +47,10 @@ class _Channel:
         self._descriptor = self._socket.fileno()
         self._watcher: asyncio.AbstractEventLoop | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._has_senders = kind == zmq.ROUTER
+        self._handle: Callable[[Sender, Message], None] | None = None
+        self._is_serving = False
+        """This is true while `_serve_turn` runs, or is due to. It looks at the socket last."""
         self._batches: dict[bytes | None, list[bytes]] = {}
         self.times_emptied = 0
         """This grows each time that all which had come has been read."""
@@ -97,10 +102,47 @@ class _Channel:
         return bool(cast(int, self._socket.get(_EVENTS)) & _READABLE)
 
     def _wake_if_readable(self) -> None:
-        if self._socket.closed:
+        if self._is_serving or self._socket.closed or not self._is_readable():
             return
-        if self._is_readable() and self._waiter and not self._waiter.done():
+        if self._handle is not None:
+            self._serve_soon()
+        elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+    def serve(self, handle: Callable[[Sender, Message], None]) -> None:
+        """Call `handle` with each message, in the very turn of the loop in which it arrives."""
+        self._handle = handle
+        self._watcher = asyncio.get_running_loop()
+        self._watcher.add_reader(self._descriptor, self._serve_unless_due)
+        self._serve_soon()
+
+    def _serve_unless_due(self) -> None:
+        if not self._is_serving:
+            self._serve_turn()
+
+    def _serve_soon(self) -> None:
+        if self._watcher is not None:
+            self._is_serving = True
+            self._watcher.call_soon(self._serve_turn)
+
+    def _serve_turn(self) -> None:
+        """Handle the messages that have come, for at most `TURN_S`."""
+        assert self._handle is not None
+        self._is_serving = True
+        turn_ends = time.monotonic() + TURN_S
+        try:
+            while True:
+                if self._socket.closed or not self._is_readable():
+                    self._is_serving = False
+                    return
+                sender, messages = self._receive_frame()
+                for message in messages:
+                    self._handle(sender, message)
+                if time.monotonic() > turn_ends:
+                    return
+        finally:
+            if self._is_serving:  # The descriptor does not signal what is left a second time.
+                self._serve_soon()
 
     async def _until_readable(self) -> None:
         """Wait for a frame. Call this only right after `_is_readable` has been false."""
@@ -111,9 +153,8 @@ class _Channel:
         self._waiter = self._watcher.create_future()
         await self._waiter
 
-    async def _receive(self, *, has_senders: bool) -> AsyncIterator[tuple[bytes, Message]]:
+    async def _receive(self) -> AsyncIterator[tuple[Sender, Message]]:
         """Yield the messages that have come, and let other tasks run after each `TURN_S`."""
-        receive = self._socket.recv
         turn_ends = time.monotonic() + TURN_S
         while True:
             if not self._is_readable():
@@ -122,21 +163,23 @@ class _Channel:
             elif time.monotonic() > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = time.monotonic() + TURN_S
-            sender = receive(_AT_ONCE) if has_senders else b""
-            frame = receive(_AT_ONCE)
-            while self._socket.get(_HAS_MORE):
-                frame = receive(_AT_ONCE)
-            for message in self._decode(sender, frame):
+            sender, messages = self._receive_frame()
+            for message in messages:
                 yield sender, message
 
-    def _decode(self, sender: bytes, frame: bytes) -> list[Message]:
+    def _receive_frame(self) -> tuple[Sender, list[Message]]:
+        receive = self._socket.recv
+        sender = Sender(receive(_AT_ONCE) if self._has_senders else b"")
+        frame = receive(_AT_ONCE)
+        while self._socket.get(_HAS_MORE):
+            frame = receive(_AT_ONCE)
         try:
-            return frames.decode(frame)
+            return sender, frames.decode(frame)
         except ProtocolError as error:
             log.warning("%s", error)
             if sender and isinstance(error, frames.OtherVersion):
                 self._send_frame(sender, error.rejection())
-            return []
+            return sender, []
 
     def close(self, linger_ms: int = 0) -> None:
         """Close the socket. Messages that are still queued get that long to leave."""
@@ -170,9 +213,8 @@ class RouterSocket(_Channel):
         """Send a message in one frame with the peer's others of this turn of the event loop."""
         self._send_soon(to, message)
 
-    async def __aiter__(self) -> AsyncIterator[tuple[Sender, Message]]:
-        async for sender, message in self._receive(has_senders=True):
-            yield Sender(sender), message
+    def __aiter__(self) -> AsyncIterator[tuple[Sender, Message]]:
+        return self._receive()
 
 
 class DealerSocket(_Channel):
@@ -213,5 +255,5 @@ class DealerSocket(_Channel):
         return is_writable
 
     async def __aiter__(self) -> AsyncIterator[Message]:
-        async for _, message in self._receive(has_senders=False):
+        async for _, message in self._receive():
             yield message

@@ -40,7 +40,13 @@ class Ticket(Record, frozen=True, omit_defaults=True):
     incarnation: str
     address: str
     terms: bytes = b""
-    """These are the encoded `Terms`, if the offer was complete when the ticket was issued."""
+    """These are the encoded `Terms`, if the offer was complete when the ticket was issued. They
+    list the blocks only if those had all been written, and the lease is then `stated_lease`."""
+
+    @property
+    def stated_lease(self) -> str:
+        """This names a lease by its terms, so that no other terms can be confirmed under it."""
+        return hashlib.sha256(self.incarnation.encode() + b" " + self.terms).hexdigest()
 
     def stated_terms(self) -> "Terms | None":
         """Return what the ticket says of its offer. Only the producer can confirm it."""
@@ -457,6 +463,8 @@ class Released(Tagged, frozen=True):
     lease: str | None
     reader: Reader
     held: bool
+    reason: str | None = None
+    """If the lease had ended before, this says why."""
 
 
 class Ping(Tagged, frozen=True):

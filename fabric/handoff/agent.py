@@ -15,7 +15,7 @@ from typing import Any, Self
 import msgspec
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.event_loop import EventLoop, in_new_thread
+from kvfabric.base.event_loop import EventLoop, Inbox, in_new_thread
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.control.context import Context
@@ -123,14 +123,20 @@ class KVAgent:
         self._closing = threading.Lock()
         self._is_closed = False
         self._context = Context()
+        self._loop = EventLoop(loop)
+        self._inbox = inbox = Inbox(self._loop)
         self._producer: KVProducer | None = None
         if ranks == 1:
-            self._producer = KVProducer(name, host, shards, lease_duration, self._context)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._loop.stop)
+                self._producer = KVProducer(
+                    name, host, shards, lease_duration, self._context, inbox
+                )
+                on_failure.pop_all()
         self._consumer = KVConsumer(name, shards[0], pool, ranks, self._context)
         self._leaders = LeaderSockets(pool.rank if pool else 0, self._context)
-        self._loop = EventLoop(loop)
         gpu = pool.region.memory.gpu if pool else None
-        self._announcer = Announcer(self._loop, shards[0].layer_names, gpu, self._deliver)
+        self._announcer = Announcer(self._loop, inbox, shards[0].layer_names, gpu, self._deliver)
         self._loop.spawn(self._consumer.run())
         if self._producer is not None:
             self._loop.spawn(self._producer.run())
@@ -167,9 +173,17 @@ class KVAgent:
             )
         ticket = producer.ticket(secrets.token_hex(12) if name is None else str(name))
         with self._while_open():
-            offer = KVOffer(self._loop, producer.leases, self._announcer, self._layouts, ticket)
+            offer = KVOffer(
+                self._loop,
+                self._inbox,
+                producer.leases,
+                self._announcer,
+                self._layouts,
+                ticket,
+                is_named=name is not None,
+            )
             if blocks is not None:
-                self._loop.post(producer.leases.offer, ticket.id, terms)
+                offer._set_terms(terms)
         return offer
 
     def ticket(self, name: str) -> bytes:
@@ -215,6 +229,7 @@ class KVAgent:
         self._own_pool()
         with self._while_open():
             self._announcer.announce(Ticket.decode(ticket), layer, tokens, after)
+            self._inbox.wake()
 
     def _own_pool(self) -> LocalPool:
         if self._pool is None:
@@ -223,7 +238,7 @@ class KVAgent:
 
     def _deliver(self, ticket: Ticket, layer: int | None, tokens: int | None) -> None:
         producer = self._producer
-        if producer is not None and ticket == producer.ticket(ticket.id):
+        if producer is not None and producer.has_issued(ticket):
             producer.leases.announce(ticket.id, None, layer, tokens)
         else:
             self._leaders.send(ticket, layer, tokens)
@@ -294,6 +309,7 @@ class KVAgent:
             self._context.term()
 
     async def _stop_tasks(self) -> None:
+        self._inbox.drain()
         await self._loop.cancel_tasks()
         self._leaders.close()
 

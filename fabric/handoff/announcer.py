@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import TransferError, UsageError, suggestion
-from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.event_loop import EventLoop, Inbox
 from kvfabric.control.messages import Ticket
 from kvfabric.handoff.leases import TICK_S
 from kvfabric.handoff.remote_lease import STALLED_TICKS
@@ -36,28 +36,31 @@ class Announcer:
     def __init__(
         self,
         loop: EventLoop,
+        inbox: Inbox,
         layer_names: list[str | None],
         gpu: int | None,
         deliver: Deliver,
     ) -> None:
         self._loop = loop
+        self._inbox = inbox
         self._layers = len(layer_names)
         self._numbers = {name: at for at, name in enumerate(layer_names) if name is not None}
         self._gpu = gpu
         self._deliver = deliver
         self._waiter = EventWaiter()
-        self._waiting: dict[Ticket, deque[_Announcement]] = {}
+        self._waiting: dict[tuple[str, str], deque[_Announcement]] = {}
 
     def announce(
         self, ticket: Ticket, layer: int | str | None, tokens: int | None, after: Any
-    ) -> None:
-        """Check a caller's announcement, and queue it. This never waits for the device."""
+    ) -> Fence:
+        """Check an announcement, put it in the inbox, and return what it has to wait for."""
         announcement = _Announcement(
             None if layer is None else self._number_of(layer),
             None if tokens is None else token_count(tokens),
             fence_now(after, self._gpu),
         )
-        self._loop.post(self._enqueue, ticket, announcement)
+        self._inbox.put(self._enqueue, ticket, announcement)
+        return announcement.fence
 
     def _number_of(self, layer: int | str) -> int:
         if isinstance(layer, str):
@@ -69,16 +72,17 @@ class Announcer:
         return operator.index(layer)
 
     def _enqueue(self, ticket: Ticket, announcement: _Announcement) -> None:
-        if ticket in self._waiting:
-            self._waiting[ticket].append(announcement)
+        lease = ticket.incarnation, ticket.id
+        if lease in self._waiting:
+            self._waiting[lease].append(announcement)
         elif announcement.fence.is_passed():
             self._deliver(ticket, announcement.layer, announcement.tokens)
         else:
-            self._waiting[ticket] = deque([announcement])
+            self._waiting[lease] = deque([announcement])
             self._loop.spawn(self._deliver_in_turn(ticket))
 
     async def _deliver_in_turn(self, ticket: Ticket) -> None:
-        waiting = self._waiting[ticket]
+        waiting = self._waiting[ticket.incarnation, ticket.id]
         try:
             while waiting:
                 layer, tokens, fence = waiting.popleft()
@@ -88,4 +92,4 @@ class Announcer:
         except TransferError as error:
             log.error("%s: KV was not announced, because %s", ticket.id, error)
         finally:
-            del self._waiting[ticket]
+            del self._waiting[ticket.incarnation, ticket.id]

@@ -1,6 +1,7 @@
 """The consumer's side of the handoff: the flow of one load, from its ticket to its receipt."""
 
 import asyncio
+import itertools
 import secrets
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -45,8 +46,10 @@ class KVConsumer:
         self.name = name
         self.pool = pool
         self._shard = shard
+        self._layers = sum(layout.total_layers for layout in shard.layouts)
         self._ranks = ranks
         self._context = context
+        self._reader_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._sessions: dict[tuple[str, str], PeerSession] = {}
         self._loads: set[asyncio.Task[Any] | None] = set()
 
@@ -74,12 +77,17 @@ class KVConsumer:
         The KV is right only if this returns. However it ends, nothing writes afterwards.
         """
         ticket = request.ticket
-        reader = Reader(secrets.token_hex(8), self.pool.rank if self.pool else 0, self._ranks)
+        reader = Reader(next(self._reader_ids), self.pool.rank if self.pool else 0, self._ranks)
         self._loads.add(asyncio.current_task())
         try:
             session = self._session_for(ticket)
             with session.lease(ticket, reader) as lease:
-                await lease.until(lambda: lease.state is LeaseState.HELD)
+                stated = self._terms_to_trust(session, request)
+                if stated is None:
+                    lease.ask()
+                    await lease.until(lambda: lease.state is LeaseState.HELD)
+                else:
+                    lease.assume(stated, self._layers)
                 async with lease.while_held():
                     await self._fill(session, lease, request)
                 lease.release()
@@ -100,9 +108,21 @@ class KVConsumer:
             self._sessions[key] = PeerSession(ticket.address, self._context)
         return self._sessions[key]
 
+    def _terms_to_trust(self, session: PeerSession, request: LoadRequest) -> Terms | None:
+        """Return the ticket's terms if we can read by them at once, and have them confirmed after.
+
+        A load that must wait for its blocks asks instead, since that renews the lease.
+        """
+        if not (session.is_compatible and request.destination.done()):
+            return None
+        terms = request.ticket.stated_terms()
+        is_usable = terms and terms.blocks and not terms.growing and terms.key == request.key
+        return terms if is_usable else None
+
     async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
         """Check the offer, show it to the caller, and read it into the caller's blocks."""
-        await lease.until(lambda: session.shards is not None)
+        if session.shards is None:
+            await lease.until(lambda: session.shards is not None)
         assert lease.terms is not None
         self._check_offer(session, lease.terms, request.key)
         peer = await session.connect(self.pool) if self.pool else None

@@ -55,8 +55,10 @@ class Handle(ABC, Generic[Result]):
                 "blocking on the agent's own event loop would never end: "
                 "use `await`, or cancel(wait=False)"
             )
-        if not concurrent.futures.wait([self._future], timeout).done:
-            raise TransferTimeout(f"the handoff is still under way after {timeout:g} s")
+        try:
+            self._future.exception(timeout)
+        except TimeoutError:
+            raise TransferTimeout(f"the handoff is still under way after {timeout:g} s") from None
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Have `callback(self)` called once it has ended: on the agent's loop, or else at once."""
@@ -85,23 +87,26 @@ class Handle(ABC, Generic[Result]):
 class TaskHandle(Handle[Result]):
     """A handle whose work is one coroutine. It is done only once that has cleaned up."""
 
-    _task: "asyncio.Task[Result]"
+    _task: "asyncio.Task[None]"
 
     def __init__(self, loop: EventLoop, work: Coroutine[Any, Any, Result]) -> None:
         super().__init__(loop)
         loop.post(self._start, work)
 
     def _start(self, work: Coroutine[Any, Any, Result]) -> None:
-        self._task = self._loop.create_task(work)
+        self._task = self._loop.create_task(self._run(work))
         self._task.add_done_callback(self._on_task_done)
 
-    def _on_task_done(self, task: "asyncio.Task[Result]") -> None:
-        error = (
-            TransferCancelled("the load was cancelled") if task.cancelled() else task.exception()
-        )
-        if error is None:
-            self._future.set_result(task.result())
-        else:
+    async def _run(self, work: Coroutine[Any, Any, Result]) -> None:
+        self._future.set_result(await work)  # The task's callback would come a turn later.
+
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        if not self._future.done():
+            error = (
+                TransferCancelled("the load was cancelled")
+                if task.cancelled()
+                else task.exception()
+            )
             self._future.set_exception(error)
 
     def _request_cancel(self) -> None:

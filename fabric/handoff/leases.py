@@ -4,16 +4,13 @@ Time only decides when blocks are taken back. Whether a read was valid is decide
 its release.
 """
 
+import itertools
 import logging
-import secrets
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
@@ -62,12 +59,12 @@ class _Lease:
     """The state of one ticket, from the first time that anybody names it until it ends."""
 
     ticket: str
+    id: str
     ticks_left: int
-    written: NDArray[np.int64]
-    """This holds, for each of our ranks and each layer, the tokens that have been written."""
     ready: list[int]
-    """This holds, for each layer, the tokens that every rank has written."""
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    """This holds, for each layer, the tokens that every rank has written. Messages share it."""
+    written: list[list[int]] | None = None
+    """This holds the tokens that each of our ranks has announced for itself, in each layer."""
     terms: Terms | None = None
     on_end: list[OnEnd] = field(default_factory=list)
     """This is empty until the engine has heard of the ticket. A reader may ask before that."""
@@ -101,10 +98,11 @@ class Leases:
         self._shards = shards
         self._layers = sum(layout.total_layers for layout in shards[0].layouts)
         # Nobody waits for a rank to write the layers of another pipeline stage.
-        self._unwritten = np.full((len(shards), self._layers), MOST_TOKENS, np.int64)
-        for rank, shard in enumerate(shards):
+        self._unwritten = [[MOST_TOKENS] * self._layers for _ in shards]
+        for unwritten, shard in zip(self._unwritten, shards, strict=True):
             for layers in numbered_layers(shard.layouts):
-                self._unwritten[rank, layers] = 0
+                unwritten[layers] = [0] * len(unwritten[layers])
+        self._lease_ids = (f"{incarnation}-{number}" for number in itertools.count())
         self._send = send
         self._lease_ticks = lease_ticks
         self._live: dict[str, _Lease] = {}
@@ -143,6 +141,11 @@ class Leases:
         for sender, needs_shards in lease.readers.values():
             self._send(sender, self._state_of(lease, needs_shards))
 
+    def rename(self, ticket: str, lease_id: str) -> None:
+        """Give a lease the id that its ticket implies. Do this before any reader has the ticket."""
+        if ticket in self._live:
+            self._live[ticket].id = lease_id
+
     def announce(
         self, ticket: str, rank: int | None, layer: int | None, tokens: int | None
     ) -> None:
@@ -150,13 +153,23 @@ class Leases:
         lease = self._find_or_begin(ticket)
         if lease is None:
             return
-        written = lease.written[_one_or_all(rank), _one_or_all(layer)]
-        np.maximum(written, MOST_TOKENS if tokens is None else tokens, out=written)
         lease.ticks_left = self._lease_ticks
-        ready = lease.written.min(axis=0).tolist()
-        if ready != lease.ready:
-            lease.ready = ready
-            self._tell_readers(lease, Progress(ticket, lease.id, ready))
+        layers = slice(None) if layer is None else slice(layer, layer + 1)
+        tokens = MOST_TOKENS if tokens is None else tokens
+        before = lease.ready[layers]
+        if rank is None:
+            after = _at_least(tokens, before)
+        elif rank < len(self._shards):
+            written = lease.written = lease.written or [row.copy() for row in self._unwritten]
+            written[rank][layers] = _at_least(tokens, written[rank][layers])
+            by_every_rank = map(min, zip(*[row[layers] for row in written], strict=True))
+            after = list(map(max, before, by_every_rank))
+        else:
+            return
+        if after != before:
+            lease.ready = lease.ready.copy()
+            lease.ready[layers] = after
+            self._tell_readers(lease, Progress(ticket, lease.id, lease.ready))
 
     def cancel(self, ticket: str, reason: str) -> None:
         """End a lease. No read of it is confirmed from now on, and its readers get the reason."""
@@ -213,7 +226,8 @@ class Leases:
             # A repeated release gets the same answer, since its reads ended before the first.
             past = self._ended.get(ticket)
             held = past is not None and past.id == release.lease and reader in past.released
-            self._send(sender, Released(ticket, release.lease, reader, held))
+            reason = past.reason if past and not held else None
+            self._send(sender, Released(ticket, release.lease, reader, held, reason))
             return
         # The answer goes first, because the engine may exit as soon as the lease has ended.
         self._send(sender, Released(ticket, release.lease, reader, release.lease == lease.id))
@@ -232,8 +246,8 @@ class Leases:
     def _find_or_begin(self, ticket: str) -> _Lease | None:
         is_new = ticket not in self._live and ticket not in self._ended
         if is_new and len(self._live) < MAX_TICKETS:
-            written = self._unwritten.copy()
-            self._live[ticket] = _Lease(ticket, self._lease_ticks, written, [0] * self._layers)
+            lease_id = next(self._lease_ids)
+            self._live[ticket] = _Lease(ticket, lease_id, self._lease_ticks, [0] * self._layers)
         return self._live.get(ticket)
 
     def _state_of(self, lease: _Lease, needs_shards: bool) -> Offer | Waiting:
@@ -259,8 +273,8 @@ class Leases:
             self._ended.popitem(last=False)
 
 
-def _one_or_all(index: int | None) -> slice:
-    return slice(None) if index is None else slice(index, index + 1)
+def _at_least(tokens: int, counts: list[int]) -> list[int]:
+    return [count if count > tokens else tokens for count in counts]
 
 
 def _extends(terms: Terms, earlier: Terms) -> bool:

@@ -1,15 +1,23 @@
 """The producer's handle on one handoff."""
 
+import threading
 from typing import Any, Self
 
-from kvfabric.base.event_loop import EventLoop
-from kvfabric.control.messages import Ticket
+import msgspec
+from msgspec.structs import replace
+
+from kvfabric.base.event_loop import EventLoop, Inbox
+from kvfabric.base.sizes import KIB
+from kvfabric.control.messages import Terms, Ticket
 from kvfabric.handoff.announcer import Announcer
 from kvfabric.handoff.handle import Handle
 from kvfabric.handoff.leases import Leases
 from kvfabric.handoff.leases import OfferOutcome as OfferOutcome
 from kvfabric.handoff.tables import Blocks, terms_of
 from kvfabric.kv.layout import Layout
+
+MOST_STATED_BYTES = 16 * KIB
+"""A ticket states terms of at most this size, which is about 4,000 blocks."""
 
 _CANCELLED = "the offer was cancelled"
 
@@ -24,19 +32,64 @@ class KVOffer(Handle[OfferOutcome]):
     def __init__(
         self,
         loop: EventLoop,
+        inbox: Inbox,
         leases: Leases,
         announcer: Announcer,
         layouts: list[Layout],
         ticket: Ticket,
+        *,
+        is_named: bool,
     ) -> None:
         super().__init__(loop)
-        self.ticket = ticket.encode()
-        """Send these bytes to the reader by any means. Whoever holds them can load the KV."""
+        self._inbox = inbox
         self._ticket = ticket
         self._leases = leases
         self._announcer = announcer
         self._layouts = layouts
-        loop.post(leases.expect, ticket.id, self._future.set_result)
+        self._issued = ticket.encode() if is_named else None
+        """Until the ticket has been issued nobody can ask for the offer, so the loop may sleep."""
+        self._issuing = threading.Lock()
+        self._terms: Terms | None = None
+        self._is_all_announced = False
+        self._follows_an_event = False
+        inbox.put(leases.expect, ticket.id, self._future.set_result)
+        self._tell_readers()
+
+    @property
+    def ticket(self) -> bytes:
+        """Send these bytes to the reader by any means. Whoever holds them can load the KV.
+
+        They never change. If they are first read after `ready()`, the reader saves a round trip.
+        """
+        if self._issued is None:
+            with self._issuing:
+                self._issued = self._issued or self._issue().encode()
+        return self._issued
+
+    def _issue(self) -> Ticket:
+        """Return a ticket that states as much of the offer as is final.
+
+        Its id has been secret until now. So whoever has it got it after the blocks were written.
+        """
+        terms = self._terms
+        if terms is None or terms.growing or self.done():
+            return self._ticket
+        if self._is_all_announced and not self._follows_an_event:
+            ticket = replace(self._ticket, terms=msgspec.msgpack.encode(terms))
+            if len(ticket.terms) <= MOST_STATED_BYTES:
+                self._inbox.put(self._leases.rename, ticket.id, ticket.stated_lease)
+                return ticket
+        ticket = replace(self._ticket, terms=msgspec.msgpack.encode(replace(terms, blocks=[])))
+        return ticket if len(ticket.terms) <= MOST_STATED_BYTES else self._ticket
+
+    def _tell_readers(self) -> None:
+        if self._issued is not None:
+            self._inbox.wake()
+
+    def _set_terms(self, terms: Terms) -> None:
+        self._inbox.put(self._leases.offer, self._ticket.id, terms)
+        self._terms = terms
+        self._tell_readers()
 
     def update(
         self,
@@ -52,8 +105,7 @@ class KVOffer(Handle[OfferOutcome]):
         The arguments are those of `KVAgent.offer`. Give the whole table each time, with the same
         `tokens` and `key`. Any other change cancels the offer.
         """
-        terms = terms_of(self._layouts, blocks, tokens, key, metadata, growing)
-        self._loop.post(self._leases.offer, self._ticket.id, terms)
+        self._set_terms(terms_of(self._layouts, blocks, tokens, key, metadata, growing))
 
     def ready(
         self, layer: int | str | None = None, *, tokens: int | None = None, after: Any = None
@@ -63,8 +115,15 @@ class KVOffer(Handle[OfferOutcome]):
         This returns at once. The reader hears of it when the event `after` has completed. Without
         an event, on a GPU, that is when the work queued on this thread's current streams has.
         """
-        if not self.done():
-            self._announcer.announce(self._ticket, layer, tokens, after)
+        if self.done():
+            return
+        fence = self._announcer.announce(self._ticket, layer, tokens, after)
+        if self._issued is None:
+            if not fence.is_passed():
+                self._follows_an_event = True
+            if layer is None and tokens is None:
+                self._is_all_announced = True
+        self._tell_readers()
 
     def cancel(self, reason: str = _CANCELLED, *, wait: bool = True) -> None:
         """End the offer, and return once its blocks may be reused. The reader raises `reason`.
@@ -73,7 +132,8 @@ class KVOffer(Handle[OfferOutcome]):
         """
         if self.done() or self._loop.is_inherited:
             return
-        self._loop.post(self._leases.cancel, self._ticket.id, str(reason))
+        self._inbox.put(self._leases.cancel, self._ticket.id, str(reason))
+        self._inbox.wake()
         if wait:
             self._block_until_done()
 

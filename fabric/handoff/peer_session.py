@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.event_loop import in_new_thread
-from kvfabric.control.channel import DealerSocket
+from kvfabric.control.channel import DealerSocket, Sender
 from kvfabric.control.context import Context
 from kvfabric.control.messages import (
+    Message,
     Offer,
     Ping,
     Progress,
@@ -27,6 +28,8 @@ from kvfabric.handoff.remote_lease import RemoteLease
 IDLE_TICKS = 1200
 PING_TICKS = 6
 
+_ABOUT_A_LEASE = Waiting, Offer, Progress, Refusal, Released
+
 
 class PeerSession:
     """Carries a consumer's leases from one life of one producer. It belongs to the agent's loop."""
@@ -41,25 +44,23 @@ class PeerSession:
         self._connecting: asyncio.Task[PeerPool] | None = None
         self._idle_ticks = 0
         self._silent_ticks = 0
-        self._listener = asyncio.create_task(self._listen())
+        self._socket.serve(self._handle)
 
-    async def _listen(self) -> None:
-        async for message in self._socket:
-            self._silent_ticks = 0
-            if isinstance(message, Offer) and self.shards is None:
-                self.shards = message.shards or None
-            if isinstance(message, Waiting | Offer | Progress | Refusal | Released):
-                for lease in self._leases.get(message.ticket, ()):
-                    lease.handle(message)
+    def _handle(self, _: Sender, message: Message) -> None:
+        self._silent_ticks = 0
+        if isinstance(message, Offer) and self.shards is None:
+            self.shards = message.shards or None
+        if isinstance(message, _ABOUT_A_LEASE):
+            for lease in self._leases.get(message.ticket, ()):
+                lease.handle(message)
 
     @contextlib.contextmanager
     def lease(self, ticket: Ticket, reader: Reader) -> Iterator[RemoteLease]:
-        """Ask for a ticket's lease, and keep renewing it. An exception abandons it."""
+        """Follow a ticket's lease, and keep renewing it. An exception abandons it."""
         needs_shards = self.shards is None
         lease = RemoteLease(ticket, reader, self._socket.send, needs_shards=needs_shards)
         self._leases.setdefault(ticket.id, []).append(lease)
         try:
-            lease.ask()
             yield lease
         except BaseException as error:
             lease.abandon(str(error) if isinstance(error, KVFabricError) else None)
@@ -76,7 +77,7 @@ class PeerSession:
         task = self._connecting
         if task is None or (task.done() and task.exception()):
             task = self._connecting = asyncio.create_task(pool.connect(self.shards))
-        return await asyncio.shield(task)
+        return task.result() if task.done() else await asyncio.shield(task)
 
     def tick(self) -> None:
         """Renew the leases, and check that the producer lives."""
@@ -96,7 +97,6 @@ class PeerSession:
 
     async def close(self) -> None:
         """Close the socket and the connections."""
-        self._listener.cancel()
         self._socket.close(LINGER_MS)
         if self._connecting is not None:
             with contextlib.suppress(KVFabricError):

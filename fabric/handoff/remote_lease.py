@@ -6,10 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable
 from enum import Enum, auto
 
-import numpy as np
-
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.messages import (
+    MOST_TOKENS,
     Message,
     Offer,
     Progress,
@@ -32,6 +31,9 @@ STALLED_TICKS = 1200
 """A lease fails if nothing is announced for this long."""
 QUEUED_TICKS = 10
 """A queued prompt has nothing to renew, and thousands may queue. So it asks only this often."""
+
+_LAPSED = "the lease lapsed during the transfer, or its offer was cancelled"
+_NOT_AS_STATED = "it has no such offer as the ticket states"
 
 
 class LeaseState(Enum):
@@ -58,10 +60,12 @@ class RemoteLease:
         self.state = LeaseState.ASKING
         self.failure: str | None = None
         self.terms: Terms | None = None
-        self.ready = np.zeros(0, np.int64)
+        self.ready: list[int] = []
         """This holds, for each layer, the tokens that may be read."""
         self.timeline_ms: dict[str, float] = {}
         self._id: str | None = None
+        self._is_assumed = False
+        """This is true if only the ticket says that the lease exists."""
         self._reader = reader
         self._send = send
         self._needs_shards = needs_shards
@@ -92,6 +96,11 @@ class RemoteLease:
             needs_shards = self._needs_shards and self.terms is None
             self._send(Want(ticket.id, ticket.incarnation, self._reader, needs_shards))
 
+    def assume(self, terms: Terms, layers: int) -> None:
+        """Take the ticket's word for an offer that is ready. The release shows if it was true."""
+        self._is_assumed = True
+        self._hold(self.ticket.stated_lease, terms, [MOST_TOKENS] * layers)
+
     def release(self) -> None:
         """Ask whether the lease has held. Call this only after the last read has completed."""
         if self.state is LeaseState.HELD:
@@ -100,7 +109,8 @@ class RemoteLease:
 
     def abandon(self, failure: str | None = None) -> None:
         """Let the producer have its blocks back, without waiting for an answer."""
-        self._send(Release(self.ticket.id, self._id, self._reader, complete=False, failure=failure))
+        lease = None if self._is_assumed else self._id
+        self._send(Release(self.ticket.id, lease, self._reader, complete=False, failure=failure))
 
     def tick(self, *, producer_is_alive: bool = False) -> None:
         """Renew the lease, or fail it if a deadline has passed."""
@@ -125,9 +135,11 @@ class RemoteLease:
             case LeaseState.ASKING | LeaseState.QUEUED, Waiting() as waiting:
                 self._on_waiting(waiting)
             case LeaseState.ASKING | LeaseState.QUEUED, Offer() as offer:
-                self._on_first_offer(offer)
+                self._hold(offer.lease, offer.terms, offer.ready)
             case LeaseState.HELD, Offer() as offer if offer.lease == self._id:
                 self._on_later_offer(offer)
+            case LeaseState.HELD, Offer() | Waiting() if self._is_assumed:
+                self._fail(_NOT_AS_STATED)
             case LeaseState.HELD, Progress() as progress if progress.lease == self._id:
                 self._advance(progress.ready)
             case LeaseState.ASKING | LeaseState.QUEUED | LeaseState.HELD, Refusal() as refusal:
@@ -146,13 +158,14 @@ class RemoteLease:
         if self._unknown_ticks > UNKNOWN_TICKS or self.ticket.terms:
             self._fail("it never got the request")
 
-    def _on_first_offer(self, offer: Offer) -> None:
+    def _hold(self, lease_id: str, terms: Terms, ready: list[int]) -> None:
         self.state = LeaseState.HELD
-        self._id = offer.lease
-        self.terms = offer.terms
-        self.ready = np.zeros(len(offer.ready), np.int64)
+        self._id = lease_id
+        self.terms = terms
+        self.ready = ready
         self.note("offered")
-        self._advance(offer.ready)
+        if any(ready):
+            self._note_progress()
 
     def _on_later_offer(self, offer: Offer) -> None:
         assert self.terms is not None
@@ -166,18 +179,22 @@ class RemoteLease:
         if released.held:
             self.state = LeaseState.CONFIRMED
         else:
-            self._fail("the lease lapsed during the transfer, or its offer was cancelled")
+            self._fail(released.reason or (_NOT_AS_STATED if self._is_assumed else _LAPSED))
 
     def _advance(self, ready: list[int]) -> None:
-        announced = np.array(ready, np.int64)
-        if announced.shape != self.ready.shape or not (announced > self.ready).any():
+        if len(ready) != len(self.ready):
             return
+        most = [new if new > old else old for new, old in zip(ready, self.ready, strict=True)]
+        if most != self.ready:
+            self.ready = most
+            self._note_progress()
+
+    def _note_progress(self) -> None:
         self._stalled_ticks = 0
         # An offer can come long before the prompt's turn. Its first layer shows the real start.
-        if "started" not in self.timeline_ms and announced.min() < announced.max():
+        if "started" not in self.timeline_ms and len(set(self.ready)) > 1:
             self.note("started")
         self.note("prefilled")
-        self.ready = np.maximum(self.ready, announced)
 
     def _fail(self, reason: str) -> None:
         self.state = LeaseState.FAILED

@@ -1,11 +1,8 @@
 """Reading a lease's KV piece by piece, as its producer announces layers and tokens."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import groupby
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.messages import MOST_TOKENS, Receipt, Terms
@@ -14,8 +11,6 @@ from kvfabric.handoff.remote_lease import RemoteLease
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import numbered_layers
 from kvfabric.transports.fences import Fence
-
-TokensByLayer = NDArray[np.int64]
 
 
 class Destination(NamedTuple):
@@ -84,39 +79,39 @@ class _GroupStream:
         self._stop = tokens.stop
         # Blocks without a token axis must match the offer's in number, even if we gave none.
         self._awaits_block_count = not self._ours.has_token_axis
-        self._taken: TokensByLayer = np.full(self._ours.layers, max(tokens.start, first_kept))
+        self._taken = [max(tokens.start, first_kept)] * self._ours.layers
 
     @property
     def is_complete(self) -> bool:
-        return not self._awaits_block_count and bool(self._taken.min() >= self._stop)
+        return not self._awaits_block_count and min(self._taken) >= self._stop
 
-    def take(self, terms: Terms, ready: TokensByLayer) -> Iterator[Copy]:
+    def take(self, terms: Terms, ready: list[int]) -> Iterator[Copy]:
         """Yield what has become readable, as one copy for neighbouring layers that are alike."""
-        taken = self._taken
-        self._taken = readable = np.maximum(self._readable(terms, ready[self._layers]), taken)
-        differs = (taken[1:] != taken[:-1]) | (readable[1:] != readable[:-1])
-        edges = [0, *(np.flatnonzero(differs) + 1).tolist(), len(taken)]
-        for first, stop in pairwise(edges):
-            tokens = range(taken[first], readable[first])
-            if tokens:
-                theirs = terms.blocks[self._group]
-                layers = self._ours.layer_range[first:stop]
-                yield Copy(self._group, layers, tokens, theirs, self._table)
+        first = 0
+        for (taken, announced), alike in groupby(
+            zip(self._taken, ready[self._layers], strict=True)
+        ):
+            stop = first + len(list(alike))
+            readable = self._readable(terms, announced)
+            if readable > taken:
+                self._taken[first:stop] = [readable] * (stop - first)
+                layers, tokens = self._ours.layer_range[first:stop], range(taken, readable)
+                yield Copy(self._group, layers, tokens, terms.blocks[self._group], self._table)
+            first = stop
 
-    def _readable(self, terms: Terms, ready: TokensByLayer) -> TokensByLayer:
+    def _readable(self, terms: Terms, ready: int) -> int:
         offered_blocks = terms.blocks[self._group].length
         if not self._ours.has_token_axis:
             if terms.growing:
-                return np.zeros_like(ready)
+                return 0
             if offered_blocks != self._table.length:
                 raise HandoffError(
                     f"it offers {offered_blocks} blocks, and we gave {self._table.length} to fill"
                 )
             self._awaits_block_count = False
-            return np.where(ready >= (terms.tokens or MOST_TOKENS), self._stop, 0)
-        offered_tokens = offered_blocks * self._theirs.block_tokens
-        ready = np.minimum(ready, min(self._stop, offered_tokens))
-        if self._ours.packing:
+            return self._stop if ready >= (terms.tokens or MOST_TOKENS) else 0
+        ready = min(ready, self._stop, offered_blocks * self._theirs.block_tokens)
+        if self._ours.packing and ready < self._stop:
             # A packed block moves whole, so wait until it is as full as it gets.
-            return np.where(ready == self._stop, ready, ready - ready % self._ours.block_tokens)
+            return ready - ready % self._ours.block_tokens
         return ready

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+import time
 
 import msgpack
 import pytest
@@ -12,8 +13,10 @@ from zmq.utils import z85
 
 from kvfabric.base.net import listen
 from kvfabric.base.secret import derive_key
+from kvfabric.control import channel
 from kvfabric.control.channel import DealerSocket, RouterSocket
 from kvfabric.control.messages import Cancel
+from tests.support import until
 
 BACKLOG = 60_000
 FLOOD = f"""
@@ -94,3 +97,23 @@ async def test_whoever_knows_only_the_servers_public_key_is_not_admitted(monkeyp
     assert await anext(aiter(router)) == (b"member", Cancel("the member's"))
     member.close()
     router.close()
+
+
+async def test_a_served_socket_outlives_a_failing_handler_and_shares_its_loop(router, monkeypatch):
+    monkeypatch.setattr(channel, "TURN_S", 0.001)
+    dealer, jobs, turns = DealerSocket(router.address, "name"), [], []
+
+    def handle(sender, message):
+        jobs.append(message.job)
+        time.sleep(0.002)
+        asyncio.get_running_loop().call_soon(lambda: turns.append(len(jobs)))
+        if message.job == "0":
+            raise ValueError
+
+    for number in range(20):
+        dealer.send(Cancel(str(number)))
+    router.serve(handle)
+    await until(lambda: len(jobs) == 20)
+    dealer.close()
+    assert jobs == list(map(str, range(20)))
+    assert turns[:10] == list(range(1, 11))

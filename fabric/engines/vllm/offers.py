@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from vllm.v1.request import RequestStatus
 
-from kvfabric.control.messages import Terms, Ticket
+from kvfabric.control.messages import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_id
 from kvfabric.engines.vllm.weights import Stamp
@@ -116,13 +116,13 @@ class Offers:
             return None
         held = self._holder.hold(request, length)
         prefill.offer.add_done_callback(lambda _: held.release())
-        metadata = kv.offer_metadata
-        prefill.offer.update(held.tables, tokens=length, key=prefill.key, metadata=metadata)
+        prefill.offer.update(
+            held.tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata
+        )
         if self._adapter.config.speculative_config is None:
             prefill.offer.ready()
         else:  # A step's output comes before its drafter has run. Only the ranks know when it has.
             self._finished.append(prefill.offer.ticket)
-        # With the terms in the ticket, the decoder gives blocks without waiting for the offer.
-        terms = msgspec.msgpack.encode(Terms(prefill.key, length, [], metadata=metadata))
-        ticket = msgspec.structs.replace(Ticket.decode(prefill.offer.ticket), terms=terms)
-        return {"do_remote_prefill": True, "kvfabric": {"ticket": msgspec.to_builtins(ticket)}}
+        # The ticket is read only now, so it states the offer, and the decoder need not wait for it.
+        ticket = msgspec.to_builtins(Ticket.decode(prefill.offer.ticket))
+        return {"do_remote_prefill": True, "kvfabric": {"ticket": ticket}}

@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import uvloop
 
@@ -149,7 +149,12 @@ class Inbox:
             self._is_draining = False
 
 
-async def until_done(future: "Future[Any]") -> None:
+class _Ending(Protocol):
+    def done(self) -> bool: ...
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+
+async def until_done(future: _Ending) -> None:
     """Wait for a future that any thread may end. Cancelling the wait leaves the future alone."""
     if not future.done():
         ours = EventLoop(asyncio.get_running_loop())

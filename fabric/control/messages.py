@@ -46,7 +46,7 @@ class Ticket(Record, frozen=True, omit_defaults=True):
     @property
     def stated_lease(self) -> str:
         """This names a lease by its terms, so that no other terms can be confirmed under it."""
-        return hashlib.sha256(self.incarnation.encode() + b" " + self.terms).hexdigest()
+        return hashlib.blake2s(msgspec.msgpack.encode((self.incarnation, self.terms))).hexdigest()
 
     def stated_terms(self) -> "Terms | None":
         """Return what the ticket says of its offer. Only the producer can confirm it."""

@@ -6,10 +6,9 @@ import contextlib
 import math
 import numbers
 import os
-import secrets
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -171,8 +170,9 @@ class KVAgent:
             raise UsageError(
                 "an offer without blocks takes only a name. Give the rest to update()."
             )
-        ticket = producer.ticket(secrets.token_hex(12) if name is None else str(name))
-        with self._while_open():
+        ticket = producer.ticket(os.urandom(12).hex() if name is None else str(name))
+        with self._lock_of_this_process():
+            self._check_open()
             offer = KVOffer(
                 self._loop,
                 self._inbox,
@@ -227,7 +227,8 @@ class KVAgent:
         The reader hears of it once every rank has announced it.
         """
         self._own_pool()
-        with self._while_open():
+        with self._lock_of_this_process():
+            self._check_open()
             self._announcer.announce(Ticket.decode(ticket), layer, tokens, after)
             self._inbox.wake()
 
@@ -270,20 +271,21 @@ class KVAgent:
             destination = destination_in(self._pool, blocks, tokens, after)
         elif tokens is not None or after is not None:
             raise UsageError("a load without blocks takes only a key. Give the rest to into().")
-        with self._while_open():
+        with self._lock_of_this_process():
+            self._check_open()
             return KVLoad(self._loop, self._consumer, parsed, key, destination)
 
     # ---- closing ----
 
-    @contextlib.contextmanager
-    def _while_open(self) -> Iterator[None]:
-        """Keep the agent from closing until the block has posted its work to the loop."""
+    def _lock_of_this_process(self) -> "threading.RLock":
+        """Return the lock that keeps the agent from closing until some work has been posted."""
         if self._loop.is_inherited:
             raise UsageError("a forked child cannot use its parent's agent. Make one of its own.")
-        with self._lock:
-            if self._is_closed or self._loop.loop.is_closed():
-                raise UsageError("the agent is closed, or its event loop is")
-            yield
+        return self._lock
+
+    def _check_open(self) -> None:
+        if self._is_closed or self._loop.loop.is_closed():
+            raise UsageError("the agent is closed, or its event loop is")
 
     def close(self) -> None:
         """Cancel every offer and load, and stop serving. Afterwards the memory may be freed."""

@@ -4,7 +4,9 @@ import logging
 import operator
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from kvfabric.base.errors import TransferError, UsageError, suggestion
 from kvfabric.base.event_loop import EventLoop, Inbox
@@ -21,7 +23,7 @@ Deliver = Callable[[Ticket, int | None, int | None], None]
 """Takes a ticket, a layer and a count of tokens to the lease. None stands for all."""
 
 
-class _Announcement(NamedTuple):
+class _Announcement(msgspec.Struct, frozen=True):
     layer: int | None
     tokens: int | None
     fence: Fence
@@ -85,10 +87,10 @@ class Announcer:
         waiting = self._waiting[ticket.incarnation, ticket.id]
         try:
             while waiting:
-                layer, tokens, fence = waiting.popleft()
-                if not fence.is_passed():
-                    await self._waiter.until_passed(fence, STALLED_TICKS * TICK_S)
-                self._deliver(ticket, layer, tokens)
+                first = waiting.popleft()
+                if not first.fence.is_passed():
+                    await self._waiter.until_passed(first.fence, STALLED_TICKS * TICK_S)
+                self._deliver(ticket, first.layer, first.tokens)
         except TransferError as error:
             log.error("%s: KV was not announced, because %s", ticket.id, error)
         finally:

@@ -3,8 +3,11 @@
 import asyncio
 import itertools
 import secrets
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
+
+import msgspec
 
 from kvfabric.base.errors import HandoffError, KVFabricError
 from kvfabric.base.event_loop import until_done
@@ -24,13 +27,13 @@ class Offered(NamedTuple):
     metadata: bytes
 
 
-class LoadRequest(NamedTuple):
+class LoadRequest(msgspec.Struct, frozen=True):
     """Holds what one load and its caller exchange, from whichever thread the caller is on."""
 
     ticket: Ticket
     key: bytes
-    offered: "Future[Offered]"
-    destination: "Future[Destination]"
+    on_offer: Callable[[Terms], None]
+    destination: "Destination | Future[Destination]"
     receipt: Receipt
 
 
@@ -78,26 +81,24 @@ class KVConsumer:
         """
         ticket = request.ticket
         reader = Reader(next(self._reader_ids), self.pool.rank if self.pool else 0, self._ranks)
-        self._loads.add(asyncio.current_task())
+        task = asyncio.current_task()
+        self._loads.add(task)
         try:
             session = self._session_for(ticket)
-            with session.lease(ticket, reader) as lease:
-                stated = self._terms_to_trust(session, request)
-                if stated is None:
-                    lease.ask()
-                    await lease.until(lambda: lease.state is LeaseState.HELD)
-                else:
-                    lease.assume(stated, self._layers)
-                async with lease.while_held():
-                    await self._fill(session, lease, request)
-                lease.release()
-                await lease.until(lambda: lease.state is LeaseState.CONFIRMED)
+            lease = session.begin_lease(ticket, reader)
+            try:
+                await self._read_under(lease, session, request)
+            except BaseException as error:
+                lease.abandon(str(error) if isinstance(error, KVFabricError) else None)
+                raise
+            finally:
+                session.end_lease(lease)
         except KVFabricError as error:
             request.receipt.transferred_tokens = 0
             message = f"{self.name} cannot read from {ticket.producer}: {error}"
             raise HandoffError(message) from error
         finally:
-            self._loads.discard(asyncio.current_task())
+            self._loads.discard(task)
         lease.note("loaded")
         request.receipt.timeline_ms = lease.timeline_ms
         return request.receipt
@@ -108,12 +109,25 @@ class KVConsumer:
             self._sessions[key] = PeerSession(ticket.address, self._context)
         return self._sessions[key]
 
+    async def _read_under(
+        self, lease: RemoteLease, session: PeerSession, request: LoadRequest
+    ) -> None:
+        stated = self._terms_to_trust(session, request)
+        if stated is None:
+            lease.ask()
+            await lease.until(LeaseState.HELD)
+        else:
+            lease.assume(stated, self._layers)
+        await lease.while_held(self._fill(session, lease, request))
+        lease.release()
+        await lease.until(LeaseState.CONFIRMED)
+
     def _terms_to_trust(self, session: PeerSession, request: LoadRequest) -> Terms | None:
         """Return the ticket's terms if we can read by them at once, and have them confirmed after.
 
         A load that must wait for its blocks asks instead, since that renews the lease.
         """
-        if not (session.is_compatible and request.destination.done()):
+        if not (session.is_compatible and isinstance(request.destination, Destination)):
             return None
         terms = request.ticket.stated_terms()
         is_usable = terms and terms.blocks and not terms.growing and terms.key == request.key
@@ -121,15 +135,18 @@ class KVConsumer:
 
     async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
         """Check the offer, show it to the caller, and read it into the caller's blocks."""
-        if session.shards is None:
-            await lease.until(lambda: session.shards is not None)
+        while session.shards is None:
+            await lease.next_message()
         assert lease.terms is not None
         self._check_offer(session, lease.terms, request.key)
-        peer = await session.connect(self.pool) if self.pool else None
-        request.offered.set_result(Offered(lease.terms.tokens, lease.terms.metadata))
-        await until_done(request.destination)
+        peer = session.peer or (await session.connect(self.pool) if self.pool else None)
+        request.on_offer(lease.terms)
+        destination = request.destination
+        if isinstance(destination, Future):
+            await until_done(destination)
+            destination = destination.result()
         assert peer is not None  # An agent without a pool refuses a destination.
-        await read_as_announced(lease, peer, request.destination.result(), request.receipt)
+        await read_as_announced(lease, peer, destination, request.receipt)
         request.receipt.fallbacks += peer.fallbacks
 
     def _check_offer(self, session: PeerSession, terms: Terms, key: bytes) -> None:

@@ -2,6 +2,8 @@
 
 import asyncio
 import concurrent.futures
+import logging
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Generic, Self, TypeVar
@@ -9,7 +11,11 @@ from typing import Any, Generic, Self, TypeVar
 from kvfabric.base.errors import TransferCancelled, TransferTimeout, UsageError
 from kvfabric.base.event_loop import EventLoop, until_done
 
+log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
+
+_LONGEST_WAIT_S = threading.TIMEOUT_MAX / 2
 
 
 def pending_future() -> "concurrent.futures.Future[Any]":
@@ -20,19 +26,48 @@ def pending_future() -> "concurrent.futures.Future[Any]":
 
 
 class Handle(ABC, Generic[Result]):
-    """Stands for work that holds blocks until it is done. Any thread may use it."""
+    """Stands for work that holds blocks until it is done. Any thread may use it.
+
+    It is its own future, because an engine polls it at every step, and Python's would take a lock.
+    """
+
+    _result: Result
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
-        self._future: concurrent.futures.Future[Result] = pending_future()
+        self._lock = threading.Lock()
+        self._is_done = False
+        self._error: BaseException | None = None
+        self._callbacks: list[Callable[[Any], object]] = []
+        self._gate = threading.Lock()
+        """This is held until the work ends. Each waiter then passes through it."""
+        self._gate.acquire()
 
     @abstractmethod
     def _request_cancel(self) -> None:
         """Have the work end soon, without blocking."""
 
+    def _succeed(self, result: Result) -> None:
+        self._result = result
+        self._end()
+
+    def _end(self) -> None:
+        with self._lock:
+            self._is_done = True
+            callbacks, self._callbacks = self._callbacks, []
+        self._gate.release()
+        for callback in callbacks:
+            self._call(callback)
+
+    def _call(self, callback: Callable[[Self], object]) -> None:
+        try:
+            callback(self)
+        except Exception:
+            log.exception("a handoff's callback failed")
+
     def done(self) -> bool:
         """Tell whether it has ended, so that its blocks may be reused. `wait` then says how."""
-        return self._future.done()
+        return self._is_done
 
     def wait(self, timeout: float | None = None) -> Result:
         """Block until it has ended, and return its result or raise its error.
@@ -43,10 +78,12 @@ class Handle(ABC, Generic[Result]):
         if timeout is not None and not timeout >= 0:
             raise UsageError(f"the timeout must not be negative, as {timeout} is")
         self._block_until_done(timeout)
-        return self._future.result()
+        if self._error is not None:
+            raise self._error
+        return self._result
 
     def _block_until_done(self, timeout: float | None = None) -> None:
-        if self.done():
+        if self._is_done:
             return
         if self._loop.is_inherited:
             raise UsageError("a forked child cannot wait for its parent's handoff")
@@ -55,14 +92,18 @@ class Handle(ABC, Generic[Result]):
                 "blocking on the agent's own event loop would never end: "
                 "use `await`, or cancel(wait=False)"
             )
-        try:
-            self._future.exception(timeout)
-        except TimeoutError:
-            raise TransferTimeout(f"the handoff is still under way after {timeout:g} s") from None
+        if self._gate.acquire(timeout=-1 if timeout is None else min(timeout, _LONGEST_WAIT_S)):
+            self._gate.release()
+        if not self._is_done:
+            raise TransferTimeout(f"the handoff is still under way after {timeout:g} s")
 
     def add_done_callback(self, callback: Callable[[Self], object]) -> None:
         """Have `callback(self)` called once it has ended: on the agent's loop, or else at once."""
-        self._future.add_done_callback(lambda _: callback(self))
+        with self._lock:
+            if not self._is_done:
+                self._callbacks.append(callback)
+                return
+        self._call(callback)
 
     def __await__(self) -> Generator[Any, None, Result]:
         """Wait from any event loop.
@@ -75,13 +116,13 @@ class Handle(ABC, Generic[Result]):
         interruption: asyncio.CancelledError | None = None
         while not self.done():
             try:
-                await until_done(self._future)
+                await until_done(self)
             except asyncio.CancelledError as error:
                 interruption = error
                 self._request_cancel()
         if interruption is not None:
             raise interruption
-        return self._future.result()
+        return self.wait()
 
 
 class TaskHandle(Handle[Result]):
@@ -98,16 +139,16 @@ class TaskHandle(Handle[Result]):
         self._task.add_done_callback(self._on_task_done)
 
     async def _run(self, work: Coroutine[Any, Any, Result]) -> None:
-        self._future.set_result(await work)  # The task's callback would come a turn later.
+        self._succeed(await work)  # The task's callback would come a turn later.
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
-        if not self._future.done():
-            error = (
+        if not self._is_done:
+            self._error = (
                 TransferCancelled("the load was cancelled")
                 if task.cancelled()
                 else task.exception()
             )
-            self._future.set_exception(error)
+            self._end()
 
     def _request_cancel(self) -> None:
         if not self.done():

@@ -8,9 +8,9 @@ import itertools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+
+import msgspec
 
 from kvfabric.control.channel import Sender
 from kvfabric.control.messages import (
@@ -54,8 +54,7 @@ class OfferOutcome(StrEnum):
 OnEnd = Callable[[OfferOutcome], None]
 
 
-@dataclass(eq=False)
-class _Lease:
+class _Lease(msgspec.Struct, eq=False):
     """The state of one ticket, from the first time that anybody names it until it ends."""
 
     ticket: str
@@ -66,15 +65,15 @@ class _Lease:
     written: list[list[int]] | None = None
     """This holds the tokens that each of our ranks has announced for itself, in each layer."""
     terms: Terms | None = None
-    on_end: list[OnEnd] = field(default_factory=list)
+    on_end: list[OnEnd] = []
     """This is empty until the engine has heard of the ticket. A reader may ask before that."""
-    readers: dict[Reader, tuple[Sender, bool]] = field(default_factory=dict)
+    readers: dict[Reader, tuple[Sender, bool]] = {}
     """This maps each reader to its socket, and to whether it needs our shards."""
-    released: dict[Reader, bool] = field(default_factory=dict)
+    released: dict[Reader, bool] = {}
     """This maps each reader that is done to whether it had read all that it wanted."""
 
 
-class _EndedLease(NamedTuple):
+class _EndedLease(msgspec.Struct, frozen=True):
     id: str
     released: tuple[Reader, ...]
     outcome: OfferOutcome
@@ -274,6 +273,8 @@ class Leases:
 
 
 def _at_least(tokens: int, counts: list[int]) -> list[int]:
+    if max(counts, default=0) <= tokens:
+        return [tokens] * len(counts)
     return [count if count > tokens else tokens for count in counts]
 
 

@@ -52,7 +52,7 @@ class KVOffer(Handle[OfferOutcome]):
         self._terms: Terms | None = None
         self._is_all_announced = False
         self._follows_an_event = False
-        inbox.put(leases.expect, ticket.id, self._future.set_result)
+        inbox.put(leases.expect, ticket.id, self._succeed)
         self._tell_readers()
 
     @property
@@ -72,7 +72,7 @@ class KVOffer(Handle[OfferOutcome]):
         Its id has been secret until now. So whoever has it got it after the blocks were written.
         """
         terms = self._terms
-        if terms is None or terms.growing or self.done():
+        if terms is None or terms.growing or self._is_done:
             return self._ticket
         if self._is_all_announced and not self._follows_an_event:
             ticket = replace(self._ticket, terms=msgspec.msgpack.encode(terms))
@@ -115,7 +115,7 @@ class KVOffer(Handle[OfferOutcome]):
         This returns at once. The reader hears of it when the event `after` has completed. Without
         an event, on a GPU, that is when the work queued on this thread's current streams has.
         """
-        if self.done():
+        if self._is_done:
             return
         fence = self._announcer.announce(self._ticket, layer, tokens, after)
         if self._issued is None:

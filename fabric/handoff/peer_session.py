@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Iterator
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.event_loop import in_new_thread
@@ -39,6 +38,8 @@ class PeerSession:
         """The producer's ranks are known once an offer has named them."""
         self.is_compatible = False
         """This is set once those ranks have been found to fit our pool."""
+        self.peer: PeerPool | None = None
+        """This is set once `connect` has succeeded."""
         self._socket = DealerSocket(address, secrets.token_hex(8), context)
         self._leases: dict[str, list[RemoteLease]] = {}
         self._connecting: asyncio.Task[PeerPool] | None = None
@@ -54,22 +55,19 @@ class PeerSession:
             for lease in self._leases.get(message.ticket, ()):
                 lease.handle(message)
 
-    @contextlib.contextmanager
-    def lease(self, ticket: Ticket, reader: Reader) -> Iterator[RemoteLease]:
-        """Follow a ticket's lease, and keep renewing it. An exception abandons it."""
-        needs_shards = self.shards is None
-        lease = RemoteLease(ticket, reader, self._socket.send, needs_shards=needs_shards)
+    def begin_lease(self, ticket: Ticket, reader: Reader) -> RemoteLease:
+        """Follow a ticket's lease, and keep renewing it until `end_lease`."""
+        lease = RemoteLease(ticket, reader, self._socket.send, needs_shards=self.shards is None)
         self._leases.setdefault(ticket.id, []).append(lease)
-        try:
-            yield lease
-        except BaseException as error:
-            lease.abandon(str(error) if isinstance(error, KVFabricError) else None)
-            raise
-        finally:
-            self._leases[ticket.id].remove(lease)
-            if not self._leases[ticket.id]:
-                del self._leases[ticket.id]
-            self._idle_ticks = IDLE_TICKS if lease.went_silent else 0
+        return lease
+
+    def end_lease(self, lease: RemoteLease) -> None:
+        """Stop following a lease."""
+        leases = self._leases[lease.ticket.id]
+        leases.remove(lease)
+        if not leases:
+            del self._leases[lease.ticket.id]
+        self._idle_ticks = IDLE_TICKS if lease.went_silent else 0
 
     async def connect(self, pool: LocalPool) -> PeerPool:
         """Return the connections to the producer's ranks. They are made once, for all leases."""
@@ -77,7 +75,8 @@ class PeerSession:
         task = self._connecting
         if task is None or (task.done() and task.exception()):
             task = self._connecting = asyncio.create_task(pool.connect(self.shards))
-        return task.result() if task.done() else await asyncio.shield(task)
+        self.peer = await asyncio.shield(task)
+        return self.peer
 
     def tick(self) -> None:
         """Renew the leases, and check that the producer lives."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from kvfabric.base.errors import HandoffError, TransferError
@@ -22,7 +23,7 @@ READ_TIMEOUT_S = 30.0
 SLOWEST_BYTES_PER_S = 10e6
 
 
-class Copy(NamedTuple):
+class Copy(msgspec.Struct, frozen=True):
     """Some tokens of some layers of one KV group, with their block table on each side."""
 
     group: int
@@ -91,16 +92,17 @@ class PeerPool:
 
     async def copy(self, copies: Sequence[Copy], receipt: Receipt, after: Fence | None) -> None:
         """Make the copies, and count them on the receipt. No read ever outlives this call."""
-        batch = [each for copy in copies for each in self._spans_for(copy)]
-        size = sum(spans.nbytes for _, spans in batch)
+        batch: list[tuple[Connection, Spans]] = []
+        for copy in copies:
+            batch += self._spans_for(copy)
         reads: list[Read] = []
         started = time.perf_counter()
         try:
-            await read_all(batch, after, reads.append)
+            receipt.bytes += await read_all(batch, after, reads.append)
         finally:
-            receipt.retries += sum(read.retried for read in reads)
+            for read in reads:
+                receipt.retries += read.retried
         receipt.transfer_ms += (time.perf_counter() - started) * 1e3
-        receipt.bytes += size
         receipt.transport = reads[-1].transport
         receipt.lane = reads[-1].lane
 
@@ -115,7 +117,7 @@ class PeerPool:
                 continue
             if copy.tokens.start < copy.theirs.skipped * layout.block_tokens:
                 raise HandoffError(f"it no longer keeps the block of token {copy.tokens.start}")
-            if their_ids.max() >= layout.blocks:
+            if their_ids[their_ids.argmax()] >= layout.blocks:
                 raise HandoffError("it offered a block that its pool does not have")
             source = Placed(layout, their_ids, copy.theirs.skipped)
             spans = spans_between(source, target, layers, heads, copy.tokens)
@@ -179,9 +181,10 @@ async def read_all(
     batch: list[tuple[Connection, Spans]],
     after: Fence | None,
     on_start: Callable[[Read], None] = lambda read: None,
-) -> None:
-    """Make the reads side by side. However this ends, none of them outlives it."""
-    timeout = READ_TIMEOUT_S + sum(spans.nbytes for _, spans in batch) / SLOWEST_BYTES_PER_S
+) -> int:
+    """Make the reads side by side, and count their bytes. However this ends, none outlives it."""
+    size = sum([spans.nbytes for _, spans in batch])
+    timeout = READ_TIMEOUT_S + size / SLOWEST_BYTES_PER_S
     reads: list[Read] = []
     try:
         for connection, spans in batch:
@@ -192,6 +195,7 @@ async def read_all(
     except BaseException:
         await _drain(reads)
         raise
+    return size
 
 
 async def _drain(reads: list[Read]) -> None:

@@ -1,10 +1,10 @@
 """A reader's view of one lease. It does no I/O: messages and ticks go in, and messages come out."""
 
 import asyncio
-import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from typing import Any
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.messages import (
@@ -69,9 +69,9 @@ class RemoteLease:
         self._reader = reader
         self._send = send
         self._needs_shards = needs_shards
-        self._asked = time.perf_counter()
-        self._changed = asyncio.Event()
-        self._alarm: asyncio.Timeout | None = None
+        self._asked = time.perf_counter_ns()
+        self._waiter: asyncio.Future[None] | None = None
+        self._interruptible: asyncio.Task[Any] | None = None
         self._silent_ticks = 0
         self._unknown_ticks = 0
         self._stalled_ticks = 0
@@ -83,7 +83,7 @@ class RemoteLease:
 
     def note(self, step: str) -> None:
         """Record on the receipt's timeline that a step has just happened."""
-        self.timeline_ms[step] = round((time.perf_counter() - self._asked) * 1e3, 3)
+        self.timeline_ms[step] = (time.perf_counter_ns() - self._asked) // 1000 / 1000
 
     # ---- sending ----
 
@@ -132,6 +132,8 @@ class RemoteLease:
         """Take in a message about this ticket. It may be late, repeated, or for another reader."""
         self._silent_ticks = 0
         match self.state, message:
+            case LeaseState.RELEASING, Released() as released:
+                self._on_released(released)
             case LeaseState.ASKING | LeaseState.QUEUED, Waiting() as waiting:
                 self._on_waiting(waiting)
             case LeaseState.ASKING | LeaseState.QUEUED, Offer() as offer:
@@ -144,9 +146,7 @@ class RemoteLease:
                 self._advance(progress.ready)
             case LeaseState.ASKING | LeaseState.QUEUED | LeaseState.HELD, Refusal() as refusal:
                 self._fail(refusal.reason)
-            case LeaseState.RELEASING, Released() as released:
-                self._on_released(released)
-        self._changed.set()
+        self._wake()
 
     def _on_waiting(self, waiting: Waiting) -> None:
         if waiting.expected:
@@ -199,39 +199,40 @@ class RemoteLease:
     def _fail(self, reason: str) -> None:
         self.state = LeaseState.FAILED
         self.failure = reason
-        self._changed.set()
-        if self._alarm is not None:
-            self._alarm.reschedule(0)
+        self._wake()
+        if self._interruptible is not None:
+            self._interruptible.cancel()
 
-    # ---- waiting ----
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
-    async def until(self, condition: Callable[[], bool]) -> None:
-        """Wait for messages to make a condition true. Raise HandoffError if the lease fails."""
-        self._check_not_failed()
-        while not condition():
+    # ---- waiting, which only one task may do ----
+
+    async def until(self, state: LeaseState) -> None:
+        """Wait for messages to lead to that state. Raise HandoffError if the lease fails."""
+        while self.state is not state:
             await self.next_message()
 
     async def next_message(self) -> None:
         """Wait until a message has come. Raise HandoffError if the lease fails."""
-        self._check_not_failed()
-        self._changed.clear()
-        await self._changed.wait()
-        self._check_not_failed()
-
-    def _check_not_failed(self) -> None:
-        if self.state is LeaseState.FAILED:
+        if self.failure is None:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        if self.failure is not None:
             raise HandoffError(self.failure)
 
-    @contextlib.asynccontextmanager
-    async def while_held(self) -> AsyncIterator[None]:
-        """Interrupt the block if the lease fails, as it would otherwise sit out its deadlines."""
+    async def while_held(self, work: Awaitable[None]) -> None:
+        """Interrupt the work if the lease fails, as it would otherwise sit out its deadlines."""
+        task = self._interruptible = asyncio.current_task()
         try:
-            async with asyncio.timeout(None) as self._alarm:
-                yield
-        except TimeoutError:
-            raise HandoffError(self.failure or "timed out") from None
+            await work
+        except asyncio.CancelledError:
+            if task is not None and self.failure is not None and task.uncancel() == 0:
+                raise HandoffError(self.failure) from None
+            raise
         finally:
-            self._alarm = None
+            self._interruptible = None
 
 
 def _growth_of(terms: Terms) -> tuple[bool, int]:

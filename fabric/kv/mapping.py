@@ -56,7 +56,12 @@ def spans_between(
 
 def _layer_offsets(layout: Layout, layers: range) -> Offsets:
     first = layers.start - layout.first_layer
-    return np.array(layout.layer_offsets[first : first + len(layers)], np.int64)
+    return _as_array(layout.layer_offsets)[first : first + len(layers)]
+
+
+@lru_cache(maxsize=256)
+def _as_array(offsets: tuple[int, ...]) -> Offsets:
+    return np.array(offsets, np.int64)
 
 
 def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:

@@ -154,8 +154,9 @@ class RemoteLease:
             return
         self.state = LeaseState.ASKING
         self._unknown_ticks += 1
-        # A ticket with terms was issued after its offer, so the request cannot be on its way.
-        if self._unknown_ticks > UNKNOWN_TICKS or self.ticket.terms:
+        if self.ticket.terms:  # It was issued after its offer, so no request is on its way.
+            self._fail(_NOT_AS_STATED)
+        elif self._unknown_ticks > UNKNOWN_TICKS:
             self._fail("it never got the request")
 
     def _hold(self, lease_id: str, terms: Terms, ready: list[int]) -> None:

@@ -473,3 +473,26 @@ def test_blocks_that_the_producer_has_dropped_are_not_made_up(sides):
 def test_misuse_is_refused_at_once_with_its_cause(agent, misuse, cause):
     with pytest.raises(UsageError, match=cause):
         misuse(agent(random_layers(), **AXES, transport="tcp"))
+
+
+@pytest.mark.parametrize("end", ["read", "cancelled"])
+def test_every_waiter_and_callback_learns_the_end_whenever_it_comes_to_ask(sides, end):
+    offer, called = sides.producer.offer(), []
+    load = sides.consumer.load(offer.ticket, [0, 1, 2])
+    offer.add_done_callback(lambda _: 1 / 0)
+    offer.add_done_callback(called.append)
+    with ThreadPoolExecutor(3) as threads:
+        waiters = [threads.submit(offer.wait, timeout) for timeout in (None, 30, float("inf"))]
+        if end == "read":
+            offer.update([3, 9, 4], metadata=b"m")
+            offer.ready()
+        else:
+            offer.cancel()
+        assert [waiter.result(30) for waiter in waiters] == [end] * 3
+    eventually(lambda: called and load.done())
+    offer.add_done_callback(called.append)
+    assert called == [offer, offer]
+    if end == "read":
+        assert load.offered.result(0).metadata == b"m"
+    else:
+        assert "cancelled" in str(load.offered.exception(0))

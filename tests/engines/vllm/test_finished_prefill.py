@@ -1,5 +1,6 @@
 """A decoder takes a finished prefill's ticket at its word for giving blocks, and for no more."""
 
+import re
 import threading
 
 import msgspec
@@ -71,9 +72,10 @@ def test_the_ranks_may_finish_before_their_scheduler_has_asked_for_the_offer(pai
     ("fault", "reason"),
     [
         ("used", "every reader has released the lease"),
-        ("unknown", "it never got the request"),
+        ("unknown", "no such offer as the ticket states"),
         ("of another life", "it has restarted"),
-        ("of another prompt", "another prompt"),
+        # The scheduler's reader sees the real key, and the ranks' are not confirmed.
+        ("of another prompt", "another prompt|no such offer as the ticket states"),
     ],
 )
 def test_a_ticket_whose_terms_are_untrue_ends_in_a_recompute(pair, fault, reason):
@@ -90,7 +92,7 @@ def test_a_ticket_whose_terms_are_untrue_ends_in_a_recompute(pair, fault, reason
     run([decoder], decoder.scheduler.reset_prefix_cache)
     receipts = loads(decoder)
     finish(engines, decoder.add(prompt, 4, untrue), prompt, computed=50)
-    assert reason in receipts[0].fallbacks[0]
+    assert re.search(reason, receipts[0].fallbacks[0])
 
 
 @pytest.mark.parametrize("terms", [b"", b"junk"], ids=["of an older release", "unreadable"])

@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core import EngineCore, EngineCoreProc
+from vllm.v1.engine.core import EngineCore, EngineCoreActor, EngineCoreProc
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -111,6 +111,18 @@ def test_a_wrapped_method_may_gain_an_optional_parameter(model, future):
         core, scope = EngineCore.__new__(EngineCore), decoder.side.weights.scope
         core.scheduler = decoder.scheduler
         assert core.set_weight_version("2", why="training") == "training"
+        assert decoder.side.weights.scope != scope
+
+
+def test_a_rank_that_is_a_ray_actor_hears_of_new_weights_too(model, future):
+    import ray
+
+    # Ray makes the actor's class before vLLM loads the connector in its process.
+    actor = ray.remote(EngineCoreActor).__ray_metadata__.modified_class
+    with after_a_handoff(model) as decoder:
+        core, scope = actor.__new__(actor), decoder.side.weights.scope
+        core.scheduler = decoder.scheduler
+        core.set_weight_version("2")
         assert decoder.side.weights.scope != scope
 
 

@@ -6,8 +6,9 @@ process that has no connector of ours.
 """
 
 import functools
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -52,7 +53,8 @@ def _patch(name: str, wraps: Needs, *uses: Needs, loss: str, is_guard: bool = Fa
         owner = pkgutil.resolve_name(wraps.owner)
         for call in wraps.calls:
             method = call.partition("(")[0]
-            setattr(owner, method, _wrapped(getattr(owner, method), method.lstrip("_")))
+            for holder in {owner, *_with_copies(owner, method, getattr(owner, method))}:
+                setattr(holder, method, _wrapped(getattr(holder, method), method.lstrip("_")))
 
     to_the_manager = Needs(_CORE, "scheduler"), Needs(_SCHEDULER, "kv_cache_manager")
     return Patch(name, [wraps, *uses, *to_the_manager], loss, is_guard, apply)
@@ -106,6 +108,18 @@ def watch_engine(kv_cache_manager: Any, side: "SchedulerSide") -> None:
 def unwatch_engine(kv_cache_manager: Any) -> None:
     """Leave that engine's calls alone from now on."""
     _watched.pop(kv_cache_manager, None)
+
+
+def _with_copies(owner: type, name: str, original: Any) -> Iterator[type]:
+    """Yield the subclasses that would call the original of a method, and not what replaces it.
+
+    Ray makes such a class for an actor, as for a data-parallel rank, before we are loaded.
+    """
+    for subclass in owner.__subclasses__():
+        copy = vars(subclass).get(name)
+        if copy is not None and inspect.unwrap(copy) is inspect.unwrap(original):
+            yield subclass
+        yield from _with_copies(subclass, name, original)
 
 
 def _wrapped(original: Callable[..., Any], name: str) -> Callable[..., Any]:

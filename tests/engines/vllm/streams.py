@@ -38,9 +38,14 @@ def broken_stream(http, fields, cuts):
         for event in response.content.split(b"\n\n"):
             if cut is not None and len(chunks) >= cut:
                 break
-            chunks += relay.push(event, lambda: None)
+            chunks += map(_parsed, relay.push(event, lambda: None))
     relay.check_complete()
     return chunks + relay.final_chunks()
+
+
+def _parsed(chunk):
+    """The relay passes an ordinary event on as it came."""
+    return json.loads(chunk.removeprefix(b"data: ")) if isinstance(chunk, bytes) else chunk
 
 
 def assembled(chunks):

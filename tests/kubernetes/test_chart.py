@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import yaml
 
+from kvfabric.base.lifecycle import DRAIN_S
 from tests.e2e.processes import Command
 from tests.kubernetes.chart import CHART, EXAMPLES, named, render, run
 from tests.support import eventually
@@ -128,6 +129,10 @@ def test_a_worker_asks_for_its_gpus_and_rdma_beside_the_users_own_resources():
         "requests": {"memory": "192Gi"},
         "limits": {"nvidia.com/gpu": 4, "rdma/hca_shared_devices_a": 1},
     }
+
+
+def test_vllm_is_given_the_time_to_drain():
+    assert f"--shutdown-timeout={DRAIN_S:g}" in container_of(render(model="m"), "decode")["args"]
 
 
 def test_without_prefillers_the_decoders_do_both_jobs():

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -20,6 +21,8 @@ Result = TypeVar("Result")
 
 STOP_TIMEOUT_S = 5.0
 MOST_UNATTENDED_CALLS = 256
+LONGEST_GIVING_WAY_S = 0.001
+BETWEEN_GIVING_WAY_S = 0.0005
 
 
 class EventLoop:
@@ -36,6 +39,8 @@ class EventLoop:
         self._pid = os.getpid()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._thread: threading.Thread | None = None
+        self._has_had_its_turn: threading.Lock | None = None
+        self._gives_way_from = 0.0
         if loop is None:
             self._thread = threading.Thread(target=self._run, name="kvfabric", daemon=True)
             self._thread.start()
@@ -66,6 +71,27 @@ class EventLoop:
             return
         with contextlib.suppress(RuntimeError):  # The loop has closed, so the work is moot.
             self.loop.call_soon_threadsafe(function, *arguments)
+
+    def give_way(self) -> None:
+        """Let the loop do what is due, for at most a millisecond. Many calls in a row wait once.
+
+        A thread that gives the GIL away often but briefly, as an engine's does, can keep it from
+        the loop for many milliseconds: Python forces a switch only if it is never given away.
+        """
+        if time.monotonic() < self._gives_way_from or self.is_current or self.is_inherited:
+            return
+        gate = self._has_had_its_turn
+        if gate is None:  # Otherwise the loop has not yet come to the last call.
+            gate = self._has_had_its_turn = threading.Lock()
+            gate.acquire()
+            # Posted work makes a task in one turn, and starts it in the next.
+            self.post(self.loop.call_soon, self._end_giving_way, gate)
+        gate.acquire(timeout=LONGEST_GIVING_WAY_S)
+        self._gives_way_from = time.monotonic() + BETWEEN_GIVING_WAY_S
+
+    def _end_giving_way(self, gate: "threading.Lock") -> None:
+        self._has_had_its_turn = None
+        gate.release()
 
     def submit(self, work: Coroutine[Any, Any, Result]) -> "Future[Result]":
         """Start a coroutine on the loop, and return a future that any thread can wait for."""

@@ -32,6 +32,8 @@ class Handle(ABC, Generic[Result]):
     """
 
     _result: Result
+    _ends_soon = False
+    """This is true if no prefill is left to wait for, so that the loop's delay would count most."""
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop
@@ -67,6 +69,8 @@ class Handle(ABC, Generic[Result]):
 
     def done(self) -> bool:
         """Tell whether it has ended, so that its blocks may be reused. `wait` then says how."""
+        if self._ends_soon and not self._is_done:
+            self._loop.give_way()
         return self._is_done
 
     def wait(self, timeout: float | None = None) -> Result:
@@ -114,7 +118,8 @@ class Handle(ABC, Generic[Result]):
 
     async def _finish(self) -> Result:
         interruption: asyncio.CancelledError | None = None
-        while not self.done():
+        self._ends_soon = False  # Nobody polls it, and the caller's loop must not block.
+        while not self._is_done:
             try:
                 await until_done(self)
             except asyncio.CancelledError as error:
@@ -151,7 +156,7 @@ class TaskHandle(Handle[Result]):
             self._end()
 
     def _request_cancel(self) -> None:
-        if not self.done():
+        if not self._is_done:
             # It takes two turns, so that the task has begun. If not, it would skip its clean-up.
             loop = self._loop.loop
             loop.call_soon_threadsafe(loop.call_soon, lambda: self._task.cancel())

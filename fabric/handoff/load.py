@@ -30,6 +30,7 @@ class KVLoad(TaskHandle[Receipt]):
         """This counts what has been read so far, also for a load that fails."""
         self._pool = consumer.pool
         self._destination: Destination | Future[Destination] = destination or pending_future()
+        self._ends_soon = bool(ticket.terms) and destination is not None
         self._terms: Terms | None = None
         self._offered: Future[Offered] | None = None
         request = LoadRequest(ticket, key, self._on_offer, self._destination, self.receipt)

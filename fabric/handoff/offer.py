@@ -78,6 +78,7 @@ class KVOffer(Handle[OfferOutcome]):
             ticket = replace(self._ticket, terms=msgspec.msgpack.encode(terms))
             if len(ticket.terms) <= MOST_STATED_BYTES:
                 self._inbox.put(self._leases.rename, ticket.id, ticket.stated_lease)
+                self._ends_soon = True
                 return ticket
         ticket = replace(self._ticket, terms=msgspec.msgpack.encode(replace(terms, blocks=[])))
         return ticket if len(ticket.terms) <= MOST_STATED_BYTES else self._ticket
@@ -130,7 +131,7 @@ class KVOffer(Handle[OfferOutcome]):
 
         With `wait=False` this returns at once, and the blocks are in use until `done()`.
         """
-        if self.done() or self._loop.is_inherited:
+        if self._is_done or self._loop.is_inherited:
             return
         self._inbox.put(self._leases.cancel, self._ticket.id, str(reason))
         self._inbox.wake()

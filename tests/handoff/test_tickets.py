@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvfabric import HandoffError, KVAgent
+from kvfabric.base import event_loop
 from kvfabric.control.messages import Progress, Ticket
 from kvfabric.handoff import offer as offers
 from kvfabric.handoff.leases import Leases
@@ -156,3 +157,21 @@ def test_layers_that_are_announced_together_take_one_message(sides, monkeypatch)
 async def test_an_offer_whose_ticket_is_never_read_still_lapses():
     async with KVAgent(np.ones((1, 4, 8)), block_axis=0, lease_duration=0.1) as agent:
         assert await asyncio.wait_for(agent.offer([1]), 30) == "lapsed"
+
+
+def test_polling_a_ready_handoff_lets_the_agents_thread_work(sides, monkeypatch):
+    monkeypatch.setattr(event_loop, "LONGEST_GIVING_WAY_S", 30)
+    load = sides.consumer.load(sides.ready_offer().ticket, [0], key=b"k")
+    load.done()
+    assert load.receipt.bytes == LAYERS * 64
+    load.wait(timeout=30)
+
+
+def test_polling_does_not_wait_for_a_loop_that_is_stuck(sides):
+    go_on = threading.Event()
+    sides.consumer._loop.post(go_on.wait, 30)
+    load = sides.consumer.load(sides.ready_offer().ticket, [0], key=b"k")
+    assert not any(load.done() for _ in range(1000))
+    go_on.set()
+    eventually(load.done)
+    assert np.array_equal(sides.ours[:, 0], sides.theirs[:, 3])

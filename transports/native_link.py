@@ -2,9 +2,14 @@
 
 import contextlib
 import os
+import select
+import socket
+import threading
+from collections.abc import Callable
 
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import fault_of, read_and_wait
+from kvfabric.transports.frames import shut_down
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.spans import Spans
@@ -18,18 +23,53 @@ def reader_threads() -> int:
     return min(len(os.sched_getaffinity(0)), 8)
 
 
+class _LifelineWatch:
+    """Calls `on_cut`, on a thread of its own, once either side has ended a lifeline."""
+
+    def __init__(self, lifeline: int, on_cut: Callable[[], None]) -> None:
+        self._socket = socket.socket(fileno=os.dup(lifeline))
+        self._lock = threading.Lock()
+        name = "kvfabric-lifeline"
+        self._thread = threading.Thread(target=self._run, args=[on_cut], name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _run(self, on_cut: Callable[[], None]) -> None:
+        cut = select.poll()
+        cut.register(self._socket, select.POLLIN)
+        cut.poll()
+        with self._lock:
+            self._socket.close()
+        on_cut()
+
+    def stop(self) -> None:
+        with self._lock:
+            shut_down(self._socket)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+
 class NativeLink(Link):
     """A native link wraps a reader of the C core, which has threads of its own.
 
     Any thread may use the link. It takes over `resources`, such as sockets and mappings, and frees
-    them once the reader has stopped.
+    them once the reader has stopped. It closes itself as soon as the peer cuts its `lifeline`,
+    because a mapping keeps the peer's memory allocated even while nothing is read.
     """
 
     def __init__(
-        self, reader: "_core.Reader", resources: contextlib.ExitStack | None = None
+        self,
+        reader: "_core.Reader",
+        resources: contextlib.ExitStack | None = None,
+        lifeline: int = NO_SOCKET,
     ) -> None:
         self.reader = reader
+        self._closing = threading.Lock()
+        self._watch = None if lifeline == NO_SOCKET else _LifelineWatch(lifeline, self.close)
         self._resources = resources.pop_all() if resources else contextlib.ExitStack()
+        if self._watch is not None:
+            self._watch.start()
 
     def destination(self, into: Memory) -> "_core.MemoryMap":
         """Return the map through which this link's reader writes to that memory."""
@@ -39,8 +79,11 @@ class NativeLink(Link):
         return _core.read(self.reader, spans._table, self.destination(into), timeout)
 
     def close(self) -> None:
-        _core.close_reader(self.reader)
-        self._resources.close()
+        with self._closing:  # No caller may return while another is still unmapping.
+            _core.close_reader(self.reader)
+            self._resources.close()
+        if self._watch is not None:
+            self._watch.stop()
 
 
 class _PythonLinkAdapter(NativeLink):

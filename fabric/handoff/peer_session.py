@@ -90,7 +90,7 @@ class PeerSession:
 
     @property
     def is_spent(self) -> bool:
-        """This is true if it should close. A dead producer's pool lasts while we have it mapped."""
+        """This is true if it should close. A link unmaps a closed pool sooner, by itself."""
         is_dead = self._silent_ticks > 3 * PING_TICKS
         return not self._leases and (is_dead or self._idle_ticks > IDLE_TICKS)
 

@@ -12,8 +12,8 @@ from tests.transports.gpu import emulated
 BLOCKS, BLOCK_BYTES = 4, 4096
 
 
-def gpu_layer():
-    layer = emulated.Array(BLOCKS * BLOCK_BYTES)
+def gpu_layer(kind="legacy", gpu=0):
+    layer = emulated.Array(BLOCKS * BLOCK_BYTES, kind, gpu)
     layer.shape, layer.strides, layer.dtype = (BLOCKS, BLOCK_BYTES), (BLOCK_BYTES, 1), "uint8"
     layer.data.mem = SimpleNamespace(ptr=layer.data.ptr)
     return layer

@@ -27,7 +27,7 @@ class CopierLink(NativeLink):
         lifeline: int = NO_SOCKET,
     ) -> None:
         reader = _core.copier_reader(gpu.copier(path), memory_map(source), lifeline)
-        super().__init__(reader, resources)
+        super().__init__(reader, resources, lifeline)
         self._gpu = gpu
         self._on_host: dict[Memory, _core.MemoryMap] = {}
         self._pinning = threading.Lock()

@@ -91,7 +91,7 @@ class ShmTransport(Transport):
                         "the peer is in another PID namespace. Share one, as with --pid=host."
                     )
             reader = _core.shm_reader(memory_map(places), pid, lifeline.fileno(), reader_threads())
-            return NativeLink(reader, resources)
+            return NativeLink(reader, resources, lifeline.fileno())
 
     def close(self) -> None:
         self._server.close()

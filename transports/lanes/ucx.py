@@ -111,9 +111,9 @@ class _UcxLink(NativeLink):
     """This link writes to its destinations through their UCX registrations."""
 
     def __init__(
-        self, reader: "_core.Reader", resources: contextlib.ExitStack, lane: _Lane
+        self, reader: "_core.Reader", resources: contextlib.ExitStack, lifeline: int, lane: _Lane
     ) -> None:
-        super().__init__(reader, resources)
+        super().__init__(reader, resources, lifeline)
         self._registered = lane.registered
 
     def destination(self, into: Memory) -> "_core.MemoryMap":
@@ -219,7 +219,7 @@ class UcxTransport(Transport):
                         lifeline,
                         _EVENTLESS_TRANSPORT,
                     )
-                link = _UcxLink(reader, resources, opened)
+                link = _UcxLink(reader, resources, lifeline, opened)
                 self._links.add(link)
         for taken in map(str.split, transports):
             if _REAL_TRANSPORTS[lane].isdisjoint(taken):

@@ -10,7 +10,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.control.messages import Terms
 from kvfabric.handoff.pools import LocalPool
 from kvfabric.handoff.streaming import Destination
-from kvfabric.kv.block_table import BlockIds, BlockTable
+from kvfabric.kv.block_table import FEW_BLOCKS, BlockIds, BlockTable
 from kvfabric.kv.layout import Layout
 from kvfabric.transports.fences import fence_now
 
@@ -52,6 +52,9 @@ def destination_in(
         raise UsageError("this agent has no memory to load into. Load with each rank's own agent.")
     tables = _tables_of(blocks, pool.layouts)
     for table in tables:
+        words = memoryview(table.packed).cast("I")
+        if len(words) <= FEW_BLOCKS and len(set(words)) == len(words):
+            continue
         ids = np.sort(table.ids)
         repeated = ids[1:][ids[1:] == ids[:-1]]
         if repeated.size:

@@ -1,7 +1,8 @@
 """A sequence's block table, in the packed form that is checked once and sent to peers."""
 
+import struct
 from collections.abc import Sequence
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 import numpy as np
@@ -11,6 +12,9 @@ from kvfabric.base.errors import UsageError
 
 BlockIds = Sequence[int | None]
 """These are a sequence's blocks in order. Leading Nones stand for blocks that are left out."""
+
+FEW_BLOCKS = 256
+"""Up to this many ids, plain Python checks a table sooner than NumPy does."""
 
 
 class BlockTable(msgspec.Struct, frozen=True):
@@ -31,6 +35,11 @@ class BlockTable(msgspec.Struct, frozen=True):
     def of(cls, blocks: BlockIds, pool_blocks: int) -> Self:
         """Pack a caller's block ids, and refuse any that a pool of that many blocks lacks."""
         skipped = blocks.count(None) if isinstance(blocks, list | tuple) else 0
+        is_short_list = isinstance(blocks, list) and skipped < len(blocks) <= FEW_BLOCKS
+        if is_short_list and set(map(type, blocks[skipped:])) == {int}:
+            kept: Any = blocks[skipped:]
+            if min(kept) >= 0 and max(kept) < pool_blocks:
+                return cls(skipped, struct.pack(f"<{len(kept)}I", *kept))
         try:
             ids = np.asarray(blocks[skipped:])
         except ValueError:  # The list has lists in it.

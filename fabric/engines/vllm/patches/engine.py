@@ -110,7 +110,7 @@ def unwatch_engine(kv_cache_manager: Any) -> None:
     _watched.pop(kv_cache_manager, None)
 
 
-def _with_copies(owner: type, name: str, original: Any) -> Iterator[type]:
+def _with_copies(owner: Any, name: str, original: Any) -> Iterator[type]:
     """Yield the subclasses that would call the original of a method, and not what replaces it.
 
     Ray makes such a class for an actor, as for a data-parallel rank, before we are loaded.

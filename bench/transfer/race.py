@@ -151,6 +151,8 @@ class _Pair:
 def _entries(plan: Plan, results: Results) -> list[Entry]:
     """List the entries that the plan asks for. A peer that is not installed is skipped."""
     entries = [Entry(*route) for route in routes_for(plan.transports)]
+    if "nvlink" not in plan.transports:  # It needs fabric handles, which our pools do not have.
+        entries = [entry for entry in entries if entry.lane != "nvlink"]
     if plan.device.startswith("cpu"):
         entries = [entry for entry in entries if entry.lane != "cuda-ipc"] or entries
     if plan.limits:

@@ -30,7 +30,7 @@ class Checkpointed(NamedTuple):
     """A KV group that is stored in checkpoints, and not in chunks."""
 
     layout: Layout
-    """This describes the group's largest piece: a chunk's tokens, or a state."""
+    """This describes the group's largest piece: at most a chunk's tokens, or a state."""
     window: Window | None
     """This is None for a recurrent state."""
 
@@ -76,11 +76,11 @@ class Form(NamedTuple):
     def pieces(self, tokens: int) -> list[Piece]:
         """Return the pieces of the checkpoint after that many tokens, which are whole chunks."""
         pieces = []
-        for group, (_, window) in enumerate(self.checkpointed, len(self.groups)):
+        for group, (layout, window) in enumerate(self.checkpointed, len(self.groups)):
             edges = [0, 1]
             if window is not None:
-                start = window.start(tokens)
-                edges = [start, *range(tokens, start, -self.chunk_tokens)[::-1]]
+                start, piece_tokens = window.start(tokens), layout.blocks * layout.block_tokens
+                edges = [start, *range(tokens, start, -piece_tokens)[::-1]]
             pieces += [Piece(tokens, group, start, stop) for start, stop in pairwise(edges)]
         # Where chunked attention starts anew nothing is needed, and an empty piece says so.
         return pieces or [Piece(tokens, len(self.groups), tokens, tokens)]
@@ -108,7 +108,7 @@ class Form(NamedTuple):
 
 
 def _bytes_of(layout: Layout) -> int:
-    return layout.blocks * layout.block_tokens * layout.token_bytes
+    return layout.blocks * layout.block_bytes
 
 
 def form_of_one_pool(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
@@ -122,14 +122,18 @@ def form_of_one_pool(engine: str, agent: KVAgent, chunk_tokens: int) -> Form:
 
 
 def form_of_ranks(
-    engine: str, agent: KVAgent, chunk_tokens: int, windows: Sequence[Window | None] = ()
+    engine: str,
+    agent: KVAgent,
+    chunk_tokens: int,
+    windows: Sequence[Window | None] = (),
+    stored_groups: int | None = None,
 ) -> Form:
     """Return a form that does not depend on how an engine's ranks split the heads and layers.
 
-    Its order is layer, block, part, head, token. The agent's last groups have those `windows`, in
-    which None stands for a recurrent state.
+    Its order is layer, block, part, head, token. It has the agent's first `stored_groups`, or all.
+    The last of those have the `windows`, in which None stands for a recurrent state.
     """
-    of_a_rank = agent._layouts
+    of_a_rank = agent._layouts[:stored_groups]
     shapes = [
         f"{each.total_layers} layers of {chunk_tokens} tokens in blocks of "
         f"{each.parts * each.total_heads} x {each.block_tokens} x {each.row_bytes} bytes of "
@@ -141,7 +145,7 @@ def form_of_ranks(
     checkpointed = []
     start = 0
     for number, theirs in enumerate(of_a_rank):
-        head_stride = theirs.block_tokens * theirs.row_bytes
+        head_stride = theirs.rows_for(theirs.block_tokens) * theirs.row_bytes
         part_stride = theirs.total_heads * head_stride
         with_all_heads = replace(
             theirs,
@@ -157,9 +161,16 @@ def form_of_ranks(
             start += _bytes_of(groups[-1])
             continue
         window = windows[number - full_groups]
-        largest = _in_a_chunk(with_all_heads, chunk_tokens if window else 1, start=0)
-        checkpointed.append(Checkpointed(largest, window))
         shapes[number] += f" in checkpoints of {_name_of(window)}"
+        piece_tokens = chunk_tokens if window else 1
+        if window and any(each.rows_for(each.block_tokens) < each.block_tokens for each in groups):
+            # A window's tokens take far more room than compressed ones. Pieces of a chunk's tokens
+            # would make every slot that large, so they have at most a chunk's bytes.
+            block_bytes = _bytes_of(_in_a_chunk(with_all_heads, window.block_tokens, start=0))
+            piece_tokens = min(max(start // block_bytes, 1) * window.block_tokens, chunk_tokens)
+            shapes[number] += f" and pieces of {piece_tokens}"
+        largest = _in_a_chunk(with_all_heads, piece_tokens, start=0)
+        checkpointed.append(Checkpointed(largest, window))
     return Form(f"{engine}: {', '.join(shapes)}", chunk_tokens, groups, checkpointed)
 
 

@@ -41,6 +41,10 @@ class KVGroup:
     kernel: str = ""
     packing: str = ""
 
+    def _completed(self, layout: Layout) -> Layout:
+        """Our own engines add here what else they know of the group's layout."""
+        return layout
+
 
 class DescribedPool(NamedTuple):
     """One rank's KV cache, in the terms of the transports and of the handoff."""
@@ -94,7 +98,8 @@ def describe_pool(
     for group, its_layers, its_held, its_views in zip(groups, layers, held, views, strict=True):
         layout = _layout_of(group, its_views, shifts, rank % stage_ranks, stage_ranks)
         later_layers = len(its_layers) - its_held.stop
-        layouts.append(replace(layout, first_layer=its_held.start, later_layers=later_layers))
+        layout = replace(layout, first_layer=its_held.start, later_layers=later_layers)
+        layouts.append(group._completed(layout))
     return DescribedPool(memory, layouts, [name for group in layers for name, _ in group])
 
 

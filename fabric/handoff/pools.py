@@ -13,7 +13,7 @@ from kvfabric.base.errors import HandoffError, TransferError
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.control.messages import Receipt, Shard
 from kvfabric.kv.block_table import BlockTable
-from kvfabric.kv.layout import Layout, check_compatible
+from kvfabric.kv.layout import Layout, check_compatible, is_split_anew
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Connection, Endpoint, Read, Spans
 from kvfabric.transports.fences import Fence
@@ -37,7 +37,8 @@ class _Share(NamedTuple):
     """The layers and heads of one KV group that we read from one of the peer's ranks."""
 
     rank: int
-    layout: Layout
+    theirs: Layout
+    ours: Layout
     layers: range
     heads: range
 
@@ -107,11 +108,10 @@ class PeerPool:
         receipt.lane = reads[-1].lane
 
     def _spans_for(self, copy: Copy) -> Iterator[tuple[Connection, Spans]]:
-        their_ids = copy.theirs.ids
-        target = Placed(self.our_layouts[copy.group], copy.ours.ids, copy.ours.skipped)
-        if self._is_ourselves and np.intersect1d(their_ids, target.table).size:
+        their_ids, our_ids = copy.theirs.ids, copy.ours.ids
+        if self._is_ourselves and np.intersect1d(their_ids, our_ids).size:
             raise HandoffError("the load would overwrite blocks that it reads")
-        for rank, layout, layers, heads in self._shares[copy.group]:
+        for rank, layout, ours, layers, heads in self._shares[copy.group]:
             layers = _overlap(layers, copy.layers)
             if not layers:
                 continue
@@ -120,6 +120,7 @@ class PeerPool:
             if their_ids[their_ids.argmax()] >= layout.blocks:
                 raise HandoffError("it offered a block that its pool does not have")
             source = Placed(layout, their_ids, copy.theirs.skipped)
+            target = Placed(ours, our_ids, copy.ours.skipped)
             spans = spans_between(source, target, layers, heads, copy.tokens)
             yield self._connections[rank], spans
 
@@ -152,6 +153,9 @@ def check_groups(shards: list[Shard], our_shard: Shard) -> None:
 
 def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Share]:
     """Choose, for each of our layers and heads, one of the peer's ranks to read it from."""
+    if is_split_anew(theirs[0], ours):
+        by_component = zip(ours.components, *(each.components for each in theirs), strict=True)
+        return [share for own, *its in by_component for share in _plan_shares(its, own, our_rank)]
     shares = []
     layer = ours.first_layer
     while layer < ours.layer_range.stop:
@@ -167,7 +171,7 @@ def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Sha
                 raise HandoffError(f"none of its ranks holds KV head {head}")
             rank = holders[our_rank % len(holders)]  # Our ranks spread over the replicas.
             heads = _overlap(theirs[rank].head_range, range(head, ours.head_range.stop))
-            shares.append(_Share(rank, theirs[rank], layers, heads))
+            shares.append(_Share(rank, theirs[rank], ours, layers, heads))
             head = heads.stop
         layer = layers.stop
     return shares

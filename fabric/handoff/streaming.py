@@ -33,7 +33,8 @@ async def read_as_announced(
             f"its offer does not cover the prompt: it has {lease.terms.tokens} tokens, "
             f"and we want {tokens.stop}"
         )
-    has_state = not all(layout.has_token_axis for layout in peer.our_layouts)
+    ours = zip(peer.our_layouts, destination.tables, strict=True)
+    has_state = any(table.length and not layout.has_token_axis for layout, table in ours)
     if has_state and tokens.stop != lease.terms.tokens:
         raise HandoffError(
             f"a group without a token axis holds the state after its {lease.terms.tokens} tokens, "
@@ -111,7 +112,7 @@ class _GroupStream:
             self._awaits_block_count = False
             return self._stop if ready >= (terms.tokens or MOST_TOKENS) else 0
         ready = min(ready, self._stop, offered_blocks * self._theirs.block_tokens)
-        if self._ours.packing and ready < self._stop:
+        if ready < self._stop:
             # A packed block moves whole, so wait until it is as full as it gets.
-            return ready - ready % self._ours.block_tokens
+            return ready - ready % self._ours.whole_tokens
         return ready

@@ -41,6 +41,17 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """Earlier pipeline stages hold this many of the group's layers."""
     later_layers: int = 0
     """Later pipeline stages hold this many."""
+    byte_format: str = ""
+    """If both pools name one, it is compared in place of their `backend` and `packing`."""
+    block_rows: int | None = None
+    """If this is set, a block has that many rows and is never cut, as where KV is compressed."""
+    engine_block_tokens: int | None = None
+    """If only the engine's larger blocks must be filled whole, this is their size. The `packing`
+    then says why, and the rows are not packed."""
+    is_window: bool = False
+    """A window's first block is cached whole, so all its tokens must be those of the sequence."""
+    components: "tuple[Layout, ...]" = ()
+    """A recurrent state may consist of these tensors, each of which ranks split by its heads."""
 
     def __post_init__(self) -> None:
         counts = (self.row_bytes, self.parts, self.heads, self.block_tokens, self.blocks)
@@ -51,6 +62,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
             raise UsageError("a layout's layers must be among the model's")
         if not 0 <= self.first_head <= self.total_heads - self.heads:
             raise UsageError("a layout's heads must be among the model's")
+        if self.block_rows is not None and self.block_rows < 1:
+            raise UsageError("a layout's block must have rows")
+        if self.whole_tokens < 1 or (self.packing and self.whole_tokens % self.block_tokens):
+            raise UsageError("an engine's block must consist of whole blocks of the layout")
 
     @property
     def layers(self) -> int:
@@ -70,7 +85,24 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def token_bytes(self) -> int:
         """This is the size of one token's KV on this rank, over all its layers of the group."""
-        return self.layers * self.parts * self.heads * self.row_bytes
+        return self.block_bytes // self.block_tokens
+
+    @property
+    def block_bytes(self) -> int:
+        """This is the size of one block's KV on this rank, over all its layers of the group."""
+        rows = self.rows_for(self.block_tokens)
+        return self.layers * self.parts * self.heads * rows * self.row_bytes
+
+    @property
+    def whole_tokens(self) -> int:
+        """A copy into this pool begins and ends at a multiple of this many tokens."""
+        if not (self.packing or self.block_rows):
+            return 1
+        return self.block_tokens if self.engine_block_tokens is None else self.engine_block_tokens
+
+    def rows_for(self, tokens: int) -> int:
+        """Return how many rows hold that many tokens of one block."""
+        return self.block_rows or tokens
 
     @property
     def head_range(self) -> range:
@@ -131,29 +163,53 @@ def numbered_layers(layouts: Sequence[Layout]) -> list[slice]:
     return places
 
 
+def is_split_anew(theirs: Layout, ours: Layout) -> bool:
+    """Tell whether a state moves component by component, since the ranks split it differently."""
+    has_components = len(theirs.components) == len(ours.components) > 0
+    return has_components and theirs.total_heads != ours.total_heads
+
+
 def check_compatible(theirs: Layout, ours: Layout) -> None:
     """Raise a HandoffError that names the first difference which a copy cannot convert.
 
     Axis order, the split of heads and layers over ranks, and the block size can be converted.
     """
+    if is_split_anew(theirs, ours):
+        for pair in zip(theirs.components, ours.components, strict=True):
+            check_compatible(*pair)
+        return
     fields = {
         "dtype": ("KV dtype", "the same --dtype"),
         "total_layers": ("layer count", "the same model"),
+        "byte_format": ("KV format", "the same attention backend and cache settings"),
         "backend": ("attention backend", "the same one"),
         "has_token_axis": ("token axis", "a token axis, or both without"),
         "packing": ("packing", "the same cache settings, on the same kind of processor"),
-        "total_heads": ("KV head count", "the same model"),
+        "total_heads": ("KV head count", "the same model, or else with as many ranks"),
         "parts": ("number of K and V parts", "the same attention backend"),
         "row_bytes": ("head size in bytes", "the same model and attention backend"),
+        "block_rows": ("number of rows in a block", "the same block size"),
     }
-    if ours.packing:
-        fields["block_tokens"] = ("block size", "the same block size")
+    if theirs.byte_format and ours.byte_format:
+        del fields["backend"], fields["packing"]
+        if not _fills_blocks(theirs, ours):
+            fields["whole_tokens"] = ("block size", "the same block size")
+    else:
+        del fields["byte_format"]
+        if ours.packing:
+            fields["block_tokens"] = ("block size", "the same block size")
     for field, (name, remedy) in fields.items():
         other, own = getattr(theirs, field), getattr(ours, field)
         if other != own:
             raise HandoffError(
                 f"its {name} is {_shown(other)}, ours is {_shown(own)}. Start both with {remedy}."
             )
+
+
+def _fills_blocks(theirs: Layout, ours: Layout) -> bool:
+    """Tell whether their blocks fill ours, even if the sizes differ. Packed rows cannot be cut."""
+    is_packed = any(each.packing and not each.engine_block_tokens for each in (theirs, ours))
+    return not is_packed and not (ours.is_window and theirs.whole_tokens % ours.whole_tokens)
 
 
 def _shown(value: object) -> object:

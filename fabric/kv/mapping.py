@@ -32,9 +32,10 @@ def spans_between(
     """
     # Within a stretch of this many tokens neither side crosses a block.
     unit = math.gcd(source.layout.block_tokens, target.layout.block_tokens)
-    start, stop = tokens.start, tokens.stop
-    if source.layout.packing:
-        start, stop = start // unit * unit, -(-stop // unit) * unit
+    whole = target.layout.whole_tokens
+    start, stop = tokens.start // whole * whole, -(-tokens.stop // whole) * whole
+    if target.layout.engine_block_tokens:
+        source = _padded(source, tokens.stop, stop)
     body_start = min(-(-start // unit) * unit, stop)
     body_stop = max(stop // unit * unit, body_start)
 
@@ -49,9 +50,19 @@ def spans_between(
             _stretch_offsets(source, heads, firsts),
             _stretch_offsets(target, heads, firsts),
         )
-        piece_axes, length = _pieces(source.layout, target.layout, len(heads), stretch_tokens)
+        rows = target.layout.rows_for(stretch_tokens)
+        piece_axes, length = _pieces(source.layout, target.layout, len(heads), rows)
         grids.append(([layer_axis, block_axis, *piece_axes], length))
     return Spans._of_grids(grids)
+
+
+def _padded(source: Placed, tokens: int, stop: int) -> Placed:
+    """Repeat the last block up to `stop`. What follows the `tokens` need only be KV of its type."""
+    layout, length = source.layout, source.skipped + len(source.table)
+    missing = layout.blocks_for(stop) - length
+    if missing <= 0 or layout.blocks_for(tokens) > length:
+        return source
+    return source._replace(table=np.pad(source.table, (0, missing), mode="edge"))
 
 
 def _layer_offsets(layout: Layout, layers: range) -> Offsets:
@@ -87,12 +98,12 @@ def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
     return offsets
 
 
-def _pieces(theirs: Layout, ours: Layout, heads: int, tokens: int) -> tuple[list[Axis], int]:
+def _pieces(theirs: Layout, ours: Layout, heads: int, rows: int) -> tuple[list[Axis], int]:
     """Return the axes within a stretch of tokens, and the length of each piece."""
     axes, length = [], ours.row_bytes
     for remote_stride, local_stride, count in sorted(
         [
-            (theirs.token_stride, ours.token_stride, tokens),
+            (theirs.token_stride, ours.token_stride, rows),
             (theirs.head_stride, ours.head_stride, heads),
             (theirs.part_stride, ours.part_stride, ours.parts),
         ]

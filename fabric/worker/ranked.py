@@ -36,9 +36,9 @@ class RankedEngine(NamedTuple):
     role: Role
     handshakes: list[bytes]
     block_sizes: list[int]
-    """These are its KV groups' blocks, in tokens."""
+    """These are its KV groups' blocks, in tokens. Any further groups are only handed over."""
     windows: list[Window | None]
-    """Its last KV groups have these windows. None stands for a recurrent state."""
+    """The last of those groups have these windows. None stands for a recurrent state."""
     lacks_for_tiers: str | None
     """If it cannot use the tiers, this says why, and what to do."""
     api_key: str | None
@@ -81,7 +81,8 @@ class RankedAdapter(EngineAdapter):
         chunk_tokens = math.ceil(settings.cache.chunk_tokens / unit) * unit
         if None in engine.windows:  # The engine may keep a state after any of its blocks.
             chunk_tokens = unit
-        form = form_of_ranks(engine.kind, self.agent, chunk_tokens, engine.windows)
+        stored_groups = len(engine.block_sizes)
+        form = form_of_ranks(engine.kind, self.agent, chunk_tokens, engine.windows, stored_groups)
         info = describe_worker(
             self.agent,
             role=engine.role,

@@ -1,6 +1,7 @@
 """vLLM as the engine of a `KVWorker`."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -16,8 +17,8 @@ from kvfabric.engines.vllm.blocks import BlockHolder
 from kvfabric.engines.vllm.deployment import needed_processes, rank_in_server, server_arguments
 from kvfabric.engines.vllm.identity import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.index import PrefixIndex
-from kvfabric.engines.vllm.layout import layer_groups_of
 from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.prefixes import is_causal, why_not_shared
 from kvfabric.engines.vllm.versions import reprefillable_tokens
 from kvfabric.engines.vllm.weights import Weights
 from kvfabric.kv.keys import Key
@@ -28,8 +29,9 @@ from kvfabric.worker.adapter import HeldBlocks, pending_hold
 from kvfabric.worker.ranked import RankedAdapter, RankedEngine
 from kvfabric.worker.settings import Settings
 
+log = logging.getLogger(__name__)
+
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
-_NO_CHECKPOINTS = "vLLM keeps no recurrent state to save. Start it with --enable-prefix-caching"
 
 
 class VllmAdapter(RankedAdapter):
@@ -50,26 +52,36 @@ class VllmAdapter(RankedAdapter):
     ) -> None:
         self.config = config
         self.cache_config = cache_config
-        self.groups = layer_groups_of(config, cache_config)
+        self.groups = ranks[0].groups
+        for layer in (group.layers[0] for group in self.groups if group.shards is None):
+            log.warning(
+                "cannot tell whether ranks share the head of %s, so each is taken to have its own. "
+                "A pool with another tensor-parallel size may be refused.",
+                layer,
+            )
         self.requests: dict[str, Any] = {}
         self.prefill_rate = Rate()
         self.is_paused = False
         self._gpu = ranks[0].gpu
         self.own_prefills: dict[str | None, Future[HeldBlocks]] = {}
-        # A decoder steps back to run the last token. A window or a state cannot step back,
+        # A decoder steps back to run the last token. A window, a ring or a state cannot do that,
         # so there the prefill worker leaves the prompt's last tokens to the decoder.
         self.steps_back = all(group.kind == "full" for group in self.groups)
         self.held_back_tokens = max(0 if self.steps_back else 1, reprefillable_tokens(config))
-        has_state = any(group.kind == "state" for group in self.groups)
-        self.shares_prefixes = config.cache_config.enable_prefix_caching or not has_state
+        is_changed_by_cut = self.held_back_tokens and not is_causal(config, self.groups)
+        self.hands_over = bool(self.groups) and not is_changed_by_cut
+        self._not_shared = why_not_shared(config, ranks)
+        self.shares_prefixes = self._not_shared is None
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
         engine = RankedEngine(
             kind=engine_kind(config, settings.weights_revision),
             role=_ROLES.get(config.kv_transfer_config.kv_role, "both"),
             handshakes=[rank.agent for rank in ranks],
-            block_sizes=[group.spec.block_size for group in self.groups],
+            block_sizes=[
+                group.spec.block_size for group in self.groups if group.kind != "uncached"
+            ],
             windows=self.holder.windows,
-            lacks_for_tiers=None if self.shares_prefixes else _NO_CHECKPOINTS,
+            lacks_for_tiers=self._not_shared,
             api_key=server_arguments().api_key[0],
             pulses=[rank.pulse for rank in ranks],
             needed_processes=needed_processes(config),
@@ -92,7 +104,8 @@ class VllmAdapter(RankedAdapter):
         weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
         weights.loras.on_change = lambda adapters: setattr(self.worker, "adapters", adapters)
         self.index = PrefixIndex(self.worker)
-        if settings.router is not None:
+        self.lists_prefixes = settings.router is not None and self.shares_prefixes
+        if self.lists_prefixes:
             self.index.subscribe(manager.block_pool)
 
     def blocks(self) -> BlockCounts:
@@ -111,7 +124,9 @@ class VllmAdapter(RankedAdapter):
             if not has_flag(request, "do_remote_prefill")
         )
         blocks = self.blocks()
-        room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
+        room = self.config.model_config.max_model_len  # Without KV, any request fits.
+        if self.groups:
+            room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
         not_routed = sum(job_id(request) is None for request in requests)
         rate = self.prefill_rate.value
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
@@ -122,6 +137,8 @@ class VllmAdapter(RankedAdapter):
             return await asyncio.wrap_future(held)
 
     async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+        if not self.shares_prefixes:
+            raise UsageError(f"it keeps no prefixes: {self._not_shared}")
         name = secrets.token_hex(12)
         params = {"hold": name, "scope": prompt.folded_fields(), "unsaved": not saves}
         if fetch is not None:

@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from kvfabric.cache.form import Window
-from kvfabric.engines.vllm.layout import LayerGroup
+from kvfabric.engines.vllm.groups import LayerGroup
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.worker.adapter import HeldBlocks
@@ -76,10 +76,12 @@ class BlockHolder:
         self._pool = manager.block_pool
         self._groups = list(zip(groups, kernel_sizes, strict=True))
         self._full = [group for group in groups if group.kind == "full"]
-        self._checkpointed = groups[len(self._full) :]
+        self._checkpointed = [group for group in groups if group.kind in ("window", "state")]
+        self._uncached = [group for group in groups if group.kind == "uncached"]
         self._managers = manager.coordinator.single_type_managers
         self.windows = [self._window_of(group) for group in self._checkpointed]
-        self.block_tokens: int = math.lcm(*(group.spec.block_size for group in groups))
+        cached = *self._full, *self._checkpointed
+        self.block_tokens: int = math.lcm(*(group.spec.block_size for group in cached))
         """A prefix that is cached in every group has a multiple of this many tokens."""
         self._holds: set[HeldBlocks] = set()
         self._chores: deque[Callable[[], None]] = deque()
@@ -111,10 +113,13 @@ class BlockHolder:
         """This is the share of the pool's blocks that are in use."""
         return float(self._manager.usage)
 
-    def blocks_of(self, request: Any) -> list[list[Any]]:
-        """Return a request's blocks in each layer group."""
+    def blocks_of(self, request: Any, *, with_uncached: bool = False) -> list[list[Any]]:
+        """Return a request's blocks in each layer group. Only a handoff has the uncached ones."""
         by_group_id = self._manager.get_blocks(request.request_id).blocks
-        return [by_group_id[group.group_id] for group, _ in self._groups]
+        return [
+            by_group_id[group.group_id] if with_uncached or group.kind != "uncached" else []
+            for group, _ in self._groups
+        ]
 
     def tables(self, blocks: list[list[Any]], tokens: int) -> list[BlockIds]:
         """Return an agent's block tables for the first `tokens` in those blocks."""
@@ -142,14 +147,31 @@ class BlockHolder:
             start = stop
         return runs
 
-    def checkpoint_of(self, request: Any, tokens: int) -> CachedCheckpoint | None:
+    def exported_states(self, output: Any, request_id: str) -> dict[int, Any]:
+        """Return, by KV cache group, the block in which a step leaves a state from its midst.
+
+        A GPU's kernel writes it to a block outside the request's table. Before 0.36 none does.
+        """
+        by_group = getattr(output, "mamba_prefill_checkpoints", None) or {}
+        return {
+            group_id: self._pool.blocks[by_request[request_id][1]]
+            for group_id, by_request in by_group.items()
+            if request_id in by_request
+        }
+
+    def checkpoint_of(
+        self, request: Any, tokens: int, exported: dict[int, Any]
+    ) -> CachedCheckpoint | None:
         """Return the request's checkpoint after that many tokens, if it has all of its blocks."""
         by_group = []
         tables = self.blocks_of(request)[len(self._full) :]
-        for group, window, table in zip(self._checkpointed, self.windows, tables, strict=True):
+        for group, window, table in zip(self._checkpointed, self.windows, tables, strict=False):
             stop = tokens // group.spec.block_size
             first = window.start(tokens) // group.spec.block_size if window else stop - 1
             blocks = table[first:stop]
+            apart = exported.get(group.group_id)
+            if apart is not None and apart.block_hash_num_tokens == tokens:
+                blocks = [apart]
             if len(table) < stop or any(block.is_null for block in blocks):
                 return None
             # A state is overwritten in place, unless vLLM has cached it as the one after `tokens`.
@@ -177,7 +199,8 @@ class BlockHolder:
 
     def hold(self, request: Any, tokens: int) -> HeldBlocks:
         """Keep a request's blocks of its first `tokens`, even after it has freed them."""
-        return self._hold([_Run(0, blocks) for blocks in self.blocks_of(request)], tokens)
+        by_group = self.blocks_of(request, with_uncached=True)
+        return self._hold([_Run(0, blocks) for blocks in by_group], tokens)
 
     def hold_chunks(self, request: Any, start: int, stop: int) -> HeldBlocks:
         """Keep a request's full-attention blocks between those tokens."""
@@ -233,6 +256,7 @@ class BlockHolder:
     def _prepare(self, runs: list[_Run], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
         """Return a hold on the runs up to that token, and the function that makes it count."""
         needed: dict[int, Any] = {}
+        runs = runs + [_NO_BLOCKS] * (len(self._groups) - len(runs))  # A prefix has no uncached.
         tables: list[BlockIds] = []
         for (group, kernel_size), (first, blocks) in zip(self._groups, runs, strict=True):
             skipped = first * group.spec.block_size
@@ -288,6 +312,8 @@ class BlockHolder:
             else:
                 in_checkpoint += -(-window.tokens // window.block_tokens)
                 running += manager.max_admission_blocks_per_request
+        for group_id in {group.group_id for group in self._uncached}:  # A ring has one block.
+            running += self._managers[group_id].max_admission_blocks_per_request or 1
         total = round(self.counts().total / blocks_a_token)
         spare = total - (context if sizes else 0) - math.ceil(running / blocks_a_token)
         return total, spare, math.ceil(in_checkpoint / blocks_a_token)

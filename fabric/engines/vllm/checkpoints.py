@@ -39,15 +39,15 @@ class Checkpoints:
         self.useful_tokens = 0
         """Chunks beyond this token are not worth saving, since no checkpoint will follow them."""
 
-    def on_scheduled(self, stop: int) -> None:
-        """Take the checkpoints that the request will have once it has that many tokens."""
+    def on_scheduled(self, output: Any) -> None:
+        """Take the checkpoints that the request will have after the step that was scheduled."""
         request, chunk = self._request, self._form.chunk_tokens
         start, last = request.num_computed_tokens, request.num_prompt_tokens - self._lookahead
         # The same prompt runs its last token again, and a longer one goes on from the very end.
         ends = min(last, request.num_prompt_tokens - 1), last, request.shared_prefix_boundary
         if self._saves and start <= last - last % chunk:
             self.useful_tokens = max(self.useful_tokens, last - last % chunk)
-        stop = min(stop, last)
+        stop = min(start + output.num_scheduled_tokens[request.request_id], last)
         to_save = {end - end % chunk for end in ends}
         interval = self._form.checkpoint_interval
         if self._holder.usage < BUSY_POOL:
@@ -55,12 +55,12 @@ class Checkpoints:
         to_list = {*ends, start, stop, *self._multiples(self._retention or interval, stop)}
         stride = chunk * -(-self._longest_window // (chunk * LISTED_IN_FIRST_WINDOW))
         to_list.update(self._multiples(stride, min(stop, self._longest_window)))
-        self._take(to_save, to_list, stop)
+        self._take(to_save, to_list, stop, self._holder.exported_states(output, request.request_id))
 
     def on_finished(self, written: int) -> None:
         """Take the last checkpoint among the `written` tokens, if vLLM still has its blocks."""
         self._holder.cache_last_state(self._request)
-        self._take({written - written % self._form.chunk_tokens}, {written}, written)
+        self._take({written - written % self._form.chunk_tokens}, {written}, written, {})
 
     @property
     def _longest_window(self) -> int:
@@ -72,7 +72,9 @@ class Checkpoints:
             return range(0)
         return range(self._passed - self._passed % interval + interval, stop + 1, interval)
 
-    def _take(self, to_save: set[int], to_list: set[int], stop: int) -> None:
+    def _take(
+        self, to_save: set[int], to_list: set[int], stop: int, exported: dict[int, Any]
+    ) -> None:
         block = self._holder.block_tokens
         to_list = {tokens - tokens % block for tokens in to_list}
         if any(window is None for _, window in self._form.checkpointed):
@@ -80,7 +82,7 @@ class Checkpoints:
         for tokens in sorted(to_save | to_list):
             if not self._passed < tokens <= stop:
                 continue
-            checkpoint = self._holder.checkpoint_of(self._request, tokens)
+            checkpoint = self._holder.checkpoint_of(self._request, tokens, exported)
             if checkpoint is None:
                 continue
             if checkpoint.is_intact():

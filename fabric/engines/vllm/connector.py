@@ -21,8 +21,9 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.deployment import check_deployment, settings_for
-from kvfabric.engines.vllm.layout import LayerGroup, layer_groups_of, layers_of_all_stages
+from kvfabric.engines.vllm.groups import LayerGroup, layer_groups_of, layers_of_all_stages
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
+from kvfabric.engines.vllm.modules import Modules
 from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.stats import Metrics, Stats
@@ -38,6 +39,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one of these in its scheduler, and one in each of its workers."""
 
     supports_transfer_polling = True
+    has_unordered_loads = True  # Whatever its role, an engine may load from the tiers or a peer.
     _scheduler_side: SchedulerSide
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
@@ -97,7 +99,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         config, _, settings = self._configs
         check_deployment(config, settings, ranks, network_namespace())
         manager = self._kv_cache_manager
-        weights = Weights(config, settings.weights_revision)
+        weights = Weights(config, settings.weights_revision, ranks)
         self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, weights)
         self._open_side = self._scheduler_side
         watch_engine(manager, self._scheduler_side)
@@ -128,7 +130,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return dict(+sources)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        return tuple(self._kv_cache_config.transfer_group_ids)
+        return self._scheduler_side.loaded_group_ids(request)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler_side.on_allocated(request, num_external_tokens)
@@ -163,10 +165,13 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        stage, stages = _gather_stages(self._configs[0], self._groups)
-        stage_ranks = self._configs[0].parallel_config.tensor_parallel_size
+        config, cache_config, _ = self._configs
+        modules = Modules(config, self._groups)
+        groups = layer_groups_of(config, cache_config, modules.shards_of)
+        stage, stages = _gather_stages(config, groups)
+        stage_ranks = config.parallel_config.tensor_parallel_size
         rank = stage * stage_ranks + get_tensor_model_parallel_rank()
-        self._rank_cache = RankCache(rank, kv_caches, self._groups, layers_of_all_stages(stages))
+        self._rank_cache = RankCache(rank, kv_caches, groups, layers_of_all_stages(stages), modules)
         self.restore_kv_caches()
 
     def unregister_kv_caches(self) -> None:

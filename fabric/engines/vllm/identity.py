@@ -10,6 +10,7 @@ from vllm import envs
 
 from kvfabric.base.huggingface import identity, unreadable
 from kvfabric.control.messages import SALT_IN_XARGS, Prompt
+from kvfabric.engines.vllm.patches.configured import as_configured
 from kvfabric.kv.keys import Scope
 
 _PLACE_AND_VERSION = ("_name_or_path", "transformers_version", "_commit_hash", "dtype")
@@ -32,19 +33,22 @@ _PLAIN_LOADERS = (
 )
 
 
-def scope_of(config: Any, named: str | None = None) -> Scope:
+def scope_of(
+    config: Any, named: str | None = None, decided: dict[str, bool] | None = None
+) -> Scope:
     """Return all that the engine's configuration adds to the keys of its KV.
 
-    `named` is the setting `weights_revision`.
+    `named` is the setting `weights_revision`. The model's constructor has `decided` the rest.
     """
     model = config.model_config
     name, revision = _weights_of(config, model, named)
     is_random = config.load_config.load_format == "dummy"
     dtype = str(model.dtype).removeprefix("torch.")
-    cache_dtype = config.cache_config.cache_dtype
+    cache_dtype = as_configured(config, model).cache_dtype
+    settings = _settings_of(config, model, is_random, *_rare_options(config, decided or {}))
     return Scope(
         model=name,
-        revision=f"{revision}+{_settings_of(model, is_random, *_rare_options(config))}",
+        revision=f"{revision}+{settings}",
         dtype=dtype if cache_dtype == "auto" else f"{dtype}/{cache_dtype}",
         lookahead=config.num_hash_lookahead_tokens,
     )
@@ -57,12 +61,14 @@ def engine_kind(config: Any, named: str | None) -> str:
     if drafter is None or drafter is speculative.target_model_config:  # It has no model.
         return "vllm"
     name, revision = _weights_of(config, drafter, named)
-    return f"vllm with the {speculative.method} drafter {name}@{revision}+{_settings_of(drafter)}"
+    settings = _settings_of(config, drafter)
+    return f"vllm with the {speculative.method} drafter {name}@{revision}+{settings}"
 
 
-def _settings_of(model: Any, *more: Any) -> str:
+def _settings_of(config: Any, model: Any, *more: Any) -> str:
     # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
-    settings = {k: v for k, v in model.hf_config.to_dict().items() if k not in _PLACE_AND_VERSION}
+    hf_config = as_configured(config, model).hf_config
+    settings = {k: v for k, v in hf_config.items() if k not in _PLACE_AND_VERSION}
     text = json.dumps([settings, model.quantization, *more], default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -88,19 +94,23 @@ def _weights_of(config: Any, model: Any, named: str | None) -> tuple[str, str]:
     )
 
 
-def _rare_options(config: Any) -> list[tuple[str, Any]]:
+def _rare_options(config: Any, decided: dict[str, bool]) -> list[tuple[str, Any]]:
     """Return the other options that change the KV. One that is not in use leaves keys alone."""
     model, loader = config.model_config, config.load_config.load_format
     skips_safetensors = loader in ("pt", "npcache") and any(Path(model.model).glob("*.safetensors"))
     rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
     short_context = rope.get("original_max_position_embeddings") or 0
+    # LongRoPE encodes every position in another way if the context is no longer than that.
+    is_long = decided.get("use_long_rope", model.max_model_len > short_context)
+    tuning = decided.get("attn_temperature_tuning")
     options = {
         "load_format": skips_safetensors and loader,
         "quantization_config": model.quantization_config,
         "model_class_overrides": model.model_class_overrides,
         "kv_cache_dtype_skip_layers": config.cache_config.kv_cache_dtype_skip_layers,
-        # LongRoPE encodes every position in another way if the context is no longer than that.
-        "short_rope": rope.get("rope_type") == "longrope" and model.max_model_len <= short_context,
+        "short_rope": rope.get("rope_type") == "longrope" and not is_long,
+        "attn_temperature_tuning": tuning is not None and ("on" if tuning else "off"),
+        "window_dtype": getattr(config.cache_config, "sliding_window_cache_dtype", None),
     }
     return [(name, value) for name, value in options.items() if value]
 

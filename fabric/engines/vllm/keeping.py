@@ -29,12 +29,12 @@ class Keeper:
     Its methods take the count of a request's tokens whose steps have given their output.
     """
 
-    def __init__(self, adapter: VllmAdapter, fence: StepFence, *, lists: bool) -> None:
+    def __init__(self, adapter: VllmAdapter, fence: StepFence) -> None:
         self._adapter = adapter
         self._worker = adapter.worker
         self._holder = adapter.holder
         self._fence = fence
-        self._lists = lists
+        self._lists = adapter.lists_prefixes
         self._kept: dict[str, _Kept] = {}
 
     def on_new_request(self, request: Any) -> None:
@@ -47,11 +47,11 @@ class Keeper:
             checkpoints = Checkpoints(request, self._holder, form, config, saves=saves)
         self._kept[request.request_id] = _Kept(saves, checkpoints)
 
-    def on_scheduled(self, request: Any, scope: Scope, written: int, new_tokens: int) -> None:
+    def on_scheduled(self, request: Any, scope: Scope, written: int, output: Any) -> None:
         """Save what a prefill has written, and prepare for what its next step will."""
         kept = self._kept[request.request_id]
         if kept.checkpoints is not None and request.num_computed_tokens < request.num_prompt_tokens:
-            kept.checkpoints.on_scheduled(request.num_computed_tokens + new_tokens)
+            kept.checkpoints.on_scheduled(output)
         self._save(request, kept, scope, self._final_tokens(request, scope, written))
 
     def on_preempted(self, request_id: str) -> None:
@@ -116,7 +116,7 @@ class Keeper:
         if self._holder.windows:
             held = self._holder.hold_prefix(rows, checkpoints)
         else:  # These blocks are there even if vLLM caches no prefixes.
-            held = self._holder.hold(request, len(rows) * self._holder.block_tokens)
+            held = self._holder.hold_chunks(request, 0, len(rows) * self._holder.block_tokens)
 
         def fail() -> None:
             held.release()

@@ -1,151 +1,185 @@
-"""vLLM's KV cache in the terms of a `KVAgent`: its KV groups, and their block tables."""
+"""How the bytes of one of vLLM's layer groups lie in a rank's pool, in the terms of a `KVAgent`."""
 
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import AttentionSpec
 
-from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm.versions import facts_of
+from kvfabric.engines.vllm.groups import LayerGroup, refusal
+from kvfabric.engines.vllm.modules import Modules
 from kvfabric.handoff.groups import KVGroup
-from kvfabric.kv.block_table import BlockIds
+from kvfabric.kv.layout import Layout
 
-Kind = Literal["full", "window", "state"]
-_KINDS: dict[str, Kind] = {
-    "FullAttentionManager": "full",
-    "SlidingWindowManager": "window",
-    "ChunkedLocalAttentionManager": "window",
-    "MambaManager": "state",
+# These backends write the same row for a token's head, unless its scales are in the block too.
+_ROWS = {
+    "key, then value": """FLASH_ATTN FLASH_ATTN_DIFFKV FLASHINFER FLASHINFER_TS FLEX_ATTENTION
+        TRITON_ATTN TRITON_ATTN_DIFFKV""",
+    "latent, then positional key": """CUTLASS_MLA FLASH_ATTN_MLA FLASH_ATTN_MLA_SPARSE
+        FLASH_ATTN_MLA_SPARSE_FA4 FLASHINFER_MLA FLASHINFER_MLA_SPARSE FLASHINFER_MLA_SPARSE_SM90
+        FLASHMLA FLASHMLA_SPARSE TOKENSPEED_MLA TRITON_MLA""",
 }
-_UNSUPPORTED_PARALLELISM = "decode_context", "prefill_context"
+_ROW_OF = {backend: row for row, backends in _ROWS.items() for backend in backends.split()}
 
 
-class LayerGroup(NamedTuple):
-    """The layers of one of vLLM's KV cache groups that have the same shape."""
+class _Component(NamedTuple):
+    """One of a recurrent state's tensors."""
 
-    group_id: int
-    kind: Kind
-    layers: list[str]
-    spec: Any
+    name: str
+    view: Any
+    """Its shape is (blocks, heads, rows, bytes)."""
+    offset: int
+    most_shards: int | None
 
-    def table(self, blocks: list[Any], tokens: int, kernel_block_size: int) -> BlockIds:
-        """Return the kernel's blocks for a sequence's first `tokens`, given the scheduler's."""
-        count = -(-tokens // self.spec.block_size)
-        ids = [None if block.is_null else block.block_id for block in blocks[:count]]
-        if self.kind == "state":  # Only the last block holds the state after those tokens.
-            return ids[count - 1 :]
-        # A kernel may take each of the scheduler's blocks as several smaller ones.
-        parts = self.spec.block_size // kernel_block_size
-        return [None if each is None else each * parts + at for each in ids for at in range(parts)]
-
-
-def layer_groups_of(config: Any, cache_config: Any) -> list[LayerGroup]:
-    """Return the groups to hand over, those of full attention first. Refuse what cannot move."""
-    for field in (f"{kind}_parallel_size" for kind in _UNSUPPORTED_PARALLELISM):
-        if getattr(config.parallel_config, field) != 1:
-            raise _refusal(field, getattr(config.parallel_config, field))
-    groups = []
-    for group_id in cache_config.transfer_group_ids:
-        group = cache_config.kv_cache_groups[group_id]
-        if not group.layer_names:
-            raise _uneven_stages()
-        specs, manager, prefix_replay_tokens = facts_of(group)
-        kind = _KINDS.get(manager)
-        if kind is None:
-            raise _refusal("manager", manager)
-        if group.host_resident or prefix_replay_tokens:
-            raise _refusal("host_resident or prefix_replay_tokens", "set")
-        for spec in dict.fromkeys(specs.values()):
-            if kind != "state" and spec.tokens_per_state != 1:
-                raise _refusal("tokens_per_state", spec.tokens_per_state)
-            layers = [name for name, each in specs.items() if each == spec]
-            groups.append(LayerGroup(group_id, kind, layers, spec))
-    return sorted(groups, key=lambda group: group.kind != "full")
+    def within(self, state: Layout) -> Layout:
+        """Describe it, given the layout of the whole state, which has a head for each rank."""
+        rank, ranks = state.first_head, state.total_heads
+        shards = min(self.most_shards or ranks, ranks)
+        _, heads, rows, row_bytes = self.view.shape
+        return replace(
+            state,
+            packing=f"the state's {self.name}",
+            layer_offsets=tuple(each + self.offset for each in state.layer_offsets),
+            heads=heads,
+            first_head=rank * shards // ranks * heads,
+            total_heads=shards * heads,
+            head_stride=self.view.stride(1),
+            parts=rows,
+            part_stride=self.view.stride(2),
+            row_bytes=row_bytes,
+        )
 
 
-def layers_of_all_stages(stages: list[list[LayerGroup]]) -> list[list[str]]:
-    """Return the names of each group's layers, given the groups of each pipeline stage."""
-    kinds = [[(group.group_id, group.spec) for group in stage] for stage in stages]
-    if any(each != kinds[0] for each in kinds):
-        raise _uneven_stages()
-    groups = zip(*stages, strict=True)
-    return [[name for part in parts for name in part.layers] for parts in groups]
+def _components_of(spec: Any, view: Any, ranks: int) -> list[_Component]:
+    """Return the tensors of a state whose layer has said how ranks split them. 0.36 lets it."""
+    if not getattr(spec, "component_specs", None):
+        return []
+    views = spec.slice_for_tp_transfer(view).items()
+    components = [
+        _Component(name, each, each.data_ptr() - view.data_ptr(), leaf.max_tp_shards)
+        for (name, each), leaf in zip(views, _leaves_of(spec), strict=True)
+    ]
+    counts = (each.most_shards or ranks for each in components)
+    return components if all(max(n, ranks) % min(n, ranks) == 0 for n in counts) else []
 
 
-def _uneven_stages() -> UsageError:
-    return UsageError(
-        "KVFabricConnector needs a layer of each KV cache group in each pipeline stage. "
-        "Use a smaller pipeline_parallel_size, or another VLLM_PP_LAYER_PARTITION."
-    )
+def _leaves_of(spec: Any) -> list[Any]:
+    parts = getattr(spec, "components", {}).values()
+    return [leaf for part in parts for leaf in _leaves_of(part)] or [spec]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Group(KVGroup):
+    """A `KVGroup`, with the fields of its `Layout` that no array shows."""
+
+    further: dict[str, Any]
+    components: list[_Component]
+
+    def _completed(self, layout: Layout) -> Layout:
+        components = tuple(each.within(layout) for each in self.components)
+        return replace(layout, components=components, **self.further)
+
+
+def kernel_block_size(group: LayerGroup, view: Any) -> int:
+    """Return the tokens in one of a view's blocks. A state has one, for the sake of its table."""
+    return 1 if group.kind == "state" else int(view.shape[2] * group.spec.tokens_per_state)
 
 
 def kv_group_of(
-    group: LayerGroup, layers: list[str], caches: dict[str, Any], config: Any, cache_config: Any
+    group: LayerGroup,
+    layers: list[str],
+    caches: dict[str, Any],
+    modules: Modules,
+    config: Any,
+    cache_config: Any,
 ) -> KVGroup:
     """Describe a group to a rank's agent. `layers` are the group's, on all pipeline stages.
 
-    Each layer's view is (blocks, heads, tokens, content).
+    Each layer's view is (blocks, heads, rows, content). The dtype, kernel and packing name the
+    stored form, so new wording for them would make stored entries unreachable.
     """
-    view = caches[group.layers[0]]
+    view, spec = caches[group.layers[0]], group.spec
     if current_platform.is_rocm():
-        raise _refusal("device", current_platform.device_name)
+        raise refusal("device", current_platform.device_name)
     if view.dim() != 4:
-        raise _refusal("shape", tuple(view.shape))
-    is_state = group.kind == "state"
-    shards = _count_shards(group, view.shape[1], config)
-    dtype = config.cache_config.cache_dtype
-    backends = [] if is_state else get_current_attn_backends(config, group.layers)
-    return KVGroup(
+        raise refusal("shape", tuple(view.shape))
+    # If ranks are wrongly taken to differ, no pool of another size has as many heads as this one.
+    shards = group.shards or config.parallel_config.tensor_parallel_size
+    dtype, kernel, further = config.cache_config.cache_dtype, "", dict[str, Any]()
+    if group.kind == "state":
+        dtype = ",".join(map(_name_of, spec.dtypes))
+        packing = [f"recurrent state in {shards} pieces of the shapes {spec.shapes}"]
+    else:
+        dtype = _name_of(spec.dtype) if dtype == "auto" else dtype
+        backends = [each.get_name() for each in get_current_attn_backends(config, group.layers)]
+        kernel = ",".join(backends)
+        packing, further = _arrangement(group, view, backends, modules, config, cache_config)
+    return _Group(
         dict.fromkeys(layers) | {name: caches[name] for name in group.layers},
         block_axis=0,
         head_axis=1,
-        token_axis=None if is_state else 2,
+        token_axis=None if group.kind in ("state", "uncached") else 2,
         total_heads=shards * view.shape[1],
-        dtype=_dtype_name(group.spec) if dtype == "auto" or is_state else dtype,
-        kernel=",".join(backend.get_name() for backend in backends),
-        packing=", ".join(_packing(group, shards, config, cache_config)),
+        dtype=dtype,
+        kernel=kernel,
+        packing=", ".join(packing),
+        further=further,
+        components=_components_of(spec, view, shards) if group.kind == "state" else [],
     )
 
 
-def _refusal(field: str, value: object) -> UsageError:
-    return UsageError(f"KVFabricConnector cannot move KV whose {field} is {value}.")
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def _dtype_name(spec: Any) -> str:
-    dtypes = [spec.dtype] if isinstance(spec, AttentionSpec) else spec.dtypes
-    return ",".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-
-
-def _count_shards(group: LayerGroup, heads: int, config: Any) -> int:
-    """Return into how many different pieces the ranks split a group. The others hold replicas."""
-    ranks: int = config.parallel_config.tensor_parallel_size
-    if group.kind == "state":
-        return 1 if group.spec.tp_replicated else ranks
-    if group.spec.max_tp_shards:
-        return int(min(ranks, group.spec.max_tp_shards))
-    total = config.model_config.get_total_num_kv_heads()
-    is_uniform = getattr(config.model_config.hf_text_config, "num_key_value_heads", total) == total
-    return int(total) if heads == 1 and total < ranks and is_uniform else ranks
-
-
-def _packing(group: LayerGroup, shards: int, config: Any, cache_config: Any) -> list[str]:
-    """Return each reason why blocks can only move whole, to a pool that has the same reasons."""
+def _arrangement(
+    group: LayerGroup,
+    view: Any,
+    backends: list[str],
+    modules: Modules,
+    config: Any,
+    cache_config: Any,
+) -> tuple[list[str], dict[str, Any]]:
+    """Return each reason why an attention group's blocks move whole, and more of its layout."""
     spec = group.spec
-    if group.kind == "state":
-        return [f"recurrent state in {shards} pieces of the shapes {spec.shapes}"]
-    reasons = []
+    filled = []
     if group.kind == "window":
-        reasons.append("a window")  # A larger block would reach back to tokens that are gone.
+        filled.append("a window")  # Its first block is cached whole, even the tokens that it left.
     if cache_config.needs_kv_cache_zeroing:
-        reasons.append("zeroed blocks")  # The rest of a last block must not hold another type.
+        filled.append("zeroed blocks")  # The rest of a last block must not hold another type.
+    packed = _packing_of(spec, config)
+    rows = {_ROW_OF.get(backend) for backend in backends}
+    # Any other cache may keep scales at its blocks' ends, as an indexer does, and says so nowhere.
+    has_rows = None not in rows or all(map(modules.is_generic, group.layers))
+    is_plain = has_rows and not packed and spec.state_content_bytes is None
+    is_plain = is_plain and spec.tokens_per_state == 1
+
+    names = sorted(map(str, rows)) if is_plain and None not in rows else backends
+    byte_format = [f"{_name_of(spec.dtype)} as {' and '.join(names) or 'rows'}", *packed]
+    further: dict[str, Any] = {}
+    if group.kind == "uncached":
+        byte_format.append(f"in uncached blocks of {view.shape[2]} rows")
+    elif spec.tokens_per_state != 1 or not (is_plain or filled or packed):
+        further = {"block_tokens": kernel_block_size(group, view), "block_rows": view.shape[2]}
+    elif is_plain and filled:
+        further = {"engine_block_tokens": spec.block_size, "is_window": group.kind == "window"}
+    further["byte_format"] = ", ".join(byte_format)
+    return [*filled, *packed], further
+
+
+def _packing_of(spec: Any, config: Any) -> list[str]:
+    """Return the ways in which the spec, or the CPU's kernel, departs from a row for each token."""
+    ways = []
     if spec.kv_quant_mode.name not in ("NONE", "FP8_PER_TENSOR"):
-        reasons.append(spec.kv_quant_mode.name)
+        ways.append(spec.kv_quant_mode.name)
     if spec.num_head_slots is not None:
-        reasons.append(f"{spec.num_head_slots} head slots")
+        ways.append(f"{spec.num_head_slots} head slots")
     if current_platform.is_cpu():
         from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
 
         model_dtype, dtype = config.model_config.dtype, config.cache_config.cache_dtype
-        reasons.append(f"cpu {_get_attn_isa(model_dtype, spec.block_size, spec.head_size, dtype)}")
-    return reasons
+        ways.append(f"cpu {_get_attn_isa(model_dtype, spec.block_size, spec.head_size, dtype)}")
+    if spec.tokens_per_state != 1:
+        ways.append(f"{spec.tokens_per_state} tokens a row")
+    return ways

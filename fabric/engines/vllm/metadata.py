@@ -8,6 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvfabric.engines.vllm.groups import LayerGroup
 from kvfabric.transports.lanes import tcp
 from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
@@ -17,7 +18,12 @@ class Handshake(KVConnectorHandshakeMetadata):
     """Describes one rank's KV cache to the scheduler side, at the start and on waking."""
 
     agent: bytes
+    groups: list[LayerGroup]
     kernel_block_sizes: list[int]
+    decided: dict[str, bool]
+    """These are the settings that the rank's model has chosen by itself."""
+    caches_prefixes: bool
+    """A model's constructor may turn that off, which a scheduler in another process never sees."""
     token_bytes: int
     gpu: int | None
     pulse: str

@@ -49,7 +49,7 @@ class Offers:
         if job is not None:
             self._open_jobs.add(job)
             offer.add_done_callback(lambda _: self._open_jobs.discard(job))
-        if not has_tokens(request) or not self._shorten(request):
+        if not (self._adapter.hands_over and has_tokens(request) and self._shorten(request)):
             offer.cancel("the prompt cannot be handed over", wait=False)
             return
         key = prompt_key(stamp.handoff_scope.root(), request.prompt_token_ids)

@@ -84,7 +84,7 @@ class SchedulerSide:
         self._holder = self.adapter.holder
         self._offers = Offers(self.adapter)
         self.fence = StepFence(len(ranks), is_needed=config.speculative_config is not None)
-        self._keeper = Keeper(self.adapter, self.fence, lists=settings.router is not None)
+        self._keeper = Keeper(self.adapter, self.fence)
         self._settings = settings
         self.weights = weights
         self.sleep = Sleep(self.adapter, self._keeper, ranks)
@@ -193,6 +193,15 @@ class SchedulerSide:
         """Return the source of the tokens that `matched_tokens` has counted."""
         return self._tracked[request.request_id].source
 
+    def loaded_group_ids(self, request: Any) -> tuple[int, ...]:
+        """Return the KV cache groups that the load from that source fills."""
+        is_whole = self._is_handoff(self._tracked[request.request_id])
+        groups = (each for each in self.adapter.groups if is_whole or each.kind != "uncached")
+        return tuple(sorted({group.group_id for group in groups}))
+
+    def _is_handoff(self, tracked: _Tracked) -> bool:
+        return tracked.kv.is_handoff and isinstance(tracked.source, RemoteSource)
+
     def on_allocated(self, request: Any, external_tokens: int) -> None:
         """Have the ranks fill the blocks that vLLM has just set aside."""
         tracked = self._tracked[request.request_id]
@@ -203,7 +212,8 @@ class SchedulerSide:
         is_all_state = all(group.kind == "state" for group in self.adapter.groups)
         if is_all_state and isinstance(source, RemoteSource):
             source = source._replace(tokens=range(source.tokens.stop))  # A state has no parts.
-        tables = self._holder.tables(self._holder.blocks_of(request), source.tokens.stop)
+        blocks = self._holder.blocks_of(request, with_uncached=self._is_handoff(tracked))
+        tables = self._holder.tables(blocks, source.tokens.stop)
         self._step.loads.append(self.adapter.loads.begin(tracked.kv, source, tables))
 
     # ---- at each step ----
@@ -228,7 +238,7 @@ class SchedulerSide:
             self._advance(tracked)
             if tracked.phase is _Phase.PREFILLING:
                 scope, written = tracked.stamp.scope, tracked.written_tokens
-                self._keeper.on_scheduled(tracked.request, scope, written, new_tokens)
+                self._keeper.on_scheduled(tracked.request, scope, written, output)
             step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
         step.mark = self.fence.take_mark()
         self._measure_prefill(output.num_scheduled_tokens.values())

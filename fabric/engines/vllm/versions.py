@@ -46,23 +46,25 @@ class GroupFacts(NamedTuple):
     specs: dict[str, Any]
     """This has the spec of each of the group's layers."""
     manager: str
-    prefix_replay_tokens: int
+    parameters: list[Any]
+    """These are the manager's, where the specs do not hold them."""
+    is_cached: bool
+    """This is false if vLLM's prefix cache leaves the group out."""
 
 
 def facts_of(group: Any) -> GroupFacts:
     """Read one of vLLM's KV cache groups."""
     if hasattr(group, "manager_cls"):
-        return GroupFacts(
-            group.kv_cache_specs, group.manager_cls.__name__, group.prefix_replay_tokens
-        )
+        manager, parameters = group.manager_cls.__name__, [group.manager_config.params]
+        return GroupFacts(group.kv_cache_specs, manager, parameters, group.prefix_cacheable)
     # In 0.34 a group has one spec, which may be a bundle of its layers' own.
     from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
 
     spec = group.kv_cache_spec
     bundle = getattr(spec, "kv_cache_specs", {})
     specs = {name: bundle.get(name, spec) for name in group.layer_names}
-    manager = KVCacheSpecRegistry.get_manager_class(next(iter(specs.values())), group.role)
-    return GroupFacts(specs, manager.__name__, spec.prefix_replay_tokens)
+    manager_class = KVCacheSpecRegistry.get_manager_class(next(iter(specs.values())), group.role)
+    return GroupFacts(specs, manager_class.__name__, [], spec.prefix_cacheable)
 
 
 def reprefillable_tokens(config: Any) -> int:

@@ -15,6 +15,7 @@ import msgspec
 from kvfabric.base.huggingface import private_revision
 from kvfabric.engines.vllm.identity import request_scope, salt_in_xargs, scope_of
 from kvfabric.engines.vllm.lora import LoraVersions
+from kvfabric.engines.vllm.metadata import Handshake
 from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)
@@ -23,9 +24,12 @@ log = logging.getLogger(__name__)
 class Weights:
     """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, config: Any, named: str | None) -> None:
+    def __init__(self, config: Any, named: str | None, ranks: list[Handshake]) -> None:
         self._named = named
-        self._first_scope = scope_of(config, named)
+        decided: dict[str, bool] = {}
+        for rank in ranks:  # A pipeline stage may have none of the layers that use a setting.
+            decided |= {name: decided.get(name) or value for name, value in rank.decided.items()}
+        self._first_scope = scope_of(config, named, decided)
         self.scope = self._first_scope
         """This is the scope of all that is cached: in the pool, in the tiers, and for peers."""
         self.handoff_scope = self._first_scope

@@ -10,8 +10,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.fence import RankMarks
-from kvfabric.engines.vllm.layout import LayerGroup, kv_group_of
+from kvfabric.engines.vllm.groups import LayerGroup
+from kvfabric.engines.vllm.layout import kernel_block_size, kv_group_of
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
+from kvfabric.engines.vllm.modules import Modules
+from kvfabric.engines.vllm.versions import has_release
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.health import RankPulse
 from kvfabric.worker.rank_loads import RankLoader, RankOutcome
@@ -32,39 +35,33 @@ class RankCache(NamedTuple):
     groups: list[LayerGroup]
     layers: list[list[str]]
     """These are the names of each group's layers, on all pipeline stages."""
+    modules: Modules
 
 
 class WorkerSide:
     """Drives one rank's `KVAgent`. It belongs to the thread that runs the model."""
 
     def __init__(self, config: Any, cache_config: Any, settings: Settings, ours: RankCache) -> None:
-        rank, caches, groups, layers = ours
-        kv_groups = [
-            kv_group_of(group, names, caches, config, cache_config)
-            for group, names in zip(groups, layers, strict=True)
-        ]
-        stages = config.parallel_config.pipeline_parallel_size
-        self._agent = KVAgent(
-            kv_groups,
-            rank=rank,
-            ranks=stages * config.parallel_config.tensor_parallel_size,
-            stages=stages,
-            name=settings.id or "this decoder",
-            require_lane=settings.require_lane,
-            **settings.transport_options(),
-        )
-        views = [caches[group.layers[0]] for group in groups]
+        groups = ours.groups
+        self._agent = _agent_for(ours, config, cache_config, settings)
+        views = [ours.caches[group.layers[0]] for group in groups]
         token_bytes = sum(
-            len(names) * (kv_group.total_heads or 1) * view.shape[3] * view.element_size()
-            for group, names, kv_group, view in zip(groups, layers, kv_groups, views, strict=True)
+            each.block_bytes
+            * each.total_heads
+            * each.total_layers
+            // (each.block_tokens * each.heads * each.layers)
+            for group, each in zip(groups, self._agent._layouts, strict=False)
             if group.kind == "full"
         )
-        self._device = views[0].device
+        self._device = views[0].device if views else torch.device("cpu")
         self._pulse = RankPulse(self._agent._loop, settings.host)
         self._loader = RankLoader(self._agent)
         self.handshake = Handshake(
             agent=self._agent.handshake,
-            kernel_block_sizes=[view.shape[2] for view in views],
+            groups=groups,
+            kernel_block_sizes=list(map(kernel_block_size, groups, views)),
+            decided=ours.modules.decided_settings(),
+            caches_prefixes=config.cache_config.enable_prefix_caching,
             token_bytes=token_bytes,
             gpu=self._device.index,
             pulse=self._pulse.address,
@@ -76,7 +73,11 @@ class WorkerSide:
         # With micro-batches, a layer's hook fires before all of the step's tokens are written.
         # The last layer waits for the step's end, which announces the other groups too.
         is_microbatched = config.parallel_config.use_ubatching
-        self._streamed_layers = set() if is_microbatched else set(groups[0].layers[:-1])
+        is_streamed = groups and not is_microbatched
+        self._streamed_layers = set(groups[0].layers[:-1]) if is_streamed else set()
+        self._defers_frees = _defers_frees(config)
+        self._last_writes: Any = None
+        """This event follows all that may still write to the blocks which a load is given."""
         self._writes: dict[bytes, int] = {}
         self._streamed: list[bytes] = []
         self._reported: list[RankOutcome] = []
@@ -85,13 +86,15 @@ class WorkerSide:
     def begin(self, step: Step) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
         self._pulse.progress += 1
-        # Steps that are still queued may write to blocks that the scheduler has given to a load.
         drafted = self._writes if self._has_drafter else {}
-        earlier_steps = self._record_event() if step.loads or drafted or step.written else None
+        earlier_steps = self._record_event() if drafted or step.written else None
         for ticket, tokens in (drafted | dict.fromkeys(step.written)).items():
             self._agent.ready(ticket, tokens=tokens, after=earlier_steps)
+        # If vLLM defers its frees, only the work from before the first step has to be waited for.
+        if self._last_writes is None or (step.loads and not self._defers_frees):
+            self._last_writes = self._record_event()
         for load in step.loads:
-            self._loader.start(load, earlier_steps)
+            self._loader.start(load, self._last_writes)
         for request_id in step.cancelled:
             self._loader.cancel(request_id)
         if step.mark is not None:
@@ -150,3 +153,33 @@ class WorkerSide:
     def close(self) -> None:
         """End every load, and stop serving the KV cache."""
         self._agent.close()
+
+
+def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: Settings) -> KVAgent:
+    stages = config.parallel_config.pipeline_parallel_size
+    ranks = stages * config.parallel_config.tensor_parallel_size
+    if not ours.groups:
+        # A worker gets its name and its address from an agent, so one without KV has an idle one.
+        nothing = [torch.zeros(1, 1)]
+        return KVAgent(nothing, block_axis=0, rank=ours.rank, ranks=ranks, transport="tcp")
+    kv_groups = [
+        kv_group_of(group, layers, ours.caches, ours.modules, config, cache_config)
+        for group, layers in zip(ours.groups, ours.layers, strict=True)
+    ]
+    return KVAgent(
+        kv_groups,
+        rank=ours.rank,
+        ranks=ranks,
+        stages=stages,
+        name=settings.id or "this decoder",
+        require_lane=settings.require_lane,
+        **settings.transport_options(),
+    )
+
+
+def _defers_frees(config: Any) -> bool:
+    """Tell whether vLLM gives a load only blocks whose last step has completed."""
+    if has_release((0, 36)):  # The connector says that it `has_unordered_loads`.
+        return True
+    # Before 0.36 that holds only for a consumer, and a step's drafter may still be running.
+    return bool(config.kv_transfer_config.is_kv_consumer and config.speculative_config is None)

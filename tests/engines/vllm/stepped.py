@@ -9,6 +9,7 @@ import itertools
 import time
 import zlib
 from collections import deque
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -29,6 +30,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvfabric.engines.vllm import connector, layout
+from kvfabric.engines.vllm.groups import layer_groups_of
+from kvfabric.engines.vllm.modules import Modules
 from tests.engines.vllm.layers import attention_layer, plan_stages
 from tests.support import free_port
 
@@ -50,6 +53,7 @@ def as_on_a_gpu():
     with (
         mock.patch.object(layout, "get_current_attn_backends", return_value=[]),
         mock.patch.object(layout.current_platform, "is_cpu", return_value=False),
+        mock.patch.object(Modules, "is_generic", return_value=True),
     ):
         yield
 
@@ -124,7 +128,6 @@ class SteppedEngine:
     def _start(self, order, overlap):
         plans, block = self._plans, self.cache_config.hash_block_size
         kernel_blocks = [self.kernel_block] * len(self.cache_config.kv_cache_groups)
-        groups = [layout.layer_groups_of(self.config, each) for each in plans]
         self.caches, self.halves = [{} for _ in range(self.ranks)], []
         for stage, rank in itertools.product(range(len(plans)), range(self.ranks)):
             views = allocate_kv_cache(plans[stage], torch.device("cpu"), order, kernel_blocks)
@@ -133,7 +136,8 @@ class SteppedEngine:
             self.halves.append(half)
             with (
                 mock.patch.object(connector, "get_tensor_model_parallel_rank", return_value=rank),
-                mock.patch.object(connector, "_gather_stages", return_value=(stage, groups)),
+                mock.patch.object(connector, "_gather_stages", partial(self._gather_stages, stage)),
+                mock.patch.object(Modules, "_total_heads", return_value=self.heads),
                 as_on_a_gpu(),
             ):
                 half.register_kv_caches(views)
@@ -150,6 +154,13 @@ class SteppedEngine:
         self._aggregator = KVOutputAggregator(len(self.halves))
         self._depth, self._unfinished, self._scheduled = 2 if overlap else 1, deque(), deque()
         self.tokens, self.computed, self.replies = {}, {}, {}
+
+    def _gather_stages(self, stage, config, ours):
+        def groups_of(plan):
+            modules = Modules(config, layer_groups_of(config, plan))
+            return layer_groups_of(config, plan, modules.shards_of)
+
+        return stage, [groups_of(plan) for plan in self._plans]
 
     def shake_hands(self):
         halves = enumerate(self.halves)

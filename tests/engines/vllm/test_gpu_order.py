@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+from kvfabric.engines.vllm.metadata import Step
 from tests.engines.vllm import stepped
 from tests.engines.vllm.stepped import SteppedEngine, run
 from tests.engines.vllm.test_scheduler import answer_to, prompt_of, streamed
@@ -37,10 +38,42 @@ def check_that_no_kv_moves_before(event, prefiller, decoder):
     assert decoder.computed[request.request_id] < 10
 
 
-def test_a_load_waits_for_the_steps_that_were_queued_before_it(engines):
+def test_the_first_load_waits_for_what_was_queued_as_the_engine_started(engines):
     event = threading.Event()
     engines[1].halves[0]._worker_side._record_event = lambda: event
     check_that_no_kv_moves_before(event, *engines)
+
+
+def hold_later_steps(decoder):
+    """Return an event that stands for all the steps after the first."""
+    side, first, later = decoder.halves[0]._worker_side, threading.Event(), threading.Event()
+    first.set()
+    side._record_event = lambda: first
+    side.begin(Step())
+    side._record_event = lambda: later
+    return later
+
+
+def test_a_load_does_not_wait_for_the_step_in_flight_since_vllm_defers_its_frees(model):
+    with (
+        contextlib.closing(SteppedEngine(model, "kv_producer")) as prefiller,
+        contextlib.closing(SteppedEngine(model, "kv_consumer", overlap=True)) as decoder,
+    ):
+        assert decoder.scheduler.defer_block_free
+        hold_later_steps(decoder)
+        _, request = streamed(prefiller, decoder, prompt_of(40))
+        run([prefiller, decoder], lambda: request.request_id in decoder.replies)
+        assert decoder.computed[request.request_id] < 10
+
+
+def test_a_load_waits_for_the_step_in_flight_where_vllm_does_not_defer_frees(engines):
+    engines[1].halves[0]._worker_side._defers_frees = False
+    check_that_no_kv_moves_before(hold_later_steps(engines[1]), *engines)
+
+
+def test_vllm_defers_a_prefillers_frees_exactly_if_the_connector_counts_on_it(model):
+    with contextlib.closing(SteppedEngine(model, "kv_producer", overlap=True)) as engine:
+        assert engine.scheduler.defer_block_free == engine.halves[0]._worker_side._defers_frees
 
 
 def test_a_layer_is_announced_only_once_its_event_has_completed(engines):

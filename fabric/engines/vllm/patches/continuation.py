@@ -166,6 +166,8 @@ def _answered_tokens(request: Any, llm: Any) -> list[int]:
     is_of_tokens = request.prompt_embeds is None and not request.resumable
     if not answered or not is_of_tokens or llm.vllm_config.kv_transfer_config is None:
         return []
+    if not llm.vllm_config.scheduler_config.enable_chunked_prefill:
+        return []  # The prefill may attend both ways, and so must not see the answer.
     model_config = llm.model_config
     are_tokens = min(answered) >= 0 and max(answered) < model_config.get_vocab_size()
     has_room = len(request.prompt_token_ids) + len(answered) < model_config.max_model_len

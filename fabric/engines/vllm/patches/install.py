@@ -8,7 +8,14 @@ import logging
 from importlib.metadata import version
 
 from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm.patches import continuation, engine, failure_policy, interface, kv_events
+from kvfabric.engines.vllm.patches import (
+    configured,
+    continuation,
+    engine,
+    failure_policy,
+    interface,
+    kv_events,
+)
 from kvfabric.engines.vllm.patches.patch import Patch
 from kvfabric.engines.vllm.versions import TESTED, check_version, is_tested
 
@@ -21,6 +28,7 @@ PATCHES = (
     engine.PAUSES,
     engine.FORCED_RESETS,
     engine.DRAINING,
+    configured.PATCH,
     kv_events.PATCH,
     continuation.PATCH,
     failure_policy.PATCH,

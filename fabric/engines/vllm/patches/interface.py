@@ -1,13 +1,14 @@
 """What the connector uses of vLLM without wrapping it. Little of it is promised to stay.
 
-A name that the connector imports, or reads from one of vLLM's objects, belongs here. The fields of
-a KV spec are checked in `layout.py`, where the model's own specs are at hand.
+A name that the connector imports, or reads from one of vLLM's objects, belongs here. Fields that
+a KV spec has gained are judged in `groups.py`, where the model's own specs are at hand.
 """
 
 from kvfabric.engines.vllm.patches.patch import Needs, Patch
 
 _CONNECTORS = "vllm.distributed.kv_transfer.kv_connector"
 _BASE = f"{_CONNECTORS}.v1.base"
+_SPECS = "vllm.v1.kv_cache_interface"
 _MANAGERS = "vllm.v1.core.single_type_kv_cache_manager"
 
 # vLLM calls these. If one were renamed, ours would no longer be called, and nothing would say so.
@@ -76,6 +77,7 @@ _OF_CONNECTORS = (
     ),
     Needs("vllm.config.kv_transfer:KVCacheAccess", "REGISTERS LEGACY_IPC EXPORTS_FABRIC"),
     Needs("vllm.v1.metrics.cache_hit_source:CacheHitSource", "P2P HOST DISK"),
+    Needs(f"{_BASE}:KVConnectorBase_V1", "has_unordered_loads", since=(0, 36)),
     Needs("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta"),
     Needs("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens preempted_req_ids"),
 )
@@ -131,14 +133,10 @@ _OF_BLOCKS = (
     ),
     Needs(
         f"{_MANAGERS}:SingleTypeKVCacheManager",
-        "enable_caching",
+        "enable_caching max_admission_blocks_per_request",
         ["get_num_skipped_tokens(num_computed_tokens)"],
     ),
-    Needs(f"{_MANAGERS}:SlidingWindowManager", "max_admission_blocks_per_request"),
-    Needs(
-        f"{_MANAGERS}:ChunkedLocalAttentionManager",
-        "attention_chunk_size max_admission_blocks_per_request",
-    ),
+    Needs(f"{_MANAGERS}:ChunkedLocalAttentionManager", "attention_chunk_size"),
     Needs(f"{_MANAGERS}:MambaManager", "num_speculative_blocks"),
     Needs(f"{_MANAGERS}:MambaManager", calls=["cache_blocks_on_free(request)"], since=(0, 35)),
     Needs(
@@ -147,10 +145,32 @@ _OF_BLOCKS = (
     ),
     Needs(
         "vllm.v1.kv_cache_interface:KVCacheGroup",
-        "layer_names kv_cache_specs manager_cls prefix_replay_tokens host_resident",
+        "layer_names kv_cache_specs manager_cls manager_config prefix_cacheable host_resident",
         since=(0, 35),
     ),
-    Needs("vllm.v1.kv_cache_interface", "AttentionSpec"),
+)
+
+_OF_LAYERS = (
+    Needs(
+        f"{_SPECS}:AttentionSpec",
+        """block_size dtype head_size num_heads num_head_slots max_tp_shards kv_quant_mode
+        state_content_bytes tokens_per_state""",
+    ),
+    Needs(f"{_SPECS}:KVQuantMode", "NONE FP8_PER_TENSOR"),
+    Needs(f"{_SPECS}:MambaSpec", "shapes dtypes tp_replicated"),
+    Needs(
+        f"{_SPECS}:MambaSpec",
+        "component_specs components",
+        ["slice_for_tp_transfer(cache)"],
+        since=(0, 36),
+    ),
+    Needs(f"{_SPECS}:ComponentSpec", "max_tp_shards", since=(0, 36)),
+    Needs(f"{_SPECS}:ManagerConfig", "params", since=(0, 35)),
+    Needs(f"{_SPECS}:KVCacheConfig", "needs_kv_cache_zeroing"),
+    Needs(_SPECS, "MLAAttentionSpec"),
+    Needs("vllm.config:CompilationConfig", "static_forward_context"),
+    Needs("vllm.model_executor.layers.attention", "Attention"),
+    Needs("vllm.model_executor.model_loader.reload.layerwise", "LAYERWISE_INFO"),
 )
 
 _OF_THE_ENGINE = (
@@ -159,7 +179,10 @@ _OF_THE_ENGINE = (
         """instance_id model_config cache_config parallel_config load_config lora_config
         speculative_config kv_transfer_config num_hash_lookahead_tokens
         num_prefill_lookahead_tokens""",
+        ["try_verify_and_update_config()"],
     ),
+    Needs("vllm.config:ModelConfig", "is_prefix_caching_supported"),
+    Needs("vllm.config:SchedulerConfig", "enable_chunked_prefill"),
     Needs(
         "vllm.config:CacheConfig",
         """cache_dtype enable_prefix_caching prefix_cache_retention_interval
@@ -187,7 +210,7 @@ _OF_THE_ENGINE = (
     ),
     Needs(f"{_CONNECTORS}.utils", "get_current_attn_backends"),
     Needs("vllm.platforms", "current_platform"),
-    Needs("vllm.envs", "VLLM_USE_MODELSCOPE"),
+    Needs("vllm.envs", "VLLM_USE_MODELSCOPE VLLM_BATCH_INVARIANT"),
     Needs(
         "vllm.utils.argparse_utils:FlexibleArgumentParser", calls=["load_config_file(file_path)"]
     ),
@@ -195,7 +218,7 @@ _OF_THE_ENGINE = (
 
 PATCH = Patch(
     "interface",
-    [*_OF_CONNECTORS, *_OF_REQUESTS, *_OF_BLOCKS, *_OF_THE_ENGINE],
+    [*_OF_CONNECTORS, *_OF_REQUESTS, *_OF_BLOCKS, *_OF_LAYERS, *_OF_THE_ENGINE],
     loss="it cannot follow vLLM's requests and blocks",
     is_guard=True,
 )

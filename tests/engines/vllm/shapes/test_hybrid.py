@@ -11,9 +11,18 @@ from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(900)
 
+GEMMA_4 = {
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 128,
+    "hidden_size_per_layer_input": 0,
+}
 MODELS = {
     "sliding window": ("gemma2", WINDOWS),
     "recurrent state": ("lfm2", HYBRID),
+    "heads that differ by layer": ("gemma4_text", GEMMA_4),
 }
 
 

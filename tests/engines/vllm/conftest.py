@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 
 collect_ignore_glob = [] if find_spec("vllm") else ["test_*.py", "shapes"]
+collect_ignore = ["cuda"]  # It must have a process to itself, and so runs only if it is named.
 
 # The CPU build of scripts/vllm-cpu-env has attention kernels for heads of 64 and 128.
 SHAPE = {

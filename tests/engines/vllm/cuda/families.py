@@ -104,7 +104,8 @@ UNBUILDABLE = {
 def _for_vllm(name, content):
     architecture = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(content["model_type"])
     changes = _CHANGES.get(name, {})
-    layers = changes.get("num_hidden_layers", 2 if content["model_type"] in _SHORT else LAYERS)
+    is_short = content["model_type"] in _SHORT.split()
+    layers = changes.get("num_hidden_layers", 2 if is_short else LAYERS)
     cut = {"architectures": [architecture]} | {
         key: value[:layers] if isinstance(value, list) else value for key, value in content.items()
     }
@@ -115,8 +116,8 @@ def _for_vllm(name, content):
 
 
 # Two layers show all that these have.
-_SHORT = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gpt_oss deepseek_v2 deepseek_v3 kimi_k2
-    glm4 glm4_moe glm4_moe_lite minimax_m2 phi3 falcon gpt2 gpt_neox mamba2""".split()  # noqa: SIM905
+_SHORT = """llama mistral mixtral qwen2 qwen3 qwen3_moe gemma2 gpt_oss deepseek_v2 deepseek_v3
+    kimi_k2 glm4 glm4_moe glm4_moe_lite minimax_m2 phi3 falcon gpt2 gpt_neox mamba2"""
 _WITH_WINDOWS = "gemma", "cohere2", "cwm", "olmo3"
 FAMILIES = {
     name: _for_vllm(name, content) for name, content in MODELS.items() if name not in UNBUILDABLE

@@ -74,3 +74,39 @@ def test_a_packed_block_is_moved_whole():
 def test_a_mismatch_is_refused_with_the_field_named(difference, named):
     with pytest.raises(HandoffError, match=named):
         check_compatible(ArrayPool(**difference).layout, ArrayPool().layout)
+
+
+def layout_with(**fields):
+    return msgspec.structs.replace(ArrayPool(block_tokens=16).layout, **fields)
+
+
+def test_backends_may_differ_only_if_both_pools_name_the_same_bytes():
+    flash = layout_with(backend="FLASH_ATTN", byte_format="key, then value")
+    check_compatible(layout_with(backend="FLASHINFER", byte_format="key, then value"), flash)
+    check_compatible(layout_with(backend="FLASH_ATTN"), flash)  # An earlier release names none.
+    with pytest.raises(HandoffError, match="attention backend is FLASHINFER"):
+        check_compatible(layout_with(backend="FLASHINFER"), flash)
+    with pytest.raises(HandoffError, match="KV format is tiles"):
+        check_compatible(layout_with(backend="FLASH_ATTN", byte_format="tiles"), flash)
+
+
+def test_an_engines_last_block_is_filled_even_from_a_shorter_table():
+    source, target = ArrayPool(block_tokens=16), ArrayPool(block_tokens=16)
+    kv = source.random_kv(32)
+    source.put([5, 2], range(32), kv)
+    target.layout = layout_with(packing="zeroed blocks", engine_block_tokens=64)
+    copy(source, [5, 2], target, [1, 7, 3, 4], range(3), range(20))
+    expected = np.concatenate([kv, kv[16:], kv[16:]])
+    assert np.array_equal(target.get([1, 7, 3, 4], range(64)), expected)
+    with pytest.raises(IndexError):
+        copy(source, [5], target, [1, 7, 3, 4], range(3), range(20))
+
+
+def test_a_window_is_filled_only_from_blocks_that_reach_as_far_back():
+    small, large = (
+        layout_with(packing="a window", byte_format="rows", engine_block_tokens=n, is_window=True)
+        for n in (32, 64)
+    )
+    check_compatible(large, small)
+    with pytest.raises(HandoffError, match="its block size is 32, ours is 64"):
+        check_compatible(small, large)

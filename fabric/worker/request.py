@@ -221,8 +221,11 @@ class KVRequest:
         receipt.transferred_tokens = len(source.tokens)
         if self.is_handoff:
             # The ranks may have ended a finished prefill's lease before `load` got the offer.
-            offered = self._finished_prefill or source.load.offered.result()
-            origin = _decode_origin(offered.metadata)
+            offer, stated = source.load.offered, self._finished_prefill
+            has_offer = offer.done() and offer.exception() is None
+            origin = _decode_origin(
+                (offer.result() if has_offer or not stated else stated).metadata
+            )
             receipt.hits = dict(origin.hits)
             receipt.fallbacks += origin.fallbacks
             receipt.miss = origin.miss
@@ -332,5 +335,5 @@ def _sum_of(ranks: Sequence[Receipt], of_lease: Receipt) -> Receipt:
 def _decode_origin(metadata: bytes) -> _Origin:
     try:
         return msgspec.msgpack.decode(metadata, type=_Origin)
-    except msgspec.DecodeError:  # The producer is an agent that is no worker of ours.
+    except (msgspec.DecodeError, RecursionError, UnicodeError):  # It is from no worker of ours.
         return _Origin()

@@ -95,6 +95,22 @@ def test_a_ticket_whose_terms_are_untrue_ends_in_a_recompute(pair, fault, reason
     assert re.search(reason, receipts[0].fallbacks[0])
 
 
+@pytest.mark.parametrize(
+    "metadata",
+    [b"\x81\xa1x" + b"\x91" * 5000 + b"\x00", b"\x81\xa4miss\xa1\xff"],
+    ids=["nested too deeply", "not UTF-8"],
+)
+def test_a_tickets_unreadable_metadata_does_not_stop_the_engine(pair, hold_up, metadata):
+    engines = prefiller, decoder = pair()
+    params, receipts = prefilled(prefiller, prompt := prompt_of(50)), loads(decoder)
+    terms = msgspec.structs.replace(ticket_in(params).stated_terms(), blocks=[], metadata=metadata)
+    asks = hold_up(decoder)
+    request = decoder.add(prompt, 4, with_ticket(params, terms=msgspec.msgpack.encode(terms)))
+    run(engines, lambda: receipts, timeout=10)
+    asks.set()
+    finish(engines, request, prompt, computed=1)
+
+
 @pytest.mark.parametrize("terms", [b"", b"junk"], ids=["of an older release", "unreadable"])
 def test_a_ticket_without_terms_waits_for_its_offer(pair, hold_up, terms):
     engines = prefiller, decoder = pair()

@@ -30,6 +30,8 @@ from kvfabric.transports.local_socket import LocalAddress, LocalServer
 
 log = logging.getLogger(__name__)
 
+ATTACH_TIMEOUT_S = 1800.0
+"""Faulting in and pinning a terabyte takes some minutes."""
 DIAL_TIMEOUT_S = 10.0
 
 
@@ -54,13 +56,13 @@ class Attachment(NamedTuple):
 def attach_ranks(address: StagingAddress, doors: Sequence[tcp.Address]) -> None:
     """Give the slab to the ranks behind those doors, and block until each has pinned it.
 
-    A rank that cannot use the slab logs why, and fails its loads and saves. One that has died makes
-    this raise OSError.
+    A rank that cannot use the slab logs why, and fails its loads and saves. One that has died, or
+    takes longer than `ATTACH_TIMEOUT_S`, makes this raise OSError.
     """
     with contextlib.ExitStack() as connections:
         ranks = [connections.enter_context(tcp.dial(door, DIAL_TIMEOUT_S)) for door in doors]
         for share, rank in enumerate(ranks):
-            rank.settimeout(None)
+            rank.settimeout(ATTACH_TIMEOUT_S)
             send_frame(rank, msgspec.msgpack.encode(Attachment(address, share, len(ranks))))
         # Pinning touches every page, so no rank may pin until all have placed their shares.
         for rank in ranks:

@@ -19,6 +19,8 @@ import time
 import psutil
 
 POLL_S = 0.25
+LONGEST_TURN_S = 1800.0
+"""A server that hangs as it starts must not keep the others from starting for ever."""
 
 
 def main() -> None:
@@ -31,8 +33,7 @@ def main() -> None:
         server = psutil.Process()
         if os.fork() == 0:
             if os.fork() == 0:  # A grandchild keeps the turns, since vLLM would not reap a child.
-                while _is_running(server) and not _is_healthy(host, int(port)):
-                    time.sleep(POLL_S)
+                _wait_for_start(server, host, int(port))
             os._exit(0)
         os.wait()
     os.execv(command[0], command)
@@ -52,6 +53,12 @@ def _take_turn(cluster: str, gpu: str) -> socket.socket:
         if not has_waited:
             print(f"waits for another server to finish starting on GPU {gpu}", flush=True)
         has_waited = True
+        time.sleep(POLL_S)
+
+
+def _wait_for_start(server: psutil.Process, host: str, port: int) -> None:
+    deadline = time.monotonic() + LONGEST_TURN_S
+    while time.monotonic() < deadline and _is_running(server) and not _is_healthy(host, port):
         time.sleep(POLL_S)
 
 

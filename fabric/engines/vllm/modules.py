@@ -6,6 +6,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
+from kvfabric.base.errors import UsageError
 from kvfabric.engines.vllm.groups import LayerGroup
 
 # A model's constructor decides these from the context's length or the generation config.
@@ -17,6 +18,7 @@ class Modules:
 
     def __init__(self, config: Any, groups: list[LayerGroup]) -> None:
         self._groups = {name: group for group in groups for name in group.layers}
+        self._settings = config.model_config.hf_text_config
         self._ranks: int = config.parallel_config.tensor_parallel_size
         self._layers: dict[str, Any] = config.compilation_config.static_forward_context
         # vLLM shows a connector no model, but it lists every module that it builds, for reloading.
@@ -78,4 +80,10 @@ class Modules:
             name: [bool(getattr(part, name)) for part in parts if hasattr(part, name)]
             for name in _DECIDED_IN_WORKERS
         }
+        for name, each in values.items():
+            if not (each or parts) and hasattr(self._settings, name):
+                raise UsageError(
+                    f"KVFabricConnector cannot tell the model's {name}, which changes its KV, "
+                    "because vLLM does not list its modules. Upgrade kvfabric."
+                )
         return {name: any(each) for name, each in values.items() if each}

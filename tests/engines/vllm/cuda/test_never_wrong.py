@@ -146,6 +146,12 @@ def test_llama_4s_keys_name_the_tuning_that_its_worker_has_chosen():
     assert scope(4096, override_generation_config={"attn_temperature_tuning": True}) == long
 
 
+def test_llama_4_is_refused_if_its_modules_cannot_be_asked(monkeypatch):
+    monkeypatch.setattr(modules, "LAYERWISE_INFO", {})
+    with pytest.raises(UsageError, match="cannot tell the model's attn_temperature_tuning"):
+        start(Built(folder_with(FAMILIES["Llama-4-Scout"])))
+
+
 @pytest.mark.parametrize("asked", [None, False])
 def test_a_prefill_that_attends_both_ways_uses_no_tier(asked):
     folder = folder_with(FAMILIES["HRM-Text"])

@@ -73,13 +73,12 @@ class VllmAdapter(RankedAdapter):
         self._not_shared = why_not_shared(config, ranks)
         self.shares_prefixes = self._not_shared is None
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
+        stored = [group.spec.block_size for group in self.groups if group.kind != "uncached"]
         engine = RankedEngine(
             kind=engine_kind(config, settings.weights_revision),
             role=_ROLES.get(config.kv_transfer_config.kv_role, "both"),
             handshakes=[rank.agent for rank in ranks],
-            block_sizes=[
-                group.spec.block_size for group in self.groups if group.kind != "uncached"
-            ],
+            block_sizes=stored or [1],  # Without KV, the ranks' idle agents have such a block.
             windows=self.holder.windows,
             lacks_for_tiers=self._not_shared,
             api_key=server_arguments().api_key[0],

@@ -29,7 +29,7 @@ def embedding(server):
 def test_it_serves_behind_our_router_as_a_plain_vllm_does(encoder):
     options = ["--engine", "vllm", "--dtype", "float32", "--kv-memory", "64MiB"]
     with (
-        vllm(encoder) as plain,
+        vllm(encoder, None, "--max-num-batched-tokens", 2048) as plain,
         Up(encoder, *options, "--", "--enforce-eager", timeout=START_S) as cluster,
     ):
         assert embedding(cluster) == pytest.approx(embedding(plain.wait_until_healthy()), abs=1e-5)

@@ -85,7 +85,8 @@ def test_only_a_transport_without_events_is_polled_and_only_during_a_read(monkey
     with Endpoint("ucx:rdma", host=HOST) as theirs, Endpoint("ucx:rdma", host=HOST) as ours:
         source = theirs.register(np.zeros(SIZE, np.uint8))
         connection = ours.connect(source.descriptor, ours.register(np.zeros(SIZE, np.uint8)))
-        assert cpu_share() < 0.3
+        # The source's side of the wire-up outlasts `connect`, and is slow under emulation.
+        eventually(lambda: cpu_share() < 0.3, 10)
         theirs.close()  # Gets then stay in flight, as the NIC tries again and again.
         connection.read(Spans(0, 0, SIZE))
         time.sleep(0.5)

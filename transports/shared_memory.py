@@ -8,10 +8,10 @@ import os
 import weakref
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from kvfabric.base.errors import UsageError
+from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import MIB, format_size
 from kvfabric.transports.memory import Memory
 
@@ -37,7 +37,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     """
     if size <= 0:
         raise UsageError(f"cannot allocate {size} bytes")
-    available = psutil.virtual_memory().available
+    available = available_memory()
     if size > available:
         raise UsageError(
             f"cannot allocate {format_size(size)}: only {format_size(available)} is available"

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 
-import psutil
-
 from kvfabric.base.errors import UsageError
+from kvfabric.base.host_memory import available_memory
 from kvfabric.base.net import LOOPBACK
 from kvfabric.base.sizes import KIB, format_size
 from kvfabric.bench.transfer import peers
@@ -223,7 +222,7 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
 def _check_memory(plan: Plan, contenders: int) -> None:
     pools_here = 1 if plan.connect else 2
     needed = contenders * pools_here * plan.pool_bytes
-    if plan.device == "cpu" and needed > 0.9 * psutil.virtual_memory().available:
+    if plan.device == "cpu" and needed > 0.9 * available_memory():
         raise UsageError(
             f"{contenders} contenders need {format_size(needed)} for their pools, which is more "
             "than is free. Lower --size, or name fewer with --transport."

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from kvfabric.base.errors import ProtocolError, UsageError, describe
+from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import MIB, format_size
 from kvfabric.bench.transfer import workload
 from kvfabric.bench.transfer.contender import Contender, Setup
@@ -113,7 +114,7 @@ class Runner:
             return gpu_package("cupy").empty(setup.pool_bytes, np.uint8)
         if setup.entry.lane == "mapped":
             return allocate(setup.pool_bytes)
-        if setup.pool_bytes > psutil.virtual_memory().available:
+        if setup.pool_bytes > available_memory():
             raise UsageError(f"no memory for another pool of {format_size(setup.pool_bytes)}")
         unaligned = np.empty(setup.pool_bytes + _ALIGNMENT, np.uint8)
         start = -unaligned.ctypes.data % _ALIGNMENT

@@ -7,10 +7,9 @@ import os
 import weakref
 from typing import NamedTuple
 
-import psutil
-
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import in_new_thread
+from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import format_size
 from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, sparse_file
 
@@ -30,13 +29,15 @@ class Slot(NamedTuple):
 
 
 def check_room(file: int) -> None:
-    """Raise UsageError unless the host has memory for the whole of a slab's file."""
+    """Raise UsageError unless there is memory for the whole of a slab's file."""
+    available = available_memory()  # First, or pages that other ranks take meanwhile count twice.
     status = os.fstat(file)
-    lacking, available = status.st_size - 512 * status.st_blocks, psutil.virtual_memory().available
+    lacking = status.st_size - 512 * status.st_blocks
     if lacking > available:
         raise UsageError(
             f"the cache needs {format_size(lacking)} more of pinned host memory, but only "
-            f"{format_size(available)} is available. Make the host tier smaller."
+            f"{format_size(available)} is available. Make the host tier smaller, "
+            "or give a container more memory."
         )
 
 

@@ -67,8 +67,7 @@ def cache(
 
 
 def _shape_of(model: str | None, tokens: int) -> "Shape":
-    import psutil
-
+    from kvfabric.base.host_memory import available_memory
     from kvfabric.bench.cache.pool import Shape
     from kvfabric.bench.cache.race import CHUNK_TOKENS
     from kvfabric.kv.geometry import geometry_of
@@ -77,7 +76,7 @@ def _shape_of(model: str | None, tokens: int) -> "Shape":
     if model:
         layers, row_bytes = geometry_of(model).as_uniform()
         shape = Shape(layers, row_bytes, shape.tokens)
-    needed, available = _COPIES_IN_MEMORY * shape.size, psutil.virtual_memory().available
+    needed, available = _COPIES_IN_MEMORY * shape.size, available_memory()
     if needed > available:
         raise UsageError(
             f"{tokens} tokens need {format_size(needed)} of memory, and only "

@@ -48,6 +48,17 @@ def next_token(tokens):
     return int(prefix_hashes(tokens)[-1] % 200)
 
 
+def end_step(half, plan):
+    """Return what vLLM's runner collects from a rank's connector after a forward pass."""
+    half.wait_for_save()
+    results = half.get_transfer_results(plan.finished_req_ids)
+    return KVConnectorOutput(
+        finished_recving=results.finished_recving,
+        failed_recving=results.failed_recving,
+        kv_connector_worker_meta=half.build_connector_worker_meta(),
+    )
+
+
 @contextlib.contextmanager
 def as_on_a_gpu():
     with (
@@ -211,13 +222,7 @@ class SteppedEngine:
                 for name, (stop, count, tables) in work.items():
                     self._attend(rank, layer, self.tokens[name][:stop], count, tables)
                 half.save_kv_layer(layer, None, None)
-            half.wait_for_save()
-            results = half.get_transfer_results(plan.finished_req_ids)
-            ours = KVConnectorOutput(
-                finished_recving=results.finished_recving,
-                failed_recving=results.failed_recving,
-                kv_connector_worker_meta=half.build_connector_worker_meta(),
-            )
+            ours = end_step(half, plan)
             outputs.append(ModelRunnerOutput(list(work), sampled, kv_connector_output=ours))
         for name, (stop, count, _) in work.items():
             self.computed[name] += count

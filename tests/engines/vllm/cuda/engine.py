@@ -18,11 +18,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.engines.vllm import connector
+from tests.engines.vllm.stepped import end_step
 from tests.support import free_port
 
 SAMPLED = 7
@@ -181,13 +182,7 @@ class Engine:
             sampled.append([SAMPLED] if is_done else [])
         for half in self.halves:
             half.finish_forward()
-            half.wait_for_save()
-            results = half.get_transfer_results(plan.finished_req_ids)
-            ours = KVConnectorOutput(
-                finished_recving=results.finished_recving,
-                failed_recving=results.failed_recving,
-                kv_connector_worker_meta=half.build_connector_worker_meta(),
-            )
+            ours = end_step(half, plan)
             outputs.append(ModelRunnerOutput(names, sampled, kv_connector_output=ours))
         output = self._aggregator.aggregate(outputs)
         for each in self.scheduler.update_from_output(plan, output).values():

@@ -100,6 +100,10 @@ void driver_stop(driver_t *driver)
         driver_wake(driver);
         pthread_join(driver->thread, NULL);
     }
+    /* Closing an endpoint by force queues a flush behind its gets, and does not wait for it. UCX
+       aborts if it destroys a worker whose cma queue still holds one. */
+    for (bool busy = driver->pump; busy;)
+        busy = ucx.ucp_worker_progress(driver->worker);
     if (driver->wake_fd >= 0)
         close(driver->wake_fd);
     if (driver->address)

@@ -15,6 +15,8 @@ BIN = Path(sys.executable).parent
 START_S = 600
 SMALL = ["--enforce-eager", "--max-num-seqs", 4, "--max-num-batched-tokens", 256]
 SIZES = ["--dtype", "float32", "--max-model-len", 2048]
+SPAWNING = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+"""As users' servers start: each process must install the connector's patches for itself."""
 
 
 class Http(Command, Client):

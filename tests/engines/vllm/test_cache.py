@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.processes import Up
-from tests.engines.vllm.servers import SIZES, SMALL, START_S, counting, greedy, vllm
+from tests.engines.vllm.servers import SIZES, SMALL, SPAWNING, START_S, counting, greedy, vllm
 from tests.models import random_prompt
 from tests.support import eventually
 
@@ -44,7 +44,7 @@ def test_the_controller_pins_compresses_moves_and_clears(model, tmp_path):
         return {(place["worker"], place["tier"]): place["tokens"] for place in found}
 
     options = ["--engine", "vllm", *SIZES, "--kv-memory", "64MiB", "--disk-cache", tmp_path]
-    with Up(model, *options, "--", *SMALL, timeout=START_S) as cluster:
+    with Up(model, *options, "--", *SMALL, env=SPAWNING, timeout=START_S) as cluster:
         expected = cluster.complete(PROMPT, cache_salt="afresh")[0]
         cluster.cache.pin(tokens=PROMPT, name="kept")
         for seed in range(10):

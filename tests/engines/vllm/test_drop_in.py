@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.engines.vllm.conftest import SHAPE
-from tests.engines.vllm.servers import counting, greedy, metric, stock_router, vllm
+from tests.engines.vllm.servers import SPAWNING, counting, greedy, metric, stock_router, vllm
 from tests.models import SMOLLM, random_prompt, save_tiny_model
 from tests.support import eventually
 
@@ -24,7 +24,7 @@ def deployed(model, prefill=(), decode=(), **options):
 
 @pytest.fixture(scope="module")
 def smol():
-    options = {"memory": 110 << 20, "kv_lease_duration": 3}
+    options = {"memory": 110 << 20, "kv_lease_duration": 3, "env": SPAWNING}
     with vllm(SMOLLM, memory=110 << 20) as plain, deployed(SMOLLM, **options) as servers:
         yield plain.wait_until_healthy(), *servers
 

@@ -13,14 +13,14 @@ from kvfabric.transports import allocate
 HOST = 500 * GIB
 
 
-def v2(limit, usage=GIB, cached=0):
-    stat = f"anon 5\nshmem {usage - cached}\nactive_file {cached}\ninactive_file 0\n"
-    return {"memory.max": limit, "memory.current": usage, "memory.stat": stat}
+def v2(limit, held=GIB, cached=0):
+    stat = f"active_anon {held // 2}\ninactive_anon {held // 2}\nactive_file {cached}"
+    return {"memory.max": limit, "memory.stat": stat}
 
 
-def v1(limit, usage=GIB, cached=0):
-    stat = f"inactive_file 0\ntotal_active_file 0\ntotal_inactive_file {cached}\n"
-    return {"memory.limit_in_bytes": limit, "memory.usage_in_bytes": usage, "memory.stat": stat}
+def v1(limit, held=GIB):
+    stat = f"unevictable 0\nhierarchical_memory_limit {limit}\ntotal_unevictable {held}"
+    return {"memory.stat": stat}
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def contain(tmp_path, monkeypatch):
         for folder, files in cgroups.items():
             (tmp_path / folder).mkdir(parents=True, exist_ok=True)
             for name, content in files.items():
-                (tmp_path / folder / name).write_text(f"{str(content).strip()}\n")
+                (tmp_path / folder / name).write_text(f"{content}\n")
 
     monkeypatch.setattr(host_memory, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(host_memory, "MOUNT", tmp_path)
@@ -41,13 +41,15 @@ def contain(tmp_path, monkeypatch):
 
 CASES = {
     "a container": ("0::/", {".": v2(8 * GIB)}, 7 * GIB),
-    "weights in the page cache": ("0::/", {".": v2(8 * GIB, 8 * GIB, cached=6 * GIB)}, 6 * GIB),
+    "weights in the page cache": ("0::/", {".": v2(8 * GIB, 2 * GIB, cached=6 * GIB)}, 6 * GIB),
     "a limit on the pod": ("0::/pod/c:1", {"pod": v2(4 * GIB), "pod/c:1": v2("max")}, 3 * GIB),
     "over its limit": ("0::/", {".": v2(GIB, 2 * GIB)}, 0),
     "a limit above the host's": ("0::/", {".": v2(2 * HOST)}, HOST),
     "no limit": ("0::/user.slice", {"user.slice": v2("max")}, HOST),
-    "version 1": ("4:memory:/job\n0::/", {"memory/job": v1(8 * GIB, 3 * GIB, GIB)}, 6 * GIB),
+    "version 1": ("4:memory:/job\n0::/", {"memory/job": v1(8 * GIB, 2 * GIB)}, 6 * GIB),
     "version 1 in Docker": ("5:pids:/x\n4:memory:/docker/1f", {"memory": v1(8 * GIB)}, 7 * GIB),
+    "a shared hierarchy": ("4:cpu,memory:/job", {"cpu,memory/job": v1(8 * GIB)}, 7 * GIB),
+    "outside the namespace": ("0::/../other", {".": v2(8 * GIB)}, HOST),
     "no cgroups": (None, {}, HOST),
 }
 

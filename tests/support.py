@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import fcntl
+import functools
 import os
 import random
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -28,10 +31,18 @@ async def until(condition, timeout=30):
             await asyncio.sleep(0.005)
 
 
+@functools.cache
+def _claims():
+    """A process locks one byte of this file for each of its ports, so suites can run at once."""
+    return os.open(f"{tempfile.gettempdir()}/kvfabric-ports-{os.getuid()}", os.O_RDWR | os.O_CREAT)
+
+
 def free_port():
     """Below the kernel's own range, where any socket could take it before a slow server starts."""
+    claims = _claims()
     for port in _PORTS:
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            fcntl.lockf(claims, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             return port
 
 

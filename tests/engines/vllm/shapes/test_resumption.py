@@ -54,6 +54,7 @@ GENERATED_AGAIN = {
 def cluster(tmp_path_factory):
     model = save_scripted_model(tmp_path_factory.mktemp("scripted"))
     pools = ["--engine=vllm", "--prefill=0", "--decode=2", *SIZES, "--kv-memory=64MiB"]
+    pools += ["--policy=round-robin"]  # By cost, a decoder that was slow once may get no stream.
     with Up(model, *pools, "--", *SMALL, *PARSERS, "--max-num-seqs=16", timeout=START_S) as cluster:
         yield cluster
 

@@ -160,6 +160,9 @@ def test_streams_through_the_router_outlive_their_decoder(cluster, decoder, faul
             if fault == signal.SIGSTOP:
                 os.killpg(group, signal.SIGCONT)
     for answer, expected in zip(answers, unbroken, strict=True):
+        # A busy vLLM puts several tokens in a chunk, and that changes its count of reasoning.
+        for chunks in (answer, expected):
+            chunks[-1]["usage"].pop("completion_tokens_details", None)
         assert_same_answer(answer, expected)
     assert sum(answer[-1]["kvfabric"]["retries"] for answer in answers) >= 2
     cluster.wait_for("decode-0", "decode-1", timeout=START_S)

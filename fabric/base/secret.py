@@ -13,22 +13,33 @@ from kvfabric.base.net import is_loopback
 SHORTEST = 16
 RUN_SECRET = "KVFABRIC_RUN_SECRET"
 """A command gives its `run_secret` to the routers that it starts in this variable."""
+LAUNCH_SECRET = "KVFABRIC_LAUNCH_SECRET"
+"""Without a cluster secret, `up` gives its processes one for this run alone in this variable."""
 _HOW = "Make one with `openssl rand -hex 32`"
 
 
 def cluster_secret() -> str | None:
     """Return the secret in KVFABRIC_SECRET_FILE or else KVFABRIC_SECRET, or None without one."""
-    secret = os.environ.get("KVFABRIC_SECRET") or None
     path = os.environ.get("KVFABRIC_SECRET_FILE")
-    if path:
-        try:
-            with Path(path).open(encoding="utf-8-sig") as file:
-                secret = file.read(1 << 16)
-        except (OSError, UnicodeError) as error:
-            raise UsageError(f"cannot read the secret from {path}: {describe(error)}") from None
+    secret = _first_read(path) if path else os.environ.get("KVFABRIC_SECRET") or None
     if secret is not None and len(secret.strip()) < SHORTEST:
         raise UsageError(f"the cluster secret has fewer than {SHORTEST} characters. {_HOW}.")
     return secret and secret.strip()
+
+
+@cache
+def _first_read(path: str) -> str:
+    """A process keeps the secret that it started with, even if the file is changed or removed."""
+    try:
+        with Path(path).open(encoding="utf-8-sig") as file:
+            return file.read(1 << 16)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read the secret from {path}: {describe(error)}") from None
+
+
+def control_secret() -> str | None:
+    """Return what the cluster's processes prove to one another. It never seals what is stored."""
+    return cluster_secret() or os.environ.get(LAUNCH_SECRET) or None
 
 
 @cache

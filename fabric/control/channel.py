@@ -12,7 +12,7 @@ import zmq
 
 from kvfabric.base.errors import ProtocolError
 from kvfabric.base.net import join_address, resolve, split_address
-from kvfabric.base.secret import check_may_listen, cluster_secret
+from kvfabric.base.secret import check_may_listen, control_secret
 from kvfabric.base.sizes import MIB
 from kvfabric.control import frames
 from kvfabric.control.context import Context
@@ -64,7 +64,7 @@ class _Channel:
         # TCP alone takes many minutes to give up a connection that a partition has cut.
         self._socket.setsockopt(zmq.HEARTBEAT_IVL, 5_000)
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 7_000)
-        secret = cluster_secret()
+        secret = control_secret()
         if secret:
             context.secure(self._socket, secret, listens=kind == zmq.ROUTER)
 

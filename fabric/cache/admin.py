@@ -192,6 +192,7 @@ class CacheAdmin:
             if job.tier in (None, pin.tier)
             and job.name in (None, pin.name)
             and job.tenant in (None, pin.prompt.tenant)
+            and job.selects_salt(pin.prompt.salt)
             and (job.prompt is None or self._is_pin_of(pin, job.prompt))
         ]
 

@@ -73,16 +73,28 @@ def prefix_of(store: Store, entries: list[Entry]) -> Prefix | None:
 
 def list_prefixes(store: Store, job: Manage, limit: int) -> list[Prefix]:
     """Return the selected prefixes that no other continues."""
-    leaves = store.index.leaves(selection_of(store, job), limit)
+    leaves = store.index.leaves(selection_of(store, job), limit if job.salt is None else -1)
+    leaves = _with_salt(store, job, leaves)[:limit]
     return list(filter(None, (prefix_of(store, store.index.lineage(leaf)) for leaf in leaves)))
 
 
 def remove_selected(store: Store, job: Manage) -> Removed:
     """Remove all that the job selects and no pin keeps."""
     index, selection = store.sync(), selection_of(store, job)
-    if not store.sees_all_writers:
+    if job.salt is not None:  # A note of the clear would select every salt.
+        index_everything(store)
+    elif not store.sees_all_writers:
         store.note_clear(selection)
-    return remove_among(store, index.selected(selection, BATCH), selection)
+    batches = (_with_salt(store, job, names) for names in index.selected(selection, BATCH))
+    return remove_among(store, batches, selection)
+
+
+def _with_salt(store: Store, job: Manage, names: list[str]) -> list[str]:
+    """Keep the entries that have the job's salt. Only their labels tell, and not the index."""
+    if job.salt is None:
+        return names
+    labels = zip(names, map(store.label_of, names), strict=True)
+    return [name for name, label in labels if label and job.selects_salt(label.scope.salt)]
 
 
 def remove_among(store: Store, batches: Iterable[list[str]], selection: Selection) -> Removed:

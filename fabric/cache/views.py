@@ -105,6 +105,7 @@ class PoolView:
 def _selects(job: Manage, label: Label) -> bool:
     return (
         job.tenant in (None, label.scope.tenant)
+        and job.selects_salt(label.scope.salt)
         and job.model in (None, label.scope.model)
         and (job.older_than is None or time.time() - label.created >= job.older_than)
     )

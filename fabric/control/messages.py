@@ -207,6 +207,12 @@ class Manage(Tagged, frozen=True):
     ttl: float | None = None
     codec: Literal["none", "lossless", "int8"] | None = None
     prefix_ticket: Ticket | None = None
+    salt: str | None = None
+    """An empty one selects what has no `cache_salt`."""
+
+    def selects_salt(self, salt: str | None) -> bool:
+        """Tell whether the job may see and change what has this `cache_salt`."""
+        return self.salt in (None, salt or "")
 
 
 class Cancel(Tagged, frozen=True):

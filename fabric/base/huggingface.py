@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 _NOT_RUN = "kvfabric does not run such code here. vLLM does, with its --trust-remote-code."
 _PRIVATE = "unnamed-"
+_FOLDER = "folder"
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 _SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})$")
 
 
@@ -84,7 +86,7 @@ def identity(
             model,
         )
         return model, private_revision()
-    return "folder", _with_name(digest, named)
+    return _FOLDER, _with_name(digest, named)
 
 
 def unreadable(model: str, cause: str, named: str | None) -> tuple[str, str]:
@@ -100,9 +102,23 @@ def unreadable(model: str, cause: str, named: str | None) -> tuple[str, str]:
     return model, private_revision()
 
 
-def private_revision() -> str:
-    """Return a revision that no other process has, and that this one has not had before."""
-    return f"{_PRIVATE}{secrets.token_hex(16)}"
+def private_revision(first: str = "") -> str:
+    """Return a revision that no other process has, and that this one has not had before.
+
+    It ends with the engine's `first` revision, so that its entries keep their `model_name`.
+    """
+    return f"{_PRIVATE}{secrets.token_hex(16)}-{first}"
+
+
+def model_name(model: str, revision: str) -> str:
+    """Return the name under which users list and clear entries. In keys, all folders share one."""
+    digest = _DIGEST.search(revision) if model == _FOLDER else None
+    return f"{_FOLDER}:{digest[0][:16]}" if digest else model
+
+
+def name_in_keys(name: str) -> str:
+    """Undo `model_name`, as far as the model's name goes."""
+    return _FOLDER if name.startswith(f"{_FOLDER}:") else name
 
 
 def is_private(revision: str) -> bool:

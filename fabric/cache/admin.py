@@ -1,6 +1,7 @@
 """How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
 
 import contextlib
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +15,12 @@ from kvfabric.cache.copying import copy_chunk, ensure_stored, executor_named
 from kvfabric.cache.directory import Pin
 from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.cache.pins import Pins
+from kvfabric.cache.pins import Pins, record_id
 from kvfabric.cache.pool import Pool
+from kvfabric.cache.scanning import scan
 from kvfabric.cache.sweeping import MAX_LISTED, SWEEP_TIMEOUT_S, codecs_of
 from kvfabric.cache.views import PoolView, TierView, View
-from kvfabric.control.messages import Adapter, Manage, Prompt
+from kvfabric.control.messages import Adapter, Manage, PinRecord, Prompt
 from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 
@@ -33,11 +35,12 @@ Result = TypeVar("Result")
 class CacheAdmin:
     """Runs `Manage` jobs on one worker's pool and tiers. It belongs to the cache's event loop."""
 
-    def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
+    def __init__(self, worker: str, role: str, cache: Cache, pool: Pool) -> None:
         self._worker = worker
         self._cache = cache
         self._pool = pool
-        self.pins = Pins(worker, cache, pool)
+        self._started = time.time()
+        self.pins = Pins(worker, role, cache, pool)
         self._actions: dict[str, Callable[[Manage], Awaitable[list[Row]]]] = {
             "lookup": self._lookup,
             "resolve": self._resolve,
@@ -106,14 +109,8 @@ class CacheAdmin:
         return {"worker": worker, "tier": tier, **columns}
 
     def _pin_row(self, pin: Pin, **more: Any) -> Row:
-        return self._row(
-            pin.tier,
-            name=pin.name,
-            tenant=pin.prompt.tenant,
-            tokens=self.pins.tokens_of(pin),
-            expires=pin.expires,
-            **more,
-        )
+        """Make a row about a pin that this worker keeps, whoever has made it."""
+        return pin.columns() | self._row(pin.tier, tokens=self.pins.tokens_of(pin), **more)
 
     # ---- looking ----
 
@@ -185,21 +182,42 @@ class CacheAdmin:
             and pin.prompt.tokens == whole_pieces
         )
 
-    def _matching_pins(self, job: Manage) -> list[Pin]:
-        return [
-            pin
-            for pin in self.pins.all()
-            if job.tier in (None, pin.tier)
-            and job.name in (None, pin.name)
-            and job.tenant in (None, pin.prompt.tenant)
-            and job.selects_salt(pin.prompt.salt)
-            and (job.prompt is None or self._is_pin_of(pin, job.prompt))
-        ]
+    def _matching_pins(self, job: Manage) -> tuple[list[Pin], list[Pin]]:
+        """Return the selected pins that this worker keeps, and then the other records."""
+
+        def selected(pins: list[Pin]) -> list[Pin]:
+            return [
+                pin
+                for pin in pins
+                if pin.is_selected_by(job)
+                and (job.prompt is None or self._is_pin_of(pin, job.prompt))
+            ]
+
+        others = self.pins.other_records() if job.all_records else []
+        model = self._pool.scope.model_name if job.prompt else job.model
+        if model is not None:
+            others = [pin for pin in others if pin.model_name == model or self.pins.is_ours(pin)]
+        return selected(self.pins.all()), selected(others)
+
+    def _pin_rows(self, job: Manage, kept: list[Pin], others: list[Pin]) -> list[Row]:
+        """With `all_records`, a row's `record` lets the router match all workers' answers."""
+        rows = [self._pin_row(pin) for pin in kept] + [pin.columns() for pin in others]
+        if job.all_records:
+            for number, (row, pin) in enumerate(zip(rows, kept + others, strict=True)):
+                is_kept = number < len(kept)
+                can_keep = not is_kept and self.pins.can_stand_in(pin)
+                row["record"] = PinRecord(
+                    record_id(pin), pin.worker, is_kept, can_keep, pin.created < self._started
+                )
+        return rows
 
     async def _list_pins(self, job: Manage) -> list[Row]:
-        pins = self._matching_pins(job)
-        held = await self.pins.held_tokens(pins)
-        return [self._pin_row(pin, held_tokens=each) for pin, each in zip(pins, held, strict=True)]
+        if job.stand_in_for is not None:
+            await self.pins.stand_in_for(job.stand_in_for)
+        kept, others = self._matching_pins(job)
+        held = await self.pins.held_tokens(kept) + [None] * len(others)
+        rows = self._pin_rows(job, kept, others)
+        return [row | {"held_tokens": each} for row, each in zip(rows, held, strict=True)]
 
     async def _pin(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
@@ -209,9 +227,9 @@ class CacheAdmin:
         return [self._pin_row(pin, held_tokens=self.pins.tokens_of(pin), replaced=replaced)]
 
     async def _unpin(self, job: Manage) -> list[Row]:
-        pins = self._matching_pins(job)
-        await self.pins.remove(pins)
-        return [self._pin_row(pin) for pin in pins]
+        kept, others = self._matching_pins(job)
+        await self.pins.remove(kept + others)
+        return self._pin_rows(job, kept, others)
 
     # ---- changing ----
 
@@ -253,6 +271,12 @@ class CacheAdmin:
         prompts = [job.prompt]
         if job.prompt:
             prompts.append(replace(job.prompt, lossy=not job.prompt.lossy))
+        for tier in set(self._tiers(job)).difference(OWN_TIERS):
+            executor = self._cache.executors[tier]
+            # Files may have been copied into a local folder, which is cheap to list.
+            if executor.store.sees_all_writers and not job.prompt:
+                rescan = partial(scan, executor.store, even_if_early=True)
+                await executor.call(SWEEP_TIMEOUT_S, rescan)
         return await self._remove(job, prompts, with_longer=True)
 
     async def _remove(

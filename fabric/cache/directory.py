@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterable
+from typing import Any
 
 import msgspec
 
@@ -14,7 +15,7 @@ from kvfabric.base.errors import describe
 from kvfabric.cache.index import Index, Selection
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD
-from kvfabric.control.messages import Prompt
+from kvfabric.control.messages import Manage, Prompt
 from kvfabric.kv.keys import Key
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,36 @@ class Pin(msgspec.Struct, frozen=True):
     expires: float | None
     created: float = 0.0
     """Of two pins with one name, the later counts. A directory sets this when it stores the pin."""
+    role: str = ""
+    """This is its worker's role, which one that stands in for it must have too."""
+    model_name: str = ""
+
+    @property
+    def identity(self) -> bytes:
+        """Two records with the same identity are versions of one pin."""
+        parts = self.name, self.tier, self.worker, self.model, self.prompt.tenant
+        return msgspec.msgpack.encode(parts)
+
+    def columns(self) -> dict[str, Any]:
+        """Describe it as the controller does, as far as its record tells."""
+        return {
+            "worker": self.worker or None,
+            "tier": self.tier,
+            "name": self.name,
+            "tenant": self.prompt.tenant,
+            "tokens": len(self.prompt.tokens),
+            "expires": self.expires,
+            "model": self.model_name or None,
+        }
+
+    def is_selected_by(self, job: Manage) -> bool:
+        """Tell whether it has the job's tier, name, tenant and salt."""
+        return (
+            job.tier in (None, self.tier)
+            and job.name in (None, self.name)
+            and job.tenant in (None, self.prompt.tenant)
+            and job.selects_salt(self.prompt.salt)
+        )
 
     @property
     def has_expired(self) -> bool:
@@ -64,7 +95,7 @@ class Directory:
     Every worker merges what it knows into the listing. So it is mended if two write it at once, or
     if the tier is emptied or goes back to a snapshot. A pin ends only by an unpin or by its time.
 
-    Any thread may use it. All but `live_pins` and `was_cleared` may block.
+    Any thread may use it. Only `live_pins`, `has` and the `was_` methods never block.
     """
 
     def __init__(self, records: Records) -> None:
@@ -86,14 +117,27 @@ class Directory:
         """Return the unexpired pins of all workers and models."""
         return [pin for pin in list(self._pins.values()) if not pin.has_expired]
 
-    def was_cleared(self, tenant: int | None, model: int, created: float) -> bool:
-        """Tell whether a recent clear has selected such an entry."""
+    def has(self, pin: Pin) -> bool:
+        """Tell whether some version of a pin is recorded here."""
+        return self.name_of(pin) in self._pins
+
+    def was_unpinned(self, pin: Pin) -> bool:
+        """Tell whether a user has lately removed a pin, and not made it again."""
+        return self.name_of(pin) in self._known.unpinned and not self.has(pin)
+
+    def was_cleared(self, tenant: int | None, models: Iterable[int], created: float) -> bool:
+        """Tell whether a recent clear has selected such an entry, by either name of its model."""
         return any(
             each.tenant in (None, tenant)
-            and each.model in (None, model)
+            and each.model in (None, *models)
             and created <= (each.before or 0)
             for each in self._known.cleared
         )
+
+    def exists(self) -> bool:
+        """Tell whether any worker with this secret has used the tier. It writes nothing."""
+        tier = self._records.tier
+        return bool(tier.get(self._name, 0, SHORTEST_RECORD) or next(tier._scan(), None))
 
     def read(self) -> str:
         """Take in the stored listing, and return the tier's life."""
@@ -184,8 +228,7 @@ class Directory:
 
     def name_of(self, pin: Pin) -> str:
         """Return the name of a pin's record."""
-        identity = pin.name, pin.tier, pin.worker, pin.model, pin.prompt.tenant
-        return self._records.seal.name("pin", msgspec.msgpack.encode(identity))
+        return self._records.seal.name("pin", pin.identity)
 
     def add(self, pin: Pin, index: Index) -> None:
         """Store a pin, in place of one with the same name, tier and owner."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import random
 import secrets
@@ -58,10 +59,14 @@ class Pins:
     A pin's registry is the store that holds its record. A shared tier is the registry of its own
     pins. Pins in the pool or in host memory live here, and need a record only for a restart. Theirs
     is the first shared tier, which keeps a copy of their KV too, or else the state folder.
+
+    While a pin's worker is away, the router has another stand in for it. The record stays as it is,
+    so the pin goes back if that worker returns, and outlasts any number of changing ids if not.
     """
 
-    def __init__(self, worker: str, cache: Cache, pool: Pool) -> None:
+    def __init__(self, worker: str, role: str, cache: Cache, pool: Pool) -> None:
         self._worker = worker
+        self._role = role
         self._cache = cache
         self._pool = pool
         self._shared = [executor for executor in cache.executors.values() if executor.name != HOST]
@@ -101,6 +106,20 @@ class Pins:
         own = [each.pin for each in self._own.values() if not each.pin.has_expired]
         return own + [pin for registry in self._shared for pin in self._recorded(registry, "")]
 
+    @property
+    def _registries(self) -> list[TierExecutor]:
+        return self._shared or list(filter(None, [self._own_registry]))
+
+    def other_records(self) -> list[Pin]:
+        """Return the recorded pins that are not among `all`: of other workers, or other weights."""
+        kept = {pin.identity for pin in self.all()}
+        recorded = (pin for each in self._registries for pin in each.store.directory.live_pins())
+        return [pin for pin in recorded if pin.identity not in kept]
+
+    def is_ours(self, pin: Pin) -> bool:
+        """Tell whether a pin is for weights that the engine has, or has had."""
+        return pin.model in self._models
+
     def pool_keys(self) -> set[Key]:
         """Return the keys of the blocks that pins keep in the pool."""
         return set().union(*(each.keys for each in self._own.values() if each.pin.tier == POOL))
@@ -124,6 +143,10 @@ class Pins:
 
     async def catch_up(self) -> None:
         """Learn of the pins that other workers have made or removed, if their tiers answer."""
+        if not self._shared and state_folder().is_dir():
+            with contextlib.suppress(KVFabricError):
+                registry = self._registry_for(POOL)
+                await registry.call(SYNC_TIMEOUT_S, scan, registry.store)
         for executor in self._shared:
             follower = self._cache.followers[executor.name]
             with contextlib.suppress(TierFailed):
@@ -183,7 +206,9 @@ class Pins:
         keys = self._chunk_keys(prompt)
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
         worker = self._worker if tier in OWN_TIERS else ""
-        pin = Pin(name, tier, worker, self._model, prompt, keys, ttl and time.time() + ttl)
+        expires = ttl and time.time() + ttl
+        about = {"role": self._role, "model_name": self._pool.scope.model_name}
+        pin = Pin(name, tier, worker, self._model, prompt, keys, expires, 0.0, **about)
         async with self._changing:
             self._check_room(pin)
             replaced = next(
@@ -194,10 +219,10 @@ class Pins:
             try:
                 await self._fill(pin, fetch)
             except BaseException:
-                is_overwritten = replaced is not None and replaced.model == pin.model
+                is_overwritten = replaced is not None and replaced.identity == pin.identity
                 await (self._record(replaced) if replaced and is_overwritten else self._erase(pin))
                 raise
-            if replaced is not None and replaced.model != pin.model:
+            if replaced is not None and replaced.identity != pin.identity:
                 await self._erase(replaced)
         return pin, replaced is not None
 
@@ -206,7 +231,9 @@ class Pins:
         async with self._changing:
             for pin in pins:
                 await self._erase(pin)
-                self._release(_identity(pin))
+                own = self._own.get(_identity(pin))
+                if own is not None and own.pin.identity == pin.identity:
+                    self._release(_identity(pin))
 
     def _check_room(self, pin: Pin) -> None:
         if pin.tier != POOL:
@@ -239,7 +266,8 @@ class Pins:
             await executor.call(SYNC_TIMEOUT_S, executor.store.add_pin, record)
 
     async def _erase(self, pin: Pin) -> None:
-        for executor in self._stores_that_spare(pin):
+        others = [each for each in self._registries if each.store.directory.has(pin)]
+        for executor in dict.fromkeys([*self._stores_that_spare(pin), *others]):
             await executor.call(SYNC_TIMEOUT_S, executor.store.remove_pin, pin)
 
     async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
@@ -259,14 +287,41 @@ class Pins:
         if own is not None:
             self._pool.release(own.hold)
 
+    # ---- standing in for other workers ----
+
+    def can_stand_in(self, pin: Pin) -> bool:
+        """Tell whether this worker could keep another's pin, beside those that it has."""
+        return (
+            pin.worker not in ("", self._worker)
+            and pin.model == self._model
+            and pin.role in ("", self._role)
+            and pin.tier in (POOL, *self._cache.executors)
+            and _identity(pin) not in self._own
+        )
+
+    async def stand_in_for(self, record_ids: list[str]) -> None:
+        """Keep those of other workers' pins, and let go of any others. `run` then fills them."""
+        wanted = set(record_ids)
+        async with self._changing:
+            for own in list(self._own.values()):
+                if own.pin.worker != self._worker and record_id(own.pin) not in wanted:
+                    self._let_go(own.pin)
+            self._adopt_own_pins()
+            for record in self.other_records():
+                if record_id(record) in wanted and self.can_stand_in(record):
+                    log.info("keeping the pin %r while %s is away", record.name, record.worker)
+                    self._adopt(record)
+
+    def _let_go(self, pin: Pin) -> None:
+        """Stop keeping a pin, and leave its record alone."""
+        if pin.tier == HOST and HOST in self._cache.executors:
+            self._cache.executors[HOST].store.remove_pin(pin)
+        self._release(_identity(pin))
+
     # ---- keeping them whole ----
 
     async def run(self) -> None:
         """Restore this worker's pins, end those that expire, and mend losses, until cancelled."""
-        if not self._shared and state_folder().is_dir():
-            with contextlib.suppress(KVFabricError):
-                registry = self._registry_for(POOL)
-                await registry.call(SYNC_TIMEOUT_S, scan, registry.store)
         await self.catch_up()
         next_check = time.monotonic() + CHECK_S
         while True:
@@ -287,23 +342,28 @@ class Pins:
 
     async def _release_ended(self) -> None:
         model = self._model
-        for identity, own in list(self._own.items()):
-            if own.pin.model != model:
+        for own in list(self._own.values()):
+            if own.pin.model != model and own.pin.worker == self._worker:
                 log.warning("the pin %r has ended with the weights or a reset", own.pin.name)
                 with contextlib.suppress(TierFailed):
                     await self._erase(own.pin)
             if own.pin.model != model or own.pin.has_expired:
-                self._release(identity)
+                self._let_go(own.pin)
 
     def _adopt_own_pins(self) -> None:
         """Take on the pins that an earlier life of this worker has recorded."""
         recorded = self._recorded(self._own_registry, self._worker) if self._own_registry else []
         for record in recorded:
             if _identity(record) not in self._seen and record.model == self._model:
-                pin = msgspec.structs.replace(record, keys=self._chunk_keys(record.prompt))
-                self._seen.add(_identity(pin))
-                self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
-                self._unchecked.append(pin)
+                self._seen.add(_identity(record))
+                self._adopt(record)
+
+    def _adopt(self, record: Pin) -> None:
+        if _identity(record) in self._own:  # Its own pin goes before one that it stands in for.
+            self._let_go(self._own[_identity(record)].pin)
+        pin = msgspec.structs.replace(record, keys=self._chunk_keys(record.prompt))
+        self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
+        self._unchecked.append(pin)
 
     def _any_tier_was_emptied(self) -> bool:
         earlier = self._lives
@@ -326,6 +386,8 @@ class Pins:
         async with self._changing:
             if pin.model != self._model or pin not in self.all():
                 return
+            if pin.worker and self._registry_for(pin.tier).store.directory.was_unpinned(pin):
+                return self._let_go(pin)  # as by a command that has asked no router
             held = await self._held_tokens(pin, asks_tier=True)
             own = self._own.get(_identity(pin))
             is_new = own is not None and not own.hold
@@ -347,6 +409,11 @@ class Pins:
             self._cache.executors[HOST].store.add_pin(pin)
         await self._fill(pin, None)
         log.info("restored the pin %r in the %s", pin.name, pin.tier)
+
+
+def record_id(pin: Pin) -> str:
+    """Return what all workers call a pin's record when they speak of it to a router."""
+    return hashlib.sha256(pin.identity).hexdigest()[:32]
 
 
 def _identity(pin: Pin) -> _Identity:

@@ -176,7 +176,8 @@ class Store:
         if found is None:
             return None
         row = self.describe(name, *found)
-        was_cleared = self.directory.was_cleared(row.tenant, row.model, row.created)
+        models = row.model, self.number_of(found[0].label.scope.model_name)
+        was_cleared = self.directory.was_cleared(row.tenant, models, row.created)
         if was_cleared and not self.index.is_pinned(name):
             self.tier.delete(name)
             return None

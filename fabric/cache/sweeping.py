@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
+from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.index import Entry, Selection
 from kvfabric.cache.scanning import scan
@@ -38,7 +40,7 @@ class Prefix(NamedTuple):
     def listed(self) -> dict[str, Any]:
         """Describe it among the prefixes of others."""
         scope, age = self.last.scope, round(time.time() - self.last.created, 1)
-        return self.columns() | {"tenant": scope.tenant, "model": scope.model, "age_s": age}
+        return self.columns() | {"tenant": scope.tenant, "model": scope.model_name, "age_s": age}
 
 
 class Removed(NamedTuple):
@@ -54,10 +56,10 @@ def codecs_of(entries: list[Entry]) -> str:
 
 
 def selection_of(store: Store, job: Manage) -> Selection:
-    """Put a job's tenant, model and age into the index's terms."""
+    """Put a job's tenant, model and age into the index's terms, in which all folders are one."""
     return Selection(
         tenant=None if job.tenant is None else store.number_of(job.tenant),
-        model=None if job.model is None else store.number_of(job.model),
+        model=None if job.model is None else store.number_of(name_in_keys(job.model)),
         before=None if job.older_than is None else time.time() - job.older_than,
     )
 
@@ -71,52 +73,53 @@ def prefix_of(store: Store, entries: list[Entry]) -> Prefix | None:
     return Prefix(last, size, codecs_of(entries), entries[-1].pins > 0)
 
 
+def _needs_labels(job: Manage) -> bool:
+    """The index knows no salt, and cannot tell one folder from another."""
+    return job.salt is not None or (job.model is not None and job.model != name_in_keys(job.model))
+
+
+def _by_labels(store: Store, names: Iterable[str], job: Manage) -> Iterable[str]:
+    """Narrow the index's selection to the job's salt and folder."""
+
+    def is_selected(name: str) -> bool:
+        label = store.label_of(name)
+        return bool(label and label.scope.is_of(job.model) and job.selects_salt(label.scope.salt))
+
+    return filter(is_selected, names) if _needs_labels(job) else names
+
+
 def list_prefixes(store: Store, job: Manage, limit: int) -> list[Prefix]:
     """Return the selected prefixes that no other continues."""
-    leaves = store.index.leaves(selection_of(store, job), limit if job.salt is None else -1)
-    leaves = _with_salt(store, job, leaves)[:limit]
-    return list(filter(None, (prefix_of(store, store.index.lineage(leaf)) for leaf in leaves)))
+    leaves = store.index.leaves(selection_of(store, job), -1 if _needs_labels(job) else limit)
+    lineages = map(store.index.lineage, islice(_by_labels(store, leaves, job), limit))
+    return list(filter(None, (prefix_of(store, lineage) for lineage in lineages)))
 
 
 def remove_selected(store: Store, job: Manage) -> Removed:
     """Remove all that the job selects and no pin keeps."""
     index, selection = store.sync(), selection_of(store, job)
-    if job.salt is not None:  # A note of the clear would select every salt.
-        index_everything(store)
+    if not store.sees_all_writers and job.salt is not None:  # A note would select every salt.
+        scan(store, even_if_early=True)
     elif not store.sees_all_writers:
-        store.note_clear(selection)
-    batches = (_with_salt(store, job, names) for names in index.selected(selection, BATCH))
-    return remove_among(store, batches, selection)
+        exact_model = None if job.model is None else store.number_of(job.model)
+        store.note_clear(selection._replace(model=exact_model))
+    return remove_among(store, index.selected(selection, BATCH), job)
 
 
-def _with_salt(store: Store, job: Manage, names: list[str]) -> list[str]:
-    """Keep the entries that have the job's salt. Only their labels tell, and not the index."""
-    if job.salt is None:
-        return names
-    labels = zip(names, map(store.label_of, names), strict=True)
-    return [name for name, label in labels if label and job.selects_salt(label.scope.salt)]
-
-
-def remove_among(store: Store, batches: Iterable[list[str]], selection: Selection) -> Removed:
-    """Remove those of the named entries that are selected, and that no pin keeps."""
+def remove_among(store: Store, batches: Iterable[list[str]], job: Manage) -> Removed:
+    """Remove those of the named entries that the job selects, and that no pin keeps."""
     removed = pinned = 0
     for batch in batches:
-        entries = store.index.among(batch, selection)
+        entries = store.index.among(list(_by_labels(store, batch, job)), selection_of(store, job))
         store.delete([entry.name for entry in entries if not entry.pins])
         removed += sum(entry.tokens for entry in entries if not entry.pins)
         pinned += sum(entry.tokens for entry in entries if entry.pins)
     return Removed(removed, pinned)
 
 
-def index_everything(store: Store) -> None:
-    """Scan a tier now, if it may hold entries that its index lacks."""
-    if store.sync().state().is_scanning or not store.sees_all_writers:
-        scan(store, even_if_early=True)
-
-
 def remove_scope(store: Store, scope: Scope) -> None:
     """Remove the entries of exactly these weights and this tenant."""
-    index_everything(store)
+    scan(store, even_if_early=True)
     for names in store.index.selected(Selection(model=store.number_of(scope.model)), BATCH):
         labels = filter(None, map(store.label_of, names))
         store.delete(store.names_of([label.key for label in labels if label.scope == scope]))

@@ -106,7 +106,7 @@ def _selects(job: Manage, label: Label) -> bool:
     return (
         job.tenant in (None, label.scope.tenant)
         and job.selects_salt(label.scope.salt)
-        and job.model in (None, label.scope.model)
+        and label.scope.is_of(job.model)
         and (job.older_than is None or time.time() - label.created >= job.older_than)
     )
 
@@ -153,7 +153,7 @@ class TierView:
         handle = self._store.seal.number(bytes.fromhex(digits[: 2 * HANDLE_BYTES]))
         for name in index.with_handle(handle, selection_of(self._store, job)):
             labels = list(self._labels([entry.name for entry in index.lineage(name)]))
-            if labels and labels[-1].hint.hex().startswith(digits):
+            if labels and labels[-1].hint.hex().startswith(digits) and _selects(job, labels[-1]):
                 yield labels
 
     def was_evicted(self, key: Key) -> bool:
@@ -171,4 +171,4 @@ class TierView:
         for name in store.names_of(_continuations(self, chain) if with_longer else []):
             names += index.subtree(name)
         batches = (names[at : at + BATCH] for at in range(0, len(names), BATCH))
-        return remove_among(store, batches, selection)
+        return remove_among(store, batches, job)

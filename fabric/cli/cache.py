@@ -131,7 +131,6 @@ def list_(
     answer = query.ask("list", tiers, model=model, older_than=age)
     if answer:
         print_rows(answer["entries"], "Nothing is cached.")
-    if answer and tiers is None:
         out.print()
         print_pins(answer["pins"], "Nothing is pinned.")
 
@@ -150,10 +149,12 @@ def pin(
 
 
 @app.command(cls=FlagsOnce)
-@takes(query=_query_options)
-def unpin(query: _Query, name: Text = None, everything: Everything = False) -> None:
+@takes(query=_query_options, tiers=direct_options)
+def unpin(
+    query: _Query, tiers: Json | None, name: Text = None, everything: Everything = False
+) -> None:
     """Let a pinned prefix be evicted again."""
-    answer = query.ask("unpin", name=name, all=everything)
+    answer = query.ask("unpin", tiers, name=name, all=everything)
     if answer:
         print_rows(answer["pins"], "Nothing was pinned.")
 

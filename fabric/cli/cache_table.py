@@ -41,6 +41,8 @@ def notes_on(pin: Row) -> list[str]:
     notes = []
     if pin.get("replaced"):
         notes.append("replaced an earlier one of that name")
+    if pin.get("idle"):
+        notes.append("is kept by no worker: its weights are gone, or none can stand in for its own")
     held = pin.get("held_tokens")
     if held is not None and held < pin["tokens"]:
         notes.append(f"has only {held} of its {pin['tokens']} tokens in the {pin['tier']}")

@@ -207,6 +207,10 @@ class Manage(Tagged, frozen=True):
     ttl: float | None = None
     codec: Literal["none", "lossless", "int8"] | None = None
     prefix_ticket: Ticket | None = None
+    all_records: bool = False
+    """With this, `pins` and `unpin` also reach the pins of other workers and of other weights."""
+    stand_in_for: list[str] | None = None
+    """With this, `pins` first has the worker keep exactly these of other workers' pins."""
     salt: str | None = None
     """An empty one selects what has no `cache_salt`."""
 
@@ -355,6 +359,18 @@ class Managed(Tagged, frozen=True):
     job: str
     rows: list[dict[str, Any]]
     refusal: str | None = None
+
+
+class PinRecord(Record, frozen=True):
+    """Says, in a row about a pin, how the worker that answers stands to it."""
+
+    id: str
+    owner: str
+    """This is the worker that it was made at. It is empty for a pin in a shared tier."""
+    is_kept: bool
+    can_keep: bool
+    is_newer: bool
+    """This is true if the worker has started after the pin was made, as a successor has."""
 
 
 class Measured(Tagged, frozen=True):

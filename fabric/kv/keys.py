@@ -8,6 +8,7 @@ from typing import NewType
 import msgspec
 import numpy as np
 
+from kvfabric.base.huggingface import model_name
 from kvfabric.kv import _hashing
 
 Key = NewType("Key", bytes)
@@ -26,6 +27,15 @@ class Scope(msgspec.Struct, frozen=True, kw_only=True):
     lossy: bool = False
     lookahead: int = 0
     """A drafter's KV at a position also depends on this many of the tokens that follow it."""
+
+    @property
+    def model_name(self) -> str:
+        """Users know the model of its entries by this name."""
+        return model_name(self.model, self.revision)
+
+    def is_of(self, model: str | None) -> bool:
+        """Tell whether a user's `model` selects its entries. None selects all."""
+        return model in (None, self.model, self.model_name)
 
     def root(self) -> Key:
         """Return the key of the empty prefix, from which the keys of this scope are chained."""

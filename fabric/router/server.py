@@ -14,8 +14,10 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.http import HttpClient
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import join_address
+from kvfabric.router.admin.pins import find_stand_ins
 from kvfabric.router.admin.routes import AdminRoutes
 from kvfabric.router.admin.scraping import Scraper
+from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.clients.selector import ClientSelector
 from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.http.access import Access
@@ -95,7 +97,10 @@ def serve(
             gc.freeze()
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             await run_until_first_ends(
-                serve_clients(app, admission), membership.run(), admission.run()
+                serve_clients(app, admission),
+                membership.run(),
+                admission.run(),
+                find_stand_ins(WorkerCaches(membership.workers)),
             )
 
     try:

@@ -103,7 +103,7 @@ class KVWorker:
         self.total_tokens = blocks * info.block_tokens
         self.spare_tokens = self.total_tokens - info.context
         self.checkpoint_tokens = 0
-        self.admin = CacheAdmin(info.id, self.cache, self)
+        self.admin = CacheAdmin(info.id, info.role, self.cache, self)
 
     async def stop(self) -> None:
         """Give the saves under way a few seconds, and cancel what `loop.spawn` has started."""

@@ -57,7 +57,7 @@ class Clears:
             return
         last = self._last.get(scope)
         outcome = last.outcome if last and not last.outcome.done() else self._start(scope)
-        meanwhile = msgspec.structs.replace(scope, revision=private_revision())
+        meanwhile = msgspec.structs.replace(scope, revision=private_revision(scope.revision))
         self._last[scope] = _Clear(outcome, meanwhile)
         wait([outcome], WAIT_S)
         if not self._last[scope].has_worked():

@@ -73,7 +73,7 @@ def _identity_in_server(named: str | None) -> tuple[str, str]:
     if experts := get_exec().moe.kt_weight_path:  # KTransformers has weights of its own.
         others.append(identity(experts, named=named, loaded_ns=started_ns)[1])
     if any(map(is_private, [revision, *others])):
-        return name, private_revision()
+        return name, private_revision(revision)
     settings = attrgetter(*_MODEL_SETTINGS)(model) + attrgetter(*_EXECUTION_SETTINGS)(get_exec())
     text = json.dumps([settings, spec.speculative_algorithm, others], default=str)
     return name, f"{revision}+{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -47,7 +47,8 @@ class Weights:
         if changed is None:
             return first
         is_shared = named and changed.version is not None and not is_private(first.revision)
-        revision = json.dumps([first.revision, changed.version]) if is_shared else changed.private
+        shared = json.dumps([first.revision, changed.version])
+        revision = shared if is_shared else changed.private + first.revision
         return msgspec.structs.replace(first, revision=revision)
 
     def on_update(self, *_: Any, **__: Any) -> None:

@@ -54,7 +54,7 @@ class Weights:
             log.info(
                 "the cache was reset. What is cached from now on is not shared beyond this process."
             )
-            self._take_on(self._with_revision(private_revision()))
+            self._take_on(self._with_revision(private_revision(self._first_scope.revision)))
 
     def on_update(self, cause: str) -> None:
         """Record that the weights may be about to change, to something that nobody has named."""
@@ -66,7 +66,7 @@ class Weights:
                 cause,
             )
         self._version = None
-        self._change_to(private_revision())
+        self._change_to(private_revision(self._first_scope.revision))
 
     def on_version(self, version: str) -> None:
         """Record vLLM's `weight_version`. Runs reuse those, so it needs the user's name too."""

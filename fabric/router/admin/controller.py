@@ -1,5 +1,7 @@
 """The cache's controller, which carries out the actions of the `/cache/*` routes."""
 
+from itertools import product
+
 import msgspec
 from msgspec.structs import replace
 
@@ -9,6 +11,7 @@ from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.explain import explain_difference, explain_miss
 from kvfabric.router.admin.ingest import ingest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
+from kvfabric.router.admin.pins import ask_about_pins
 from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
@@ -62,6 +65,12 @@ class Controller:
         adapter = self._cluster.adapter_named(model)
         return adapter if adapter is not None and adapter.content else None
 
+    def _models_named(self, request: ParsedRequest, lookup: Manage) -> list[str | None]:
+        """Return the names in entries that `model` stands for. A rollout gives a folder two."""
+        if request.has_prompt or not (request.model and self._cluster.is_base_model(request.model)):
+            return [lookup.model]
+        return list(dict.fromkeys(each.info.scope.model_name for each in self._cluster.workers()))
+
     def _note_cached(self, prefix: Prompt, places: list[Json]) -> None:
         """Tell the history that the prefix is cached, where before only `places` held any of it."""
         self._history.note_cached(self._cluster.model, prefix, reused=most_tokens(places))
@@ -76,7 +85,9 @@ class Controller:
         adapter = self._adapter_named(model) if request.has_prompt else None
         info = self._cluster.common_info
         if info and model is not None and (adapter or self._cluster.is_base_model(model)):
-            model = info.scope.model
+            # A prompt's keys tell one folder from another by themselves.
+            has_tokens = request.has_prompt and request.key is None
+            model = info.scope.model if has_tokens else info.scope.model_name
         job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model)
 
         if request.key is not None:
@@ -113,9 +124,13 @@ class Controller:
 
     async def _list(self, request: ParsedRequest, lookup: Manage) -> Json:
         job = replace(lookup, older_than=request.older_than)
+        entries = []
+        for model in self._models_named(request, lookup):
+            listing = replace(job, action="list", model=model)
+            entries += await self._caches.ask(listing, request.worker)
         return {
-            "entries": await self._caches.ask(replace(job, action="list"), request.worker),
-            "pins": await self._caches.ask(replace(job, action="pins"), request.worker),
+            "entries": entries,
+            "pins": await ask_about_pins(self._caches, replace(job, action="pins"), request.worker),
         }
 
     async def _ingest(self, request: ParsedRequest, lookup: Manage) -> Json:
@@ -141,7 +156,7 @@ class Controller:
         if not (lookup.prompt or request.name or request.all):
             raise bad_request("To unpin, give a name, a prompt, or all.", "name")
         job = replace(lookup, action="unpin", name=request.name)
-        pins = await self._caches.ask(job, request.worker)
+        pins = await ask_about_pins(self._caches, job, request.worker)
         if not pins and not request.all:
             raise ApiError(404, "There is no such pin.")
         return {"pins": pins}
@@ -190,8 +205,21 @@ class Controller:
         job = replace(lookup, action="clear", older_than=request.older_than)
         if request.worker is not None:
             self._caches.worker_named(request.worker)  # raises before anything is noted
+        # A shared tier is no one worker's, so beside a worker it has to be named.
+        tiers = OWN_TIERS if request.worker and not request.tier else [request.tier]
+        cleared = []
         try:
-            return {"cleared": await self._caches.ask(job, request.worker, one_at_a_time=True)}
+            for model, tier in product(self._models_named(request, lookup), tiers):
+                part = replace(job, model=model, tier=tier)
+                cleared += await self._caches.ask(part, request.worker, one_at_a_time=True)
+            is_path = job.model is not None and job.model.startswith(("/", ".", "~"))
+            if is_path and not any(row["tokens"] or row["pinned_tokens"] for row in cleared):
+                message = (
+                    f"No worker serves {job.model!r:.200}, so the router cannot tell its entries. "
+                    "Give the model's name as `list` shows it."
+                )
+                raise ApiError(404, message, param="model")
+            return {"cleared": cleared}
         finally:
             # Even if one worker has failed, the others have cleared.
             if job.prompt is not None or self._cluster.is_base_model(request.model):

@@ -5,6 +5,7 @@ import asyncio
 from kvfabric.control.messages import Manage
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.controller import ACTIONS, Controller
+from kvfabric.router.admin.pins import ask_about_pins
 from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError
@@ -43,7 +44,8 @@ class Controllers:
     async def pins(self) -> list[Json]:
         """List all pins for the dashboard, which does without them while a worker is stuck."""
         try:
-            return await asyncio.wait_for(self._all_caches.ask(Manage("", "pins")), PINS_TIMEOUT_S)
+            listing = ask_about_pins(self._all_caches, Manage("", "pins"))
+            return await asyncio.wait_for(listing, PINS_TIMEOUT_S)
         except (ApiError, TimeoutError):
             return []
 
@@ -53,7 +55,7 @@ class Controllers:
             info = cluster.common_info
             if info is None:
                 continue
-            job = Manage("", "resolve", key=key, tenant=tenant, model=info.scope.model)
+            job = Manage("", "resolve", key=key, tenant=tenant, model=info.scope.model_name)
             if await WorkerCaches(cluster.workers).ask(job):
                 return cluster.model
         return None

@@ -17,7 +17,7 @@ from kvfabric.router.schema import Json
 from kvfabric.scheduler.scheduler import POOL
 
 ANSWER_TIMEOUT_S = 3600
-_ROW_IDENTITY = ("worker", "tier", "key", "name", "tenant")
+_ROW_IDENTITY = ("worker", "tier", "key", "name", "tenant", "record")
 
 
 def worker_named(workers: list[Member], worker_id: str) -> Member:
@@ -96,7 +96,7 @@ class WorkerCaches:
             answers = await asyncio.gather(*(self._ask_one(worker, job) for worker in workers))
         rows: dict[object, Json] = {}
         for row in itertools.chain.from_iterable(answers):
-            identity = tuple(row.get(name) for name in _ROW_IDENTITY)
+            identity = str([row.get(name) for name in _ROW_IDENTITY])
             rows.setdefault(identity, row)
         return list(rows.values())
 

@@ -1,0 +1,96 @@
+"""Listing, clearing and unpinning in the shared tiers themselves, for a site with no router."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.base.huggingface import identity, model_name
+from kvfabric.base.secret import cluster_secret
+from kvfabric.cache import sweeping
+from kvfabric.cache.backends.disk import KEY_FILE, folder_named
+from kvfabric.cache.options import cache_options_from
+from kvfabric.cache.scanning import scan
+from kvfabric.cache.store import Store
+from kvfabric.control.messages import Manage
+
+Row = dict[str, Any]
+
+
+def run(settings: Mapping[str, Any], job: Manage) -> dict[str, list[Row]]:
+    """Answer as the controller would. It fails for a tier in which it cannot see the cache."""
+    stores = _open(settings, job.tier)
+    job = replace(job, tier=None, model=job.model and _name_in_tiers(job.model))
+    answer: dict[str, list[Row]] = {}
+    for store in stores:
+        try:
+            scan(store, even_if_early=True)
+            for field, rows in _act(store, job).items():
+                answer.setdefault(field, []).extend(rows)
+        except Exception as error:  # A tier may raise anything.
+            raise _failure(store, error) from None
+    if job.name is not None and not answer["pins"]:
+        raise KVFabricError(f"there is no pin {job.name!r}")
+    return answer
+
+
+def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
+    """Open the tiers, and refuse a mistyped place or secret before anything is made there."""
+    options = cache_options_from({**settings, "host_cache": 0})
+    if options.disk_cache:
+        folder = Path(folder_named(options.disk_cache))
+        if not folder.is_dir():
+            raise UsageError(f"there is no folder {folder}")
+        if not (cluster_secret() or (folder / KEY_FILE).exists()):
+            raise UsageError(
+                f"{folder} has no key of its own. If it is a cache, set KVFABRIC_SECRET or "
+                "KVFABRIC_SECRET_FILE as its servers do."
+            )
+    stores = [store for store in options.stores() if tier in (None, store.name)]
+    if not stores:
+        raise UsageError("there is no such tier to open. Give --disk-cache, --redis or --s3")
+    for store in stores:
+        try:
+            is_in_use = store.directory.exists()
+        except Exception as error:
+            raise _failure(store, error) from None
+        if not is_in_use:
+            raise UsageError(
+                f"no server with this secret has used that {store.name} tier. Check its place, "
+                "and set KVFABRIC_SECRET or KVFABRIC_SECRET_FILE as its servers do."
+            )
+    return stores
+
+
+def _failure(store: Store, error: Exception) -> KVFabricError:
+    return KVFabricError(f"the {store.name} tier failed: {describe(error)}")
+
+
+def _name_in_tiers(model: str) -> str:
+    """A folder's entries are known by its content, so that is read as a worker reads it."""
+    path = Path(model).expanduser()
+    if path.exists():
+        return model_name(*identity(str(path)))
+    if model.startswith(("/", ".", "~")):
+        raise UsageError(f"there is no folder {model}. Give the model's name as `list` shows it.")
+    return model
+
+
+def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
+    place = {"worker": None, "tier": store.name}
+    if job.action == "clear":
+        return {"cleared": [place | sweeping.remove_selected(store, job)._asdict()]}
+    pins = [
+        pin
+        for pin in store.directory.live_pins()
+        if pin.is_selected_by(job) and job.model in (None, pin.model_name)
+    ]
+    answer = {"pins": [pin.columns() for pin in pins]}
+    if job.action == "unpin":
+        for pin in pins:
+            store.remove_pin(pin)
+        return answer
+    prefixes = sweeping.list_prefixes(store, job, sweeping.MAX_LISTED)
+    return {"entries": [place | prefix.listed() for prefix in prefixes]} | answer

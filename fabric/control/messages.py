@@ -40,20 +40,13 @@ class Ticket(Record, frozen=True, omit_defaults=True):
     incarnation: str
     address: str
     terms: bytes = b""
-    """These are the encoded `Terms`, if the offer was complete when the ticket was issued. They
+    """These are the encrypted `Terms`, if the offer was complete when the ticket was issued. They
     list the blocks only if those had all been written, and the lease is then `stated_lease`."""
 
     @property
     def stated_lease(self) -> str:
         """This names a lease by its terms, so that no other terms can be confirmed under it."""
         return hashlib.blake2s(msgspec.msgpack.encode((self.incarnation, self.terms))).hexdigest()
-
-    def stated_terms(self) -> "Terms | None":
-        """Return what the ticket says of its offer. Only the producer can confirm it."""
-        try:
-            return msgspec.msgpack.decode(self.terms, type=Terms) if self.terms else None
-        except (msgspec.DecodeError, RecursionError, UnicodeError):
-            return None
 
     def encode(self) -> bytes:
         """Return the ticket as `KVAgent` takes it."""

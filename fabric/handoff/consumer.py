@@ -18,6 +18,7 @@ from kvfabric.handoff.peer_session import PeerSession
 from kvfabric.handoff.pools import LocalPool, check_groups
 from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
 from kvfabric.handoff.streaming import Destination, read_as_announced
+from kvfabric.handoff.tickets import stated_terms
 
 
 class Offered(NamedTuple):
@@ -129,9 +130,8 @@ class KVConsumer:
         """
         if not (session.is_compatible and isinstance(request.destination, Destination)):
             return None
-        terms = request.ticket.stated_terms()
-        is_usable = terms and terms.blocks and not terms.growing and terms.key == request.key
-        return terms if is_usable else None
+        terms = stated_terms(request.ticket, request.key)
+        return terms if terms and terms.blocks and not terms.growing else None
 
     async def _fill(self, session: PeerSession, lease: RemoteLease, request: LoadRequest) -> None:
         """Check the offer, show it to the caller, and read it into the caller's blocks."""

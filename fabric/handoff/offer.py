@@ -3,7 +3,6 @@
 import threading
 from typing import Any, Self
 
-import msgspec
 from msgspec.structs import replace
 
 from kvfabric.base.event_loop import EventLoop, Inbox
@@ -14,6 +13,7 @@ from kvfabric.handoff.handle import Handle
 from kvfabric.handoff.leases import Leases
 from kvfabric.handoff.leases import OfferOutcome as OfferOutcome
 from kvfabric.handoff.tables import Blocks, terms_of
+from kvfabric.handoff.tickets import stating
 from kvfabric.kv.layout import Layout
 
 MOST_STATED_BYTES = 16 * KIB
@@ -57,7 +57,7 @@ class KVOffer(Handle[OfferOutcome]):
 
     @property
     def ticket(self) -> bytes:
-        """Send these bytes to the reader by any means. Whoever holds them can load the KV.
+        """Send these bytes to the reader by any means. Loading also takes the cluster's secret.
 
         They never change. If they are first read after `ready()`, the reader saves a round trip.
         """
@@ -75,12 +75,12 @@ class KVOffer(Handle[OfferOutcome]):
         if terms is None or terms.growing or self._is_done:
             return self._ticket
         if self._is_all_announced and not self._follows_an_event:
-            ticket = replace(self._ticket, terms=msgspec.msgpack.encode(terms))
+            ticket = stating(self._ticket, terms)
             if len(ticket.terms) <= MOST_STATED_BYTES:
                 self._inbox.put(self._leases.rename, ticket.id, ticket.stated_lease)
                 self._ends_soon = True
                 return ticket
-        ticket = replace(self._ticket, terms=msgspec.msgpack.encode(replace(terms, blocks=[])))
+        ticket = stating(self._ticket, replace(terms, blocks=[]))
         return ticket if len(ticket.terms) <= MOST_STATED_BYTES else self._ticket
 
     def _tell_readers(self) -> None:

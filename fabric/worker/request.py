@@ -20,6 +20,7 @@ from kvfabric.cache.speed import Prefill
 from kvfabric.control.messages import Fetch, Receipt, Terms
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
+from kvfabric.handoff.tickets import stated_terms
 from kvfabric.kv.keys import Scope, prompt_key
 from kvfabric.scheduler.scheduler import PEER, POOL
 
@@ -123,8 +124,8 @@ class KVRequest:
             key = prompt_key(offered_scope.root(), tokens[: fetch.tokens])
             load = services.agent.load(ticket, key=key)
             self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
-            stated = fetch.ticket.stated_terms()
-            if prefiller and stated and (stated.key, stated.tokens) == (key, fetch.tokens):
+            stated = stated_terms(fetch.ticket, key)
+            if prefiller and stated and stated.tokens == fetch.tokens:
                 self._finished_prefill = stated
 
     # ---- choosing ----

@@ -3,7 +3,6 @@
 import asyncio
 import threading
 
-import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -12,8 +11,11 @@ from kvfabric import HandoffError, KVAgent
 from kvfabric.base import event_loop
 from kvfabric.control.messages import Progress, Ticket
 from kvfabric.handoff import offer as offers
+from kvfabric.handoff import remote_lease
 from kvfabric.handoff.leases import Leases
+from kvfabric.handoff.tickets import stated_terms, stating
 from kvfabric.kv.block_table import BlockTable
+from tests.cache.entries import SECRET
 from tests.support import eventually
 
 LAYERS = 40
@@ -54,8 +56,7 @@ def sides(monkeypatch):
 
 def restated(ticket, **changes):
     parsed = Ticket.decode(ticket)
-    terms = msgspec.msgpack.encode(replace(parsed.stated_terms(), **changes))
-    return replace(parsed, terms=terms).encode()
+    return stating(parsed, replace(stated_terms(parsed, b"k"), **changes)).encode()
 
 
 def test_a_handoff_that_is_ready_begins_with_its_read(sides):
@@ -83,7 +84,7 @@ def test_a_ticket_lists_no_blocks_until_all_are_written(sides, why):
         offer.ready(0, after=written)
     arguments = {"one layer": {"layer": 0}, "some tokens": {"tokens": 1}}
     offer.ready(**(arguments | {"an event": {"after": written}}).get(why, {}))
-    assert Ticket.decode(offer.ticket).stated_terms().blocks == []
+    assert stated_terms(Ticket.decode(offer.ticket), b"k").blocks == []
     written.set()
     offer.ready()
     sides.load(offer.ticket)
@@ -104,6 +105,34 @@ def test_a_ticket_that_was_changed_is_not_confirmed_and_frees_the_offer(sides, c
     with pytest.raises(HandoffError, match="no such offer as the ticket states"):
         sides.load(restated(offer.ticket, **changes), key=changes.get("key", b"k"))
     assert offer.wait(timeout=10) == "abandoned"
+
+
+@pytest.mark.parametrize("carriers_secret", ["", "the secret of another cluster"])
+def test_without_the_secret_a_ticket_shows_nothing_and_loads_nothing(monkeypatch, carriers_secret):
+    key, metadata = b"the hash of a prompt", b"where its prefix was cached"
+    theirs, ours = np.ones((1, 4, 64), np.uint8), np.zeros((1, 4, 64), np.uint8)
+    monkeypatch.setattr(remote_lease, "SILENT_TICKS", 1)
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    with KVAgent(theirs, block_axis=0, transport="shm") as producer:
+        offer = producer.offer([3], key=key, metadata=metadata)
+        offer.ready()
+        assert stated_terms(Ticket.decode(offer.ticket), key).metadata == metadata
+        assert key not in offer.ticket and metadata not in offer.ticket
+        monkeypatch.setenv("KVFABRIC_SECRET", carriers_secret)
+        assert stated_terms(Ticket.decode(offer.ticket), key) is None  # It confirms no guess.
+        with (
+            KVAgent(ours, block_axis=0, transport="shm") as carrier,
+            pytest.raises(HandoffError, match="not answered"),
+        ):
+            carrier.load(offer.ticket, [0], key=key).wait(timeout=30)
+        assert not ours.any() and not offer.done()
+
+
+def test_a_cluster_without_a_secret_shows_neither_key_nor_metadata_in_a_ticket(sides):
+    offer = sides.producer.offer([3], key=b"the hash of a prompt", metadata=b"its cache hits")
+    offer.ready()
+    assert b"prompt" not in offer.ticket and b"cache hits" not in offer.ticket
+    assert stated_terms(Ticket.decode(offer.ticket), b"a guess") is None
 
 
 def test_a_ticket_cannot_make_an_offer_ready(sides):

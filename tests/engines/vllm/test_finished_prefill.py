@@ -8,6 +8,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from kvfabric.control.messages import Ticket
+from kvfabric.handoff.tickets import stating
 from tests.engines.vllm import test_scheduler
 from tests.engines.vllm.stepped import run
 from tests.engines.vllm.test_scheduler import finish, loads, prefilled, prompt_of
@@ -103,9 +104,11 @@ def test_a_ticket_whose_terms_are_untrue_ends_in_a_recompute(pair, fault, reason
 def test_a_tickets_unreadable_metadata_does_not_stop_the_engine(pair, hold_up, metadata):
     engines = prefiller, decoder = pair()
     params, receipts = prefilled(prefiller, prompt := prompt_of(50)), loads(decoder)
-    terms = msgspec.structs.replace(ticket_in(params).stated_terms(), blocks=[], metadata=metadata)
+    ticket = ticket_in(params)
+    offered = prefiller.worker.agent._producer.leases._live[ticket.id].terms
+    terms = msgspec.structs.replace(offered, blocks=[], metadata=metadata)
     asks = hold_up(decoder)
-    request = decoder.add(prompt, 4, with_ticket(params, terms=msgspec.msgpack.encode(terms)))
+    request = decoder.add(prompt, 4, with_ticket(params, terms=stating(ticket, terms).terms))
     run(engines, lambda: receipts, timeout=10)
     asks.set()
     finish(engines, request, prompt, computed=1)

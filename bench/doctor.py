@@ -35,6 +35,8 @@ class Lane(msgspec.Struct):
     works: bool
     gb_per_s: float | None = None
     reason: str | None = None
+    in_auto: bool = False
+    """This is true if `auto` may take the lane, with the secret that this command has or lacks."""
 
 
 def examine_ucx() -> Ucx:
@@ -58,10 +60,13 @@ def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[Lane]:
     else:
         gpu_lanes = [
             Lane(*route, device="cuda", works=False, reason="this host has no GPU")
-            for route in routes_for(everything)
+            for route in host_plan.routes
             if route.lane == "cuda-ipc"
         ]
-    return gpu_lanes + host_lanes
+    lanes = gpu_lanes + host_lanes
+    for lane in lanes:
+        lane.in_auto = (lane.name, lane.lane) in routes_for("auto")
+    return lanes
 
 
 def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
@@ -69,7 +74,7 @@ def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
     rows = {(row.name, row.lane): row for row in rows_of(results)}
     reasons = {(entry.name, entry.lane): reason for entry, reason in results.skipped.items()}
     lanes = []
-    for route in routes_for(plan.transports):
+    for route in plan.routes:
         row = rows.get(route)
         if row and row.verified:
             speed = round(row.gb_per_s, 3)

@@ -96,9 +96,15 @@ def callback_reader(move: Callable[[Measured, int, float], Fault | None], /) -> 
 def copier_start(context: int, kernel: int, blocks: int, slice_bytes: int, /) -> Copier: ...
 def copier_reader(copier: Copier, source: MemoryMap, lifeline: int, /) -> Reader: ...
 def staging_reader(
-    lane: Reader, gatherer: int, ring_and_scatterer: tuple[MemoryMap, Reader] = ..., /
+    lane: Reader,
+    gatherer: int,
+    sealing: Sealing | None,
+    ring_and_scatterer: tuple[MemoryMap, Reader] = ...,
+    /,
 ) -> Reader: ...
-def staging_serve(socket: int, gatherer: Reader, size: int, ring: MemoryMap, /) -> None: ...
+def staging_serve(
+    socket: int, sealing: Sealing | None, gatherer: Reader, size: int, ring: MemoryMap, /
+) -> None: ...
 
 # ---- UCX ----
 

@@ -17,20 +17,17 @@ from kvfabric.base.errors import (
     TransferError,
     describe,
 )
-from kvfabric.base.sizes import MIB
 from kvfabric.transports.blocking import read_and_wait
 from kvfabric.transports.connection import Opened
-from kvfabric.transports.frames import receive_frame
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.packing import PackingLink
-from kvfabric.transports.gpu.staging import StagedLink, Stager
+from kvfabric.transports.gpu.staging import StagedLink, Stager, dial_gatherer
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import cuda, shm, tcp
-from kvfabric.transports.lanes.encrypted import open_once
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.namespaces import check_shared
 from kvfabric.transports.native_link import as_native
-from kvfabric.transports.region import Descriptor, Region, decode_descriptor, this_machine
+from kvfabric.transports.region import Descriptor, Region, this_machine
 from kvfabric.transports.registry import GPU_ONLY_LANES, SAME_HOST_LANES, Route
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.spans import Spans
@@ -165,9 +162,8 @@ class Dialer:
         ring = None
         with contextlib.ExitStack() as resources:
             if peer.staging:
-                gatherer = resources.enter_context(tcp.dial(peer.staging.address, timeout))
-                sealed = receive_frame(gatherer, MIB)
-                peer = decode_descriptor(open_once(peer.staging.address.key, sealed))
+                gatherer = dial_gatherer(peer.staging.address, timeout, resources)
+                peer = gatherer.ring
             if into.memory.gpu is not None:
                 ring = resources.enter_context(self._stager().ring(into.memory.gpu))
                 into = ring.region
@@ -184,7 +180,8 @@ class Dialer:
                 on_error.callback(link.close)
                 if peer.checker is None:
                     raise LaneUnavailable("the peer gives no checksums. Start it with --verify too")
-                verified = VerifiedLink(link, tcp.dial(peer.checker, timeout), peer.checker.key)
+                checker = on_error.enter_context(tcp.dial(peer.checker, timeout))
+                verified = VerifiedLink(link, checker, peer.checker)
                 on_error.pop_all()
             verified._rails = link._rails
             link = verified

@@ -9,8 +9,6 @@ import threading
 from functools import partial
 from typing import Any, Self
 
-import msgspec
-
 from kvfabric.base.errors import (
     LaneNotApplicable,
     LaneUnavailable,
@@ -19,6 +17,7 @@ from kvfabric.base.errors import (
     describe,
 )
 from kvfabric.base.net import LOOPBACK, listen_for_peers, raise_open_file_limit, reachable_address
+from kvfabric.transports.checked import encode_checked
 from kvfabric.transports.connection import Connection, Opened
 from kvfabric.transports.dialing import Dialer, explain, unexpected
 from kvfabric.transports.event_waiter import EventWaiter
@@ -52,9 +51,10 @@ class Endpoint:
     or a comma-separated list of those in order of preference. `host` is the address at which peers
     reach this process.
 
-    With `require_lane`, that lane must work here, and no slower one is ever used. With `encrypt`,
-    bytes leave the host only encrypted. With `verify` on both sides, each read is compared with the
-    source's checksum.
+    With the cluster's secret, `auto` has no plain TCP lane. With `encrypt`, bytes leave the host
+    only encrypted, so RDMA and NVLink are left out too. With `require_lane`, that lane must work
+    here, and no slower one is ever used. With `verify` on both sides, each read is compared with
+    the source's checksum.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Endpoint:
         self._transports: dict[str, Transport] = {}
         self._regions: dict[Memory, Region] = {}
         self._stager: Stager | None = None
-        self._checker: Listener[tuple[Memory, bytes]] | None = None
+        self._checker: Listener[tcp.Shared] | None = None
         if verify:
             self._checker = Listener(listen_for_peers(self._host), serve_checksums)
         self._dialer = Dialer(
@@ -135,7 +135,7 @@ class Endpoint:
                 checker=tcp.share(self._checker, self._host, memory) if self._checker else None,
                 namespaces=own_namespaces(),
             )
-            encoded = msgspec.msgpack.encode(descriptor)
+            encoded = encode_checked(descriptor)
             region = Region(encoded, memory, tuple(served), refusals, self._unregister)
             self._regions[memory] = region
         return region

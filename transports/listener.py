@@ -18,12 +18,24 @@ TOKEN_BYTES = 16
 MAX_CONNECTIONS = 4096
 GREETING_TIMEOUT_S = 5.0
 _WELCOME = b"+"
+_CHALLENGE_ME = b"kvfabric proof 1"
+"""A reader sends this in place of a token, and then proves that it has one."""
 
 Shared = TypeVar("Shared")
 
 
-def greet(connection: socket.socket, token: bytes) -> None:
-    """Present a region's token to a `Listener`, and raise if the listener does not know it."""
+def _proof(token: bytes, challenge: bytes | bytearray) -> bytes:
+    return hmac.digest(token, challenge, "sha256")[:TOKEN_BYTES]
+
+
+def greet(connection: socket.socket, token: bytes, *, hides: bool = False) -> None:
+    """Present a region's token to a `Listener`, and raise if the listener does not know it.
+
+    A reader that `hides` the token answers a challenge with it, so that no watcher learns it.
+    """
+    if hides:
+        connection.sendall(_CHALLENGE_ME)
+        token = _proof(token, receive_exactly(connection, TOKEN_BYTES))
     connection.sendall(token)
     if connection.recv(1) != _WELCOME:
         raise LaneUnavailable(
@@ -78,9 +90,19 @@ class Listener(Generic[Shared]):
         for thread in threads.values():
             thread.join()
 
-    def _admit(self, connection: socket.socket, given: bytearray) -> Shared:
+    def _admit(self, connection: socket.socket) -> Shared:
+        given = receive_exactly(connection, TOKEN_BYTES)
+        challenge = None
+        if given == _CHALLENGE_ME:
+            challenge = secrets.token_bytes(TOKEN_BYTES)
+            connection.sendall(challenge)
+            given = receive_exactly(connection, TOKEN_BYTES)
         with self._lock:
-            known = [token for token in self._shared if hmac.compare_digest(token, given)]
+            known = [
+                token
+                for token in self._shared
+                if hmac.compare_digest(_proof(token, challenge) if challenge else token, given)
+            ]
             if not known:
                 raise LaneUnavailable("its token names no region")
             owner, item = self._shared[known[0]]
@@ -111,7 +133,7 @@ class Listener(Generic[Shared]):
     def _run(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(GREETING_TIMEOUT_S)
-            item = self._admit(connection, receive_exactly(connection, TOKEN_BYTES))
+            item = self._admit(connection)
             connection.sendall(_WELCOME)
             connection.settimeout(None)
             self._serve(connection, item)

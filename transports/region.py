@@ -9,6 +9,7 @@ from typing import Self
 import msgspec
 
 from kvfabric.base.errors import LaneUnavailable, UsageError
+from kvfabric.transports.checked import decode_checked
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route
@@ -27,7 +28,7 @@ class Staging(msgspec.Struct, frozen=True):
 
 
 class Descriptor(msgspec.Struct, frozen=True):
-    """A descriptor holds all that a peer needs to read a region. It travels as MessagePack."""
+    """A descriptor holds all that a peer needs to read a region. It travels with a checksum."""
 
     version: int
     machine: str
@@ -80,10 +81,10 @@ def this_machine() -> str:
 
 
 def decode_descriptor(descriptor: bytes) -> Descriptor:
-    """Parse a peer's descriptor. Raise UsageError if it is malformed or of another version."""
+    """Parse a peer's descriptor. Raise UsageError if it is damaged or of another version."""
     try:
-        peer = msgspec.msgpack.decode(descriptor, type=Descriptor)
-    except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+        peer = decode_checked(descriptor, Descriptor)
+    except ValueError as error:
         raise UsageError(f"that is not a region's descriptor: {error}") from None
     if peer.version != DESCRIPTOR_VERSION:
         raise UsageError(

@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 from typing import NamedTuple
 
 from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.secret import control_secret
 from kvfabric.transports.interface import Transport
 
 GROUP = "kvfabric.transports"
@@ -23,6 +24,11 @@ class Route(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.transport}:{self.lane}"
+
+
+_PLAIN_TCP = Route("tcp", "tcp")
+_UCX_TCP = Route("ucx", "tcp")
+"""`auto` never has this: whoever reaches one of UCX's TCP ports can write the process's memory."""
 
 
 def transport_names() -> list[str]:
@@ -54,8 +60,8 @@ def slowness(lane: str) -> int:
 def routes_for(choice: str, require_lane: str | None = None, encrypt: bool = False) -> list[Route]:
     """List the routes to try, in order, for a choice such as `auto`, `ucx:tcp` or `shm,tcp`."""
     routes: list[Route] = []
-    for item in choice.split(","):
-        routes += _expand(item.strip())
+    for item in map(str.strip, choice.split(",")):
+        routes += _auto(require_lane) if item == "auto" else _expand(item)
     if encrypt:
         routes = [route for route in routes if route.lane in {*SAME_HOST_LANES, "tcp-encrypted"}]
         if not routes:
@@ -71,12 +77,20 @@ def routes_for(choice: str, require_lane: str | None = None, encrypt: bool = Fal
     return list(dict.fromkeys(routes))
 
 
+def built_in_routes() -> list[Route]:
+    """List the routes that `auto` chooses from, and those that it leaves out, fastest first."""
+    routes = [route for name in _AUTO for route in _expand(name)]
+    return sorted(routes, key=lambda route: slowness(route.lane))
+
+
+def _auto(require_lane: str | None) -> list[Route]:
+    """With a secret, the plain lane is neither served nor used unless the user has named it."""
+    may_be_plain = require_lane == _PLAIN_TCP.lane or not control_secret()
+    left_out = {_UCX_TCP} if may_be_plain else {_UCX_TCP, _PLAIN_TCP}
+    return [route for route in built_in_routes() if route not in left_out]
+
+
 def _expand(item: str) -> list[Route]:
-    if item == "auto":
-        everything: list[Route] = []
-        for name in _AUTO:
-            everything += _expand(name)
-        return sorted(everything, key=lambda route: slowness(route.lane))
     name, _, lane = item.partition(":")
     lanes = transport_class(name).lanes
     if lane and lane not in lanes:

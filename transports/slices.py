@@ -1,19 +1,17 @@
-"""These functions cut a read into slices of bounded size, and pack or send one slice.
+"""These functions cut a read into slices of bounded size, and pack or encode one slice.
 
 A slice of a grid is still a grid, so it stays small however many spans it has.
 """
 
-import socket
 from collections.abc import Iterator
 
 from kvfabric.base.errors import ProtocolError
 from kvfabric.transports import _core
-from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.spans import Spans
 
 WIRE_SPANS = _core.WIRE_SPANS
 """A slice that is packed or sent has at most this many spans."""
-_REQUEST_BYTES = 8 * (1 + _core.WIRE_WORDS)
+REQUEST_BYTES = 8 * (1 + _core.WIRE_WORDS)
 
 
 def cut(spans: Spans, max_bytes: int, max_spans: int = WIRE_SPANS) -> Iterator[Spans]:
@@ -42,18 +40,18 @@ def swapped(piece: Spans) -> Spans:
     return Spans._of_table(_core.swapped(piece._table))
 
 
-def send_request(connection: socket.socket, piece: Spans) -> None:
-    """Ask a server for the remote side of a slice."""
-    send_frame(connection, _core.encode(piece._table))
+def encode_request(piece: Spans) -> bytes:
+    """Return the message that asks a server for the remote side of a slice."""
+    return _core.encode(piece._table)
 
 
-def receive_request(connection: socket.socket, size: int, max_bytes: int) -> Spans:
-    """Receive a request for a slice, and check that it lies within a region of `size` bytes.
+def decode_request(request: bytes, size: int, max_bytes: int) -> Spans:
+    """Parse a request for a slice, and check that it lies within a region of `size` bytes.
 
     Only the remote side of the returned slice has a meaning.
     """
     try:
-        piece = Spans._of_table(_core.decode(receive_frame(connection, _REQUEST_BYTES), size))
+        piece = Spans._of_table(_core.decode(request, size))
     except ValueError as error:
         raise ProtocolError(str(error)) from None
     if piece.nbytes > max_bytes:

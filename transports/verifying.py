@@ -9,20 +9,21 @@ from kvfabric.base.errors import TransferError
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import SlicedLink, read_through
-from kvfabric.transports.frames import receive_frame, send_frame, shut_down
+from kvfabric.transports.frames import shut_down
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.interface import Link
 from kvfabric.transports.lanes import tcp
-from kvfabric.transports.lanes.encrypted import open_once, seal_once
+from kvfabric.transports.lanes.encrypted import frames_on
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.slices import (
+    REQUEST_BYTES,
     WIRE_SPANS,
     cut,
+    decode_request,
+    encode_request,
     gathering,
-    receive_request,
-    send_request,
     swapped,
 )
 from kvfabric.transports.spans import Spans
@@ -63,17 +64,18 @@ class _Hasher:
             gatherer.close()
 
 
-def serve_checksums(connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
+def serve_checksums(connection: socket.socket, shared: tcp.Shared) -> None:
     """Answer one reader's requests for checksums until it disconnects.
 
     The answers are encrypted, because the checksum of a short span would give its bytes away.
     """
-    memory, key = shared
+    memory, key, by_hidden_token = shared
     tcp.tune(connection)
+    frames = frames_on(connection, key, by_hidden_token=by_hidden_token, serves=True)
     with contextlib.closing(_Hasher()) as hasher:
         while True:
-            piece = receive_request(connection, memory.size, CHECKED_BYTES)
-            send_frame(connection, seal_once(key, hasher.checksum(memory, piece)))
+            piece = decode_request(frames.receive(REQUEST_BYTES), memory.size, CHECKED_BYTES)
+            frames.send(hasher.checksum(memory, piece))
 
 
 class VerifiedLink(SlicedLink):
@@ -85,19 +87,20 @@ class VerifiedLink(SlicedLink):
     slice_bytes = CHECKED_BYTES
     slice_spans = WIRE_SPANS
 
-    def __init__(self, inner: Link, checker: socket.socket, key: bytes) -> None:
+    def __init__(self, inner: Link, checker: socket.socket, address: tcp.Address) -> None:
+        is_hidden = bool(address.hidden_token)
+        self._frames = frames_on(checker, address.key, by_hidden_token=is_hidden, serves=False)
         super().__init__()
         self._inner = inner
         self._checker = checker
-        self._key = key
         self._hasher = _Hasher()
 
     def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
         self._checker.settimeout(timeout)
-        send_request(self._checker, piece)
+        self._frames.send(encode_request(piece))
         read_through(self._inner, piece, into, timeout)
         ours = self._hasher.checksum(into, swapped(piece))
-        theirs = open_once(self._key, receive_frame(self._checker, 64))
+        theirs = self._frames.receive(len(ours))
         if ours != theirs:
             raise TransferError("the bytes that arrived do not have the source's checksum")
 

@@ -20,7 +20,7 @@ from kvfabric.bench.transfer.limits import limit_entries
 from kvfabric.bench.transfer.runner import Turn
 from kvfabric.bench.transfer.sides import RunnerFailed, Side
 from kvfabric.bench.transfer.workload import Workload
-from kvfabric.transports.registry import SAME_HOST_LANES, routes_for
+from kvfabric.transports.registry import SAME_HOST_LANES, Route, built_in_routes, routes_for
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,14 @@ class Plan:
     host: str = LOOPBACK
     limits: bool = True
     times_matmul: bool = False
+
+    @property
+    def routes(self) -> list[Route]:
+        """These routes race. Here `auto` also stands for those that a worker would leave out."""
+        routes: list[Route] = []
+        for item in map(str.strip, self.transports.split(",")):
+            routes += built_in_routes() if item == "auto" else routes_for(item)
+        return list(dict.fromkeys(routes))
 
     @property
     def pool_bytes(self) -> int:
@@ -149,7 +157,7 @@ class _Pair:
 
 def _entries(plan: Plan, results: Results) -> list[Entry]:
     """List the entries that the plan asks for. A peer that is not installed is skipped."""
-    entries = [Entry(*route) for route in routes_for(plan.transports)]
+    entries = [Entry(*route) for route in plan.routes]
     if "nvlink" not in plan.transports:  # It needs fabric handles, which our pools do not have.
         entries = [entry for entry in entries if entry.lane != "nvlink"]
     if plan.device.startswith("cpu"):

@@ -51,7 +51,7 @@ groups:
           summary: Over 5% of the requests take a slower path, for the cause {{ $labels.cause }}.
       - alert: KVFabricLostRdma
         expr: >-
-          sum by (namespace, app_kubernetes_io_instance) (rate(kvfabric_transfer_bytes_total{lane="tcp"}[5m])) > 0
+          sum by (namespace, app_kubernetes_io_instance) (rate(kvfabric_transfer_bytes_total{lane=~"tcp.*"}[5m])) > 0
           and sum by (namespace, app_kubernetes_io_instance) (kvfabric_transfer_bytes_total{lane="rdma"}) > 0
         for: 10m
         labels: {severity: warning}

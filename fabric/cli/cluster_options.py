@@ -50,7 +50,7 @@ def worker_options(
         int | None, option("max-model-len", "The longest prompt plus answer, in tokens.", min=2)
     ] = None,
     encrypt: Annotated[
-        bool, option("encrypt", "Use only same-host lanes and tcp-encrypted.")
+        bool, option("encrypt", "Let no KV leave a host unencrypted, even by RDMA or NVLink.")
     ] = False,
     verify: Annotated[bool, option("verify", "Checksum every transfer, end to end.")] = False,
     weights_revision: Annotated[

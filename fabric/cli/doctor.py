@@ -106,10 +106,11 @@ def _print_machine(ucx: "Ucx", lanes: list["Lane"]) -> None:
         verbs = "with" if "ib" in ucx.modules else "without"
         cuda = "with" if "cuda" in ucx.modules else "without"
         out.print(f"UCX {ucx.version}, {verbs} verbs, {cuda} CUDA: {ucx.path}\n", soft_wrap=True)
-    table = new_table(["transport", "lane", "memory", "result"], [])
+    table = new_table(["transport", "lane", "memory", "in auto", "result"], [])
     for lane in lanes:
         result = f"works: {lane.gb_per_s:.3g} GB/s" if lane.works else f"no: {lane.reason}"
-        table.add_row(lane.name, lane.lane, lane.device, printable(result))
+        in_auto = "yes" if lane.in_auto else "no"
+        table.add_row(lane.name, lane.lane, lane.device, in_auto, printable(result))
     print_table(table)
 
 

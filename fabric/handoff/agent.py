@@ -11,8 +11,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
-import msgspec
-
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop, Inbox, in_new_thread
 from kvfabric.base.net import LOOPBACK, reachable_address
@@ -29,6 +27,7 @@ from kvfabric.handoff.producer import KVProducer
 from kvfabric.handoff.ranks import Handshake, LeaderSockets, decode_handshakes
 from kvfabric.handoff.tables import Blocks, check_bytes, destination_in, terms_of
 from kvfabric.transports import Endpoint
+from kvfabric.transports.checked import encode_checked
 from kvfabric.transports.shared_memory import use_huge_pages
 
 LEASE_DURATION_S = 30.0
@@ -212,7 +211,7 @@ class KVAgent:
         """These bytes describe this rank's KV cache to `KVAgent.for_ranks`."""
         pool = self._own_pool()
         handshake = Handshake(pool.rank, self._ranks, pool.shard)
-        return msgspec.msgpack.encode(handshake)
+        return encode_checked(handshake)
 
     def ready(
         self,

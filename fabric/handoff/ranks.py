@@ -3,14 +3,13 @@
 import secrets
 from collections.abc import Sequence
 
-import msgspec
-
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.control.channel import DealerSocket
 from kvfabric.control.context import Context
 from kvfabric.control.messages import Record, Shard, Ticket, Written
 from kvfabric.handoff.pools import check_groups
 from kvfabric.handoff.producer import LINGER_MS
+from kvfabric.transports.checked import decode_checked
 
 
 class Handshake(Record, frozen=True):
@@ -24,8 +23,8 @@ class Handshake(Record, frozen=True):
 def decode_handshakes(handshakes: Sequence[bytes]) -> list[Handshake]:
     """Parse the handshakes of all of an engine's ranks, and return them in the ranks' order."""
     try:
-        ranks = [msgspec.msgpack.decode(each, type=Handshake) for each in handshakes]
-    except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+        ranks = [decode_checked(each, Handshake) for each in handshakes]
+    except ValueError as error:
         raise UsageError(f"that is not an agent's handshake: {error}") from None
     ranks.sort(key=lambda each: each.rank)
     found = [(each.rank, each.ranks) for each in ranks]

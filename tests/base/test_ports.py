@@ -3,7 +3,6 @@
 import contextlib
 
 import numpy as np
-import psutil
 import pytest
 
 from kvfabric import KVAgent, KVFabricError
@@ -11,10 +10,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.net import data_ports, listen_for_peers
 from kvfabric.transports import Endpoint
 from tests.support import free_port, kvfabric
-
-
-def listening():
-    return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+from tests.transports.peer import listening
 
 
 @pytest.mark.parametrize("transport", ["auto", "ucx:tcp"])

@@ -88,7 +88,7 @@ def hand_off(router, model, seed, moved=299):
 class TestOneRelease:
     def test_two_pods_on_one_node_hand_off_over_tcp_without_a_warning(self, cluster, model):
         receipt = hand_off(cluster.routers[0], model, 0)
-        assert (receipt["prefill"], receipt["lane"]) == (cluster.prefiller.name, "tcp")
+        assert (receipt["prefill"], receipt["lane"]) == (cluster.prefiller.name, "tcp-encrypted")
         assert "falling back" not in cluster.decoder.output()
         eventually(lambda: list(cluster.cache.rglob("kv-*")))
 

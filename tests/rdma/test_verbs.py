@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from kvfabric.transports import Endpoint, Spans, TransferCancelled
 from kvfabric.transports.lanes import nics
 from tests.handoff.test_handoff import Case
-from tests.transports.peer import Peer
+from tests.transports.peer import Peer, own_ports
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("CONFORMANCE_ROUTES") != "ucx:rdma", reason="scripts/test-rdma runs it"
@@ -68,6 +69,17 @@ def test_auto_reads_a_stopped_source_over_every_nic_whatever_the_spans(linked):
             assert read.lane == "rdma"
         assert np.array_equal(pool, peer.contents)
         assert_shared_by_the_nics(before)
+
+
+def test_ucx_opens_no_tcp_port_or_connection_beside_rdma(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", "the secret of this cluster")
+    before = set(psutil.Process().net_connections("tcp"))
+    with Endpoint(host=HOST) as theirs, Endpoint(host=HOST) as ours:
+        source, into = (each.register(np.zeros(4096, np.uint8)) for each in (theirs, ours))
+        assert ours.connect(source.descriptor, into, timeout=60).lane == "rdma"
+        ports = own_ports(source.descriptor) | own_ports(into.descriptor)
+        opened = set(psutil.Process().net_connections("tcp")) - before
+        assert {(each.laddr.port, each.status) for each in opened} == {(p, "LISTEN") for p in ports}
 
 
 def test_a_read_from_a_dead_peer_ends_soon_after_it_is_cancelled(linked):

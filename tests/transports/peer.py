@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 
+import msgspec
 import numpy as np
 import psutil
 
 from kvfabric.transports import Endpoint, allocate
+from kvfabric.transports.region import decode_descriptor
 
 
 def python_path(*folders):
@@ -61,6 +63,24 @@ def pool_of(contents, device):
     pool = allocate(contents.size)
     pool[:] = contents
     return pool
+
+
+def listening():
+    return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+
+def listeners_in(descriptor):
+    """The address of each of our own TCP listeners that a descriptor names, as a dict."""
+    peer = decode_descriptor(descriptor)
+    lanes = [msgspec.msgpack.decode(address) for address in peer.addresses.values()]
+    found = [lane.get("lifeline") or lane for lane in lanes]
+    others = peer.checker, peer.staging and peer.staging.address
+    found += [msgspec.structs.asdict(address) for address in others if address]
+    return [address for address in found if "port" in address]
+
+
+def own_ports(descriptor):
+    return {address["port"] for address in listeners_in(descriptor)}
 
 
 class Peer:

@@ -23,7 +23,7 @@ from kvfabric.transports.lanes import nics, tcp
 from kvfabric.transports.lanes.ucx_library import Library
 from kvfabric.transports.lanes.ucx_settings import settings_for
 from kvfabric.transports.region import decode_descriptor
-from tests.transports.peer import Peer, pattern
+from tests.transports.peer import Peer, listening, own_ports, pattern
 
 SIZE = 8 << 20
 WHOLE = Spans(0, 0, SIZE)
@@ -57,6 +57,40 @@ def test_auto_takes_the_fastest_lane(device, lane):
     assert (connection.transport, connection.lane, connection.fallbacks) == ("shm", lane, [])
 
 
+@pytest.mark.parametrize(
+    ("secret", "choice", "options", "over_tcp"),
+    [
+        (None, "auto", {}, ["tcp:tcp", "tcp:tcp-encrypted"]),
+        ("KVFABRIC_SECRET", "auto", {}, ["tcp:tcp-encrypted"]),
+        ("KVFABRIC_LAUNCH_SECRET", "auto", {}, ["tcp:tcp-encrypted"]),
+        ("KVFABRIC_SECRET", "shm, auto", {"require_lane": "tcp-encrypted"}, ["tcp:tcp-encrypted"]),
+        ("KVFABRIC_SECRET", "auto", {"require_lane": "tcp"}, ["tcp:tcp"]),
+        ("KVFABRIC_SECRET", "tcp", {}, ["tcp:tcp", "tcp:tcp-encrypted"]),
+    ],
+)
+def test_with_a_secret_plain_tcp_must_be_named_and_ucx_has_no_port(
+    monkeypatch, secret, choice, options, over_tcp
+):
+    if secret:
+        monkeypatch.setenv(secret, "the secret of this cluster")
+    before = listening()
+    with Endpoint(choice, **options) as endpoint:
+        region = endpoint.register(np.zeros(64))
+        endpoint.connect(region.descriptor, region)
+        assert listening() - before == own_ports(region.descriptor)
+    assert [each for each in decode_descriptor(region.descriptor).addresses if ":tcp" in each] == (
+        over_tcp
+    )
+
+
+def test_with_a_secret_auto_does_not_fall_back_to_a_peers_plain_lane(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_SECRET", "the secret of this cluster")
+    with Endpoint("tcp:tcp,ucx:tcp") as theirs, Endpoint() as ours:
+        descriptor = theirs.register(bytearray(8)).descriptor
+        with pytest.raises(TransferError, match="tcp-encrypted: the peer offers tcp:tcp, ucx:tcp"):
+            ours.connect(descriptor, ours.register(bytearray(8)))
+
+
 def test_auto_falls_back_when_ptrace_rules_forbid_a_lane_and_says_so():
     output = in_child(
         """
@@ -81,7 +115,7 @@ with Peer("tcp", SIZE) as peer:
 """,
         env={"KVFABRIC_UCX_LIBRARY": "/nowhere"},
     )
-    assert "no ucx:tcp: KVFABRIC_UCX_LIBRARY is '/nowhere'" in output
+    assert "no ucx:cma: KVFABRIC_UCX_LIBRARY is '/nowhere'" in output
 
 
 def test_tcp_copies_where_it_may_not_lend_pages():

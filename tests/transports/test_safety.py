@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from nacl import bindings as sodium
 
+from kvfabric import KVAgent
 from kvfabric.transports import Endpoint, Spans, TransferError, UsageError
 from kvfabric.transports.frames import receive_exactly, shut_down
 from kvfabric.transports.lanes import encrypted, tcp
@@ -118,11 +119,73 @@ def test_encrypt_serves_no_lane_that_would_leave_the_host_in_the_clear():
         Endpoint("ucx:tcp", encrypt=True)
 
 
-def test_a_reader_without_the_regions_token_gets_nothing():
+@pytest.mark.parametrize(("lane", "token"), [("tcp", "token"), ("tcp-encrypted", "hidden_token")])
+def test_a_reader_without_the_regions_token_gets_nothing(lane, token):
     with Endpoint("tcp") as theirs:
-        address = address_in(theirs.register(bytearray(8)).descriptor, "tcp:tcp")
+        address = address_in(theirs.register(bytearray(8)).descriptor, f"tcp:{lane}")
         with pytest.raises(TransferError, match="does not know the region"):
-            tcp.dial(msgspec.structs.replace(address, token=bytes(16)), 10)
+            tcp.dial(msgspec.structs.replace(address, **{token: bytes(16)}), 10)
+
+
+def test_a_greeting_that_was_overheard_opens_no_second_connection():
+    with Endpoint("tcp:tcp-encrypted") as theirs:
+        descriptor = theirs.register(bytearray(8)).descriptor
+        address = address_in(descriptor, "tcp:tcp-encrypted")
+        with contextlib.closing(Tap(descriptor, "tcp:tcp-encrypted")) as tap:
+            tcp.dial(address_in(tap.descriptor, "tcp:tcp-encrypted"), 10).close()
+        with socket.create_connection((address.host, address.port), 10) as again:
+            again.sendall(tap.seen[:16] + tap.seen[32:48])  # The challenge lies between the two.
+            assert len(again.recv(17, socket.MSG_WAITALL)) == 16
+            assert again.recv(1) == b""
+
+
+def damaged(data):
+    """Yields it with each bit flipped, with each byte left out, and cut short at each byte."""
+    for at in range(len(data)):
+        yield from (data[:at], data[:at] + data[at + 1 :])
+        for bit in range(8):
+            yield data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize("device", ["shared", "emulated"])
+def test_no_damaged_descriptor_is_accepted_on_any_lane(device):
+    with Endpoint("auto,ucx", verify=True) as endpoint:
+        region = endpoint.register(pool_of(pattern(4096), device))
+        for descriptor in damaged(region.descriptor):
+            with pytest.raises(UsageError, match="not a region's descriptor"):
+                endpoint.connect(descriptor, region)
+
+
+def test_no_damaged_handshake_is_accepted():
+    with KVAgent([np.zeros((4, 8))], block_axis=0, transport="shm") as agent:
+        for handshake in damaged(agent.handshake):
+            with pytest.raises(UsageError, match="not an agent's handshake"):
+                KVAgent.for_ranks([handshake])
+
+
+def as_the_first_release(descriptor):
+    """It had no checksum and no hidden tokens. So this is also all that its readers take in."""
+
+    def without(value):
+        if not isinstance(value, dict):
+            return value
+        return {k: without(v) for k, v in value.items() if k not in ("checksum", "hidden_token")}
+
+    fields = without(msgspec.msgpack.decode(descriptor))
+    for route, address in fields["addresses"].items():
+        fields["addresses"][route] = msgspec.msgpack.encode(
+            without(msgspec.msgpack.decode(address))
+        )
+    return msgspec.msgpack.encode(fields)
+
+
+def test_the_first_releases_rings_checksums_and_greetings_still_work():
+    target = np.zeros(SIZE, np.uint8)
+    with Endpoint("tcp:tcp-encrypted", verify=True) as endpoint:
+        source = endpoint.register(pool_of(pattern(SIZE), "emulated"))
+        descriptor = as_the_first_release(source.descriptor)
+        endpoint.connect(descriptor, endpoint.register(target)).read(WHOLE).wait()
+    assert np.array_equal(target, pattern(SIZE))
 
 
 NUMBERS = st.integers(0, 2 * SIZE) | st.integers(0, 2**64 - 1) | st.sampled_from([SIZE, 2**63])

@@ -2,7 +2,8 @@
 
 The source's kernel gathers into some slots of a ring, while the lane carries other slots and the
 reader's kernel scatters yet others. This file sets that pipeline up, and native/staging_*.c run it.
-A reader has the source's ring to itself for as long as its connection lasts.
+A reader has the source's ring to itself for as long as its connection lasts. That connection
+is encrypted on every lane, because its requests and answers decide which bytes a read takes.
 """
 
 import contextlib
@@ -10,20 +11,21 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvfabric.base.errors import TransferError
 from kvfabric.base.net import listen_for_peers
+from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
-from kvfabric.transports.frames import send_frame
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.gpu.pinning import pin_all
 from kvfabric.transports.lanes import tcp
-from kvfabric.transports.lanes.encrypted import seal_once
+from kvfabric.transports.lanes.encrypted import Sealing, agree, frames_on
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink
-from kvfabric.transports.region import Region
+from kvfabric.transports.region import Descriptor, Region, decode_descriptor
 from kvfabric.transports.registry import Route
 from kvfabric.transports.shared_memory import allocate
 
@@ -93,16 +95,18 @@ class Stager:
         """Stop staging that memory, and end its readers' connections."""
         self._listener.withdraw(memory)
 
-    def _serve(self, reader: socket.socket, shared: tuple[Memory, bytes]) -> None:
+    def _serve(self, reader: socket.socket, shared: tcp.Shared) -> None:
         """Tell one reader which ring is its own, then fill that ring as the reader asks."""
-        memory, key = shared
+        memory, key, by_hidden_token = shared
         assert memory.gpu is not None
         tcp.tune(reader)
+        frames = frames_on(reader, key, by_hidden_token=by_hidden_token, serves=True)
+        sealing = agree([reader], key, serves=True) if by_hidden_token else None
         gatherer = CopierLink(device(memory.gpu), Path.TO_HOST, memory._places)
         with self.ring(memory.gpu) as ring, contextlib.closing(gatherer):
-            send_frame(reader, seal_once(key, ring.region.descriptor))
+            frames.send(ring.region.descriptor)
             slots = memory_map(ring.places)
-            _core.staging_serve(reader.fileno(), gatherer.reader, memory.size, slots)
+            _core.staging_serve(reader.fileno(), sealing, gatherer.reader, memory.size, slots)
 
     def stop_serving(self) -> None:
         """End all readers' connections. The rings stay pinned until `unpin`."""
@@ -115,27 +119,47 @@ class Stager:
         self._spare.clear()
 
 
+class Gatherer(NamedTuple):
+    """This is a reader's connection to a source's `Stager`, with the ring that it was given."""
+
+    socket: socket.socket
+    sealing: Sealing | None
+    ring: Descriptor
+
+
+def dial_gatherer(
+    address: tcp.Address, timeout: float, resources: contextlib.ExitStack
+) -> Gatherer:
+    """Ask a source on a GPU for a ring, which is ours until `resources` closes."""
+    connection = resources.enter_context(tcp.dial(address, timeout))
+    is_hidden = bool(address.hidden_token)
+    frames = frames_on(connection, address.key, by_hidden_token=is_hidden, serves=False)
+    sealing = agree([connection], address.key, serves=False) if is_hidden else None
+    return Gatherer(connection, sealing, decode_descriptor(frames.receive(MIB)))
+
+
 class StagedLink(NativeLink):
     """This link reads over a host lane, with a ring at each end that is on a GPU.
 
-    `gatherer` is the socket on which a source on a GPU is asked to fill its ring. `ring` is our own
-    ring, for a destination on a GPU. Any thread may use the link.
+    `gatherer` fills the ring of a source on a GPU. `ring` is our own ring, for a destination on a
+    GPU. Any thread may use the link.
     """
 
     def __init__(
         self,
         lane: NativeLink,
-        gatherer: socket.socket | None,
+        gatherer: Gatherer | None,
         ring: Ring | None,
         resources: contextlib.ExitStack,
     ) -> None:
-        requests = gatherer.fileno() if gatherer else NO_SOCKET
+        requests = gatherer.socket.fileno() if gatherer else NO_SOCKET
+        sealing = gatherer.sealing if gatherer else None
         if ring:
             scatterer = CopierLink(device(ring.gpu), Path.FROM_HOST, ring.places)
             slots = lane.destination(ring.region.memory)
-            reader = _core.staging_reader(lane.reader, requests, (slots, scatterer.reader))
+            reader = _core.staging_reader(lane.reader, requests, sealing, (slots, scatterer.reader))
         else:
-            reader = _core.staging_reader(lane.reader, requests)
+            reader = _core.staging_reader(lane.reader, requests, sealing)
         super().__init__(reader, resources)
         self._lane = lane
         self._has_ring = ring is not None

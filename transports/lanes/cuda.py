@@ -77,7 +77,7 @@ class CudaTransport(Transport):
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._server: LocalServer | None = None
-        self._lifelines: Listener[None] | None = None
+        self._lifelines: Listener[tcp.Shared] | None = None
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if memory.gpu is None:
@@ -97,8 +97,7 @@ class CudaTransport(Transport):
         except LaneUnavailable as error:
             return FabricAddress(domain, gpu.name, refusal=str(error))
         self._lifelines = self._lifelines or Listener(listen_for_peers(self.host), lifeline.serve)
-        token = self._lifelines.share(memory, None)
-        address = tcp.Address(self.host, self._lifelines.address[1], token)
+        address = tcp.share(self._lifelines, self.host, memory)
         return FabricAddress(domain, gpu.name, exports, buffers, address)
 
     def unregister(self, memory: Memory, lane: str) -> None:

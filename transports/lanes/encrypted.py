@@ -1,11 +1,12 @@
-"""This module sets up the keys and the cipher of `tcp-encrypted`; native/sealed.c moves the data.
+"""This module encrypts TCP connections: `tcp-encrypted`, and those for rings and checksums.
 
 Each connection derives a key for each direction, from a key that only the region's descriptor
 carries and a nonce from each side. Records are encrypted and numbered, so none can be read,
-changed, reordered or replayed.
+changed, reordered or replayed. native/sealed.c moves the data.
 """
 
 import hmac
+import itertools
 import secrets
 import socket
 from collections.abc import Sequence
@@ -16,11 +17,13 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.base.errors import ProtocolError
-from kvfabric.transports.frames import receive_exactly
+from kvfabric.transports.frames import receive_exactly, receive_frame, send_frame
 
 KEY_BYTES = 32
 _NONCE_BYTES = 32
 _RECORD_KEY_BYTES = 16
+_GCM_NONCE_BYTES = 12
+_GCM_TAG_BYTES = 16
 
 
 class Sealing(NamedTuple):
@@ -60,15 +63,59 @@ def agree(connections: Sequence[socket.socket], key: bytes, *, serves: bool) -> 
     )
 
 
-def seal_once(key: bytes, content: bytes) -> bytes:
-    """Encrypt one small message with AES-GCM, under a random nonce that goes in front of it."""
-    nonce = secrets.token_bytes(12)
-    return nonce + AESGCM(key).encrypt(nonce, content, None)
+class SealedFrames:
+    """Sends and receives encrypted, numbered frames on one connection. It belongs to one thread."""
+
+    def __init__(self, connection: socket.socket, key: bytes, *, serves: bool) -> None:
+        keys = _keys_for(connection, key, serves)
+        requests, replies = AESGCM(keys[:_RECORD_KEY_BYTES]), AESGCM(keys[_RECORD_KEY_BYTES:])
+        self._connection = connection
+        self._ours, self._theirs = (replies, requests) if serves else (requests, replies)
+        self._sent, self._received = itertools.count(), itertools.count()
+
+    def send(self, content: bytes) -> None:
+        """Send the next frame."""
+        nonce = next(self._sent).to_bytes(_GCM_NONCE_BYTES)
+        send_frame(self._connection, self._ours.encrypt(nonce, content, None))
+
+    def receive(self, limit: int) -> bytes:
+        """Receive the next frame, of at most `limit` bytes. Raise ProtocolError for a false one."""
+        sealed = receive_frame(self._connection, limit + _GCM_TAG_BYTES)
+        return _decrypt(self._theirs, next(self._received).to_bytes(_GCM_NONCE_BYTES), sealed)
 
 
-def open_once(key: bytes, sealed: bytes) -> bytes:
-    """Decrypt a message from `seal_once`, or raise ProtocolError if it has been changed."""
+class SealedReplies:
+    """Stands in for `SealedFrames` with a peer of the first release, whose requests are plain."""
+
+    def __init__(self, connection: socket.socket, key: bytes, *, serves: bool) -> None:
+        self._connection = connection
+        self._cipher = AESGCM(key)
+        self._serves = serves
+
+    def send(self, content: bytes) -> None:
+        """Send a request as it is, or a reply under a random nonce."""
+        if self._serves:
+            nonce = secrets.token_bytes(_GCM_NONCE_BYTES)
+            content = nonce + self._cipher.encrypt(nonce, content, None)
+        send_frame(self._connection, content)
+
+    def receive(self, limit: int) -> bytes:
+        """Receive the next frame, of about `limit` bytes at most."""
+        frame = receive_frame(self._connection, limit + _GCM_NONCE_BYTES + _GCM_TAG_BYTES)
+        if self._serves:
+            return frame
+        return _decrypt(self._cipher, frame[:_GCM_NONCE_BYTES], frame[_GCM_NONCE_BYTES:])
+
+
+def frames_on(
+    connection: socket.socket, key: bytes, *, by_hidden_token: bool, serves: bool
+) -> SealedFrames | SealedReplies:
+    """Return the framing that goes with the token by which the connection was opened."""
+    return (SealedFrames if by_hidden_token else SealedReplies)(connection, key, serves=serves)
+
+
+def _decrypt(cipher: AESGCM, nonce: bytes, sealed: bytes) -> bytes:
     try:
-        return AESGCM(key).decrypt(sealed[:12], sealed[12:], None)
+        return cipher.decrypt(nonce, sealed, None)
     except (InvalidTag, ValueError):
         raise ProtocolError("the peer's message fails authentication") from None

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import socket
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,7 +25,18 @@ class Address(msgspec.Struct, frozen=True):
     port: int
     token: bytes
     key: bytes = b""
-    """The key encrypts what is sent. Unlike the token, it never crosses the connection."""
+    """The key encrypts what is sent. Unlike `token`, it never crosses the connection."""
+    hidden_token: bytes = b""
+    """If there is one, a reader proves that it has this, and does not send `token`. All that
+    follows is then authenticated. The plain lane has none, and neither had the first release."""
+
+
+class Shared(NamedTuple):
+    """This is what a token gives access to."""
+
+    memory: Memory
+    key: bytes
+    by_hidden_token: bool
 
 
 def _is_within_host(connection: socket.socket) -> bool:
@@ -49,23 +61,23 @@ def dial(address: Address, timeout: float) -> socket.socket:
     connection = socket.create_connection((address.host, address.port), timeout)
     try:
         tune(connection)
-        greet(connection, address.token)
+        greet(connection, address.hidden_token or address.token, hides=bool(address.hidden_token))
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def share(listener: Listener[tuple[Memory, bytes]], host: str, memory: Memory) -> Address:
-    """Offer the memory on a listener under a new token and key, and return its address."""
+def share(listener: Listener[Shared], host: str, memory: Memory, *, hides: bool = True) -> Address:
+    """Offer the memory on a listener under new tokens and a new key, and return its address."""
     key = secrets.token_bytes(encrypted.KEY_BYTES)
-    token = listener.share(memory, (memory, key))
-    port = listener.address[1]
-    return Address(host, port, token, key)
+    token = listener.share(memory, Shared(memory, key, False))
+    hidden_token = listener.share(memory, Shared(memory, key, True)) if hides else b""
+    return Address(host, listener.address[1], token, key, hidden_token)
 
 
-def _serve(lane: str, connection: socket.socket, shared: tuple[Memory, bytes]) -> None:
-    memory, key = shared
+def _serve(lane: str, connection: socket.socket, shared: Shared) -> None:
+    memory, key, _ = shared
     tune(connection)
     sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
     _core.stream_serve(connection.fileno(), memory._map, sealing)
@@ -79,12 +91,13 @@ class TcpTransport(Transport):
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
-        self._listeners: dict[str, Listener[tuple[Memory, bytes]]] = {}
+        self._listeners: dict[str, Listener[Shared]] = {}
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if lane not in self._listeners:
             self._listeners[lane] = Listener(listen_for_peers(self.host), partial(_serve, lane))
-        return msgspec.msgpack.encode(share(self._listeners[lane], self.host, memory))
+        address = share(self._listeners[lane], self.host, memory, hides=lane != "tcp")
+        return msgspec.msgpack.encode(address)
 
     def unregister(self, memory: Memory, lane: str) -> None:
         self._listeners[lane].withdraw(memory)

@@ -136,7 +136,7 @@ class UcxTransport(Transport):
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._lanes: dict[str, _Lane | LaneUnavailable] = {}
-        self._lifelines: Listener[tuple[Memory, bytes]] | None = None
+        self._lifelines: Listener[tcp.Shared] | None = None
         # No link may outlive its lane, not even one that is being made as we close.
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._lock = threading.Lock()

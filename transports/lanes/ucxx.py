@@ -24,7 +24,13 @@ from kvfabric.transports.lanes.ucx_library import load_ucx
 from kvfabric.transports.lanes.ucx_settings import settings_for
 from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.slices import gathering, receive_request, scattering, send_request
+from kvfabric.transports.slices import (
+    REQUEST_BYTES,
+    decode_request,
+    encode_request,
+    gathering,
+    scattering,
+)
 from kvfabric.transports.spans import Spans
 
 MESSAGE_BYTES = 4 * MIB
@@ -76,7 +82,8 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
     channel = _Channel(context, control)
     try:
         while True:
-            piece = receive_request(control, memory.size, MESSAGE_BYTES)
+            request = receive_frame(control, REQUEST_BYTES)
+            piece = decode_request(request, memory.size, MESSAGE_BYTES)
             _core.copy(gathering(piece)._table, memory._map, channel.memory._map, False)
             channel.move(piece.nbytes, _SEND_TIMEOUT_S, sending=True)
     finally:
@@ -96,7 +103,7 @@ class _UcxxLink(SlicedLink):
     def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
         assert self._channel
         self._control.settimeout(timeout)
-        send_request(self._control, piece)
+        send_frame(self._control, encode_request(piece))
         self._channel.move(piece.nbytes, timeout, sending=False)
         _core.copy(scattering(piece)._table, self._channel.memory._map, into._map, True)
 

@@ -129,6 +129,7 @@ void message_consume(struct msghdr *message, size_t bytes);
 /* ---- sealed.c: as stream.c, but encrypted. `keys` has two a socket: for requests, then replies. ---- */
 
 #define SEALED_KEY_BYTES 16
+#define TAG_BYTES 32
 
 /* libsodium's crypto_aead_aegis128l_encrypt and _decrypt. */
 typedef struct {
@@ -137,6 +138,17 @@ typedef struct {
     int (*decrypt)(uint8_t *plain, unsigned long long *, uint8_t *, const uint8_t *record, unsigned long long bytes,
                    const uint8_t *, unsigned long long, const uint8_t *nonce, const uint8_t *key);
 } cipher_t;
+
+/* One connection's cipher and keys. Each direction numbers its records, and a record's number is the
+   first word of its nonce. Without a cipher, a record is its plain bytes. */
+typedef struct { uint8_t key[SEALED_KEY_BYTES]; uint64_t nonce[2]; } direction_t;
+typedef struct { cipher_t cipher; direction_t requests, replies; } seals_t;
+
+seals_t seals_start(cipher_t, const uint8_t *keys_or_null);
+static inline size_t tag_bytes(const seals_t *seals) { return seals->cipher.encrypt ? TAG_BYTES : 0; }
+/* `bytes` counts the plain bytes, and the record has the tag besides. Both may work in place. */
+void seal(const seals_t *, direction_t *way, void *record, const void *plain, size_t bytes);
+bool unseal(const seals_t *, direction_t *way, void *plain, const void *record, size_t bytes, fault_t *);
 
 reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cipher_t, const uint8_t *keys,
                         fault_t *);

@@ -29,13 +29,19 @@ reader_t *copier_reader(copier_t *copier, const memory_t *source, int lifeline, 
 
    The reader sends the server requests as in wire.c, each a 32-bit shape and a body. The server
    gathers each into the next slot of its ring, and then answers with one byte. A shape of 0 gathers
-   nothing; its answer, like any other, shows that the ring is still this reader's. */
+   nothing; its answer, like any other, shows that the ring is still this reader's.
+
+   Each body and each answer is a sealed record. A body's nonce has the shape, which is plain. */
 
 #define SLOTS 12
 #define SLOT_BYTES (4 * MIB)
+#define RING_REQUEST_WORDS (WIRE_WORDS + TAG_BYTES / sizeof(uint64_t))
+
+static inline size_t ring_answer_bytes(const seals_t *seals) { return 1 + tag_bytes(seals); }
 
 /* `lane` reads the server's ring if there is a `gatherer` socket, and else the peer's region. It
    writes into `ring` if there is one, from where `scatterer` copies on, and else into each job's memory. */
-reader_t *staging_reader(reader_t *lane, int gatherer, memory_t *ring, reader_t *scatterer, fault_t *fault);
+reader_t *staging_reader(reader_t *lane, int gatherer, seals_t seals, memory_t *ring, reader_t *scatterer,
+                         fault_t *fault);
 /* `gatherer` copies from a region of `size` bytes into `ring`. It blocks until the socket ends. */
-bool staging_serve(int socket, reader_t *gatherer, uint64_t size, memory_t *ring, fault_t *fault);
+bool staging_serve(int socket, seals_t seals, reader_t *gatherer, uint64_t size, memory_t *ring, fault_t *fault);

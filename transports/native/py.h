@@ -17,6 +17,10 @@ static inline PyObject *raise_fault(PyObject *type, const fault_t *fault)
 int to_table(PyObject *capsule, table_t **table);
 int to_memory(PyObject *capsule, memory_t **memory);
 int to_reader(PyObject *capsule, reader_t **reader);
+/* It is all zeros for None. */
+typedef struct { cipher_t cipher; const uint8_t *keys; Py_ssize_t sockets; } sealing_t;
+int to_sealing(PyObject *given, sealing_t *sealing);
+bool has_keys_for(const sealing_t *sealing, Py_ssize_t sockets);
 
 /* Each takes over what it is given, and raises the fault if that is NULL. */
 PyObject *wrap_table(table_t *table, const fault_t *fault);

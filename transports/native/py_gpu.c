@@ -34,10 +34,14 @@ static PyObject *py_staging_reader(PyObject *module, PyObject *args)
     reader_t *lane, *scatterer = NULL;
     memory_t *ring = NULL;
     int gatherer;
-    if (!PyArg_ParseTuple(args, "O&i|(O&O&)", to_reader, &lane, &gatherer, to_memory, &ring, to_reader, &scatterer))
+    sealing_t sealing;
+    if (!PyArg_ParseTuple(args, "O&iO&|(O&O&)", to_reader, &lane, &gatherer, to_sealing, &sealing, to_memory, &ring,
+                          to_reader, &scatterer) ||
+        !has_keys_for(&sealing, 1))
         return NULL;
     fault_t fault;
-    return wrap_reader(staging_reader(lane, gatherer, ring, scatterer, &fault), args, &fault);
+    seals_t seals = seals_start(sealing.cipher, sealing.keys);
+    return wrap_reader(staging_reader(lane, gatherer, seals, ring, scatterer, &fault), args, &fault);
 }
 
 static PyObject *py_staging_serve(PyObject *module, PyObject *args)
@@ -46,11 +50,14 @@ static PyObject *py_staging_serve(PyObject *module, PyObject *args)
     reader_t *gatherer;
     unsigned long size;
     memory_t *ring;
-    if (!PyArg_ParseTuple(args, "iO&kO&", &socket, to_reader, &gatherer, &size, to_memory, &ring))
+    sealing_t sealing;
+    if (!PyArg_ParseTuple(args, "iO&O&kO&", &socket, to_sealing, &sealing, to_reader, &gatherer, &size, to_memory,
+                          &ring) ||
+        !has_keys_for(&sealing, 1))
         return NULL;
     fault_t fault;
     bool ok;
-    WITHOUT_GIL(ok = staging_serve(socket, gatherer, size, ring, &fault));
+    WITHOUT_GIL(ok = staging_serve(socket, seals_start(sealing.cipher, sealing.keys), gatherer, size, ring, &fault));
     return ok ? Py_NewRef(Py_None) : raise_fault(PyExc_OSError, &fault);
 }
 

@@ -15,9 +15,7 @@ static PyObject *py_shm_reader(PyObject *module, PyObject *args)
     return wrap_reader(shm_reader(remote, pid, lifeline, threads, &fault), args, &fault);
 }
 
-typedef struct { cipher_t cipher; const uint8_t *keys; Py_ssize_t sockets; } sealing_t;
-
-static int to_sealing(PyObject *given, sealing_t *sealing)
+int to_sealing(PyObject *given, sealing_t *sealing)
 {
     unsigned long encrypt, decrypt;
     Py_ssize_t bytes;
@@ -29,7 +27,7 @@ static int to_sealing(PyObject *given, sealing_t *sealing)
     return true;
 }
 
-static bool has_keys_for(const sealing_t *sealing, Py_ssize_t sockets)
+bool has_keys_for(const sealing_t *sealing, Py_ssize_t sockets)
 {
     return !sealing->keys || sealing->sockets == sockets ||
            PyErr_Format(PyExc_ValueError, "each socket takes two keys");

@@ -1,49 +1,53 @@
 /* The encrypted TCP lane. A request is a shape and one record with a slice. The reply is a record for
-   each span, or for each part of a long one, so that the cipher itself gathers and scatters.
-   Each direction numbers its records, and a record's number is its nonce. */
+   each span, or for each part of a long one, so that the cipher itself gathers and scatters. */
 #include "core.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define TAG_BYTES 32
 #define RECORD_BYTES (64 * KIB)
 #define PREFETCH_BYTES (4 * KIB)
 /* Small enough to stay in the core's cache between the cipher and the socket. */
 #define BATCH_BYTES (256 * KIB + 64 * TAG_BYTES)
 
-typedef struct { uint8_t key[SEALED_KEY_BYTES]; uint64_t nonce[2]; } direction_t;
 typedef struct { uint64_t shape; uint8_t record[WIRE_WORDS * sizeof(uint64_t) + TAG_BYTES]; } request_t;
 
 typedef struct {
-    cipher_t cipher;
-    direction_t requests, replies;
+    seals_t seals;
     request_t request;
     uint64_t body[WIRE_WORDS];
     uint8_t joined[RECORD_BYTES]; /* for a record that lies in more than one buffer */
     _Alignas(64) uint8_t batch[BATCH_BYTES];
 } session_t;
 
-static void start_session(session_t *session, cipher_t cipher, const uint8_t *keys)
+seals_t seals_start(cipher_t cipher, const uint8_t *keys)
 {
-    session->cipher = cipher;
-    session->requests = session->replies = (direction_t){0};
-    memcpy(session->requests.key, keys, SEALED_KEY_BYTES);
-    memcpy(session->replies.key, keys + SEALED_KEY_BYTES, SEALED_KEY_BYTES);
+    seals_t seals = {cipher};
+    if (keys) {
+        memcpy(seals.requests.key, keys, SEALED_KEY_BYTES);
+        memcpy(seals.replies.key, keys + SEALED_KEY_BYTES, SEALED_KEY_BYTES);
+    }
+    return seals;
 }
 
-static void seal(const session_t *session, direction_t *way, uint8_t *record, const void *plain, size_t bytes)
+void seal(const seals_t *seals, direction_t *way, void *record, const void *plain, size_t bytes)
 {
     way->nonce[0]++;
-    session->cipher.encrypt(record, NULL, plain, bytes, NULL, 0, NULL, (uint8_t *)way->nonce, way->key);
+    if (seals->cipher.encrypt)
+        seals->cipher.encrypt(record, NULL, plain, bytes, NULL, 0, NULL, (uint8_t *)way->nonce, way->key);
+    else
+        memmove(record, plain, bytes);
 }
 
-static bool unseal(const session_t *session, direction_t *way, void *plain, const uint8_t *record, size_t bytes,
-                   fault_t *fault)
+bool unseal(const seals_t *seals, direction_t *way, void *plain, const void *record, size_t bytes, fault_t *fault)
 {
     way->nonce[0]++;
-    return session->cipher.decrypt(plain, NULL, NULL, record, bytes + TAG_BYTES, NULL, 0,
-                                   (uint8_t *)way->nonce, way->key) == 0 ||
+    if (!seals->cipher.decrypt) {
+        memmove(plain, record, bytes);
+        return true;
+    }
+    return seals->cipher.decrypt(plain, NULL, NULL, record, bytes + TAG_BYTES, NULL, 0,
+                                 (uint8_t *)way->nonce, way->key) == 0 ||
            fail(fault, FAILED, "a record fails authentication");
 }
 
@@ -83,7 +87,7 @@ static size_t request_bytes(uint64_t shape)
 
 /* The shape travels in the clear. The record's length fixes only how many words there are, so the
    nonce vouches for how many of them are axes. */
-static void bind_shape(session_t *session) { session->requests.nonce[1] = session->request.shape >> 16; }
+static void bind_shape(session_t *session) { session->seals.requests.nonce[1] = session->request.shape >> 16; }
 
 /* ---- the reading side ---- */
 
@@ -94,7 +98,7 @@ static void prepare(channel_t *channel, const slice_t *slice)
     session_t *session = &channel->session;
     session->request.shape = wire_encode(slice->grid, session->body);
     bind_shape(session);
-    seal(session, &session->requests, session->request.record, session->body,
+    seal(&session->seals, &session->seals.requests, session->request.record, session->body,
          wire_bytes(session->request.shape));
     channel->sent = channel->received = 0;
     channel->walk = walk_start(slice->grid);
@@ -107,7 +111,7 @@ static bool unseal_batch(channel_t *channel, const memory_t *local, fault_t *fau
     for (size_t at = 0; take(&channel->walk, at, &part); at += part.length + TAG_BYTES) {
         prefetch(local, channel->walk.rest.local, channel->walk.rest.length);
         void *to = in_one_buffer(local, part.local, part.length);
-        if (!unseal(session, &session->replies, to ? to : session->joined, session->batch + at,
+        if (!unseal(&session->seals, &session->seals.replies, to ? to : session->joined, session->batch + at,
                     part.length, fault))
             return false;
         if (!to)
@@ -149,7 +153,7 @@ reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cip
     channel_t *channels = aligned_alloc(_Alignof(channel_t), count * sizeof *channels);
     for (int i = 0; channels && i < count; i++) {
         socket_wake_each_tick(channels[i].socket = sockets[i]);
-        start_session(&channels[i].session, cipher, keys + i * 2 * SEALED_KEY_BYTES);
+        channels[i].session.seals = seals_start(cipher, keys + i * 2 * SEALED_KEY_BYTES);
     }
     return reader_pool_start(&mover, channels, count, slice_bytes, fault);
 }
@@ -165,7 +169,7 @@ static bool send_reply(int socket, session_t *session, const memory_t *memory, c
             const void *from = in_one_buffer(memory, part.remote, part.length);
             if (!from)
                 memory_read(memory, part.remote, session->joined, part.length);
-            seal(session, &session->replies, session->batch + batch.iov_len,
+            seal(&session->seals, &session->seals.replies, session->batch + batch.iov_len,
                  from ? from : session->joined, part.length);
         }
         if (!socket_send(socket, &(struct msghdr){.msg_iov = &batch, .msg_iovlen = 1}))
@@ -188,7 +192,7 @@ static bool answer_requests(int socket, session_t *session, const memory_t *memo
         if (!socket_receive(socket, request->record, body_bytes + TAG_BYTES, 0))
             break;
         bind_shape(session);
-        if (!unseal(session, &session->requests, session->body, request->record, body_bytes, fault))
+        if (!unseal(&session->seals, &session->seals.requests, session->body, request->record, body_bytes, fault))
             return false;
         grid_t *grid = wire_decode(request->shape, session->body, memory->size, fault);
         if (!grid)
@@ -205,7 +209,7 @@ bool sealed_serve(int socket, const memory_t *memory, cipher_t cipher, const uin
     session_t *session = aligned_alloc(_Alignof(session_t), sizeof *session);
     if (!session)
         return fail(fault, FAILED, "no memory for a reader");
-    start_session(session, cipher, keys);
+    session->seals = seals_start(cipher, keys);
     bool ok = answer_requests(socket, session, memory, fault);
     free(session);
     return ok;

@@ -35,8 +35,10 @@ typedef struct {
     uint64_t taken, sent_off, carried, scattered, returned;
     chunk_t chunks[CHUNKS];
     uint64_t asked, answered;
-    size_t request_bytes, request_sent;
-    struct { uint32_t padding, shape; uint64_t body[WIRE_WORDS]; } request;
+    seals_t seals;
+    size_t request_bytes, request_sent, answer_received;
+    uint8_t answer[1 + TAG_BYTES];
+    struct { uint32_t padding, shape; uint64_t body[RING_REQUEST_WORDS]; } request;
 } stager_t;
 
 static chunk_t *chunk_at(stager_t *stager, uint64_t number) { return &stager->chunks[number % CHUNKS]; }
@@ -53,7 +55,10 @@ static bool send_request(stager_t *stager, fault_t *fault)
 static bool ask(stager_t *stager, const grid_t *grid_or_null, fault_t *fault)
 {
     stager->request.shape = grid_or_null ? wire_encode(grid_or_null, stager->request.body) : 0;
-    stager->request_bytes = sizeof stager->request.shape + wire_bytes(stager->request.shape);
+    size_t body_bytes = wire_bytes(stager->request.shape);
+    stager->seals.requests.nonce[1] = stager->request.shape;
+    seal(&stager->seals, &stager->seals.requests, stager->request.body, stager->request.body, body_bytes);
+    stager->request_bytes = sizeof stager->request.shape + body_bytes + tag_bytes(&stager->seals);
     stager->request_sent = 0;
     stager->asked++;
     return send_request(stager, fault);
@@ -61,14 +66,19 @@ static bool ask(stager_t *stager, const grid_t *grid_or_null, fault_t *fault)
 
 static bool hear_answers(stager_t *stager, fault_t *fault)
 {
-    char answers[2 * CHUNKS];
-    if (stager->answered == stager->asked)
-        return true;
-    ssize_t got = recv(stager->gatherer, answers, lesser(stager->asked - stager->answered, sizeof answers),
-                       MSG_DONTWAIT);
-    if (got <= 0)
-        return socket_stalled(got, fault) != BROKEN;
-    stager->answered += got;
+    size_t bytes = ring_answer_bytes(&stager->seals);
+    while (stager->answered < stager->asked) {
+        ssize_t got = recv(stager->gatherer, stager->answer + stager->answer_received,
+                           bytes - stager->answer_received, MSG_DONTWAIT);
+        if (got <= 0)
+            return socket_stalled(got, fault) != BROKEN;
+        if ((stager->answer_received += got) < bytes)
+            continue;
+        if (!unseal(&stager->seals, &stager->seals.replies, stager->answer, stager->answer, 1, fault))
+            return false;
+        stager->answer_received = 0;
+        stager->answered++;
+    }
     return true;
 }
 
@@ -268,7 +278,8 @@ static void stager_destroy(reader_t *reader)
     free(reader);
 }
 
-reader_t *staging_reader(reader_t *lane, int gatherer, memory_t *ring, reader_t *scatterer, fault_t *fault)
+reader_t *staging_reader(reader_t *lane, int gatherer, seals_t seals, memory_t *ring, reader_t *scatterer,
+                         fault_t *fault)
 {
     stager_t *stager = calloc(1, sizeof *stager);
     if (!stager) {
@@ -278,6 +289,7 @@ reader_t *staging_reader(reader_t *lane, int gatherer, memory_t *ring, reader_t 
     stager->reader = (reader_t){stager_submit, stager_close, stager_destroy};
     stager->lane = lane;
     stager->gatherer = gatherer;
+    stager->seals = seals;
     stager->ring = ring;
     stager->scatterer = scatterer;
     pthread_mutex_init(&stager->lock, NULL);

@@ -10,12 +10,13 @@
 
 typedef struct {
     int socket;
+    seals_t seals;
     reader_t *gatherer;
     uint64_t size;
     memory_t *ring;
     uint64_t received, answered, slots_filled;
     job_t *gathers[OPEN_REQUESTS]; /* NULL for a request that gathers nothing */
-    uint64_t body[WIRE_WORDS];
+    uint64_t body[RING_REQUEST_WORDS];
 } server_t;
 
 static job_t *start_gather(server_t *server, uint32_t shape, fault_t *fault)
@@ -45,8 +46,12 @@ static bool take_request(server_t *server, fault_t *fault)
         *fault = FAULT_NOT_A_REQUEST;
         return false;
     }
-    if (shape && (!socket_receive(server->socket, server->body, wire_bytes(shape), 0) ||
-                  !(job = start_gather(server, shape, fault))))
+    seals_t *seals = &server->seals;
+    seals->requests.nonce[1] = shape;
+    if (!socket_receive(server->socket, server->body, wire_bytes(shape) + tag_bytes(seals), 0) ||
+        !unseal(seals, &seals->requests, server->body, server->body, wire_bytes(shape), fault))
+        return false;
+    if (shape && !(job = start_gather(server, shape, fault)))
         return false;
     server->gathers[server->received++ % OPEN_REQUESTS] = job;
     return true;
@@ -54,9 +59,9 @@ static bool take_request(server_t *server, fault_t *fault)
 
 static bool answer_what_has_landed(server_t *server, fault_t *fault)
 {
-    static char answers[OPEN_REQUESTS];
+    char answers[OPEN_REQUESTS * (1 + TAG_BYTES)];
     struct iovec part = {answers, 0};
-    for (; server->answered < server->received && fault->outcome == OK; server->answered++, part.iov_len++) {
+    for (; server->answered < server->received && fault->outcome == OK; server->answered++) {
         job_t *job = server->gathers[server->answered % OPEN_REQUESTS];
         if (job && !job->done)
             break;
@@ -64,6 +69,8 @@ static bool answer_what_has_landed(server_t *server, fault_t *fault)
             *fault = job->fault;
             job_drop(job);
         }
+        seal(&server->seals, &server->seals.replies, answers + part.iov_len, "", 1);
+        part.iov_len += ring_answer_bytes(&server->seals);
     }
     return fault->outcome == OK &&
            socket_send(server->socket, &(struct msghdr){.msg_iov = &part, .msg_iovlen = part.iov_len > 0});
@@ -81,12 +88,13 @@ static bool sleep_until_news(server_t *server)
     return events[0].revents;
 }
 
-bool staging_serve(int socket, reader_t *gatherer, uint64_t size, memory_t *ring, fault_t *fault)
+bool staging_serve(int socket, seals_t seals, reader_t *gatherer, uint64_t size, memory_t *ring, fault_t *fault)
 {
     server_t *server = malloc(sizeof *server);
     if (!server)
         return fail(fault, FAILED, "no memory for a reader");
     server->socket = socket;
+    server->seals = seals;
     server->gatherer = gatherer;
     server->size = size;
     server->ring = ring;

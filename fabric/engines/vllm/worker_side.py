@@ -161,7 +161,7 @@ def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: Settin
     if not ours.groups:
         # A worker gets its name and its address from an agent, so one without KV has an idle one.
         nothing = [torch.zeros(1, 1)]
-        return KVAgent(nothing, block_axis=0, rank=ours.rank, ranks=ranks, transport="tcp")
+        return KVAgent(nothing, block_axis=0, rank=ours.rank, ranks=ranks, transport="shm")
     kv_groups = [
         kv_group_of(group, layers, ours.caches, ours.modules, config, cache_config)
         for group, layers in zip(ours.groups, ours.layers, strict=True)

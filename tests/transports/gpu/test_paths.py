@@ -1,6 +1,8 @@
 """Choosing among the GPU paths, on the stand-in. The conformance suite covers each path."""
 
+import contextlib
 import ctypes
+import select
 import socket
 import struct
 import threading
@@ -13,12 +15,12 @@ import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from nacl.bindings import crypto_aead_aegis128l_encrypt
 
 from kvfabric.transports import Endpoint, Memory, Spans, TransferError
-from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.gpu import device, driver
+from kvfabric.transports.gpu.staging import dial_gatherer
 from kvfabric.transports.lanes import nics
-from kvfabric.transports.lanes.tcp import dial
 from kvfabric.transports.region import decode_descriptor
 from tests.transports.gpu import emulated
 from tests.transports.peer import Peer, contents_of, pattern, pool_of, pools_of
@@ -147,26 +149,29 @@ def test_staging_goes_round_its_rings_while_no_python_can_run(probe, route):
     assert np.array_equal(target.get(), source.get())
 
 
-class HangsUp:
-    """Stands between a reader and its gatherer. It passes on three answers, two the probe's."""
+class Between:
+    """Stands between a reader and its gatherer, once. Whatever passes goes through `on_request` or
+    `on_answer`, and None from either ends the connection."""
 
     def __init__(self, peer):
         self._gatherer, self._door = peer.staging.address, socket.create_server(("127.0.0.1", 0))
         address = replace(self._gatherer, port=self._door.getsockname()[1])
         staging = replace(peer.staging, address=address)
         self.descriptor = msgspec.msgpack.encode(replace(peer, staging=staging))
+        self.on_request = self.on_answer = lambda data: data
         self._thread = threading.Thread(target=self._run)
 
     def _run(self):
-        with self._door, self._door.accept()[0] as reader, dial(self._gatherer, 10) as gatherer:
+        source = socket.create_connection((self._gatherer.host, self._gatherer.port))
+        with source, self._door, self._door.accept()[0] as reader, contextlib.suppress(OSError):
             self._door.close()
-            reader.recv(16)
-            reader.sendall(b"+")
-            send_frame(reader, receive_frame(gatherer, 1 << 20))
-            for _ in range(3):
-                gatherer.sendall(reader.recv(4096))
-                reader.sendall(gatherer.recv(1))
-            reader.recv(4096)
+            while True:
+                is_request = reader in select.select([reader, source], [], [])[0]
+                data = (reader if is_request else source).recv(1 << 16)
+                data = data and (self.on_request if is_request else self.on_answer)(data)
+                if not data:
+                    return
+                (source if is_request else reader).sendall(data)
 
     def __enter__(self):
         self._thread.start()
@@ -176,16 +181,41 @@ class HangsUp:
         self._thread.join()
 
 
-def test_a_ring_that_was_taken_from_its_reader_gives_no_bytes(probe):
-    """The source gathers, but has hung up by the time that the reader asks it to vouch."""
+@contextlib.contextmanager
+def read_through_a_ring():
     source, target = pool_of(pattern(SIZE), "emulated"), np.zeros(SIZE, np.uint8)
     with Endpoint("shm") as theirs, Endpoint("shm") as ours:
         peer = decode_descriptor(theirs.register(source).descriptor)
-        with HangsUp(peer) as proxy:
-            connection = ours.connect(proxy.descriptor, ours.register(target))
-            with pytest.raises(TransferError, match="closed the connection"):
-                connection.read(Spans(0, 0, 4096)).wait()
-    assert target[:4096].any()
+        with Between(peer) as between, ours.connect(between.descriptor, ours.register(target)) as c:
+            yield between, lambda offset: c.read(Spans(offset, 0, 4096)).wait(), target[:4096]
+
+
+def test_a_ring_that_was_taken_from_its_reader_gives_no_bytes(probe):
+    """The source gathers, but has hung up by the time that the reader asks it to vouch."""
+    with read_through_a_ring() as (between, read, target):
+        passes = iter([True, False])
+        between.on_request = lambda data: next(passes) and data
+        with pytest.raises(TransferError, match="closed the connection"):
+            read(0)
+    assert target.any()
+
+
+@pytest.mark.parametrize("change", ["a bit", "repeated"])
+@pytest.mark.parametrize("way", ["on_request", "on_answer"])
+def test_a_rings_request_or_answer_that_was_changed_on_the_way_fails_the_read(probe, way, change):
+    with read_through_a_ring() as (between, read, target):
+        earlier = []
+        setattr(between, way, lambda data: earlier.append(data) or data)
+        read(4096)
+        assert np.array_equal(target, pattern(SIZE)[4096:8192])
+        again = iter(earlier)
+
+        def flip(data):
+            return data[:5] + bytes([data[5] ^ 0x10]) + data[6:]
+
+        setattr(between, way, flip if change == "a bit" else lambda _: next(again))
+        with pytest.raises(TransferError, match=r"authentication|closed the connection|reset"):
+            read(8192)
 
 
 def request(*words, axis_words=0):
@@ -210,10 +240,19 @@ def request(*words, axis_words=0):
 def test_the_gatherer_refuses_a_bad_request_and_goes_on(probe, data):
     with Endpoint("tcp") as theirs:
         region = theirs.register(pool_of(pattern(SIZE), "emulated"))
-        with dial(decode_descriptor(region.descriptor).staging.address, 10) as gatherer:
-            receive_frame(gatherer, 1 << 20)
-            gatherer.sendall(data)
-            assert gatherer.recv(1) == b""
+        with contextlib.ExitStack() as resources:
+            address = decode_descriptor(region.descriptor).staging.address
+            gatherer, sealing, _ = dial_gatherer(address, 10, resources)
+
+            def is_answered(number, data):
+                nonce, key = struct.pack("<Q4s4x", number, data[:4]), sealing.keys[:16]
+                gatherer.sendall(
+                    data[:4] + crypto_aead_aegis128l_encrypt(data[4:], None, nonce, key)
+                )
+                with contextlib.suppress(ConnectionResetError):
+                    return gatherer.recv(64)
+
+            assert is_answered(1, request(0, 8)) and not is_answered(2, data)
         read_from(SimpleNamespace(descriptor=region.descriptor, contents=pattern(SIZE)), "tcp")
 
 

@@ -2,7 +2,10 @@
 
 import ctypes
 import itertools
+import mmap
 import os
+import socket
+import struct
 import subprocess
 
 GATEWAY, GATEWAY_6 = "10.77.0.1", "fd77::1"
@@ -78,3 +81,29 @@ class Network:
             run(f"ip link delete {host.name}")
             run(f"ip netns delete {host.name}")
         run("ip link delete hub")
+
+
+class Capture:
+    """Every packet to or from a host. The kernel writes them into a ring that nothing empties."""
+
+    _SOL_PACKET, _RX_RING, _STATISTICS, _VERSION, _V3, _ALL_PROTOCOLS = 263, 5, 6, 10, 2, 3
+    _BLOCK, _BLOCKS, _BLOCK_LENGTH_AT = 1 << 20, 16, 20
+
+    def __init__(self, host):
+        self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        self._socket.setsockopt(self._SOL_PACKET, self._VERSION, self._V3)
+        ring = struct.pack("7I", *(self._BLOCK, self._BLOCKS) * 2, 60_000, 0, 0)
+        self._socket.setsockopt(self._SOL_PACKET, self._RX_RING, ring)
+        self._socket.bind((host.name, self._ALL_PROTOCOLS))
+
+    def stop(self):
+        """Returns the packets end to end."""
+        with self._socket, mmap.mmap(self._socket.fileno(), self._BLOCK * self._BLOCKS) as ring:
+            counts = self._socket.getsockopt(self._SOL_PACKET, self._STATISTICS, 12)
+            assert struct.unpack("3I", counts)[1] == 0, "packets were missed"
+            return b"".join(
+                ring[
+                    start : start + struct.unpack_from("I", ring, start + self._BLOCK_LENGTH_AT)[0]
+                ]
+                for start in range(0, len(ring), self._BLOCK)
+            )

@@ -297,5 +297,5 @@ def _fullest_step(answers: list[Answer]) -> tuple[int, float]:
 
 async def calibrate(url: str, on_step: Callable[[str], None]) -> Rates:
     """Measure the rates of the idle cluster at `url`. `on_step` is told what is measured next."""
-    async with HttpClient(key_headers()) as http:
+    async with HttpClient(key_headers(url)) as http:
         return await _Calibration(http, url, on_step).run()

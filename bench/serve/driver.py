@@ -171,7 +171,7 @@ async def measure(
 
     With the cache off, each request has a salt of its own, and so has nothing to reuse.
     """
-    async with HttpClient(key_headers()) as http:
+    async with HttpClient(key_headers(url)) as http:
         run = _Run(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
         tally = _Tally(errors=run.tally.errors)  # Of the warm-up, only the errors count.

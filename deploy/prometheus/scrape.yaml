@@ -1,9 +1,10 @@
 # A job for Prometheus that gives the labels which the alerts and the autoscalers need.
 scrape_configs:
   - job_name: kvfabric
-    # Leave this out if the routers have no API keys.
+    # The key `metrics` of the routers' API keys, which opens no other route. Leave this out if
+    # they have none.
     authorization:
-      credentials_file: /etc/prometheus/kvfabric-admin-key
+      credentials_file: /etc/prometheus/kvfabric-metrics-key
     kubernetes_sd_configs:
       - role: pod
         selectors:

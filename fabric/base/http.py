@@ -182,6 +182,7 @@ class BlockingResponse:
 
     def __init__(self, portal: BlockingPortal, response: StreamingResponse) -> None:
         self.status = response.status
+        self.headers = response.headers
         self._portal = portal
         self._response = response
 

@@ -55,6 +55,7 @@ def serve(
         ),
     ] = None,
     as_json: options.Json = False,
+    secret_file: options.SecretFile = None,
 ) -> None:
     """Drive a live endpoint, and report latency, throughput and hit rate."""
     from kvfabric.bench.serve import workloads

@@ -92,6 +92,7 @@ def _query_options(
     worker: Annotated[str | None, typer.Option(help="Only this worker.")] = None,
     tier: Annotated[str | None, typer.Option(help="pool, host, disk or redis.")] = None,
     as_json: options.Json = False,
+    secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> _Query:
     if sum(each is not None for each in (prompt, prompt_file, request, tokens, key)) > 1:

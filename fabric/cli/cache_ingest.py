@@ -49,6 +49,7 @@ def ingest(
     cache_salt: Annotated[str | None, typer.Option(help="The one that requests will send.")] = None,
     tenant: Annotated[str | None, typer.Option(help="For an admin key: whose cache.")] = None,
     as_json: options.Json = False,
+    secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> None:
     """Cache files ahead of the requests for them. What is cached already is skipped."""
@@ -65,7 +66,7 @@ def ingest(
     }
     pinning = {"pin": pin, "ttl": None if ttl is None else parse_seconds(ttl)}
     cache = CacheClient(url)
-    cache.lookup("x", **fields)  # what is wrong for every file is said once
+    cache.lookup("x", pin=True, **fields)  # what is wrong for every file is said once
 
     documents = find_documents(paths)
     rows: list[Json] = []

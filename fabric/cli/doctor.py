@@ -38,6 +38,7 @@ def doctor(
         typer.Option(help="Also write a report without secrets, to send to us.", metavar="FILE"),
     ] = None,
     as_json: options.Json = False,
+    secret_file: options.SecretFile = None,
 ) -> None:
     """Say which lanes work here, why the others do not, and how to mend them."""
     from kvfabric.bench.doctor import examine_lanes, examine_ucx

@@ -60,6 +60,7 @@ for command in (
     status.status,
     status.scale,
     status.drain,
+    status.key,
     doctor.doctor,
     install_ucx.install_ucx,
     plan.plan,

@@ -75,6 +75,11 @@ def _plot_file(path: Path | None) -> Path | None:
     return path
 
 
+def _use_secret_file(path: Path | None) -> None:
+    if path:
+        os.environ["KVFABRIC_SECRET_FILE"] = str(path.absolute())
+
+
 Plot = Annotated[
     Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.", callback=_plot_file)
 ]
@@ -85,6 +90,12 @@ Transport = Annotated[
     str, option("transport", "auto, a name (ucx), one lane (ucx:tcp), or a list of those.")
 ]
 Url = Annotated[str, option("url", "The router's HTTP address.")]
+SecretFile = Annotated[
+    Path | None,
+    option(
+        "secret-file", "The cluster's secret, which makes you admin.", callback=_use_secret_file
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_URL = client.DEFAULT_URL

@@ -1,4 +1,4 @@
-"""`kvfabric status`, `scale` and `drain`, which show and resize a running cluster."""
+"""`kvfabric status`, `scale`, `drain` and `key`, with which an admin runs a cluster."""
 
 import contextlib
 import re
@@ -18,7 +18,7 @@ from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.config import Config
 from kvfabric.cli.output import err, new_table, out, print_json, print_table, printable
-from kvfabric.router.http.client import RouterClient
+from kvfabric.router.http.client import RouterClient, derived_admin_key
 
 WATCH_S = 1.0
 SCALE_TIMEOUT_S = 1800
@@ -35,6 +35,7 @@ def status(
         bool, typer.Option("--decisions", help="Show the latest placements, term by term.")
     ] = False,
     as_json: options.Json = False,
+    secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> None:
     """Show a running cluster's workers and their blocks."""
@@ -109,6 +110,7 @@ def scale(
     prefill: Annotated[int | None, typer.Option(help="The pool's new size.", min=0)] = None,
     decode: Annotated[int | None, typer.Option(help="The pool's new size.", min=1)] = None,
     wait: Annotated[bool, typer.Option(help="Return once it has that size.")] = True,
+    secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> None:
     """Grow or drain a pool of `kvfabric up` while it serves."""
@@ -136,6 +138,7 @@ def drain(
     worker: Annotated[str, typer.Argument(help="Its id, as `kvfabric status` shows it.")],
     url: options.Url = options.DEFAULT_URL,
     wait: Annotated[bool, typer.Option(help="Return once it has left.")] = True,
+    secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> None:
     """Have a worker take no more requests, finish those that it has, and exit."""
@@ -152,6 +155,14 @@ def drain(
                 raise KVFabricError(f"{name} has not left. Its log says why.")
             time.sleep(0.2)
     out.print(f"{name} has left.")
+
+
+def key(secret_file: options.SecretFile = None, config: Config = None) -> None:
+    """Print the admin key that is derived from the cluster's secret, for curl or the dashboard."""
+    derived = derived_admin_key()
+    if derived is None:
+        raise UsageError("give the cluster's secret, with --secret-file or in KVFABRIC_SECRET")
+    print(derived)
 
 
 def _ranks_by_server(workers: list[Json], pool: str) -> Counter[str]:

@@ -30,12 +30,17 @@ class ApiError(KVFabricError):
         param: str | None = None,
         code: str | None = None,
         retry_after: int = 1,
+        headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
-        self.retry_after = retry_after
+        self.headers = headers or {}
+        if status in (429, 503):  # Trying again can help.
+            self.headers["retry-after"] = str(retry_after)
+        if status == 401:
+            self.headers.setdefault("www-authenticate", "Bearer")
 
     def body(self) -> dict[str, Any]:
         """Return the JSON body of the error response."""

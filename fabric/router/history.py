@@ -26,6 +26,7 @@ class Miss(enum.StrEnum):
     CLEARED = "cleared"
     DECLINED = "declined"
     ANOTHER_SALT = "another salt"
+    """Only an admin is told this, because it confirms a guess at someone else's prompt."""
 
 
 class Finding(NamedTuple):
@@ -34,6 +35,10 @@ class Finding(NamedTuple):
     miss: Miss
     until: int | None = None
     """The cause holds up to this token, if that is known. Whatever follows is new."""
+
+    def within_salt(self) -> "Finding":
+        """Return what would have been found if no other salt had ever been used."""
+        return Finding(Miss.NEW) if self.miss is Miss.ANOTHER_SALT else self
 
 
 class Recollection(NamedTuple):
@@ -73,6 +78,7 @@ class _Clear(NamedTuple):
     tenant: str | None
     older_than: float
     prefix: _Prefix | None
+    salt: str | None
 
 
 class History:
@@ -100,7 +106,11 @@ class History:
         _history.note(self._table, *numbers, tokens // size, reused // size, time.monotonic())
 
     def note_cleared(
-        self, tenant: str | None, older_than: float | None, trail: Trail | None
+        self,
+        tenant: str | None,
+        older_than: float | None,
+        trail: Trail | None,
+        salt: str | None = None,
     ) -> None:
         """Note a `clear` that has just ended. An argument that is None selected everything."""
         prefix = None
@@ -108,7 +118,7 @@ class History:
             tenant = trail.prompt.tenant
             tail = trail.prompt.tokens[len(trail.digests) * trail.block_tokens :]
             prefix = _Prefix(trail.prompt.salt, trail.digests, list(tail))
-        self._clears.append(_Clear(time.monotonic(), tenant, older_than or 0, prefix))
+        self._clears.append(_Clear(time.monotonic(), tenant, older_than or 0, prefix, salt))
 
     def why_missed(self, past: Recollection, cached_tokens: int) -> Finding:
         """Say why the block that follows the cached tokens was not cached."""
@@ -131,6 +141,7 @@ class History:
                 break
             if (
                 clear.tenant in (None, past.trail.prompt.tenant)
+                and clear.salt in (None, past.trail.prompt.salt or "")
                 and clear.time - computed >= clear.older_than
                 and (clear.prefix is None or clear.prefix.covers(past.trail, block))
             ):

@@ -19,7 +19,7 @@ _LAST_WRITE_S = 2.0
 
 def open_for_appending(path: str) -> int:
     """Open or make the file, and return its descriptor. It can also be read, to check its end."""
-    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
 
 
 class LineWriter:

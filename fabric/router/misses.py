@@ -19,7 +19,9 @@ class MissTracker:
         self._requests = ledger.past_requests
         self._past = ledger.history.recall(trail)
         self._is_entered = False
-        self.record = PastRequest(generation.id, trail.prompt.tenant, fingerprint_of(trail))
+        prompt = trail.prompt
+        salt = hash(prompt.salt or "")
+        self.record = PastRequest(generation.id, prompt.tenant, salt, fingerprint_of(trail))
         self.record.add_alias(generation.client_id)
 
     def on_receipt(self, receipt: Receipt, decision: Decision) -> None:
@@ -36,7 +38,7 @@ class MissTracker:
             finding = Finding(Miss.DECLINED)
         elif cached < cacheable:
             finding = self._why_missed(cached, decision)
-        self._generation.miss = None if finding is None else finding.miss.value
+        self._generation.miss = None if finding is None else finding.within_salt().miss.value
         self.record.tokens = tokens
         self.record.hits = receipt.hits
         self.record.finding = finding

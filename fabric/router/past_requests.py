@@ -9,6 +9,7 @@ from kvfabric.router.trail import Trail
 
 REQUESTS = 10_000
 _LONGEST_ID = 256
+_SHORTEST_ID = 8
 
 
 @dataclass(slots=True)
@@ -17,6 +18,7 @@ class PastRequest:
 
     id: str
     tenant: str | None
+    salt_hash: int
     fingerprint: tuple[int, int] | None
     """Requests have the same one if their prompts have the same length and whole blocks."""
     tokens: int = 0
@@ -48,13 +50,22 @@ class PastRequests:
         """Keep a request, in place of the oldest if there is no room."""
         self._requests.append(request)
 
-    def named(self, request_id: str, tenant: str | None) -> PastRequest | None:
-        """Find the tenant's latest request with this id. With no tenant, anyone's will do."""
+    def named(self, request_id: str, tenant: str | None, salt: str | None) -> PastRequest | None:
+        """Find the latest request with this id, tenant and salt. None stands for any.
+
+        The id may be only its end, as in the dashboard, and have the attempt, as in a decision.
+        """
+        end = request_id.partition("/")[0]
+        by_end = None
         for request in reversed(self._requests):
-            has_id = request_id == request.id or request_id in request.aliases
-            if has_id and tenant in (None, request.tenant):
-                return request
-        return None
+            if tenant in (None, request.tenant) and (
+                salt is None or hash(salt) == request.salt_hash
+            ):
+                if request_id == request.id or request_id in request.aliases:
+                    return request
+                if by_end is None and len(end) >= _SHORTEST_ID and request.id.endswith(end):
+                    by_end = request
+        return by_end
 
     def latest_with(self, trail: Trail) -> PastRequest | None:
         """Find the latest request with this prompt, salt and tenant."""

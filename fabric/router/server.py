@@ -135,7 +135,7 @@ def build_app(
     others = OtherRouters(membership)
     scraper = Scraper(membership, metrics, others, siblings)
 
-    app = App()
+    app = App(access.admit)
     OpenAIRoutes(models, access, admission, metrics, tracer, recorder).add_to(app)
     AdminRoutes(app, membership, models, ledger, others, access, metrics, scraper, wait_for)
     return app

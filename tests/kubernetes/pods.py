@@ -21,7 +21,7 @@ import psutil
 from tests.chaos.network import GATEWAY, run
 from tests.e2e.processes import Command
 from tests.kubernetes.chart import named
-from tests.support import eventually
+from tests.support import eventually, kvfabric
 
 START_S = 600
 
@@ -127,6 +127,13 @@ class Cluster(contextlib.ExitStack):
                 if not (folder / key).exists():
                     (folder / key).write_bytes(base64.b64decode(value))
         return folder
+
+    def admin_key(self):
+        """What `kvfabric key` prints in a router's pod."""
+        (secret,) = self._of_kind("Secret")
+        (value,) = secret["data"].values()
+        done = kvfabric("key", env={"KVFABRIC_SECRET": base64.b64decode(value).decode()})
+        return done.stdout.strip()
 
     def start(self, component):
         pod = self.enter_context(

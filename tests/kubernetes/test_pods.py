@@ -16,6 +16,7 @@ from tests.engines.vllm.conftest import SHAPE
 from tests.kubernetes.chart import CHART, DEPLOY, render, run
 from tests.kubernetes.pods import Cluster
 from tests.models import random_prompt, reference_tokens, save_tiny_model
+from tests.router.walk import Planted, walk
 from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(1200)
@@ -50,8 +51,9 @@ def running(model, folder, routers, **values):
         cluster.prefiller, cluster.decoder = cluster.start("prefill"), cluster.start("decode")
         cluster.routers = [cluster.start("router") for _ in range(routers)]
         cluster.wait_until_ready()
+        cluster.key = cluster.admin_key()
         for router in cluster.routers:
-            wait_for_workers(router)
+            wait_for_workers(router, cluster.key)
         yield cluster
 
 
@@ -64,14 +66,17 @@ def cluster(model, tmp_path_factory):
         yield cluster
 
 
-def get(router, path):
-    return httpx.get(f"http://{router.host.address}:8000{path}", trust_env=False)
+def client_of(router, key="none"):
+    url, headers = f"http://{router.host.address}:8000", {"authorization": f"Bearer {key}"}
+    return httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=120)
 
 
-def wait_for_workers(router):
-    eventually(
-        lambda: all(len(get(router, "/status").json()["workers"]) == 2 for _ in range(8)), 60
-    )
+def wait_for_workers(router, key):
+    def has_both():
+        with client_of(router, key) as admin:  # A new connection may reach another process.
+            return len(admin.get("/status").json()["workers"]) == 2
+
+    eventually(lambda: all(has_both() for _ in range(8)), 60)
 
 
 def hand_off(router, model, seed, moved=299):
@@ -108,10 +113,19 @@ class TestOneRelease:
             reached = [port for port in sorted(ours)[:3] if is_reached(pod, port)]
             assert reached == ([8000] if pod in cluster.routers else [])
 
+    def test_another_pod_sees_and_changes_no_prompt_whatever_it_claims(self, cluster):
+        with client_of(cluster.routers[0], cluster.key) as admin:
+            with client_of(cluster.routers[0]) as stranger:
+                planted = Planted(admin, stranger)
+                stranger.headers["host"] = "localhost:8000"
+                walk(planted, stranger, ["CLIENTS", "SCRAPERS"])
+            admin.post("/cache/unpin", json={"all": True})
+
     def test_every_metric_and_label_that_the_monitoring_names_exists(self, cluster, model):
         for _ in range(2):  # The second time it is cached.
             hand_off(cluster.routers[0], model, 3, moved=1)
-        samples = get(cluster.routers[0], "/metrics").text
+        with client_of(cluster.routers[0]) as prometheus:
+            samples = prometheus.get("/metrics").text
         autoscalers = render(CHART / "examples/vllm-rdma.yaml")
         files = [*DEPLOY.glob("prometheus/*"), *DEPLOY.glob("grafana/*")]
         text = "".join(file.read_text() for file in files) + yaml.safe_dump_all(autoscalers)
@@ -129,7 +143,7 @@ class TestOneRelease:
         new = cluster.start("router")
         cluster.routers = [new]
         cluster.wait_until_ready()
-        wait_for_workers(new)
+        wait_for_workers(new, cluster.key)
         assert new.host.address != old.host.address
         hand_off(new, model, 2)
 

@@ -7,6 +7,7 @@ import pytest
 from kvfabric.base.net import listen
 from kvfabric.router.http import serving
 from kvfabric.router.http.app import App
+from kvfabric.router.http.callers import STRANGER, Audience
 from kvfabric.router.http.exchange import Response
 from kvfabric.router.http.requests import read_body
 from kvfabric.router.http.serving import Server
@@ -40,10 +41,10 @@ async def server():
         writers.append(writer)
         return reader, writer
 
-    app, listening, writers = App(), listen("127.0.0.1", 0), []
-    app.route("POST", "/echo", echo)
-    app.route("POST", "/stream", stream)
-    app.route("GET", "/health", echo)
+    app, listening, writers = App(lambda *_: STRANGER), listen("127.0.0.1", 0), []
+    app.route("POST", "/echo", Audience.ANYONE, echo)
+    app.route("POST", "/stream", Audience.ANYONE, stream)
+    app.route("GET", "/health", Audience.ANYONE, echo)
     address = listening.getsockname()
     server = Server(app, listening, 100)
     server.connect, server.written = connect, 0

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from kvfabric.control.messages import Count
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.http.access import Caller
+from kvfabric.router.http.callers import Caller
 from kvfabric.router.rendering import UNFOLLOWED_FIELDS, Rendering
 from kvfabric.router.schema import SERVING_FIELDS, Json
 
@@ -57,6 +57,12 @@ class ParsedRequest(CacheRequest, kw_only=True):
     """A checked request, with the whole body that its prompt's tokens depend on."""
 
     body: Json
+    is_admins: bool
+
+    @property
+    def selected_salt(self) -> str | None:
+        """The `salt` of its jobs. Only an admin reaches all salts, by naming none."""
+        return self.cache_salt or (None if self.is_admins else "")
 
 
 _OWN_FIELDS = (*CacheRequest.__struct_fields__, *Rendering.__struct_fields__)
@@ -67,7 +73,8 @@ def parse_cache_request(action: str, fields: Json, caller: Caller) -> ParsedRequ
     fields = {name: value for name, value in fields.items() if value is not None}
     _check_names(fields)
     try:
-        request = msgspec.convert(fields | {"body": fields}, ParsedRequest)
+        ours = {"body": fields, "is_admins": caller.is_admin}
+        request = msgspec.convert(fields | ours, ParsedRequest)
     except msgspec.ValidationError as error:
         raise bad_request(f"Invalid request: {str(error)[:300]}") from None
     _check_prompt(action, request)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.router.admin.cache_request import ParsedRequest
-from kvfabric.router.admin.explain import explain_difference, explain_miss
+from kvfabric.router.admin.explain import explain_difference, explain_miss, within_salt
 from kvfabric.router.admin.ingest import ingest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
 from kvfabric.router.admin.pins import ask_about_pins
@@ -16,7 +16,7 @@ from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.history import Finding, Miss
-from kvfabric.router.http.access import Caller
+from kvfabric.router.http.callers import Caller
 from kvfabric.router.members import Member
 from kvfabric.router.models import Model
 from kvfabric.router.schema import Json
@@ -88,7 +88,8 @@ class Controller:
             # A prompt's keys tell one folder from another by themselves.
             has_tokens = request.has_prompt and request.key is None
             model = info.scope.model if has_tokens else info.scope.model_name
-        job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model)
+        salt = request.selected_salt
+        job = Manage("", "lookup", tier=request.tier, tenant=request.tenant, model=model, salt=salt)
 
         if request.key is not None:
             return replace(job, prompt=await self._prompt_of_key(job, request.key))
@@ -100,9 +101,11 @@ class Controller:
 
     async def _prompt_of_key(self, job: Manage, key: str) -> Prompt:
         rows = await self._caches.ask(replace(job, action="resolve", key=key, tier=None))
-        if not rows:
-            raise ApiError(404, f"No whole prefix with the key {key} is cached.", param="key")
-        prompt = msgspec.convert(rows[0]["prompt"], Prompt)
+        prompt = msgspec.convert(rows[0]["prompt"], Prompt) if rows else None
+        if prompt is None or not job.selects_salt(prompt.salt):
+            advice = "" if job.salt is None else " If it has a cache_salt, give that too."
+            message = f"No whole prefix with the key {key} is cached.{advice}"
+            raise ApiError(404, message, param="key")
         if prompt.adapter is None:
             return prompt
         # An entry knows only its adapter's content.
@@ -110,6 +113,16 @@ class Controller:
         names = {content: name for each in adapters for name, content in each.items()}
         content = prompt.adapter.content
         return replace(prompt, adapter=Adapter(names.get(content, ""), content))
+
+    async def _check_pin_name(self, name: str | None, lookup: Manage) -> None:
+        """A pin replaces its tenant's pin of that name, which must not be another salt's."""
+        if name is None or lookup.salt is None:
+            return
+        assert lookup.prompt is not None
+        job = Manage("", "pins", tier=lookup.tier, tenant=lookup.prompt.tenant, name=name)
+        own = await ask_about_pins(self._caches, replace(job, salt=lookup.salt))
+        if len(await ask_about_pins(self._caches, job)) > len(own):
+            raise ApiError(409, "That name is taken. Give the pin another.", param="name")
 
     # ---- the actions ----
 
@@ -135,6 +148,7 @@ class Controller:
 
     async def _ingest(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
+        await self._check_pin_name(request.name, lookup)
         places = await self._caches.ask(replace(lookup, tier=None))
         answer = await ingest(self._caches, request, lookup, places)
         tokens = lookup.prompt.tokens[: answer["cached_tokens"]]
@@ -143,6 +157,7 @@ class Controller:
 
     async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
+        await self._check_pin_name(request.name, lookup)
         tier = request.tier or POOL
         places = await self._caches.ask(replace(lookup, tier=None))
         worker = self._caches.choose_worker(request.worker, tier, lookup.prompt, places)
@@ -224,11 +239,14 @@ class Controller:
             # Even if one worker has failed, the others have cleared.
             if job.prompt is not None or self._cluster.is_base_model(request.model):
                 model = self._cluster.model
-                await self._history.note_cleared(model, job.tenant, job.older_than, job.prompt)
+                await self._history.note_cleared(model, job)
 
     async def _explain(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
         tokens = lookup.prompt.tokens
+        if request.key is not None and not request.is_admins:
+            message = "To explain a key needs an admin key, as it shows the text. Give the prompt."
+            raise ApiError(403, message, param="key")
         if request.other is not None:
             return await explain_difference(
                 self._prompts, request.body, tokens, request.other, lookup.prompt.tenant
@@ -238,6 +256,10 @@ class Controller:
         finding, latest = await self._history.recall(self._cluster.model, lookup.prompt, cached)
         if request.worker is not None or request.tier is not None:
             finding = Finding(Miss.NEW)  # The history is the whole cluster's.
+        if not request.is_admins:
+            # Even where two prompts part would give the other away, one token after another.
+            places = [place | {"their_tokens": []} for place in places]
+            finding, latest = finding.within_salt(), latest and within_salt(latest)
         return explain_miss(self._prompts, tokens, places, finding) | {"last_request": latest}
 
 

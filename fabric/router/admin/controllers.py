@@ -5,11 +5,13 @@ import asyncio
 from kvfabric.control.messages import Manage
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.controller import ACTIONS, Controller
+from kvfabric.router.admin.explain import within_salt
 from kvfabric.router.admin.pins import ask_about_pins
 from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
-from kvfabric.router.errors import ApiError
-from kvfabric.router.http.access import Caller
+from kvfabric.router.errors import ApiError, bad_request
+from kvfabric.router.http.access import Access
+from kvfabric.router.http.callers import ADMIN, Caller
 from kvfabric.router.ledger import Ledger
 from kvfabric.router.membership import Membership
 from kvfabric.router.models import Models
@@ -24,8 +26,14 @@ class Controllers:
     """A prompt belongs to one model. An action that names neither reaches the workers of all."""
 
     def __init__(
-        self, membership: Membership, models: Models, ledger: Ledger, others: OtherRouters
+        self,
+        membership: Membership,
+        models: Models,
+        ledger: Ledger,
+        others: OtherRouters,
+        access: Access,
     ) -> None:
+        self._access = access
         self._models = models
         self._history = SharedHistory(models, ledger, others)
         self._all_caches = WorkerCaches(membership.workers)
@@ -35,8 +43,9 @@ class Controllers:
         if action not in ACTIONS:
             raise ApiError(404, f"There is no such action. Choose from: {', '.join(ACTIONS)}.")
         request = parse_cache_request(action, fields, caller)
+        await self._check_tenant(request, is_warming=action in ("ingest", "pin") or request.pin)
         if request.request_id is not None and not request.has_prompt:
-            return await self._explain_past(request.request_id, request.tenant)
+            return await self._explain_past(request.request_id, request)
         if request.key is not None and request.model is None and len(self._models) > 1:
             request.model = await self._model_with(request.key, request.tenant)
         return await self._controller_for(request).handle(action, request, caller)
@@ -48,6 +57,25 @@ class Controllers:
             return await asyncio.wait_for(listing, PINS_TIMEOUT_S)
         except (ApiError, TimeoutError):
             return []
+
+    async def _check_tenant(self, request: ParsedRequest, *, is_warming: bool) -> None:
+        """Refuse an admin's request that would succeed without reaching anyone's cache."""
+        if not request.is_admins:
+            return
+        known = self._access.tenants
+        choices = f"Choose from: {', '.join(sorted(known))}."
+        if request.tenant is None:
+            if is_warming and request.key is None and known - {ADMIN}:
+                message = f"Name the tenant whose requests are to find this cached. {choices}"
+                raise bad_request(message, "tenant")
+        elif request.tenant not in known:
+            # One whose key is gone, or that only SGLang knows, may still have entries to manage.
+            for action in () if is_warming else ("pins", "list"):
+                job = Manage("", action, tenant=request.tenant, all_records=True)
+                if await self._all_caches.ask(job):
+                    return
+            advice = choices if known else "A router without --api-keys has none."
+            raise bad_request(f"There is no tenant {request.tenant!r}. {advice}", "tenant")
 
     async def _model_with(self, key: str, tenant: str | None) -> str | None:
         """Return the name of the model whose workers hold a prefix with this key, if any does."""
@@ -67,14 +95,16 @@ class Controllers:
         model = named or self._models.for_request(request.model)
         return Controller(model, WorkerCaches(model.cluster.workers), self._history)
 
-    async def _explain_past(self, request_id: str, tenant: str | None) -> Json:
-        """Answer for a past request. Another tenant's is as unknown as one that never was."""
+    async def _explain_past(self, request_id: str, request: ParsedRequest) -> Json:
+        """Answer for a past request. Another tenant's or salt's is like one that never was."""
         request_id = request_id[:256]
-        answer = await self._history.request(request_id, tenant)
+        answer = await self._history.request(request_id, request.tenant, request.selected_salt)
         if answer is None:
             message = (
                 f"The router has no record of a request {request_id!r}. "
                 f"Each router remembers the last {REQUESTS:,} that it has served since it started."
             )
+            if not request.is_admins:
+                message += " If the request had a cache_salt, give that too."
             raise ApiError(404, message, param="request_id")
-        return answer
+        return answer if request.is_admins else within_salt(answer)

@@ -116,7 +116,7 @@ async function refresh() {
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", byId("key").value.replace(/[^!-~]/g, ""));
+  sessionStorage.setItem("key", byId("key").value.replace(/[^ -~]/g, "").trim());
   refresh();
 });
 

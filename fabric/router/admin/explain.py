@@ -68,6 +68,14 @@ def explain_request(request: PastRequest) -> Json:
     }
 
 
+def within_salt(explained: Json) -> Json:
+    """Return an answer of `explain_request` without what it knows of other salts' prompts."""
+    if explained["miss"] != Miss.ANOTHER_SALT:
+        return explained
+    detail = _describe(Finding(Miss.NEW), explained["cached_tokens"], explained["tokens"])
+    return explained | {"miss": Miss.NEW.value, "cause": Miss.NEW.value, "detail": detail}
+
+
 def _describe(finding: Finding, cached: int, tokens: int) -> str:
     until = min(finding.until or tokens, tokens)
     return f"The tokens from {cached} to {until} {_MISSES[finding.miss]}."
@@ -98,8 +106,9 @@ def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json], findin
     nearest = max(places, key=lambda place: (place["shared_tokens"], bool(place["their_tokens"])))
     shared = nearest["shared_tokens"]
     if not nearest["their_tokens"] or shared >= len(tokens):
-        lacking = "goes on from there" if cached else "has this tenant and salt"
-        return answer | {"cause": "new", "detail": f"No cached prefix {lacking}."}
+        lacking = "goes on like this one" if cached else "begins like this one"
+        detail = f"No cached prefix of this tenant and salt {lacking}."
+        return answer | {"cause": "new", "detail": detail}
 
     excerpt = _excerpt(prompts, tokens, shared, nearest["their_tokens"])
     cause = _guess_from_excerpt(excerpt)

@@ -1,7 +1,6 @@
 """The routes that show and control the cluster."""
 
 import os
-from collections.abc import Awaitable, Callable
 from operator import itemgetter
 from typing import Annotated, TypeVar
 
@@ -19,6 +18,7 @@ from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import LAUNCHER_KEY, Access
 from kvfabric.router.http.app import App
+from kvfabric.router.http.callers import Audience
 from kvfabric.router.http.exchange import Exchange, Response, json_response
 from kvfabric.router.http.requests import read_body
 from kvfabric.router.ledger import SHOWN_DECISIONS, Ledger
@@ -69,32 +69,23 @@ class AdminRoutes:
         self._access = access
         self._scraper = scraper
         self._wait_for = wait_for
-        self._controllers = Controllers(membership, models, ledger, others)
+        self._controllers = Controllers(membership, models, ledger, others, access)
         self._wanted_pools: dict[str, int] = {}
         others.topics["decisions"] = ledger.decisions
         others.topics["traffic"] = lambda: [dashboard.own_traffic(metrics)]
 
-        app.route("GET", "/live", self.live)
-        app.route("GET", "/health", self.health)
-        app.route("GET", "/", dashboard.page)
-        app.route("GET", "/dashboard*", dashboard.page)
-        app.route("POST", "/cache/*", self.cache)
-        self._for_admins("GET", "/status", self.status)
-        self._for_admins("GET", "/overview", self.overview)
-        self._for_admins("GET", "/decisions", self.decisions)
-        self._for_admins("GET", "/metrics", self.metrics)
-        self._for_admins("POST", "/links/probe", self.probe)
-        self._for_admins("POST", "/pools", self.scale)
-        self._for_admins("POST", "/drain", self.drain)
-
-    def _for_admins(
-        self, method: str, path: str, handler: Callable[[Exchange], Awaitable[Response]]
-    ) -> None:
-        async def guarded(exchange: Exchange) -> Response:
-            self._access.require_admin(exchange)
-            return await handler(exchange)
-
-        self._app.route(method, path, guarded)
+        app.route("GET", "/live", Audience.ANYONE, self.live)
+        app.route("GET", "/health", Audience.ANYONE, self.health)
+        app.route("GET", "/", Audience.ANYONE, dashboard.page)
+        app.route("GET", "/dashboard*", Audience.ANYONE, dashboard.page)
+        app.route("GET", "/metrics", Audience.SCRAPERS, self.metrics)
+        app.route("POST", "/cache/*", Audience.TENANTS, self.cache)
+        app.route("GET", "/status", Audience.ADMINS, self.status)
+        app.route("GET", "/overview", Audience.ADMINS, self.overview)
+        app.route("GET", "/decisions", Audience.ADMINS, self.decisions)
+        app.route("POST", "/links/probe", Audience.ADMINS, self.probe)
+        app.route("POST", "/pools", Audience.ADMINS, self.scale)
+        app.route("POST", "/drain", Audience.ADMINS, self.drain)
 
     async def live(self, exchange: Exchange) -> Response:
         """Answer 200 whenever the router runs, with or without workers."""
@@ -116,11 +107,10 @@ class AdminRoutes:
         return json_response({"status": "ok"})
 
     async def cache(self, exchange: Exchange) -> Response:
-        """Run one of the controller's actions. A tenant's key reaches only that tenant's cache."""
-        caller = self._access.caller(exchange)
+        """Run one of the controller's actions. A tenant reaches only its own, under one salt."""
         action = exchange.path.removeprefix("/cache/")
         fields = parse_json(await read_body(exchange) or b"{}")
-        return json_response(await self._controllers.handle(action, fields, caller))
+        return json_response(await self._controllers.handle(action, fields, exchange.caller))
 
     async def status(self, exchange: Exchange) -> Response:
         """List the workers, with their blocks and tiers."""

@@ -4,7 +4,7 @@ from operator import itemgetter
 
 import msgspec
 
-from kvfabric.control.messages import Prompt
+from kvfabric.control.messages import Manage, Prompt
 from kvfabric.router.admin.explain import explain_request
 from kvfabric.router.history import Finding, Miss
 from kvfabric.router.ledger import Ledger
@@ -31,13 +31,10 @@ class SharedHistory:
         trail = self._trail(model, prefix)
         self._ledger.history.note_cached(trail, len(prefix.tokens), reused)
 
-    async def note_cleared(
-        self, model: str, tenant: str | None, older_than: float | None, prompt: Prompt | None
-    ) -> None:
+    async def note_cleared(self, model: str, job: Manage) -> None:
         """Tell every router of a clear, so that none takes its misses for evictions."""
-        await self._others.ask_all(
-            "cleared", model=model, tenant=tenant, older_than=older_than, prompt=prompt
-        )
+        selection = {"tenant": job.tenant, "older_than": job.older_than, "salt": job.salt}
+        await self._others.ask_all("cleared", model=model, prompt=job.prompt, **selection)
 
     async def recall(self, model: str, prompt: Prompt, cached: int) -> tuple[Finding, Json | None]:
         """Return why no more than `cached` tokens are cached, and the prompt's latest request."""
@@ -46,10 +43,10 @@ class SharedHistory:
         requests = [row["request"] for row in rows if row["request"]]
         return next(known, Finding(Miss.NEW)), min(requests, key=itemgetter("age_s"), default=None)
 
-    async def request(self, request_id: str, tenant: str | None) -> Json | None:
+    async def request(self, request_id: str, tenant: str | None, salt: str | None) -> Json | None:
         """Explain a past request, if any router has a record of it."""
-        rows = self._own_request(request_id, tenant) or await self._others.ask(
-            "request", request_id=request_id, tenant=tenant
+        rows = self._own_request(request_id, tenant, salt) or await self._others.ask(
+            "request", request_id=request_id, tenant=tenant, salt=salt
         )
         return rows[0] if rows else None
 
@@ -59,8 +56,10 @@ class SharedHistory:
         newest = next(reversed(served.cluster.revisions.values()), None) if served else None
         return Prefixes(msgspec.convert(prompt, Prompt)).trail(newest)
 
-    def _own_request(self, request_id: str, tenant: str | None) -> list[Json]:
-        past = self._ledger.past_requests.named(request_id, tenant)
+    def _own_request(
+        self, request_id: str, tenant: str | None, salt: str | None = None
+    ) -> list[Json]:
+        past = self._ledger.past_requests.named(request_id, tenant, salt)
         return [] if past is None else [explain_request(past)]
 
     def _own_recollection(self, model: str, prompt: object, cached: int) -> list[Json]:
@@ -72,8 +71,13 @@ class SharedHistory:
         return [{"miss": finding.miss, "until": finding.until, "request": request}]
 
     def _note_own_clear(
-        self, model: str, tenant: str | None, older_than: float | None, prompt: object
+        self,
+        model: str,
+        tenant: str | None,
+        older_than: float | None,
+        prompt: object,
+        salt: str | None = None,
     ) -> list[Json]:
         trail = None if prompt is None else self._trail(model, prompt)
-        self._ledger.history.note_cleared(tenant, older_than, trail)
+        self._ledger.history.note_cleared(tenant, older_than, trail, salt)
         return []

@@ -1,17 +1,19 @@
-"""API keys. Each names a tenant, and an admin key controls the whole cluster."""
+"""Finding out who has sent a request, and refusing those whom its route is not for."""
 
 import hashlib
 import logging
 import os
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_toml
 from kvfabric.router.errors import ApiError
+from kvfabric.router.http import origins
+from kvfabric.router.http.callers import ADMIN, STRANGER, Audience, Caller, Role
+from kvfabric.router.http.client import CHALLENGE, derived_admin_key
 from kvfabric.router.http.exchange import Exchange
 
 log = logging.getLogger(__name__)
@@ -19,24 +21,21 @@ log = logging.getLogger(__name__)
 SHORTEST_KEY = 16
 RELOAD_S = 1.0
 """A change of the file of keys is in force after at most this long."""
-ADMIN = "admin"
 LAUNCHER_KEY = "KVFABRIC_LAUNCHER_KEY"
 """The variable in which `up` gives its router an admin key of its own."""
 # No other reaches an engine. With `X-data-parallel-rank`, a client would choose its worker.
 _HEADERS_FOR_ENGINE = (
     "authorization", "x-request-id", "traceparent", "tracestate", "x-session-id", "x-vllm-priority",
 )  # fmt: skip
-
-
-class Caller(NamedTuple):
-    """Who sent a request, as its API key shows."""
-
-    tenant: str | None
-    is_admin: bool
+_NEEDS_THE_SECRET = (
+    "This needs an admin key. Only a program on the router's machine that calls it at localhost, "
+    "through no proxy, does without. `kvfabric key` derives one from the cluster's secret."
+)
 
 
 class _KeyFile(msgspec.Struct, forbid_unknown_fields=True):
     admin: str | list[str] = []
+    metrics: str | list[str] = []
     tenants: dict[str, str | list[str]] = {}
 
 
@@ -54,16 +53,20 @@ def _read_keys(path: str) -> dict[bytes, Caller]:
     if any(not name.strip() or name == ADMIN for name in file.tenants):
         raise UsageError(f"in {path}, a tenant needs a name, and one other than {ADMIN!r}")
 
+    owners = {Caller(Role.TENANT, name): given for name, given in file.tenants.items()}
+    owners |= {Caller(Role.ADMIN, ADMIN): file.admin, Caller(Role.SCRAPER): file.metrics}
     callers: dict[bytes, Caller] = {}
-    for name, given in {**file.tenants, ADMIN: file.admin}.items():
-        keys = [given] if isinstance(given, str) else given
-        for key in keys:
+    for caller, given in owners.items():
+        whose = f"in {path}, a key of {caller.tenant or 'metrics'!r}"
+        # HTTP drops the spaces around a header's value.
+        for key in map(str.strip, [given] if isinstance(given, str) else given):
             if len(key) < SHORTEST_KEY or _digest(key) in callers:
                 raise UsageError(
-                    f"in {path}, a key of {name!r} is used twice or has fewer than "
-                    f"{SHORTEST_KEY} characters"
+                    f"{whose} is used twice or has fewer than {SHORTEST_KEY} characters"
                 )
-            callers[_digest(key)] = Caller(name, is_admin=name == ADMIN)
+            if not (key.isascii() and key.isprintable()):
+                raise UsageError(f"{whose} is not printable ASCII, so no header can carry it")
+            callers[_digest(key)] = caller
     if not callers:
         raise UsageError(f"{path} holds no API key")
     return callers
@@ -86,12 +89,25 @@ def _key_of(exchange: Exchange) -> str:
     return exchange.headers.get("x-api-key", "")
 
 
+def _unauthorized(message: str) -> ApiError:
+    return ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": CHALLENGE})
+
+
 class Access:
-    """Checks API keys. Without a file of keys, everyone is an admin and there are no tenants."""
+    """Admits callers. It belongs to the event loop.
+
+    The key that is derived from the cluster's secret is always an admin's. Without a file of keys
+    there are no tenants, anyone may send prompts, and this machine's own programs are admins too.
+    """
 
     def __init__(self, path: str | None) -> None:
         self._path = path
-        self._callers: dict[bytes, Caller] = {}
+        self._admin = Caller(Role.ADMIN, None if path is None else ADMIN)
+        keys = filter(None, [derived_admin_key(), os.environ.get(LAUNCHER_KEY)])
+        self._own_keys = {_digest(key): self._admin for key in keys}
+        self._callers = self._own_keys
+        self.tenants: set[str] = set()
+        """These have a key now. With a file of keys, `admin` is always one."""
         self._file_version: object = None
         self._next_look = time.monotonic() + RELOAD_S
         if path is not None:
@@ -99,10 +115,8 @@ class Access:
 
     def _load(self, path: str) -> None:
         self._file_version = _version_of(path)
-        self._callers = _read_keys(path)
-        launcher_key = os.environ.get(LAUNCHER_KEY)
-        if launcher_key:
-            self._callers[_digest(launcher_key)] = Caller(ADMIN, is_admin=True)
+        self._callers = _read_keys(path) | self._own_keys
+        self.tenants = {ADMIN, *(each.tenant for each in self._callers.values() if each.tenant)}
 
     def _reload_if_changed(self, path: str) -> None:
         self._next_look = time.monotonic() + RELOAD_S
@@ -115,30 +129,44 @@ class Access:
         else:
             log.info("read the API keys anew")
 
-    def caller(self, exchange: Exchange) -> Caller:
-        """Return who sent the request. Raises ApiError if they may not use the router."""
-        # A page elsewhere must not make a visitor's browser act on the cluster.
-        if exchange.method == "POST" and exchange.headers.get("sec-fetch-site") == "cross-site":
+    def admit(self, exchange: Exchange, audience: Audience) -> Caller:
+        """Return who sent the request. Raises ApiError if they are not of the audience."""
+        if audience is Audience.ANYONE:
+            return STRANGER
+        roles: tuple[Role, ...] = audience.value
+        is_open = Role.STRANGER in roles
+        # A link on another site may lead to an open route, whose answer that site cannot read.
+        if (exchange.method == "POST" or not is_open) and origins.is_from_foreign_page(exchange):
             raise ApiError(403, "A request from another site's page is refused.")
-        if self._path is None:
-            return Caller(None, is_admin=True)
-        if time.monotonic() >= self._next_look:
+        if self._path is not None and time.monotonic() >= self._next_look:
             self._reload_if_changed(self._path)
         caller = self._callers.get(_digest(_key_of(exchange)))
         if caller is None:
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            return self._admit_without_key(exchange, is_open=is_open)
+        if caller.role not in roles:
+            needed = "an admin key" if Role.TENANT not in roles else "a tenant's key"
+            if Role.SCRAPER in roles:
+                needed += ", or the key for the metrics"
+            raise ApiError(403, f"This needs {needed}.", code="insufficient_permissions")
         return caller
 
-    def require_admin(self, exchange: Exchange) -> None:
-        """Raise ApiError unless an admin sent the request."""
-        if not self.caller(exchange).is_admin:
-            raise ApiError(403, "This needs an admin key.", code="insufficient_permissions")
+    def _admit_without_key(self, exchange: Exchange, *, is_open: bool) -> Caller:
+        if self._path is not None:
+            raise _unauthorized("The API key is missing or wrong.")
+        if origins.is_from_rebound_page(exchange):
+            raise ApiError(403, "A page that calls loopback by another name is refused.")
+        if is_open:
+            return STRANGER
+        if origins.is_local(exchange):
+            return self._admin
+        wrong = "The key is wrong, or is another secret's. " if _key_of(exchange) else ""
+        raise _unauthorized(wrong + _NEEDS_THE_SECRET)
 
     def headers_for_engine(self, exchange: Exchange) -> dict[str, str]:
         """Return the headers to pass on. A key of ours is replaced by vLLM's own, if it has one."""
         theirs = exchange.headers
         headers = {name: theirs[name] for name in _HEADERS_FOR_ENGINE if name in theirs}
-        if self._callers:
+        if exchange.caller is not STRANGER and _digest(_key_of(exchange)) in self._callers:
             headers.pop("authorization", None)
             engine_key = os.environ.get("VLLM_API_KEY")
             if engine_key:

@@ -1,9 +1,11 @@
-"""The application, which finds each request's route and gives errors in OpenAI's shape."""
+"""The application, which finds each request's route, checks its caller, and reports its errors."""
 
 import logging
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from kvfabric.router.errors import ApiError
+from kvfabric.router.http.callers import Audience, Caller
 from kvfabric.router.http.exchange import Exchange, Response, error_response
 
 log = logging.getLogger(__name__)
@@ -12,20 +14,30 @@ Handler = Callable[[Exchange], Awaitable[Response | None]]
 """A handler returns its response, unless it has sent that itself."""
 
 
-class App:
-    """Maps methods and paths to handlers."""
+class Route(NamedTuple):
+    """What answers one path, and who may call it."""
 
-    def __init__(self) -> None:
+    method: str
+    audience: Audience
+    handler: Handler
+
+
+class App:
+    """Maps methods and paths to handlers. No handler runs before its caller has been admitted."""
+
+    def __init__(self, admit: Callable[[Exchange, Audience], Caller]) -> None:
+        """`admit` raises ApiError for a caller who is not of the audience."""
         self.is_draining = False
         self.early_answer: Callable[[Exchange], Response | None] = lambda exchange: None
         """This sees each request first. It can refuse one for less than a task would cost."""
-        self._routes: dict[str, tuple[str, Handler]] = {}
-        self._prefixes: dict[str, tuple[str, Handler]] = {}
+        self.on_refusal: Callable[[Exchange, int], None] = lambda exchange, status: None
+        """This hears of each request whose caller was not admitted."""
+        self.routes: dict[str, Route] = {}
+        self._admit = admit
 
-    def route(self, method: str, path: str, handler: Handler) -> None:
+    def route(self, method: str, path: str, audience: Audience, handler: Handler) -> None:
         """Add a route. A path that ends in `*` stands for all that begin like it."""
-        routes = self._prefixes if path.endswith("*") else self._routes
-        routes[path.removesuffix("*")] = method, handler
+        self.routes[path] = Route(method, audience, handler)
 
     async def answer(self, exchange: Exchange) -> None:
         """Run the request's handler, and send what it returns or raises."""
@@ -41,14 +53,22 @@ class App:
 
     def _handler_for(self, exchange: Exchange) -> Handler:
         path = exchange.path = exchange.path.rstrip("/") or "/"
-        route = self._routes.get(path) or self._route_by_prefix(path)
+        route = self.routes.get(path) or self._route_by_prefix(path)
         if route is None:
             raise ApiError(404, f"Not Found: {exchange.method} {path}")
-        method, handler = route
-        if method != exchange.method and (method, exchange.method) != ("GET", "HEAD"):
-            raise ApiError(405, f"Method Not Allowed: {exchange.method} {path}")
-        return handler
+        allowed = ("GET", "HEAD") if route.method == "GET" else (route.method,)
+        if exchange.method not in allowed:
+            message = f"Method Not Allowed: {exchange.method} {path}"
+            raise ApiError(405, message, headers={"allow": ", ".join(allowed)})
+        try:
+            exchange.caller = self._admit(exchange, route.audience)
+        except ApiError as error:
+            self.on_refusal(exchange, error.status)
+            raise
+        return route.handler
 
-    def _route_by_prefix(self, path: str) -> tuple[str, Handler] | None:
-        routes = (route for prefix, route in self._prefixes.items() if path.startswith(prefix))
-        return next(routes, None)
+    def _route_by_prefix(self, path: str) -> Route | None:
+        for pattern, route in self.routes.items():
+            if pattern.endswith("*") and path.startswith(pattern[:-1]):
+                return route
+        return None

@@ -3,16 +3,20 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.secret import control_secret, derive_key
 
 if TYPE_CHECKING:
     from kvfabric.base.http import BlockingResponse, Response
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 LONGEST_WAIT_S = 3600.0
+CHALLENGE = 'Bearer realm="kvfabric"'
+"""A router's 401 has this as its `WWW-Authenticate`, and no other server's does."""
 
 Json = dict[str, Any]
 
@@ -28,24 +32,43 @@ def base_of(url: str) -> str:
     elif url.startswith(("http://", "https://")):
         base = url
     else:
-        raise UsageError(f"{url!r} is not an HTTP address")
+        raise UsageError(f"{without_login(url)!r} is not an HTTP address")
     return base.rstrip("/").removesuffix("/v1")
 
 
-def key_headers(api_key: str | None = None) -> dict[str, str]:
+def without_login(url: str) -> str:
+    """Return a URL as it may be shown: without its user and password, whatever they hold."""
+    return re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
+
+
+def derived_admin_key() -> str | None:
+    """Return the admin key that every router with this process's secret accepts, if it has one."""
+    secret = control_secret()
+    return secret and derive_key(secret, "admin key").hex()
+
+
+def key_headers(url: str, api_key: str | None = None) -> dict[str, str]:
     """Return the header that carries the key, which defaults to KVFABRIC_API_KEY."""
     key = (api_key or os.environ.get("KVFABRIC_API_KEY", "")).strip()
     if not key.isprintable() or not key.isascii():
         raise UsageError("the API key has characters that a header cannot carry")
-    return {"Authorization": f"Bearer {key}"} if key else {}
+    if not key:
+        return {}
+    # A login in the URL is for a proxy, and takes the usual header.
+    return {"x-api-key": key} if "@" in url else {"Authorization": f"Bearer {key}"}
 
 
 class RouterClient:
-    """Calls a router's routes from any thread. A request that is at fault raises UsageError."""
+    """Calls a router's routes from any thread. A request that is at fault raises UsageError.
+
+    Given no key, it derives the admin's from the cluster's secret. It sends that only once the
+    server has asked for a key as a router does, so a mistyped URL gives it to no other program.
+    """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
         self._base = base_of(url)
-        self._headers = {"Content-Type": "application/json", **key_headers(api_key)}
+        self._shown = without_login(self._base)
+        self._key_headers = key_headers(url, api_key)
 
     def ask(self, path: str, body: Json | None = None, timeout: float = LONGEST_WAIT_S) -> Json:
         """POST the body to a route, or GET it if there is none, and return its answer."""
@@ -56,7 +79,7 @@ class RouterClient:
         except ValueError:
             answer = None
         if not isinstance(answer, dict) or (path == "/status" and "workers" not in answer):
-            raise KVFabricError(f"the server at {self._base} is not a kvfabric router")
+            raise KVFabricError(f"the server at {self._shown} is not a kvfabric router")
         return answer
 
     def status(self, timeout: float = 10.0) -> Json:
@@ -78,24 +101,35 @@ class RouterClient:
 
         method = "GET" if body is None else "POST"
         data = None if body is None else json.dumps(body).encode()
+        url = self._base + path
         try:
-            with open_blocking(
-                method, self._base + path, body=data, headers=self._headers, timeout=timeout
-            ) as response:
-                if response.status >= 300:
-                    raise self._refusal(path, response.read_all())
-                yield response
+            while True:
+                sent_key = self._key_headers
+                headers = {"Content-Type": "application/json", **sent_key}
+                with open_blocking(
+                    method, url, body=data, headers=headers, timeout=timeout
+                ) as response:
+                    if response.status < 300:
+                        yield response
+                        return
+                    is_asked = response.headers.get("www-authenticate") == CHALLENGE
+                    key = derived_admin_key() if is_asked and not sent_key else None
+                    if key is None:
+                        raise self._refusal(path, response.read_all())
+                    self._key_headers = key_headers(url, key)
         except HttpError as error:
-            raise Unreachable(f"no router answers at {self._base}: {error}") from None
+            raise Unreachable(f"no router answers at {self._shown}: {error}") from None
 
     def _refusal(self, path: str, response: "Response") -> KVFabricError:
         status = response.status
         try:
             message = json.loads(response.body)["error"]["message"]
         except (ValueError, KeyError, TypeError):
-            return KVFabricError(f"{self._base}{path} answered {status}: {response.excerpt()}")
+            return KVFabricError(f"{self._shown}{path} answered {status}: {response.excerpt()}")
         if status == 401:
-            message += " Set KVFABRIC_API_KEY."
+            message += (
+                " Set KVFABRIC_API_KEY, or else give the cluster's secret with --secret-file."
+            )
         return UsageError(message) if status < 500 else KVFabricError(message)
 
 
@@ -103,8 +137,9 @@ class CacheClient:
     """Looks into and controls the cache of a running cluster.
 
     Each method takes the fields of its route, as in docs/controller.md, and returns the route's
-    answer or raises KVFabricError. The key defaults to KVFABRIC_API_KEY. A call blocks until it is
-    answered, and may be made from any thread, even one that runs an event loop.
+    answer or raises KVFabricError. The key defaults to KVFABRIC_API_KEY, and else to the admin key
+    of the cluster's secret. A call blocks until it is answered, and may be made from any thread,
+    even one that runs an event loop.
     """
 
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:

@@ -13,6 +13,7 @@ import msgspec
 
 from kvfabric.base.sizes import KIB
 from kvfabric.router.errors import CLIENT_LEFT, ApiError
+from kvfabric.router.http.callers import STRANGER
 
 MAX_UNWANTED_BYTES = 256 * KIB
 """Beyond this, a client has to wait until a handler asks for its body."""
@@ -36,9 +37,8 @@ def json_response(content: Any) -> Response:
 
 
 def error_response(error: ApiError) -> Response:
-    """Make the response for an error, with a time to wait if trying again can help."""
-    advice = {"retry-after": str(error.retry_after)} if error.status in (429, 503) else {}
-    return Response(msgspec.json.encode(error.body()), _JSON | advice, error.status)
+    """Make the response for an error."""
+    return Response(msgspec.json.encode(error.body()), _JSON | error.headers, error.status)
 
 
 class Exchange:
@@ -49,6 +49,8 @@ class Exchange:
 
     task: asyncio.Task[None] | None = None
     """This runs the handler."""
+    caller = STRANGER
+    """The application sets this before the handler runs."""
     body_bytes = 0
     has_whole_body = False
     has_responded = False
@@ -83,6 +85,12 @@ class Exchange:
         self._body: list[bytes] = []
 
     # ---- the request ----
+
+    @property
+    def addresses(self) -> list[str]:
+        """The IP addresses of the connection's two ends. One is empty if it is no longer known."""
+        ends = map(self._transport.get_extra_info, ("peername", "sockname"))
+        return [end[0] if end else "" for end in ends]
 
     def on_body(self, part: bytes) -> None:
         """Keep a part of the body, unless the request has been refused without it."""

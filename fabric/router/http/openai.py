@@ -13,6 +13,7 @@ from kvfabric.router.errors import CLIENT_LEFT, ApiError, unknown_model
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
+from kvfabric.router.http.callers import Audience
 from kvfabric.router.http.exchange import Exchange, Response, error_response, json_response
 from kvfabric.router.http.requests import MediaBodies, model_named_in, read_body
 from kvfabric.router.http.responses import send_answer
@@ -79,10 +80,16 @@ class OpenAIRoutes:
     def add_to(self, app: App) -> None:
         """Register the routes."""
         for path in (*_GENERATING_PATHS, *_FORWARDED_PATHS):
-            app.route("POST", path, self._admit_and_count)
+            app.route("POST", path, Audience.CLIENTS, self._admit_and_count)
         app.early_answer = self._refuse_if_overloaded
-        app.route("GET", "/v1/models", self.list_models)
-        app.route("GET", "/v1/models/*", self.get_model)
+        app.on_refusal = self._count_refusal
+        app.route("GET", "/v1/models", Audience.CLIENTS, self.list_models)
+        app.route("GET", "/v1/models/*", Audience.CLIENTS, self.get_model)
+
+    def _count_refusal(self, exchange: Exchange, status: int) -> None:
+        """A caller who was not admitted is not the cluster's traffic, and so is not recorded."""
+        if exchange.path in _GENERATING_PATHS or exchange.path in _FORWARDED_PATHS:
+            self._metrics.count(status, None)
 
     def _refuse_if_overloaded(self, exchange: Exchange) -> Response | None:
         refusal = self._admission.refusal() if exchange.path in _GENERATING_PATHS else None
@@ -96,14 +103,13 @@ class OpenAIRoutes:
         outcome = _Outcome()
         span = None
         try:
-            tenant = self._access.caller(exchange).tenant  # raises without a valid key
             with self._admission, ExitStack() as held:
                 headers = self._access.headers_for_engine(exchange)
                 span = self._tracer and self._tracer.begin(headers)
                 body = await self._read_body(exchange, held)
                 answer = self.generate if exchange.path in _GENERATING_PATHS else self.forward
                 exchange.cancel_if_client_leaves()
-                await answer(exchange, body, headers, tenant, outcome)
+                await answer(exchange, body, headers, exchange.caller.tenant, outcome)
         except Exception as error:
             outcome.status = error.status if isinstance(error, ApiError) else 500
             raise
@@ -165,7 +171,6 @@ class OpenAIRoutes:
 
     async def _model_cards(self, exchange: Exchange) -> list[Json]:
         """A model that has no worker to ask is left out, unless that is true of all."""
-        self._access.caller(exchange)  # raises without a valid key
         headers = self._access.headers_for_engine(exchange)
         cards: list[Json] = []
         errors = []
@@ -184,8 +189,7 @@ class OpenAIRoutes:
         return await self._bodies.read(exchange, held, is_json=exchange.path not in AUDIO_PATHS)
 
     def _record(self, exchange: Exchange, status: int, generation: Generation | None) -> None:
-        """A request without a valid key is not the cluster's traffic, and is left out."""
-        if self._recorder is not None and exchange.path in _GENERATING_PATHS and status != 401:
+        if self._recorder is not None and exchange.path in _GENERATING_PATHS:
             self._recorder.record(status, generation)
 
     def _count(self, exchange: Exchange, outcome: _Outcome) -> None:

@@ -1,5 +1,7 @@
 """A cluster with every tier, tenants, a secret, encryption and checksums."""
 
+from functools import partial
+
 import pytest
 
 from kvfabric.scheduler import Placement
@@ -9,7 +11,14 @@ from tests.redis_server import RedisServer
 from tests.support import python_path_with
 
 ADMIN, ALICE, BOB = (f"the-key-of-{name}-in-the-tests" for name in ("admin", "alice", "bob"))
-KEYS = f'admin = "{ADMIN}"\n[tenants]\nalice = "{ALICE}"\n"<i>bob</i>" = "{BOB}"\n'
+SCRAPER = "the-key-of-prometheus-in-the-tests"
+KEYS = f"""
+admin = "{ADMIN}"
+metrics = "{SCRAPER}"
+[tenants]
+alice = "{ALICE}"
+"<i>bob</i>" = "{BOB}"
+"""
 SETTINGS = """
 prefill = 2
 policy = "tests.e2e.managed.conftest:Holder"
@@ -54,6 +63,8 @@ def running(tiny_model, tmp_path_factory):
         ) as cluster,
     ):
         cluster.folder = folder
+        for action in ("pin", "ingest"):  # An admin must say whose requests these are for.
+            setattr(cluster.cache, action, partial(getattr(cluster.cache, action), tenant="admin"))
         yield cluster
 
 

@@ -1,32 +1,80 @@
+import httpx
 import psutil
 import pytest
 
 from kvfabric import KVFabricError
 from tests.cache.entries import SECRET
-from tests.e2e.managed.conftest import ADMIN, ALICE, BOB
+from tests.e2e.managed.conftest import ADMIN, ALICE, BOB, SCRAPER
 from tests.models import random_prompt, reference_tokens
-from tests.support import eventually
+from tests.router.walk import OPEN_TO_LINKS, OPENING, Planted, walk
+from tests.support import eventually, kvfabric
 
 PROMPT = random_prompt(200, 0)
 
 
+@pytest.fixture
+def planted(cluster):
+    return Planted(cluster.http, cluster.with_key(ALICE).http, "alice", "the-salt-of-carol")
+
+
+def bearing(key, **more):
+    return {"authorization": f"Bearer {key}", **more}
+
+
 @pytest.mark.parametrize(
-    ("route", "for_a_tenant"),
+    ("headers", "admitted"),
     [
-        ("GET /v1/models", 200),
-        ("POST /v1/completions", 400),
-        ("POST /cache/list", 200),
-        ("GET /status", 403),
-        ("GET /overview", 403),
-        ("GET /decisions", 403),
-        ("GET /metrics", 403),
-        ("POST /links/probe", 403),
-        ("POST /pools", 403),
+        pytest.param({}, [], id="no key"),
+        pytest.param(bearing("a-key-that-nobody-has"), [], id="a wrong key"),
+        pytest.param(bearing(SECRET), [], id="the secret itself"),
+        pytest.param(bearing(BOB), ["CLIENTS", "TENANTS"], id="another tenant"),
+        pytest.param(bearing(ADMIN, origin="http://a.example"), OPEN_TO_LINKS, id="a page"),
+        pytest.param(bearing(SCRAPER), ["SCRAPERS"], id="Prometheus"),
     ],
 )
-def test_each_route_needs_its_key(running, route, for_a_tenant):
-    clients = map(running.with_key, ("wrong", ALICE))
-    assert [c.http.request(*route.split()).status_code for c in clients] == [401, for_a_tenant]
+def test_no_other_caller_sees_or_changes_a_prompt(running, planted, headers, admitted):
+    salt = "the-salt-of-carol" if "TENANTS" in admitted else None
+    with httpx.Client(base_url=running.url, headers=headers, trust_env=False) as client:
+        walk(planted, client, admitted, salt, known=["alice"] * ("SCRAPERS" in admitted))
+
+
+@pytest.mark.parametrize("salt", [None, "the-salt-of-dave"])
+def test_nor_does_its_tenant_under_another_salt(running, planted, salt):
+    alice = running.with_key(ALICE)
+    walk(planted, alice.http, ["CLIENTS", "TENANTS"], salt, known=["alice"])
+    explained = alice.cache.explain(planted.prompt, cache_salt=salt)
+    assert explained["cause"] in ("new", "cleared") and explained["last_request"] is None
+    _, receipt, cached = alice.complete(planted.prompt, cache_salt=salt)
+    assert (cached, receipt["miss"] in ("new", "cleared")) == (0, True)
+
+
+def test_its_own_salt_manages_it_and_is_shown_no_text(running, planted):
+    cache, salt = running.with_key(ALICE).cache, {"cache_salt": "the-salt-of-carol"}
+    assert {entry["key"] for entry in cache.list(**salt)["entries"]} == set(planted.keys)
+    assert cache.lookup(key=planted.keys[0], **salt)["cached_tokens"]
+    assert cache.explain(request_id=planted.client_id, **salt)["request_id"] == planted.id
+    assert "first_difference" not in cache.explain(f"{OPENING}0 ?", **salt)
+    with pytest.raises(KVFabricError, match="needs an admin key"):
+        cache.explain(key=planted.keys[0], other={"prompt": "?"}, **salt)
+
+
+def test_a_salt_clears_its_own_in_every_tier_and_no_more(cluster):
+    alice = cluster.with_key(ALICE).cache
+    for salt in ("one", "other", None):
+        alice.pin(tokens=PROMPT, tier="redis", cache_salt=salt)
+        alice.unpin(all=True, cache_salt=salt)
+    alice.clear(all=True, cache_salt="one")
+    cached = [
+        alice.lookup(tokens=PROMPT, cache_salt=s)["cached_tokens"] for s in ("one", "other", None)
+    ]
+    assert cached == [0, 192, 192]
+
+
+def test_the_secret_makes_an_admin_of_the_command_and_of_curl(running):
+    config = "--config", running.folder / "up.toml"
+    assert "decode-0" in kvfabric("status", "--url", running.url, *config).stdout
+    key = kvfabric("key", *config).stdout.strip()
+    assert running.with_key(key).http.get("/status").status_code == 200
 
 
 def test_tenants_share_nothing(cluster):
@@ -47,7 +95,8 @@ def test_tenants_share_nothing(cluster):
     assert bob.complete(PROMPT, cache_salt="alice")[2] == bob.complete(PROMPT)[2] == 0
     alice.cache.unpin(name="hers")
     cluster.wait_until_idle()
-    bob.cache.clear(all=True)
+    for salt in (None, "alice"):
+        bob.cache.clear(all=True, cache_salt=salt)
     assert alice.complete(PROMPT)[2] == 192
     cluster.wait_until_idle()
     cluster.cache.clear(tenant="alice")

@@ -184,7 +184,7 @@ def test_the_command_does_the_same(cluster, tmp_path):
 
     (path := tmp_path / "prompt.txt").write_text(text := "Sixteen letters." * 9, "utf-8-sig")
     assert "[bold]x" in run(
-        "pin", "--prompt-file", path, "--tier=disk", "--name=[bold]x", "--ttl=1h"
+        "pin", "--prompt-file", path, "--tier=disk", "--name=[bold]x", "--ttl=1h", "--tenant=admin"
     )
     assert "128 of 144 tokens are cached" in run("lookup", "--prompt", text)
     assert "lossless" in run("compress", "--prompt", text)

@@ -46,7 +46,10 @@ def test_a_receipt_says_why_the_rest_of_its_prompt_missed(cluster):
     eventually(lambda: alice.cache.lookup(tokens=prompt, tier="disk")["cached_tokens"] == 192)
     assert miss_of(alice, prompt) is None
     assert miss_of(alice, prompt + prompt) == "new"
-    assert miss_of(alice, prompt, cache_salt="s") == "another salt"
+    assert miss_of(alice, prompt, cache_salt="s") == "new"
+    asked = {"tokens": prompt, "cache_salt": "s", "tenant": "alice"}
+    assert cluster.cache.explain(**asked)["last_request"]["miss"] == "another salt"
+    assert alice.cache.explain(**asked)["last_request"]["miss"] == "new"
     assert miss_of(bob, prompt, cache_salt="t") == "new"
     cluster.wait_until_idle()
     alice.cache.clear(tokens=prompt)

@@ -8,8 +8,9 @@ MANUAL = "Turn the wheel.\r\n\r\nThen pull the [bold]lever. " * 5
 NOTES = "Mind the gap.\n\n" * 10
 
 
-def ingest(cluster, *arguments):
+def ingest(cluster, *arguments, tenant="admin"):
     environment = {"KVFABRIC_API_KEY": cluster.key}
+    arguments += ("--tenant", tenant) if tenant else ()
     return kvfabric("cache", "ingest", *arguments, "--url", cluster.url, env=environment)
 
 
@@ -76,3 +77,17 @@ def test_a_chat_hits_its_system_message_wherever_the_last_block_ends(cluster):
     system = "s" * 50  # with the generation prompt in place of "user: ", the fourth block differs
     cluster.cache.pin(system, as_system=True, tier="disk")
     assert cached_in_chat(cluster, system) == 64
+
+
+@pytest.mark.parametrize(
+    ("tenant", "cause"), [(None, "Name the tenant"), ("alcie", "no tenant 'alcie'")]
+)
+def test_warming_for_nobody_is_refused(cluster, tmp_path, tenant, cause):
+    (tmp_path / "notes").write_text(NOTES)
+    done = ingest(cluster, tmp_path / "notes", "--pin", tenant=tenant)
+    assert done.returncode == 2 and cause in done.stderr and "admin, alice" in done.stderr
+    actions = ("lookup", "list", "explain", "compress", "move", "unpin", "clear") if tenant else ()
+    for action in ("pin", "ingest", *actions):
+        response = cluster.http.post(f"/cache/{action}", json={"prompt": NOTES, "tenant": tenant})
+        assert response.status_code == 400 and cause in response.text
+    assert cluster.cache.list() == {"entries": [], "pins": []}

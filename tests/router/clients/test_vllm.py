@@ -281,7 +281,7 @@ async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
         (Receipt(hits={"pool": 64}), {}, None),
         (Receipt(miss="declined"), {}, "declined"),
         (None, {}, "evicted"),
-        (None, {"cache_salt": "s"}, "another salt"),
+        (None, {"cache_salt": "s"}, "new"),
         (None, {"model": "an adapter"}, "new"),
         (None, chat_about("data:,one"), "new"),
         (None, chat_about("data:,another"), "new"),

@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestServer as Server
 from kvfabric.base.sizes import MIB
 from kvfabric.control.messages import SALT_IN_XARGS, Loaded, Prompt, Receipt
 from kvfabric.router.http import requests
+from kvfabric.router.http.client import derived_admin_key
 from kvfabric.router.http.openai import _FORWARDED_PATHS, _GENERATING_PATHS
 from kvfabric.router.schema import AUDIO_PATHS
 from tests.router.clients.answers import metric
@@ -370,3 +371,83 @@ async def test_a_refusal_inside_a_stream_is_not_tried_again(router, start, vllm,
     vllm.answer = lambda: web.Response(text=events, content_type="text/event-stream")
     response = await router.post(path, json={"prompt": "Hi", "messages": HI, "stream": True})
     assert (response.status_code, response.text, len(vllm.seen)) == (200, events, 1)
+
+
+@pytest.fixture
+async def owners(router_with, start, tmp_path):
+    """A function for each tenant and salt, which posts through a router and returns what came."""
+    (tmp_path / "keys.toml").write_text(f'[tenants]\nacme = "{KEY}"\nother = "not {KEY}"')
+    await start("both-0")
+    with_keys = [await router_with(api_keys=str(tmp_path / "keys.toml")) for _ in range(2)]
+    without = [await router_with() for _ in range(2)]
+
+    def owner(routers, key, salt):
+        async def post(path, **fields):
+            routers.reverse()
+            body, headers = fields | {"cache_salt": salt}, {"x-api-key": key}
+            assert (await routers[0].post(path, json=body, headers=headers)).status_code == 200
+
+        return post
+
+    callers = [(with_keys, KEY), (with_keys, f"not {KEY}"), (without, "")]
+    return [owner(routers, key, salt) for routers, key in callers for salt in (None, "s", "t")]
+
+
+@pytest.mark.parametrize("path", JSON_PATHS)
+async def test_a_media_id_belongs_to_its_tenant_and_salt(owners, vllm, path):
+    def body(uuid):
+        parts = [{"type": "text", "text": "x"}, {"image_url": None, "uuid": uuid}]
+        chat = [{"role": "user", "content": parts}]
+        result = {"type": "function_call_output", "output": [{"input_audio": None, "uuid": uuid}]}
+        return {
+            "messages": [chat] if path == "/v1/embeddings" else chat,
+            "input": [*chat, result],
+            "queries": {"content": parts},
+            "documents": [{"content": parts}, {"text": "x", "uuid": "not of a medium"}],
+        }
+
+    async def id_at_vllm(post, uuid):
+        await post(path, **body(uuid))
+        seen = vllm.seen.pop().fields
+        ours = seen["queries"]["content"][1]["uuid"]
+        assert body(ours).items() <= seen.items()
+        return ours
+
+    ids = [await id_at_vllm(post, 7) for post in owners]
+    assert len(set(ids)) == len(owners) and await id_at_vllm(owners[0], 7) == ids[0]
+    assert await id_at_vllm(owners[6], ids[0]) not in ids
+
+
+@pytest.mark.parametrize("chosen", [None, "mine"])
+async def test_a_stored_response_belongs_to_its_tenant_and_salt(owners, vllm, chosen):
+    async def at_vllm(post, name, value):
+        await post("/v1/responses", input="x", **{name: value})
+        return vllm.seen.pop().fields[name] or "resp_that_vllm_draws"
+
+    for owner in owners:
+        stored = await at_vllm(owner, "request_id", chosen)
+        assert await at_vllm(owner, "previous_response_id", chosen or stored) == stored
+        for post in owners:
+            for name in ("previous_response_id", "request_id"):
+                assert (await at_vllm(post, name, stored) == stored) == (post is owner)
+
+
+async def test_a_stored_response_cannot_be_fetched_or_cancelled(tenant):
+    assert (await tenant.get("/v1/responses/resp_1")).status_code == 404
+    assert (await tenant.post("/v1/responses/resp_1/cancel")).status_code == 404
+
+
+async def test_no_client_can_name_encoded_media_or_anothers_audio_request(tenant, vllm):
+    refusal = await tenant.post("/v1/chat/completions", json={"ec_transfer_params": {}})
+    assert refusal.json()["error"]["param"] == "ec_transfer_params"
+    for _ in range(2):
+        await tenant.post(AUDIO_PATHS[0], files=AUDIO, headers={"x-request-id": "1"})
+    assert len({seen.headers["x-request-id"] for seen in vllm.seen}) == 2
+
+
+async def test_an_engine_gets_a_clients_key_but_never_the_derived_one(router, start, vllm):
+    await start("both-0")
+    for key in ("the key of vLLM", derived_admin_key()):
+        await router.post("/tokenize", json={}, headers={"authorization": f"Bearer {key}"})
+    sent = [seen.headers.get("authorization") for seen in vllm.seen]
+    assert sent == ["Bearer the key of vLLM", None]

@@ -13,6 +13,7 @@ from kvfabric.router.clients.vllm.call import VllmCall
 from kvfabric.router.clients.vllm.fields import coerce, confine
 from kvfabric.router.clients.vllm.forwarding import Forwarder, Outgoing
 from kvfabric.router.clients.vllm.messages_api import chat_of_messages
+from kvfabric.router.clients.vllm.names import own_response_ids
 from kvfabric.router.clients.vllm.responses_api import chat_of_response
 from kvfabric.router.clients.vllm.resumption import is_batch
 from kvfabric.router.clients.vllm.unused_prefill import why_prefill_is_unused
@@ -48,6 +49,8 @@ class VllmClient:
         fields = request.fields
         coerce(fields)
         sharing = confine(fields, request.tenant)
+        if request.path == RESPONSES_PATH:
+            own_response_ids(fields, sharing.folded_salt())
         prompt_fields = self._prompt_fields(request)
         prompt = msgspec.structs.replace(
             sharing,
@@ -79,7 +82,10 @@ class VllmClient:
 
         The route alone decides how the body is read, whatever content type the client names.
         """
+        headers = dict(request.headers)
         if request.path in AUDIO_PATHS:
+            if "x-request-id" in headers:  # When a client leaves, vLLM aborts all audio of its id.
+                headers["x-request-id"] += f"-{secrets.token_hex(8)}"
             form = confine_form(parse_form(request.body, request.content_type), request.tenant)
             fields = texts_of(form)
             body, content_type = encode_form(form)
@@ -89,7 +95,7 @@ class VllmClient:
             confine(fields, request.tenant)
             body, content_type = msgspec.json.encode(fields), "application/json"
             pool = self._all_workers  # nothing is generated, so a prefill worker does as well
-        headers = request.headers | {"content-type": content_type}
+        headers["content-type"] = content_type
         outgoing = Outgoing("POST", request.path, headers, body, fields.get("model"))
         return await self._forwarder.send(outgoing, pool)
 

@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 
 from kvfabric.control.messages import Prompt
+from kvfabric.router.clients.vllm.names import own_media_ids
 from kvfabric.router.errors import bad_request
 from kvfabric.router.schema import Json
 
@@ -65,7 +66,7 @@ def read_flag(value: object, name: str) -> bool:
 
 
 def confine(fields: Json, tenant: str | None) -> Prompt:
-    """Make the fields reach only the tenant's KV, or raise ApiError.
+    """Make the fields reach only the KV and the media of their tenant and salt, or raise ApiError.
 
     Returns who may share the request's KV, as a prompt without tokens.
     """
@@ -78,15 +79,14 @@ def confine(fields: Json, tenant: str | None) -> Prompt:
     folded_salt = sharing.folded_salt()
     if folded_salt is not None:
         fields["cache_salt"] = folded_salt
+    own_media_ids(fields, folded_salt)
     return sharing
 
 
 def _refuse_transfer_params(fields: Json) -> None:
-    """With these, a client could have a worker read KV from an address of the client's choice."""
+    """With these, a client could have a worker read KV or encoded media of the client's choice."""
     for holder in (fields, fields.get("vllm_xargs")):
-        if isinstance(holder, dict) and holder.get("kv_transfer_params") is not None:
-            raise bad_request(
-                "The router sets kv_transfer_params itself. Leave them out.",
-                "kv_transfer_params",
-                "unsupported_parameter",
-            )
+        for name in ("kv_transfer_params", "ec_transfer_params"):
+            if isinstance(holder, dict) and holder.get(name) is not None:
+                message = f"Only the router may set {name}. Leave them out."
+                raise bad_request(message, name, "unsupported_parameter")

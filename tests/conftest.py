@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+from tests.support import HubCache
+
 
 @pytest.fixture(scope="session", autouse=True)
 def state_folder(tmp_path_factory):
@@ -14,3 +16,12 @@ def tiny_model(tmp_path_factory):
     from tests.models import save_tiny_model  # late, because it imports torch
 
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty cache of the Hugging Face hub, which is then all that there is of the hub."""
+    hub = HubCache(str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", hub.folder)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    return hub

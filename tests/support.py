@@ -6,6 +6,7 @@ import fcntl
 import functools
 import os
 import random
+import secrets
 import socket
 import subprocess
 import sys
@@ -60,3 +61,19 @@ def kvfabric(*arguments, env=None, timeout=240):
         timeout=timeout,
         env={**os.environ, **(env or {})},
     )
+
+
+class HubCache:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def publish(self, name, files):
+        """Move a repository's main branch to a new commit with that folder's files."""
+        repository = Path(self.folder, f"models--{name.replace('/', '--')}")
+        commit = secrets.token_hex(20)
+        (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+        for file in Path(files).iterdir():
+            (snapshot / file.name).symlink_to(file)
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(commit)
+        return commit

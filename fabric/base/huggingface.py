@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvfabric.base.checkpoints import has_changed, holds_base_weights, weight_files
@@ -55,13 +55,14 @@ def identity(
 ) -> tuple[str, str]:
     """Return the name and revision that a model has in keys, once an engine has loaded it.
 
-    A hub model is named by its commit. A folder is named by its contents alone, so that copies of
-    it share their KV. `revision` is the hub's, and `named` is the user's `weights_revision`.
-    `loaded_ns` is the time at which the engine began to read the files.
+    A hub model is named by its commit. A branch may move, so `revision` should be the commit that
+    was loaded. A folder is named by its contents alone, so that copies of it share their KV.
+    `named` is the user's `weights_revision`, and `loaded_ns` is the time at which the engine began
+    to read the files.
     """
     place = Path(model)
     if not place.exists():
-        commit = _commit_of(model, revision)
+        commit = cached_commit(model, revision)
         if commit is None:
             return unreadable(model, "it is neither a folder nor in the hub's cache", named)
         return model, _with_name(commit, named)
@@ -69,8 +70,7 @@ def identity(
     weights = weight_files(place)
     files = weights | set(place.glob("config.json"))
     snapshot = _SNAPSHOT.search(str(place.absolute()))
-    # With HF_HUB_OFFLINE, vLLM swaps a name for its snapshot, in which the hub makes only links.
-    if snapshot and all(file.is_symlink() for file in files):
+    if snapshot and is_from_hub(place, files):  # With HF_HUB_OFFLINE, vLLM swaps a name for it.
         return snapshot["name"].replace("--", "/"), _with_name(snapshot["commit"], named)
     if needs_weights and not any(map(holds_base_weights, weights)):
         return unreadable(model, "its folder has no file of weights", named)
@@ -87,6 +87,11 @@ def identity(
         )
         return model, private_revision()
     return _FOLDER, _with_name(digest, named)
+
+
+def is_from_hub(folder: Path, files: Iterable[Path]) -> bool:
+    """Tell whether files of a folder are as a hub's commit has them. The hub makes only links."""
+    return bool(_SNAPSHOT.search(str(folder.absolute()))) and all(map(Path.is_symlink, files))
 
 
 def unreadable(model: str, cause: str, named: str | None) -> tuple[str, str]:
@@ -130,15 +135,16 @@ def _with_name(revision: str, named: str | None) -> str:
     return f"{revision}@{named}" if named else revision
 
 
-def _commit_of(model: str, revision: str | None) -> str | None:
+def cached_commit(repository: str, revision: str | None, file: str = "config.json") -> str | None:
+    """Return the commit that a revision stands for, by a file of it in the hub's cache."""
     from transformers.utils.hub import cached_file
 
     # vLLM resolves a branch before it loads, and the cache's own record may have moved on since.
-    resolved: str | None = getattr(revision, "resolved", None)
-    if resolved:
-        return resolved
+    commit: str = getattr(revision, "resolved", None) or revision or ""
+    if re.fullmatch("[0-9a-f]{40}", commit):
+        return commit
     try:
-        config_file = cached_file(model, "config.json", revision=revision, local_files_only=True)
+        path = cached_file(repository, file, revision=revision, local_files_only=True)
     except (OSError, ValueError):
         return None
-    return Path(config_file).parent.name if config_file else None
+    return Path(path).parent.name if path else None

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kvfabric.base import digests
+from kvfabric.base import digests, side_files
 from kvfabric.base.huggingface import identity
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
@@ -154,3 +154,39 @@ def test_a_broken_state_folder_does_no_harm(tmp_path, monkeypatch):
     assert notes and identity(model) == expected
     monkeypatch.setenv("XDG_STATE_HOME", f"{model}/config.json")
     assert identity(model) == expected
+
+
+CODE = {"config.json": '{"auto_map": {"AutoModel": "modeling.Model"}}', "modeling.py": "1"}
+
+
+@pytest.mark.parametrize("file", ["modeling.py", "rope.py", "layers/attention/flash.py"])
+def test_all_of_a_folders_remote_code_is_named(tmp_path, file):
+    files = CODE | {"layers/__init__.py": ""}
+    one, copy, other = (
+        side_files.remote_code(make(tmp_path / name, files | {file: text}), None, None, None)
+        for name, text in (("one", "1"), ("copy", "1"), ("other", "2"))
+    )
+    assert one == copy != other
+
+
+def test_code_that_no_setting_names_or_that_a_commit_covers_leaves_keys_alone(tmp_path, hub):
+    assert not side_files.remote_code(make(tmp_path / "a", {"train.py": ""}), None, None, None)
+    commit = hub.publish("org/model", make(tmp_path / "b", CODE | {"quant_config.json": "{}"}))
+    for model in ("org/model", f"{hub.folder}/models--org--model/snapshots/{commit}"):
+        assert not side_files.remote_code(model, None, None, None)
+        assert not side_files.quantizer(model, None)
+
+
+def test_code_from_another_repository_or_revision_is_named_by_its_commit(tmp_path, hub):
+    model = make(tmp_path / "a", {"config.json": '{"auto_map": {"A": "org/code--modeling.Model"}}'})
+    for _ in range(2):
+        commit = hub.publish("org/code", make(tmp_path / "code", CODE))
+        assert side_files.remote_code(model, None, None, None) == commit
+        assert side_files.remote_code("org/code", None, "main", None) == commit
+
+
+def test_code_that_changed_while_it_loaded_is_not_shared(tmp_path, caplog):
+    loaded_ns = now()
+    model = make(tmp_path, CODE)
+    assert len({side_files.remote_code(model, None, None, loaded_ns) for _ in range(2)}) == 2
+    assert "modeling.py changed while" in caplog.text

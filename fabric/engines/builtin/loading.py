@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.huggingface import loading
+from kvfabric.base.huggingface import cached_commit, loading
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +34,21 @@ def pick_device(name: str, slot: int) -> torch.device:
     return torch.device("cuda", int(index) if index else slot % gpus)
 
 
-def load_model(name: str, dtype: str, device: torch.device) -> Any:
+def commit_to_load(name: str) -> str | None:
+    """Return a hub model's present commit, which cannot move while it loads. A folder has none."""
+    if os.path.exists(name):
+        return None
+    with loading(name, "configuration"):
+        transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return cached_commit(name, None)
+
+
+def load_model(name: str, commit: str | None, dtype: str, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     with loading(name, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            name, revision=commit, trust_remote_code=False
+        )
     if getattr(config, "is_encoder_decoder", False):
         raise refuse(name, "it is an encoder-decoder model")
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -54,7 +65,12 @@ def load_model(name: str, dtype: str, device: torch.device) -> Any:
         os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
     with loading(name, "weights"):
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            name,
+            revision=commit,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):

@@ -12,7 +12,7 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.huggingface import identity
 from kvfabric.base.sizes import GIB, format_size
 from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK, find_chunk_tokens
-from kvfabric.engines.builtin.loading import context_length, load_model, refuse
+from kvfabric.engines.builtin.loading import commit_to_load, context_length, load_model, refuse
 from kvfabric.engines.builtin.paged_cache import paged_cache
 from kvfabric.engines.builtin.progress import DeviceProgress, use_device
 from kvfabric.handoff.groups import KVGroup
@@ -41,12 +41,16 @@ class Runner:
         use_device(device)
         self.progress = DeviceProgress(device)
         loaded_ns = time.time_ns()
-        self._model = load_model(options.model, options.dtype, device)
+        commit = commit_to_load(options.model)
+        self._model = load_model(options.model, commit, options.dtype, device)
         self._arguments = inspect.signature(self._model.forward).parameters
         # transformers renamed it within version 5.
         self._cache_argument = "cache" if "cache" in self._arguments else "past_key_values"
         self.name, self.revision = identity(
-            options.model, named=options.weights_revision, loaded_ns=loaded_ns
+            options.model,
+            commit,
+            named=options.weights_revision,
+            loaded_ns=loaded_ns,
         )
         self.vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         stops = self._model.generation_config.eos_token_id

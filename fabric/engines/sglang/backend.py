@@ -1,6 +1,7 @@
 """SGLang's HiCache storage interface, on top of kvfabric's tiers."""
 
 import dataclasses
+import difflib
 import os
 import weakref
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from sglang.srt.runtime_context import get_context
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.huggingface import is_private
-from kvfabric.cache.options import cache_options_from
+from kvfabric.cache.options import CacheOptions, cache_options_from
 from kvfabric.cache.paged.cache import PagedCache
 from kvfabric.cache.paged.pool import Slots
 from kvfabric.cache.paged.runs import PagedForm, Pages
@@ -34,6 +35,22 @@ from kvfabric.engines.sglang.weights import WEIGHTS
 from kvfabric.kv.keys import Scope
 
 _UNSUPPORTED = ("should_split_heads", "unified_suffixes", "unified_pool_plans", "kv_sharded_store")
+_SETTINGS = (
+    "tenant",
+    "weights_revision",
+    *(each.name for each in dataclasses.fields(CacheOptions)),
+)
+
+
+def _check_settings(extra: dict[str, Any]) -> None:
+    """Refuse what looks like one of our settings, but is none. The rest may be SGLang's own."""
+    for name in extra.keys() - set(_SETTINGS):
+        spelling = name.lower().replace("-", "_").removeprefix("kvfabric_")
+        for meant in difflib.get_close_matches(spelling, _SETTINGS, n=1, cutoff=0.65):
+            raise UsageError(f"KVFabricStorage has no setting {name!r}. Did you mean {meant!r}?")
+    tenant = extra.get("tenant")
+    if tenant is not None and not (isinstance(tenant, str) and tenant.strip()):
+        raise UsageError(f"KVFabricStorage's tenant must be a name, and {tenant!r} is none")
 
 
 class KVFabricStorage(HiCacheStorage):
@@ -47,6 +64,7 @@ class KVFabricStorage(HiCacheStorage):
 
     def __init__(self, config: Any, _: object = None) -> None:
         extra = config.extra_config or {}
+        _check_settings(extra)
         for name in _UNSUPPORTED:
             if extra.get(name) or getattr(config, name, None):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_spec
 
+from kvfabric.base import side_files
 from kvfabric.base.checkpoints import weight_files
 from kvfabric.base.digests import digest_of
 from kvfabric.base.huggingface import identity, is_private, private_revision, unreadable
@@ -37,6 +38,7 @@ _EXECUTION_SETTINGS = (
     "mamba.enable_int8_mamba_checkpoint", "mamba.mamba_ssm_dtype",
     "moe.kt_max_deferred_experts_per_token", "moe.kt_method", "moe.kt_num_gpu_experts",
 )  # fmt: skip
+_commits: dict[tuple[str, str | None], str] = {}
 
 
 def scope_of(config: Any, pool: Any, dtype: str, named: str | None, tenant: str | None) -> Scope:
@@ -62,21 +64,43 @@ def _identity_in_server(named: str | None) -> tuple[str, str]:
     if loader not in _PLAIN_LOADERS:
         return unreadable(model.model_path, f"the loader {loader} takes them from elsewhere", named)
     started_ns = int(psutil.Process().create_time() * 1e9)
-    name, revision = identity(model.model_path, model.revision, named=named, loaded_ns=started_ns)
+    name, revision = _as_loaded(model.model_path, model.revision, named, started_ns)
     # A page holds a drafter's layers too. An adapter from the command line is known by its path.
     others = [_content_of(adapter.lora_path, named) for adapter in get_lora().lora_paths or ()]
     if spec.speculative_draft_model_path:
         drafter = spec.speculative_draft_model_path, spec.speculative_draft_model_revision
-        others.append(identity(*drafter, named=named, loaded_ns=started_ns)[1])
+        others.append(_as_loaded(*drafter, named, started_ns)[1])
     if model.quantization_param_path:
         others.append(_content_of(model.quantization_param_path, named))
     if experts := get_exec().moe.kt_weight_path:  # KTransformers has weights of its own.
         others.append(identity(experts, named=named, loaded_ns=started_ns)[1])
+    for path in filter(None, [model.model_path, spec.speculative_draft_model_path]):
+        code = model.trust_remote_code and side_files.remote_code(
+            path, model.revision, None, started_ns
+        )
+        others += filter(None, [side_files.quantizer(path, started_ns), code])
     if any(map(is_private, [revision, *others])):
         return name, private_revision(revision)
     settings = attrgetter(*_MODEL_SETTINGS)(model) + attrgetter(*_EXECUTION_SETTINGS)(get_exec())
     text = json.dumps([settings, spec.speculative_algorithm, others], default=str)
     return name, f"{revision}+{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def on_download(
+    folder: str,
+    model_name_or_path: str,
+    cache_dir: object = None,
+    allow_patterns: object = None,
+    revision: str | None = None,
+    *_: Any,
+    **__: Any,
+) -> None:
+    """Note the snapshot from which SGLang first takes a hub model's weights. A branch may move."""
+    _commits.setdefault((model_name_or_path, revision), Path(folder).name)
+
+
+def _as_loaded(path: str, revision: str | None, named: str | None, since: int) -> tuple[str, str]:
+    return identity(path, _commits.get((path, revision), revision), named=named, loaded_ns=since)
 
 
 def _content_of(path: str, named: str | None) -> str:

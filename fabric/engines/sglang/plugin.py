@@ -5,6 +5,7 @@ from functools import cache
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from kvfabric.engines.sglang.clearing import without_clears
+from kvfabric.engines.sglang.identity import on_download
 from kvfabric.engines.sglang.weights import WEIGHTS
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -14,6 +15,8 @@ _ROLE_SWITCH = "sglang.srt.disaggregation.role_switch"
 HOOKS = [
     (f"{_UPDATER}.update_weights_from_disk", WEIGHTS.on_update, HookType.BEFORE),
     (f"{_UPDATER}.update_weights_from_ipc", WEIGHTS.on_update, HookType.BEFORE),
+    (f"{_UPDATER}.update_weights_from_disk", WEIGHTS.on_outcome, HookType.AFTER),
+    (f"{_UPDATER}.update_weights_from_ipc", WEIGHTS.on_outcome, HookType.AFTER),
     # All other kinds of update run within a session.
     (f"{_UPDATER}.begin_weight_update", WEIGHTS.on_begin, HookType.BEFORE),
     (f"{_UPDATER}.update_weights_from_distributed", WEIGHTS.on_part, HookType.AFTER),
@@ -25,6 +28,7 @@ HOOKS = [
     (f"{_SCHEDULER}.record_weight_version_change", WEIGHTS.on_version, HookType.BEFORE),
     (f"{_SCHEDULER}.flush_cache", WEIGHTS.on_flush, HookType.AFTER),
     (f"{_ROLE_SWITCH}._release_prefix_cache_for_role_switch", without_clears, HookType.AROUND),
+    ("sglang.srt.model_loader.weight_utils.download_weights_from_hf", on_download, HookType.AFTER),
 ]
 
 

@@ -9,7 +9,8 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import msgspec
-from sglang.srt.runtime_context import get_serving
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
+from sglang.srt.runtime_context import get_parallel, get_serving, is_control_broadcast_local
 
 from kvfabric.base.huggingface import is_private, private_revision
 from kvfabric.kv.keys import Scope
@@ -74,6 +75,18 @@ class Weights:
         if self._session is _Session.FAILED:
             self.on_update()
         self._session = _Session.CLOSED
+        self.on_outcome()
+
+    def on_outcome(self, *_: Any, **__: Any) -> None:
+        """A rank's KV depends on the others' weights, so the update must have worked on them all.
+
+        Every rank runs this in the same step. One that has failed is left with a used version.
+        """
+        version = get_serving().weight_version
+        have_failed = control_request_all_gather_object(version in self._used_versions)
+        # Pipeline stages, and shards with a broadcast of their own, cannot be asked in this step.
+        if any(have_failed) or get_parallel().pp_size > 1 or is_control_broadcast_local():
+            self.on_update()
 
     def on_version(self, scheduler: Any, new_version: str | None) -> None:
         """A new version is all that SGLang hears of weights that were changed from outside."""

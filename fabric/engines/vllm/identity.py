@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from vllm import envs
 
+from kvfabric.base import side_files
 from kvfabric.base.huggingface import identity, unreadable
 from kvfabric.control.messages import SALT_IN_XARGS, Prompt
 from kvfabric.engines.vllm.patches.configured import as_configured
@@ -69,8 +70,31 @@ def _settings_of(config: Any, model: Any, *more: Any) -> str:
     # Overrides, such as RoPE scaling, and quantization change the KV of the same weights.
     hf_config = as_configured(config, model).hf_config
     settings = {k: v for k, v in hf_config.items() if k not in _PLACE_AND_VERSION}
-    text = json.dumps([settings, model.quantization, *more], default=str)
+    text = json.dumps(
+        [settings, model.quantization, *more, *_side_files(config, model)], default=str
+    )
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _side_files(config: Any, model: Any) -> list[str]:
+    """Name what else vLLM reads for the model. With nothing of the kind, keys are left alone."""
+    loaded_ns = loaded_at(config)
+    names = []
+    if model.quantization:
+        overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else {}
+        file = overrides.get("quantization_config_file")
+        names.append(side_files.quantizer(model.model, loaded_ns))
+        names.append(side_files.content([Path(file)] if file else [], loaded_ns))
+    if model.trust_remote_code:
+        for place in dict.fromkeys([model.model, model.hf_config_path or model.model]):
+            code = side_files.remote_code(place, model.revision, model.code_revision, loaded_ns)
+            names.append(code)
+    return list(filter(None, names))
+
+
+def loaded_at(config: Any) -> int | None:
+    """Return when vLLM was configured, before anything was loaded. Its id is that time."""
+    return int(config.instance_id) if config.instance_id.isdecimal() else None
 
 
 def _weights_of(config: Any, model: Any, named: str | None) -> tuple[str, str]:
@@ -83,13 +107,11 @@ def _weights_of(config: Any, model: Any, named: str | None) -> tuple[str, str]:
         return unreadable(model.model, "a pattern chooses their files", named)
     if envs.VLLM_USE_MODELSCOPE and not Path(model.model).exists():
         return unreadable(model.model, "they come from ModelScope", named)
-    # vLLM's id for an instance is the time at which it was configured, before anything is loaded.
-    loaded_ns = int(config.instance_id) if config.instance_id.isdecimal() else None
     return identity(
         model.model,
         model.revision,
         named=named,
-        loaded_ns=loaded_ns,
+        loaded_ns=loaded_at(config),
         needs_weights=loader != "dummy",
     )
 
@@ -115,16 +137,9 @@ def _rare_options(config: Any, decided: dict[str, bool]) -> list[tuple[str, Any]
     return [(name, value) for name, value in options.items() if value]
 
 
-def request_scope(request: Any, scope: Scope, adapter: str | None) -> Scope:
+def request_scope(request: Any, scope: Scope, adapter: str | None, media: tuple[str, ...]) -> Scope:
     """Return the engine's scope, narrowed to a request's salt, tenant, adapter and media."""
-    return msgspec.structs.replace(
-        _sharing_of(request).scope(scope),
-        adapter=adapter,
-        media=tuple(
-            f"{item.identifier}@{item.mm_position.offset}+{item.mm_position.length}"
-            for item in request.mm_features or ()
-        ),
-    )
+    return msgspec.structs.replace(_sharing_of(request).scope(scope), adapter=adapter, media=media)
 
 
 def _sharing_of(request: Any) -> Prompt:

@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.huggingface import private_revision
-from kvfabric.engines.vllm.identity import request_scope, salt_in_xargs, scope_of
+from kvfabric.engines.vllm.identity import loaded_at, request_scope, salt_in_xargs, scope_of
 from kvfabric.engines.vllm.lora import LoraVersions
+from kvfabric.engines.vllm.media import Media
 from kvfabric.engines.vllm.metadata import Handshake
 from kvfabric.kv.keys import Scope
 
@@ -37,6 +38,7 @@ class Weights:
         self.salt = ""
         """This keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
         self.loras = LoraVersions(config.lora_config)
+        self.media = Media(config, loaded_at(config))
         self.on_new_scope: Callable[[Scope], None] = lambda scope: None
         self._version: str | None = None
         self._used_versions: set[str] = set()
@@ -108,7 +110,7 @@ class Stamp:
         adapter = None
         if self._lora_version is not None:
             adapter = self._lora_version.content or private_revision()
-        self.scope = request_scope(request, weights.scope, adapter)
+        self.scope = request_scope(request, weights.scope, adapter, weights.media.names(request))
         self.handoff_scope = msgspec.structs.replace(
             self.scope, revision=weights.handoff_scope.revision
         )

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from kvfabric.base.errors import UsageError
+from kvfabric.engines.builtin import runner
 from kvfabric.engines.builtin.runner import Runner
 from kvfabric.worker.options import WorkerOptions
 from tests.engines.builtin.harness import generate, service
@@ -89,3 +90,15 @@ def test_a_folder_is_named_by_its_weights(tmp_path, tiny_model):
 def test_a_pool_too_small_for_anything_is_refused(tiny_model):
     with pytest.raises(UsageError, match="needs at least"):
         load(tiny_model, kv_memory=1000)
+
+
+def test_a_hub_model_has_the_commit_that_was_loaded(tiny_model, hub, monkeypatch):
+    loaded, load_model = hub.publish("org/moving", tiny_model), runner.load_model
+
+    def load_while_the_branch_moves(*arguments):
+        model = load_model(*arguments)
+        hub.publish("org/moving", tiny_model)
+        return model
+
+    monkeypatch.setattr(runner, "load_model", load_while_the_branch_moves)
+    assert Runner(WorkerOptions("org/moving"), torch.device("cpu")).revision == loaded

@@ -313,6 +313,10 @@ def test_the_release_s_entries_of_one_page_load(backend_for, tiny_model, tmp_pat
         ({"disk_cache": None}, "needs"),
         ({"should_split_heads": True}, "should_split_heads"),
         ({"unified_pool_plans": True}, "unified_pool_plans"),
+        *(({name: "a"}, "mean 'tenant'") for name in ("tennant", "Tenant", "tenant_id", "tenent")),
+        ({"weights-revision": "a"}, "mean 'weights_revision'"),
+        ({"disk_cache_sise": "1GiB"}, "mean 'disk_cache_size'"),
+        ({"tenant": ""}, "must be a name"),
     ],
 )
 def test_what_it_cannot_do_is_refused(backend_for, settings, cause):

@@ -1,8 +1,10 @@
 """What the scope of a server covers, under SGLang's own configuration."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
+from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_context
 
 from kvfabric.base.huggingface import is_private
@@ -13,7 +15,7 @@ from tests.models import save_tiny_model
 @pytest.fixture
 def scope_with(tiny_model, monkeypatch):
     def scope_with(**arguments):
-        with get_context().override_server_args(model_path=tiny_model, **arguments):
+        with get_context().override_server_args(**{"model_path": tiny_model} | arguments):
             config = SimpleNamespace(model_name="served-dtype_bfloat16")
             scope = identity.scope_of(config, None, "bfloat16", None, None)
         assert not is_private(scope.revision)
@@ -46,3 +48,22 @@ def test_the_scope_covers_the_content_of_ktransformers_weights(scope_with, tmp_p
         for name, seed in [("first", 1), ("copy", 1), ("other", 2)]
     )
     assert scope_with() != first == copy != other
+
+
+def test_a_hub_model_has_the_commit_that_sglang_loaded(scope_with, hooks, tiny_model, hub):
+    loaded = hub.publish("org/moving", tiny_model)
+    arguments = "org/moving", hub.folder, ["*.safetensors"], None
+    assert loader.download_weights_from_hf(*arguments).endswith(loaded)
+    hub.publish("org/moving", tiny_model)
+    assert scope_with(model_path="org/moving").revision.startswith(loaded)
+
+
+@pytest.mark.parametrize("file", ["modeling.py", "hf_quant_config.json"])
+def test_the_scope_covers_remote_code_and_a_quantizers_file(scope_with, tiny_model, tmp_path, file):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text('{"auto_map": {"A": "modeling.Model"}}')
+    scopes = set()
+    for content in ("1", "2"):
+        (folder / file).write_text(content)
+        scopes.add(scope_with(model_path=str(folder), trust_remote_code=True))
+    assert len(scopes) == 2

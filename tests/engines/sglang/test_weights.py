@@ -10,6 +10,7 @@ from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.runtime_context import get_context
 
 from kvfabric.base.huggingface import is_private
+from kvfabric.engines.sglang import weights
 from kvfabric.engines.sglang.weights import WEIGHTS
 from kvfabric.kv.keys import Scope
 
@@ -19,6 +20,7 @@ FIRST = Scope(model="model", revision="first", dtype="bfloat16")
 class Server:
     def __init__(self):
         self.scheduler, self.model = MagicMock(), Mock()
+        self.others_have_failed, self.parallel = [], Mock(pp_size=1)
         self.model.load_rejection.return_value = self.model.end_weight_update.return_value = None
         self.scheduler.record_weight_version_change = partial(
             Scheduler.record_weight_version_change, self.scheduler
@@ -59,8 +61,12 @@ def server(hooks, monkeypatch):
     monkeypatch.setattr(weight_updater, "get_parallel", Mock())
     monkeypatch.setattr(weight_updater, "control_request_barrier", Mock())
     monkeypatch.setattr(weight_updater, "control_request_all_gather_object", lambda own: [own])
+    monkeypatch.setattr(weights, "get_parallel", lambda: server.parallel)
+    monkeypatch.setattr(weights, "is_control_broadcast_local", lambda: False)
+    gather = "control_request_all_gather_object"
+    monkeypatch.setattr(weights, gather, lambda own: [own, *server.others_have_failed])
     with get_context().override_server_args():
-        yield Server()
+        yield (server := Server())
     WEIGHTS.__init__()
 
 
@@ -103,6 +109,25 @@ def test_a_session_with_a_failed_part_is_not_shared(server, parts):
     server.flush()
     assert not is_shared()
     server.session("2")
+    server.flush()
+    assert is_shared()
+
+
+@pytest.mark.parametrize("how", ["from_disk", "session"])
+def test_an_update_that_fails_on_another_rank_is_not_shared(server, how):
+    for version, has_failed in (("1", True), ("2", False)):
+        server.others_have_failed[:] = [has_failed]
+        getattr(server, how)(version)
+        server.flush()
+        assert is_shared() != has_failed
+
+
+def test_a_pipeline_stage_shares_only_under_a_version_that_comes_after_the_update(server):
+    server.parallel.pp_size = 2
+    server.from_disk("1")
+    server.flush()
+    assert not is_shared()
+    server.scheduler.record_weight_version_change(new_version="2")
     server.flush()
     assert is_shared()
 

@@ -284,3 +284,16 @@ def test_weights_written_after_vllm_began_to_load_are_not_shared(model, tmp_path
     assert scope_of(config) == scope_of(config_of(model))
     (folder / "model.safetensors").write_text("retrained")
     assert scope_of(config).revision.startswith("unnamed-")
+
+
+@pytest.mark.parametrize("file", ["modeling.py", "quantize_config.json"])
+def test_remote_code_and_a_quantizers_file_change_the_scope(model, tmp_path, file):
+    folder = shutil.copytree(model, tmp_path / "copy")
+    (folder / "processor_config.json").write_text('{"auto_map": {"A": "modeling.Model"}}')
+    scopes = []
+    for content in "112":
+        (folder / file).write_text(content)
+        config = config_of(str(folder), trust_remote_code=True)
+        config.model_config.quantization = "gptq"
+        scopes.append(scope_of(config))
+    assert scopes[0] == scopes[1] != scopes[2]

@@ -100,7 +100,14 @@ _OF_REQUESTS = (
         FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ERROR""",
     ),
     Needs("vllm.sampling_params:SamplingParams", "extra_args"),
-    Needs("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier mm_position"),
+    Needs("vllm.multimodal.inputs:MultiModalFeatureSpec", "identifier mm_position data"),
+    Needs("vllm.multimodal.inputs:MultiModalKwargsItem", calls=["get_data()"]),
+    Needs("vllm.multimodal.hasher:MultiModalHasher", "hash_kwargs"),
+    Needs(
+        "vllm.config.multimodal:MultiModalConfig",
+        """mm_processor_cache_gb mm_processor_cache_type mm_processor_kwargs media_io_kwargs
+        video_pruning_rate video_pruning_method mm_encoder_attn_dtype mm_encoder_fp8_scale_path""",
+    ),
     Needs("vllm.multimodal.inputs:PlaceholderRange", "offset length"),
     Needs(
         "vllm.lora.request:LoRARequest",

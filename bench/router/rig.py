@@ -87,7 +87,7 @@ class Rig:
         with listen(LOOPBACK, 0) as http, listen(LOOPBACK, 0) as control:
             flags = {"sockets": f"{http.fileno()},{control.fileno()}"}
             options = RouterOptions(engine="vllm")
-            arguments, variables = router_command([self._model], options, None, flags)
+            arguments, variables = router_command([self._model], options, flags)
             variables["KVFABRIC_LOG_LEVEL"] = "WARNING"  # The peer logs no request either.
             process = self._start(arguments, [http, control], variables)
             self.ours = self._contender("kvfabric", http.getsockname()[1], process)

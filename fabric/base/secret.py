@@ -14,7 +14,7 @@ SHORTEST = 16
 RUN_SECRET = "KVFABRIC_RUN_SECRET"
 """A command gives its `run_secret` to the routers that it starts in this variable."""
 LAUNCH_SECRET = "KVFABRIC_LAUNCH_SECRET"
-"""Without a cluster secret, `up` gives its processes one for this run alone in this variable."""
+"""A launcher gives its `run_secret` to all its processes in this one, for lack of a cluster's."""
 _HOW = "Make one with `openssl rand -hex 32`"
 
 
@@ -56,6 +56,22 @@ def _stretched(secret: str) -> bytes:
 def derive_key(secret: str, purpose: str) -> bytes:
     """Derive a 32-byte key from the secret. Keys for different purposes are unrelated."""
     return hmac.digest(_stretched(secret), purpose.encode(), "sha256")
+
+
+def admin_key(secret: str) -> str:
+    """Return the API key that makes its bearer an admin of every router with this secret."""
+    return derive_key(secret, "admin key").hex()
+
+
+def engine_path() -> str | None:
+    """Return the path below which a guarded engine answers, or None without a secret."""
+    secret = control_secret()
+    return secret and f"/{derive_key(secret, 'engine').hex()[:32]}"
+
+
+def for_children() -> dict[str, str]:
+    """Return the variables that give a child this process's secret, whatever its file says now."""
+    return {"KVFABRIC_SECRET": cluster_secret() or "", "KVFABRIC_SECRET_FILE": ""}
 
 
 def is_insecure() -> bool:

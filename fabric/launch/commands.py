@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import shutil
 import sys
@@ -14,7 +15,6 @@ from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.net import data_ports, listen_for_peers
 from kvfabric.base.secret import RUN_SECRET, run_secret
 from kvfabric.launch.parallelism import Parallelism, parallelism_of
-from kvfabric.router.http.access import LAUNCHER_KEY
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
 
@@ -24,6 +24,8 @@ _IN_TURN = [sys.executable, "-P", "-m", "kvfabric.launch.gpu_turns"]
 _SHARED_GPU_MEMORY = 0.85
 """The servers on one GPU divide this part of its memory among them."""
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
+GUARD = "kvfabric.engines.vllm.guard.Guard"
+"""It comes last among vLLM's middlewares, and so sees each request first."""
 _OURS_IN_VLLM = ("--host", "--port", "--kv-transfer-config", "--uds")
 
 
@@ -49,13 +51,11 @@ def _variables(options: Any) -> dict[str, str]:
     return {f"KVFABRIC_{name.upper()}": str(v) for name, v in values.items() if v is not None}
 
 
-def router_command(
-    models: Sequence[str], options: RouterOptions, key: str | None, flags: dict[str, Any]
-) -> Command:
-    """Make the command of one router process. `key` is the admin key of its launcher, if any."""
+def router_command(models: Sequence[str], options: RouterOptions, flags: dict[str, Any]) -> Command:
+    """Make the command of one router process."""
     flags = {"model": ",".join(models), "processes": 1, **flags}
     arguments = [f"--{flag}={value}" for flag, value in flags.items()]
-    variables = _variables(options) | ({} if key is None else {LAUNCHER_KEY: key})
+    variables = _variables(options)
     if options.record_trace is not None:
         variables[RUN_SECRET] = run_secret()
     return Command([*_KVFABRIC, "router", *arguments], variables)
@@ -92,6 +92,11 @@ class Workers:
             flag = re.split("[=.]", argument)[0].replace("_", "-")
             if flag in _OURS_IN_VLLM:
                 raise UsageError(f"kvfabric sets vLLM's {flag} itself")
+        if self.engine == "vllm" and os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
+            raise UsageError(
+                "vLLM's Rust frontend takes no middleware, and so would answer anyone. "
+                "Unset VLLM_USE_RUST_FRONTEND."
+            )
 
     def parallelism(self, pool: str) -> Parallelism:
         """Return the GPUs and the ranks of one of the pool's servers. Raises UsageError."""
@@ -152,7 +157,7 @@ class Workers:
                 flags["gpu-memory-utilization"] = f"{_SHARED_GPU_MEMORY * share.part:.3f}"
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         theirs = self._arguments(pool_of(role))
-        arguments = [*program, "serve", options.model, *ours, *theirs]
+        arguments = [*program, "serve", options.model, *ours, *theirs, f"--middleware={GUARD}"]
         return Command(arguments, _variables(options) | variables)
 
 

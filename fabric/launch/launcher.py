@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Self
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.net import LOOPBACK, join_address
+from kvfabric.base.secret import LAUNCH_SECRET, admin_key, cluster_secret, run_secret
 from kvfabric.launch.commands import Workers
 from kvfabric.router.http.client import RouterClient, Unreachable
 from kvfabric.router.options import RouterOptions
@@ -51,7 +51,8 @@ class Launcher(ABC):
     def __init__(self, deployment: Deployment, on_line: Callable[[str], None]) -> None:
         self.deployment = deployment
         self._on_line = on_line
-        self._key = secrets.token_hex(32)
+        self._own_secret = {LAUNCH_SECRET: run_secret()}
+        """Every process gets this, so that no other user of a machine can join them."""
         self._pools: dict[str, list[str]] = {"prefill": [], "decode": []}
         self._numbers = {pool: itertools.count() for pool in self._pools}
         self._parallelism = {pool: deployment.workers.parallelism(pool) for pool in self._pools}
@@ -102,7 +103,7 @@ class Launcher(ABC):
             port = self._start_router()
             host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.host, plan.host)
             self.url = f"http://{join_address(host, port)}"
-            self._router = RouterClient(self.url, self._key)
+            self._router = RouterClient(self.url, admin_key(cluster_secret() or run_secret()))
             self._scale(plan.pool_sizes)
         except BaseException:
             self._exit.close()

@@ -54,9 +54,9 @@ class LocalLauncher(Launcher):
         self._address = join_address(*control.getsockname())
         files = [http.fileno(), control.fileno()]
         flags = {"sockets": ",".join(map(str, files)), "wait-for": self._planned_workers}
-        command = router_command([plan.workers.options.model], plan.routing, self._key, flags)
+        command = router_command([plan.workers.options.model], plan.routing, flags)
         self._children["router"] = Child(
-            "router", lambda: command, thread_limits(1), self._on_line, files
+            "router", lambda: command, thread_limits(1) | self._own_secret, self._on_line, files
         )
         return int(http.getsockname()[1])
 
@@ -72,7 +72,7 @@ class LocalLauncher(Launcher):
             share = GpuShare(self._gpus[name], 1 / math.ceil(ranks / len(self._all_gpus)))
         command = partial(workers.command, name, role, self._address, LOOPBACK, slot, share)
         threads = thread_limits(len(os.sched_getaffinity(0)) // ranks)
-        self._children[name] = Child(name, command, threads, self._on_line)
+        self._children[name] = Child(name, command, threads | self._own_secret, self._on_line)
 
     def _least_used_gpus(self, count: int) -> list[str]:
         users = Counter(gpu for gpus in self._gpus.values() for gpu in gpus)

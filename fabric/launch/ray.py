@@ -12,7 +12,7 @@ from typing import Any
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.net import address_towards, join_address, listen, split_address
-from kvfabric.base.secret import check_may_listen, cluster_secret
+from kvfabric.base.secret import check_may_listen, for_children
 from kvfabric.launch.commands import (
     Command,
     GpuShare,
@@ -145,9 +145,7 @@ class RayLauncher(Launcher):
             "control-port": control_port,
             "wait-for": self._planned_workers,
         }
-        command = partial(
-            router_command, [plan.workers.options.model], plan.routing, self._key, flags
-        )
+        command = partial(router_command, [plan.workers.options.model], plan.routing, flags)
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), soft=False
         )
@@ -179,9 +177,7 @@ class RayLauncher(Launcher):
         self, name: str, command: Callable[[], Command], needs: dict[str, float], strategy: Any
     ) -> None:
         variables = {n: value for n, value in os.environ.items() if n.startswith(_PASSED_ON)}
-        secret = cluster_secret()
-        if secret:
-            variables["KVFABRIC_SECRET"] = secret
+        variables |= for_children() | self._own_secret
         actor_class = self._ray.remote(ProcessActor).options(
             num_cpus=needs["CPU"],
             num_gpus=needs.get("GPU", 0),

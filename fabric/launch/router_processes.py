@@ -50,7 +50,7 @@ def run_routers(
                 "wait-for": wait_for,
                 "siblings": Siblings(family, number, ports).as_flag(),
             }
-            command = partial(router_command, models, options, None, flags)
+            command = partial(router_command, models, options, flags)
             children.append(Child(f"router {number}", command, {}, _print, files))
         _supervise(children, signals)
         http.close()  # Otherwise the kernel would go on taking connections that nobody answers.

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.secret import for_children
 from kvfabric.launch.children import exit_cause, kill, spawn
 from kvfabric.launch.commands import Command
 
@@ -48,6 +49,7 @@ class Child:
     def _start(self) -> None:
         self._started = time.monotonic()
         arguments, variables = self._command()
+        variables = variables | for_children()
         self._is_kvfabric = "kvfabric" in arguments
         self.process = spawn(
             arguments,

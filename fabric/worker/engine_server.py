@@ -22,6 +22,7 @@ from kvfabric.base import http
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
+from kvfabric.base.secret import engine_path
 from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.health import EngineHealth
@@ -77,7 +78,9 @@ class EngineServer:
         worker = self._worker
         self._url = await self._find()
         worker.info = msgspec.structs.replace(worker.info, url=self._url)
-        log.info("joining the router at %s as %s", router, self._url)
+        log.info(
+            "joining the router at %s as %s", router, self._url.removesuffix(engine_path() or "")
+        )
         processes = await asyncio.to_thread(_parents_descendants, needed_processes)
         await run_until_first_ends(
             self._attend(router),
@@ -133,8 +136,11 @@ class EngineServer:
             while True:
                 urls = [self._url] if self._url else await asyncio.to_thread(self._parents_urls)
                 for url in urls:
-                    if await _is_healthy(url):
-                        return url
+                    if await _status_of(f"{url}/health") != 200:
+                        continue
+                    status = await _status_of(f"{url}/version")
+                    if status is not None:  # A guarded server answers only below its secret path.
+                        return url + (engine_path() or "") if status == 403 else url
                 await asyncio.sleep(POLL_S)
         finally:
             complaint.cancel()
@@ -216,12 +222,11 @@ class EngineServer:
         return self._requests[job]
 
 
-async def _is_healthy(url: str) -> bool:
+async def _status_of(url: str) -> int | None:
     try:
-        response = await http.request("GET", f"{url}/health", timeout=HEALTH_TIMEOUT_S)
+        return (await http.request("GET", url, timeout=HEALTH_TIMEOUT_S)).status
     except http.HttpError:
-        return False
-    return response.status == 200
+        return None
 
 
 def _parents_descendants(titles: tuple[str, ...]) -> list[psutil.Process]:

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from kvfabric.base.lifecycle import DRAIN_S
+from kvfabric.launch.commands import GUARD
 from tests.e2e.processes import Command
 from tests.kubernetes.chart import CHART, EXAMPLES, named, render, run
 from tests.support import eventually
@@ -85,6 +86,27 @@ def test_the_server_would_refuse_a_misspelled_field(access):
     assert "nodeSelecter" in done.stderr and done.returncode
 
 
+def test_nothing_but_the_user_deletes_the_key_or_the_claim(access):
+    def stored():
+        objects = "secret/b-kvfabric", "pvc/b-kvfabric-cache"
+        done = run("kubectl", access, "get", *objects, "-o=jsonpath={..uid}{..data}")
+        return done.returncode == 0 and done.stdout
+
+    def helm(*arguments):
+        done = run("helm", access, *arguments)
+        assert done.returncode == 0, done.stderr
+        assert "deletionTimestamp" not in run("kubectl", access, "get", "pvc", "-o=json").stdout
+        return stored()
+
+    install = "upgrade", "--install", "b", CHART, "--set=model=m"
+    first = helm(*install, "--set=cache.volume.enabled=true,cache.volume.size=7Gi")
+    for kind in ("secret/b-kvfabric", "pvc/b-kvfabric-cache"):  # as the last release made them
+        assert not run("kubectl", access, "annotate", kind, "helm.sh/resource-policy-").returncode
+    assert first and helm(*install, "--set=secret.existing=mine") == first
+    assert helm("uninstall", "b") == first
+    assert helm(*install, "--set=cache.volume.enabled=true,cache.volume.size=7Gi") == first
+
+
 def test_an_upgrade_keeps_the_secret(access):
     secrets = []
     for model in ("first", "second"):
@@ -129,6 +151,22 @@ def test_a_worker_asks_for_its_gpus_and_rdma_beside_the_users_own_resources():
         "requests": {"memory": "192Gi"},
         "limits": {"nvidia.com/gpu": 4, "rdma/hca_shared_devices_a": 1},
     }
+
+
+def test_a_containers_security_context_is_the_users_with_what_rdma_needs(access):
+    theirs = {"runAsUser": 1000, "capabilities": {"drop": ["ALL"], "add": ["SYS_NICE"]}}
+    given = {name: {"securityContext": theirs} for name in ("router", "decode")}
+    objects = render(model="m", rdma={"enabled": True}, **given)
+    assert not validate(access, objects).returncode
+    assert container_of(objects, "router")["securityContext"] == theirs
+    assert container_of(objects, "decode")["securityContext"] == theirs | {
+        "capabilities": {"drop": ["ALL"], "add": ["SYS_NICE", "IPC_LOCK"]}
+    }
+    assert list(container_of(objects, "prefill")["securityContext"]) == ["capabilities"]
+
+
+def test_vllm_answers_only_the_routers():
+    assert f"--middleware={GUARD}" in container_of(render(model="m"), "decode")["args"]
 
 
 def test_vllm_is_given_the_time_to_drain():

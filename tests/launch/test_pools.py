@@ -90,8 +90,14 @@ def test_pools_that_differ_in_parallelism_get_gpus_of_their_own(launch):
         assert cluster.names == ["prefill-0", *ranks]
         assert "--wait-for=5" in cluster._children["router"].command.arguments
         arguments = cluster._children["decode-0"].command.arguments
-        assert arguments[-4:] == ["-tp", "1", "-dp", "2"]
+        assert arguments[-5:] == ["-tp", "1", "-dp", "2", f"--middleware={commands.GUARD}"]
         assert not any("gpu-memory" in argument for argument in arguments)
+
+
+def test_a_frontend_that_would_answer_anyone_is_refused(launch, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    with pytest.raises(UsageError, match="Unset VLLM_USE_RUST_FRONTEND"):
+        launch("", "")
 
 
 def test_a_drained_server_keeps_its_gpus_until_it_has_ended(launch):

@@ -12,8 +12,8 @@ image:
   pullSecrets: []
 
 secret:
-  # A Secret of yours with the key `secret`. Without one, the chart makes one and keeps it through
-  # upgrades. Tools that only run `helm template` cannot keep it, and so need this.
+  # A Secret of yours with the key `secret`. Without one, the chart makes one and keeps it, even
+  # after an uninstall. Tools that only run `helm template` cannot keep it, and so need this.
   existing: ""
   # A Secret with the key `keys.toml`. Without one, whoever reaches the router is an admin.
   apiKeys: ""
@@ -34,6 +34,8 @@ router:
   serviceType: ClusterIP
   resources:
     requests: {cpu: "1", memory: 1Gi}
+  # This is the container's. The pod's goes into `pod`.
+  securityContext: {}
   # These are merged into the pod's spec: a nodeSelector, tolerations, affinity and the like.
   pod: {}
 
@@ -43,6 +45,7 @@ prefill:
   # More flags for `vllm serve`, or for `kvfabric worker`.
   args: []
   resources: {}
+  securityContext: {}
   pod: {}
   autoscaling:
     enabled: false
@@ -56,6 +59,7 @@ decode:
   gpus: 1
   args: []
   resources: {}
+  securityContext: {}
   pod: {}
   autoscaling:
     enabled: false

@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from kvfabric.base.secret import LAUNCH_SECRET
 from kvfabric.base.version import version
 from kvfabric.control.messages import Drain
 from kvfabric.router.admin import dashboard
@@ -16,7 +17,7 @@ from kvfabric.router.admin.scraping import Scraper
 from kvfabric.router.admin.worker_caches import worker_named
 from kvfabric.router.cluster import Cluster
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.http.access import LAUNCHER_KEY, Access
+from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
 from kvfabric.router.http.callers import Audience
 from kvfabric.router.http.exchange import Exchange, Response, json_response
@@ -140,7 +141,7 @@ class AdminRoutes:
 
     async def scale(self, exchange: Exchange) -> Response:
         """Note the wanted pool sizes. The launcher reads them from `/status`, and does the work."""
-        if LAUNCHER_KEY not in os.environ:
+        if LAUNCH_SECRET not in os.environ:
             raise ApiError(409, "No launcher started this router. Start and stop workers yourself.")
         self._wanted_pools |= msgspec.to_builtins(await _body_of(exchange, PoolSizes))
         return json_response(self._wanted_pools)

@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 SHORTEST_KEY = 16
 RELOAD_S = 1.0
 """A change of the file of keys is in force after at most this long."""
-LAUNCHER_KEY = "KVFABRIC_LAUNCHER_KEY"
-"""The variable in which `up` gives its router an admin key of its own."""
 # No other reaches an engine. With `X-data-parallel-rank`, a client would choose its worker.
 _HEADERS_FOR_ENGINE = (
     "authorization", "x-request-id", "traceparent", "tracestate", "x-session-id", "x-vllm-priority",
@@ -103,8 +101,8 @@ class Access:
     def __init__(self, path: str | None) -> None:
         self._path = path
         self._admin = Caller(Role.ADMIN, None if path is None else ADMIN)
-        keys = filter(None, [derived_admin_key(), os.environ.get(LAUNCHER_KEY)])
-        self._own_keys = {_digest(key): self._admin for key in keys}
+        key = derived_admin_key()
+        self._own_keys = {_digest(key): self._admin} if key else {}
         self._callers = self._own_keys
         self.tenants: set[str] = set()
         """These have a key now. With a file of keys, `admin` is always one."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.secret import control_secret, derive_key
+from kvfabric.base.secret import admin_key, control_secret
 
 if TYPE_CHECKING:
     from kvfabric.base.http import BlockingResponse, Response
@@ -44,7 +44,7 @@ def without_login(url: str) -> str:
 def derived_admin_key() -> str | None:
     """Return the admin key that every router with this process's secret accepts, if it has one."""
     secret = control_secret()
-    return secret and derive_key(secret, "admin key").hex()
+    return secret and admin_key(secret)
 
 
 def key_headers(url: str, api_key: str | None = None) -> dict[str, str]:

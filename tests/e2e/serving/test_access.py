@@ -1,9 +1,14 @@
 """A router without API keys. tests/kubernetes walks it from beyond loopback."""
 
+import asyncio
+import socket
+
 import httpx
 import pytest
 
+from kvfabric.base.net import split_address
 from tests.router.walk import OPEN_TO_LINKS, Planted, walk
+from tests.router.workers import FakeWorker
 
 OPEN = ["CLIENTS", "SCRAPERS"]
 
@@ -35,3 +40,14 @@ def test_no_other_caller_sees_or_changes_a_prompt(cluster, planted, headers, adm
 def test_a_receipt_does_not_confirm_a_guess_even_on_loopback(cluster, planted):
     _, receipt, cached = cluster.complete(planted.prompt, cache_salt="the-salt-of-dave")
     assert (receipt["miss"], cached) == ("new", 0)
+
+
+async def test_no_other_process_joins_a_cluster_that_was_given_no_secret(cluster):
+    address = cluster.http.get("/status").json()["router"]
+    stranger = FakeWorker(address, "decode-9", model=cluster.model)
+    await asyncio.sleep(1)
+    assert "decode-9" not in cluster.workers()
+    await stranger.stop()
+    with socket.create_connection(split_address(address), 5) as connection:
+        connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03")  # how a ZeroMQ greeting begins
+        assert b"CURVE" in connection.makefile("rb").read(64)

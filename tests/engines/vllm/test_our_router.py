@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -78,6 +79,23 @@ def test_the_tokens_are_those_of_one_plain_vllm_and_the_kv_streams(cluster, plai
     assert (receipt["prefill"], receipt["lane"], receipt["fallbacks"]) == ("prefill-0", "cma", [])
     assert (receipt["transferred_tokens"], receipt["recomputed_tokens"], cached) == (2000, 1, 0)
     assert receipt["timeline_ms"]["first_read"] < receipt["timeline_ms"]["prefilled"]
+
+
+def test_a_launched_server_answers_only_below_the_url_that_an_admin_sees(cluster):
+    url = httpx.URL(cluster.workers()["decode-0"]["url"])
+    body = {"prompt": "Hi", "max_tokens": 1}
+    with httpx.Client(base_url=url.copy_with(path="/"), timeout=120, trust_env=False) as stranger:
+        routes = stranger.get(f"{url}/openapi.json").json()["paths"]
+        assert {"/invocations", "/v1/completions"} <= set(routes)
+        for path in {*routes, "/openapi.json", f"{url.path[:-1]}/version"} - {
+            "/health",
+            "/metrics",
+        }:
+            for method in ("GET", "POST", "OPTIONS"):
+                assert stranger.request(method, path, json=body).status_code == 403, path
+        assert stranger.get("/health").is_success and stranger.get("/metrics").is_success
+        assert stranger.post(f"{url}/v1/completions", json=body).is_success
+        assert url.path[1:] not in stranger.get("/metrics").text + cluster.output()
 
 
 def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):

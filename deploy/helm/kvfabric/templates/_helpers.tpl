@@ -19,6 +19,11 @@ matchExpressions:
   - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
 {{- end }}
 
+{{/* Tells whether this release has made a live object. Helm would delete one that it lacks now, unless it is marked to be kept. */}}
+{{- define "kvfabric.hasMade" -}}
+{{- if eq (last . | dig "metadata" "annotations" "meta.helm.sh/release-name" "") (first .).Release.Name }}yes{{ end }}
+{{- end }}
+
 {{- define "kvfabric.model" -}}
 {{ required "Name the model, as with --set model=NAME." .Values.model | quote }}
 {{- end }}

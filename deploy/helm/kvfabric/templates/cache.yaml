@@ -1,15 +1,19 @@
 {{- $volume := .Values.cache.volume }}
-{{- if and $volume.enabled (not $volume.existingClaim) }}
+{{- $name := printf "%s-cache" (include "kvfabric.name" .) }}
+{{- $live := lookup "v1" "PersistentVolumeClaim" .Release.Namespace $name }}
+{{- $isWanted := and $volume.enabled (not $volume.existingClaim) }}
+{{- if or $isWanted (include "kvfabric.hasMade" (list . $live)) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  name: {{ include "kvfabric.name" . }}-cache
+  name: {{ $name }}
   labels: {{- include "kvfabric.labels" . | nindent 4 }}
+  annotations: {helm.sh/resource-policy: keep}
 spec:
   accessModes: [ReadWriteMany]
-  {{- with $volume.storageClass }}
+  {{- with ternary $volume.storageClass ($live | dig "spec" "storageClassName" "") $isWanted }}
   storageClassName: {{ quote . }}
   {{- end }}
   resources:
-    requests: {storage: {{ quote $volume.size }}}
+    requests: {storage: {{ ternary $volume.size ($live | dig "spec" "resources" "requests" "storage" "") $isWanted | quote }}}
 {{- end }}

@@ -33,7 +33,6 @@ spec:
       from:
         - podSelector: {{- include "kvfabric.workers" . | nindent 12 }}
     {{- if eq .Values.engine "vllm" }}
-    # Whoever reaches vLLM's own port can pass for any tenant.
     - ports: [{port: 8100}]
       from:
         - podSelector:

@@ -61,6 +61,9 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
           resources: {{- toYaml $router.resources | nindent 12 }}
+          {{- with $router.securityContext }}
+          securityContext: {{- toYaml . | nindent 12 }}
+          {{- end }}
           volumeMounts:
             {{- include "kvfabric.mounts" . | nindent 12 }}
             {{- if .Values.secret.apiKeys }}

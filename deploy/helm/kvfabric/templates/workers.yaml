@@ -8,6 +8,7 @@
 {{- $env := dict "KVFABRIC_HOST" "$(POD_IP)" "KVFABRIC_HOST_CACHE" $values.cache.host }}
 {{- $_ := set $env "KVFABRIC_ROUTER" (printf "%s-control.%s.svc:8001" $name .Release.Namespace) }}
 {{- $_ := set $env "KVFABRIC_DATA_PORTS" (printf "%v-%v" $workers.firstDataPort $workers.lastDataPort) }}
+{{- $_ := set $env "XDG_STATE_HOME" "/run/kvfabric/state" }}
 {{- if $values.cache.volume.enabled }}
 {{- $_ := set $env "KVFABRIC_DISK_CACHE" "/var/cache/kvfabric" }}
 {{- $_ := set $env "KVFABRIC_DISK_CACHE_SIZE" $values.cache.volume.budget }}
@@ -79,6 +80,7 @@ spec:
             - --host=$(POD_IP)
             - --port=8100
             - --shutdown-timeout=120
+            - --middleware=kvfabric.engines.vllm.guard.Guard
             - --kv-transfer-config
             - {{ dict "kv_connector" "KVFabricConnector" "kv_role" $kvRole | toJson | quote }}
             {{- else }}
@@ -109,14 +111,20 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 15
           resources: {{- merge (deepCopy $pool.resources) (dict "limits" $limits) | toYaml | nindent 12 }}
+          {{- $security := deepCopy $pool.securityContext }}
           {{- if $values.nvlink.enabled }}
-          securityContext: {privileged: true}
+          {{- $_ := set $security "privileged" true }}
           {{- else if $values.rdma.enabled }}
-          # With this, the memlock limit does not bound the pools that RDMA pins.
-          securityContext: {capabilities: {add: [IPC_LOCK]}}
+          {{- /* With this, the memlock limit does not bound the pools that RDMA pins. */}}
+          {{- $added := append ($security | dig "capabilities" "add" list) "IPC_LOCK" | uniq }}
+          {{- $_ := mergeOverwrite $security (dict "capabilities" (dict "add" $added)) }}
+          {{- end }}
+          {{- with $security }}
+          securityContext: {{- toYaml . | nindent 12 }}
           {{- end }}
           volumeMounts:
             {{- include "kvfabric.mounts" $ | nindent 12 }}
+            - {name: state, mountPath: /run/kvfabric/state}
             {{- if $values.nvlink.enabled }}
             - {name: sockets, mountPath: /run/kvfabric/sockets}
             {{- else }}
@@ -127,6 +135,9 @@ spec:
             {{- end }}
       volumes:
         {{- include "kvfabric.volumes" $ | nindent 8 }}
+        # Indexes, and pins that no shared tier records, then outlast a container's restart.
+        - name: state
+          emptyDir: {}
         {{- if $values.nvlink.enabled }}
         - name: sockets
           hostPath: {path: /run/kvfabric/{{ $.Release.Namespace }}/{{ $name }}, type: DirectoryOrCreate}

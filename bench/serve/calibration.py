@@ -16,9 +16,9 @@ import numpy as np
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.http import HttpClient
 from kvfabric.base.net import split_address
-from kvfabric.bench.serve.driver import Answer, ask
+from kvfabric.bench.serve.driver import Answer, ask, headers_for
 from kvfabric.bench.serve.workloads import random_tokens
-from kvfabric.router.http.client import CacheClient, RouterClient, base_of, key_headers
+from kvfabric.router.http.client import CacheClient, RouterClient, base_of, without_login
 from kvfabric.router.rates import Rates, Tier
 from kvfabric.scheduler.speeds import HANDOFF_S, STEP_TOKENS, Speeds, Step
 
@@ -46,14 +46,16 @@ class _Calibration:
         self._on_step = on_step
         self._router = RouterClient(url)
         self._salt = secrets.token_hex(8)
-        self._seeds = itertools.count()
+        self._seeds = itertools.count(1)
+        self._start = random_tokens(0, 1)
+        """Every prompt begins with this token, so that one `clear` finds them all."""
         self._assumed = ["gpus"]
         self._max_batch: int | None = None
         workers = self._workers()
         self._prefillers = [each for each in workers if each["role"] == "prefill"]
         self._decoders = [each for each in workers if each["role"] != "prefill"]
         if not self._decoders:
-            raise KVFabricError(f"the cluster at {self._url} has no decode worker")
+            raise KVFabricError(f"the cluster at {without_login(url)} has no decode worker")
         if any(each["requests"] for each in workers):
             raise KVFabricError("the cluster is serving other requests, which would skew its rates")
         self._computer = (self._prefillers or self._decoders)[0]
@@ -68,7 +70,7 @@ class _Calibration:
         return [each for each in status["workers"] if each["model"] == status["model"]]
 
     def _prompt(self, length: int) -> list[int]:
-        return random_tokens(next(self._seeds), length)
+        return self._start + random_tokens(next(self._seeds), length - 1)
 
     async def _ask(self, prompt: list[int], output_tokens: int = 1) -> Answer:
         answer = await ask(self._http, self._url, prompt, output_tokens, self._salt)
@@ -77,7 +79,13 @@ class _Calibration:
         return answer
 
     async def run(self) -> Rates:
-        """Measure everything, which takes a minute or two."""
+        """Measure everything, which takes a minute or two, and leave none of its prompts cached."""
+        try:
+            return await self._measure()
+        finally:
+            await self._clear(self._start, None)
+
+    async def _measure(self) -> Rates:
         self._on_step("warming up")
         warm_ups = 2 * max(len(self._prefillers), len(self._decoders))
         await asyncio.gather(*(self._ask(self._prompt(4 * _SHORT), 4) for _ in range(warm_ups)))
@@ -244,7 +252,7 @@ class _Calibration:
             tiers.append(Tier(name=name, bytes=use["budget"], bytes_per_s=speed, shared=shared))
         return tuple(tiers)
 
-    async def _clear(self, prompt: list[int], tier: str) -> None:
+    async def _clear(self, prompt: list[int], tier: str | None) -> None:
         """Clear our own prompt. If the cluster cannot, the tiers below are labelled as assumed."""
         clear = CacheClient(self._url).clear
         with contextlib.suppress(KVFabricError):
@@ -295,7 +303,9 @@ def _fullest_step(answers: list[Answer]) -> tuple[int, float]:
     return max(lasting), float(np.mean(gaps_by_batch[max(lasting)]))
 
 
-async def calibrate(url: str, on_step: Callable[[str], None]) -> Rates:
+async def calibrate(
+    url: str, on_step: Callable[[str], None], engine_key: str | None = None
+) -> Rates:
     """Measure the rates of the idle cluster at `url`. `on_step` is told what is measured next."""
-    async with HttpClient(key_headers(url)) as http:
+    async with HttpClient(await headers_for(url, engine_key)) as http:
         return await _Calibration(http, url, on_step).run()

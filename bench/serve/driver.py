@@ -1,6 +1,7 @@
 """This module sends a workload to an OpenAI-compatible endpoint, and times the answers."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Callable
@@ -11,11 +12,18 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.base.http import HttpClient
+from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.bench.serve.workloads import Turn, Workload
-from kvfabric.router.http.client import base_of, key_headers
+from kvfabric.router.http.client import (
+    CHALLENGE,
+    CacheClient,
+    base_of,
+    derived_admin_key,
+    key_headers,
+)
 
 REQUEST_TIMEOUT_S = 3600
+PROBE_TIMEOUT_S = 30
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -50,6 +58,17 @@ class Answer(NamedTuple):
     cached_tokens: int
     output_tokens: int
     receipt: dict[str, Any]
+
+
+async def headers_for(url: str, other_key: str | None = None) -> dict[str, str]:
+    """Return the key that an endpoint asks for. Ours goes to nothing but a router."""
+    with contextlib.suppress(HttpError):  # The requests that follow will report it.
+        async with HttpClient() as http:
+            route = f"{base_of(url)}/v1/models"
+            with await http.open("GET", route, timeout=PROBE_TIMEOUT_S) as response:
+                if response.headers.get("www-authenticate") == CHALLENGE:
+                    return key_headers(url) or key_headers(url, derived_admin_key())
+    return key_headers(url, other_key) if other_key else {}
 
 
 async def ask(
@@ -117,6 +136,15 @@ class _Run:
         self._http, self._url, self._cache = http, url, cache
         self._salt = secrets.token_hex(8)  # No run may hit the cache of an earlier one.
         self.tally = _Tally()
+        self._starts: set[tuple[str, int]] = set()
+        """These are the salts and first tokens of the prompts that a router of ours has cached."""
+
+    def clear_prompts(self) -> None:
+        """Take the run's prompts out of the cache again, if we may. This blocks."""
+        with contextlib.suppress(KVFabricError):
+            cache = CacheClient(self._url)
+            for salt, token in self._starts:
+                cache.clear(tokens=[token], cache_salt=salt)
 
     async def play(
         self, sessions: list[list[Turn]], concurrency: int, on_request: Callable[[], None]
@@ -148,6 +176,8 @@ class _Run:
         if answer is None:
             tally.rejected += 1
             return []
+        if answer.receipt:
+            self._starts.add((salt, prompt[0]))
         tally.ttfts.append(answer.ttft)
         tally.gaps += np.diff(answer.times).tolist()
         tally.prompt_tokens += answer.prompt_tokens
@@ -166,18 +196,20 @@ async def measure(
     concurrency: int,
     cache: bool,
     on_request: Callable[[], None],
+    other_key: str | None = None,
 ) -> Row:
     """Run a workload against an endpoint, and return its row of the report.
 
     With the cache off, each request has a salt of its own, and so has nothing to reuse.
     """
-    async with HttpClient(key_headers(url)) as http:
+    async with HttpClient(await headers_for(url, other_key)) as http:
         run = _Run(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
         tally = _Tally(errors=run.tally.errors)  # Of the warm-up, only the errors count.
         run.tally = tally
         at_once = len(workload.sessions) if workload.paced else concurrency
         seconds = await run.play(workload.sessions, at_once, on_request)
+    await asyncio.to_thread(run.clear_prompts)
     return Row(
         name=name,
         cache="on" if cache else "off",

@@ -74,7 +74,7 @@ class HttpClient:
 
     async def __aexit__(self, *_: object) -> None:
         for connection in list(self._open):
-            connection.transport.abort()
+            connection.close()
         await asyncio.sleep(0)  # The sockets close in the loop's next turn.
 
     def send(
@@ -108,18 +108,25 @@ class HttpClient:
             response.abort("a header has a line break")
             return response
         head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
-        request = [f"{head}\r\n".encode("latin-1", "replace")]
-        if body:  # Since Python 3.12, asyncio spins on an empty piece.
-            request.append(body)
-
+        first = f"{head}\r\n".encode("latin-1", "replace")
         connection = self._take_idle(server)
         if connection is None:
-            response.connecting = asyncio.create_task(self._connect(server, request, response))
+            self._send_on_new(server, first, body, response)
         else:
-            connection.send(request, response)
+            connection.send([first, body] if body else [first], response)
+            # The server may be closing it just now. `json` is kept, and not a second copy of it.
+            content = body if json is None else json
+            response.resend = partial(self._send_on_new, server, first, content, response)
         if timeout is not None:
             response.limit(timeout)
         return response
+
+    def _send_on_new(
+        self, server: _Server, head: bytes, content: object, response: StreamingResponse
+    ) -> None:
+        body = content if isinstance(content, bytes | None) else msgspec.json.encode(content)
+        request = [head, body] if body else [head]  # Since 3.12, asyncio spins on an empty piece.
+        response.connecting = asyncio.create_task(self._connect(server, request, response))
 
     def _take_idle(self, server: _Server) -> ServerConnection | None:
         idle = self._idle.get(server)

@@ -44,6 +44,8 @@ class StreamingResponse:
     """This is called once the response is whole or has failed."""
 
     connecting: asyncio.Task[None] | None = None
+    resend: Callable[[], None] | None = None
+    """This is called in place of failing, if the server hangs up without a byte of an answer."""
     _transport: asyncio.Transport | None = None
     _waiter: asyncio.Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
@@ -137,7 +139,7 @@ class StreamingResponse:
 
     def _end(self) -> None:
         self._has_ended = True
-        self._transport = self.connecting = self.shortcut = None
+        self._transport = self.connecting = self.shortcut = self.resend = None
         if self._deadline is not None:
             self._deadline.cancel()
         self._wake()
@@ -175,10 +177,18 @@ class ServerConnection(asyncio.Protocol):
         response._transport = self.transport
         self.transport.writelines(request)
 
+    def close(self) -> None:
+        """Hang up, and give up the request that is on its way."""
+        if self._response is not None:
+            self._response.abort()
+        self.transport.abort()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if self._response is not None:
+            self._response.resend = None
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -230,7 +240,10 @@ class ServerConnection(asyncio.Protocol):
         if response is None or response._has_ended:
             return
         has_length = {"content-length", "transfer-encoding"} & response.headers.keys()
-        if response.status and not has_length and error is None:
+        if response.resend is not None:
+            resend, response.resend, response._transport = response.resend, None, None
+            resend()
+        elif response.status and not has_length and error is None:
             response._end()
         elif response.status:
             response.abort("its answer was not completed")

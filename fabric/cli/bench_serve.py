@@ -16,6 +16,7 @@ from kvfabric.cli.options import items
 from kvfabric.cli.output import new_table, out, print_json, print_table, printable, progress_bar
 from kvfabric.cli.rates_options import describe_assumed
 from kvfabric.cli.serving import started
+from kvfabric.router.http.client import without_login
 
 if TYPE_CHECKING:
     from kvfabric.bench.serve.driver import Row
@@ -54,6 +55,9 @@ def serve(
             help="Instead, measure the rates to this file.", callback=options.file_to_write
         ),
     ] = None,
+    endpoint_key: Annotated[
+        str | None, options.option("endpoint-key", "The API key of a server other than our router.")
+    ] = None,
     as_json: options.Json = False,
     secret_file: options.SecretFile = None,
 ) -> None:
@@ -71,7 +75,7 @@ def serve(
     if calibrate:
         if model or len(items(url or "")) > 1:
             raise UsageError("--calibrate measures one running cluster, so give one --url")
-        _calibrate(url or options.DEFAULT_URL, calibrate, as_json)
+        _calibrate(url or options.DEFAULT_URL, calibrate, as_json, endpoint_key)
         return
     if trace:
         traffic = read_trace(trace, time_unit=time_unit)
@@ -90,7 +94,9 @@ def serve(
             with progress_bar() as on_step:
                 for mode in modes:
                     advance = partial(on_step, f"{name}, cache {mode}", steps)
-                    run = measure(name, address, plan, concurrency, mode == "on", advance)
+                    run = measure(
+                        name, address, plan, concurrency, mode == "on", advance, endpoint_key
+                    )
                     rows.append(asyncio.run(run))
     if as_json:
         print_json({"rows": msgspec.to_builtins(rows)})
@@ -103,12 +109,13 @@ def serve(
         )
 
 
-def _calibrate(url: str, path: Path, as_json: bool) -> None:
+def _calibrate(url: str, path: Path, as_json: bool, endpoint_key: str | None) -> None:
     from kvfabric.bench.serve.calibration import calibrate
     from kvfabric.router.rates import write_rates
 
     with progress_bar() as on_step:
-        rates = asyncio.run(calibrate(url, lambda what: on_step(what, _CALIBRATION_STEPS)))
+        run = calibrate(url, lambda what: on_step(what, _CALIBRATION_STEPS), endpoint_key)
+        rates = asyncio.run(run)
     write_rates(rates, path)
     if as_json:
         print_json(msgspec.to_builtins(rates))
@@ -135,7 +142,7 @@ def _endpoints(urls: str | None, model: str | None) -> Generator[tuple[str, str]
     from kvfabric.worker.options import WorkerOptions
 
     if not model:
-        yield from ((url, url) for url in items(urls or options.DEFAULT_URL))
+        yield from ((without_login(url), url) for url in items(urls or options.DEFAULT_URL))
         return
     for name, prefill, decode in (("colocated", 0, 2), ("disaggregated", 1, 1)):
         deployment = Deployment(Workers(WorkerOptions(model)), RouterOptions(), prefill, decode)

@@ -1,5 +1,6 @@
 """--config: one TOML file, whose keys are the commands' flags."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,11 @@ import typer
 
 from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
+from kvfabric.base.net import LOOPBACK, join_address
 
 _PATHS = ("disk-cache", "api-keys", "secret-file", "record-trace", "rates")
+_PATHS_OR_NAMES = ("model", "tokenizer", "chat-template")
+"""These may also be a name on the hub or in vLLM, or a template's own text."""
 _ARGUMENT_LISTS = ("engine-args", "prefill-args", "decode-args")
 
 
@@ -25,8 +29,19 @@ def _options_of(command: Any) -> Iterator[tuple[str, str]]:
 
 def _load(context: typer.Context, path: Path | None) -> None:
     """Make the file's values the command's defaults. It may hold other commands' keys too."""
-    if path is None:
-        return
+    values = {} if path is None else _read(context, path)
+    # A router's own settings also tell the other commands where it is.
+    host = os.environ.get("KVFABRIC_HOST") or values.get("host", LOOPBACK)
+    port = os.environ.get("KVFABRIC_PORT") or values.get("port", "8000")
+    if port.isdecimal() and int(port):
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+        values.setdefault("url", f"http://{join_address(host, int(port))}")
+    context.default_map = {
+        name: values[flag] for flag, name in _options_of(context.command) if flag in values
+    }
+
+
+def _read(context: typer.Context, path: Path) -> dict[str, str]:
     known = dict(_options_of(context.find_root().command))
     values = {}
     for key, value in read_toml(path).items():
@@ -40,13 +55,20 @@ def _load(context: typer.Context, path: Path | None) -> None:
             continue
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
-        is_url = flag == "disk-cache" and ("://" in str(value) or str(value).startswith("file:/"))
-        if flag in _PATHS and not is_url:  # a relative path is meant from the file's own folder
+        if _is_path(flag, str(value), path.parent):
             value = path.parent / Path(str(value)).expanduser()
         values[flag] = str(value)
-    context.default_map = {
-        name: values[flag] for flag, name in _options_of(context.command) if flag in values
-    }
+    return values
+
+
+def _is_path(flag: str, value: str, folder: Path) -> bool:
+    """Tell whether a value names a file. If it is relative, it starts at the file's own folder."""
+    if flag in _PATHS_OR_NAMES:
+        is_file = value.startswith(("./", "../")) or os.path.exists(folder / value)
+        # A model is served under its path, so that stays as it is written wherever it can.
+        return is_file and os.path.abspath(folder / value) != os.path.abspath(value)
+    is_url = flag == "disk-cache" and ("://" in value or value.startswith("file:/"))
+    return flag in _PATHS and not is_url
 
 
 Config = Annotated[

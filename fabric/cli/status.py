@@ -22,8 +22,9 @@ from kvfabric.router.http.client import RouterClient, derived_admin_key
 
 WATCH_S = 1.0
 SCALE_TIMEOUT_S = 1800
-_IF_THEY_DIFFER = {"model": None, "weights": 12, "version": None}
-"""These columns are shown only if the workers differ in them, with at most so many characters."""
+_IF_THEY_DIFFER = ("model", "weights", "version")
+"""These columns are shown only if the workers differ in them."""
+_WEIGHTS_WIDTH = 12
 
 Json = dict[str, Any]
 
@@ -73,6 +74,7 @@ def _workers(cluster: Json) -> Group:
         ["worker", "role", *varying],
         ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"],
     )
+    weights = _told_apart({each["weights"] for each in workers}) if "weights" in varying else {}
     for worker in workers:
         blocks = [worker["blocks"][name] for name in ("total", "free", "cached", "in_use")]
         tiers = ", ".join(
@@ -80,10 +82,28 @@ def _workers(cluster: Json) -> Group:
         )
         role = "draining" if worker["draining"] else worker["role"]
         numbers = map(str, [worker["pid"], worker["requests"], *blocks])
-        texts = [printable(worker[name][: _IF_THEY_DIFFER[name]]) for name in varying]
+        shown = worker | {"weights": weights.get(worker.get("weights"))}
+        texts = [printable(shown[name]) for name in varying]
         table.add_row(printable(worker["id"]), role, *texts, *numbers, printable(tiers))
     models = ", ".join(cluster.get("models", [cluster["model"]]))
     return Group(Text(printable(f"{models}; workers join at {cluster['router']}")), table)
+
+
+def _told_apart(revisions: set[str]) -> dict[str, str]:
+    """Shorten each revision to its start, and to where it parts from others that begin alike."""
+    from kvfabric.kv.keys import shared_length  # It needs NumPy, which most commands do without.
+
+    short = {}
+    for revision in revisions:
+        partings = {shared_length(revision, each) for each in revisions - {revision}}
+        text, end = revision[:_WEIGHTS_WIDTH], _WEIGHTS_WIDTH
+        for at in sorted(partings):
+            if at >= end:
+                start = max(at - 4, end)
+                text += "…" * (start > end) + revision[start : at + 4]
+                end = at + 4
+        short[revision] = text
+    return short
 
 
 def _decisions(answer: Json) -> Table:

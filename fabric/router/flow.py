@@ -30,9 +30,11 @@ async def generate(
     generation = call.generation
     prefixes = Prefixes(generation.prompt)
     misses: MissTracker | None = None
+    tracked_scope = None
     while True:
         with dispatcher.place(generation, prefixes) as assignment:
-            if misses is None:
+            if misses is None or assignment.revision.scope != tracked_scope:
+                tracked_scope = assignment.revision.scope
                 trail = prefixes.trail(assignment.revision, generation.variant)
                 misses = MissTracker(generation, trail, dispatcher.ledger)
             attempt = Attempt(generation, assignment, misses)

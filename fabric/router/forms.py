@@ -25,6 +25,13 @@ class Part(NamedTuple):
 
 def parse_form(body: bytes, content_type: str) -> list[Part]:
     """Return the parts of a form, in order. Raises ApiError if the body is no form."""
+    try:
+        return _parse_form(body, content_type)
+    except (TypeError, ValueError, LookupError):  # Python's parser fails so on odd RFC 2231 forms.
+        raise _malformed("a header's parameters cannot be read") from None
+
+
+def _parse_form(body: bytes, content_type: str) -> list[Part]:
     header = Message()
     header["content-type"] = content_type
     boundary = header.get_boundary()

@@ -106,7 +106,9 @@ async def scripted():
         server.connections += 1
         with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             while await reader.readuntil(b"\r\n\r\n"):
-                writer.write(server.answers.pop(0))
+                if not (answer := server.answers.pop(0)):
+                    break
+                writer.write(answer)
                 await writer.drain()
         writer.close()
 
@@ -131,6 +133,16 @@ async def test_a_connection_is_used_again_unless_its_answer_was_given_up(scripte
             assert scripted.connections == 1
         assert await client.request("GET", scripted.url) == (200, b"d")
     assert scripted.connections == 2
+
+
+async def test_only_a_request_that_a_kept_connection_closes_on_is_sent_again(scripted):
+    scripted.answers = [whole(b"a"), None, whole(b"b"), None, None]
+    async with http.HttpClient() as client:
+        assert await client.request("GET", scripted.url) == (200, b"a")
+        assert await client.request("POST", scripted.url, json={"a": 1}) == (200, b"b")
+        with pytest.raises(http.HttpError, match="hung up without an answer"):
+            await client.request("GET", scripted.url)
+    assert (scripted.connections, scripted.answers) == (3, [])
 
 
 async def test_an_answer_that_has_come_whole_outlives_an_abort(scripted):

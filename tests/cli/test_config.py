@@ -1,5 +1,6 @@
 import codecs
 import os
+import socket
 from unittest import mock
 
 import pytest
@@ -95,6 +96,7 @@ def test_a_wrong_file_is_refused_with_the_cause(deployment_from, content, cause)
         (f'admin = "{"k" * 16}"\n[tenants]\na = "{"k" * 16}"', "used twice"),
         ('admins = "x"', "unknown field `admins`"),
         ("", "no API key"),
+        (f'metrics = "{"k" * 16}\\n."', "not printable ASCII"),
     ],
 )
 def test_a_wrong_file_of_keys_is_refused_without_showing_a_key(tmp_path, content, cause):
@@ -110,3 +112,24 @@ def test_listening_beyond_loopback_needs_a_secret(command):
     assert (done.returncode, "needs a cluster secret" in done.stderr) == (2, True)
     done = kvfabric(command, "--model=m", "--host=192.0.2.1", "--insecure")
     assert (done.returncode, "not an address of this machine" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("template", ["chat.jinja", "./chat.jinja", "{{ messages }}"])
+def test_a_chat_template_lies_beside_the_file_unless_it_is_text(
+    deployment_from, tmp_path, template
+):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    plan = deployment_from(f'model = "m"\nchat-template = "{template}"'.encode())
+    assert plan.routing.template_text() == "{{ messages }}"
+
+
+@pytest.mark.parametrize(
+    "command", ["status", "scale --decode 1", "drain w", "cache list", "cache ingest ."]
+)
+def test_a_command_finds_the_router_of_the_file(tmp_path, command):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        (path := tmp_path / "kvfabric.toml").write_text(f'host = "0.0.0.0"\nport = {port}')
+        result = CliRunner().invoke(app, [*command.split(), "--config", str(path)])
+    assert f"no router answers at http://127.0.0.1:{port}" in str(result.exception)

@@ -8,6 +8,8 @@ from aiohttp.test_utils import TestServer as Server
 
 from kvfabric import KVFabricError
 from kvfabric.base.http import HttpClient
+from kvfabric.bench.serve.driver import measure
+from kvfabric.bench.serve.workloads import chat
 from kvfabric.router.admin.controller import ACTIONS
 from kvfabric.router.http.client import RouterClient, derived_admin_key
 from kvfabric.router.options import RouterOptions
@@ -91,3 +93,23 @@ async def test_another_server_gets_no_derived_key_and_its_password_is_not_shown(
                 await asyncio.to_thread(lambda: RouterClient(f"{start}@{address}").status())  # noqa: B023
             assert address in str(refusal.value) and "hunter2" not in str(refusal.value)
     assert len(seen) == 2 and derived_admin_key() not in str(seen)
+
+
+async def test_a_benchmark_sends_our_key_only_to_a_router(router_with, tmp_path, monkeypatch):
+    async def refuse(request):
+        seen.append(request.headers.get("authorization"))
+        return web.Response(status=401)
+
+    monkeypatch.setenv("KVFABRIC_API_KEY", "the key of the tenant")
+    (tmp_path / "keys").write_text('[tenants]\nacme = "the key of the tenant"')
+    ours = str((await router_with(api_keys=str(tmp_path / "keys"))).base_url)
+    plan = chat(1, 1, 1, 1, 1)
+    row = await measure("", ours, plan, 1, False, lambda: None, "the key of others")
+    assert "No worker has joined" in row.first_error
+
+    seen, app = [], web.Application()
+    app.router.add_route("*", "/{path:.*}", refuse)
+    async with Server(app, host="127.0.0.1") as server:
+        for key in (None, "the key of others"):
+            await measure("", f"127.0.0.1:{server.port}", plan, 1, False, lambda: None, key)
+    assert seen == [None, None, None, "Bearer the key of others"]

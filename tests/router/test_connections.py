@@ -1,6 +1,9 @@
 """The router's HTTP server, spoken to byte by byte."""
 
 import asyncio
+import io
+from http.client import HTTPResponse
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +39,14 @@ async def server():
             await exchange.until_client_reads()
         exchange.end(b"end")
 
+    async def slow(exchange):
+        body = await read_body(exchange)
+        exchange.cancel_if_client_leaves()
+        if body == b"stream":
+            exchange.begin(200, {})
+        await server.may_answer.wait()
+        return exchange.end(b"<late>") if body == b"stream" else Response(b"<late>", {})
+
     async def connect():
         reader, writer = await asyncio.open_connection(*address)
         writers.append(writer)
@@ -45,9 +56,10 @@ async def server():
     app.route("POST", "/echo", Audience.ANYONE, echo)
     app.route("POST", "/stream", Audience.ANYONE, stream)
     app.route("GET", "/health", Audience.ANYONE, echo)
+    app.route("POST", "/slow", Audience.ANYONE, slow)
     address = listening.getsockname()
     server = Server(app, listening, 100)
-    server.connect, server.written = connect, 0
+    server.connect, server.written, server.may_answer = connect, 0, asyncio.Event()
     task = asyncio.create_task(server.run())
     yield server
     for writer in writers:
@@ -103,6 +115,7 @@ async def test_a_large_body_is_passed_whether_or_not_it_is_wanted(server, path, 
 async def test_the_answer_to_head_has_no_body(server):
     answer = await answer_to(server, b"HEAD /echo HTTP/1.1\r\n\r\n")
     assert answer.startswith(b"HTTP/1.1 405") and b"error" not in answer
+    assert b"\r\nallow: POST\r\n" in answer
     answer = await answer_to(server, b"HEAD /health HTTP/1.1\r\n\r\n")
     assert answer.startswith(b"HTTP/1.1 200") and b"<>" not in answer
 
@@ -157,17 +170,46 @@ async def test_a_stream_waits_for_a_slow_client_and_ends_when_it_leaves(server):
     await until(lambda: not server.in_progress)
 
 
-async def test_a_connection_that_brings_no_whole_request_is_closed(server, monkeypatch):
-    monkeypatch.setattr(serving, "IDLE_S", 0.1)
+@pytest.mark.parametrize("body", [b"whole", b"stream", bytes(MIB)], ids=len)
+@pytest.mark.parametrize("has_left", [False, True])
+async def test_a_client_that_ends_its_side_is_answered_unless_it_has_left(server, body, has_left):
     reader, writer = await server.connect()
+    writer.write(post(b"/slow", body))
+    head = await reader.readuntil(b"\r\n\r\n") if body == b"stream" else b""
+    await until(lambda: server.in_progress and not writer.transport.get_write_buffer_size())
+    if has_left:
+        writer.close()
+        await until(lambda: not server.in_progress)
+        return
+    writer.write_eof()
+    head += await reader.readexactly(1)
+    server.may_answer.set()
+    answer = head + await asyncio.wait_for(reader.read(), 30)
+    response = HTTPResponse(SimpleNamespace(makefile=lambda _: io.BytesIO(answer)))
+    response.begin()
+    assert (response.status, response.read()) == (200, b"<late>")
+
+
+async def test_a_compressed_body_is_refused_as_such(server):
+    answer = await answer_to(server, post(b"/echo", b"\x1f\x8b", b"Content-Encoding: gzip"))
+    assert answer.startswith(b"HTTP/1.1 415") and b"Content-Encoding 'gzip'" in answer
+
+
+async def test_an_idle_connection_outlives_one_that_has_stalled(server, monkeypatch):
+    monkeypatch.setattr(serving, "STALLED_S", 0.1)
+    (idle_reader, idle), (reader, writer) = await server.connect(), await server.connect()
+    idle.write(post(b"/echo", b"first"))
+    await idle_reader.readuntil(b"<first>")
     writer.write(b"POST /echo HT")
     assert await asyncio.wait_for(reader.read(), 30) == b""
+    idle.write(post(b"/echo", b"second"))
+    assert await idle_reader.readuntil(b"<second>")
 
 
 async def test_a_client_that_reads_slowly_stays_and_one_that_has_stopped_is_dropped(
     server, monkeypatch
 ):
-    monkeypatch.setattr(serving, "IDLE_S", 1.0)
+    monkeypatch.setattr(serving, "STALLED_S", 1.0)
     monkeypatch.setattr(serving, "_SWEEP_S", 0.05)
     reader, writer = await server.connect()
     writer.write(post(b"/echo", bytes(15 * MIB)))

@@ -7,7 +7,7 @@ import pytest
 
 from kvfabric.control.messages import Decode, Managed, Output, Receipt
 from tests.router.workers import MODEL, FakeWorker
-from tests.support import until
+from tests.support import kvfabric, until
 
 
 @pytest.fixture
@@ -118,3 +118,30 @@ async def test_a_key_is_found_whichever_model_has_it(router, join):
     for worker, rows in ((first, []), (second, resolved), (second, resolved), (second, [])):
         worker.send(Managed((await worker.next_job()).job, rows))
     assert (await response).json()["tokens"] == 3
+
+
+async def test_a_prompt_that_only_other_weights_had_is_new_and_not_evicted(router, join, cluster):
+    (old,) = await join("both-old")
+    (new,) = await join("both-new", revision="new")
+    body = {"tokens": [1] * 300, "worker": "both-old"}
+    pinning = asyncio.create_task(router.post("/cache/pin", json=body))
+    for worker in (old, new, old):
+        worker.send(Managed((await worker.next_job()).job, []))
+    assert (await pinning).status_code == 200
+    old.leave()
+    await until(lambda: len(cluster.workers()) == 1)
+    body = {"prompt": [1] * 300, "max_tokens": 1}
+    response = asyncio.create_task(router.post("/v1/completions", json=body))
+    new.send(Output((await new.next_job()).job, 0, 65, "length", Receipt(decode="both-new")))
+    assert (await response).json()["kvfabric"]["miss"] == "new"
+
+
+async def test_status_tells_revisions_apart_that_begin_alike(router, join):
+    commit = "0123456789abcdef" * 2
+    revisions = [commit, f"{commit}@v1+{commit}", f"{commit}@v2+{commit}", f"{commit}@v1+{commit}0"]
+    for number, revision in enumerate(revisions):
+        await join(f"both-{number}", revision=revision)
+    arguments = ["status", "--url", str(router.base_url)]
+    table = (await asyncio.to_thread(kvfabric, *arguments)).stdout
+    shown = {line.split()[2] for line in table.splitlines() if line.startswith("both-")}
+    assert len(shown) == 4 and "0123456789ab…cdef@v2+" in shown

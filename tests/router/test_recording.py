@@ -195,3 +195,8 @@ async def test_a_file_that_hangs_drops_what_is_past_the_queue(path, monkeypatch)
 def test_a_file_that_cannot_be_written_is_refused_at_the_start(tmp_path, name, cause):
     with pytest.raises(UsageError, match=cause):
         RouterOptions(record_trace=str(tmp_path / name))
+
+
+def test_a_recording_is_for_its_owner_alone(tmp_path):
+    RouterOptions(record_trace=str(tmp_path / "new"))
+    assert (tmp_path / "new").stat().st_mode & 0o777 == 0o600

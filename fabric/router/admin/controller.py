@@ -71,9 +71,10 @@ class Controller:
             return [lookup.model]
         return list(dict.fromkeys(each.info.scope.model_name for each in self._cluster.workers()))
 
-    def _note_cached(self, prefix: Prompt, places: list[Json]) -> None:
+    def _note_cached(self, worker: Member, prefix: Prompt, places: list[Json]) -> None:
         """Tell the history that the prefix is cached, where before only `places` held any of it."""
-        self._history.note_cached(self._cluster.model, prefix, reused=most_tokens(places))
+        revision = self._cluster.revisions.get(worker.info.scope)
+        self._history.note_cached(revision, prefix, reused=most_tokens(places))
 
     async def _lookup_job(self, request: ParsedRequest, caller: Caller) -> Manage:
         if not self._caches.workers():
@@ -150,9 +151,9 @@ class Controller:
         assert lookup.prompt is not None
         await self._check_pin_name(request.name, lookup)
         places = await self._caches.ask(replace(lookup, tier=None))
-        answer = await ingest(self._caches, request, lookup, places)
+        worker, answer = await ingest(self._caches, request, lookup, places)
         tokens = lookup.prompt.tokens[: answer["cached_tokens"]]
-        self._note_cached(replace(lookup.prompt, tokens=tokens), places)
+        self._note_cached(worker, replace(lookup.prompt, tokens=tokens), places)
         return answer
 
     async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
@@ -164,7 +165,7 @@ class Controller:
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
         prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
-        self._note_cached(prefix, places)
+        self._note_cached(worker, prefix, places)
         return {"pins": pins}
 
     async def _unpin(self, request: ParsedRequest, lookup: Manage) -> Json:

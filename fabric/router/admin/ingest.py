@@ -14,8 +14,11 @@ from kvfabric.router.schema import Json
 
 async def ingest(
     caches: WorkerCaches, request: CacheRequest, lookup: Manage, places: list[Json]
-) -> Json:
-    """Get the prompt of `lookup` into a tier, and pin it if asked. `places` hold some of it now."""
+) -> tuple[Member, Json]:
+    """Get the prompt of `lookup` into a tier, and pin it if asked. `places` hold some of it now.
+
+    Returns the worker that has done it, and the answer.
+    """
     prompt = lookup.prompt
     assert prompt is not None
     if not request.pin and (request.name or request.ttl):
@@ -44,7 +47,7 @@ async def ingest(
         copies = await caches.ask_with_peer(worker, job, prefix, places)
         if most_tokens(copies) < count:
             raise ApiError(409, f"The {tier} tier has no room for all of the prompt.")
-    return {
+    return worker, {
         "worker": worker.info.id if tier in OWN_TIERS else None,
         "tier": tier,
         "tokens": tokens,

@@ -6,6 +6,7 @@ import msgspec
 
 from kvfabric.control.messages import Manage, Prompt
 from kvfabric.router.admin.explain import explain_request
+from kvfabric.router.cluster import Revision
 from kvfabric.router.history import Finding, Miss
 from kvfabric.router.ledger import Ledger
 from kvfabric.router.models import Models
@@ -26,9 +27,9 @@ class SharedHistory:
         others.topics["recall"] = self._own_recollection
         others.topics["cleared"] = self._note_own_clear
 
-    def note_cached(self, model: str, prefix: Prompt, reused: int) -> None:
-        """Note that the prefix is cached now, and that so many of its tokens already were."""
-        trail = self._trail(model, prefix)
+    def note_cached(self, revision: Revision | None, prefix: Prompt, reused: int) -> None:
+        """Note that those weights have the prefix now, and had so many of its tokens already."""
+        trail = Prefixes(prefix).trail(revision)
         self._ledger.history.note_cached(trail, len(prefix.tokens), reused)
 
     async def note_cleared(self, model: str, job: Manage) -> None:

@@ -1,6 +1,7 @@
 """One client's connection. httptools parses its requests, which are answered in turn."""
 
 import asyncio
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from kvfabric.router.http.app import App
 from kvfabric.router.http.exchange import Exchange, error_response
 
 MAX_HEAD_BYTES = 64 * KIB
+_FIRST_LOOK_S = 0.002
+_LONGEST_PAUSE_S = 0.25
 _TOO_LONG = ApiError(431, "The request's headers are too long.")
 
 
@@ -40,6 +43,8 @@ class ClientConnection(asyncio.Protocol):
         self._headers: dict[str, str] = {}
         self._head_bytes = 0
         self._is_behind = False
+        self._has_sent_all = False
+        self._is_in_request = False
         self._unsent_bytes = 0
         self._arriving: Exchange | None = None
         """This is the request whose body the parser is in."""
@@ -54,6 +59,26 @@ class ClientConnection(asyncio.Protocol):
         if self.exchanges:
             self.exchanges[0].on_client_left()
 
+    def eof_received(self) -> bool:
+        """A client that has left looks like one that has only ended its side, until we write."""
+        if self._is_in_request or not self.exchanges:
+            return False
+        if not self._has_sent_all:
+            self._has_sent_all = True
+            self.exchanges[0].write_one_byte_early()
+            self._close_if_reset(_FIRST_LOOK_S)
+        return True
+
+    def _close_if_reset(self, pause: float) -> None:
+        """The event loop no longer reads, and so would see a reset only at the next write."""
+        if self.transport.is_closing():
+            return
+        if self.transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.transport.abort()
+        else:
+            longer = min(2 * pause, _LONGEST_PAUSE_S)
+            asyncio.get_running_loop().call_later(pause, self._close_if_reset, longer)
+
     def pause_writing(self) -> None:
         self._is_behind = True
         if self.exchanges:
@@ -67,6 +92,11 @@ class ClientConnection(asyncio.Protocol):
             self.exchanges[0].on_pace(keeps_up=True)
         elif not self.transport.is_closing():
             self._go_on()
+
+    @property
+    def is_between_requests(self) -> bool:
+        """This is true while neither side owes the other anything."""
+        return not (self._is_in_request or self.exchanges or self.transport.get_write_buffer_size())
 
     def idle_for(self, now: float) -> float:
         """Say how long we have waited for the client to send a request, or to read an answer."""
@@ -89,6 +119,10 @@ class ClientConnection(asyncio.Protocol):
         else:
             if self._head_bytes > MAX_HEAD_BYTES:
                 self._refuse(_TOO_LONG)
+
+    def on_message_begin(self) -> None:
+        self._is_in_request = True
+        self._idle_since = time.monotonic()
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -128,6 +162,7 @@ class ClientConnection(asyncio.Protocol):
         self._arriving.on_body(part)
 
     def on_message_complete(self) -> None:
+        self._is_in_request = False
         self._head_bytes = 0
         if self._arriving is not None:
             self._arriving.on_body_end()
@@ -182,5 +217,7 @@ class ClientConnection(asyncio.Protocol):
             return
         if self.exchanges:
             self._start(self.exchanges[0])
-        if len(self.exchanges) <= 1:
+        elif self._has_sent_all:
+            self.transport.close()
+        if len(self.exchanges) <= 1 and not self._has_sent_all:
             self.transport.resume_reading()

@@ -59,6 +59,7 @@ class Exchange:
     """This is true after `begin`, while the client keeps up with what is written."""
     _is_body_wanted = False
     _is_cancellable = False
+    _has_begun_head = False
     _waiter: asyncio.Future[None] | None = None
 
     def __init__(
@@ -146,6 +147,14 @@ class Exchange:
             self.task.cancel()
         self._wake()
 
+    def write_one_byte_early(self) -> None:
+        """Send a byte that is right whatever follows. A client that has left then resets."""
+        if not self.has_responded:
+            self._send(b"H")
+            self._has_begun_head = True
+        elif self.knows_chunks and not self.has_ended:
+            self._send(b"0")  # A chunk's size may have leading zeros.
+
     def on_pace(self, *, keeps_up: bool) -> None:
         """Note that the client has fallen behind, or has caught up."""
         self.is_streaming = keeps_up and self.has_responded
@@ -208,7 +217,7 @@ class Exchange:
         if self.request_id is not None:
             lines.append(f"x-request-id: {self.request_id}\r\n")
         lines.append("\r\n" if self.keeps_connection else "connection: close\r\n\r\n")
-        return "".join(lines).encode("latin-1")
+        return "".join(lines).encode("latin-1")[self._has_begun_head :]
 
     def _send(self, data: bytes) -> None:
         if not self._transport.is_closing():

@@ -67,6 +67,12 @@ class MediaBodies:
 
 
 async def _read(exchange: Exchange, limit: int, on_growth: Callable[[int], None]) -> bytes:
+    coding = exchange.headers.get("content-encoding", "").lower()
+    if coding not in ("", "identity"):
+        message = (
+            f"The router takes no body with the Content-Encoding {coding!r:.50}. Send it as is."
+        )
+        raise ApiError(415, message, headers={"accept-encoding": "identity"})
     _check_size(int(exchange.headers.get("content-length", 0)), limit)
     try:
         if not exchange.has_whole_body:

@@ -21,8 +21,10 @@ GRACE_S = 2
 QUIET_S = 1.0
 LONGEST_NOTICE_S = 5.0
 """A draining router listens until no request has come for `QUIET_S`, but at most for this long."""
-IDLE_S = 75.0
-"""This is longer than the minute for which load balancers keep an idle connection."""
+KEEP_ALIVE_S = 620.0
+"""This is longer than load balancers keep an idle connection. Google's does for 600 s."""
+STALLED_S = 75.0
+"""A client may stop for this long in the middle of a request, or of reading an answer."""
 BACKLOG = 4096
 _ACCEPTS_A_TURN = 512
 _SWEEP_S = 1.0
@@ -96,7 +98,8 @@ class Server:
     def _close_idle(self) -> None:
         now = time.monotonic()
         for connection in list(self._connections):
-            if connection.idle_for(now) > IDLE_S:
+            limit = KEEP_ALIVE_S if connection.is_between_requests else STALLED_S
+            if connection.idle_for(now) > limit:
                 connection.transport.abort()
 
 

@@ -451,3 +451,34 @@ async def test_an_engine_gets_a_clients_key_but_never_the_derived_one(router, st
         await router.post("/tokenize", json={}, headers={"authorization": f"Bearer {key}"})
     sent = [seen.headers.get("authorization") for seen in vllm.seen]
     assert sent == ["Bearer the key of vLLM", None]
+
+
+@pytest.mark.parametrize("odd", ["x*0*=utf-8''B; x*=y", "x*=a\\0b''B", "x*=idna''%FF"])
+async def test_a_form_with_odd_parameters_is_no_fault_of_the_routers(tenant, odd):
+    for boundary, disposition in [
+        (odd.replace("x", "boundary"), "name=file"),
+        ("boundary=B", odd.replace("x", "name")),
+        ("boundary=B", "name=a; " + odd.replace("x", "filename") + "; filename*0=z"),
+    ]:
+        body = f"--B\r\nContent-Disposition: form-data; {disposition}\r\n\r\n\r\n--B\r\n"
+        headers = {"content-type": f"multipart/form-data; {boundary}"}
+        assert (await tenant.post(AUDIO_PATHS[0], content=body, headers=headers)).status_code == 400
+
+
+@pytest.mark.parametrize("status", [400, 500])
+async def test_the_path_of_a_workers_url_reaches_no_client_and_no_log(
+    router, start, vllm, caplog, status
+):
+    def quote_the_path():
+        return web.json_response(
+            {"error": {"message": vllm.seen[-1].worker.join("//")}}, status=status
+        )
+
+    (worker,) = await start("both-0")
+    vllm.answer = quote_the_path
+    for path in ("/v1/completions", "/tokenize"):
+        response = await router.post(path, json={"prompt": "x"})
+        assert "message" in response.text and "/both-0" not in response.text
+    ours = [each.getMessage() for each in caplog.records if each.name.startswith("kvfabric")]
+    assert "/both-0" not in str(ours) + (await router.get("/metrics")).text
+    assert worker.info.url in (await router.get("/status")).text

@@ -58,7 +58,7 @@ class VllmCall:
             response.shortcut = relay.shortcut
             try:
                 if await response.wait_for_status() >= 400:
-                    check_status(await response.read_all())
+                    check_status(await response.read_all(), attempt.assignment.decoder.info.url)
                 while chunks := await relay.next_chunks(response, attempt.on_token):
                     if not monitor.has_receipt:  # Even the first chunk may have a usage.
                         await monitor.wait_for_receipt()
@@ -83,7 +83,7 @@ class VllmCall:
             attempt, attempt.assignment.decoder, path, _one_token_body(path, body)
         )
         with monitor.watch(response), contextlib.suppress(HttpError):
-            check_status(await response.read_all())
+            check_status(await response.read_all(), attempt.assignment.decoder.info.url)
 
     def final_chunks(self) -> list[Json]:
         """Return what the relay held back for the receipt."""

@@ -84,7 +84,7 @@ class Forwarder:
                     whole = await response.read_all()
             except HttpError as error:
                 raise monitor.failure(error) from None
-        check_status(whole)
+        check_status(whole, worker.info.url)
         theirs = response.headers
         headers = {name: theirs[name] for name in _HEADERS_FOR_CLIENT if name in theirs}
         return ForwardedAnswer(whole.body, headers)

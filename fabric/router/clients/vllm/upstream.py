@@ -1,6 +1,7 @@
 """What the status of vLLM's response means for a request."""
 
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -40,13 +41,19 @@ def error_of_event(content: bytes) -> EngineFailed | RefusedInStream:
     return EngineFailed(content[:300].decode(errors="replace"))
 
 
-def check_status(response: Response) -> None:
-    """Raise EngineFailed if the server is at fault, and EngineRefused if the request is."""
+def check_status(response: Response, url: str | None) -> None:
+    """Raise EngineFailed if the server is at fault, and EngineRefused if the request is.
+
+    The path of the server's `url` may be its secret, and its errors may quote a request's path.
+    """
+    if response.status < 400:
+        return
+    prefix = urlsplit(url or "").path.encode()
+    response = Response(response.status, response.body.replace(prefix, b""))
     # A route that the model does not support gets 501, at every worker alike.
     if response.status >= 500 and response.status != HTTPStatus.NOT_IMPLEMENTED:
         raise EngineFailed(f"it answered {response.status}: {response.excerpt()}")
-    if response.status >= 400:
-        raise EngineRefused(response)
+    raise EngineRefused(response)
 
 
 def check_not_aborted(answer: Json) -> None:

@@ -57,7 +57,8 @@ def assumed_rates(geometry: Geometry, gpu: Gpu, tp: int, lengths: list[int]) -> 
     """
     weights = geometry.weights
     if weights is None:
-        raise UsageError(f"the size of the weights is unknown, so give --rates. {HOW_TO_GET_RATES}")
+        cause = geometry.why_no_weights or "the size of the weights is unknown."
+        raise UsageError(f"{cause} Give --rates. {HOW_TO_GET_RATES}")
     room = gpu.gigabytes * (1 << 30) * MEMORY_SHARE - weights.bytes / tp
     if room < geometry.bytes_per_gpu(max(lengths), tp):
         return None

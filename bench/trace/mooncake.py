@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import msgspec
 
@@ -10,6 +11,9 @@ from kvfabric.bench.trace.formats import BLOCK_TOKENS, Format, Request, coarsene
 from kvfabric.bench.trace.times import Timeline, epoch_unit
 from kvfabric.router.errors import CLIENT_LEFT
 from kvfabric.router.trace_format import Length, RecordedRequest
+
+_ALL_SIZES = range(1, 1 << 62)
+_LINES_FOR_ADVICE = 10_000
 
 
 class _Line(msgspec.Struct):
@@ -32,28 +36,43 @@ class Mooncake(Format):
         self._block_tokens = block_tokens or BLOCK_TOKENS
 
     def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
-        for line in map(msgspec.json.Decoder(_Line, strict=False).decode, lines):
-            self._check_block_size(line)
+        decoded = map(msgspec.json.Decoder(_Line, strict=False).decode, lines)
+        fitting = _ALL_SIZES
+        for line in decoded:
+            fitting = _narrowed(fitting, line)
+            if self._block_tokens not in fitting:
+                for later in islice(decoded, _LINES_FOR_ADVICE):
+                    fitting = _narrowed(fitting, later)
+                roundest = max(fitting[:4096], key=lambda size: size & -size)
+                raise ValueError(
+                    f"up to here, the blocks do not have {self._block_tokens} tokens. One prompt "
+                    f"has {len(line.hash_ids)} hash_ids for {line.input_length} tokens. If you do "
+                    f"not know their size, give --block-tokens {roundest}, which fits."
+                )
             time_ms = timeline.place(line.timestamp)
             if time_ms is not None:
                 hashes = _chained(line.hash_ids)
                 lengths = line.input_length, line.output_length
                 yield Request(time_ms, *lengths, hashes, self._block_tokens)
 
-    def _check_block_size(self, line: _Line) -> None:
-        blocks = math.ceil(line.input_length / self._block_tokens)
-        if not blocks - 1 <= len(line.hash_ids) <= blocks + 1:
-            raise ValueError(
-                f"{line.input_length} tokens make {blocks} blocks of {self._block_tokens}, but it "
-                f"has {len(line.hash_ids)} hash_ids. If the blocks have another size, give "
-                "--block-tokens."
-            )
-
     def block_tokens(self, requests: list[Request]) -> int:
         return self._block_tokens
 
     def count_blocks(self, request: Request, input_length: int, block_tokens: int) -> int:
         return len(request.hashes)
+
+
+def _narrowed(sizes: range, line: _Line) -> range:
+    """Keep the sizes of blocks that give the line its number of ids, to within one."""
+    tokens, ids = line.input_length, len(line.hash_ids)
+    stop = math.ceil(tokens / (ids - 2)) if ids > 2 else sizes.stop
+    sizes = range(max(sizes.start, math.ceil(tokens / (ids + 1))), min(sizes.stop, stop))
+    if not sizes:
+        raise ValueError(
+            f"it has {ids} hash_ids for {tokens} tokens. No one size of blocks fits it and the "
+            "lines before it, so no --block-tokens can help."
+        )
+    return sizes
 
 
 def _chained(hash_ids: list[int]) -> "array[int]":

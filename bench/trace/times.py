@@ -13,10 +13,10 @@ _YEAR_2100_MS = 4.1e12
 _LATEST_MS = 1e15
 
 # Mooncake's times are milliseconds, but other tools write its format with seconds or microseconds.
-# These bound the traffic that is believed to be in milliseconds.
+# These bound the traffic that is believed.
 _FEWEST_FOR_A_RATE = 10
 _HIGHEST_RATE = 200
-_LOWEST_RATE_OVER_A_DAY = 0.01
+_LOWEST_RATE = 0.01
 _SHORTEST_WITH_FRACTIONS_S = 10
 _LONGEST_IN_SECONDS = 31 * 86_400
 
@@ -86,9 +86,10 @@ class Timeline:
             return None
         span = self._most - self._least
         is_plausible = expects_milliseconds and self._is_plausible_as_milliseconds(span / 1e3)
-        if span == 0 or (is_plausible and self._guessed_unit == "ms"):
+        is_plain = is_plausible and not self._is_plausible_as_seconds(span)
+        if span == 0 or (is_plain and self._guessed_unit == "ms"):
             return None
-        is_slow = self._numbers / (span / 1e3) < _LOWEST_RATE_OVER_A_DAY
+        is_slow = self._numbers / (span / 1e3) < _LOWEST_RATE
         units = ("ms", "us") if is_slow else ("s", "ms")
         readings = " ".join(self._reading(span, unit) for unit in units)
         return (
@@ -107,9 +108,13 @@ class Timeline:
             return False
         if self._numbers < _FEWEST_FOR_A_RATE:
             return True
-        if seconds > 86_400 and self._numbers < _LOWEST_RATE_OVER_A_DAY * seconds:
+        if seconds > 86_400 and self._numbers < _LOWEST_RATE * seconds:
             return False
         return self._numbers <= _HIGHEST_RATE * seconds
+
+    def _is_plausible_as_seconds(self, span: float) -> bool:
+        is_busy_enough = self._numbers >= max(_FEWEST_FOR_A_RATE, _LOWEST_RATE * span)
+        return is_busy_enough and span <= _LONGEST_IN_SECONDS
 
     def _reading(self, span: float, unit: str) -> str:
         seconds = span * UNITS[unit] / 1e3

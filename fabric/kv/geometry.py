@@ -37,6 +37,7 @@ class Geometry:
     weights: Weights | None = None
     assumed: tuple[str, ...] = ()
     """The configuration lacks these main sizes, so its family's defaults stand in."""
+    why_no_weights: str = ""
 
     def with_dtype(self, name: str) -> "Geometry":
         """Return the same model with its KV in another dtype, which is named as in torch."""
@@ -130,8 +131,8 @@ def geometry_of(model: str) -> Geometry:
     in_mixers = sum(mixer.parameters for mixer in mixers)
     try:
         weights = estimate_weights(config, in_mixers, family.feed_forward(config))
-    except UsageError:  # the state's size does not depend on whatever is wrong
-        weights = None
+    except UsageError as error:  # the state's size does not depend on whatever is wrong
+        return Geometry(states, _kv_dtype_of(config), None, assumed, str(error))
     return Geometry(states, _kv_dtype_of(config), weights, assumed)
 
 

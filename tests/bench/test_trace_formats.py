@@ -121,17 +121,17 @@ def test_bad_input_is_named(write, content, cause):
 
 
 @pytest.mark.parametrize(
-    "times", [[0], [7] * 50, [0, 1, 2], range(0, 1000, 10), [n * 250.5 for n in range(100)]]
+    "times", [[0], [7] * 50, [0, 1, 2], range(0, 30_000, 300), [n * 250.5 for n in range(100)]]
 )
 def test_plausible_milliseconds_need_no_flag(write, times):
     assert read_trace(write(mooncake(times))).duration_s == (times[-1] - times[0]) / 1e3
 
 
 def test_milliseconds_that_could_be_seconds_are_not_assumed_silently(write):
-    an_hour = write(mooncake(range(0, 3600, 36)))
-    (note,) = read_trace(an_hour).notes
+    sparse = write(mooncake(range(0, 36_000, 360)))
+    (note,) = read_trace(sparse).notes
     assert "--time-unit s" in note
-    assert read_trace(an_hour, time_unit="ms").notes == []
+    assert read_trace(sparse, time_unit="ms").notes == []
     assert read_trace(write(mooncake(range(0, 3_600_000, 36_000)))).notes == []
 
 
@@ -145,6 +145,8 @@ def test_the_size_of_an_epoch_time_gives_its_unit(write, per_second):
     ("lines", "unit", "duration_s", "message"),
     [
         (mooncake(range(101)), "s", 100, r"in 100 s \(1.01 a second\).*0.1 s \(1,010 a second\)"),
+        (mooncake(range(0, 3600, 36)), "s", 3564, "in 59.4 minutes.*in 3.56 s"),
+        (mooncake(range(0, 86_400, 20)), "s", 86_380, "--time-unit s or --time-unit ms"),
         (mooncake([0, 0.5, 30.5]), "s", 30.5, "--time-unit s or --time-unit ms"),
         (mooncake(range(0, 101 * 10**6, 10**6)), "us", 100, "--time-unit ms or --time-unit us"),
         ([chat("Hi", timestamp=time) for time in (0, 60_000)], "ms", 60, "ambiguous"),
@@ -155,6 +157,23 @@ def test_an_ambiguous_unit_is_refused_until_it_is_given(write, lines, unit, dura
         with pytest.raises(UsageError, match=message):
             read_trace(write(lines), seconds=seconds)
     assert read_trace(write(lines), time_unit=unit).duration_s == pytest.approx(duration_s)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "advice"),
+    [
+        ([(3000, 100), (1000, 20), (2400, 90)], "No one size of blocks fits"),
+        ([(1000, 16), (6400, 100), (3000, 47)], "give --block-tokens 64"),
+    ],
+)
+def test_a_block_size_is_advised_only_if_it_fits_every_line(write, shapes, advice):
+    lines = [
+        {"timestamp": 0, "input_length": tokens, "output_length": 1, "hash_ids": list(range(ids))}
+        for tokens, ids in shapes
+    ]
+    for given in (None, 30):
+        with pytest.raises(UsageError, match=advice):
+            read_trace(write(lines), given)
 
 
 def test_an_id_implies_its_prefix_even_if_the_files_ids_do_not(write):

@@ -113,3 +113,21 @@ def test_a_bad_config_is_wrong_use(tmp_path, text, cause):
 def test_wrong_use_is_named(arguments, cause):
     done = kvfabric("plan", *arguments)
     assert (done.returncode, cause in done.stderr) == (2, True)
+
+
+def test_mixed_precision_is_sized_by_its_layers_or_refused_by_the_algorithm(tmp_path):
+    def geometry(attention, mlp):
+        layers = {"model.layers.0.self_attn.q_proj": attention, "model.layers.0.mlp.up_proj": mlp}
+        quantization = {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {name: {"quant_algo": each} for name, each in layers.items()},
+        }
+        settings = MODELS["Llama-3-70B"] | {"quantization_config": quantization}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return geometry_of(str(tmp_path))
+
+    # It has 12.1 billion weights in attention, 56.4 in MLPs and 2.1 in embeddings.
+    expected = 12.1e9 + 56.4e9 * 4.5 / 8 + 2.1e9 * 2
+    assert geometry("FP8", "NVFP4").weights.bytes == pytest.approx(expected, rel=0.01)
+    assert 'quant_algo "INT3"' in geometry("FP8", "INT3").why_no_weights

@@ -28,6 +28,14 @@ _FOR_NIXL = {
     "num_threads",
     "push_registration_timeout",
     "ucx_backend_params",
+    # NixlConnector ignores these too. Launch scripts have them for a proxy's discovery of servers.
+    "http_ip",
+    "http_port",
+    "proxy_ip",
+    "proxy_port",
+    "send_type",
+    "nccl_num_channels",
+    "mem_pool_size_gb",
 }
 
 

@@ -1,6 +1,7 @@
 """How many bits a checkpoint's `quantization_config` gives to weights and to the KV."""
 
 import re
+import statistics
 from typing import NamedTuple
 
 from kvfabric.kv.models.config import Config, shown
@@ -28,6 +29,8 @@ def weight_bits(config: Config) -> Bits:
         return Bits(UNQUANTIZED_BITS, UNQUANTIZED_BITS)
     if quantization.get("quant_method") == "mxfp4":
         return Bits(_MXFP4_BITS, UNQUANTIZED_BITS)
+    if _unnested(quantization).get("quant_algo") == "MIXED_PRECISION":
+        return _mixed_bits(_unnested(quantization))
     bits = _bits_of(quantization)
     has_fp4_experts = "fp4" in (config.get("expert_dtype"), quantization.get("expert_dtype"))
     return Bits(
@@ -77,10 +80,27 @@ def _bits_of(quantization: Config) -> float:
         if len(sizes) == 1:
             return sizes.pop()
     if method == "modelopt":
-        algorithm = _unnested(quantization).get("quant_algo")
-        if algorithm in ("FP8", "NVFP4"):
-            return 8 if algorithm == "FP8" else _NVFP4_BITS
+        return _modelopt_bits(_unnested(quantization))
     quantization.fail(f"the weights of quant_method {shown(method)} are not understood")
+
+
+def _modelopt_bits(scheme: Config) -> float:
+    algorithm = scheme.get("quant_algo")
+    if algorithm not in ("FP8", "NVFP4", "W4A16_NVFP4"):
+        scheme.fail(f"the weights of quant_algo {shown(algorithm)} are not understood")
+    return 8 if algorithm == "FP8" else _NVFP4_BITS
+
+
+def _mixed_bits(quantization: Config) -> Bits:
+    """ModelOpt lists each quantized layer with its own algorithm. Their sizes count as equal."""
+    layers = quantization.section("quantized_layers")
+    if not layers.given:
+        quantization.fail("its quant_algo is MIXED_PRECISION, but it has no quantized_layers")
+    bits = {name: _modelopt_bits(layers.section(name)) for name in layers.given}
+    experts = [name for name in bits if ".experts" in name]
+    mlps = set(experts or (name for name in bits if ".mlp." in name))
+    groups = [bits[name] for name in mlps], [bits[name] for name in bits.keys() - mlps]
+    return Bits(*(statistics.fmean(each or [UNQUANTIZED_BITS]) for each in groups))
 
 
 def _with_scales(scheme: Config, key: str) -> float:

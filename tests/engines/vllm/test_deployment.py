@@ -251,7 +251,7 @@ def test_every_setting_that_nixl_connector_reads_is_accepted(start):
     source = "".join(file.read_text() for file in folder.glob("*.py"))
     names = set(re.findall(r'extra_config(?:\.get)?\(\s*"(\w+)"', source))
     assert len(names) > 8
-    start("kv_both", **dict.fromkeys(names, 1))
+    start("kv_both", **dict.fromkeys([*names, "http_port", "proxy_ip", "proxy_port"], 1))
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -2,8 +2,10 @@
    each span, or for each part of a long one, so that the cipher itself gathers and scatters. */
 #include "core.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define RECORD_BYTES (64 * KIB)
 #define PREFETCH_BYTES (4 * KIB)
@@ -160,25 +162,67 @@ reader_t *sealed_reader(const int *sockets, int count, uint64_t slice_bytes, cip
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */
 
-static bool send_reply(int socket, session_t *session, const memory_t *memory, const grid_t *grid)
+/* A large reply is sealed into an outbox, whose pages the socket borrows. That saves the kernel a copy,
+   and allocating and zeroing pages for it. A reader asks again only once it has the whole reply, so the
+   next request frees the outbox. It is a mapping of its own: the socket may hold its pages after we have
+   let go, and nothing else may be written to them. */
+typedef struct { uint8_t *mapping, *start; pipe_t pipe; } outbox_t;
+
+#define HUGE_PAGE (2 * MIB)
+#define OUTBOX_BYTES (4 * MIB)
+#define OUTBOX_IDLE_MS 10000
+
+static void outbox_open(outbox_t *outbox)
 {
-    for (walk_t walk = walk_start(grid); walk.rest.length;) {
-        struct iovec batch = {session->batch, 0};
-        for (span_t part; take(&walk, batch.iov_len, &part); batch.iov_len += part.length + TAG_BYTES) {
-            prefetch(memory, walk.rest.remote, walk.rest.length);
-            const void *from = in_one_buffer(memory, part.remote, part.length);
-            if (!from)
-                memory_read(memory, part.remote, session->joined, part.length);
-            seal(&session->seals, &session->seals.replies, session->batch + batch.iov_len,
-                 from ? from : session->joined, part.length);
-        }
-        if (!socket_send(socket, &(struct msghdr){.msg_iov = &batch, .msg_iovlen = 1}))
+    uint8_t *mapping = mmap(NULL, OUTBOX_BYTES + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+        return;
+    outbox->mapping = mapping;
+    outbox->start = mapping + -(uintptr_t)mapping % HUGE_PAGE;
+    madvise(outbox->start, OUTBOX_BYTES, MADV_HUGEPAGE);
+    madvise(mapping, OUTBOX_BYTES + HUGE_PAGE, MADV_DONTFORK);
+}
+
+static void outbox_close(outbox_t *outbox)
+{
+    if (outbox->mapping)
+        munmap(outbox->mapping, OUTBOX_BYTES + HUGE_PAGE);
+    pipe_close(&outbox->pipe);
+    *outbox = (outbox_t){.pipe.state = UNOPENED};
+}
+
+/* Returns how many bytes the batch has. */
+static size_t seal_batch(session_t *session, walk_t *walk, const memory_t *memory, uint8_t *batch)
+{
+    size_t bytes = 0;
+    for (span_t part; take(walk, bytes, &part); bytes += part.length + TAG_BYTES) {
+        prefetch(memory, walk->rest.remote, walk->rest.length);
+        const void *from = in_one_buffer(memory, part.remote, part.length);
+        if (!from)
+            memory_read(memory, part.remote, session->joined, part.length);
+        seal(&session->seals, &session->seals.replies, batch + bytes, from ? from : session->joined, part.length);
+    }
+    return bytes;
+}
+
+static bool send_reply(int socket, session_t *session, outbox_t *outbox, const memory_t *memory, const grid_t *grid)
+{
+    bool worth_lending = grid->bytes > SMALL_READ && outbox->pipe.state != UNUSABLE;
+    if (worth_lending && !outbox->start)
+        outbox_open(outbox);
+    size_t used = 0;
+    for (walk_t walk = walk_start(grid); walk.rest.length; used += BATCH_BYTES) {
+        bool lends = worth_lending && outbox->start && used + BATCH_BYTES <= OUTBOX_BYTES;
+        uint8_t *start = lends ? outbox->start + used : session->batch;
+        struct iovec batch = {start, seal_batch(session, &walk, memory, start)};
+        struct msghdr message = {.msg_iov = &batch, .msg_iovlen = 1};
+        if ((lends && !socket_lend(socket, &outbox->pipe, &message)) || !socket_send(socket, &message))
             return false;
     }
     return true;
 }
 
-static bool answer_requests(int socket, session_t *session, const memory_t *memory, fault_t *fault)
+static bool answer_requests(int socket, session_t *session, outbox_t *outbox, const memory_t *memory, fault_t *fault)
 {
     request_t *request = &session->request;
     int64_t poll_until = 0;
@@ -197,9 +241,11 @@ static bool answer_requests(int socket, session_t *session, const memory_t *memo
         grid_t *grid = wire_decode(request->shape, session->body, memory->size, fault);
         if (!grid)
             return false;
-        connected = send_reply(socket, session, memory, grid);
+        connected = send_reply(socket, session, outbox, memory, grid);
         poll_until = patience_after(grid->bytes);
         free(grid);
+        if (outbox->start && !poll(&(struct pollfd){socket, POLLIN, 0}, 1, OUTBOX_IDLE_MS))
+            outbox_close(outbox);
     }
     return true;
 }
@@ -210,7 +256,9 @@ bool sealed_serve(int socket, const memory_t *memory, cipher_t cipher, const uin
     if (!session)
         return fail(fault, FAILED, "no memory for a reader");
     session->seals = seals_start(cipher, keys);
-    bool ok = answer_requests(socket, session, memory, fault);
+    outbox_t outbox = {.pipe.state = UNOPENED};
+    bool ok = answer_requests(socket, session, &outbox, memory, fault);
+    outbox_close(&outbox);
     free(session);
     return ok;
 }

@@ -2,10 +2,14 @@
 #include "core.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <sched.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/time.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 void socket_wake_each_tick(int socket)
 {
@@ -77,6 +81,46 @@ bool socket_send(int socket, struct msghdr *message)
             return false;
         if (sent > 0)
             message_consume(message, sent);
+    }
+    return true;
+}
+
+void pipe_close(pipe_t *pipe)
+{
+    if (pipe->state == OPEN) {
+        close(pipe->ends[0]);
+        close(pipe->ends[1]);
+    }
+    pipe->state = UNUSABLE;
+}
+
+static void open_pipe(pipe_t *pipe)
+{
+    sigset_t broken_pipe; /* splice() has no MSG_NOSIGNAL */
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
+    pipe->state = pipe2(pipe->ends, O_CLOEXEC) == 0 ? OPEN : UNUSABLE;
+    if (pipe->state == OPEN && fcntl(pipe->ends[0], F_SETPIPE_SZ, (int)MIB) < 0)
+        pipe_close(pipe);
+}
+
+bool socket_lend(int socket, pipe_t *pipe, struct msghdr *message)
+{
+    if (pipe->state == UNOPENED)
+        open_pipe(pipe);
+    while (pipe->state == OPEN && message->msg_iovlen) {
+        ssize_t lent = vmsplice(pipe->ends[1], message->msg_iov, message->msg_iovlen, SPLICE_F_NONBLOCK);
+        if (lent <= 0) {
+            pipe_close(pipe);
+            break;
+        }
+        message_consume(message, lent);
+        for (ssize_t sent; lent; lent -= sent > 0 ? sent : 0) {
+            sent = splice(pipe->ends[0], NULL, socket, NULL, lent, message->msg_iovlen ? SPLICE_F_MORE : 0);
+            if (sent == 0 || (sent < 0 && errno != EINTR))
+                return false;
+        }
     }
     return true;
 }

@@ -1,13 +1,8 @@
 /* The plain TCP lane. A request is a header and a slice. The reply is a status and the slice's bytes. */
 #include "core.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <sys/uio.h>
-#include <unistd.h>
 
 #define MAGIC 0x3146564bu /* "KVF1" */
 #define SERVED 1
@@ -74,7 +69,7 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
         channel->reply = next_pieces(channel->pieces, 0, &channel->walk, LOCAL, slice->job->local);
     if (channel->reply.msg_iovlen)
         return PENDING;
-    /* Lent pages (see lend()) may change once the peer has closed. On the socket for small reads,
+    /* Lent pages (see socket_lend()) may change once the peer has closed. On the socket for small reads,
        word of that does not queue behind them. */
     struct pollfd lifeline = {((channel_t *)state)->socket, POLLRDHUP, 0};
     return slice->grid->bytes > SMALL_READ && poll(&lifeline, 1, 0) > 0 ? socket_stalled(0, fault) : MOVED;
@@ -91,50 +86,6 @@ reader_t *stream_reader(const int *sockets, int count, uint64_t slice_bytes, fau
 
 /* ---- the serving side: one blocking thread a connection, ended by shutting the socket down ---- */
 
-typedef struct { int ends[2]; enum { UNOPENED, OPEN, UNUSABLE } state; } pipe_t;
-
-static void close_pipe(pipe_t *pipe)
-{
-    if (pipe->state == OPEN) {
-        close(pipe->ends[0]);
-        close(pipe->ends[1]);
-    }
-    pipe->state = UNUSABLE;
-}
-
-static void open_pipe(pipe_t *pipe)
-{
-    sigset_t broken_pipe; /* splice() has no MSG_NOSIGNAL */
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
-    pipe->state = pipe2(pipe->ends, O_CLOEXEC) == 0 ? OPEN : UNUSABLE;
-    if (pipe->state == OPEN && fcntl(pipe->ends[0], F_SETPIPE_SZ, (int)MIB) < 0)
-        close_pipe(pipe);
-}
-
-/* Hands the socket our pages instead of a copy of them. Where a sandbox or the kind of memory
-   forbids that, it leaves the rest of the message to be sent. False: the socket has failed. */
-static bool lend(int socket, pipe_t *pipe, struct msghdr *message)
-{
-    if (pipe->state == UNOPENED)
-        open_pipe(pipe);
-    while (pipe->state == OPEN && message->msg_iovlen) {
-        ssize_t lent = vmsplice(pipe->ends[1], message->msg_iov, message->msg_iovlen, SPLICE_F_NONBLOCK);
-        if (lent <= 0) {
-            close_pipe(pipe);
-            break;
-        }
-        message_consume(message, lent);
-        for (ssize_t sent; lent; lent -= sent > 0 ? sent : 0) {
-            sent = splice(pipe->ends[0], NULL, socket, NULL, lent, message->msg_iovlen ? SPLICE_F_MORE : 0);
-            if (sent == 0 || (sent < 0 && errno != EINTR))
-                return false;
-        }
-    }
-    return true;
-}
-
 static bool send_reply(int socket, pipe_t *pipe, const memory_t *memory, const grid_t *grid)
 {
     static const status_t served = {SERVED};
@@ -144,7 +95,7 @@ static bool send_reply(int socket, pipe_t *pipe, const memory_t *memory, const g
     size_t leading = 1;
     for (walk_t walk = walk_start(grid); walk.rest.length; leading = 0) {
         struct msghdr reply = next_pieces(pieces, leading, &walk, REMOTE, memory);
-        if ((worth_lending && !lend(socket, pipe, &reply)) || !socket_send(socket, &reply))
+        if ((worth_lending && !socket_lend(socket, pipe, &reply)) || !socket_send(socket, &reply))
             return false;
     }
     return true;
@@ -182,6 +133,6 @@ bool stream_serve(int socket, const memory_t *memory, fault_t *fault)
     bool ok = request ? answer_requests(socket, &pipe, request, memory, fault)
                       : fail(fault, FAILED, "no memory for a reader");
     free(request);
-    close_pipe(&pipe);
+    pipe_close(&pipe);
     return ok;
 }

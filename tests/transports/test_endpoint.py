@@ -1,10 +1,12 @@
 """Choosing a lane, falling back, and what the servers do with bad requests."""
 
 import os
+import re
 import socket
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -27,6 +29,7 @@ from tests.transports.peer import Peer, listening, own_ports, pattern
 
 SIZE = 8 << 20
 WHOLE = Spans(0, 0, SIZE)
+SMAPS = Path("/proc/self/smaps")
 
 
 def read_all(peer, transport="auto", **options):
@@ -119,11 +122,30 @@ with Peer("tcp", SIZE) as peer:
 
 
 def test_tcp_copies_where_it_may_not_lend_pages():
-    assert "tcp" in in_child(
+    assert "tcp tcp-encrypted" in in_child(
         """
 forbid("vmsplice")
 with Peer("tcp", SIZE) as peer:
-    print(read_all(peer).lane)
+    print(read_all(peer).lane, read_all(peer, "tcp:tcp-encrypted").lane)
+"""
+    )
+
+
+def huge_page_bytes():
+    """How much of this process the kernel has been asked to fill with huge pages."""
+    mappings = re.findall(r"^Size: +(\d+).*?^VmFlags:(.*?)$", SMAPS.read_text(), re.M | re.S)
+    return sum(int(kib) << 10 for kib, flags in mappings if "hg" in flags.split())
+
+
+def test_a_ucx_link_asks_for_no_huge_pages():
+    """UCX would ask within malloc's heap, which then stays filled after the link has gone."""
+    in_child(
+        """
+with Peer("ucx:tcp", SIZE) as peer, Endpoint("ucx:tcp") as endpoint:
+    into = endpoint.register(np.ones(SIZE, np.uint8))
+    before = huge_page_bytes()
+    endpoint.connect(peer.descriptor, into).read(WHOLE).wait()
+    assert huge_page_bytes() == before
 """
     )
 

@@ -95,6 +95,9 @@ def _tcp(host: str) -> dict[str, str]:
         "TCP_MAX_IOV": "136",
         "TCP_TX_BUFS_GROW": "2",
         "TCP_RX_BUFS_GROW": "2",
+        # Each link's workers take buffers. By default UCX asks for huge pages within malloc's heap.
+        # That advice outlives the buffers, so the heap would fill up as links come and go.
+        "ALLOC_PRIO": "mmap",
         "TCP_CONN_NB": "y",  # A blocking connect would ignore our deadline.
     }
 

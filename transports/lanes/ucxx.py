@@ -142,7 +142,7 @@ class UcxxTransport(Transport):
             ours = settings_for(lane, self.host, None, load_ucx)
             # The other settings only suit the way in which our own C core uses UCX.
             names = ["TLS", "NET_DEVICES", "TCP_AF_PRIO", "TCP_PORT_RANGE"]
-            names += ["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"]
+            names += ["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "ALLOC_PRIO"]
             settings = {name: ours[name] for name in names if name in ours}
             try:
                 features = api.Feature.TAG, api.Feature.WAKEUP

@@ -26,7 +26,7 @@ def more_pages() -> None:
     """Show how the time and the memory of a read grow with ten times the pages."""
     few = Workload(4096, 16_384)
     many = Workload(4096, 163_840)
-    results = race(Plan([few, many], "shm,tcp:tcp,ucx:tcp", [], 9, limits=False), lambda *_: None)
+    results = race(Plan([few, many], "shm,tcp,ucx:tcp", [], 9, limits=False), lambda *_: None)
     for entry, extra in results.extra_memory.items():
         short = median(results.samples[entry, few].seconds)
         long = median(results.samples[entry, many].seconds)

@@ -30,9 +30,10 @@ PANELS = {
         Series("NIXL, same host", "NIXL", "#e08a2e"),
     ],
     "Over TCP (loopback)": [
-        Series("`tcp:tcp`", "kvfabric", "#3f88d4"),
-        Series("NIXL, TCP", "NIXL", "#e08a2e"),
-        Series("Mooncake, TCP", "Mooncake", "#8c8c8c"),
+        Series("`tcp:tcp`", "kvfabric, plain", "#17457d"),
+        Series("`tcp:tcp-encrypted`", "kvfabric, encrypted (the default)", "#3f88d4"),
+        Series("NIXL, TCP", "NIXL, plain", "#e08a2e"),
+        Series("Mooncake, TCP", "Mooncake, plain", "#8c8c8c"),
     ],
 }
 

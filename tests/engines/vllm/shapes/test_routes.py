@@ -81,3 +81,22 @@ def test_a_pooling_model_is_spread_salted_and_survives_a_frozen_worker(model, tm
             embed_at_each_worker("one")
         finally:
             os.killpg(workers[0]["pid"], signal.SIGCONT)
+
+
+def test_a_stored_response_goes_on_only_for_its_tenant_and_salt(model, tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[tenants]\none = "{one}"\ntwo = "{two}"'.format(**KEYS))
+    store = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with up(model, "--api-keys", keys, "--prefill", 0, "--", env=store) as cluster:
+
+        def respond(tenant, text, **fields):
+            body = {"input": text, "max_output_tokens": 2, **fields}
+            return cluster.with_key(KEYS[tenant]).http.post("/v1/responses", json=body)
+
+        stored = respond("one", "x" * 300, cache_salt="s").json()["id"]
+        for tenant, salt in (("two", "s"), ("one", "t"), ("one", None)):
+            refusal = respond(tenant, "And?", cache_salt=salt, previous_response_id=stored)
+            assert refusal.status_code == 404
+            assert respond(tenant, "y", cache_salt=salt, request_id=stored).json()["id"] != stored
+        answer = respond("one", "And?", cache_salt="s", previous_response_id=stored).json()
+        assert answer["previous_response_id"] == stored and answer["usage"]["input_tokens"] > 300

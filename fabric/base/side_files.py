@@ -32,7 +32,8 @@ def remote_code(
     model: str, revision: str | None, code_revision: str | None, loaded_ns: int | None
 ) -> str:
     """Name the code that `trust_remote_code` lets a model run, its own and other repositories'."""
-    names, files = set(), set()
+    names: set[str] = set()
+    files: set[Path] = set()
     for reference in _auto_map(model, revision):
         repository, _, its_class = reference.rpartition("--")
         module = f"{its_class.rpartition('.')[0]}.py"

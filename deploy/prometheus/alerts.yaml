@@ -8,7 +8,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No router can be scraped. If the routers have API keys, the job needs an admin's.
+          summary: No router can be scraped. If the routers have API keys, the job needs the key `metrics`.
       - alert: KVFabricNoDecoder
         expr: >-
           max by (namespace, app_kubernetes_io_instance, model)

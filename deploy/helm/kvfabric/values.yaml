@@ -15,7 +15,7 @@ secret:
   # A Secret of yours with the key `secret`. Without one, the chart makes one and keeps it, even
   # after an uninstall. Tools that only run `helm template` cannot keep it, and so need this.
   existing: ""
-  # A Secret with the key `keys.toml`. Without one, whoever reaches the router is an admin.
+  # A Secret with the key `keys.toml`. Without one, whoever reaches the router may send prompts.
   apiKeys: ""
 
 # Every pod gets these, in Kubernetes' own forms. HF_TOKEN and any KVFABRIC_* variable go into `env`.

@@ -1,5 +1,5 @@
 # A fleet with RDMA, a shared cache, tenants and autoscaling.
-# Prometheus needs the job in deploy/prometheus/scrape.yaml, with the admin's key.
+# Prometheus needs the job in deploy/prometheus/scrape.yaml, with the key `metrics`.
 model: meta-llama/Llama-3.3-70B-Instruct
 env:
   - name: HF_TOKEN

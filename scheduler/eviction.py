@@ -22,6 +22,7 @@ class Grace:
 
     def __init__(self, capacity: int) -> None:
         self.value = float(capacity)
+        self._joined = self.value
         self._evictions = [1.0, 1.0]
         """These count recent evictions, by whether the entry had returned."""
 
@@ -35,8 +36,17 @@ class Grace:
         """Learn from an evicted entry that was wanted again, that many stored entries later."""
         if since_eviction < capacity:
             step = _STEP * sum(self._evictions) / self._evictions[had_returned]
-            self.value += step if had_returned else -step
-            self.value = min(max(self.value, 0), REMEMBERED * capacity / 2)
+            self._set(self.value + (step if had_returned else -step), capacity)
+
+    def join(self, shared: float | None, capacity: int) -> float:
+        """Tune one value together with others: add what we have learned since the last call."""
+        if shared is not None:
+            self._set(shared + self.value - self._joined, capacity)
+        self._joined = self.value
+        return self.value
+
+    def _set(self, value: float, capacity: int) -> None:
+        self.value = min(max(value, 0), REMEMBERED * capacity / 2)
 
 
 class Eviction(Generic[Key]):

@@ -49,7 +49,7 @@ class RedisCluster:
 
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="redis-cluster-")
-        bus_ports = [free_port() for _ in range(3)]
+        self._bus_ports = bus_ports = [free_port() for _ in range(3)]
         self.nodes = [self._start_node(bus_port) for bus_port in bus_ports]
         self.url = self.nodes[0].url
         slots = [(0, 5460), (5461, 10922), (10923, 16383)]
@@ -66,6 +66,17 @@ class RedisCluster:
             *("--cluster-port", str(bus_port)),
             *("--cluster-config-file", f"{self._folder.name}/{bus_port}.conf"),
         )
+
+    def fail_over(self, node):
+        """Give a node a replica, kill the node, and have the replica take its slots."""
+        self.nodes.append(replica := self._start_node(free_port()))
+        for other, bus_port in zip(self.nodes[:-1], self._bus_ports, strict=True):
+            replica.command("CLUSTER", "MEET", "127.0.0.1", other.port, bus_port)
+        primary = node.command("CLUSTER", "MYID")
+        eventually(lambda: b"cluster_state:ok" in replica.command("CLUSTER", "INFO"))
+        replica.command("CLUSTER", "REPLICATE", primary)
+        node.kill()
+        replica.command("CLUSTER", "FAILOVER", "TAKEOVER")
 
     def _is_whole(self):
         return all(b"cluster_state:ok" in node.command("CLUSTER", "INFO") for node in self.nodes)

@@ -11,6 +11,8 @@ from typing import NamedTuple, Self
 
 import msgspec
 
+from kvfabric.base.folders import state_folder
+
 SETTLED_NS = 2 * 10**9
 """A younger file's digest is not remembered, since a coarse clock could hide its next change."""
 
@@ -56,6 +58,5 @@ def _file_digest(path: Path) -> bytes:
 
 
 def _note_for(path: Path) -> Path:
-    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    return Path(state_home, "kvfabric", "digests", name)
+    return state_folder() / "digests" / name

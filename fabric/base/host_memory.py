@@ -22,8 +22,18 @@ def available_memory() -> int:
     for folder in _cgroups():
         # A cgroup may be hidden from a container, or have no limit, which version 2 spells "max".
         with contextlib.suppress(OSError, ValueError):
-            rooms.append(_room_in(folder))
+            limit, used = _limit_and_use(folder)
+            rooms.append(limit - used)
     return max(min(rooms), 0)
+
+
+def total_memory() -> int:
+    """Return the bytes that the host has, or fewer if a cgroup above this process sets a limit."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroups():
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(_limit_and_use(folder)[0])
+    return min(limits)
 
 
 def _cgroups() -> Iterator[Path]:
@@ -36,10 +46,10 @@ def _cgroups() -> Iterator[Path]:
             yield from (MOUNT / controllers / each for each in (own, *own.parents))
 
 
-def _room_in(cgroup: Path) -> int:
+def _limit_and_use(cgroup: Path) -> tuple[int, int]:
     rows = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
     if "hierarchical_memory_limit" in rows:  # This is version 1.
         limit, prefix = rows["hierarchical_memory_limit"], "total_"
     else:
         limit, prefix = (cgroup / "memory.max").read_text(), ""
-    return int(limit) - sum(int(rows.get(prefix + name, 0)) for name in _HELD)
+    return int(limit), sum(int(rows.get(prefix + name, 0)) for name in _HELD)

@@ -1,5 +1,5 @@
 """Keeping KV beyond the pool: tiers, codecs and sealing. See docs/cache.md."""
 
-from kvfabric.cache.tier import Tier
+from kvfabric.cache.tier import Tier, TierFull
 
-__all__ = ["Tier"]
+__all__ = ["Tier", "TierFull"]

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.base.folders import expand_home
 from kvfabric.base.huggingface import identity, model_name
 from kvfabric.base.secret import cluster_secret
 from kvfabric.cache import sweeping
@@ -70,7 +71,7 @@ def _failure(store: Store, error: Exception) -> KVFabricError:
 
 def _name_in_tiers(model: str) -> str:
     """A folder's entries are known by its content, so that is read as a worker reads it."""
-    path = Path(model).expanduser()
+    path = Path(expand_home(model))
     if path.exists():
         return model_name(*identity(str(path)))
     if model.startswith(("/", ".", "~")):

@@ -14,7 +14,8 @@ from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.sizes import GIB
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.speed import LoadSpeed
-from kvfabric.cache.store import Store, TierFull
+from kvfabric.cache.store import Store
+from kvfabric.cache.tier import means_full
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,6 @@ REST_S = 3.0
 """After a failure a tier rests: it is left alone for this many seconds."""
 MOST_BYTES_BEING_READ = GIB
 _CONTROL_THREADS = 4
-_SIGNS_OF_FULLNESS = ("No space", "maxmemory", "disk is full", "database is locked")
 
 Result = TypeVar("Result")
 
@@ -124,7 +124,9 @@ class TierExecutor:
         The tier then rests, unless it only refuses writes or had a damaged entry.
         """
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else describe(error)
-        is_full = isinstance(error, TierFull) or any(each in cause for each in _SIGNS_OF_FULLNESS)
+        code = getattr(error, "sqlite_errorcode", 0)
+        is_locked = code & 0xFF == sqlite3.SQLITE_BUSY  # A frozen worker holds the index's lock.
+        is_full = means_full(error) or is_locked
         is_damage = isinstance(error, Damaged)
         if not is_damage:  # the store counts damage itself
             self.store.counters["full" if is_full else "errors"] += 1

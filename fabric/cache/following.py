@@ -55,7 +55,7 @@ class Follower:
             self._is_due.set()
 
     async def run(self) -> None:
-        """Follow a shared tier, and scan it when that is due, until cancelled."""
+        """Follow a shared tier, scan it and trim it when that is due, until cancelled."""
         scanning: asyncio.Task[None] | None = None
         pause = _STARTING_SYNC_S
         with contextlib.closing(Threads(f"kvfabric-{self._store.name}-scan", 1)) as scanner:
@@ -64,10 +64,10 @@ class Follower:
                     self._is_due.clear()
                     with contextlib.suppress(KVFabricError):
                         await self.catch_up()
-                        if self.state.next_scan <= time.time() and (
-                            not scanning or scanning.done()
-                        ):
-                            scanning = asyncio.create_task(self._scan(scanner))
+                        is_due = self.state.next_scan <= time.time()
+                        is_over = self.state.used > self._store.budget
+                        if (is_due or is_over) and (not scanning or scanning.done()):
+                            scanning = asyncio.create_task(self._scan(scanner, is_due=is_due))
                     await asyncio.sleep(_STARTING_SYNC_S)
                     pause = min(2 * pause, SYNC_S)  # Another worker's first scan may end soon.
                     with contextlib.suppress(TimeoutError):
@@ -76,10 +76,11 @@ class Follower:
                 if scanning is not None:
                     scanning.cancel()
 
-    async def _scan(self, scanner: Threads) -> None:
+    async def _scan(self, scanner: Threads, *, is_due: bool) -> None:
         with contextlib.suppress(KVFabricError):
             await self._executor.result_of(scanner.submit(scan, self._store), None)
-        self.wake()
+        if is_due:  # Pins may keep a tier over its budget, and then each trim would call the next.
+            self.wake()
 
     async def catch_up(self) -> None:
         """Read the tier's pins and the index's changes now. It raises TierFailed."""

@@ -1,6 +1,8 @@
 """The host tier, whose entries are slots of the slab."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.catalog import Label
@@ -42,12 +44,11 @@ class HostStore(Store):
             record = self.seal.pack_record(name, header)
             rows.append(self.describe(name, header, len(record)))
             values.append((name, record, slot if sizes else None))
-        fitting = len(rows)
+        tenant = rows[0].tenant
+        totals = list(accumulate((row.size for row in rows), initial=0))
+        wanted = totals[bisect_right(totals, self._limit(tenant)) - 1]
         with self._making_room:
-            while fitting:
-                if self.make_room(rows[0], sum(row.size for row in rows[:fitting]), spared):
-                    break
-                fitting -= 1
+            fitting = bisect_right(totals, self.make_room(tenant, wanted, spared)) - 1
             for value in values[:fitting]:
                 self.tier.keep(*value)
             self.index.add(rows[:fitting], self.capacity_for(rows[0].size))

@@ -76,6 +76,15 @@ class Selection(NamedTuple):
     before: float | None = None
 
 
+class Use(NamedTuple):
+    """The last use of the prefix that ends with an entry. Hosts tell each other of these."""
+
+    name: str
+    time: float
+    returned: int
+    """This is 1 if the prefix has ever been reused."""
+
+
 class State(NamedTuple):
     """The index's totals, and how its scans of the tier stand."""
 
@@ -87,6 +96,11 @@ class State(NamedTuple):
     is_scanning: bool
     knows_pins: bool
     """This is false until the tier's pins have been looked for. Nothing is evicted until then."""
+
+
+def _rank_by_age(when: float) -> int:
+    """Rank what happened before the index began: in order, and below all that it has seen since."""
+    return int(when * 1e6) - (1 << 60)
 
 
 class Index:
@@ -151,6 +165,10 @@ class Index:
         return sum(
             used for (used,) in self._run("SELECT used FROM tenants WHERE tenant = ?", [tenant])
         )
+
+    def tenants_above(self, size: int) -> list[int]:
+        """Return the tenants that have more bytes than that."""
+        return [each for (each,) in self._run("SELECT tenant FROM tenants WHERE used > ?", [size])]
 
     def entries(self, names: Sequence[str]) -> dict[str, Entry]:
         """Return those of the named entries that are here."""
@@ -257,7 +275,7 @@ class Index:
             returned = self._lay_ghosts([entry.name for entry in entries], clock, capacity)
             rows = []
             for entry in entries:
-                rank = int(entry.created // 60) - (1 << 40) if by_age else clock
+                rank = _rank_by_age(entry.created) if by_age else clock
                 rows.append((*entry[:-2], clock, rank, entry.name in returned))
             self._db.executemany(add, rows)
             self._db.executemany(add_note, [(entry.note, entry.name) for entry in entries])
@@ -279,18 +297,51 @@ class Index:
         self._grace = self._grace or Grace(capacity)
         return self._grace
 
+    def share_grace(self, shared: float | None, capacity: int) -> float:
+        """Join the grace with the one that all hosts share, and return the new value."""
+        with self._turn:
+            return self._grace_for(capacity).join(shared, capacity)
+
     def _trim(self, table: str, kept: int) -> None:
         last = f"(SELECT MAX(rowid) FROM {table})"
         self._run(f"DELETE FROM {table} WHERE rowid <= {last} - ?", [kept])
 
     def touch(self, names: Sequence[str], capacity: int, *, hit: bool) -> None:
-        """Mark a prefix as just used. It gets one rank, so it loses its tail before its head."""
+        """Mark a prefix as just used. With `hit` it was reused, and so gets the grace."""
         query = f"""UPDATE entries SET returned = returned OR ?,
             rank = MAX(rank, (SELECT clock FROM state) + (returned OR ?) * ?)
             WHERE name IN {_LISTED}"""
+        note_use = (
+            f"REPLACE INTO uses SELECT name, ?, returned FROM entries WHERE name IN {_LISTED}"
+        )
         with self.transaction():
             grace = int(self._grace_for(capacity).value)
             self._run(query, [hit, hit, grace, json.dumps(names)])
+            self._run(note_use, [time.time(), json.dumps(names[-1:])])
+
+    def latest_uses(self, limit: int) -> list[Use]:
+        """Return the uses that other hosts should know of."""
+        rows = self._run("SELECT * FROM uses ORDER BY time DESC LIMIT ?", [limit])
+        return list(map(Use._make, rows))
+
+    def add_uses(self, uses: Sequence[Use], capacity: int, *, by_age: bool) -> None:
+        """Rank entries by those of other hosts' uses that are news here."""
+        is_news = "name = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE name = ?1 AND time >= ?2)"
+        rank = f"UPDATE entries SET rank = MAX(rank, ?3) WHERE {is_news}"
+        mark_returned = """WITH RECURSIVE above (name) AS (
+            SELECT value FROM json_each(?)
+            UNION SELECT parent FROM above CROSS JOIN entries USING (name) WHERE NOT returned
+        ) UPDATE entries SET returned = 1 WHERE name IN above AND NOT returned"""
+        note = f"REPLACE INTO uses SELECT ?1, ?2, ?3 FROM entries WHERE {is_news}"
+        with self.transaction():
+            clock, grace = self.state().clock, int(self._grace_for(capacity).value)
+            ranked = [
+                (name, when, _rank_by_age(when) if by_age else clock + returned * grace)
+                for name, when, returned in uses
+            ]
+            self._db.executemany(rank, ranked)
+            self._db.executemany(note, uses)
+            self._run(mark_returned, [json.dumps([use.name for use in uses if use.returned])])
 
     def remove(self, names: Sequence[str]) -> None:
         """Forget entries."""
@@ -298,46 +349,47 @@ class Index:
             self._run(f"DELETE FROM entries WHERE name IN {_LISTED}", [json.dumps(names)])
             self._trim("changes", _KEPT_CHANGES)
 
-    def victims(self, size: int, tenant: int | None, spared: set[str]) -> list[str] | None:
-        """Choose entries of that size in all to evict, or return None if there are too few.
+    def remove_evicted(self, names: Sequence[str], capacity: int) -> None:
+        """Forget entries that another host has evicted. They get the grace if they come back.
 
-        With an entry go those that follow it, which are useless alone. Call this in a transaction.
+        They count as evicted long ago, since it is for that host to tune the grace by them.
         """
-        of_tenant = "" if tenant is None else "AND tenant = :tenant"
-        query = f"""SELECT name, size, EXISTS (SELECT 1 FROM entries WHERE parent = each.name)
-            FROM entries AS each WHERE pins = 0 {of_tenant} ORDER BY rank, stop DESC"""
-        chosen: dict[str, int] = {}
-        parents = []
-        with contextlib.closing(self._db.execute(query, {"tenant": tenant})) as candidates:
-            for name, its_size, has_children in candidates:
-                if name not in spared:
-                    chosen[name] = its_size
-                    parents += [name] * has_children
-                    size -= its_size
-                if size <= 0:
-                    return [*chosen, *self._descendants(parents, chosen.keys() | spared)]
-        return None
-
-    def _descendants(self, parents: list[str], excluded: set[str]) -> list[str]:
-        query = f"SELECT name FROM entries WHERE parent IN {_LISTED} AND pins = 0"
-        found: list[str] = []
-        while parents:
-            children = self._names(query, [json.dumps(parents)])
-            parents = [name for name in children if name not in excluded]
-            excluded.update(parents)
-            found += parents
-        return found
-
-    def evict(self, names: Sequence[str], capacity: int) -> None:
-        """Forget entries, and remember that it was for lack of room."""
-        listed = [json.dumps(names)]
+        query = f"REPLACE INTO ghosts SELECT name, returned, ? FROM entries WHERE name IN {_LISTED}"
         with self.transaction():
-            rows = self._run(f"SELECT name, returned FROM entries WHERE name IN {_LISTED}", listed)
-            for _, had_returned in rows:
-                self._grace_for(capacity).on_eviction(had_returned, capacity)
-            self._db.executemany("REPLACE INTO ghosts SELECT ?, ?, clock FROM state", rows)
+            self._run(query, [_rank_by_age(0), json.dumps(names)])
             self._trim("ghosts", min(REMEMBERED * capacity, _KEPT_GHOSTS))
             self.remove(names)
+
+    def evict(
+        self, size: int, tenant: int | None, spared: set[str], capacity: int
+    ) -> dict[str, int]:
+        """Forget the coldest tails until that many bytes are free, or none is left.
+
+        An entry becomes a tail when all that follow it have gone. So a prefix lasts as long as its
+        warmest continuation, whatever its own rank is. It returns each victim's size by its name.
+        """
+        of_tenant = "" if tenant is None else "WHERE tails.tenant = :tenant"
+        coldest = f"""SELECT name, size, returned FROM tails CROSS JOIN entries USING (name)
+            {of_tenant} ORDER BY tails.rank, tails.stop DESC"""
+        victims: dict[str, int] = {}
+        ghosts = []
+        with self.transaction():
+            db = self._db
+            while size > 0:
+                with contextlib.closing(db.execute(coldest, {"tenant": tenant})) as tails:
+                    victim = next((row for row in tails if row[0] not in spared), None)
+                if victim is None:
+                    break
+                name, its_size, had_returned = victim
+                victims[name] = its_size
+                db.execute("DELETE FROM entries WHERE name = ?", [name])
+                ghosts.append((name, had_returned))
+                self._grace_for(capacity).on_eviction(had_returned, capacity)
+                size -= its_size
+            db.executemany("REPLACE INTO ghosts SELECT ?, ?, clock FROM state", ghosts)
+            self._trim("ghosts", min(REMEMBERED * capacity, _KEPT_GHOSTS))
+            self._trim("changes", _KEPT_CHANGES)
+        return victims
 
     # ---- pins ----
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from kvfabric.base.errors import describe
+from kvfabric.base.folders import state_folder
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.index import LOCK_TIMEOUT_S, Index
 from kvfabric.cache.index_schema import FILE_PREFIX
@@ -30,11 +31,6 @@ class IndexPlace(NamedTuple):
     folder: Path | None = None
     sees_all_writers: bool = False
     """This is true if every worker that uses the tier uses this very index."""
-
-
-def state_folder() -> Path:
-    """Return this host's folder for indexes, and for the pins of workers with no shared tier."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "kvfabric")
 
 
 def place_for_index(tier: Tier, place: str, seal: Seal) -> IndexPlace:

@@ -1,6 +1,7 @@
 """The tables of a tier's index. Triggers keep the totals and the list of changes in step.
 
-An index can always be made again from its tier. So another schema takes another `FILE_PREFIX`.
+An index can always be made again from its tier. Workers of two releases may share one, so a schema
+that does more than add tables and triggers takes another `FILE_PREFIX`.
 """
 
 FILE_PREFIX = "index2-"
@@ -16,9 +17,6 @@ CREATE TABLE IF NOT EXISTS pages (number INTEGER PRIMARY KEY, entry INTEGER);
 CREATE INDEX IF NOT EXISTS by_entry ON pages (entry);
 CREATE INDEX IF NOT EXISTS by_parent ON entries (parent);
 CREATE INDEX IF NOT EXISTS by_handle ON entries (handle);
-CREATE INDEX IF NOT EXISTS evictable ON entries (rank, stop DESC) WHERE pins = 0;
-CREATE INDEX IF NOT EXISTS evictable_by_tenant ON entries (tenant, rank, stop DESC)
-    WHERE pins = 0 AND tenant IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS state (
     clock INTEGER, used INTEGER, entries INTEGER, next_scan REAL, is_scanning INTEGER,
@@ -58,5 +56,38 @@ CREATE TRIGGER IF NOT EXISTS on_pin AFTER INSERT ON pinned BEGIN
 END;
 CREATE TRIGGER IF NOT EXISTS on_unpin AFTER DELETE ON pinned BEGIN
     UPDATE entries SET pins = pins - 1 WHERE name = old.name;
+END;
+
+-- Only a tail can be evicted: an entry that has no pin, and that no other follows.
+CREATE VIEW IF NOT EXISTS childless AS SELECT name, tenant, rank, stop FROM entries AS each
+    WHERE pins = 0 AND NOT EXISTS (SELECT 1 FROM entries WHERE parent = each.name);
+CREATE TABLE IF NOT EXISTS tails (
+    name TEXT PRIMARY KEY, tenant INTEGER, rank INTEGER, stop INTEGER
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS coldest ON tails (rank, stop DESC);
+CREATE INDEX IF NOT EXISTS coldest_by_tenant ON tails (tenant, rank, stop DESC)
+    WHERE tenant IS NOT NULL;
+INSERT INTO tails SELECT * FROM childless LIMIT IIF(EXISTS (SELECT 1 FROM tails), 0, -1);
+
+CREATE TRIGGER IF NOT EXISTS tails_on_add AFTER INSERT ON entries BEGIN
+    DELETE FROM tails WHERE name = new.parent;
+    INSERT INTO tails SELECT * FROM childless WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS tails_on_remove AFTER DELETE ON entries BEGIN
+    DELETE FROM tails WHERE name = old.name;
+    INSERT INTO tails SELECT * FROM childless WHERE name = old.parent;
+END;
+CREATE TRIGGER IF NOT EXISTS tails_on_rank AFTER UPDATE OF rank ON entries BEGIN
+    UPDATE tails SET rank = new.rank WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS tails_on_pin AFTER UPDATE OF pins ON entries BEGIN
+    DELETE FROM tails WHERE name = new.name;
+    INSERT INTO tails SELECT * FROM childless WHERE name = new.name;
+END;
+
+-- When the prefix that ends with an entry was last used, on any host.
+CREATE TABLE IF NOT EXISTS uses (name TEXT PRIMARY KEY, time REAL, returned INTEGER) WITHOUT ROWID;
+CREATE TRIGGER IF NOT EXISTS uses_on_remove AFTER DELETE ON entries BEGIN
+    DELETE FROM uses WHERE name = old.name;
 END;
 """

@@ -9,13 +9,15 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.errors import UsageError
+from kvfabric.base.folders import state_folder
+from kvfabric.base.host_memory import total_memory
 from kvfabric.base.secret import cluster_secret
-from kvfabric.base.sizes import GIB, parse_size
+from kvfabric.base.sizes import GIB, format_size, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.host_store import HOST, HostStore
-from kvfabric.cache.index_place import place_for_index, state_folder
+from kvfabric.cache.index_place import place_for_index
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import Tier, plugged_in_tier
@@ -27,17 +29,20 @@ OWN_TIERS = (POOL, HOST)
 
 @dataclass(frozen=True)
 class CacheOptions:
-    """The settings of a worker's tiers. Each field is a flag, and sizes are in bytes."""
+    """The settings of a worker's tiers. Each field is a flag, and sizes are in bytes.
+
+    A shared tier without a size keeps the budget that it remembers.
+    """
 
     host_cache: int = GIB
     disk_cache: str | None = None
-    disk_cache_size: int = 16 * GIB
+    disk_cache_size: int | None = None
     redis: str | None = field(default=None, repr=False)  # It may hold a password.
-    redis_size: int = 4 * GIB
+    redis_size: int | None = None
     s3: str | None = None
-    s3_size: int = 256 * GIB
+    s3_size: int | None = None
     plugin_cache: str | None = None
-    plugin_cache_size: int = 16 * GIB
+    plugin_cache_size: int | None = None
     chunk_tokens: int = 256
     tenant_quota: float = 1.0
 
@@ -55,6 +60,11 @@ class CacheOptions:
         """Open the configured tiers, fastest first."""
         stores: list[Store] = []
         secret = cluster_secret()
+        if self.host_cache > total_memory():
+            raise UsageError(
+                f"--host-cache is {format_size(self.host_cache)}, but there is only "
+                f"{format_size(total_memory())} of memory. Lower it, or give a container more."
+            )
         if self.host_cache:
             stores.append(HostStore(self.host_cache, self.tenant_quota))
         if self.disk_cache:
@@ -78,7 +88,7 @@ class CacheOptions:
         return stores
 
     def _sealed(
-        self, name: str, kind: type[Tier], place: str, secret: str | None, size: int
+        self, name: str, kind: type[Tier], place: str, secret: str | None, size: int | None
     ) -> Store:
         if not secret:
             raise UsageError(
@@ -87,7 +97,16 @@ class CacheOptions:
             )
         seal = Seal(secret)
         tier = kind(place, seal.namespace)
-        return Store(name, tier, seal, size, self.tenant_quota, place_for_index(tier, place, seal))
+        index_place = place_for_index(tier, place, seal)
+        return Store(name, tier, seal, size, self.tenant_quota, index_place, _default_size(kind))
+
+
+def _default_size(kind: type[Tier]) -> int:
+    """Return the budget for a tier that remembers none. A deployment may know its volume's."""
+    of_volume = os.environ.get("KVFABRIC_DISK_CACHE_DEFAULT_SIZE")
+    if kind is FolderTier and of_volume:
+        return parse_size(of_volume)
+    return {RedisTier: 4 * GIB, S3Tier: 256 * GIB}.get(kind, 16 * GIB)
 
 
 def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
@@ -108,4 +127,4 @@ def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOpt
 def state_store() -> Store:
     """Open the state folder as a store with no budget: it holds pins, and never KV."""
     seal = Seal(cluster_secret() or folder_secret(str(state_folder())))
-    return Store("state", FolderTier(str(state_folder()), seal.namespace), seal, 0)
+    return Store("state", FolderTier(str(state_folder()), seal.namespace), seal, None)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.folders import state_folder
 from kvfabric.base.huggingface import is_private
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
@@ -23,7 +24,6 @@ from kvfabric.cache.directory import Pin
 from kvfabric.cache.executor import TierExecutor, TierFailed
 from kvfabric.cache.following import SYNC_TIMEOUT_S
 from kvfabric.cache.host_store import HOST
-from kvfabric.cache.index_place import state_folder
 from kvfabric.cache.options import OWN_TIERS, state_store
 from kvfabric.cache.pin_limits import check_room, has_room_for_copy
 from kvfabric.cache.pool import Pool

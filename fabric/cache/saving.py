@@ -17,9 +17,11 @@ from kvfabric.cache.checkpoint import Checkpoint
 from kvfabric.cache.executor import TierExecutor, TierFailed
 from kvfabric.cache.form import Content, Form
 from kvfabric.cache.host_store import HostStore
+from kvfabric.cache.loading import SLOWEST_BYTES_PER_S
 from kvfabric.cache.sealing import cut_up
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.cache.store import Store, TierFull
+from kvfabric.cache.store import Store
+from kvfabric.cache.tier import TierFull
 from kvfabric.control.messages import Part, Piece
 from kvfabric.kv.keys import Key
 
@@ -282,8 +284,9 @@ class Saver:
         # A write that hangs keeps its place in the backlog, as it keeps its slot.
         loop, unclaim = self._loop, partial(self._unclaim, target, [label])
         writing.add_done_callback(lambda _: loop.post(unclaim))
+        backlog_bytes = len(self._backlogs[executor].keys) * form.chunk_bytes
         try:
-            await executor.result_of(writing, WRITE_TIMEOUT_S)
+            await executor.result_of(writing, WRITE_TIMEOUT_S + backlog_bytes / SLOWEST_BYTES_PER_S)
         except TierFailed:
             target.has_failed = True
             target.lacking.clear()

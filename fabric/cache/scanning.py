@@ -22,19 +22,29 @@ _HEADERS_A_BATCH = 500
 
 
 def scan(store: Store, *, even_if_early: bool = False) -> None:
-    """Scan a tier, unless that is not due yet, or another worker is at it. This blocks for long."""
+    """Scan a tier, unless that is not due yet, or another worker is at it. This blocks for long.
+
+    In any case it then brings the tier within its budget.
+    """
     index = store.sync()
+    if index.claim_scan(_CLAIM_S, even_if_early=even_if_early):
+        _compare(store, index)
+    store.trim()
+
+
+def _compare(store: Store, index: Index) -> None:
     is_first = not index.state().knows_pins
-    if not index.claim_scan(_CLAIM_S, even_if_early=even_if_early):
-        return
     started = time.monotonic()
     for are_listed, names in index.compare(_list_entries(store, index), _HEADERS_A_BATCH):
         if are_listed:
             _add(store, index, names, by_age=is_first)
         else:  # A listing can miss a value that is being replaced.
             held = store.tier._holds(names)
-            index.remove([name for name, is_held in zip(names, held, strict=True) if not is_held])
+            gone = [name for name, is_held in zip(names, held, strict=True) if not is_held]
+            index.remove_evicted(gone, store.capacity())
         index.set_next_scan(_CLAIM_S, is_scanning=True)
+    if index.state().entries:
+        store.uses.exchange(index, store.capacity(), anew=True, by_age=is_first)
     shortest = LOCAL_PAUSE_S if store.sees_all_writers else PAUSE_S
     pause = (time.monotonic() - started) / SHARE_OF_TIME
     index.set_next_scan(max(pause, shortest), is_scanning=False)

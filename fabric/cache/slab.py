@@ -54,7 +54,14 @@ class Slab:
         self._end = slots * self._stride
         self.file, size = sparse_file(self._end)
         weakref.finalize(self, os.close, self.file).atexit = False
-        self.memory = map_file(self.file, size, writable=True, lazily=True)
+        try:
+            self.memory = map_file(self.file, size, writable=True, lazily=True)
+        except OSError as error:
+            raise UsageError(
+                f"cannot map {format_size(size)} for --host-cache and the cache's buffers "
+                f"({error.strerror}): {format_size(available_memory())} of memory is available. "
+                "Make --host-cache smaller."
+            ) from None
         self._loop = asyncio.get_running_loop()
         self._free: list[int] = []
         self._first_unused = 0

@@ -4,6 +4,7 @@ import logging
 import secrets
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -15,7 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.base.errors import KVFabricError
+from kvfabric.base.sizes import format_size
 from kvfabric.cache import codecs
+from kvfabric.cache.budget import Budget
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.codecs import Codec
 from kvfabric.cache.directory import Directory, Pin
@@ -23,7 +26,8 @@ from kvfabric.cache.index import Entry, Index, NewEntry, Selection
 from kvfabric.cache.index_place import IndexPlace, open_index, remove_index
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD, Damaged, Fill, Header, Seal, end_to_end
-from kvfabric.cache.tier import Bytes, Tier
+from kvfabric.cache.tier import Bytes, Tier, TierFull, means_full
+from kvfabric.cache.uses import UseExchange
 from kvfabric.kv.keys import Key
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,12 @@ log = logging.getLogger(__name__)
 HANDLE_BYTES = 4
 """A user names an entry by at least this many of its key's bytes."""
 _PROBE_GROWTH = 4
+_ENTRIES_A_TRIM = 256
+"""A trim holds the index's lock for about this many evictions at a time."""
+_REFUSALS = 2
+"""Entries are evicted for a write this many times, if the tier refuses it as full."""
+_FUTILE_S = 10.0
+"""If that has not helped, refusals evict nothing for this long. Some quotas are counted late."""
 _IN_MEMORY = IndexPlace()
 
 Result = TypeVar("Result")
@@ -38,16 +48,12 @@ Destination = memoryview | Callable[[Header], Fill]
 """This is a buffer for an entry's layers, end to end, or else says where each goes."""
 
 
-class TierFull(KVFabricError):
-    """A tier cannot make room for an entry, because all the rest is pinned or in use."""
-
-
 class Store:
     """Adds an index, sealing, eviction and pins to the plain storage of a `Tier`.
 
     The tier decides what exists. The index only says what is there to ask for, and what goes next.
-    Any thread may call a store, and each call may block. `budget` is in bytes, and `quota` is the
-    fraction of it that one tenant may fill.
+    Any thread may call a store, and each call may block. A `budget`, in bytes, replaces the one
+    that the tier remembers. `quota` is the fraction of it that one tenant may fill.
     """
 
     def __init__(
@@ -55,18 +61,19 @@ class Store:
         name: str,
         tier: Tier,
         seal: Seal,
-        budget: int,
+        budget: int | None,
         quota: float = 1.0,
         place: IndexPlace = _IN_MEMORY,
+        default_budget: int = 0,
     ) -> None:
         self.name = name
-        self.budget = budget
         self.quota = quota
         self.tier = tier
         self.seal = seal
         self.records = Records(tier, seal)
         self.counters = self.records.counters
         self.directory = Directory(self.records)
+        self.uses = UseExchange(self.records)
         self.life: str | None = None
         """This changes when the tier has been emptied."""
         self.on_emptied: Callable[[], object] = lambda: None
@@ -75,12 +82,19 @@ class Store:
             lambda text: seal.number(text.encode())
         )
         """This gives the number that stands for a tenant, a model or a layout in the index."""
+        self._budget = Budget(name, self.records, budget, default_budget)
         self._place = place
         self._index: Index | None = None
         self._index_file: Path | None = None
         self._opening = threading.Lock()
         self._making_room = threading.Lock()
         self._bytes_on_their_way = 0
+        self._futile_until = 0.0
+
+    @property
+    def budget(self) -> int:
+        """The tier may hold this many bytes, as of the last `sync`."""
+        return self._budget.size
 
     # ---- the index ----
 
@@ -90,7 +104,13 @@ class Store:
         return self._index or self.sync()
 
     def sync(self) -> Index:
-        """Learn of other workers' pins, and of whether the tier has been emptied."""
+        """Learn of the budget, of other workers' pins, and of whether the tier has been emptied."""
+        index = self._sync_directory()
+        with self._opening:
+            self._budget.sync(index.state(), has_written=self.counters["writes"] > 0)
+        return index
+
+    def _sync_directory(self) -> Index:
         with self._opening:
             if self._index_file is not None and not self._index_file.exists():
                 self._index_file = None
@@ -187,6 +207,11 @@ class Store:
         """Count the entries of that size that the budget has room for."""
         return max(self.budget // size, 1)
 
+    def capacity(self) -> int:
+        """Count the entries that the budget has room for, if they are like the present ones."""
+        state = self.index.state()
+        return self.capacity_for(max(state.used // max(state.entries, 1), 1))
+
     def add_pin(self, pin: Pin) -> None:
         """Store a pin, in place of one with the same name, tier and owner."""
         self.directory.add(pin, self.sync())
@@ -245,7 +270,7 @@ class Store:
         is_held = self.tier._holds(names)
         gone = [name for name, held in zip(names, is_held, strict=True) if not held]
         if known.keys() & gone:
-            self.index.remove(gone)
+            self.index.remove_evicted(gone, self.capacity())
         return gone
 
     def _adopt(self, names: list[str]) -> dict[str, Entry]:
@@ -297,6 +322,11 @@ class Store:
     def touch(self, names: Sequence[str], chunk_bytes: int, *, hit: bool) -> None:
         """Mark a prefix as just used. With `hit` it was reused, which delays its eviction more."""
         self.index.touch(names, self.capacity_for(chunk_bytes), hit=hit)
+        self._keep_up_with_uses()
+
+    def _keep_up_with_uses(self) -> None:
+        if not self.sees_all_writers and not self.index.state().is_scanning:
+            self.uses.count(self.index, self.capacity())
 
     # ---- writing ----
 
@@ -326,8 +356,10 @@ class Store:
         if spared is None:
             spared = {name, *(entry.name for entry in self.index.lineage(row.parent))}
         growth = row.size - sum(entry.size for entry in self.index.entries([name]).values())
+        if row.size > self._limit(row.tenant):
+            raise self.full()
         with self._making_room:
-            if not self.make_room(row, growth + self._bytes_on_their_way, spared):
+            if self.make_room(row.tenant, growth, spared) < growth:
                 raise self.full()
             self._bytes_on_their_way += growth
         try:
@@ -335,7 +367,7 @@ class Store:
             if self.tier._may_keep_parts:
                 parts = list(map(bytes, parts))
             before_put()
-            self.tier.put(name, parts)
+            self._put(row, parts, spared)
         except BaseException:
             with self._making_room:
                 self._bytes_on_their_way -= growth
@@ -343,7 +375,6 @@ class Store:
         with self._making_room:  # No other write may see these bytes twice, or not at all.
             self._bytes_on_their_way -= growth
             self.index.add([row], self.capacity_for(row.size))
-        self.make_room(row, 0, spared)  # Other workers may have taken the same room.
         self.counters["writes"] += 1
         return row.as_entry()
 
@@ -351,44 +382,136 @@ class Store:
         """Return the error for a write that no eviction can make room for."""
         return TierFull(f"the {self.name} tier has no room beside what is pinned or in use")
 
-    def make_room(self, row: NewEntry, size: int, spared: set[str]) -> bool:
-        """Evict until `size` more bytes fit the budget and the quota of the row's tenant."""
-        tenants = [None] if row.tenant is None else [row.tenant, None]
-        return all(self._evict_for(tenant, size, spared, row.size) for tenant in tenants)
+    def _put(self, row: NewEntry, parts: Sequence[Bytes], spared: set[str]) -> None:
+        """Store an entry in storage that may be full before the budget is."""
+        self._make_room_in_storage(row, spared)
+        for _ in range(_REFUSALS):
+            if self._try_put(row.name, parts):
+                return
+            if time.monotonic() < self._futile_until or not self._free(row.size, spared):
+                raise self._storage_full()
+        if not self._try_put(row.name, parts):
+            self._futile_until = time.monotonic() + _FUTILE_S
+            raise self._storage_full()
+
+    def _try_put(self, name: str, parts: Sequence[Bytes]) -> bool:
+        try:
+            self.tier.put(name, parts)
+        except Exception as error:
+            if means_full(error):
+                return False
+            raise
+        return True
+
+    def _storage_full(self) -> TierFull:
+        return TierFull(f"the {self.name} tier's storage is full, and eviction makes no room in it")
+
+    def _make_room_in_storage(self, row: NewEntry, spared: set[str]) -> None:
+        """Evict before the storage is full. In its reserve, a write frees more than it takes."""
+        room = self.tier._room(row.name)
+        if room is None:
+            return
+        needed = max(self._bytes_on_their_way, row.size) - room.free
+        if needed > self.index.state().used:
+            raise self._storage_full()
+        has_evicted = self._excess(None, row.size) > 0  # At its budget, it has done so already.
+        wanted = min(needed + room.reserve, row.size // 2 + (0 if has_evicted else row.size))
+        if self._free(max(needed, wanted), spared) < min(wanted, row.size):
+            raise self._storage_full()
+        if needed > 0:  # In a cluster, the victims may have lain on other nodes.
+            room = self.tier._room(row.name)
+            if room is not None and room.free < row.size:
+                raise self._storage_full()
+
+    # ---- evicting ----
+
+    def make_room(self, tenant: int | None, size: int, spared: set[str]) -> int:
+        """Evict for `size` more bytes of a tenant, and return how many of them may be written.
+
+        It frees no more than they take. Whatever else is over the budget is left to `trim`.
+        """
+        freed = 0
+        for each in dict.fromkeys([tenant, None]):
+            freed += sum(self._evict(size - freed, each, spared, incoming=size).values())
+            if freed < size:
+                size = max(size - max(self._excess(each, size), 0), freed)
+        return size
+
+    def _limit(self, tenant: int | None) -> int:
+        return self.budget if tenant is None else int(self.quota * self.budget)
 
     def _excess(self, tenant: int | None, size: int) -> int:
-        if tenant is None:
-            return self.index.state().used + size - self.budget
-        return self.index.used_by(tenant) + size - int(self.quota * self.budget)
+        used = self.index.state().used if tenant is None else self.index.used_by(tenant)
+        return used + self._bytes_on_their_way + size - self._limit(tenant)
 
-    def _evict_for(self, tenant: int | None, size: int, spared: set[str], entry_size: int) -> bool:
-        if self._excess(tenant, size) <= 0:
-            return True
-        index = self.sync()  # Another host may have pinned what is oldest here.
+    def trim(self) -> None:
+        """Evict what is over the budget, after it was lowered or several hosts have passed it.
+
+        One who has given no size and stored nothing, such as a command, leaves that to the others.
+        """
+        index = self.sync()
+        may_trim = self._budget.is_given or (self._budget.is_settled and self.counters["writes"])
+        if not may_trim or index.state().is_scanning:
+            return
+        step = _ENTRIES_A_TRIM * self.budget // self.capacity() or 1
+        trimmed = 0
+        for tenant in [*index.tenants_above(int(self.quota * self.budget)), None]:
+            while victims := self._evict(step, tenant, set(), incoming=0):
+                trimmed += sum(victims.values())
+        if trimmed:
+            sizes = format_size(trimmed), format_size(self.budget)
+            log.info("evicted %s to keep the %s tier within %s", sizes[0], self.name, sizes[1])
+
+    def _free(self, size: int, spared: set[str]) -> int:
+        """Evict until that many bytes of the storage are free, or nothing is left. Count them."""
+        freed = 0
+        while victims := self._evict(size - freed, None, spared, incoming=None):
+            freed += sum(victims.values())
+        return freed
+
+    def _evict(
+        self, most: int, tenant: int | None, spared: set[str], *, incoming: int | None
+    ) -> dict[str, int]:
+        """Evict up to `most` bytes, and return each victim's size by its name.
+
+        It stops once `incoming` more bytes fit the budget. With None it is for the storage's sake,
+        and a victim that another host had taken already has the size 0.
+        """
+
+        def needed() -> int:
+            return most if incoming is None else min(most, self._excess(tenant, incoming))
+
+        def delete() -> None:
+            if incoming is None:
+                victims.update(dict.fromkeys(self._gone(list(victims), {}), 0))
+            self.in_parallel(self.tier.delete, list(victims))
+
+        if needed() <= 0:
+            return {}
+        index = self._sync_directory()  # Another host may have pinned what is coldest here.
+        self._keep_up_with_uses()
         with index.transaction():
-            excess = self._excess(tenant, size)
-            if excess <= 0:
-                return True
-            victims = index.victims(excess, tenant, spared) if index.state().knows_pins else None
-            if victims is None:
-                return False
-            index.evict(victims, self.capacity_for(entry_size))
+            size = needed() if index.state().knows_pins else 0
+            victims = index.evict(size, tenant, spared, self.capacity())
             if self.sees_all_writers:
-                # Nobody can pin these before they are gone. A remote tier is too slow for that.
-                self.in_parallel(self.tier.delete, victims)
+                # Nobody can pin these before they are gone, and a full disk gets room for the
+                # commit. A remote tier is too slow for that.
+                delete()
         if not self.sees_all_writers:
-            self.in_parallel(self.tier.delete, victims)
+            delete()
         self.counters["evictions"] += len(victims)
-        return True
+        return victims
 
     def delete(self, names: Sequence[str]) -> None:
         """Remove entries from the tier, pinned or not."""
         self.in_parallel(self.tier.delete, names)
         self.index.remove(names)
+        if self.tier._why_deleted_values_stay is not None:
+            raise KVFabricError(self.tier._why_deleted_values_stay)
 
     def in_parallel(self, call: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
         """Make a small call for each name, side by side if each takes a round trip."""
-        if self.sees_all_writers or len(names) < 2:
+        if self.sees_all_writers or min(len(names), self.tier._parallel_calls) < 2:
             return list(map(call, names))
         with ThreadPoolExecutor(self.tier._parallel_calls) as threads:
             return list(threads.map(call, names))

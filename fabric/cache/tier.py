@@ -1,17 +1,39 @@
 """Where entries are kept. A tier stores named bytes, and knows nothing of KV or of encryption."""
 
 import contextlib
+import errno
+import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import entry_points
+from typing import NamedTuple
 
-from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.errors import KVFabricError, UsageError, describe
 
 GROUP = "kvfabric.tiers"
 
 Bytes = bytes | memoryview
 ReadNext = Callable[[int], Bytes]
 """Returns a value's next bytes: that many, or fewer at its end. They last until the next call."""
+
+
+class TierFull(KVFabricError):
+    """A tier has no room for a value. If `Tier.put` raises it, entries are evicted for a retry."""
+
+
+def means_full(error: BaseException) -> bool:
+    """Tell whether an error is a TierFull, or says the same for a file system or for SQLite."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    code = getattr(error, "sqlite_errorcode", None)
+    return isinstance(error, TierFull) or code == sqlite3.SQLITE_FULL
+
+
+class Room(NamedTuple):
+    """The bytes that a tier's storage can still take, and how many of them are for others."""
+
+    free: int
+    reserve: int
 
 
 class Tier(ABC):
@@ -28,6 +50,8 @@ class Tier(ABC):
     """Such a tier is given copies to `put`, and not views of a buffer that is used again."""
     _parallel_calls = 4
     """The tier is at its fastest when this many threads each read or write a whole entry."""
+    _why_deleted_values_stay: str | None = None
+    """This is set while `delete` can only hide values. Eviction goes on, but a clear fails."""
 
     def __init__(self, place: str, namespace: str) -> None:
         self.place = place
@@ -54,6 +78,14 @@ class Tier(ABC):
     def _scan(self) -> Iterator[str]:
         """Yield what `names` returns, without holding all of it in memory. Names may repeat."""
         yield from self.names()
+
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+        """Yield the namespace, name and size of each value in the place's wanted namespaces."""
+        yield from ()
+
+    def _room(self, name: str) -> Room | None:
+        """Return the room where that name would be stored, or None if no limit is known."""
+        return None
 
     def _holds(self, names: Sequence[str]) -> list[bool]:
         """Tell for each name whether something is stored under it."""

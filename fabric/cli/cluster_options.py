@@ -29,7 +29,7 @@ class EngineArguments(NamedTuple):
 
 
 def _budget(flag: str) -> Any:
-    return options.size_option(flag, "Its budget.")
+    return options.size_option(flag, "Its budget, which it remembers. Default: as it was.")
 
 
 def worker_options(
@@ -63,19 +63,19 @@ def worker_options(
     disk_cache: Annotated[
         str | None, option("disk-cache", "A folder to cache in.", metavar="DIR")
     ] = None,
-    disk_cache_size: Annotated[int, _budget("disk-cache-size")] = 16 * GIB,
+    disk_cache_size: Annotated[int | None, _budget("disk-cache-size")] = None,
     redis: Annotated[
         str | None, option("redis", "A Redis or Valkey to cache in.", metavar="URL")
     ] = None,
-    redis_size: Annotated[int, _budget("redis-size")] = 4 * GIB,
+    redis_size: Annotated[int | None, _budget("redis-size")] = None,
     s3: Annotated[
         str | None, option("s3", "An S3 bucket to cache in.", metavar="s3://BUCKET/PREFIX")
     ] = None,
-    s3_size: Annotated[int, _budget("s3-size")] = 256 * GIB,
+    s3_size: Annotated[int | None, _budget("s3-size")] = None,
     plugin_cache: Annotated[
         str | None, option("plugin-cache", "A tier from a plug-in.", metavar="NAME:PLACE")
     ] = None,
-    plugin_cache_size: Annotated[int, _budget("plugin-cache-size")] = 16 * GIB,
+    plugin_cache_size: Annotated[int | None, _budget("plugin-cache-size")] = None,
     chunk_tokens: Annotated[int, option("chunk-tokens", "Tokens in one cache entry.")] = 256,
     tenant_quota: Annotated[
         float, option("tenant-quota", "The share of a tier that one tenant may fill.")

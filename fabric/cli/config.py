@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvfabric.base.errors import UsageError, suggestion
+from kvfabric.base.folders import expand_home
 from kvfabric.base.files import read_toml
 from kvfabric.base.net import LOOPBACK, join_address
 
@@ -56,7 +57,7 @@ def _read(context: typer.Context, path: Path) -> dict[str, str]:
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
         if _is_path(flag, str(value), path.parent):
-            value = path.parent / Path(str(value)).expanduser()
+            value = path.parent / expand_home(str(value))
         values[flag] = str(value)
     return values
 

@@ -19,6 +19,10 @@ def chain(name, chunks=1, tenant=None):
     return Chain(scope, [name, *range(16 * chunks - 1)], 16, LAYOUT)
 
 
+def branch(prefix, name, chunks):
+    return Chain(prefix.scope, [*prefix.tokens, *chain(name, chunks).tokens], 16, LAYOUT)
+
+
 def layers_of(key, size=LAYER_BYTES):
     return [hashlib.shake_128(key + bytes([layer])).digest(size) for layer in range(LAYERS)]
 

@@ -5,6 +5,7 @@ import os
 import secrets
 import signal
 import socket
+import socketserver
 import sys
 import threading
 import time
@@ -18,14 +19,19 @@ import numpy as np
 import pytest
 import redis
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.cache import TierFull
 from kvfabric.cache.backends import disk, s3
 from kvfabric.cache.backends.disk import FolderTier, folder_named
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
+from kvfabric.cache.index import Index
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.sealing import Seal
+from kvfabric.cache.store import Store
 from tests.redis_server import RedisCluster, RedisServer
 from tests.s3_server import S3Server
+from tests.support import eventually
 
 MIB = 1 << 20
 VALUE = np.random.default_rng(0).bytes(3 * MIB + 5)
@@ -291,9 +297,9 @@ def test_a_cluster_still_serves_the_keys_of_its_living_nodes(cluster_server):
 @pytest.mark.parametrize("kind", ["redis", "cluster"])
 def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     server = request.getfixturevalue(f"{kind}_server")
-    rules = "on >secret ~kvfabric:* +set +getrange +exists +unlink +scan"
+    rules = "on >secret ~kvfabric:* +set +getrange +exists +unlink +scan +info +strlen"
     if kind == "cluster":
-        rules += " +cluster|slots +command +info"
+        rules += " +cluster|slots +command"
     for node in getattr(server, "nodes", [server]):
         node.command("ACL", "SETUSER", "kv", *rules.split())
     tier = RedisTier(server.url.replace("//", "//kv:secret@"), namespace)
@@ -303,6 +309,68 @@ def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     assert tier.names() == set(NAMES[1:])
     assert tier._holds(NAMES[:2]) == [False, True]
     assert tier.get(NAMES[1], 0, 1) == b"x"
+    assert tier._memory_at(NAMES[1])["used_memory"] > 0
+    beside = set(tier._values_beside(namespace.__eq__))
+    assert beside == {(namespace, name, 1) for name in NAMES[1:]}
+
+
+@contextlib.contextmanager
+def relay(ports, pause_s=0.0):
+    """Stand for a DNS name, which leads to the last of the ports, or for a slow link."""
+
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(256 << 10):
+                target.sendall(data)
+                time.sleep(pause_s * len(data) / (256 << 10))
+            target.shutdown(socket.SHUT_WR)
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", ports[-1])) as server:
+                threading.Thread(target=pump, args=[server, self.request], daemon=True).start()
+                pump(self.request, server)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as listener:
+        listener.daemon_threads = True
+        threading.Thread(target=listener.serve_forever, args=[0.01]).start()
+        try:
+            yield f"redis://127.0.0.1:{listener.server_address[1]}"
+        finally:
+            listener.shutdown()
+
+
+@pytest.mark.parametrize("serves_stale_data", ["yes", "no"])
+def test_writes_follow_a_failover_to_the_new_primary(redis_server, namespace, serves_stale_data):
+    old = RedisServer("--replica-serve-stale-data", serves_stale_data)
+    with old, relay(ports := [old.port]) as url:
+        tier = RedisTier(url, namespace)
+        tier.put("kv-a", [b"x"])
+        old.command("REPLICAOF", "127.0.0.1", redis_server.port)
+        ports.append(redis_server.port)
+        tier.put("kv-b", [b"x"])
+    assert RedisTier(redis_server.url, namespace).names() == {"kv-b"}
+
+
+def test_writes_follow_a_failover_of_the_clusters_named_node(namespace):
+    with RedisCluster() as cluster:
+        tier = RedisTier(cluster.url, namespace)
+        tier.put("kv-a", [b"x"])
+        cluster.fail_over(cluster.nodes[0])
+
+        def writes_all():
+            with contextlib.suppress(*REDIS_ERRORS):
+                return [tier.put(name, [b"x"]) for name in NAMES]
+
+        eventually(writes_all)
+        assert tier._holds(NAMES) == [True] * len(NAMES)
+
+
+def test_a_send_may_outlast_the_time_limit_if_it_makes_progress(redis_server, namespace):
+    with relay([redis_server.port], pause_s=0.01) as url:  # The send takes at least 2.5 s.
+        RedisTier(f"{url}?socket_timeout=1.5", namespace).put("kv-a", [bytes(64 * MIB)])
+    assert redis_server.command("STRLEN", f"kvfabric:{namespace}:kv-a") == 64 * MIB
+    redis_server.command("FLUSHALL")
 
 
 def test_small_pieces_of_an_entry_come_from_redis_together(redis_server, namespace):
@@ -403,6 +471,55 @@ def test_s3_keeps_a_value_under_prefix_namespace_and_name(minio_server, namespac
     key = f"{folder}{namespace}/kv-a"
     stored = minio_server.client().get_object(Bucket=minio_server.bucket, Key=key)
     assert stored["Body"].read() == b"xy"
+
+
+@pytest.mark.parametrize("versioning", ["Enabled", "Suspended"])
+def test_what_is_deleted_from_a_versioned_bucket_is_gone(minio_server, namespace, versioning):
+    client, bucket = minio_server.client(), namespace
+    client.create_bucket(Bucket=bucket)
+    client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    for key in ["ns/kv-a", "ns/kv-ab", "ns/kv-hidden", "theirs"] * 2:
+        client.put_object(Bucket=bucket, Key=key, Body=b"x")
+    client.delete_object(Bucket=bucket, Key="ns/kv-hidden")
+    client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": versioning})
+
+    def versions():
+        listed = client.list_object_versions(Bucket=bucket)
+        return sorted(each["Key"] for each in listed["Versions"] + listed.get("DeleteMarkers", []))
+
+    tier = S3Tier(f"s3://{bucket}", "ns")
+    tier.delete("kv-a")
+    tier.delete("kv-never-stored")
+    assert not {"ns/kv-a", "ns/kv-never-stored"} & set(versions())
+    assert tier.names() == {"kv-ab"}
+    assert versions() == ["ns/kv-ab", "theirs", "theirs"]
+
+
+def test_a_clear_fails_if_it_may_only_hide_versions(minio_server, monkeypatch):
+    def refuse_versions(request):
+        status = 403 if "versions" in request.path else 200
+        answer(request, status, b"<Error><Code>AccessDenied</Code></Error>")
+
+    def mark(request):
+        request.send_response(204)
+        request.send_header("x-amz-delete-marker", "true")
+        request.end_headers()
+
+    with faulty_s3(monkeypatch, do_GET=refuse_versions, do_DELETE=mark):
+        store = Store("s3", S3Tier(minio_server.url, "ns"), Seal("a secret"), MIB)
+        store._index = Index()
+        store.tier.delete("kv-a")  # Eviction goes on.
+        with pytest.raises(KVFabricError, match=r"only hidden.*s3:DeleteObjectVersion"):
+            store.delete(["kv-a"])
+
+
+def test_a_bucket_over_its_quota_is_full(minio_server, monkeypatch):
+    def refuse(request):
+        request.rfile.read(int(request.headers["Content-Length"]))
+        answer(request, 403, b"<Error><Code>QuotaExceeded</Code></Error>")
+
+    with faulty_s3(monkeypatch, do_GET=unavailable, do_PUT=refuse), pytest.raises(TierFull):
+        S3Tier(minio_server.url, "ns").put("kv-a", [b"x"])
 
 
 def test_an_entry_costs_one_put_and_one_get_on_one_connection(minio_server, namespace, monkeypatch):

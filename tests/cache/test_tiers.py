@@ -21,13 +21,14 @@ from kvfabric.cache.index_place import IndexPlace, open_index
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
-from kvfabric.cache.store import TierFull
+from kvfabric.cache.tier import TierFull
 from kvfabric.cache.views import TierView
 from kvfabric.control.messages import Manage, Prompt
 from tests.cache.entries import (
     ENTRY_BYTES,
     LAYOUT,
     SECRET,
+    branch,
     chain,
     disk,
     entry_of,
@@ -78,7 +79,7 @@ def open_store(request, tmp_path, monkeypatch, redis, s3):
 
     def open_store(entries=100, quota=1.0, host="one"):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / host))
-        size = entries * ENTRY_BYTES
+        size = entries and entries * ENTRY_BYTES
         options = {
             "host": {"host_cache": size},
             "disk": {"disk_cache": str(tmp_path / "cache"), "disk_cache_size": size},
@@ -113,6 +114,48 @@ def test_the_budget_takes_the_oldest_prefixs_tail_first(open_store):
     assert [held(store, prefix) for prefix in prefixes] == [2, 2, 2]
     assert held(store, chain(1, 2)) == 2 and TierView(store, FORM).was_evicted(prefixes[0].keys[3])
     assert store.index.state().used <= store.budget
+
+
+@shared_tiers
+def test_a_new_host_evicts_the_coldest_tail_and_not_what_shares_its_head(open_store):
+    old = open_store(10)
+    sessions = [branch(chain(1, 2), name, 2) for name in range(4)]
+    for session in sessions:
+        write(old, session)
+    old.touch(old.names_of(sessions[0].keys), ENTRY_BYTES, hit=True)
+    scan(old, even_if_early=True)
+    old.directory.begin_new_life()  # Every index is lost.
+    write(new := open_store(None, host="another"), chain(2))
+    assert [held(new, session) for session in sessions] == [4, 3, 4, 4]
+
+
+@shared_tiers
+def test_a_tier_remembers_its_budget_until_a_size_is_given(open_store, caplog):
+    write(first := open_store(6), prefix := chain(1, 6))
+    write(other := open_store(None, host="another"), chain(2))
+    assert (other.budget, held(other, prefix)) == (6 * ENTRY_BYTES, 5)
+    assert "changes" not in caplog.text
+    lowered = open_store(3, host="another")
+    assert "budget changes from 75.5 KiB to 37.8 KiB" in caplog.text
+    first.sync()
+    assert (first.budget, held(lowered, prefix), held(lowered, chain(2))) == (3 * ENTRY_BYTES, 2, 1)
+    for name in first.tier.names():
+        first.tier.delete(name)
+    first.sync()
+    assert open_store(None, host="a third").budget == 3 * ENTRY_BYTES
+
+
+def test_a_tier_that_remembers_no_budget_is_not_cut_to_the_default(tmp_path, monkeypatch):
+    write(disk(tmp_path, disk_cache_size=1 << 30), prefix := chain(1, 8))
+    for path in [*tmp_path.rglob("budget-*"), *tmp_path.rglob("index*")]:
+        path.unlink()
+    monkeypatch.setenv("KVFABRIC_DISK_CACHE_DEFAULT_SIZE", str(2 * ENTRY_BYTES))
+    store = disk(tmp_path)
+    assert held(store, prefix) == 8
+    assert not list(tmp_path.rglob("budget-*"))  # Only looking settles nothing.
+    write(store, chain(2))
+    scan(store)
+    assert len(indexed(store)) >= 7 and disk(tmp_path).budget == store.budget
 
 
 @every_tier

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvfabric.base.errors import LaneUnavailable
+from kvfabric.base.folders import user_folder
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.driver import has_gpu
 from kvfabric.transports.lanes import nics
@@ -75,11 +76,9 @@ class Abilities(NamedTuple):
 
 
 def own_prefix(*, shared: bool) -> Path:
-    """Return where `kvfabric install-ucx` puts a build: for this Python, or for this user."""
-    if shared:
-        return Path(sys.prefix, "share/kvfabric/ucx")
-    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Path(data, "kvfabric/ucx")
+    """Return where `kvfabric install-ucx` puts a build: for this Python, or in this user's home."""
+    users = None if shared else user_folder("XDG_DATA_HOME", ".local/share")
+    return (users or Path(sys.prefix, "share/kvfabric")) / "ucx"
 
 
 def load_ucx() -> Library:

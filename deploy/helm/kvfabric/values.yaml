@@ -86,8 +86,8 @@ cache:
     existingClaim: ""
     storageClass: ""
     size: 500Gi
-    # The cache keeps within this. Leave a margin to the size.
-    budget: 450GiB
+    # The cache keeps within this. Without it, a volume keeps its budget, and a new one gets 450GiB.
+    budget: ""
 
 rdma:
   enabled: false

@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
@@ -15,7 +15,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.cache.tier import Bytes, ReadNext, Tier
+from kvfabric.base.folders import expand_home
+from kvfabric.base.sizes import GIB
+from kvfabric.cache.tier import Bytes, ReadNext, Room, Tier
 
 KEY_FILE = "key"
 ABANDONED_S = 600
@@ -38,7 +40,7 @@ def folder_named(place: str) -> str:
             f"--disk-cache takes a folder, and {scheme[0]} is not one. "
             "Use --s3 for a bucket, or --redis for a Redis server."
         )
-    return os.path.expanduser(place)
+    return expand_home(place)
 
 
 def _write_all(file: int, parts: Iterable[Bytes]) -> None:
@@ -164,6 +166,24 @@ class FolderTier(Tier):
         with contextlib.suppress(FileNotFoundError):
             if time.time() - file.stat().st_mtime > ABANDONED_S:
                 self.delete(file.name)
+
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+        for folder in Path(self.place).iterdir():
+            if is_wanted(folder.name) and folder.is_dir() and not folder.is_symlink():
+                with os.scandir(folder) as files:
+                    for file in files:
+                        with contextlib.suppress(FileNotFoundError):
+                            if file.is_file(follow_symlinks=False):
+                                yield folder.name, file.name, file.stat().st_size
+
+    def _room(self, name: str) -> Room | None:
+        """Leave a little of the disk, since the index needs room in order to evict."""
+        try:
+            disk = os.statvfs(self.place)
+        except FileNotFoundError:
+            return None
+        size = disk.f_blocks * disk.f_frsize  # Some network file systems say 0.
+        return Room(disk.f_bavail * disk.f_frsize, min(size // 16, GIB)) if size else None
 
     def _holds(self, names: Sequence[str]) -> list[bool]:
         return [self._exists(name) for name in names]

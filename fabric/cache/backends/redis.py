@@ -1,15 +1,27 @@
 """A tier in Redis or Valkey, on one server or on a cluster."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
+from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.tier import Bytes, ReadNext, Tier
+from kvfabric.cache.tier import Bytes, ReadNext, Room, Tier, TierFull
+
+log = logging.getLogger(__name__)
 
 TIMEOUT_S = 3.0
+"""A call fails after this long without progress."""
+RESERVE = 1 / 8
+"""This share of `maxmemory` is left to other programs' writes, and to those of other workers."""
+_SENT_AT_ONCE = 512 << 10
+_UNLIMITED_S = 1.0
+"""A server that shows no limit on its memory is asked again after this long."""
 _LEAST_READ_BYTES = 256 << 10
 _SCAN_PAGE = 10_000
 _ECHO_OF_ARGUMENTS = ", with args beginning with"
@@ -46,12 +58,22 @@ class RedisTier(Tier):
         self._named_server = self._client_of_named_server()
         self._chosen_client: Any = None
         self._prefix = f"kvfabric:{namespace}:"
+        self._unlimited_until = 0.0
+        self._has_warned = False
 
     def _client_of_named_server(self) -> Any:
         """Make a client of the server in the URL, without connecting to it."""
         try:
             _check_password_is_whole(self.place)
-            client = self._redis.Redis.from_url(self.place, **self._settings)
+            errors = self._redis.exceptions
+            # After a failover, our connections lead to a replica. A new one finds the primary.
+            demoted = [errors.ReadOnlyError, errors.MasterDownError]
+            client = self._redis.Redis.from_url(
+                self.place,
+                retry_on_error=[errors.ConnectionError, errors.TimeoutError, *demoted],
+                redis_connect_func=_log_in_and_send_in_pieces,
+                **self._settings,
+            )
             pool = client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # This refuses an unknown option.
         except (ValueError, TypeError, self._redis.RedisError):
@@ -71,13 +93,18 @@ class RedisTier(Tier):
         if hello.get(b"mode") != b"cluster":
             return self._named_server
         self._named_server.connection_pool.disconnect(inuse_connections=False)
-        return self._redis.RedisCluster.from_url(
+        cluster = self._redis.RedisCluster.from_url(
             self.place,
             require_full_coverage=False,
             # The URL's name must stay in use, since it may outlive the addresses of all nodes.
             dynamic_startup_nodes=False,
+            redis_connect_func=_send_in_pieces,
             **self._settings,
         )
+        # If the URL's node fails, the others must tell us who has taken its place.
+        for node in cluster.get_nodes():
+            cluster.nodes_manager.startup_nodes.setdefault(node.name, node)
+        return cluster
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
@@ -87,6 +114,8 @@ class RedisTier(Tier):
             if self._chosen_client is None:
                 self._chosen_client = self._choose_client()
             yield self._chosen_client
+        except self._redis.exceptions.OutOfMemoryError:
+            raise TierFull("the Redis server is at its maxmemory") from None
         except Exception as error:
             # A server that does not know the command to log in quotes its arguments back.
             complaint, echo, _ = str(error).partition(_ECHO_OF_ARGUMENTS)
@@ -139,11 +168,70 @@ class RedisTier(Tier):
             for key in client.scan_iter(f"{self._prefix}*", count=_SCAN_PAGE):
                 yield key.decode(errors="replace").removeprefix(self._prefix)
 
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+        with self._client() as client:
+            keys = client.scan_iter("kvfabric:*:*", count=_SCAN_PAGE, _type="string")
+            split = ((key, *key.decode(errors="replace").split(":", 2)[1:]) for key in keys)
+            wanted = (each for each in split if is_wanted(each[1]))
+            while page := list(islice(wanted, _SCAN_PAGE)):
+                with client.pipeline(transaction=False) as pipeline:
+                    for key, _, _ in page:
+                        pipeline.strlen(key)
+                    sizes = pipeline.execute()
+                for (_, namespace, name), size in zip(page, sizes, strict=True):
+                    yield namespace, name, size
+
+    def _room(self, name: str) -> Room | None:
+        """Stay below `maxmemory`, where the server would refuse writes or evict anybody's keys."""
+        if time.monotonic() < self._unlimited_until:
+            return None
+        memory = self._memory_at(self._prefix + name)
+        limit = int(memory.get("maxmemory", 0))
+        if not limit:
+            self._unlimited_until = time.monotonic() + _UNLIMITED_S
+            return None
+        used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+        # The server's allocator rounds a value's size up, by as much as a quarter.
+        return Room((limit - used) * 4 // 5, int(limit * RESERVE * 4 / 5))
+
+    def _memory_at(self, key: str) -> dict[str, Any]:
+        """Return the memory section of INFO, from the server that has the key."""
+        with self._client() as client:
+            is_cluster = client is not self._named_server
+            where = {"target_nodes": client.get_node_from_key(key)} if is_cluster else {}
+            try:
+                return dict(client.info("memory", **where))
+            except self._redis.ResponseError:
+                if not self._has_warned:
+                    log.warning("Redis refuses INFO, so we may fill its maxmemory. Grant +info.")
+                self._has_warned = True
+                return {}
+
     def _holds(self, names: Sequence[str]) -> list[bool]:
         with self._client() as client, client.pipeline(transaction=False) as pipeline:
             for name in names:
                 pipeline.exists(self._prefix + name)
             return [bool(count) for count in pipeline.execute()]
+
+
+def _log_in_and_send_in_pieces(connection: Any) -> None:
+    connection.on_connect()
+    _send_in_pieces(connection)
+
+
+def _send_in_pieces(connection: Any) -> None:
+    """Have the time limit cover each piece of a command. Python's `sendall` applies it to all."""
+    send = partial(type(connection).send_packed_command, connection)
+
+    def send_pieces(parts: Sequence[Bytes], *more: Any, **options: Any) -> None:
+        pieces = [
+            memoryview(part)[at : at + _SENT_AT_ONCE]
+            for part in parts
+            for at in range(0, len(part), _SENT_AT_ONCE)
+        ]
+        send(pieces, *more, **options)
+
+    connection.send_packed_command = send_pieces
 
 
 def _check_password_is_whole(url: str) -> None:

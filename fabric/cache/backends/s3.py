@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from importlib import import_module
@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.cache.tier import Bytes, ReadNext, Tier
+from kvfabric.cache.tier import Bytes, ReadNext, Tier, TierFull
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,12 @@ _ADVICE = {
     "SignatureDoesNotMatch": f"The secret key is wrong. {_SET_KEYS}",
     "AccessDenied": "The credentials need s3:ListBucket, GetObject, PutObject and DeleteObject.",
 }
+_FULL = {"QuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull"}
+"""Ceph and MinIO answer so. AWS has no quotas."""
+_VERSIONS_STAY = (
+    "{place} keeps versions, so what was deleted is only hidden. "
+    "The credentials need s3:ListBucketVersions and s3:DeleteObjectVersion."
+)
 _OTHER_ADVICE = "Check the URL, the credentials, AWS_ENDPOINT_URL and AWS_DEFAULT_REGION."
 
 
@@ -47,7 +53,10 @@ class S3Tier(Tier):
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
         self._bucket, folders = _parse_url(place)
-        self._prefix = "/".join([*folders, namespace]) + "/"
+        self._parent = "".join(f"{folder}/" for folder in folders)
+        self._prefix = f"{self._parent}{namespace}/"
+        self._has_versions = False
+        """If we may not ask for this, it turns true once an answer has named a version."""
         try:
             boto3 = import_module("boto3")
         except ImportError:
@@ -56,7 +65,7 @@ class S3Tier(Tier):
             session = boto3.Session()
             self._client = _make_client(session, CONNECT_TIMEOUT_S, READ_TIMEOUT_S, ATTEMPTS)
             self._check_bucket(session)
-        self._head_threads = ThreadPoolExecutor(self._parallel_calls, "kvfabric-s3")
+        self._threads = ThreadPoolExecutor(self._parallel_calls, "kvfabric-s3")
 
     def _check_bucket(self, session: Any) -> None:
         """Raise UsageError if the server refuses us. One that does not answer is only logged."""
@@ -67,6 +76,8 @@ class S3Tier(Tier):
             _check_credentials(session)
             # The answer to a HEAD would not say what is wrong.
             client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+            with contextlib.suppress(errors.ClientError):
+                self._has_versions = "Status" in client.get_bucket_versioning(Bucket=self._bucket)
         except no_answer as error:
             log.warning("%s is a miss until it answers: %s", self.place, describe(error))
         except errors.ClientError as error:
@@ -80,7 +91,13 @@ class S3Tier(Tier):
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Store the entry with a single PUT, which is atomic."""
-        self._client.put_object(**self._address(name), Body=_PartsFile(parts))
+        try:
+            answer = self._client.put_object(**self._address(name), Body=_PartsFile(parts))
+        except self._client.exceptions.ClientError as error:
+            if error.response["Error"].get("Code") in _FULL:
+                raise TierFull(f"{self.place} is full") from None
+            raise
+        self._has_versions |= "VersionId" in answer
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read a range of the object with one GET."""
@@ -91,21 +108,64 @@ class S3Tier(Tier):
             return None
 
     def delete(self, name: str) -> None:
-        """Delete the object. S3 reports success even if there was none."""
-        self._client.delete_object(**self._address(name))
+        """Delete the object and all its versions. S3 reports success even if there was none."""
+        answer = self._client.delete_object(**self._address(name))
+        self._has_versions |= bool(answer.get("DeleteMarker"))
+        if self._has_versions:
+            self._delete_hidden(self._prefix + name)
+
+    def _delete_hidden(self, prefix: str) -> None:
+        """Delete every version under a prefix that is not an object's present one."""
+
+        def delete(version: dict[str, Any]) -> None:
+            key, number = version["Key"], version["VersionId"]
+            self._client.delete_object(Bucket=self._bucket, Key=key, VersionId=number)
+
+        markers: list[dict[str, Any]] = []
+        try:
+            for page in self._pages("list_object_versions", prefix):
+                hidden = [each for each in page.get("Versions", []) if not each["IsLatest"]]
+                list(self._threads.map(delete, hidden))
+                # A marker goes after all its versions, or the newest of them would come back.
+                markers += page.get("DeleteMarkers", [])
+                unfinished = page.get("NextKeyMarker") if page["IsTruncated"] else None
+                list(self._threads.map(delete, (m for m in markers if m["Key"] != unfinished)))
+                markers = [each for each in markers if each["Key"] == unfinished]
+        except self._client.exceptions.ClientError as error:
+            if _status_of(error) != HTTPStatus.FORBIDDEN:
+                raise
+            if self._why_deleted_values_stay is None:
+                log.warning("%s", _VERSIONS_STAY.format(place=self.place))
+            self._why_deleted_values_stay = _VERSIONS_STAY.format(place=self.place)
+        else:
+            self._why_deleted_values_stay = None
+
+    def _pages(self, listing: str, prefix: str, **more: str) -> Iterator[dict[str, Any]]:
+        paginator = self._client.get_paginator(listing)
+        yield from paginator.paginate(Bucket=self._bucket, Prefix=prefix, **more)
 
     def names(self) -> set[str]:
         """List the namespace, at the cost of one request for each 1,000 names."""
         return set(self._scan())
 
     def _scan(self) -> Iterator[str]:
-        paginator = self._client.get_paginator("list_objects_v2")
-        for page in paginator.paginate(Bucket=self._bucket, Prefix=self._prefix):
+        """It also deletes the versions that rewrites, or deletes by other means, have left."""
+        for page in self._pages("list_objects_v2", self._prefix):
             for listed in page.get("Contents", []):
                 yield listed["Key"].removeprefix(self._prefix)
+        if self._has_versions:
+            self._delete_hidden(self._prefix)
+
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+        pages = self._pages("list_objects_v2", self._parent, Delimiter="/")
+        for prefix in [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", [])]:
+            namespace = prefix.removeprefix(self._parent).rstrip("/")
+            for page in self._pages("list_objects_v2", prefix) if is_wanted(namespace) else ():
+                for listed in page.get("Contents", []):
+                    yield namespace, listed["Key"].removeprefix(prefix), listed["Size"]
 
     def _holds(self, names: Sequence[str]) -> list[bool]:
-        return list(self._head_threads.map(self._exists, names))
+        return list(self._threads.map(self._exists, names))
 
     def _exists(self, name: str) -> bool:
         try:
@@ -147,11 +207,13 @@ class S3Tier(Tier):
         """Return the unread body of a GET, or None if the object ends before `start`."""
         wanted = f"bytes={start}-{start + length - 1}"
         try:
-            return self._client.get_object(**self._address(name), Range=wanted)["Body"]
+            answer = self._client.get_object(**self._address(name), Range=wanted)
         except self._client.exceptions.ClientError as error:
             if _status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return None
             raise
+        self._has_versions |= "VersionId" in answer
+        return answer["Body"]
 
     def _address(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}

@@ -11,7 +11,10 @@
 {{- $_ := set $env "XDG_STATE_HOME" "/run/kvfabric/state" }}
 {{- if $values.cache.volume.enabled }}
 {{- $_ := set $env "KVFABRIC_DISK_CACHE" "/var/cache/kvfabric" }}
-{{- $_ := set $env "KVFABRIC_DISK_CACHE_SIZE" $values.cache.volume.budget }}
+{{- $_ := set $env "KVFABRIC_DISK_CACHE_DEFAULT_SIZE" "450GiB" }}
+{{- with $values.cache.volume.budget }}
+{{- $_ := set $env "KVFABRIC_DISK_CACHE_SIZE" . }}
+{{- end }}
 {{- end }}
 {{- if $values.nvlink.enabled }}
 {{- $_ := set $env "KVFABRIC_SOCKET_FOLDER" "/run/kvfabric/sockets" }}

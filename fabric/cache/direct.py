@@ -10,7 +10,7 @@ from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.huggingface import identity, model_name
 from kvfabric.base.secret import cluster_secret
-from kvfabric.cache import sweeping
+from kvfabric.cache import namespaces, sweeping
 from kvfabric.cache.backends.disk import KEY_FILE, folder_named
 from kvfabric.cache.options import cache_options_from
 from kvfabric.cache.scanning import scan
@@ -37,9 +37,22 @@ def run(settings: Mapping[str, Any], job: Manage) -> dict[str, list[Row]]:
     return answer
 
 
+def clear_other_secrets(settings: Mapping[str, Any], tier: str | None) -> dict[str, list[Row]]:
+    """Remove all that lies in the tiers under another secret than the one that has used them."""
+    rows = []
+    for store in _open(settings, tier):
+        try:
+            rows += [{"tier": store.name} | row for row in namespaces.remove_others(store)]
+        except Exception as error:
+            raise _failure(store, error) from None
+    return {"cleared": [], "other_secrets": rows}
+
+
 def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
     """Open the tiers, and refuse a mistyped place or secret before anything is made there."""
-    options = cache_options_from({**settings, "host_cache": 0})
+    # A size in the environment is for the servers. No command changes a budget.
+    sizes = dict.fromkeys(["disk_cache_size", "redis_size", "s3_size", "plugin_cache_size"])
+    options = cache_options_from({**settings, **sizes, "host_cache": 0})
     if options.disk_cache:
         folder = Path(folder_named(options.disk_cache))
         if not folder.is_dir():
@@ -93,5 +106,6 @@ def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
         for pin in pins:
             store.remove_pin(pin)
         return answer
+    answer["other_secrets"] = [{"tier": store.name} | row for row in namespaces.list_others(store)]
     prefixes = sweeping.list_prefixes(store, job, sweeping.MAX_LISTED)
     return {"entries": [place | prefix.listed() for prefix in prefixes]} | answer

@@ -154,6 +154,11 @@ class Index:
             with db:
                 yield
 
+    def shrink_log(self) -> None:
+        """Give the room of the write-ahead log back to the disk."""
+        with self._turn:
+            self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+
     # ---- looking ----
 
     def state(self) -> State:

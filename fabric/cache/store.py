@@ -37,6 +37,8 @@ HANDLE_BYTES = 4
 _PROBE_GROWTH = 4
 _ENTRIES_A_TRIM = 256
 """A trim holds the index's lock for about this many evictions at a time."""
+_COMMIT_BYTES = 256 << 10
+"""An index on the same disk may grow by this much while an entry is stored in place of others."""
 _REFUSALS = 2
 """Entries are evicted for a write this many times, if the tier refuses it as full."""
 _FUTILE_S = 10.0
@@ -124,7 +126,9 @@ class Store:
             return self._index
 
     def on_index_error(self, error: sqlite3.DatabaseError) -> None:
-        """Have an index that is corrupt made anew."""
+        """Have an index that is corrupt made anew, and one on a full disk take less of it."""
+        if means_full(error):
+            self.index.shrink_log()
         if type(error) is sqlite3.DatabaseError:  # Its subclasses are for locks, room and the like.
             with self._opening:
                 life = self.directory.read()
@@ -411,11 +415,12 @@ class Store:
         room = self.tier._room(row.name)
         if room is None:
             return
-        needed = max(self._bytes_on_their_way, row.size) - room.free
-        if needed > self.index.state().used:
+        lacking = max(self._bytes_on_their_way, row.size) - room.free
+        if lacking > self.index.state().used:
             raise self._storage_full()
+        needed = lacking + min(room.reserve, _COMMIT_BYTES)
         has_evicted = self._excess(None, row.size) > 0  # At its budget, it has done so already.
-        wanted = min(needed + room.reserve, row.size // 2 + (0 if has_evicted else row.size))
+        wanted = min(lacking + room.reserve, row.size // 2 + (0 if has_evicted else row.size))
         if self._free(max(needed, wanted), spared) < min(wanted, row.size):
             raise self._storage_full()
         if needed > 0:  # In a cluster, the victims may have lain on other nodes.

@@ -15,6 +15,8 @@ GROUP = "kvfabric.tiers"
 Bytes = bytes | memoryview
 ReadNext = Callable[[int], Bytes]
 """Returns a value's next bytes: that many, or fewer at its end. They last until the next call."""
+Listed = tuple[str, str, int | None]
+"""A value's namespace, its name, and its size if we may know that."""
 
 
 class TierFull(KVFabricError):
@@ -79,9 +81,9 @@ class Tier(ABC):
         """Yield what `names` returns, without holding all of it in memory. Names may repeat."""
         yield from self.names()
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
-        """Yield the namespace, name and size of each value in the place's wanted namespaces."""
-        yield from ()
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+        """Yield the values in those of the place's namespaces that are wanted."""
+        raise NotImplementedError("a plug-in tier cannot list other namespaces")
 
     def _room(self, name: str) -> Room | None:
         """Return the room where that name would be stored, or None if no limit is known."""

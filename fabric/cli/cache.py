@@ -134,6 +134,9 @@ def list_(
         print_rows(answer["entries"], "Nothing is cached.")
         out.print()
         print_pins(answer["pins"], "Nothing is pinned.")
+        if answer.get("other_secrets"):
+            out.print("\nUnder other secrets, which `clear --other-secrets` removes:")
+            print_rows(answer["other_secrets"])
 
 
 @app.command(cls=FlagsOnce)
@@ -186,11 +189,21 @@ def clear(
     model: Text = None,
     older_than: OlderThan = None,
     everything: Everything = False,
+    other_secrets: Annotated[
+        bool, typer.Option("--other-secrets", help="All that any other secret has stored there.")
+    ] = False,
 ) -> None:
     """Remove entries by prefix, tenant, model or age. Pinned ones stay."""
+    if other_secrets and tiers is None:
+        raise UsageError("--other-secrets asks no router. Give --disk-cache, --redis or --s3")
     age = older_than and parse_seconds(older_than)
-    answer = query.ask("clear", tiers, model=model, older_than=age, all=everything)
-    if answer:
+    others = other_secrets or None
+    answer = query.ask(
+        "clear", tiers, model=model, older_than=age, all=everything, other_secrets=others
+    )
+    if answer and other_secrets:
+        print_rows(answer["other_secrets"], "No other secret has stored anything there.")
+    elif answer:
         rows = [row for row in answer["cleared"] if row["tokens"] or row["pinned_tokens"]]
         print_rows(rows, "Nothing matched.")
 

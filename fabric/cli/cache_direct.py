@@ -30,6 +30,10 @@ def ask_tiers(settings: Json, action: Literal["list", "clear", "unpin"], fields:
     from kvfabric.cache import direct
     from kvfabric.control.messages import Manage
 
+    if fields.get("other_secrets"):
+        if fields.get("all") or fields.keys() - {"other_secrets", "tier", "all"}:
+            raise UsageError("--other-secrets removes all of theirs, so narrow it only by --tier")
+        return direct.clear_other_secrets(settings, fields.get("tier"))
     names = ("tenant", "name") if action == "unpin" else ("tenant", "model", "older_than")
     selection: Json = {name: fields.get(name) for name in names}
     flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)

@@ -8,8 +8,26 @@ from kvfabric.cli.output import new_table, out, print_table, printable
 
 Row = dict[str, Any]
 
-_TEXT_COLUMNS = ("tier", "name", "tenant", "key", "codec", "pinned", "replaced", "expires")
-_NUMBER_COLUMNS = ("tokens", "held_tokens", "pinned_tokens", "bytes_before", "bytes", "age_s")
+_TEXT_COLUMNS = (
+    "tier",
+    "namespace",
+    "name",
+    "tenant",
+    "key",
+    "codec",
+    "pinned",
+    "replaced",
+    "expires",
+)
+_NUMBER_COLUMNS = (
+    "entries",
+    "tokens",
+    "held_tokens",
+    "pinned_tokens",
+    "bytes_before",
+    "bytes",
+    "age_s",
+)
 _KEY_DIGITS = 16
 
 

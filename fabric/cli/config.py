@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from kvfabric.base.errors import UsageError, suggestion
-from kvfabric.base.folders import expand_home
 from kvfabric.base.files import read_toml
+from kvfabric.base.folders import expand_home
 from kvfabric.base.net import LOOPBACK, join_address
 
 _PATHS = ("disk-cache", "api-keys", "secret-file", "record-trace", "rates")

@@ -100,7 +100,7 @@ def test_an_index_that_has_no_table_of_tails_gets_one(tmp_path):
     index_of_chains(tmp_path / "index", 2, 3)
     with closing(sqlite3.connect(tmp_path / "index")) as db:
         db.execute("DROP TABLE tails")
-    assert set(Index(tmp_path / "index").evict(2, None, set(), 10)) == {"0-2", "1-2"}
+    assert list(Index(tmp_path / "index").evict(3, None, {"1-2"}, 10)) == ["0-2", "0-1", "0-0"]
 
 
 # ---- storage that is full below the budget ----

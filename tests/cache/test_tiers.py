@@ -23,6 +23,7 @@ from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.tier import TierFull
 from kvfabric.cache.views import TierView
+from kvfabric.cli import cache
 from kvfabric.control.messages import Manage, Prompt
 from tests.cache.entries import (
     ENTRY_BYTES,
@@ -227,6 +228,30 @@ def test_the_storage_shows_nothing_and_another_secret_finds_nothing(open_store, 
         assert secret not in stored
     monkeypatch.setenv("KVFABRIC_SECRET", "quite another secret")
     assert held(open_store(), prefix) == 0
+
+
+@pytest.mark.parametrize("open_store", ["disk", "redis", "s3"], indirect=True)
+def test_an_old_secrets_entries_are_counted_and_removed(open_store, monkeypatch):
+    write(old := open_store(), chain(1, 3))
+    pin(old, chain(1, 3))
+    old.tier.put("notes.txt", [b"somebody's"])
+    foreign = type(old.tier)(old.tier.place, "v1-backup")
+    foreign.put(f"kv-{'0' * 40}", [b"another program's"])
+    monkeypatch.setenv("KVFABRIC_SECRET", "the secret that replaces it")
+    write(new := open_store(), chain(2))
+    command = ["--json", f"--{new.name.replace('disk', 'disk-cache')}", new.tier.place]
+    monkeypatch.setattr(cache, "print_json", (printed := []).append)
+
+    def others(*words):
+        cache.app([*words, *command], standalone_mode=False)
+        rows = printed.pop()["other_secrets"]
+        return [row for row in rows if row["namespace"] == old.seal.namespace]
+
+    (listed,) = others("list")
+    assert listed["entries"] == 3 and listed["bytes"] > 3 * 3 * 4096
+    assert [row["entries"] for row in others("clear", "--other-secrets")] == [3]
+    assert (others("list"), old.tier.names(), len(foreign.names())) == ([], {"notes.txt"}, 1)
+    assert held(new, chain(2)) == 1
 
 
 def test_a_folder_without_a_secret_gets_a_key_that_only_its_owner_reads(tmp_path):

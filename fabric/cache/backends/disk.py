@@ -17,7 +17,7 @@ import numpy as np
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.tier import Bytes, ReadNext, Room, Tier
+from kvfabric.cache.tier import Bytes, Listed, ReadNext, Room, Tier
 
 KEY_FILE = "key"
 ABANDONED_S = 600
@@ -167,7 +167,7 @@ class FolderTier(Tier):
             if time.time() - file.stat().st_mtime > ABANDONED_S:
                 self.delete(file.name)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         for folder in Path(self.place).iterdir():
             if is_wanted(folder.name) and folder.is_dir() and not folder.is_symlink():
                 with os.scandir(folder) as files:

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.tier import Bytes, ReadNext, Room, Tier, TierFull
+from kvfabric.cache.tier import Bytes, Listed, ReadNext, Room, Tier, TierFull
 
 log = logging.getLogger(__name__)
 
@@ -168,18 +168,18 @@ class RedisTier(Tier):
             for key in client.scan_iter(f"{self._prefix}*", count=_SCAN_PAGE):
                 yield key.decode(errors="replace").removeprefix(self._prefix)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         with self._client() as client:
-            keys = client.scan_iter("kvfabric:*:*", count=_SCAN_PAGE, _type="string")
+            keys = client.scan_iter("kvfabric:*:*", count=_SCAN_PAGE)
             split = ((key, *key.decode(errors="replace").split(":", 2)[1:]) for key in keys)
             wanted = (each for each in split if is_wanted(each[1]))
             while page := list(islice(wanted, _SCAN_PAGE)):
                 with client.pipeline(transaction=False) as pipeline:
                     for key, _, _ in page:
                         pipeline.strlen(key)
-                    sizes = pipeline.execute()
+                    sizes = pipeline.execute(raise_on_error=False)  # STRLEN may be denied.
                 for (_, namespace, name), size in zip(page, sizes, strict=True):
-                    yield namespace, name, size
+                    yield namespace, name, size if isinstance(size, int) else None
 
     def _room(self, name: str) -> Room | None:
         """Stay below `maxmemory`, where the server would refuse writes or evict anybody's keys."""

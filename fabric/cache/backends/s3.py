@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.cache.tier import Bytes, ReadNext, Tier, TierFull
+from kvfabric.cache.tier import Bytes, Listed, ReadNext, Tier, TierFull
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ class S3Tier(Tier):
         if self._has_versions:
             self._delete_hidden(self._prefix)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, str, int]]:
+    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         pages = self._pages("list_objects_v2", self._parent, Delimiter="/")
         for prefix in [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", [])]:
             namespace = prefix.removeprefix(self._parent).rstrip("/")

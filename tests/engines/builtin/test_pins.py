@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import random
 import shutil
 import time
@@ -151,7 +152,7 @@ async def test_a_pin_that_its_tier_cannot_keep_is_reported_and_then_restored(
     tiny_model, tmp_path, monkeypatch, caplog
 ):
     def refuse(tier, name, parts):
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     async with contextlib.aclosing(Cluster(tiny_model, disk_cache=str(tmp_path))) as cluster:
         await cluster.start("a")

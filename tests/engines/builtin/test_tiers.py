@@ -136,12 +136,13 @@ async def test_damage_in_the_last_layer_is_recomputed_and_never_cached(
         assert (await ask(tiny_model, engine)).hits == {"disk": 192}
 
 
-async def test_a_full_disk_costs_no_request_and_no_entry(tiny_model, tmp_path, monkeypatch):
+async def test_a_disk_that_stays_full_costs_no_request(tiny_model, tmp_path, monkeypatch):
     def parts_until_full(parts):
         yield parts[0]
         raise OSError(errno.ENOSPC, "No space left on device")
 
     async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
+        await ask(tiny_model, engine, random_prompt(500, 2))  # The refusals evict from this one.
         await ask(tiny_model, engine)
         put = FolderTier.put
         monkeypatch.setattr(FolderTier, "put", lambda *a: put(*a[:2], parts_until_full(a[2])))

@@ -1,5 +1,6 @@
 """The HiCache backend under SGLang's own factory, page hashes and host pools."""
 
+import errno
 import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -182,7 +183,7 @@ def test_a_slow_clear_goes_on_behind_a_server_that_misses_meanwhile(backend_for,
 
 def test_after_a_failed_clear_nothing_is_shared_until_one_works(backend_for, monkeypatch):
     def failing(*arguments):
-        raise OSError("No space left on device")  # After this fault a tier does not rest.
+        raise OSError(errno.ENOSPC, "No space left")  # After this fault a tier does not rest.
 
     ours, theirs = backend_for(), backend_for()
     save(ours)

@@ -67,7 +67,12 @@ CREATE TABLE IF NOT EXISTS tails (
 CREATE INDEX IF NOT EXISTS coldest ON tails (rank, stop DESC);
 CREATE INDEX IF NOT EXISTS coldest_by_tenant ON tails (tenant, rank, stop DESC)
     WHERE tenant IS NOT NULL;
-INSERT INTO tails SELECT * FROM childless LIMIT IIF(EXISTS (SELECT 1 FROM tails), 0, -1);
+-- An index from before this table gets its tails, in one pass along the names and the parents.
+INSERT INTO tails SELECT * FROM childless
+    WHERE name IN (
+        SELECT name FROM entries EXCEPT SELECT parent FROM entries
+        ORDER BY 1 LIMIT CASE WHEN EXISTS (SELECT 1 FROM tails) THEN 0 ELSE 1 << 62 END
+    );
 
 CREATE TRIGGER IF NOT EXISTS tails_on_add AFTER INSERT ON entries BEGIN
     DELETE FROM tails WHERE name = new.parent;

@@ -177,6 +177,14 @@ def test_without_prefillers_the_decoders_do_both_jobs():
     assert "kv_both" in str(container_of(render(model="m", prefill={"replicas": 0}), "decode"))
 
 
+@pytest.mark.parametrize("budget", ["", "1TiB"])
+def test_only_a_budget_that_the_user_sets_reaches_the_workers_as_a_size(budget):
+    objects = render(model="m", cache={"volume": {"enabled": True, "budget": budget}})
+    variables = {each["name"]: each.get("value") for each in container_of(objects, "decode")["env"]}
+    assert variables.get("KVFABRIC_DISK_CACHE_SIZE") == (budget or None)
+    assert variables["KVFABRIC_DISK_CACHE_DEFAULT_SIZE"] == "450GiB"
+
+
 def test_a_variable_of_the_users_replaces_ours():
     theirs = {"name": "KVFABRIC_HOST_CACHE", "value": "2GiB"}
     variables = container_of(render(model="m", env=[theirs]), "decode")["env"]

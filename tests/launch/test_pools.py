@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cli import status
+from kvfabric.cli import cluster_options, status
 from kvfabric.launch import commands, local
 from kvfabric.launch.commands import Workers
 from kvfabric.launch.launcher import Deployment
@@ -125,3 +125,9 @@ def test_scale_counts_servers_and_waits_for_each_of_their_ranks(monkeypatch, cap
     monkeypatch.setattr(status, "RouterClient", lambda url: router)
     status.scale(decode=2)
     assert capsys.readouterr().out == "0 prefill and 4 decode workers.\n"
+
+
+def test_only_a_size_that_the_user_gave_reaches_the_workers(tmp_path):
+    options = cluster_options.worker_options("m", disk_cache=str(tmp_path), redis_size=7)
+    variables = Workers(options).command("decode-0", "both", "127.0.0.1:1", "127.0.0.1").environment
+    assert {name for name in variables if name.endswith("_SIZE")} == {"KVFABRIC_REDIS_SIZE"}

@@ -54,6 +54,10 @@ def assert_shared_by_the_nics(before):
 def test_auto_reads_a_stopped_source_over_every_nic_whatever_the_spans(linked):
     peer, connection, pool = linked
     assert (connection.lane, connection.fallbacks) == ("rdma", [])
+    # UCX has opened no TCP port or connection, not for its wire-up or its keep-alives either.
+    sockets = psutil.Process(peer.process.pid).net_connections("tcp")
+    ours = {(port, "LISTEN") for port in own_ports(peer.descriptor)}
+    assert {(each.laddr.port, each.status) for each in sockets} == ours
     peer.freeze()
     backwards = np.arange(0, SIZE, 4096)[::-1]  # So that no two spans merge.
     for reads in (
@@ -69,17 +73,6 @@ def test_auto_reads_a_stopped_source_over_every_nic_whatever_the_spans(linked):
             assert read.lane == "rdma"
         assert np.array_equal(pool, peer.contents)
         assert_shared_by_the_nics(before)
-
-
-def test_ucx_opens_no_tcp_port_or_connection_beside_rdma(monkeypatch):
-    monkeypatch.setenv("KVFABRIC_SECRET", "the secret of this cluster")
-    before = set(psutil.Process().net_connections("tcp"))
-    with Endpoint(host=HOST) as theirs, Endpoint(host=HOST) as ours:
-        source, into = (each.register(np.zeros(4096, np.uint8)) for each in (theirs, ours))
-        assert ours.connect(source.descriptor, into, timeout=60).lane == "rdma"
-        ports = own_ports(source.descriptor) | own_ports(into.descriptor)
-        opened = set(psutil.Process().net_connections("tcp")) - before
-        assert {(each.laddr.port, each.status) for each in opened} == {(p, "LISTEN") for p in ports}
 
 
 def test_a_read_from_a_dead_peer_ends_soon_after_it_is_cancelled(linked):

@@ -93,8 +93,8 @@ def _tcp(host: str) -> dict[str, str]:
         "TCP_TX_SEG_SIZE": "516K",
         "TCP_RX_SEG_SIZE": "516K",
         "TCP_MAX_IOV": "136",
-        "TCP_TX_BUFS_GROW": "2",
-        "TCP_RX_BUFS_GROW": "2",
+        "TCP_TX_BUFS_GROW": "1",
+        "TCP_RX_BUFS_GROW": "1",
         # Each link's workers take buffers. By default UCX asks for huge pages within malloc's heap.
         # That advice outlives the buffers, so the heap would fill up as links come and go.
         "ALLOC_PRIO": "mmap",

@@ -133,6 +133,8 @@ class Rig(Client):
 
     def __exit__(self, failure, *_):
         for node in (*self.nodes.values(), *self.routers):
+            if failure and node.process.exitcode is not None:
+                print(f"{node.name} had ended with {node.process.exitcode}")
             node.kill()
         if failure:
             print(self.output()[-5_000:])

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from unittest import mock
 
 import msgspec
 import pytest
@@ -103,9 +104,9 @@ def test_a_ticket_whose_terms_are_untrue_ends_in_a_recompute(pair, fault, reason
 )
 def test_a_tickets_unreadable_metadata_does_not_stop_the_engine(pair, hold_up, metadata):
     engines = prefiller, decoder = pair()
-    params, receipts = prefilled(prefiller, prompt := prompt_of(50)), loads(decoder)
-    ticket = ticket_in(params)
-    offered = prefiller.worker.agent._producer.leases._live[ticket.id].terms
+    with mock.patch("kvfabric.handoff.offer.stating", wraps=stating) as issuing:
+        params, receipts = prefilled(prefiller, prompt := prompt_of(50)), loads(decoder)
+    ticket, offered = issuing.call_args.args
     terms = msgspec.structs.replace(offered, blocks=[], metadata=metadata)
     asks = hold_up(decoder)
     request = decoder.add(prompt, 4, with_ticket(params, terms=stating(ticket, terms).terms))

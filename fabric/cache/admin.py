@@ -184,19 +184,19 @@ class CacheAdmin:
 
     def _matching_pins(self, job: Manage) -> tuple[list[Pin], list[Pin]]:
         """Return the selected pins that this worker keeps, and then the other records."""
+        model = self._pool.scope.model_name if job.prompt else job.model
+        is_served = self._pool.scope.is_of(model)
 
         def selected(pins: list[Pin]) -> list[Pin]:
             return [
                 pin
                 for pin in pins
                 if pin.is_selected_by(job)
+                and (pin.is_of(model) or (is_served and self.pins.is_ours(pin)))
                 and (job.prompt is None or self._is_pin_of(pin, job.prompt))
             ]
 
         others = self.pins.other_records() if job.all_records else []
-        model = self._pool.scope.model_name if job.prompt else job.model
-        if model is not None:
-            others = [pin for pin in others if pin.model_name == model or self.pins.is_ours(pin)]
         return selected(self.pins.all()), selected(others)
 
     def _pin_rows(self, job: Manage, kept: list[Pin], others: list[Pin]) -> list[Row]:
@@ -222,7 +222,7 @@ class CacheAdmin:
     async def _pin(self, job: Manage) -> list[Row]:
         assert job.prompt and job.tier
         pin, replaced = await self.pins.add(
-            job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket
+            job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket, job.orphans
         )
         return [self._pin_row(pin, held_tokens=self.pins.tokens_of(pin), replaced=replaced)]
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.errors import describe
+from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.index import Index, Selection
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD
@@ -60,6 +61,11 @@ class Pin(msgspec.Struct, frozen=True):
             "expires": self.expires,
             "model": self.model_name or None,
         }
+
+    def is_of(self, model: str | None) -> bool:
+        """Tell whether a user's `model` selects it, as it does entries, or names its adapter."""
+        adapter = self.prompt.adapter and self.prompt.adapter.name
+        return model in (None, self.model_name, name_in_keys(self.model_name), adapter)
 
     def is_selected_by(self, job: Manage) -> bool:
         """Tell whether it has the job's tier, name, tenant and salt."""

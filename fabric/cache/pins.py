@@ -182,12 +182,19 @@ class Pins:
     # ---- adding and removing ----
 
     async def add(
-        self, prompt: Prompt, tier: str, name: str | None, ttl: float | None, fetch: Ticket | None
+        self,
+        prompt: Prompt,
+        tier: str,
+        name: str | None,
+        ttl: float | None,
+        fetch: Ticket | None,
+        orphans: list[str],
     ) -> tuple[Pin, bool]:
         """Pin a prompt's whole blocks or chunks, and return once the tier holds their KV.
 
         It replaces the tenant's pin of that name in that tier, and also returns whether there was
         one. If it fails, the pins stay as they were. `fetch` names a peer to copy the KV from.
+        `orphans` are the ids of records that no worker keeps, which it may replace too.
         """
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
         length = self._pool.scope.named_tokens(len(prompt.tokens), size)
@@ -211,9 +218,9 @@ class Pins:
         pin = Pin(name, tier, worker, self._model, prompt, keys, expires, 0.0, **about)
         async with self._changing:
             self._check_room(pin)
-            replaced = next(
-                (each for each in self.all() if _identity(each) == _identity(pin)), None
-            )
+            records = filter(self.can_stand_in, self.other_records() if orphans else [])
+            earlier = self.all() + [each for each in records if record_id(each) in orphans]
+            replaced = next((each for each in earlier if _identity(each) == _identity(pin)), None)
             # Record it first, so that nothing evicts its head while its tail is on the way.
             await self._record(pin)
             try:

@@ -204,6 +204,8 @@ class Manage(Tagged, frozen=True):
     """With this, `pins` and `unpin` also reach the pins of other workers and of other weights."""
     stand_in_for: list[str] | None = None
     """With this, `pins` first has the worker keep exactly these of other workers' pins."""
+    orphans: list[str] = []
+    """A `pin` that replaces none of the worker's own replaces one of these records."""
     salt: str | None = None
     """An empty one selects what has no `cache_salt`."""
 

@@ -11,7 +11,7 @@ from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.explain import explain_difference, explain_miss, within_salt
 from kvfabric.router.admin.ingest import ingest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
-from kvfabric.router.admin.pins import ask_about_pins
+from kvfabric.router.admin.pins import ask_about_pins, with_orphans
 from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
@@ -70,6 +70,12 @@ class Controller:
         if request.has_prompt or not (request.model and self._cluster.is_base_model(request.model)):
             return [lookup.model]
         return list(dict.fromkeys(each.info.scope.model_name for each in self._cluster.workers()))
+
+    def _parts(self, request: ParsedRequest, removal: Manage) -> list[Manage]:
+        """Return the jobs that together remove what is named. A shared tier is no one worker's."""
+        tiers = OWN_TIERS if request.worker and not request.tier else [request.tier]
+        named = product(self._models_named(request, removal), tiers)
+        return [replace(removal, model=model, tier=tier) for model, tier in named]
 
     def _note_cached(self, worker: Member, prefix: Prompt, places: list[Json]) -> None:
         """Tell the history that the prefix is cached, where before only `places` held any of it."""
@@ -138,14 +144,12 @@ class Controller:
 
     async def _list(self, request: ParsedRequest, lookup: Manage) -> Json:
         job = replace(lookup, older_than=request.older_than)
-        entries = []
+        entries, pins = [], []
         for model in self._models_named(request, lookup):
-            listing = replace(job, action="list", model=model)
-            entries += await self._caches.ask(listing, request.worker)
-        return {
-            "entries": entries,
-            "pins": await ask_about_pins(self._caches, replace(job, action="pins"), request.worker),
-        }
+            part = replace(job, action="list", model=model)
+            entries += await self._caches.ask(part, request.worker)
+            pins += await ask_about_pins(self._caches, replace(part, action="pins"), request.worker)
+        return {"entries": entries, "pins": pins}
 
     async def _ingest(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
@@ -163,6 +167,7 @@ class Controller:
         places = await self._caches.ask(replace(lookup, tier=None))
         worker = self._caches.choose_worker(request.worker, tier, lookup.prompt, places)
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
+        job = await with_orphans(self._caches, job)
         prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
         self._note_cached(worker, prefix, places)
@@ -171,8 +176,9 @@ class Controller:
     async def _unpin(self, request: ParsedRequest, lookup: Manage) -> Json:
         if not (lookup.prompt or request.name or request.all):
             raise bad_request("To unpin, give a name, a prompt, or all.", "name")
-        job = replace(lookup, action="unpin", name=request.name)
-        pins = await ask_about_pins(self._caches, job, request.worker)
+        pins = []
+        for job in self._parts(request, replace(lookup, action="unpin", name=request.name)):
+            pins += await ask_about_pins(self._caches, job, request.worker)
         if not pins and not request.all:
             raise ApiError(404, "There is no such pin.")
         return {"pins": pins}
@@ -221,14 +227,12 @@ class Controller:
         job = replace(lookup, action="clear", older_than=request.older_than)
         if request.worker is not None:
             self._caches.worker_named(request.worker)  # raises before anything is noted
-        # A shared tier is no one worker's, so beside a worker it has to be named.
-        tiers = OWN_TIERS if request.worker and not request.tier else [request.tier]
         cleared = []
         try:
-            for model, tier in product(self._models_named(request, lookup), tiers):
-                part = replace(job, model=model, tier=tier)
+            for part in self._parts(request, job):
                 cleared += await self._caches.ask(part, request.worker, one_at_a_time=True)
-            is_path = job.model is not None and job.model.startswith(("/", ".", "~"))
+            is_served = self._cluster.is_base_model(request.model)
+            is_path = not is_served and str(job.model).startswith(("/", ".", "~"))
             if is_path and not any(row["tokens"] or row["pinned_tokens"] for row in cleared):
                 message = (
                     f"No worker serves {job.model!r:.200}, so the router cannot tell its entries. "

@@ -6,6 +6,7 @@ from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Manage
 from kvfabric.router.admin.cache_request import CacheRequest
 from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
+from kvfabric.router.admin.pins import with_orphans
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.members import Member
@@ -41,6 +42,7 @@ async def ingest(
             alike = await caches.ask(replace(job, action="pins"), worker.info.id)
             pins = [pin for pin in alike if pin["expires"] is None]
         if not pins:
+            job = await with_orphans(caches, job)
             pins = await caches.ask_with_peer(worker, job, prefix, places)
     elif not is_cached:
         job = replace(lookup, action="copy", prompt=prefix)
@@ -62,7 +64,7 @@ async def _owner_of_pin(caches: WorkerCaches, name: str | None, lookup: Manage) 
     assert lookup.prompt is not None
     if name is None or lookup.tier not in OWN_TIERS:
         return None
-    pins = await caches.ask(replace(lookup, action="pins", name=name, prompt=None))
+    pins = await caches.ask(replace(lookup, action="pins", name=name, prompt=None, model=None))
     return next((pin["worker"] for pin in pins if pin["tenant"] == lookup.prompt.tenant), None)
 
 

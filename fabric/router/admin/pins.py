@@ -12,6 +12,7 @@ from operator import itemgetter
 import msgspec
 from msgspec.structs import replace
 
+from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Manage, PinRecord
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.errors import ApiError
@@ -30,15 +31,31 @@ async def ask_about_pins(
     """Run `pins` or `unpin`. Without a worker it reaches every record, kept by a worker or not."""
     rows = await caches.ask(replace(job, all_records=worker is None), worker)
     records = [_take_record(row) for row in rows]
-    shown = {record.id for record in records if record and record.is_kept}
-    pins = []
+    kept = {record.id for record in records if record and record.is_kept}
+    pins: dict[object, Json] = {}
+    idle: dict[str, Json] = {}
     for row, record in zip(rows, records, strict=True):
-        if record is None or record.is_kept:
-            pins.append(row)
-        elif record.id not in shown:
-            shown.add(record.id)
-            pins.append(row | {"idle": True})
-    return pins
+        if record is None or record.is_kept:  # Every worker keeps a shared tier's pins.
+            pins.setdefault((row["worker"], row["tier"], record.id if record else str(row)), row)
+        elif record.id not in kept:
+            idle.setdefault(record.id, row | {"idle": True})
+    return [*pins.values(), *idle.values()]
+
+
+async def with_orphans(caches: WorkerCaches, pin: Manage) -> Manage:
+    """Tell a `pin` job of its namesakes whose workers are away, and that have no stand-in yet.
+
+    Otherwise a script that pins at each start would leave one more behind each time.
+    """
+    assert pin.prompt is not None
+    if pin.tier not in OWN_TIERS:
+        return pin
+    prompt = None if pin.name else pin.prompt
+    job = Manage("", "pins", prompt, tier=pin.tier, name=pin.name, all_records=True)
+    records = list(filter(None, map(_take_record, await caches.ask(job))))
+    present = {worker.info.id for worker in caches.workers()}
+    away = {record.id for record in records if record.owner not in present}
+    return replace(pin, orphans=sorted(away - {each.id for each in records if each.is_kept}))
 
 
 def _take_record(row: Json) -> PinRecord | None:

@@ -164,6 +164,46 @@ async def test_pins_that_no_worker_can_keep_are_listed_and_removed(site, model_n
     assert await site.ask("list") == {"entries": [], "pins": []}
 
 
+async def test_a_shared_pin_is_listed_once_and_is_no_one_workers(site, tiny_model):
+    await site.start("earlier", tiny_model)
+    for tier in ("pool", "disk"):
+        await site.ask("pin", tokens=PROMPT, name="doc", tier=tier)
+    await site.start("later", tiny_model)
+    assert [pin["tier"] for pin in (await site.ask("list"))["pins"]] == ["pool", "disk"]
+    unpinned = (await site.ask("unpin", worker="earlier", all=True))["pins"]
+    assert [pin["tier"] for pin in unpinned] == ["pool"]
+    assert len((await site.ask("unpin", worker="later", tier="disk", all=True))["pins"]) == 1
+
+
+async def test_a_model_selects_only_its_own_pins(site, model_names):
+    old, new = model_names
+    await site.start("a", old)
+    (retired,) = (await site.ask("pin", tokens=PROMPT, name="old"))["pins"]
+    await site.stop()
+    await site.start("b", new)
+    await site.ask("pin", tokens=PROMPT, name="new", model=new)
+    assert (await site.ask("unpin", all=True, model="org/mistyped"))["pins"] == []
+    for action, fields in (("list", {}), ("unpin", {"all": True})):
+        found = await site.ask(action, model=retired["model"], **fields)
+        assert [pin["name"] for pin in found["pins"]] == ["old"]
+    assert [pin["name"] for pin in (await site.ask("unpin", all=True, model=new))["pins"]] == [
+        "new"
+    ]
+
+
+@pytest.mark.parametrize("action", ["pin", "ingest"])
+async def test_pinning_again_at_each_start_leaves_one_pin(site, tiny_model, monkeypatch, action):
+    monkeypatch.setattr(router_pins, "_deal", lambda seen, only_newer: {})  # We are quicker.
+    for life in range(2):
+        await site.start(f"pid-{life}", tiny_model)
+        pinning = {"tier": "pool", "pin": action == "ingest"}
+        await site.ask(action, tokens=random_prompt(64, life), name="system", **pinning)
+        (unnamed,) = (await site.ask(action, tokens=PROMPT, **pinning))["pins"]
+        listed = [(pin["worker"], pin["name"]) for pin in (await site.ask("list"))["pins"]]
+        assert listed == [(f"pid-{life}", "system"), (f"pid-{life}", unnamed["name"])]
+        await site.stop()
+
+
 async def test_a_pin_is_removed_without_a_router(site, tiny_model):
     engine = await site.start("a", tiny_model)
     await site.ask("pin", tokens=PROMPT, name="doc")

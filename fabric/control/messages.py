@@ -277,6 +277,8 @@ class WorkerInfo(Record, frozen=True):
     """This is set if the server at `url` has several engines, each of which is a worker."""
     version: str = ""
     """This is its release of kvfabric."""
+    tells_folders_apart: bool = False
+    """Without this, a `Manage` that names one folder's entries selects nothing."""
 
     @property
     def headers(self) -> dict[str, str]:

@@ -55,6 +55,7 @@ def describe_worker(agent: KVAgent, **fields: Any) -> WorkerInfo:
         incarnation=ticket.incarnation,
         handoff_address=ticket.address,
         version=version(),
+        tells_folders_apart=True,
         **fields,
     )
 

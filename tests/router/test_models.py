@@ -125,7 +125,7 @@ async def test_a_prompt_that_only_other_weights_had_is_new_and_not_evicted(route
     (new,) = await join("both-new", revision="new")
     body = {"tokens": [1] * 300, "worker": "both-old"}
     pinning = asyncio.create_task(router.post("/cache/pin", json=body))
-    for worker in (old, new, old):
+    for worker in (old, new, old, new, old):  # A lookup, a look for orphans, and the pin.
         worker.send(Managed((await worker.next_job()).job, []))
     assert (await pinning).status_code == 200
     old.leave()
@@ -145,3 +145,9 @@ async def test_status_tells_revisions_apart_that_begin_alike(router, join):
     table = (await asyncio.to_thread(kvfabric, *arguments)).stdout
     shown = {line.split()[2] for line in table.splitlines() if line.startswith("both-")}
     assert len(shown) == 4 and "0123456789ab…cdef@v2+" in shown
+
+
+async def test_a_clear_fails_if_a_worker_cannot_tell_its_folder(router, join):
+    await join("both-old")
+    response = await router.post("/cache/clear", json={"model": "folder:0123456789abcdef"})
+    assert (response.status_code, "Upgrade both-old" in response.text) == (409, True)

@@ -5,6 +5,7 @@ from itertools import product
 import msgspec
 from msgspec.structs import replace
 
+from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.router.admin.cache_request import ParsedRequest
@@ -225,8 +226,13 @@ class Controller:
 
     async def _clear(self, request: ParsedRequest, lookup: Manage) -> Json:
         job = replace(lookup, action="clear", older_than=request.older_than)
+        asked = self._caches.workers()
         if request.worker is not None:
-            self._caches.worker_named(request.worker)  # raises before anything is noted
+            asked = [self._caches.worker_named(request.worker)]  # raises before anything is noted
+        if job.model is not None and job.model != name_in_keys(job.model):
+            for info in (each.info for each in asked if not each.info.tells_folders_apart):
+                message = f"Upgrade {info.id} first. It cannot clear one folder's entries alone."
+                raise ApiError(409, message, param="model")
         cleared = []
         try:
             for part in self._parts(request, job):

@@ -1,4 +1,4 @@
-"""An earlier release's processes beside today's. `scripts/test-upgrade` builds it, and runs this."""
+"""An earlier release's processes beside today's. `scripts/test-upgrade` builds it and runs this."""
 
 import contextlib
 import os

@@ -302,6 +302,11 @@ class Index:
         self._grace = self._grace or Grace(capacity)
         return self._grace
 
+    def advance_clock(self, clock: int) -> None:
+        """Count entries that were stored without this index ever seeing them."""
+        with self.transaction():
+            self._run("UPDATE state SET clock = ?1 WHERE clock < ?1", [clock])
+
     def share_grace(self, shared: float | None, capacity: int) -> float:
         """Join the grace with the one that all hosts share, and return the new value."""
         with self._turn:

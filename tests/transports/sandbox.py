@@ -6,8 +6,8 @@ import platform
 import struct
 
 _NUMBERS = {
-    "x86_64": {"process_vm_readv": 310, "vmsplice": 278, "set_mempolicy": 238},
-    "aarch64": {"process_vm_readv": 270, "vmsplice": 75, "set_mempolicy": 237},
+    "x86_64": {"process_vm_readv": 310, "vmsplice": 278, "splice": 275, "set_mempolicy": 238},
+    "aarch64": {"process_vm_readv": 270, "vmsplice": 75, "splice": 76, "set_mempolicy": 237},
 }
 _NO_NEW_PRIVS, _SET_SECCOMP, _FILTER = 38, 22, 2
 _LOAD, _IF_EQUAL, _RETURN, _FAIL, _ALLOW = 0x20, 0x15, 0x06, 0x50000, 0x7FFF0000

@@ -121,10 +121,11 @@ with Peer("tcp", SIZE) as peer:
     assert "no ucx:cma: KVFABRIC_UCX_LIBRARY is '/nowhere'" in output
 
 
-def test_tcp_copies_where_it_may_not_lend_pages():
+@pytest.mark.parametrize("call", ["vmsplice", "splice"])
+def test_tcp_copies_where_it_may_not_lend_pages(call):
     assert "tcp tcp-encrypted" in in_child(
-        """
-forbid("vmsplice")
+        f"""
+forbid("{call}")
 with Peer("tcp", SIZE) as peer:
     print(read_all(peer).lane, read_all(peer, "tcp:tcp-encrypted").lane)
 """

@@ -126,8 +126,8 @@ bool socket_receive(int socket, void *into, size_t bytes, int64_t poll_until);
 bool socket_send(int socket, struct msghdr *message);
 typedef struct { int ends[2]; enum { UNOPENED, OPEN, UNUSABLE } state; } pipe_t;
 /* Hands the socket our pages instead of a copy of them. Where a sandbox or the kind of memory
-   forbids that, it leaves the rest of the message to be sent. False: the socket has failed. */
-bool socket_lend(int socket, pipe_t *pipe, struct msghdr *message);
+   forbids that, or the socket fails, it leaves the rest of the message to socket_send(). */
+void socket_lend(int socket, pipe_t *pipe, struct msghdr *message);
 void pipe_close(pipe_t *pipe);
 void message_consume(struct msghdr *message, size_t bytes);
 

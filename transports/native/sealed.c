@@ -216,7 +216,9 @@ static bool send_reply(int socket, session_t *session, outbox_t *outbox, const m
         uint8_t *start = lends ? outbox->start + used : session->batch;
         struct iovec batch = {start, seal_batch(session, &walk, memory, start)};
         struct msghdr message = {.msg_iov = &batch, .msg_iovlen = 1};
-        if ((lends && !socket_lend(socket, &outbox->pipe, &message)) || !socket_send(socket, &message))
+        if (lends)
+            socket_lend(socket, &outbox->pipe, &message);
+        if (!socket_send(socket, &message))
             return false;
     }
     return true;

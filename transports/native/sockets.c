@@ -105,22 +105,26 @@ static void open_pipe(pipe_t *pipe)
         pipe_close(pipe);
 }
 
-bool socket_lend(int socket, pipe_t *pipe, struct msghdr *message)
+void socket_lend(int socket, pipe_t *pipe, struct msghdr *message)
 {
+    ssize_t left = 0;
+    for (size_t i = 0; i < message->msg_iovlen; i++)
+        left += message->msg_iov[i].iov_len;
     if (pipe->state == UNOPENED)
         open_pipe(pipe);
     while (pipe->state == OPEN && message->msg_iovlen) {
         ssize_t lent = vmsplice(pipe->ends[1], message->msg_iov, message->msg_iovlen, SPLICE_F_NONBLOCK);
-        if (lent <= 0) {
+        if (lent <= 0)
             pipe_close(pipe);
-            break;
-        }
-        message_consume(message, lent);
-        for (ssize_t sent; lent; lent -= sent > 0 ? sent : 0) {
-            sent = splice(pipe->ends[0], NULL, socket, NULL, lent, message->msg_iovlen ? SPLICE_F_MORE : 0);
-            if (sent == 0 || (sent < 0 && errno != EINTR))
-                return false;
+        while (pipe->state == OPEN && lent) {
+            ssize_t sent = splice(pipe->ends[0], NULL, socket, NULL, lent, lent < left ? SPLICE_F_MORE : 0);
+            if (sent > 0) {
+                message_consume(message, sent);
+                lent -= sent;
+                left -= sent;
+            } else if (sent == 0 || errno != EINTR) {
+                pipe_close(pipe);
+            }
         }
     }
-    return true;
 }

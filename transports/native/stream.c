@@ -95,7 +95,9 @@ static bool send_reply(int socket, pipe_t *pipe, const memory_t *memory, const g
     size_t leading = 1;
     for (walk_t walk = walk_start(grid); walk.rest.length; leading = 0) {
         struct msghdr reply = next_pieces(pieces, leading, &walk, REMOTE, memory);
-        if ((worth_lending && !socket_lend(socket, pipe, &reply)) || !socket_send(socket, &reply))
+        if (worth_lending)
+            socket_lend(socket, pipe, &reply);
+        if (!socket_send(socket, &reply))
             return false;
     }
     return true;

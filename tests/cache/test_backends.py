@@ -513,6 +513,34 @@ def test_a_clear_fails_if_it_may_only_hide_versions(minio_server, monkeypatch):
             store.delete(["kv-a"])
 
 
+def test_a_server_may_name_versions_that_it_does_not_keep(minio_server, monkeypatch):
+    """Cloudflare's R2 answers a PUT with a version, and has no versioning."""
+    listings = []
+
+    def list_objects(request):
+        if "?version" in request.path:
+            listings.append(request.path)
+            return answer(request, 501, b"<Error><Code>NotImplemented</Code></Error>")
+        listed = b"<Contents><Key>ns/kv-a</Key></Contents>"
+        answer(request, 200, b"<ListBucketResult>%s</ListBucketResult>" % listed)
+
+    def name_a_version(request):
+        request.rfile.read(int(request.headers["Content-Length"]))
+        request.send_response(200)
+        request.send_header("x-amz-version-id", "7e6a")
+        request.end_headers()
+
+    handlers = {"do_PUT": name_a_version, "do_DELETE": lambda request: answer(request, 204)}
+    with faulty_s3(monkeypatch, do_GET=list_objects, **handlers):
+        tier = S3Tier("s3://bucket", "ns")
+        for _ in range(2):
+            tier.put("kv-a", [b"x"])
+            assert tier.names() == {"kv-a"}
+            tier.delete("kv-a")
+    assert sum("?versions" in path for path in listings) == 1
+    assert tier._why_deleted_values_stay is None
+
+
 def test_a_bucket_over_its_quota_is_full(minio_server, monkeypatch):
     def refuse(request):
         request.rfile.read(int(request.headers["Content-Length"]))

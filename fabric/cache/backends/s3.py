@@ -57,6 +57,8 @@ class S3Tier(Tier):
         self._prefix = f"{self._parent}{namespace}/"
         self._has_versions = False
         """If we may not ask for this, it turns true once an answer has named a version."""
+        self._lists_versions = True
+        """Some servers, such as Cloudflare's R2, name versions but keep and list none."""
         try:
             boto3 = import_module("boto3")
         except ImportError:
@@ -121,6 +123,8 @@ class S3Tier(Tier):
             key, number = version["Key"], version["VersionId"]
             self._client.delete_object(Bucket=self._bucket, Key=key, VersionId=number)
 
+        if not self._lists_versions:
+            return
         markers: list[dict[str, Any]] = []
         try:
             for page in self._pages("list_object_versions", prefix):
@@ -132,6 +136,9 @@ class S3Tier(Tier):
                 list(self._threads.map(delete, (m for m in markers if m["Key"] != unfinished)))
                 markers = [each for each in markers if each["Key"] == unfinished]
         except self._client.exceptions.ClientError as error:
+            if _status_of(error) == HTTPStatus.NOT_IMPLEMENTED:
+                self._lists_versions = False
+                return
             if _status_of(error) != HTTPStatus.FORBIDDEN:
                 raise
             if self._why_deleted_values_stay is None:

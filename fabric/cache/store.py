@@ -418,14 +418,17 @@ class Store:
         lacking = max(self._bytes_on_their_way, row.size) - room.free
         if lacking > self.index.state().used:
             raise self._storage_full()
+        if room.free < row.size and time.monotonic() < self._futile_until:
+            raise self._storage_full()
         needed = lacking + min(room.reserve, _COMMIT_BYTES)
         has_evicted = self._excess(None, row.size) > 0  # At its budget, it has done so already.
         wanted = min(lacking + room.reserve, row.size // 2 + (0 if has_evicted else row.size))
         if self._free(max(needed, wanted), spared) < min(wanted, row.size):
             raise self._storage_full()
-        if needed > 0:  # In a cluster, the victims may have lain on other nodes.
+        if needed > 0:  # The victims may live on in a snapshot, or have lain on other nodes.
             room = self.tier._room(row.name)
             if room is not None and room.free < row.size:
+                self._futile_until = time.monotonic() + _FUTILE_S
                 raise self._storage_full()
 
     # ---- evicting ----
@@ -496,7 +499,10 @@ class Store:
         index = self._sync_directory()  # Another host may have pinned what is coldest here.
         self._keep_up_with_uses()
         with index.transaction():
-            size = needed() if index.state().knows_pins else 0
+            state = index.state()
+            # Until a scan has found what follows an entry, that entry looks like a tail.
+            may_grow = incoming is not None and state.is_scanning and not self._budget.is_settled
+            size = needed() if state.knows_pins and not may_grow else 0
             victims = index.evict(size, tenant, spared, self.capacity())
             if self.sees_all_writers:
                 # Nobody can pin these before they are gone, and a full disk gets room for the

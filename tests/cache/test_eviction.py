@@ -3,18 +3,19 @@
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from msgspec.structs import replace
 
-from kvfabric.cache import TierFull
+from kvfabric.cache import TierFull, scanning
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.index import Index, NewEntry
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
+from kvfabric.cache.tier import Room
 from tests.cache import three_hosts
 from tests.cache.entries import (
     ENTRY_BYTES,
@@ -52,6 +53,29 @@ def test_a_save_does_not_pay_for_what_other_hosts_have_put_over_the_budget():
     assert len(indexed(one)) >= 15
     scan(one)
     assert (len(indexed(one)), held(one, chain(3))) == (8, 1)
+
+
+def test_a_save_during_the_scan_that_finds_the_budget_cuts_no_prefix(monkeypatch):
+    """Until the scan has found what follows an entry, that entry looks like a tail."""
+    tier = HostTier()
+    scan(old := Store("shared", tier, Seal(SECRET), 1 << 30))
+    write(old, prefix := chain(1, 40))
+    tier.delete(old.seal.name("budget"))  # An earlier release stored none.
+    new = Store("shared", tier, Seal(SECRET), None, default_budget=4 * ENTRY_BYTES)
+    add = scanning._add
+
+    def add_and_save(*arguments, **options):
+        add(*arguments, **options)
+        new.sync()
+        with suppress(TierFull):
+            write(new, chain(100 + new.index.state().clock))
+
+    monkeypatch.setattr(scanning, "_HEADERS_A_BATCH", 8)
+    monkeypatch.setattr(scanning, "_add", add_and_save)
+    scan(new)
+    assert held(new, prefix) == 40
+    write(new, chain(2))
+    assert len(new.held(new.names_of(prefix.keys))) >= 38 and held(new, chain(2)) == 1
 
 
 def test_an_entry_larger_than_the_budget_evicts_nothing(tmp_path):
@@ -164,6 +188,15 @@ def test_refusals_that_eviction_does_not_cure_do_not_drain_a_tier(tmp_path, monk
         with pytest.raises(TierFull):
             write(store, chain(name))
     assert held(store, chain(1, 20)) >= 17
+
+
+def test_a_full_disk_whose_snapshots_keep_the_victims_does_not_drain_a_tier(tmp_path, monkeypatch):
+    write(store := disk(tmp_path), chain(1, 20), BIG_LAYER)
+    monkeypatch.setattr(store.tier, "_room", lambda name: Room(free=0, reserve=1 << 30))
+    for name in range(2, 12):
+        with pytest.raises(TierFull):
+            write(store, chain(name), BIG_LAYER)
+    assert len(indexed(store)) >= 17
 
 
 def fill_a_disk(folder):

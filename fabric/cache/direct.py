@@ -99,7 +99,7 @@ def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
     pins = [
         pin
         for pin in store.directory.live_pins()
-        if pin.is_selected_by(job) and job.model in (None, pin.model_name)
+        if pin.is_selected_by(job) and pin.is_of(job.model)
     ]
     answer = {"pins": [pin.columns() for pin in pins]}
     if job.action == "unpin":

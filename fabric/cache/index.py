@@ -283,6 +283,9 @@ class Index:
                 rank = _rank_by_age(entry.created) if by_age else clock
                 rows.append((*entry[:-2], clock, rank, entry.name in returned))
             self._db.executemany(add, rows)
+            # Another host may still list these from before their eviction, as its coldest.
+            now = time.time()
+            self._db.executemany("REPLACE INTO uses VALUES (?, ?, 1)", [(n, now) for n in returned])
             self._db.executemany(add_note, [(entry.note, entry.name) for entry in entries])
             paged = [(json.dumps(entry.pages), entry.name) for entry in entries if entry.pages]
             self._db.executemany(f"{add_pages} WHERE name = ?", paged)

@@ -92,6 +92,7 @@ END;
 
 -- When the prefix that ends with an entry was last used, on any host.
 CREATE TABLE IF NOT EXISTS uses (name TEXT PRIMARY KEY, time REAL, returned INTEGER) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_time ON uses (time);
 CREATE TRIGGER IF NOT EXISTS uses_on_remove AFTER DELETE ON entries BEGIN
     DELETE FROM uses WHERE name = old.name;
 END;

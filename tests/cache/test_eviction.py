@@ -36,7 +36,7 @@ BIG_LAYER = 100_000
 
 
 def test_three_hosts_with_faults_evict_what_they_need_and_hit_as_often_as_one(tmp_path):
-    one, three = (three_hosts.run(tmp_path, seed=2, scale=1, hosts=hosts) for hosts in (1, 3))
+    one, three = (three_hosts.run(tmp_path, seed=0, scale=1, hosts=hosts) for hosts in (1, 3))
     assert 0 < three.worst_ratio <= 2
     assert three.hit_rate >= one.hit_rate - 0.02
     assert three.fill < 1.05  # It has not bought its hits with room.

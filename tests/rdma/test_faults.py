@@ -132,7 +132,8 @@ def test_a_storm_of_faults_brings_no_wrong_byte(monkeypatch):
     links = psutil.net_if_stats()
     dead = [wire for wire in WIRES if not links[wire].isup]
     if status == -signal.SIGABRT and dead:
-        subprocess.run(["ip", "link", "set", *dead, "up"], check=True)
+        for wire in dead:
+            subprocess.run(["ip", "link", "set", wire, "up"], check=True)
         status = subprocess.run(command).returncode
     assert status == 0
 

@@ -82,10 +82,11 @@ class Weights:
 
         Every rank runs this in the same step. One that has failed is left with a used version.
         """
-        version = get_serving().weight_version
-        have_failed = control_request_all_gather_object(version in self._used_versions)
+        is_new = get_serving().weight_version not in self._used_versions
+        are_new = control_request_all_gather_object(is_new)
         # Pipeline stages, and shards with a broadcast of their own, cannot be asked in this step.
-        if any(have_failed) or get_parallel().pp_size > 1 or is_control_broadcast_local():
+        are_all_asked = get_parallel().pp_size == 1 and not is_control_broadcast_local()
+        if is_new and not (are_all_asked and all(are_new)):
             self.on_update()
 
     def on_version(self, scheduler: Any, new_version: str | None) -> None:

@@ -20,7 +20,7 @@ FIRST = Scope(model="model", revision="first", dtype="bfloat16")
 class Server:
     def __init__(self):
         self.scheduler, self.model = MagicMock(), Mock()
-        self.others_have_failed, self.parallel = [], Mock(pp_size=1)
+        self.others_work, self.parallel = [], Mock(pp_size=1)
         self.model.load_rejection.return_value = self.model.end_weight_update.return_value = None
         self.scheduler.record_weight_version_change = partial(
             Scheduler.record_weight_version_change, self.scheduler
@@ -64,7 +64,7 @@ def server(hooks, monkeypatch):
     monkeypatch.setattr(weights, "get_parallel", lambda: server.parallel)
     monkeypatch.setattr(weights, "is_control_broadcast_local", lambda: False)
     gather = "control_request_all_gather_object"
-    monkeypatch.setattr(weights, gather, lambda own: [own, *server.others_have_failed])
+    monkeypatch.setattr(weights, gather, lambda own: [own, *server.others_work])
     with get_context().override_server_args():
         yield (server := Server())
     WEIGHTS.__init__()
@@ -116,10 +116,17 @@ def test_a_session_with_a_failed_part_is_not_shared(server, parts):
 @pytest.mark.parametrize("how", ["from_disk", "session"])
 def test_an_update_that_fails_on_another_rank_is_not_shared(server, how):
     for version, has_failed in (("1", True), ("2", False)):
-        server.others_have_failed[:] = [has_failed]
+        server.others_work[:] = [not has_failed]
         getattr(server, how)(version)
         server.flush()
         assert is_shared() != has_failed
+
+
+def test_a_flush_keeps_the_scope_of_an_update_without_a_version(server):
+    server.from_disk()
+    private = WEIGHTS.scope(FIRST, "run")
+    server.flush()
+    assert WEIGHTS.scope(FIRST, "run") == private
 
 
 def test_a_pipeline_stage_shares_only_under_a_version_that_comes_after_the_update(server):

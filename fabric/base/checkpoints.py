@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
+
+from kvfabric.base.digests import digest_of
 
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _RARER_WEIGHTS = ("*.pth", "*.tensors")
@@ -47,6 +50,16 @@ def _indexed_in(folder: Path) -> set[Path]:
         except (ValueError, LookupError, TypeError, AttributeError):
             continue  # No engine can load weights by this index.
     return files
+
+
+def digest_as_loaded(files: Collection[Path], loaded_ns: int | None) -> str | None:
+    """Return the files' digest, or None if one has changed since an engine began to read them."""
+    try:
+        digest = digest_of(files)
+        is_as_loaded = loaded_ns is None or not any(has_changed(file, loaded_ns) for file in files)
+    except FileNotFoundError:
+        return None
+    return digest if is_as_loaded else None
 
 
 def has_changed(file: Path, since_ns: int) -> bool:

@@ -8,8 +8,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kvfabric.base.checkpoints import has_changed, holds_base_weights, weight_files
-from kvfabric.base.digests import digest_of
+from kvfabric.base.checkpoints import digest_as_loaded, holds_base_weights, weight_files
 from kvfabric.base.errors import UsageError, describe
 
 log = logging.getLogger(__name__)
@@ -74,12 +73,8 @@ def identity(
         return snapshot["name"].replace("--", "/"), _with_name(snapshot["commit"], named)
     if needs_weights and not any(map(holds_base_weights, weights)):
         return unreadable(model, "its folder has no file of weights", named)
-    try:
-        digest = digest_of(files)
-        is_as_loaded = loaded_ns is None or not any(has_changed(file, loaded_ns) for file in files)
-    except FileNotFoundError:
-        is_as_loaded = False
-    if not is_as_loaded:
+    digest = digest_as_loaded(files, loaded_ns)
+    if digest is None:
         log.warning(
             "the files of %s changed while it loaded, so its KV is not shared beyond this "
             "process. Start it again.",

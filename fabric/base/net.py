@@ -157,3 +157,9 @@ def check_free_ports(host: str, count: int) -> None:
     with contextlib.ExitStack() as taken:
         for _ in range(count if data_ports() else 0):
             taken.enter_context(listen_for_peers(host))
+
+
+def local_url(host: str, port: int) -> str:
+    """Return the URL at which this machine reaches its HTTP server that is bound to `host`."""
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://{join_address(host, port)}"

@@ -8,8 +8,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kvfabric.base.checkpoints import has_changed
-from kvfabric.base.digests import digest_of
+from kvfabric.base.checkpoints import digest_as_loaded
 from kvfabric.base.huggingface import cached_commit, is_from_hub, private_revision
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ def remote_code(
         if repository or (code_revision and not Path(model).exists()):
             # Code that is not in the hub's cache has not been run.
             names.add(cached_commit(repository or model, code_revision, module) or "")
-        else:
+        elif not files:
             packages = (each.parent for each in _own_files(model, "*/__init__.py"))
             files.update(_own_files(model, "*.py"), *(each.rglob("*.py") for each in packages))
     return "".join(sorted(names)) + content(files, loaded_ns)
@@ -51,12 +50,9 @@ def content(files: Iterable[Path], loaded_ns: int | None) -> str:
     files = list(files)
     if not files:
         return ""
-    try:
-        digest = digest_of(files)
-        if loaded_ns is None or not any(has_changed(file, loaded_ns) for file in files):
-            return digest
-    except FileNotFoundError:
-        pass
+    digest = digest_as_loaded(files, loaded_ns)
+    if digest is not None:
+        return digest
     log.warning(
         "%s changed while the model loaded, so KV that depends on it is not shared beyond this "
         "process. Start it again.",

@@ -1,6 +1,7 @@
 """Listing, clearing and unpinning in the shared tiers themselves, for a site with no router."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,10 @@ def run(settings: Mapping[str, Any], job: Manage) -> dict[str, list[Row]]:
     job = replace(job, tier=None, model=job.model and _name_in_tiers(job.model))
     answer: dict[str, list[Row]] = {}
     for store in stores:
-        try:
+        with _failing_as(store):
             scan(store, even_if_early=True)
             for field, rows in _act(store, job).items():
                 answer.setdefault(field, []).extend(rows)
-        except Exception as error:  # A tier may raise anything.
-            raise _failure(store, error) from None
     if job.name is not None and not answer["pins"]:
         raise KVFabricError(f"there is no pin {job.name!r}")
     return answer
@@ -41,10 +40,8 @@ def clear_other_secrets(settings: Mapping[str, Any], tier: str | None) -> dict[s
     """Remove all that lies in the tiers under another secret than the one that has used them."""
     rows = []
     for store in _open(settings, tier):
-        try:
+        with _failing_as(store):
             rows += [{"tier": store.name} | row for row in namespaces.remove_others(store)]
-        except Exception as error:
-            raise _failure(store, error) from None
     return {"cleared": [], "other_secrets": rows}
 
 
@@ -66,10 +63,8 @@ def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
     if not stores:
         raise UsageError("there is no such tier to open. Give --disk-cache, --redis or --s3")
     for store in stores:
-        try:
+        with _failing_as(store):
             is_in_use = store.directory.exists()
-        except Exception as error:
-            raise _failure(store, error) from None
         if not is_in_use:
             raise UsageError(
                 f"no server with this secret has used that {store.name} tier. Check its place, "
@@ -78,8 +73,13 @@ def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
     return stores
 
 
-def _failure(store: Store, error: Exception) -> KVFabricError:
-    return KVFabricError(f"the {store.name} tier failed: {describe(error)}")
+@contextlib.contextmanager
+def _failing_as(store: Store) -> Iterator[None]:
+    """A tier may raise anything, so name it in the error."""
+    try:
+        yield
+    except Exception as error:
+        raise KVFabricError(f"the {store.name} tier failed: {describe(error)}") from None
 
 
 def _name_in_tiers(model: str) -> str:

@@ -108,9 +108,10 @@ def remove_selected(store: Store, job: Manage) -> Removed:
 
 def remove_among(store: Store, batches: Iterable[list[str]], job: Manage) -> Removed:
     """Remove those of the named entries that the job selects, and that no pin keeps."""
+    selection = selection_of(store, job)
     removed = pinned = 0
     for batch in batches:
-        entries = store.index.among(list(_by_labels(store, batch, job)), selection_of(store, job))
+        entries = store.index.among(list(_by_labels(store, batch, job)), selection)
         store.delete([entry.name for entry in entries if not entry.pins])
         removed += sum(entry.tokens for entry in entries if not entry.pins)
         pinned += sum(entry.tokens for entry in entries if entry.pins)

@@ -11,7 +11,7 @@ import typer
 from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
 from kvfabric.base.folders import expand_home
-from kvfabric.base.net import LOOPBACK, join_address
+from kvfabric.base.net import LOOPBACK, local_url
 
 _PATHS = ("disk-cache", "api-keys", "secret-file", "record-trace", "rates")
 _PATHS_OR_NAMES = ("model", "tokenizer", "chat-template")
@@ -35,8 +35,7 @@ def _load(context: typer.Context, path: Path | None) -> None:
     host = os.environ.get("KVFABRIC_HOST") or values.get("host", LOOPBACK)
     port = os.environ.get("KVFABRIC_PORT") or values.get("port", "8000")
     if port.isdecimal() and int(port):
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-        values.setdefault("url", f"http://{join_address(host, int(port))}")
+        values.setdefault("url", local_url(host, int(port)))
     context.default_map = {
         name: values[flag] for flag, name in _options_of(context.command) if flag in values
     }

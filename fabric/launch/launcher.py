@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from kvfabric.base.errors import KVFabricError
-from kvfabric.base.net import LOOPBACK, join_address
+from kvfabric.base.net import LOOPBACK, local_url
 from kvfabric.base.secret import LAUNCH_SECRET, admin_key, cluster_secret, run_secret
 from kvfabric.launch.commands import Workers
 from kvfabric.router.http.client import RouterClient, Unreachable
@@ -101,8 +101,7 @@ class Launcher(ABC):
         plan = self.deployment
         try:
             port = self._start_router()
-            host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.host, plan.host)
-            self.url = f"http://{join_address(host, port)}"
+            self.url = local_url(plan.host, port)
             self._router = RouterClient(self.url, admin_key(cluster_secret() or run_secret()))
             self._scale(plan.pool_sizes)
         except BaseException:

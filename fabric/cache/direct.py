@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.folders import expand_home
-from kvfabric.base.huggingface import identity, model_name
 from kvfabric.base.secret import cluster_secret
 from kvfabric.cache import namespaces, sweeping
 from kvfabric.cache.backends.disk import KEY_FILE, folder_named
@@ -17,6 +16,7 @@ from kvfabric.cache.options import cache_options_from
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Manage
+from kvfabric.kv.identity.weights import identity, model_name
 
 Row = dict[str, Any]
 

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.errors import describe
-from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.index import Index, Selection
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD
 from kvfabric.control.messages import Manage, Prompt
+from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Key
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,6 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.folders import state_folder
-from kvfabric.base.huggingface import is_private
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.catalog import Chain
 from kvfabric.cache.checkpoint import keys_of_prefix
@@ -30,6 +29,7 @@ from kvfabric.cache.pool import Pool
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Prompt, Ticket
+from kvfabric.kv.identity.weights import is_private
 from kvfabric.kv.keys import Key
 from kvfabric.scheduler.scheduler import POOL
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.index import Entry, Selection
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Manage
+from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Scope
 
 MAX_LISTED = 10_000

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
-from kvfabric.cli.groups import takes
-from kvfabric.cli.options import count, items
+from kvfabric.cli.options import count, items, takes
 from kvfabric.cli.output import new_table, out, print_json, print_table, progress_bar
 from kvfabric.cli.rates_options import RatesFlags, describe_assumed, rates_options
 from kvfabric.cli.trace_options import ReadTrace, describe, summary, trace_options

@@ -1,11 +1,16 @@
-"""Options that several commands share. Each can also be set by its KVFABRIC_* variable."""
+"""Declaring flags, and those that several commands share. A setting has a KVFABRIC_* variable."""
 
+import functools
+import inspect
 import os
+from collections import Counter
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
@@ -100,3 +105,50 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 DEFAULT_URL = client.DEFAULT_URL
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class FlagsOnce(TyperCommand):
+    """A command that takes each flag once. A setting, such as `--url`, may still be overridden."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Raise UsageError for a repeated flag, and otherwise parse as usual."""
+        _, _, occurrences = self.make_parser(ctx).parse_args(list(args))
+        for parameter, count in Counter(occurrences).items():
+            takes_value = not getattr(parameter, "is_flag", False)
+            if count > 1 and takes_value and not parameter.envvar:
+                flag = parameter.opts[0]
+                advice = "Run the command once for each."
+                if flag == "--prompt-file":
+                    advice += " To cache or pin many files, use `kvfabric cache ingest`."
+                raise UsageError(f"{flag} is given {count} times, but takes one value. {advice}")
+        return super().parse_args(ctx, args)
+
+
+Command = Callable[..., None]
+
+
+def takes(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """Decorate a command so that one of its parameters stands for a whole group of flags.
+
+    With `@takes(routing=router_options)`, the command gets a flag for each parameter of
+    `router_options`, and receives that function's result as `routing`.
+    """
+    members = {name: inspect.signature(build).parameters for name, build in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            for name, build in groups.items():
+                values[name] = build(**{member: values.pop(member) for member in members[name]})
+            command(**values)
+
+        # Typer makes the flags from this signature.
+        parameters: list[inspect.Parameter] = []
+        for name, parameter in inspect.signature(command).parameters.items():
+            parameters += members[name].values() if name in members else [parameter]
+        parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

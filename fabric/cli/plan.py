@@ -8,7 +8,7 @@ import typer
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
-from kvfabric.cli.groups import takes
+from kvfabric.cli.options import takes
 from kvfabric.cli.output import new_table, out, print_json, print_table
 from kvfabric.cli.plan_cluster import Question, plan_cluster, question_options
 from kvfabric.cli.plan_layers import describe_layers, notes_on, print_layers

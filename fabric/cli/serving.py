@@ -24,10 +24,9 @@ from kvfabric.cli.cluster_options import (
     router_options,
     worker_options,
 )
-from kvfabric.cli.groups import takes
-from kvfabric.cli.options import items, option
+from kvfabric.cli.options import items, option, takes
 from kvfabric.cli.output import err, out
-from kvfabric.cli.tokenizer_flags import share_tokenizer
+from kvfabric.launch.vllm_servers import share_tokenizer
 
 if TYPE_CHECKING:
     from kvfabric.launch.launcher import Launcher

@@ -8,8 +8,8 @@ from typing import NewType
 import msgspec
 import numpy as np
 
-from kvfabric.base.huggingface import model_name
 from kvfabric.kv import _hashing
+from kvfabric.kv.identity.weights import model_name
 
 Key = NewType("Key", bytes)
 

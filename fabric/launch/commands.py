@@ -14,7 +14,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.net import data_ports, listen_for_peers
 from kvfabric.base.secret import RUN_SECRET, run_secret
-from kvfabric.launch.parallelism import Parallelism, parallelism_of
+from kvfabric.launch.vllm_servers import Parallelism, parallelism_of
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
 

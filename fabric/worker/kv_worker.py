@@ -32,8 +32,7 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import OfferOutcome
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
-from kvfabric.worker.events import KVEventBuffer
-from kvfabric.worker.index import PoolIndex
+from kvfabric.worker.prefixes import KVEventBuffer, PoolIndex
 from kvfabric.worker.request import KVRequest, Services
 
 log = logging.getLogger(__name__)

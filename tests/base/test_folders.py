@@ -12,7 +12,7 @@ from kvfabric.cache.options import CacheOptions
 
 USE_EVERY_FOLDER = """
 from pathlib import Path
-from kvfabric.base import digests
+from kvfabric.kv.identity import files as digests
 from kvfabric.base.folders import state_folder
 from kvfabric.cache.options import state_store
 from kvfabric.transports.lanes.ucx_library import own_prefix

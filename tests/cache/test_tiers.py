@@ -23,7 +23,7 @@ from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.tier import TierFull
 from kvfabric.cache.views import TierView
-from kvfabric.cli import cache
+from kvfabric.cli.cache import commands
 from kvfabric.control.messages import Manage, Prompt
 from tests.cache.entries import (
     ENTRY_BYTES,
@@ -243,7 +243,7 @@ def test_an_old_secrets_entries_are_counted_and_removed(open_store, monkeypatch)
     monkeypatch.setattr(cache, "print_json", (printed := []).append)
 
     def others(*words):
-        cache.app([*words, *command], standalone_mode=False)
+        commands.app([*words, *command], standalone_mode=False)
         rows = printed.pop()["other_secrets"]
         return [row for row in rows if row["namespace"] == old.seal.namespace]
 

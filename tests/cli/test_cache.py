@@ -7,9 +7,9 @@ import pytest
 from typer.testing import CliRunner
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cli.cache import app
-from kvfabric.cli.cache_table import print_pins
-from kvfabric.cli.documents import find_documents
+from kvfabric.cli.cache.commands import app
+from kvfabric.cli.cache.documents import find_documents
+from kvfabric.cli.cache.table import print_pins
 
 PIN = {"worker": None, "tier": "disk", "name": "manual", "tokens": 512, "expires": None}
 

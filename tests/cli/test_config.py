@@ -11,7 +11,7 @@ from kvfabric.cli import serving
 from kvfabric.cli.main import app
 from kvfabric.launch import commands
 from kvfabric.router.http.access import Access
-from kvfabric.worker.settings import settings_of
+from kvfabric.worker.options import settings_of
 from tests.support import kvfabric
 
 

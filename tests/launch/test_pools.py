@@ -10,7 +10,7 @@ from kvfabric.cli import cluster_options, status
 from kvfabric.launch import commands, local
 from kvfabric.launch.commands import Workers
 from kvfabric.launch.launcher import Deployment
-from kvfabric.launch.parallelism import parallelism_of
+from kvfabric.launch.vllm_servers import parallelism_of
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
 

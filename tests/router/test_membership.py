@@ -11,7 +11,7 @@ from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, W
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
-from kvfabric.worker.events import KVEventBuffer
+from kvfabric.worker.prefixes import KVEventBuffer
 from tests.router.workers import SECRET, scheduler_of
 from tests.support import until
 

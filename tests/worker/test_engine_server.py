@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from kvfabric.control.messages import Expect, Receipt
-from kvfabric.worker.engine_server import EngineServer
-from kvfabric.worker.settings import Settings
+from kvfabric.engines.vllm.server.jobs import EngineServer
+from kvfabric.worker.options import Settings
 
 
 @pytest.fixture

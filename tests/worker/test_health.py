@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.worker import health
-from kvfabric.worker.health import EngineHealth, RankPulse
+from kvfabric.engines.vllm.server import health
+from kvfabric.engines.vllm.server.health import EngineHealth, RankPulse
 from tests.support import free_port, until
 
 TICK_S = 0.05

@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.huggingface import cached_commit, loading
+from kvfabric.base.huggingface import loading
+from kvfabric.kv.identity.weights import cached_commit
 
 log = logging.getLogger(__name__)
 

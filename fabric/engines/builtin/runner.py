@@ -9,13 +9,13 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.base.huggingface import identity
 from kvfabric.base.sizes import GIB, format_size
 from kvfabric.engines.builtin.chunking import SMALLEST_CHUNK, find_chunk_tokens
 from kvfabric.engines.builtin.loading import commit_to_load, context_length, load_model, refuse
 from kvfabric.engines.builtin.paged_cache import paged_cache
 from kvfabric.engines.builtin.progress import DeviceProgress, use_device
 from kvfabric.handoff.groups import KVGroup
+from kvfabric.kv.identity.weights import identity
 from kvfabric.kv.layout import Layout, dense_layout
 from kvfabric.transports import allocate
 from kvfabric.worker.options import WorkerOptions

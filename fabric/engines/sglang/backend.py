@@ -20,7 +20,6 @@ from sglang.srt.runtime_context import get_context
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.base.huggingface import is_private
 from kvfabric.cache.options import CacheOptions, cache_options_from
 from kvfabric.cache.paged.cache import PagedCache
 from kvfabric.cache.paged.pool import Slots
@@ -32,6 +31,7 @@ from kvfabric.engines.sglang.identity import scope_of
 from kvfabric.engines.sglang.plugin import is_watching
 from kvfabric.engines.sglang.pools import form_of
 from kvfabric.engines.sglang.weights import WEIGHTS
+from kvfabric.kv.identity.weights import is_private
 from kvfabric.kv.keys import Scope
 
 _UNSUPPORTED = ("should_split_heads", "unified_suffixes", "unified_pool_plans", "kv_sharded_store")

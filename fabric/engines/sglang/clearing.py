@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvfabric.base.huggingface import private_revision
+from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)

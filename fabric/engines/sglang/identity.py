@@ -10,10 +10,9 @@ from typing import Any
 import psutil
 from sglang.srt.runtime_context import get_context, get_exec, get_lora, get_model, get_spec
 
-from kvfabric.base import side_files
-from kvfabric.base.checkpoints import weight_files
-from kvfabric.base.digests import digest_of
-from kvfabric.base.huggingface import identity, is_private, private_revision, unreadable
+from kvfabric.kv.identity import side_files
+from kvfabric.kv.identity.files import digest_of, weight_files
+from kvfabric.kv.identity.weights import identity, is_private, private_revision, unreadable
 from kvfabric.kv.keys import Scope
 
 _NAME_AND_DTYPE = re.compile(r"(.*?)(?:-dtype_(\w+))?", re.DOTALL)

@@ -12,7 +12,7 @@ import msgspec
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.runtime_context import get_parallel, get_serving, is_control_broadcast_local
 
-from kvfabric.base.huggingface import is_private, private_revision
+from kvfabric.kv.identity.weights import is_private, private_revision
 from kvfabric.kv.keys import Scope
 
 

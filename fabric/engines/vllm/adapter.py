@@ -13,21 +13,25 @@ from vllm.v1.request import RequestStatus
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.control.messages import Adapter, Fetch, Prompt, Role, Ticket
 from kvfabric.engines.gpu import gpu_utilization
-from kvfabric.engines.vllm.blocks import BlockHolder
-from kvfabric.engines.vllm.deployment import needed_processes, rank_in_server, server_arguments
-from kvfabric.engines.vllm.identity import engine_kind, has_flag, job_id
-from kvfabric.engines.vllm.index import PrefixIndex
+from kvfabric.engines.vllm.identity.scope import engine_kind, has_flag, job_id
+from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared
+from kvfabric.engines.vllm.identity.weights import Weights
 from kvfabric.engines.vllm.metadata import Handshake
-from kvfabric.engines.vllm.prefixes import is_causal, why_not_shared
-from kvfabric.engines.vllm.versions import reprefillable_tokens
-from kvfabric.engines.vllm.weights import Weights
+from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
+from kvfabric.engines.vllm.pool.blocks import BlockHolder
+from kvfabric.engines.vllm.pool.index import PrefixIndex
+from kvfabric.engines.vllm.ranked import RankedAdapter, RankedEngine
+from kvfabric.engines.vllm.server.deployment import (
+    needed_processes,
+    rank_in_server,
+    server_arguments,
+)
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.adapter import HeldBlocks, pending_hold
-from kvfabric.worker.ranked import RankedAdapter, RankedEngine
-from kvfabric.worker.settings import Settings
+from kvfabric.worker.options import Settings
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,14 @@ from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_paral
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
-from kvfabric.engines.vllm.deployment import check_deployment, settings_for
-from kvfabric.engines.vllm.groups import LayerGroup, layer_groups_of, layers_of_all_stages
+from kvfabric.engines.vllm.identity.weights import Weights
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
-from kvfabric.engines.vllm.modules import Modules
 from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
+from kvfabric.engines.vllm.pool.groups import LayerGroup, layer_groups_of, layers_of_all_stages
+from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
-from kvfabric.engines.vllm.stats import Metrics, Stats
-from kvfabric.engines.vllm.weights import Weights
+from kvfabric.engines.vllm.server.deployment import check_deployment, settings_for
+from kvfabric.engines.vllm.server.stats import Metrics, Stats
 from kvfabric.engines.vllm.worker_side import RankCache, WorkerSide
 from kvfabric.transports.gpu import nvlink
 from kvfabric.worker.request import TierSource

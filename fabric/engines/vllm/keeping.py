@@ -6,10 +6,10 @@ from typing import Any
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.checkpoints import Checkpoints
 from kvfabric.engines.vllm.fence import StepFence
-from kvfabric.engines.vllm.identity import has_tokens, our_params, own_prefill_id
-from kvfabric.engines.vllm.versions import reprefillable_tokens
+from kvfabric.engines.vllm.identity.scope import has_tokens, our_params, own_prefill_id
+from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
+from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.kv.keys import Scope
 from kvfabric.worker.adapter import HeldBlocks
 

@@ -8,9 +8,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvfabric.engines.vllm.groups import LayerGroup
+from kvfabric.engines.vllm.loads import RankLoad, RankOutcome
+from kvfabric.engines.vllm.pool.groups import LayerGroup
 from kvfabric.transports.lanes import tcp
-from kvfabric.worker.rank_loads import RankLoad, RankOutcome
 
 
 @dataclass

@@ -11,8 +11,8 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.control.messages import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity import has_flag, has_tokens, job_id
-from kvfabric.engines.vllm.weights import Stamp
+from kvfabric.engines.vllm.identity.scope import has_flag, has_tokens, job_id
+from kvfabric.engines.vllm.identity.weights import Stamp
 from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.keys import prompt_key
 from kvfabric.worker.request import KVRequest

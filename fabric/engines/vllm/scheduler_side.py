@@ -13,22 +13,22 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.messages import Fetch, Receipt, Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.fence import StepFence
-from kvfabric.engines.vllm.identity import (
+from kvfabric.engines.vllm.identity.scope import (
     has_flag,
     has_tokens,
     job_id,
     our_params,
     own_prefill_id,
 )
+from kvfabric.engines.vllm.identity.weights import Stamp, Weights
 from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import Handshake, Step
 from kvfabric.engines.vllm.offers import Offers
-from kvfabric.engines.vllm.sleep import Sleep
-from kvfabric.engines.vllm.stats import Stats
-from kvfabric.engines.vllm.weights import Stamp, Weights
+from kvfabric.engines.vllm.server.sleep import Sleep
+from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.scheduler.rate import MEASURED_TOKENS
+from kvfabric.worker.options import Settings
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
-from kvfabric.worker.settings import Settings
 
 _Phase = Enum("_Phase", ["LOADING", "PREFILLING", "DECODING"])
 

@@ -10,15 +10,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.fence import RankMarks
-from kvfabric.engines.vllm.groups import LayerGroup
-from kvfabric.engines.vllm.layout import kernel_block_size, kv_group_of
+from kvfabric.engines.vllm.loads import RankLoader, RankOutcome
 from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
-from kvfabric.engines.vllm.modules import Modules
-from kvfabric.engines.vllm.versions import has_release
+from kvfabric.engines.vllm.patches.versions import has_release
+from kvfabric.engines.vllm.pool.groups import LayerGroup
+from kvfabric.engines.vllm.pool.layout import kernel_block_size, kv_group_of
+from kvfabric.engines.vllm.pool.modules import Modules
+from kvfabric.engines.vllm.server.health import RankPulse
 from kvfabric.handoff.agent import KVAgent
-from kvfabric.worker.health import RankPulse
-from kvfabric.worker.rank_loads import RankLoader, RankOutcome
-from kvfabric.worker.settings import Settings
+from kvfabric.worker.options import Settings
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from itertools import product
 import msgspec
 from msgspec.structs import replace
 
-from kvfabric.base.huggingface import name_in_keys
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Adapter, Manage, Prompt
+from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.explain import explain_difference, explain_miss, within_salt
 from kvfabric.router.admin.ingest import ingest

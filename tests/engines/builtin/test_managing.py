@@ -8,7 +8,7 @@ import pytest
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.cache import pins
-from kvfabric.cli.cache_direct import ask_tiers
+from kvfabric.cli.cache.direct import ask_tiers
 from kvfabric.router.admin import pins as router_pins
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.worker.routers import Routers

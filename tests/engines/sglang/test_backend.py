@@ -11,11 +11,11 @@ from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.huggingface import identity
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.catalog import Label
 from kvfabric.cache.paged import cache as paged_cache
 from kvfabric.engines.sglang import clearing
+from kvfabric.kv.identity.weights import identity
 from kvfabric.kv.keys import Scope, bound_key
 from tests.cache.entries import SECRET, disk, layouts_in
 from tests.engines.sglang.pools import (

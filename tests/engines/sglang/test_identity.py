@@ -7,8 +7,8 @@ import pytest
 from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_context
 
-from kvfabric.base.huggingface import is_private
 from kvfabric.engines.sglang import identity
+from kvfabric.kv.identity.weights import is_private
 from tests.models import save_tiny_model
 
 

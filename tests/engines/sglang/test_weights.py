@@ -9,9 +9,9 @@ from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components import weight_updater
 from sglang.srt.runtime_context import get_context
 
-from kvfabric.base.huggingface import is_private
 from kvfabric.engines.sglang import weights
 from kvfabric.engines.sglang.weights import WEIGHTS
+from kvfabric.kv.identity.weights import is_private
 from kvfabric.kv.keys import Scope
 
 FIRST = Scope(model="model", revision="first", dtype="bfloat16")

@@ -29,9 +29,10 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from kvfabric.engines.vllm import connector, layout
-from kvfabric.engines.vllm.groups import layer_groups_of
-from kvfabric.engines.vllm.modules import Modules
+from kvfabric.engines.vllm import connector
+from kvfabric.engines.vllm.pool import layout
+from kvfabric.engines.vllm.pool.groups import layer_groups_of
+from kvfabric.engines.vllm.pool.modules import Modules
 from tests.engines.vllm.layers import attention_layer, plan_stages
 from tests.support import free_port
 

@@ -22,7 +22,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache import staged_loads
-from kvfabric.engines.vllm import deployment
+from kvfabric.engines.vllm.server import deployment
 from tests.engines.vllm.hybrid import HybridEngine
 from tests.engines.vllm.stepped import SteppedEngine, as_on_a_gpu, run
 from tests.engines.vllm.test_scheduler import fetching, finish, prefilled, prompt_of, streamed

@@ -12,7 +12,7 @@ from vllm.config.multimodal import MultiModalConfig
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvfabric.engines.vllm.media import Media
+from kvfabric.engines.vllm.identity.media import Media
 from tests.engines.vllm import stepped
 from tests.engines.vllm.test_weights import CHUNKS, NOTHING, reused
 

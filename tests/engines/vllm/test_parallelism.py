@@ -3,7 +3,7 @@
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvfabric.launch.parallelism import parallelism_of
+from kvfabric.launch.vllm_servers import parallelism_of
 from tests.launch.test_pools import SPELLINGS
 
 

@@ -20,8 +20,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm import connector, versions
-from kvfabric.engines.vllm.patches import install
+from kvfabric.engines.vllm import connector
+from kvfabric.engines.vllm.patches import install, versions
 from tests.engines.vllm.stepped import SteppedEngine
 from tests.engines.vllm.test_scheduler import finish, prefilled, prompt_of
 

@@ -12,10 +12,10 @@ from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 
-from kvfabric.base.huggingface import identity
 from kvfabric.control.messages import SALT_IN_XARGS
-from kvfabric.engines.vllm import lora as lora_module
-from kvfabric.engines.vllm.identity import scope_of
+from kvfabric.engines.vllm.identity import lora as lora_module
+from kvfabric.engines.vllm.identity.scope import scope_of
+from kvfabric.kv.identity.weights import identity
 from tests.engines.vllm.adapters import train
 from tests.engines.vllm.stepped import SteppedEngine, run
 from tests.engines.vllm.test_scheduler import (

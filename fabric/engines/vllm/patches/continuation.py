@@ -22,7 +22,7 @@ import msgspec
 import numpy as np
 
 from kvfabric.engines.vllm.patches.patch import Needs, Patch
-from kvfabric.engines.vllm.versions import has_release
+from kvfabric.engines.vllm.patches.versions import has_release
 
 # The fields of SamplingParams that may have any value. The next token does not depend on where the
 # prompt ends, or we make up for it. Every other field, known or not, must be left at its default.
@@ -235,7 +235,7 @@ def _serve_first(queue: Any, outputs: list[Any]) -> None:
 
 
 def _catching_up(original: Callable[..., Any]) -> Callable[..., Any]:
-    from kvfabric.engines.vllm.identity import our_params
+    from kvfabric.engines.vllm.identity.scope import our_params
 
     @functools.wraps(original)
     def grammar_bitmask(

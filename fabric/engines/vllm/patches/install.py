@@ -17,7 +17,7 @@ from kvfabric.engines.vllm.patches import (
     kv_events,
 )
 from kvfabric.engines.vllm.patches.patch import Patch
-from kvfabric.engines.vllm.versions import TESTED, check_version, is_tested
+from kvfabric.engines.vllm.patches.versions import TESTED, check_version, is_tested
 
 log = logging.getLogger(__name__)
 

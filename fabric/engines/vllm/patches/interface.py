@@ -1,7 +1,7 @@
 """What the connector uses of vLLM without wrapping it. Little of it is promised to stay.
 
 A name that the connector imports, or reads from one of vLLM's objects, belongs here. Fields that
-a KV spec has gained are judged in `groups.py`, where the model's own specs are at hand.
+a KV spec has gained are judged in `pool/groups.py`, where the model's specs are at hand.
 """
 
 from kvfabric.engines.vllm.patches.patch import Needs, Patch

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvfabric.base.errors import describe
-from kvfabric.engines.vllm.versions import OLDEST, Release, has_release
+from kvfabric.engines.vllm.patches.versions import OLDEST, Release, has_release
 
 _VARIADIC = inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD
 

@@ -10,8 +10,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.request import Request
 
 from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm import modules
-from kvfabric.engines.vllm.identity import scope_of
+from kvfabric.engines.vllm.identity.scope import scope_of
+from kvfabric.engines.vllm.pool import modules
 from tests.engines.vllm.cuda.building import Built
 from tests.engines.vllm.cuda.families import FAMILIES
 from tests.engines.vllm.cuda.trials import (

@@ -10,12 +10,11 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_text
 from kvfabric.base.sizes import MIB, parse_seconds
 from kvfabric.cli import options
-from kvfabric.cli.cache_direct import ask_tiers, direct_options
-from kvfabric.cli.cache_ingest import ingest
-from kvfabric.cli.cache_table import print_pins, print_rows
+from kvfabric.cli.cache.direct import ask_tiers, direct_options
+from kvfabric.cli.cache.ingest import ingest
+from kvfabric.cli.cache.table import print_pins, print_rows
 from kvfabric.cli.config import Config
-from kvfabric.cli.flags_once import FlagsOnce
-from kvfabric.cli.groups import takes
+from kvfabric.cli.options import FlagsOnce, takes
 from kvfabric.cli.output import out, print_json, printable
 
 Json = dict[str, Any]

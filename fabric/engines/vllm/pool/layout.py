@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.platforms import current_platform
 
-from kvfabric.engines.vllm.groups import LayerGroup, refusal
-from kvfabric.engines.vllm.modules import Modules
+from kvfabric.engines.vllm.pool.groups import LayerGroup, refusal
+from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.handoff.groups import KVGroup
 from kvfabric.kv.layout import Layout
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm.versions import facts_of
+from kvfabric.engines.vllm.patches.versions import facts_of
 from kvfabric.kv.block_table import BlockIds
 
 Kind = Literal["full", "window", "state", "uncached"]

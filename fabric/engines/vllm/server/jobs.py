@@ -24,11 +24,11 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.base.secret import engine_path
 from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
+from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.worker.adapter import Send
-from kvfabric.worker.health import EngineHealth
 from kvfabric.worker.kv_worker import KVWorker
+from kvfabric.worker.options import Settings
 from kvfabric.worker.routers import MAX_JOBS, Routers
-from kvfabric.worker.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cli.tokenizer_flags import share_tokenizer
+from kvfabric.launch.vllm_servers import share_tokenizer
 from kvfabric.router.options import RouterOptions
 from kvfabric.router.server import _load_tokenizer
 

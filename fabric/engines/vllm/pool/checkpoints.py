@@ -7,7 +7,7 @@ checkpoint is taken as the step that writes it is scheduled, and is used once th
 from typing import Any
 
 from kvfabric.cache.form import Form
-from kvfabric.engines.vllm.blocks import BlockHolder, CachedCheckpoint
+from kvfabric.engines.vllm.pool.blocks import BlockHolder, CachedCheckpoint
 from kvfabric.worker.adapter import HeldBlocks
 
 BUSY_POOL = 0.8

@@ -16,14 +16,14 @@ from kvfabric.cache.host_store import HOST
 from kvfabric.cache.staging import Staging, attach_ranks
 from kvfabric.cache.store import Store
 from kvfabric.control.messages import Job, Part, Role, Ticket
+from kvfabric.engines.vllm.loads import LoadTracker
+from kvfabric.engines.vllm.server.health import EngineHealth
+from kvfabric.engines.vllm.server.jobs import EngineServer
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.transports.lanes import tcp
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
-from kvfabric.worker.engine_server import EngineServer
-from kvfabric.worker.health import EngineHealth
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
-from kvfabric.worker.rank_loads import LoadTracker
-from kvfabric.worker.settings import Settings
+from kvfabric.worker.options import Settings
 
 log = logging.getLogger(__name__)
 

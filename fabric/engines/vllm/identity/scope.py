@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from vllm import envs
 
-from kvfabric.base import side_files
-from kvfabric.base.huggingface import identity, unreadable
 from kvfabric.control.messages import SALT_IN_XARGS, Prompt
 from kvfabric.engines.vllm.patches.configured import as_configured
+from kvfabric.kv.identity import side_files
+from kvfabric.kv.identity.weights import identity, unreadable
 from kvfabric.kv.keys import Scope
 
 _PLACE_AND_VERSION = ("_name_or_path", "transformers_version", "_commit_hash", "dtype")

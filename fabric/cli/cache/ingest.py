@@ -12,9 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.sizes import parse_seconds
 from kvfabric.cli import options
-from kvfabric.cli.cache_table import notes_on, one_line
+from kvfabric.cli.cache.documents import Document, find_documents
+from kvfabric.cli.cache.table import notes_on, one_line
 from kvfabric.cli.config import Config
-from kvfabric.cli.documents import Document, find_documents
 from kvfabric.cli.output import err, out, print_json
 from kvfabric.router.http.client import CacheClient, Unreachable
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from kvfabric.base.huggingface import private_revision
-from kvfabric.engines.vllm.identity import loaded_at, request_scope, salt_in_xargs, scope_of
-from kvfabric.engines.vllm.lora import LoraVersions
-from kvfabric.engines.vllm.media import Media
+from kvfabric.engines.vllm.identity.lora import LoraVersions
+from kvfabric.engines.vllm.identity.media import Media
+from kvfabric.engines.vllm.identity.scope import loaded_at, request_scope, salt_in_xargs, scope_of
 from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)

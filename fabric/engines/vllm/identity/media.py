@@ -7,8 +7,8 @@ from typing import Any
 
 from vllm.multimodal.hasher import MultiModalHasher
 
-from kvfabric.base import side_files
-from kvfabric.base.huggingface import private_revision
+from kvfabric.kv.identity import side_files
+from kvfabric.kv.identity.weights import private_revision
 
 _BY_CONTENT, _BY_CLIENT = "content:", "uuid:"
 """vLLM begins an identifier with one of these, after the hash of a LoRA adapter if it has one."""

@@ -6,9 +6,9 @@ from itertools import takewhile
 from typing import Any
 
 from kvfabric.cache.catalog import Chain
-from kvfabric.engines.vllm.blocks import CachedBlock, CachedCheckpoint, Row, all_intact
 from kvfabric.engines.vllm.patches import kv_events
 from kvfabric.engines.vllm.patches.install import is_on
+from kvfabric.engines.vllm.pool.blocks import CachedBlock, CachedCheckpoint, Row, all_intact
 from kvfabric.kv.keys import Key, Scope
 from kvfabric.worker.kv_worker import KVWorker
 

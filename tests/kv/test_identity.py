@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from kvfabric.base import digests, side_files
-from kvfabric.base.huggingface import identity
+from kvfabric.kv.identity import files as digests
+from kvfabric.kv.identity import side_files
+from kvfabric.kv.identity.weights import identity
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 

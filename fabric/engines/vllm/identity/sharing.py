@@ -10,9 +10,9 @@ from typing import Any
 
 from vllm import envs
 
-from kvfabric.engines.vllm.groups import LayerGroup
 from kvfabric.engines.vllm.metadata import Handshake
-from kvfabric.engines.vllm.versions import is_tested
+from kvfabric.engines.vllm.patches.versions import is_tested
+from kvfabric.engines.vllm.pool.groups import LayerGroup
 
 
 def why_not_shared(config: Any, ranks: list[Handshake]) -> str | None:

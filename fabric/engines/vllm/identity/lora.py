@@ -16,7 +16,7 @@ from typing import Any
 
 from vllm.lora.utils import get_adapter_absolute_path
 
-from kvfabric.base.digests import FileState, digest_of
+from kvfabric.kv.identity.files import FileState, digest_of
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from kvfabric.base.net import is_loopback, split_address
 from kvfabric.engines.vllm.metadata import Handshake
 from kvfabric.engines.vllm.patches import failure_policy
 from kvfabric.engines.vllm.patches.install import is_on
-from kvfabric.worker.settings import Settings, settings_of
+from kvfabric.worker.options import Settings, settings_of
 
 # These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
 _FOR_NIXL = {

@@ -7,7 +7,7 @@ from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from kvfabric.base.errors import UsageError
-from kvfabric.engines.vllm.groups import LayerGroup
+from kvfabric.engines.vllm.pool.groups import LayerGroup
 
 # A model's constructor decides these from the context's length or the generation config.
 _DECIDED_IN_WORKERS = "attn_temperature_tuning", "use_long_rope"

@@ -10,7 +10,7 @@ from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from kvfabric.cache.form import Window
-from kvfabric.engines.vllm.groups import LayerGroup
+from kvfabric.engines.vllm.pool.groups import LayerGroup
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.worker.adapter import HeldBlocks

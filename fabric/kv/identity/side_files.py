@@ -8,8 +8,8 @@ import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kvfabric.base.checkpoints import digest_as_loaded
-from kvfabric.base.huggingface import cached_commit, is_from_hub, private_revision
+from kvfabric.kv.identity.files import digest_as_loaded
+from kvfabric.kv.identity.weights import cached_commit, is_from_hub, private_revision
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""`kvfabric cache`. Start at `commands.py`."""

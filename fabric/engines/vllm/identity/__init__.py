@@ -1,0 +1,1 @@
+"""What names vLLM's KV: the engine's scope, and a request's weights, adapter and media."""

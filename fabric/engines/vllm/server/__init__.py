@@ -1,0 +1,1 @@
+"""The `vllm serve` around an engine: its routers' jobs, its health, its sleep and its metrics."""

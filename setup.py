@@ -29,8 +29,8 @@ setup(
     ext_modules=[
         extension("kvfabric.transports._core", NATIVE.glob("*.c")),
         extension("kvfabric.kv._hashing", ["fabric/kv/_hashing.c"]),
-        extension("kvfabric.router._events", ["fabric/router/_events.c"]),
-        extension("kvfabric.router._history", ["fabric/router/_history.c"]),
+        extension("kvfabric.router.engines.vllm._events", ["fabric/router/engines/vllm/_events.c"]),
+        extension("kvfabric.router.misses._history", ["fabric/router/misses/_history.c"]),
         extension("kvfabric.scheduler._hint_table", ["scheduler/_hint_table.c"]),
         extension(
             "kvfabric.bench.transfer._limits", ["bench/transfer/limits.c", NATIVE / "copy.c"]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvfabric.handoff.leases import OfferOutcome
     from kvfabric.handoff.load import KVLoad
     from kvfabric.handoff.offer import KVOffer
-    from kvfabric.router.http.client import CacheClient
+    from kvfabric.router.admin.client import CacheClient
 
 __all__ = [
     "CacheClient",

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import msgspec
 import numpy as np
 
-from kvfabric.router.text import Tokenizer
+from kvfabric.router.text.tokenizer import Tokenizer
 
 SHORT_TOKENS = 128
 LONG_TOKENS = 8192

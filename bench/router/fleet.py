@@ -5,9 +5,9 @@ import time
 
 import msgspec
 
-from kvfabric.base.http import open_blocking
 from kvfabric.base.net import LOOPBACK
 from kvfabric.bench.router.rig import Rig
+from kvfabric.router.http.client import open_blocking
 
 WORKERS = 256
 SETTLING_S = 2.0

@@ -21,7 +21,7 @@ from kvfabric.bench.router.stubs import Fleet
 from kvfabric.control.messages import Role
 from kvfabric.launch.children import exit_cause, kill, spawn
 from kvfabric.launch.commands import router_command
-from kvfabric.router.http.client import RouterClient
+from kvfabric.router.admin.client import RouterClient
 from kvfabric.router.options import RouterOptions
 
 START_TIMEOUT_S = 120

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.http import HttpClient
 from kvfabric.base.net import split_address
 from kvfabric.bench.serve.driver import Answer, ask, headers_for
 from kvfabric.bench.serve.workloads import random_tokens
-from kvfabric.router.http.client import CacheClient, RouterClient, base_of, without_login
+from kvfabric.router.admin.client import CacheClient, RouterClient, base_of, without_login
+from kvfabric.router.http.client import HttpClient
 from kvfabric.router.rates import Rates, Tier
 from kvfabric.scheduler.speeds import HANDOFF_S, STEP_TOKENS, Speeds, Step
 

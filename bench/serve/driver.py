@@ -12,15 +12,15 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.base.http import HttpClient, HttpError
 from kvfabric.bench.serve.workloads import Turn, Workload
-from kvfabric.router.http.client import (
+from kvfabric.router.admin.client import (
     CHALLENGE,
     CacheClient,
     base_of,
     derived_admin_key,
     key_headers,
 )
+from kvfabric.router.http.client import HttpClient, HttpError
 
 REQUEST_TIMEOUT_S = 3600
 PROBE_TIMEOUT_S = 30

@@ -14,7 +14,7 @@ import msgspec
 
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.sizes import MIB
-from kvfabric.router.trace_format import OPENING
+from kvfabric.router.telemetry.trace_format import OPENING
 
 MAX_LINE_LENGTH = 4 * MIB
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -10,7 +10,7 @@ import msgspec
 from kvfabric.bench.trace.formats import BLOCK_TOKENS, Format, Request, coarsened
 from kvfabric.bench.trace.times import Timeline, epoch_unit
 from kvfabric.router.errors import CLIENT_LEFT
-from kvfabric.router.trace_format import Length, RecordedRequest
+from kvfabric.router.telemetry.trace_format import Length, RecordedRequest
 
 _ALL_SIZES = range(1, 1 << 62)
 _LINES_FOR_ADVICE = 10_000

@@ -11,11 +11,11 @@ import xxhash
 from kvfabric.bench.trace.formats import Format, Request, coarsened
 from kvfabric.bench.trace.times import Timeline
 from kvfabric.kv.keys import Key, Scope, block_hints, pack_tokens
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError
-from kvfabric.router.rendering import media_in, message_for_template, rendering_of
-from kvfabric.router.schema import Json
-from kvfabric.router.text import Tokenizer
-from kvfabric.router.trace_format import Length, stride_for
+from kvfabric.router.telemetry.trace_format import Length, stride_for
+from kvfabric.router.text.rendering import media_in, message_for_template, rendering_of
+from kvfabric.router.text.tokenizer import Tokenizer
 
 ASSUMED_OUTPUT_TOKENS = 256
 _TIME_FIELDS = ("timestamp", "time", "start_time", "created", "created_at")

@@ -49,7 +49,7 @@ def demo(
 
 
 def _ask(url: str, prompt: str) -> None:
-    from kvfabric.router.http.client import RouterClient
+    from kvfabric.router.admin.client import RouterClient
 
     body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "max_tokens": 32}
     asked, ttft = time.perf_counter(), 0.0

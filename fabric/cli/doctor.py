@@ -43,7 +43,7 @@ def doctor(
     """Say which lanes work here, why the others do not, and how to mend them."""
     from kvfabric.bench.doctor import examine_lanes, examine_ucx
     from kvfabric.bench.gpudirect import check_host
-    from kvfabric.router.http.client import RouterClient
+    from kvfabric.router.admin.client import RouterClient
 
     host = reachable_address(host)
     if bundle and not bundle.parent.is_dir():

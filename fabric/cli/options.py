@@ -14,7 +14,7 @@ from typer.core import TyperCommand
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
-from kvfabric.router.http import client
+from kvfabric.router.admin import client
 
 _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9}
 

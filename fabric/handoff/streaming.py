@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.messages import MOST_TOKENS, Receipt, Terms
+from kvfabric.handoff.leases import RemoteLease
 from kvfabric.handoff.pools import Copy, PeerPool
-from kvfabric.handoff.remote_lease import RemoteLease
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import numbered_layers
 from kvfabric.transports.fences import Fence

@@ -13,7 +13,7 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.base.net import LOOPBACK, local_url
 from kvfabric.base.secret import LAUNCH_SECRET, admin_key, cluster_secret, run_secret
 from kvfabric.launch.commands import Workers
-from kvfabric.router.http.client import RouterClient, Unreachable
+from kvfabric.router.admin.client import RouterClient, Unreachable
 from kvfabric.router.options import RouterOptions
 
 log = logging.getLogger(__name__)

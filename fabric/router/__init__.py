@@ -1,7 +1,6 @@
 """The router takes OpenAI requests, and has prefill and decode workers answer them.
 
-A request goes from `http.openai` to `flow`, which asks `dispatch` for workers and runs each attempt
-through one of the `clients`. `membership` hears from the workers, a `cluster` holds those of one
-model, and `admin` shows and controls them. Unless its docstring says otherwise, an object belongs
-to the event loop.
+`server.py` makes the parts. A request goes from `api/routes.py` to `flow.py`, which asks
+`placement.py` for workers and runs each attempt through one of the `engines/`. Unless its docstring
+says otherwise, an object belongs to the event loop.
 """

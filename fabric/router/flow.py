@@ -6,14 +6,12 @@ from collections.abc import AsyncGenerator, Sequence
 
 import msgspec
 
-from kvfabric.router.attempt import Attempt
-from kvfabric.router.clients.protocol import AnswerChunk, EngineCall
-from kvfabric.router.dispatch import Assignment, Dispatcher
+from kvfabric.router.api.usage import CacheUse, correct_usage, output_tokens_of, usage_of
+from kvfabric.router.engines.protocol import AnswerChunk, Attempt, EngineCall
 from kvfabric.router.errors import AnswerDiverged, ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
-from kvfabric.router.misses import MissTracker
-from kvfabric.router.prefixes import Prefixes
-from kvfabric.router.usage import CacheUse, correct_usage, output_tokens_of, usage_of
+from kvfabric.router.misses.tracker import MissTracker
+from kvfabric.router.placement import Assignment, Dispatcher, Prefixes
 
 MAX_ATTEMPTS = 5
 _FIRST_ID = re.compile(rb'"id":\s*"([^"]+)"')

@@ -12,8 +12,8 @@ from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.files import read_text
 from kvfabric.base.sizes import MIB
 from kvfabric.router.http.access import Access
-from kvfabric.router.line_writer import open_for_appending
 from kvfabric.router.rates import HOW_TO_GET_RATES, read_rates
+from kvfabric.router.telemetry.line_writer import open_for_appending
 from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.scheduler import Scheduler
 from kvfabric.scheduler.speeds import Speeds

@@ -11,32 +11,32 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from kvfabric.base.errors import UsageError
-from kvfabric.base.http import HttpClient
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import join_address
 from kvfabric.router.admin.pins import find_stand_ins
 from kvfabric.router.admin.routes import AdminRoutes
-from kvfabric.router.admin.scraping import Scraper
 from kvfabric.router.admin.worker_caches import WorkerCaches
-from kvfabric.router.clients.selector import ClientSelector
-from kvfabric.router.dispatch import Dispatcher
+from kvfabric.router.api.models import Model, Models
+from kvfabric.router.api.overload import Admission
+from kvfabric.router.api.routes import OpenAIRoutes
+from kvfabric.router.engines.selector import ClientSelector
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
-from kvfabric.router.http.openai import OpenAIRoutes
-from kvfabric.router.http.serving import Server, serve_until_signal
-from kvfabric.router.ledger import Ledger
-from kvfabric.router.membership import Membership
-from kvfabric.router.metrics import Metrics
-from kvfabric.router.models import Model, Models
+from kvfabric.router.http.client import HttpClient
+from kvfabric.router.http.server import Server, serve_until_signal
+from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.options import RouterOptions, Siblings
-from kvfabric.router.other_routers import OtherRouters
-from kvfabric.router.overload import Admission
-from kvfabric.router.prompts import Prompts
-from kvfabric.router.recording import Recorder
-from kvfabric.router.text import Tokenizer
+from kvfabric.router.placement import Dispatcher
+from kvfabric.router.telemetry.metrics import Metrics
+from kvfabric.router.telemetry.recording import Recorder
+from kvfabric.router.telemetry.scraping import Scraper
+from kvfabric.router.text.prompts import Prompts
+from kvfabric.router.text.tokenizer import Tokenizer
+from kvfabric.router.workers.membership import Membership
+from kvfabric.router.workers.other_routers import OtherRouters
 
 if TYPE_CHECKING:
-    from kvfabric.router.tracing import Tracer
+    from kvfabric.router.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def build_app(
 def _tracer_for(endpoint: str | None) -> "Tracer | None":
     if endpoint is None:
         return None
-    from kvfabric.router.tracing import Tracer
+    from kvfabric.router.telemetry.tracing import Tracer
 
     return Tracer(endpoint)
 

@@ -18,7 +18,7 @@ from kvfabric import KVFabricError
 from kvfabric.base.net import join_address
 from kvfabric.cli.main import main
 from kvfabric.engines.builtin import service
-from kvfabric.router.http.client import RouterClient
+from kvfabric.router.admin.client import RouterClient
 from tests.cache.entries import SECRET
 from tests.chaos.checkable import CheckableRunner
 from tests.chaos.network import GATEWAY, enter

@@ -30,7 +30,7 @@ PIN = {"worker": None, "tier": "disk", "name": "manual", "tokens": 512, "expires
 )
 def test_wrong_use_is_refused_with_its_cause(tmp_path, monkeypatch, arguments, cause):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("kvfabric.router.http.client.RouterClient.ask", None)
+    monkeypatch.setattr("kvfabric.router.admin.client.RouterClient.ask", None)
     Path("body.json").write_text('{"model": "m", "all": true}')
     with pytest.raises(UsageError, match=cause):
         CliRunner().invoke(app, arguments.split(), catch_exceptions=False)

@@ -11,8 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from kvfabric.control.frames import decode, encode
 from kvfabric.control.messages import Reader, Shard, Terms, Ticket
-from kvfabric.handoff.leases import Leases
-from kvfabric.handoff.remote_lease import LeaseState, RemoteLease
+from kvfabric.handoff.leases import Leases, LeaseState, RemoteLease
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.keys import block_keys
 from kvfabric.kv.layout import dense_layout

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from kvfabric import HandoffError, KVAgent
 from kvfabric.base import event_loop
 from kvfabric.control.messages import Progress, Ticket
+from kvfabric.handoff import leases
 from kvfabric.handoff import offer as offers
-from kvfabric.handoff import remote_lease
 from kvfabric.handoff.leases import Leases
 from kvfabric.handoff.tickets import stated_terms, stating
 from kvfabric.kv.block_table import BlockTable
@@ -111,7 +111,7 @@ def test_a_ticket_that_was_changed_is_not_confirmed_and_frees_the_offer(sides, c
 def test_without_the_secret_a_ticket_shows_nothing_and_loads_nothing(monkeypatch, carriers_secret):
     key, metadata = b"the hash of a prompt", b"where its prefix was cached"
     theirs, ours = np.ones((1, 4, 64), np.uint8), np.zeros((1, 4, 64), np.uint8)
-    monkeypatch.setattr(remote_lease, "SILENT_TICKS", 1)
+    monkeypatch.setattr(leases, "SILENT_TICKS", 1)
     monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
     with KVAgent(theirs, block_axis=0, transport="shm") as producer:
         offer = producer.offer([3], key=key, metadata=metadata)

@@ -4,14 +4,14 @@ import contextlib
 import httpx
 import pytest
 
-from kvfabric.base.http import HttpClient
 from kvfabric.base.net import listen
-from kvfabric.router.http.serving import Server
-from kvfabric.router.membership import Membership
+from kvfabric.router.api.overload import Admission
+from kvfabric.router.http.client import HttpClient
+from kvfabric.router.http.server import Server
 from kvfabric.router.options import RouterOptions
-from kvfabric.router.overload import Admission
 from kvfabric.router.server import build_app
-from kvfabric.router.text import Tokenizer
+from kvfabric.router.text.tokenizer import Tokenizer
+from kvfabric.router.workers.membership import Membership
 from tests.router.workers import MODEL, SECRET, FakeWorker
 from tests.support import until
 

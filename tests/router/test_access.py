@@ -7,13 +7,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from kvfabric import KVFabricError
-from kvfabric.base.http import HttpClient
 from kvfabric.bench.serve.driver import measure
 from kvfabric.bench.serve.workloads import chat
+from kvfabric.router.admin.client import RouterClient, derived_admin_key
 from kvfabric.router.admin.controller import ACTIONS
-from kvfabric.router.http.client import RouterClient, derived_admin_key
+from kvfabric.router.api.overload import Admission
+from kvfabric.router.http.client import HttpClient
 from kvfabric.router.options import RouterOptions
-from kvfabric.router.overload import Admission
 from kvfabric.router.server import build_app
 from tests.router.walk import ROUTES
 from tests.router.workers import MODEL

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from kvfabric.base.net import listen
-from kvfabric.router.http import serving
+from kvfabric.router.api.bodies import read_body
+from kvfabric.router.http import server as serving
 from kvfabric.router.http.app import App
 from kvfabric.router.http.callers import STRANGER, Audience
 from kvfabric.router.http.exchange import Response
-from kvfabric.router.http.requests import read_body
-from kvfabric.router.http.serving import Server
+from kvfabric.router.http.server import Server
 from tests.support import until
 
 MIB = 1 << 20

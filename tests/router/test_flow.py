@@ -7,10 +7,10 @@ import pytest
 
 from kvfabric.control.messages import Prompt, Receipt
 from kvfabric.router import flow
-from kvfabric.router.dispatch import Dispatcher
 from kvfabric.router.errors import ApiError, EngineFailed, bad_request
 from kvfabric.router.generation import Generation
-from kvfabric.router.ledger import Ledger
+from kvfabric.router.misses.ledger import Ledger
+from kvfabric.router.placement import Dispatcher
 from tests.router.workers import scheduler_of
 from tests.support import until
 

@@ -7,8 +7,7 @@ import pytest
 
 from kvfabric.control.messages import Prompt
 from kvfabric.kv.keys import Scope, block_keys, hint_of, pack_tokens
-from kvfabric.router.history import History
-from kvfabric.router.trail import trail_of
+from kvfabric.router.misses.history import History, trail_of
 
 SCOPE = Scope(model="m", revision="r", dtype="float32")
 TOKENS = list(range(100))

@@ -10,8 +10,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from kvfabric.control.messages import Drain, Output, Receipt
 from kvfabric.router.fallbacks import Cause, cause_of
 from kvfabric.router.http import access
-from kvfabric.router.tracing import Tracer
-from tests.router.clients.answers import metric
+from kvfabric.router.telemetry.tracing import Tracer
+from tests.router.engines.answers import metric
 from tests.support import until
 
 TIMELINE = {"offered": 0.1, "started": 0.1, "first_read": 0.2, "prefilled": 0.3, "loaded": 0.4}

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from kvfabric.router.api.overload import BURST_S, TOLERATED_LAG_S, Admission
 from kvfabric.router.errors import ApiError
-from kvfabric.router.overload import BURST_S, TOLERATED_LAG_S, Admission
 from tests.support import until
 
 

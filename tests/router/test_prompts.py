@@ -5,9 +5,9 @@ from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
 from kvfabric.router.errors import ApiError
-from kvfabric.router.prompts import Prompts
-from kvfabric.router.rendering import Rendering
-from kvfabric.router.text import Tokenizer
+from kvfabric.router.text.prompts import Prompts
+from kvfabric.router.text.rendering import Rendering
+from kvfabric.router.text.tokenizer import Tokenizer
 from tests.models import END
 
 SYSTEM = {"role": "system", "content": "Rules."}

@@ -12,13 +12,13 @@ from kvfabric.base.errors import UsageError
 from kvfabric.bench.trace.reading import read_trace
 from kvfabric.control.messages import Output, Prompt, Receipt
 from kvfabric.kv.keys import Scope, block_hints, pack_tokens, shared_length
-from kvfabric.router import line_writer
 from kvfabric.router.generation import Generation
-from kvfabric.router.line_writer import LineWriter
 from kvfabric.router.options import RouterOptions
-from kvfabric.router.recording import Recorder
-from tests.router.clients.answers import metric
-from tests.router.clients.test_vllm import accept, post, vllm  # noqa: F401
+from kvfabric.router.telemetry import line_writer
+from kvfabric.router.telemetry.line_writer import LineWriter
+from kvfabric.router.telemetry.recording import Recorder
+from tests.router.engines.answers import metric
+from tests.router.engines.test_vllm import accept, post, vllm  # noqa: F401
 from tests.router.workers import SECRET
 from tests.support import until
 

@@ -5,8 +5,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders
 
-from kvfabric.router.text import Tokenizer
-from kvfabric.router.text_stream import TextStream
+from kvfabric.router.text.stream import TextStream
+from kvfabric.router.text.tokenizer import Tokenizer
 
 
 async def pieces(tokenizer, text, stops=()):

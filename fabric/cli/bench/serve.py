@@ -16,7 +16,7 @@ from kvfabric.cli.options import items
 from kvfabric.cli.output import new_table, out, print_json, print_table, printable, progress_bar
 from kvfabric.cli.rates_options import describe_assumed
 from kvfabric.cli.serving import started
-from kvfabric.router.http.client import without_login
+from kvfabric.router.admin.client import without_login
 
 if TYPE_CHECKING:
     from kvfabric.bench.serve.driver import Row

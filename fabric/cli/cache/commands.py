@@ -39,7 +39,7 @@ class _Query(NamedTuple):
 
     def ask(self, action: Any, tiers: Json | None = None, **more: Any) -> Json | None:
         """Return the controller's answer, or that of `tiers`. With --json, print it instead."""
-        from kvfabric.router.http.client import CacheClient
+        from kvfabric.router.admin.client import CacheClient
 
         given = {name: value for name, value in more.items() if value is not None}
         if tiers is None:
@@ -53,7 +53,7 @@ class _Query(NamedTuple):
 
 def _request_in(path: Path) -> Json:
     """Read the fields that name a prefix from a file with an OpenAI request or chat messages."""
-    from kvfabric.router.rendering import UNFOLLOWED_FIELDS, Rendering
+    from kvfabric.router.text.rendering import UNFOLLOWED_FIELDS, Rendering
 
     try:
         content = json.loads(read_text(path, 16 * MIB))

@@ -16,7 +16,7 @@ from kvfabric.cli.cache.documents import Document, find_documents
 from kvfabric.cli.cache.table import notes_on, one_line
 from kvfabric.cli.config import Config
 from kvfabric.cli.output import err, out, print_json
-from kvfabric.router.http.client import CacheClient, Unreachable
+from kvfabric.router.admin.client import CacheClient, Unreachable
 
 Json = dict[str, Any]
 

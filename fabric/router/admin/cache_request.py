@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Meta
 
 from kvfabric.control.messages import Count
+from kvfabric.router.api.schema import SERVING_FIELDS, Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.callers import Caller
-from kvfabric.router.rendering import UNFOLLOWED_FIELDS, Rendering
-from kvfabric.router.schema import SERVING_FIELDS, Json
+from kvfabric.router.text.rendering import UNFOLLOWED_FIELDS, Rendering
 
 Name = Annotated[str, Meta(min_length=1, max_length=256)]
 

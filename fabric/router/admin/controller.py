@@ -9,18 +9,17 @@ from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Adapter, Manage, Prompt
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest
-from kvfabric.router.admin.explain import explain_difference, explain_miss, within_salt
 from kvfabric.router.admin.ingest import ingest
-from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
 from kvfabric.router.admin.pins import ask_about_pins, with_orphans
-from kvfabric.router.admin.shared_history import SharedHistory
-from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.admin.worker_caches import WorkerCaches, most_tokens, piece_size, whole_pieces
+from kvfabric.router.api.models import Model
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.history import Finding, Miss
 from kvfabric.router.http.callers import Caller
-from kvfabric.router.members import Member
-from kvfabric.router.models import Model
-from kvfabric.router.schema import Json
+from kvfabric.router.misses.explain import explain_difference, explain_miss, within_salt
+from kvfabric.router.misses.history import Finding, Miss
+from kvfabric.router.misses.shared_history import SharedHistory
+from kvfabric.router.workers.members import Member
 from kvfabric.scheduler.scheduler import POOL
 
 _NEED_A_PROMPT = ("lookup", "ingest", "pin", "compress", "move", "explain")

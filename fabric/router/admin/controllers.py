@@ -5,19 +5,19 @@ import asyncio
 from kvfabric.control.messages import Manage
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.controller import ACTIONS, Controller
-from kvfabric.router.admin.explain import within_salt
 from kvfabric.router.admin.pins import ask_about_pins
-from kvfabric.router.admin.shared_history import SharedHistory
 from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.api.models import Models
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.callers import ADMIN, Caller
-from kvfabric.router.ledger import Ledger
-from kvfabric.router.membership import Membership
-from kvfabric.router.models import Models
-from kvfabric.router.other_routers import OtherRouters
-from kvfabric.router.past_requests import REQUESTS
-from kvfabric.router.schema import Json
+from kvfabric.router.misses.explain import within_salt
+from kvfabric.router.misses.ledger import Ledger
+from kvfabric.router.misses.past_requests import REQUESTS
+from kvfabric.router.misses.shared_history import SharedHistory
+from kvfabric.router.workers.membership import Membership
+from kvfabric.router.workers.other_routers import OtherRouters
 
 PINS_TIMEOUT_S = 1
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from importlib import resources
 from operator import itemgetter
 
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http.exchange import Exchange, Response
-from kvfabric.router.members import Member
-from kvfabric.router.metrics import RECENT_REQUESTS, Link, LinkTotals, Metrics
-from kvfabric.router.schema import Json
+from kvfabric.router.telemetry.metrics import RECENT_REQUESTS, Link, LinkTotals, Metrics
+from kvfabric.router.workers.members import Member
 
 _MEDIA_TYPES = {"": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {

@@ -5,12 +5,11 @@ from msgspec.structs import replace
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Manage
 from kvfabric.router.admin.cache_request import CacheRequest
-from kvfabric.router.admin.pieces import most_tokens, piece_size, whole_pieces
 from kvfabric.router.admin.pins import with_orphans
-from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.admin.worker_caches import WorkerCaches, most_tokens, piece_size, whole_pieces
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
-from kvfabric.router.members import Member
-from kvfabric.router.schema import Json
+from kvfabric.router.workers.members import Member
 
 
 async def ingest(

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.messages import Manage, PinRecord
 from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError
-from kvfabric.router.schema import Json
 
 SETTLE_S = 1.0
 """Once no worker has come or gone for this long, newer workers take on the absent ones' pins."""

@@ -8,11 +8,11 @@ import msgspec
 
 from kvfabric.control.messages import WorkerInfo
 from kvfabric.router import flow
-from kvfabric.router.clients.protocol import ApiRequest
+from kvfabric.router.api.models import Model, Models
+from kvfabric.router.api.schema import COMPLETION_PATH, Json
+from kvfabric.router.engines.protocol import ApiRequest
 from kvfabric.router.errors import ApiError
 from kvfabric.router.fallbacks import Cause
-from kvfabric.router.models import Model, Models
-from kvfabric.router.schema import COMPLETION_PATH, Json
 
 PROMPT_TOKENS = 33
 TIMEOUT_S = 120

@@ -13,22 +13,22 @@ from kvfabric.control.messages import Drain
 from kvfabric.router.admin import dashboard
 from kvfabric.router.admin.controllers import Controllers
 from kvfabric.router.admin.probe import probe_links
-from kvfabric.router.admin.scraping import Scraper
 from kvfabric.router.admin.worker_caches import worker_named
-from kvfabric.router.cluster import Cluster
+from kvfabric.router.api.bodies import read_body
+from kvfabric.router.api.models import Models
+from kvfabric.router.api.schema import Json, Strict, parse_json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
 from kvfabric.router.http.callers import Audience
 from kvfabric.router.http.exchange import Exchange, Response, json_response
-from kvfabric.router.http.requests import read_body
-from kvfabric.router.ledger import SHOWN_DECISIONS, Ledger
-from kvfabric.router.members import Member
-from kvfabric.router.membership import Membership
-from kvfabric.router.metrics import Metrics
-from kvfabric.router.models import Models
-from kvfabric.router.other_routers import OtherRouters
-from kvfabric.router.schema import Json, Strict, parse_json
+from kvfabric.router.misses.ledger import SHOWN_DECISIONS, Ledger
+from kvfabric.router.telemetry.metrics import Metrics
+from kvfabric.router.telemetry.scraping import Scraper
+from kvfabric.router.workers.cluster import Cluster
+from kvfabric.router.workers.members import Member
+from kvfabric.router.workers.membership import Membership
+from kvfabric.router.workers.other_routers import OtherRouters
 
 MAX_POOL = 256
 

@@ -1,187 +1,473 @@
-"""Synchronous clients of a running router, for the command line and for users' scripts."""
+"""The client by which the router calls its engines. httptools parses their answers.
 
+A general client would cost the router more than all else that it does for a request. This one uses
+no proxy from the environment, which would be meant for the internet. It follows no redirect and
+keeps no cookie, because either could carry one caller's credentials somewhere else.
+"""
+
+import asyncio
+import base64
 import contextlib
-import json
-import os
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, Self, cast
+from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.secret import admin_key, control_secret
+import httptools
+import msgspec
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-if TYPE_CHECKING:
-    from kvfabric.base.http import BlockingResponse, Response
+from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.sizes import KIB
 
-DEFAULT_URL = "http://127.0.0.1:8000"
-LONGEST_WAIT_S = 3600.0
-CHALLENGE = 'Bearer realm="kvfabric"'
-"""A router's 401 has this as its `WWW-Authenticate`, and no other server's does."""
-
-Json = dict[str, Any]
-
-
-class Unreachable(KVFabricError):
-    """No whole answer came from the router's address."""
+MAX_UNREAD_BYTES = 256 * KIB
+"""Beyond this, a server has to wait for whoever reads its stream."""
 
 
-def base_of(url: str) -> str:
-    """Return a server's root URL, given an address that may lack the scheme or end in `/v1`."""
-    if "://" not in url:
-        base = f"http://{url}"
-    elif url.startswith(("http://", "https://")):
-        base = url
-    else:
-        raise UsageError(f"{without_login(url)!r} is not an HTTP address")
-    return base.rstrip("/").removesuffix("/v1")
+class HttpError(KVFabricError):
+    """No whole response arrived. A response with an error status does not raise this."""
 
 
-def without_login(url: str) -> str:
-    """Return a URL as it may be shown: without its user and password, whatever they hold."""
-    return re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
+class Response(NamedTuple):
+    """A response whose body has been read to its end."""
+
+    status: int
+    body: bytes
+
+    def excerpt(self) -> str:
+        """Return the start of the body as text, to quote in an error message."""
+        return self.body[:300].decode(errors="replace")
 
 
-def derived_admin_key() -> str | None:
-    """Return the admin key that every router with this process's secret accepts, if it has one."""
-    secret = control_secret()
-    return secret and admin_key(secret)
+class StreamingResponse:
+    """A response that is still arriving. Leaving its `with` block aborts the request.
 
-
-def key_headers(url: str, api_key: str | None = None) -> dict[str, str]:
-    """Return the header that carries the key, which defaults to KVFABRIC_API_KEY."""
-    key = (api_key or os.environ.get("KVFABRIC_API_KEY", "")).strip()
-    if not key.isprintable() or not key.isascii():
-        raise UsageError("the API key has characters that a header cannot carry")
-    if not key:
-        return {}
-    # A login in the URL is for a proxy, and takes the usual header.
-    return {"x-api-key": key} if "@" in url else {"Authorization": f"Bearer {key}"}
-
-
-class RouterClient:
-    """Calls a router's routes from any thread. A request that is at fault raises UsageError.
-
-    Given no key, it derives the admin's from the cluster's secret. It sends that only once the
-    server has asked for a key as a router does, so a mistyped URL gives it to no other program.
+    It belongs to the event loop, and one task at a time may wait for it.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
-        self._base = base_of(url)
-        self._shown = without_login(self._base)
-        self._key_headers = key_headers(url, api_key)
+    status = 0
+    """This is 0 until the headers have come."""
+    failure: str | None = None
+    shortcut: Callable[[bytes], bool] | None = None
+    """While `read_events` waits, this gets each piece of the body first. True means it took it."""
+    on_end: Callable[[], None] | None = None
+    """This is called once the response is whole or has failed."""
 
-    def ask(self, path: str, body: Json | None = None, timeout: float = LONGEST_WAIT_S) -> Json:
-        """POST the body to a route, or GET it if there is none, and return its answer."""
-        with self._open(path, body, timeout) as response:
-            content = response.read_all().body
+    connecting: asyncio.Task[None] | None = None
+    resend: Callable[[], None] | None = None
+    """This is called in place of failing, if the server hangs up without a byte of an answer."""
+    _transport: asyncio.Transport | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _deadline: asyncio.TimerHandle | None = None
+    _has_ended = False
+    _unread_bytes = 0
+    _partial_event = b""
+
+    def __init__(self) -> None:
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._parts: list[bytes] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Their names are in lower case."""
+        return {name.decode().lower(): value.decode("latin-1") for name, value in self._headers}
+
+    def abort(self, reason: str = "the request was given up") -> None:
+        """Hang up, unless the response has ended. Reads then raise HttpError with that reason."""
+        if self._has_ended:
+            return
+        self.failure = reason
+        if self._transport is not None:
+            self._transport.abort()
+        elif self.connecting is not None:
+            self.connecting.cancel()
+        self._end()
+
+    def limit(self, seconds: float) -> None:
+        """Abort the request unless it ends within that time."""
+        if not self._has_ended:
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(seconds, self.abort, "it did not answer in time")
+
+    async def wait_for_status(self) -> int:
+        """Wait for the headers."""
+        while not self.status:
+            await self._more()
+        return self.status
+
+    async def read_all(self) -> Response:
+        """Wait for the whole body."""
+        parts = self._take_parts()
+        while not self._has_ended or self.failure is not None:
+            await self._more()
+            parts += self._take_parts()
+        return Response(self.status, b"".join(parts))
+
+    async def read_events(self) -> list[bytes]:
+        """Wait for one or more server-sent events. An empty list means that the body has ended."""
+        events: list[bytes] = []
+        while not events:
+            if self._parts:
+                received = b"".join([self._partial_event, *self._take_parts()])
+                *events, self._partial_event = received.replace(b"\r\n", b"\n").split(b"\n\n")
+            elif self._has_ended and self.failure is None:
+                break
+            else:
+                await self._more()
+        return events
+
+    async def json_events(self) -> AsyncIterator[dict[str, Any]]:
+        """Yield the JSON object of each server-sent event that has one."""
+        while events := await self.read_events():
+            for event in events:
+                content = json_of_event(event)
+                if content is not None:
+                    yield content
+
+    def _take_parts(self) -> list[bytes]:
+        if self._unread_bytes > MAX_UNREAD_BYTES and self._transport is not None:
+            self._transport.resume_reading()
+        parts, self._parts, self._unread_bytes = self._parts, [], 0
+        return parts
+
+    def _more(self) -> asyncio.Future[None]:
+        if self.failure is not None:
+            raise HttpError(self.failure)
+        self._waiter = asyncio.get_running_loop().create_future()
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+    def _end(self) -> None:
+        self._has_ended = True
+        self._transport = self.connecting = self.shortcut = self.resend = None
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._wake()
+        on_end, self.on_end = self.on_end, None
+        if on_end is not None:
+            on_end()
+
+
+def json_of_event(event: bytes) -> dict[str, Any] | None:
+    """Decode the JSON object in a server-sent event. A comment and `[DONE]` have none."""
+    for line in event.split(b"\n"):
+        if line.startswith(b"data: {"):
+            try:
+                content: dict[str, Any] = msgspec.json.decode(line.removeprefix(b"data: "))
+            except (msgspec.DecodeError, UnicodeError) as error:
+                raise HttpError(f"its answer is not JSON: {error}") from None
+            return content
+    return None
+
+
+class ServerConnection(asyncio.Protocol):
+    """Carries one request at a time. The methods that begin with `on_` are the parser's."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, on_idle: "_Notice", on_lost: "_Notice") -> None:
+        self._on_idle = on_idle
+        self._on_lost = on_lost
+        self._parser = httptools.HttpResponseParser(self)
+        self._response: StreamingResponse | None = None
+
+    def send(self, request: list[bytes], response: StreamingResponse) -> None:
+        """Write a request, whose answer then goes to `response`."""
+        self._response = response
+        response._transport = self.transport
+        self.transport.writelines(request)
+
+    def close(self) -> None:
+        """Hang up, and give up the request that is on its way."""
+        if self._response is not None:
+            self._response.abort()
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self._response is not None:
+            self._response.resend = None
         try:
-            answer = json.loads(content)
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if self._response is not None:
+                self._response.abort(f"its answer is not HTTP: {error}")
+            self.transport.abort()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._response is not None
+        self._response._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        assert self._response is not None
+        status = self._parser.get_status_code()
+        if status >= 200:  # Any other only announces the answer.
+            self._response.status = status
+            self._response._wake()
+
+    def on_body(self, part: bytes) -> None:
+        response = self._response
+        assert response is not None
+        is_next = response._waiter is not None and not response._partial_event
+        if is_next and response.shortcut is not None and response.shortcut(part):
+            return
+        response._parts.append(part)
+        response._unread_bytes += len(part)
+        if response._unread_bytes > MAX_UNREAD_BYTES:
+            self.transport.pause_reading()
+        response._wake()
+
+    def on_message_complete(self) -> None:
+        response = self._response
+        assert response is not None
+        if not response.status or response._has_ended:
+            return
+        self._response = None
+        response._end()
+        # A server may answer before it has read all of the request.
+        if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
+            self.transport.resume_reading()
+            self._on_idle(self)
+        else:
+            self.transport.abort()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_lost(self)
+        response, self._response = self._response, None
+        del self._parser  # It refers to us.
+        if response is None or response._has_ended:
+            return
+        has_length = {"content-length", "transfer-encoding"} & response.headers.keys()
+        if response.resend is not None:
+            resend, response.resend, response._transport = response.resend, None, None
+            resend()
+        elif response.status and not has_length and error is None:
+            response._end()
+        elif response.status:
+            response.abort("its answer was not completed")
+        else:
+            response.abort("it hung up without an answer")
+
+
+_Notice = Callable[[ServerConnection], None]
+
+
+__all__ = ["BlockingResponse", "HttpClient", "HttpError", "Response", "StreamingResponse"]
+
+CONNECT_TIMEOUT_S = 5.0
+KEEP_ALIVE_S = 2.0
+"""vLLM's server drops an idle connection after 5 s, so we give ours up before that."""
+
+Headers = Mapping[str, str]
+
+_LINE_BREAK = re.compile("[\r\n]")
+
+
+class _Server(NamedTuple):
+    host: str
+    port: int
+    has_tls: bool
+
+
+@lru_cache(maxsize=4096)
+def _target(method: str, url: str) -> tuple[_Server, str]:
+    """Return a URL's server, and the first lines of a request for it. Raises ValueError."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(url)
+    has_tls = parts.scheme == "https"
+    path = quote((parts.path or "/") + (parts.query and f"?{parts.query}"), safe="/%?=&:@+,;")
+    user, _, host = parts.netloc.rpartition("@")
+    head = f"{method} {path} HTTP/1.1\r\nhost: {host.encode('idna').decode()}\r\n"
+    if user:
+        head += f"authorization: Basic {base64.b64encode(unquote_to_bytes(user)).decode()}\r\n"
+    return _Server(parts.hostname, parts.port or (443 if has_tls else 80), has_tls), head
+
+
+class HttpClient:
+    """A pool of connections. It belongs to the event loop on which it was made."""
+
+    def __init__(self, headers: Headers | None = None) -> None:
+        self._headers = dict(headers or {})
+        self._open: set[ServerConnection] = set()
+        self._idle: defaultdict[_Server, dict[ServerConnection, float]] = defaultdict(dict)
+        """This says since when each connection has been free. The latest comes last."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for connection in list(self._open):
+            connection.close()
+        await asyncio.sleep(0)  # The sockets close in the loop's next turn.
+
+    def send(
+        self,
+        method: str,
+        url: str,
+        *,
+        json: object = None,
+        body: bytes | None = None,
+        headers: Headers | None = None,
+        timeout: float | None = None,
+    ) -> StreamingResponse:
+        """Start a request with either `json` or `body`. Reading the response raises any failure.
+
+        `timeout` covers the whole exchange. Without it, only connecting has a deadline.
+        """
+        response = StreamingResponse()
+        fields = {**self._headers, **(headers or {})}
+        if json is not None:
+            body = msgspec.json.encode(json)
+            fields.pop("Content-Type", None)
+            fields["content-type"] = "application/json"
+        if method != "GET":
+            fields["content-length"] = str(len(body or b""))
+        try:
+            server, head = _target(method, url)
         except ValueError:
-            answer = None
-        if not isinstance(answer, dict) or (path == "/status" and "workers" not in answer):
-            raise KVFabricError(f"the server at {self._shown} is not a kvfabric router")
-        return answer
+            response.abort("that is not a valid address")
+            return response
+        if _LINE_BREAK.search("".join(fields.values())):
+            response.abort("a header has a line break")
+            return response
+        head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
+        first = f"{head}\r\n".encode("latin-1", "replace")
+        connection = self._take_idle(server)
+        if connection is None:
+            self._send_on_new(server, first, body, response)
+        else:
+            connection.send([first, body] if body else [first], response)
+            # The server may be closing it just now. `json` is kept, and not a second copy of it.
+            content = body if json is None else json
+            response.resend = partial(self._send_on_new, server, first, content, response)
+        if timeout is not None:
+            response.limit(timeout)
+        return response
 
-    def status(self, timeout: float = 10.0) -> Json:
-        """Return the answer of `/status`."""
-        return self.ask("/status", timeout=timeout)
+    def _send_on_new(
+        self, server: _Server, head: bytes, content: object, response: StreamingResponse
+    ) -> None:
+        body = content if isinstance(content, bytes | None) else msgspec.json.encode(content)
+        request = [head, body] if body else [head]  # Since 3.12, asyncio spins on an empty piece.
+        response.connecting = asyncio.create_task(self._connect(server, request, response))
 
-    def stream(self, path: str, body: Json) -> Iterator[Json]:
-        """Ask for a streamed completion, and yield its chunks."""
-        with self._open(path, {**body, "stream": True}, LONGEST_WAIT_S) as response:
-            for chunk in response.json_events():
-                if "error" in chunk:
-                    raise KVFabricError(chunk["error"]["message"])
-                yield chunk
+    def _take_idle(self, server: _Server) -> ServerConnection | None:
+        idle = self._idle.get(server)
+        while idle:
+            connection, since = idle.popitem()
+            if time.monotonic() - since < KEEP_ALIVE_S and not connection.transport.is_closing():
+                return connection
+            connection.transport.abort()
+        return None
 
-    @contextlib.contextmanager
-    def _open(self, path: str, body: Json | None, timeout: float) -> Iterator["BlockingResponse"]:
-        # Every command imports this module, and most need not wait for asyncio to load.
-        from kvfabric.base.http import HttpError, open_blocking
-
-        method = "GET" if body is None else "POST"
-        data = None if body is None else json.dumps(body).encode()
-        url = self._base + path
+    async def _connect(
+        self, server: _Server, request: list[bytes], response: StreamingResponse
+    ) -> None:
+        new = partial(ServerConnection, partial(self._keep, server), partial(self._forget, server))
         try:
-            while True:
-                sent_key = self._key_headers
-                headers = {"Content-Type": "application/json", **sent_key}
-                with open_blocking(
-                    method, url, body=data, headers=headers, timeout=timeout
-                ) as response:
-                    if response.status < 300:
-                        yield response
-                        return
-                    is_asked = response.headers.get("www-authenticate") == CHALLENGE
-                    key = derived_admin_key() if is_asked and not sent_key else None
-                    if key is None:
-                        raise self._refusal(path, response.read_all())
-                    self._key_headers = key_headers(url, key)
-        except HttpError as error:
-            raise Unreachable(f"no router answers at {self._shown}: {error}") from None
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    new, server.host, server.port, ssl=server.has_tls or None
+                )
+            if connection.transport.is_closing():
+                raise ConnectionResetError("it hung up at once")
+        except (OSError, ValueError) as error:
+            response.connecting = None
+            response.abort(_cause_of(error))
+        else:
+            self._open.add(connection)
+            connection.send(request, response)
 
-    def _refusal(self, path: str, response: "Response") -> KVFabricError:
-        status = response.status
-        try:
-            message = json.loads(response.body)["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            return KVFabricError(f"{self._shown}{path} answered {status}: {response.excerpt()}")
-        if status == 401:
-            message += (
-                " Set KVFABRIC_API_KEY, or else give the cluster's secret with --secret-file."
-            )
-        return UsageError(message) if status < 500 else KVFabricError(message)
+    def _keep(self, server: _Server, connection: ServerConnection) -> None:
+        self._idle[server][connection] = time.monotonic()
+
+    def _forget(self, server: _Server, connection: ServerConnection) -> None:
+        self._open.discard(connection)
+        self._idle[server].pop(connection, None)
+        if not self._idle[server]:
+            del self._idle[server]
+
+    async def open(self, method: str, url: str, **options: Any) -> StreamingResponse:
+        """Send a request, and wait for the response's status. The options are those of `send`."""
+        with contextlib.ExitStack() as on_error:
+            response = on_error.enter_context(self.send(method, url, **options))
+            await response.wait_for_status()
+            on_error.pop_all()
+        return response
+
+    async def request(self, method: str, url: str, **options: Any) -> Response:
+        """Send a request and read the whole response. The options are those of `send`."""
+        with self.send(method, url, **options) as response:
+            return await response.read_all()
 
 
-class CacheClient:
-    """Looks into and controls the cache of a running cluster.
+async def request(method: str, url: str, **options: Any) -> Response:
+    """Send one request over a connection of its own. The options are those of `HttpClient.send`."""
+    async with HttpClient() as client:
+        return await client.request(method, url, **options)
 
-    Each method takes the fields of its route, as in docs/controller.md, and returns the route's
-    answer or raises KVFabricError. The key defaults to KVFABRIC_API_KEY, and else to the admin key
-    of the cluster's secret. A call blocks until it is answered, and may be made from any thread,
-    even one that runs an event loop.
+
+class BlockingResponse:
+    """A `StreamingResponse` for synchronous code."""
+
+    def __init__(self, portal: BlockingPortal, response: StreamingResponse) -> None:
+        self.status = response.status
+        self.headers = response.headers
+        self._portal = portal
+        self._response = response
+
+    def read_all(self) -> Response:
+        """Wait for the whole body."""
+        return self._portal.call(self._response.read_all)
+
+    def json_events(self) -> Iterator[dict[str, Any]]:
+        """Yield the JSON object of each server-sent event that has one."""
+        while events := self._portal.call(self._response.read_events):
+            for event in events:
+                content = json_of_event(event)
+                if content is not None:
+                    yield content
+
+
+@contextlib.contextmanager
+def open_blocking(method: str, url: str, **options: Any) -> Iterator[BlockingResponse]:
+    """Send one request from synchronous code. The options are those of `HttpClient.send`.
+
+    The request runs on a thread of its own, so the calling thread may have a running event loop.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
-        self._router = RouterClient(url, api_key)
+    @contextlib.asynccontextmanager
+    async def exchange() -> AsyncIterator[StreamingResponse]:
+        async with HttpClient() as client:
+            with await client.open(method, url, **options) as response:
+                yield response
 
-    def _ask(self, action: str, prompt: str | None, fields: Json) -> Json:
-        fields = {"prompt": prompt, **fields}
-        given = {name: value for name, value in fields.items() if value is not None}
-        return self._router.ask(f"/cache/{action}", given)
+    with (
+        start_blocking_portal() as portal,
+        portal.wrap_async_context_manager(exchange()) as response,
+    ):
+        yield BlockingResponse(portal, response)
 
-    def lookup(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Say how much of a prompt is cached, and where."""
-        return self._ask("lookup", prompt, fields)
 
-    def list(self, **fields: Any) -> Json:
-        """List the cached prefixes and the pins."""
-        return self._ask("list", None, fields)
-
-    def ingest(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Cache a prompt in a tier unless it is there already, and pin it if asked."""
-        return self._ask("ingest", prompt, fields)
-
-    def pin(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Cache a prompt in a tier, and keep it from being evicted there."""
-        return self._ask("pin", prompt, fields)
-
-    def unpin(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Remove pins, chosen by their name or their prompt."""
-        return self._ask("unpin", prompt, fields)
-
-    def compress(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Store a prompt's entries anew with another codec."""
-        return self._ask("compress", prompt, fields)
-
-    def move(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Move a prompt's entries to another worker or tier."""
-        return self._ask("move", prompt, fields)
-
-    def clear(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Remove entries, chosen by their prompt, tenant, model or age."""
-        return self._ask("clear", prompt, fields)
-
-    def explain(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Say why a prompt or a past `request_id` missed, or how an `other` prompt differs."""
-        return self._ask("explain", prompt, fields)
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    if isinstance(error, ConnectionRefusedError):
+        return "the connection was refused"
+    return describe(error)

@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from kvfabric.router.clients.protocol import ApiRequest
-from kvfabric.router.clients.vllm.relay import CompletionStream
+from kvfabric.router.engines.protocol import ApiRequest
+from kvfabric.router.engines.vllm.relay import CompletionStream
 
 
 def path_of(fields):

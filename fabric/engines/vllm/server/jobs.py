@@ -18,13 +18,13 @@ from typing import Any
 import msgspec
 import psutil
 
-from kvfabric.base import http
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.base.secret import engine_path
 from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
 from kvfabric.engines.vllm.server.health import EngineHealth
+from kvfabric.router.http import client as http
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.kv_worker import KVWorker
 from kvfabric.worker.options import Settings

@@ -1,0 +1,1 @@
+"""The API that clients call: its routes, bodies and answers. Start at `routes.py`."""

@@ -1,1 +1,0 @@
-"""The two ways to reach an engine, behind the protocol in `protocol.py`."""

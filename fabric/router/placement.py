@@ -1,0 +1,235 @@
+"""Choosing the workers of an attempt: a revision of the weights, and then its scheduler's pick."""
+
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from kvfabric.base.errors import describe
+from kvfabric.control.messages import Adapter, Prompt
+from kvfabric.kv.keys import Key, Scope, block_hints, pack_tokens
+from kvfabric.router.errors import ApiError, no_decoder
+from kvfabric.router.fallbacks import Cause
+from kvfabric.router.generation import Generation
+from kvfabric.router.misses.history import Trail, trail_of
+from kvfabric.router.misses.ledger import Ledger
+from kvfabric.router.workers.cluster import Cluster, Revision
+from kvfabric.router.workers.members import Member
+from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
+
+_remembered_root = lru_cache(maxsize=1024)(Scope.root)
+
+
+def _root_of(scope: Scope) -> Key:
+    """A salt may be very long, and so is not kept."""
+    return _remembered_root(scope) if scope.salt is None else scope.root()
+
+
+class Prefixes:
+    """Gives one prompt's hints. They depend on the weights, so each revision has its own."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self._prompt = prompt
+        self._packed = pack_tokens(prompt.tokens)
+        self._hints: dict[Revision, Hints] = {}
+
+    def hints(self, revision: Revision) -> Hints:
+        """Return the hints for the revision's scheduler."""
+        if revision not in self._hints:
+            root = _root_of(self._prompt.scope(revision.scope))
+            packed, lookahead = self._packed, revision.scope.lookahead
+            blocks = {
+                size: block_hints(root, packed, size, lookahead)
+                for size in revision.scheduler.block_sizes
+            }
+            has_tiers = len(revision.scheduler.indexes) > 1
+            chunks = (
+                block_hints(root, packed, revision.chunk_tokens, lookahead) if has_tiers else ()
+            )
+            self._hints[revision] = Hints(blocks, chunks, revision.chunk_tokens)
+        return self._hints[revision]
+
+    def trail(self, revision: Revision | None, variant: str = "") -> Trail:
+        """Return the prompt as the history knows it. Without a revision, it has no blocks."""
+        if revision is None:
+            return trail_of(self._prompt, b"", [], block_tokens=1)
+        blocks = self.hints(revision).blocks
+        largest = max(blocks)
+        return trail_of(self._prompt, self._packed, blocks[largest], largest, variant)
+
+
+log = logging.getLogger(__name__)
+
+
+class Assignment(NamedTuple):
+    """The workers that the scheduler chose for one attempt."""
+
+    revision: Revision
+    decision: Decision
+    prefiller: Member | None
+    """If there is none, the decoder computes the prompt."""
+    decoder: Member
+    peer: Member | None
+    """A worker that has a prefix of the prompt which is worth fetching."""
+
+
+class Dispatcher:
+    """Books attempts with the scheduler, and turns its decisions into assignments."""
+
+    def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
+        self._cluster = cluster
+        self.ledger = ledger
+
+    @contextlib.contextmanager
+    def place(self, generation: Generation, prefixes: Prefixes) -> Iterator[Assignment]:
+        """Book the next attempt until the `with` block ends. Raises ApiError if none can run."""
+        excluded = self._excluded_workers(generation)
+        revision = self._revision_for(generation, prefixes, excluded)
+        decision = self._decide(revision, generation, prefixes, excluded)
+        try:
+            self.ledger.note_decision(decision)
+            generation.record_placement(revision.scope, revision.scheduler.usual_rate)
+            if self._lacks_prefiller(revision, decision):
+                text = "recomputed, because no prefill worker can take the prompt"
+                generation.record_fallback(Cause.NO_PREFILLER, text)
+            if decision.decoder.role == "prefill":
+                text = "a prefill worker answered, because no decoder is well"
+                generation.record_fallback(Cause.NO_DECODER, text)
+            worker = self._cluster.worker
+            yield Assignment(
+                revision,
+                decision,
+                prefiller=worker(decision.prefiller.id) if decision.prefiller else None,
+                decoder=worker(decision.decoder.id),
+                peer=worker(decision.peer.id) if decision.peer else None,
+            )
+        finally:
+            revision.scheduler.finish(decision)
+
+    def _revision_for(
+        self, generation: Generation, prefixes: Prefixes, excluded: set[str]
+    ) -> Revision:
+        revisions = list(self._cluster.revisions.values())
+        if generation.has_begun:  # Other weights would go on with another answer.
+            revisions = [each for each in revisions if each.scope == generation.scope]
+        chosen = (
+            choose_revision(revisions, generation, prefixes, excluded) if revisions[1:] else None
+        )
+        if not revisions:
+            raise no_decoder(generation.fallbacks)
+        return chosen or revisions[0]
+
+    def _decide(
+        self, revision: Revision, generation: Generation, prefixes: Prefixes, excluded: set[str]
+    ) -> Decision:
+        is_unrestricted = generation.allowed_workers is None
+        hints = prefixes.hints(revision)
+        generation.block_hints = hints.blocks
+        try:
+            return revision.scheduler.place(
+                f"{generation.id}/{generation.retries}",
+                len(generation.prompt.tokens),
+                generation.max_tokens,
+                hints,
+                avoid=excluded,
+                # A request that was accepted once is not turned away for load later.
+                may_refuse=is_unrestricted and generation.retries == 0,
+                may_skip=is_unrestricted,
+                prefillers_stand_in=self._cluster.prefillers_stand_in,
+            )
+        except NoDecoder:
+            raise no_decoder(generation.fallbacks) from None
+        except Overloaded as error:
+            wait = max(math.ceil(error.excess), 1)
+            raise ApiError(429, f"The cluster is busy: {error}.", retry_after=wait) from None
+        except Exception as error:  # the policy may be a user's own
+            log.exception("the placement policy failed")
+            raise ApiError(500, f"The placement policy failed: {describe(error)}") from None
+
+    def _excluded_workers(self, generation: Generation) -> set[str]:
+        excluded: set[str] = set()
+        if generation.failed_decoders:
+            excluded |= self._failed_decoders(generation)
+        if generation.allowed_workers is not None:
+            everyone = {worker.info.id for worker in self._cluster.workers()}
+            excluded |= everyone - generation.allowed_workers
+        if not generation.can_hand_off and not self._cluster.prefillers_stand_in:
+            excluded |= {worker.info.id for worker in self._cluster.prefillers()}
+        if generation.prompt.adapter is not None:
+            excluded |= self._lacking(generation.prompt.adapter, excluded)
+        return excluded
+
+    def _lacking(self, adapter: Adapter, excluded: set[str]) -> set[str]:
+        """Return the workers without that adapter. If no decoder has it, any may load or refuse."""
+        workers = self._cluster.workers()
+        lacking = {worker.info.id for worker in workers if not worker.has_adapter(adapter)}
+        decoders = {worker.info.id for worker in self._cluster.decoders()}
+        return lacking if decoders - excluded - lacking else set()
+
+    def _failed_decoders(self, generation: Generation) -> set[str]:
+        decoders = [worker.info for worker in self._cluster.decoders()]
+        failed = generation.failed_decoders
+        if all(info.incarnation in failed for info in decoders):
+            # One that failed earlier may have recovered, and is better than none.
+            failed = failed[-1:]
+        return {info.id for info in decoders if info.incarnation in failed}
+
+    def _lacks_prefiller(self, revision: Revision, decision: Decision) -> bool:
+        """Tell whether a decode-only worker computes the prompt out of need, not by choice."""
+        if decision.prefiller is not None or decision.decoder.role != "decode":
+            return False
+        prompt_tokens = decision.request.prompt_tokens
+        workers = revision.scheduler.workers.values()
+        return not any(each.role == "prefill" and each.context >= prompt_tokens for each in workers)
+
+
+_BUSIER = 2
+"""A request follows its prefix to decoders that are at most this many times as busy."""
+_WITHOUT_PREFILLER = 4
+"""Decoders that must compute their own prompts count as this many times as busy."""
+
+
+class _Option(NamedTuple):
+    revision: Revision
+    load: float
+    """This is the number of requests that each of its decoders would have on average."""
+    cached_tokens: int
+    decoders: int
+
+
+def choose_revision(
+    revisions: Collection[Revision], generation: Generation, prefixes: Prefixes, avoid: set[str]
+) -> Revision | None:
+    """Return the revision for a request's next attempt, or None if none has a decoder for it.
+
+    The revisions share the requests by their numbers of decoders, but a conversation stays where
+    most of it is cached. Decoders whose prefill workers have not joined yet only help out.
+    """
+    options = [_option(each, generation, prefixes, avoid) for each in revisions]
+    options = [each for each in options if each.decoders]
+    if not options:
+        return None
+    least_load = min(each.load for each in options)
+    options = [each for each in options if each.load <= _BUSIER * least_load]
+    most_cached = max(each.cached_tokens for each in options)
+    tolerated_loss = len(generation.prompt.tokens) / 2
+    options = [each for each in options if most_cached - each.cached_tokens <= tolerated_loss]
+    return random.choices(options, [each.decoders for each in options])[0].revision
+
+
+def _option(
+    revision: Revision, generation: Generation, prefixes: Prefixes, avoid: set[str]
+) -> _Option:
+    prompt_tokens = len(generation.prompt.tokens)
+    workers = [each for each in revision.scheduler.workers.values() if each.id not in avoid]
+    needed = prompt_tokens + generation.max_tokens
+    decoders = [each for each in workers if each.role != "prefill" and each.context >= needed]
+    load = 1 + sum(each.decoding for each in decoders) / max(len(decoders), 1)
+    held = revision.scheduler.survey(prompt_tokens, generation.max_tokens, prefixes.hints(revision))
+    cached_tokens = max([*held.pooled.values(), held.peer.tokens if held.peer else 0])
+    if all(each.role == "decode" for each in workers):
+        load *= _WITHOUT_PREFILLER
+    return _Option(revision, load, cached_tokens, len(decoders))

@@ -15,7 +15,7 @@ from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.form import Form
 from kvfabric.cache.sealing import cut_up
 from kvfabric.cache.tier import Tier
-from kvfabric.control.messages import Part
+from kvfabric.control.ranks import Part
 from kvfabric.transports import Endpoint, allocate
 
 _TAG_BYTES = 16

@@ -32,7 +32,7 @@ from kvfabric.cache.scanning import scan
 from kvfabric.cache.sealing import Seal
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import Tier
-from kvfabric.control.messages import Part
+from kvfabric.control.ranks import Part
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Scope
 from kvfabric.transports import Endpoint

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from kvfabric.cache.options import CacheOptions
-from kvfabric.control.messages import Decode, Output, Prompt, Sampling
+from kvfabric.control.routing import Decode, Output, Prompt, Sampling
 from kvfabric.engines.builtin.adapter import BuiltinAdapter
 from kvfabric.engines.builtin.progress import DeviceProgress
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner

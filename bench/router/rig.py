@@ -18,7 +18,7 @@ import psutil
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import LOOPBACK, join_address, listen
 from kvfabric.bench.router.stubs import Fleet
-from kvfabric.control.messages import Role
+from kvfabric.control.routing import Role
 from kvfabric.launch.children import exit_cause, kill, spawn
 from kvfabric.launch.commands import router_command
 from kvfabric.router.admin.client import RouterClient

@@ -15,8 +15,17 @@ import uvloop
 from kvfabric.base.lifecycle import run_until_first_ends, stop_signal, until_cancelled
 from kvfabric.base.net import LOOPBACK, join_address, raise_open_file_limit
 from kvfabric.bench.router.stub_server import Completion, StubServer
-from kvfabric.control import messages
-from kvfabric.control.messages import Change, Expect, Role
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import (
+    Change,
+    Expect,
+    FirstToken,
+    Lend,
+    Loaded,
+    Measured,
+    Role,
+    WorkerInfo,
+)
 from kvfabric.kv.keys import Scope
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Load
@@ -82,7 +91,7 @@ class Stub:
     """Stands in for a `KVWorker` and its engine. It says to its routers what one in vLLM would."""
 
     def __init__(self, model: str, name: str, role: Role, address: str) -> None:
-        self.info = messages.WorkerInfo(
+        self.info = WorkerInfo(
             id=name,
             incarnation=secrets.token_hex(8),
             role=role,
@@ -130,7 +139,7 @@ class Stub:
             blocks = bytes(request.prompt).count(b",") // BLOCK_TOKENS
             self.events.add(random.randbytes(blocks * _HINT_BYTES))
 
-    async def lend(self, job: messages.Lend) -> None:
+    async def lend(self, job: Lend) -> None:
         """Nobody comes to read."""
 
     async def serve(self, job: Expect, send: Send) -> None:
@@ -139,11 +148,11 @@ class Stub:
         del self._arrivals[job.job]
         if job.is_prefiller:
             return
-        receipt = messages.Receipt("prefill-0", self.info.id, "tcp", "tcp", 1 << 24, 127, 1, 1.0)
+        receipt = Receipt("prefill-0", self.info.id, "tcp", "tcp", 1 << 24, 127, 1, 1.0)
         receipt.timeline_ms = {"offered": 1.0, "started": 1.0, "prefilled": 2.0, "loaded": 3.0}
-        self.send(messages.Measured("prefill-0", receipt.bytes, 0.001))
-        send(messages.Loaded(job.job, receipt))
-        send(messages.FirstToken(job.job))
+        self.send(Measured("prefill-0", receipt.bytes, 0.001))
+        send(Loaded(job.job, receipt))
+        send(FirstToken(job.job))
         await until_cancelled()
 
 

@@ -20,7 +20,7 @@ from kvfabric.cache.pool import Pool
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.sweeping import MAX_LISTED, SWEEP_TIMEOUT_S, codecs_of
 from kvfabric.cache.views import PoolView, TierView, View
-from kvfabric.control.messages import Adapter, Manage, PinRecord, Prompt
+from kvfabric.control.routing import Adapter, Manage, PinRecord, Prompt
 from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 

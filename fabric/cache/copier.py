@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvfabric.cache.form import Form
-from kvfabric.control.messages import Part
+from kvfabric.control.ranks import Part
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.pools import read_all
 from kvfabric.kv.block_table import BlockIds, BlockTable

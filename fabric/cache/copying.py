@@ -20,7 +20,8 @@ from kvfabric.cache.saving import WRITE_TIMEOUT_S
 from kvfabric.cache.sealing import Header, cut_up
 from kvfabric.cache.slab import Slot
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Prompt, Ticket
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Prompt
 from kvfabric.kv.keys import Key
 
 

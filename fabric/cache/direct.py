@@ -15,7 +15,7 @@ from kvfabric.cache.backends.disk import KEY_FILE, folder_named
 from kvfabric.cache.options import cache_options_from
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Manage
+from kvfabric.control.routing import Manage
 from kvfabric.kv.identity.weights import identity, model_name
 
 Row = dict[str, Any]

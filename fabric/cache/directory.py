@@ -15,7 +15,7 @@ from kvfabric.base.errors import describe
 from kvfabric.cache.index import Index, Selection
 from kvfabric.cache.records import Records
 from kvfabric.cache.sealing import SHORTEST_RECORD
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Key
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvfabric.control.messages import Piece
+from kvfabric.control.ranks import Piece
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.layout import Layout
 

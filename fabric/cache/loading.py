@@ -14,7 +14,7 @@ from kvfabric.cache.host_store import HostStore
 from kvfabric.cache.index import Entry
 from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.control.messages import Part, Piece
+from kvfabric.control.ranks import Part, Piece
 
 READ_TIMEOUT_S = 5.0
 SLOWEST_BYTES_PER_S = 5e6

@@ -28,7 +28,8 @@ from kvfabric.cache.pin_limits import check_room, has_room_for_copy
 from kvfabric.cache.pool import Pool
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Prompt, Ticket
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Prompt
 from kvfabric.kv.identity.weights import is_private
 from kvfabric.kv.keys import Key
 from kvfabric.scheduler.scheduler import POOL

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from kvfabric.cache.catalog import Catalog
-from kvfabric.control.messages import Prompt, Ticket
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Prompt
 from kvfabric.kv.keys import Key, Scope
 
 

@@ -22,7 +22,7 @@ from kvfabric.cache.sealing import cut_up
 from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store import Store
 from kvfabric.cache.tier import TierFull
-from kvfabric.control.messages import Part, Piece
+from kvfabric.control.ranks import Part, Piece
 from kvfabric.kv.keys import Key
 
 WRITE_TIMEOUT_S = 60.0

@@ -20,7 +20,9 @@ from kvfabric.cache.copier import SlabCopier
 from kvfabric.cache.slab import check_room
 from kvfabric.cache.staging import DIAL_TIMEOUT_S, Attachment, StagingAddress, TierTicket
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import Copied, LoadPart, Receipt, Refusal, SavePart
+from kvfabric.control.handoff import Refusal
+from kvfabric.control.ranks import Copied, LoadPart, SavePart
+from kvfabric.control.records import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.handoff.streaming import Destination

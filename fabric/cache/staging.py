@@ -22,7 +22,9 @@ from kvfabric.cache.form import Form
 from kvfabric.cache.loading import Loading
 from kvfabric.cache.slab import Slab
 from kvfabric.control.channel import RouterSocket, Sender
-from kvfabric.control.messages import Copied, LoadPart, Message, Part, Refusal, SavePart
+from kvfabric.control.frames import Message
+from kvfabric.control.handoff import Refusal
+from kvfabric.control.ranks import Copied, LoadPart, Part, SavePart
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.lanes import tcp

@@ -9,7 +9,7 @@ from kvfabric.cache.catalog import Label
 from kvfabric.cache.index import Entry, Selection
 from kvfabric.cache.scanning import scan
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Manage
+from kvfabric.control.routing import Manage
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Scope
 

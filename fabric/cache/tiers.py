@@ -8,7 +8,7 @@ from kvfabric.cache.executor import TierExecutor
 from kvfabric.cache.following import Follower, OnHints
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import TierUse
+from kvfabric.control.routing import TierUse
 
 
 class Tiers:

@@ -23,7 +23,7 @@ from kvfabric.cache.sweeping import (
     remove_selected,
     selection_of,
 )
-from kvfabric.control.messages import Manage
+from kvfabric.control.routing import Manage
 from kvfabric.kv.keys import Key
 
 

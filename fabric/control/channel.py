@@ -16,7 +16,7 @@ from kvfabric.base.secret import check_may_listen, control_secret
 from kvfabric.base.sizes import MIB
 from kvfabric.control import frames
 from kvfabric.control.context import Context
-from kvfabric.control.messages import Message
+from kvfabric.control.frames import Message
 
 log = logging.getLogger(__name__)
 

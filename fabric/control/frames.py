@@ -2,16 +2,23 @@
 
 import logging
 from collections.abc import Iterable
+from typing import get_args
 
 import msgspec
 
 from kvfabric.base.errors import ProtocolError
-from kvfabric.control.messages import Message, Rejected
+from kvfabric.control.handoff import HandoffMessage
+from kvfabric.control.ranks import RankMessage
+from kvfabric.control.records import Ping, Tagged
+from kvfabric.control.routing import Rejected, RoutingMessage
 
 log = logging.getLogger(__name__)
 
 VERSION = 3
 """This stays as it is, because messages change only in ways that older peers can read."""
+
+Message = RoutingMessage | HandoffMessage | RankMessage | Ping
+assert set(get_args(Message)) == set(Tagged.__subclasses__())
 
 _MALFORMED = "got a malformed message: %s"
 _FAILURES = (msgspec.DecodeError, RecursionError, UnicodeError, IndexError)

@@ -16,7 +16,8 @@ from kvfabric.base.event_loop import EventLoop, Inbox, in_new_thread
 from kvfabric.base.net import LOOPBACK, reachable_address
 from kvfabric.base.secret import check_may_listen
 from kvfabric.control.context import Context
-from kvfabric.control.messages import Shard, Ticket
+from kvfabric.control.handoff import Shard
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.announcer import Announcer
 from kvfabric.handoff.consumer import KVConsumer
 from kvfabric.handoff.groups import KVGroup, describe_pool

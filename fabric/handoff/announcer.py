@@ -10,7 +10,7 @@ import msgspec
 
 from kvfabric.base.errors import TransferError, UsageError, suggestion
 from kvfabric.base.event_loop import EventLoop, Inbox
-from kvfabric.control.messages import Ticket
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.leases import STALLED_TICKS, TICK_S
 from kvfabric.handoff.tables import token_count
 from kvfabric.transports.event_waiter import EventWaiter

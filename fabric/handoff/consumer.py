@@ -14,20 +14,18 @@ from kvfabric.base.errors import HandoffError, KVFabricError
 from kvfabric.base.event_loop import in_new_thread, until_done
 from kvfabric.control.channel import DealerSocket, Sender
 from kvfabric.control.context import Context
-from kvfabric.control.messages import (
-    Message,
+from kvfabric.control.frames import Message
+from kvfabric.control.handoff import (
     Offer,
-    Ping,
     Progress,
     Reader,
-    Receipt,
     Refusal,
     Released,
     Shard,
     Terms,
-    Ticket,
     Waiting,
 )
+from kvfabric.control.records import Ping, Receipt, Ticket
 from kvfabric.handoff.leases import TICK_S, LeaseState, RemoteLease
 from kvfabric.handoff.pools import LocalPool, PeerPool, check_groups
 from kvfabric.handoff.producer import LINGER_MS

@@ -17,11 +17,10 @@ import msgspec
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.channel import Sender
-from kvfabric.control.messages import (
+from kvfabric.control.frames import Message
+from kvfabric.control.handoff import (
     MOST_TOKENS,
-    Message,
     Offer,
-    Ping,
     Progress,
     Reader,
     Refusal,
@@ -29,11 +28,11 @@ from kvfabric.control.messages import (
     Released,
     Shard,
     Terms,
-    Ticket,
     Waiting,
     Want,
     Written,
 )
+from kvfabric.control.records import Ping, Ticket
 from kvfabric.kv.layout import numbered_layers
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,8 @@ from typing import Any
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.control.messages import Receipt, Terms, Ticket
+from kvfabric.control.handoff import Terms
+from kvfabric.control.records import Receipt, Ticket
 from kvfabric.handoff.consumer import KVConsumer, LoadRequest, Offered
 from kvfabric.handoff.handle import TaskHandle, pending_future
 from kvfabric.handoff.streaming import Destination

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from kvfabric.base.event_loop import EventLoop, Inbox
 from kvfabric.base.sizes import KIB
-from kvfabric.control.messages import Terms, Ticket
+from kvfabric.control.handoff import Terms
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.announcer import Announcer
 from kvfabric.handoff.handle import Handle
 from kvfabric.handoff.leases import Leases

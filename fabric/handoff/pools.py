@@ -11,7 +11,8 @@ import numpy as np
 
 from kvfabric.base.errors import HandoffError, TransferError
 from kvfabric.base.event_loop import in_new_thread
-from kvfabric.control.messages import Receipt, Shard
+from kvfabric.control.handoff import Shard
+from kvfabric.control.records import Receipt
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import Layout, check_compatible, is_split_anew
 from kvfabric.kv.mapping import Placed, spans_between

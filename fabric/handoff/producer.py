@@ -8,7 +8,9 @@ from kvfabric.base.event_loop import Inbox
 from kvfabric.base.net import listen_for_peers, reachable_address
 from kvfabric.control.channel import RouterSocket, Sender
 from kvfabric.control.context import Context
-from kvfabric.control.messages import Message, Progress, Shard, Ticket
+from kvfabric.control.frames import Message
+from kvfabric.control.handoff import Progress, Shard
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.leases import TICK_S, Leases
 
 LINGER_MS = 500

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.control.channel import DealerSocket
 from kvfabric.control.context import Context
-from kvfabric.control.messages import Record, Shard, Ticket, Written
+from kvfabric.control.handoff import Shard, Written
+from kvfabric.control.records import Record, Ticket
 from kvfabric.handoff.pools import check_groups
 from kvfabric.handoff.producer import LINGER_MS
 from kvfabric.transports.checked import decode_checked

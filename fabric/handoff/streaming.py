@@ -5,7 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from kvfabric.base.errors import HandoffError
-from kvfabric.control.messages import MOST_TOKENS, Receipt, Terms
+from kvfabric.control.handoff import MOST_TOKENS, Terms
+from kvfabric.control.records import Receipt
 from kvfabric.handoff.leases import RemoteLease
 from kvfabric.handoff.pools import Copy, PeerPool
 from kvfabric.kv.block_table import BlockTable

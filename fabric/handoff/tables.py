@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kvfabric.base.errors import UsageError
-from kvfabric.control.messages import Terms
+from kvfabric.control.handoff import Terms
 from kvfabric.handoff.pools import LocalPool
 from kvfabric.handoff.streaming import Destination
 from kvfabric.kv.block_table import FEW_BLOCKS, BlockIds, BlockTable

@@ -11,7 +11,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.base.secret import control_secret, derive_key
-from kvfabric.control.messages import Terms, Ticket
+from kvfabric.control.handoff import Terms
+from kvfabric.control.records import Ticket
 
 _NONCE_BYTES = 12
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvfabric.control.messages import Prompt, Receipt, WorkerInfo
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Prompt, WorkerInfo
 from kvfabric.kv.keys import Scope
 from kvfabric.router.fallbacks import Cause
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
-from kvfabric.control.messages import Adapter, Prompt
+from kvfabric.control.routing import Adapter, Prompt
 from kvfabric.kv.keys import Key, Scope, block_hints, pack_tokens
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.fallbacks import Cause

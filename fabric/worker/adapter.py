@@ -6,7 +6,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvfabric.control.messages import Job, Message, Part, Prompt, Ticket
+from kvfabric.control.frames import Message
+from kvfabric.control.ranks import Part
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Job, Prompt
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts

@@ -18,16 +18,9 @@ from kvfabric.cache.form import Form
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.speed import Prefill
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import (
-    Fetch,
-    Lend,
-    Measured,
-    Part,
-    Prompt,
-    Receipt,
-    Ticket,
-    WorkerInfo,
-)
+from kvfabric.control.ranks import Part
+from kvfabric.control.records import Receipt, Ticket
+from kvfabric.control.routing import Fetch, Lend, Measured, Prompt, WorkerInfo
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import OfferOutcome
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from kvfabric.cache.catalog import Catalog, Label
-from kvfabric.control.messages import Change
+from kvfabric.control.routing import Change
 from kvfabric.kv.keys import Key, checkpoint_key, hint_of
 from kvfabric.scheduler.scheduler import POOL
 

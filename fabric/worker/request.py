@@ -17,7 +17,9 @@ from kvfabric.base.event_loop import EventLoop, until_done
 from kvfabric.cache.cache import Cache, Found
 from kvfabric.cache.loading import Loading
 from kvfabric.cache.speed import Prefill
-from kvfabric.control.messages import Fetch, Receipt, Terms
+from kvfabric.control.handoff import Terms
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Fetch
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
 from kvfabric.handoff.tickets import stated_terms

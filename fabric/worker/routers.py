@@ -12,7 +12,8 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.base.lifecycle import DRAIN_S, run_until_first_ends
 from kvfabric.base.net import join_address, resolve_all, split_address, split_addresses
-from kvfabric.control.messages import (
+from kvfabric.control.frames import Message
+from kvfabric.control.routing import (
     AskRouters,
     Cancel,
     Drain,
@@ -21,7 +22,6 @@ from kvfabric.control.messages import (
     Lend,
     Manage,
     Managed,
-    Message,
     Rejected,
     Report,
     Resync,

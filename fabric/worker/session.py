@@ -10,17 +10,8 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import (
-    Cancel,
-    Change,
-    Decode,
-    Expect,
-    Failed,
-    Job,
-    Leaving,
-    Ping,
-    Report,
-)
+from kvfabric.control.records import Ping
+from kvfabric.control.routing import Cancel, Change, Decode, Expect, Failed, Job, Leaving, Report
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from kvfabric.cache.sealing import Damaged
 from kvfabric.cache.tier import TierFull
 from kvfabric.cache.views import TierView
 from kvfabric.cli.cache import commands
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.routing import Manage, Prompt
 from tests.cache.entries import (
     ENTRY_BYTES,
     LAYOUT,

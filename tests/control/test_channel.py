@@ -15,7 +15,7 @@ from kvfabric.base.net import listen
 from kvfabric.base.secret import derive_key
 from kvfabric.control import channel
 from kvfabric.control.channel import DealerSocket, RouterSocket
-from kvfabric.control.messages import Cancel
+from kvfabric.control.routing import Cancel
 from tests.support import until
 
 BACKLOG = 60_000

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvfabric.base.errors import HandoffError
-from kvfabric.control.messages import Terms
+from kvfabric.control.handoff import Terms
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import AXES
 from tests.handoff.pair import KEY, pair_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvfabric.control.messages import (
+from kvfabric.control.handoff import (
     Offer,
     Progress,
     Reader,

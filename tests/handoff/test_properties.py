@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from kvfabric.control.frames import decode, encode
-from kvfabric.control.messages import Reader, Shard, Terms, Ticket
+from kvfabric.control.handoff import Reader, Shard, Terms
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.leases import Leases, LeaseState, RemoteLease
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.keys import block_keys

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from kvfabric import HandoffError, KVAgent
 from kvfabric.base import event_loop
-from kvfabric.control.messages import Progress, Ticket
+from kvfabric.control.handoff import Progress
+from kvfabric.control.records import Ticket
 from kvfabric.handoff import leases
 from kvfabric.handoff import offer as offers
 from kvfabric.handoff.leases import Leases

@@ -15,7 +15,8 @@ from kvfabric import KVAgent
 from kvfabric.base.errors import ProtocolError
 from kvfabric.control.channel import MAX_FRAME_BYTES
 from kvfabric.control.frames import decode, encode
-from kvfabric.control.messages import Cancel, Ticket
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Cancel
 
 WANT = {"type": "Want", "ticket": "t", "reader": {"id": "r", "rank": 0, "ranks": 1}}
 

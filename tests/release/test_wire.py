@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from kvfabric.control.frames import decode
-from kvfabric.control.messages import Cancel
+from kvfabric.control.routing import Cancel
 from tests.release.wire import RECORD, wire
 
 RELEASED = json.loads(RECORD.read_text())

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kvfabric.control import frames
-from kvfabric.control.messages import Message
+from kvfabric.control.frames import Message
 
 RECORD = Path(__file__).parent / "facts" / "wire.json"
 _PROSE = ("description", "title", "default")

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvfabric.control.messages import Managed
+from kvfabric.control.routing import Managed
 from tests.support import until
 
 

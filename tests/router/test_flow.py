@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from kvfabric.control.messages import Prompt, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Prompt
 from kvfabric.router import flow
 from kvfabric.router.errors import ApiError, EngineFailed, bad_request
 from kvfabric.router.generation import Generation

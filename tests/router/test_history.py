@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kvfabric.control.messages import Prompt
+from kvfabric.control.routing import Prompt
 from kvfabric.kv.keys import Scope, block_keys, hint_of, pack_tokens
 from kvfabric.router.misses.history import History, trail_of
 

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import Cancel, Prefill, Prompt, Report, Resync, Welcome, WorkerInfo
+from kvfabric.control.routing import Cancel, Prefill, Prompt, Report, Resync, Welcome, WorkerInfo
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Hints, Load

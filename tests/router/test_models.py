@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from kvfabric.control.messages import Decode, Managed, Output, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Decode, Managed, Output
 from tests.router.workers import MODEL, FakeWorker
 from tests.support import kvfabric, until
 

@@ -7,7 +7,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from kvfabric.control.messages import Drain, Output, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Drain, Output
 from kvfabric.router.fallbacks import Cause, cause_of
 from kvfabric.router.http import access
 from kvfabric.router.telemetry.tracing import Tracer

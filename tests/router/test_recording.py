@@ -10,7 +10,8 @@ import pytest
 
 from kvfabric.base.errors import UsageError
 from kvfabric.bench.trace.reading import read_trace
-from kvfabric.control.messages import Output, Prompt, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Output, Prompt
 from kvfabric.kv.keys import Scope, block_hints, pack_tokens, shared_length
 from kvfabric.router.generation import Generation
 from kvfabric.router.options import RouterOptions

@@ -3,7 +3,7 @@
 import asyncio
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.messages import (
+from kvfabric.control.routing import (
     AskRouters,
     Cancel,
     Job,

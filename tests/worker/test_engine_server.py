@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvfabric.control.messages import Expect, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Expect
 from kvfabric.engines.vllm.server.jobs import EngineServer
 from kvfabric.worker.options import Settings
 

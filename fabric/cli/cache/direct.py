@@ -28,7 +28,7 @@ def direct_options(
 def ask_tiers(settings: Json, action: Literal["list", "clear", "unpin"], fields: Json) -> Json:
     """Answer an action as the controller would."""
     from kvfabric.cache import direct
-    from kvfabric.control.messages import Manage
+    from kvfabric.control.routing import Manage
 
     if fields.get("other_secrets"):
         if fields.get("all") or fields.keys() - {"other_secrets", "tier", "all"}:

@@ -12,17 +12,9 @@ from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.executor import TierFailed
 from kvfabric.cache.form import form_of_one_pool
 from kvfabric.cache.slab import check_room
-from kvfabric.control.messages import (
-    Decode,
-    Fetch,
-    Job,
-    Output,
-    Part,
-    Prefill,
-    Prompt,
-    Role,
-    Ticket,
-)
+from kvfabric.control.ranks import Part
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
 from kvfabric.engines.builtin.sequence import Sequence

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from kvfabric.control.messages import Sampling
+from kvfabric.control.routing import Sampling
 
 _GREEDY_BELOW = 1e-5
 

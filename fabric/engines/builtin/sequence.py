@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from kvfabric.control.messages import Sampling
+from kvfabric.control.routing import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.kv.keys import Key, Scope, block_keys
 from kvfabric.kv.pool import Blocks

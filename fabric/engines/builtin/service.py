@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from kvfabric.base.lifecycle import run_until_first_ends, stop_signal
-from kvfabric.control.messages import Role
+from kvfabric.control.routing import Role
 from kvfabric.engines.builtin.adapter import BuiltinAdapter
 from kvfabric.engines.builtin.loading import pick_device
 from kvfabric.engines.builtin.runner import Runner

@@ -11,7 +11,8 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.control.messages import Adapter, Fetch, Prompt, Role, Ticket
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Adapter, Fetch, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.identity.scope import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared

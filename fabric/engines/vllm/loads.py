@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.staged_loads import StagedLoads
 from kvfabric.cache.staging import Staging, TierTicket
-from kvfabric.control.messages import Receipt
+from kvfabric.control.records import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.kv.block_table import BlockIds

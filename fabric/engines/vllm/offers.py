@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from vllm.v1.request import RequestStatus
 
-from kvfabric.control.messages import Ticket
+from kvfabric.control.records import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.identity.scope import has_flag, has_tokens, job_id
 from kvfabric.engines.vllm.identity.weights import Stamp

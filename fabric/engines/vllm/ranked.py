@@ -15,7 +15,9 @@ from kvfabric.cache.form import Window, form_of_ranks
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.staging import Staging, attach_ranks
 from kvfabric.cache.store import Store
-from kvfabric.control.messages import Job, Part, Role, Ticket
+from kvfabric.control.ranks import Part
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Job, Role
 from kvfabric.engines.vllm.loads import LoadTracker
 from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.engines.vllm.server.jobs import EngineServer

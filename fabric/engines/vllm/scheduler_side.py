@@ -10,7 +10,8 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.control.messages import Fetch, Receipt, Ticket
+from kvfabric.control.records import Receipt, Ticket
+from kvfabric.control.routing import Fetch
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.fence import StepFence
 from kvfabric.engines.vllm.identity.scope import (

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from kvfabric.control.messages import Count
+from kvfabric.control.records import Count
 from kvfabric.router.api.schema import SERVING_FIELDS, Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.callers import Caller

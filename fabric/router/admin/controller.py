@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Adapter, Manage, Prompt
+from kvfabric.control.routing import Adapter, Manage, Prompt
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.ingest import ingest

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from kvfabric.control.messages import Manage
+from kvfabric.control.routing import Manage
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.controller import ACTIONS, Controller
 from kvfabric.router.admin.pins import ask_about_pins

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Manage
+from kvfabric.control.routing import Manage
 from kvfabric.router.admin.cache_request import CacheRequest
 from kvfabric.router.admin.pins import with_orphans
 from kvfabric.router.admin.worker_caches import WorkerCaches, most_tokens, piece_size, whole_pieces

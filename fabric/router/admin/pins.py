@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Manage, PinRecord
+from kvfabric.control.routing import Manage, PinRecord
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError

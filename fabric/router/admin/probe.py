@@ -6,7 +6,7 @@ import secrets
 
 import msgspec
 
-from kvfabric.control.messages import WorkerInfo
+from kvfabric.control.routing import WorkerInfo
 from kvfabric.router import flow
 from kvfabric.router.api.models import Model, Models
 from kvfabric.router.api.schema import COMPLETION_PATH, Json

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvfabric.base.secret import LAUNCH_SECRET
 from kvfabric.base.version import version
-from kvfabric.control.messages import Drain
+from kvfabric.control.routing import Drain
 from kvfabric.router.admin import dashboard
 from kvfabric.router.admin.controllers import Controllers
 from kvfabric.router.admin.probe import probe_links

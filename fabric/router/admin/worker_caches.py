@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from kvfabric.cache.host_store import HOST
 from kvfabric.cache.options import OWN_TIERS
-from kvfabric.control.messages import Failed, Manage, Managed, Prompt
+from kvfabric.control.routing import Failed, Manage, Managed, Prompt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.workers.members import Member

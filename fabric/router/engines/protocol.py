@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from kvfabric.control.messages import Receipt
+from kvfabric.control.records import Receipt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.tracker import MissTracker

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvfabric.control.messages import Prompt
+from kvfabric.control.routing import Prompt
 from kvfabric.router.misses import _history
 
 

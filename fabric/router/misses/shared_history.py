@@ -4,7 +4,7 @@ from operator import itemgetter
 
 import msgspec
 
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.routing import Manage, Prompt
 from kvfabric.router.api.models import Models
 from kvfabric.router.api.schema import Json
 from kvfabric.router.misses.explain import explain_request

@@ -1,6 +1,6 @@
 """Working out why one request missed the cache, in the same way for every engine."""
 
-from kvfabric.control.messages import Receipt
+from kvfabric.control.records import Receipt
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.history import Finding, Miss, Trail
 from kvfabric.router.misses.ledger import Ledger

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.core import Metric
 
-from kvfabric.control.messages import Receipt
+from kvfabric.control.records import Receipt
 from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import Json
 from kvfabric.router.fallbacks import Cause, cause_of

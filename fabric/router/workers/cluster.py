@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvfabric import scheduler as scheduling
-from kvfabric.control.messages import Adapter, Measured, Report, Resync, WorkerInfo
+from kvfabric.control.routing import Adapter, Measured, Report, Resync, WorkerInfo
 from kvfabric.kv.keys import Scope
 from kvfabric.router.workers.members import Departure, Member
 from kvfabric.scheduler.scheduler import Scheduler

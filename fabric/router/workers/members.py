@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-from kvfabric.control.messages import (
+from kvfabric.control.frames import Message
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import (
     Adapter,
     Cancel,
     Failed,
@@ -17,12 +19,10 @@ from kvfabric.control.messages import (
     Lend,
     Loaded,
     Managed,
-    Message,
     Output,
     Prefill,
     Prompt,
     Report,
-    Ticket,
     WorkerInfo,
 )
 

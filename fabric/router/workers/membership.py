@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.control.channel import RouterSocket, Sender
-from kvfabric.control.messages import (
+from kvfabric.control.frames import Message
+from kvfabric.control.records import Ping
+from kvfabric.control.routing import (
     AskRouters,
     Leaving,
     Managed,
     Measured,
-    Message,
-    Ping,
     Rejected,
     Report,
     Resync,

@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from kvfabric.control.messages import AskRouters, Managed
+from kvfabric.control.routing import AskRouters, Managed
 from kvfabric.router.api.schema import Json
 from kvfabric.router.workers.membership import Membership
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from kvfabric.control.messages import Decode, Output, Prefill, Prompt, Sampling
+from kvfabric.control.routing import Decode, Output, Prefill, Prompt, Sampling
 from kvfabric.engines.builtin.adapter import BuiltinAdapter
 from kvfabric.engines.builtin.loading import pick_device
 from kvfabric.engines.builtin.runner import Runner

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 import torch
 
-from kvfabric.control.messages import Sampling
+from kvfabric.control.routing import Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.handoff import pools as handoff_pools

@@ -13,7 +13,7 @@ import pytest
 from kvfabric.base.errors import UsageError
 from kvfabric.cache import executor, following, pins
 from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.identity.weights import private_revision
 from tests.cache.entries import SECRET
 from tests.engines.builtin.harness import generate

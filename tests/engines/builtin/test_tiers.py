@@ -12,7 +12,7 @@ from kvfabric.cache import cache as caching
 from kvfabric.cache import executor, loading, saving, speed
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
-from kvfabric.control.messages import Decode, Lend, Manage, Output, Prompt, Sampling
+from kvfabric.control.routing import Decode, Lend, Manage, Output, Prompt, Sampling
 from tests.cache.entries import SECRET
 from tests.engines.builtin.harness import generate, service
 from tests.models import random_prompt, reference_tokens, save_tiny_model

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from vllm.v1.request import RequestStatus
 
-from kvfabric.control.messages import Ticket
+from kvfabric.control.records import Ticket
 from kvfabric.handoff.tickets import stating
 from tests.engines.vllm import test_scheduler
 from tests.engines.vllm.stepped import run

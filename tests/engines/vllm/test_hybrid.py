@@ -9,7 +9,7 @@ import pytest
 import vllm
 
 from kvfabric.base.errors import UsageError
-from kvfabric.control.messages import Manage, Prompt
+from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.keys import block_keys, hint_of
 from kvfabric.scheduler import Worker
 from kvfabric.scheduler.policies import policy_named

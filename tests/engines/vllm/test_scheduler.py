@@ -11,7 +11,7 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache import saving
-from kvfabric.control.messages import Lend, Prompt
+from kvfabric.control.routing import Lend, Prompt
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.kv.pool import BlockCounts
 from tests.engines.vllm.stepped import SteppedEngine, next_token, run

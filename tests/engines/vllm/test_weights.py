@@ -12,7 +12,7 @@ from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.core import EngineCore
 
-from kvfabric.control.messages import SALT_IN_XARGS
+from kvfabric.control.routing import SALT_IN_XARGS
 from kvfabric.engines.vllm.identity import lora as lora_module
 from kvfabric.engines.vllm.identity.scope import scope_of
 from kvfabric.kv.identity.weights import identity

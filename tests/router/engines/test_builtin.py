@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from kvfabric.control.messages import Failed, Output, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Failed, Output
 from tests.router.engines.answers import chunks_of, metric
 from tests.support import until
 

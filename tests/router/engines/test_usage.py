@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from kvfabric.control.messages import Failed, Loaded, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Failed, Loaded
 from kvfabric.router.api.usage import CacheUse, correct_usage
 from tests.router.engines.answers import chunks_of
 from tests.router.engines.test_vllm import decoder, vllm  # noqa: F401

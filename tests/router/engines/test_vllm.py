@@ -8,7 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from kvfabric.control.messages import Failed, FirstToken, Leaving, Loaded, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Failed, FirstToken, Leaving, Loaded
 from tests.router.engines.answers import chunks_of, metric
 from tests.support import until
 

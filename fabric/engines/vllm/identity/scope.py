@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from vllm import envs
 
-from kvfabric.control.messages import SALT_IN_XARGS, Prompt
+from kvfabric.control.routing import SALT_IN_XARGS, Prompt
 from kvfabric.engines.vllm.patches.configured import as_configured
 from kvfabric.kv.identity import side_files
 from kvfabric.kv.identity.weights import identity, unreadable

@@ -17,7 +17,8 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import listen_for_peers, reachable_address
 from kvfabric.control.channel import DealerSocket, RouterSocket
-from kvfabric.control.messages import Ping, Pulse
+from kvfabric.control.ranks import Pulse
+from kvfabric.control.records import Ping
 
 TICK_S = 0.5
 SILENT_TICKS = 12

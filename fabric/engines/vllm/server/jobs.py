@@ -22,7 +22,8 @@ from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.base.secret import engine_path
-from kvfabric.control.messages import Expect, FirstToken, Job, Loaded, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Expect, FirstToken, Job, Loaded
 from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.router.http import client as http
 from kvfabric.worker.adapter import Send

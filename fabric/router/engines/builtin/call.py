@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from kvfabric.control.messages import Decode, Failed, Output, Prefill, Sampling
+from kvfabric.control.routing import Decode, Failed, Output, Prefill, Sampling
 from kvfabric.router.api.schema import Json
 from kvfabric.router.engines.builtin.formatter import Formatter
 from kvfabric.router.engines.protocol import AnswerChunk, Attempt

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import msgspec
 
-from kvfabric.control.messages import Prompt, Sampling
+from kvfabric.control.routing import Prompt, Sampling
 from kvfabric.router.api.schema import (
     CHAT_PATH,
     COMPLETION_PATH,

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 
 import msgspec
 
-from kvfabric.control.messages import Expect, Fetch, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Expect, Fetch
 from kvfabric.router.api.schema import RESPONSES_PATH, Json
 from kvfabric.router.engines.protocol import AnswerChunk, ApiRequest, Attempt
 from kvfabric.router.engines.vllm.monitor import DecoderMonitor

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import pydantic
 
-from kvfabric.control.messages import SALT_IN_XARGS, Prompt
+from kvfabric.control.routing import SALT_IN_XARGS, Prompt
 from kvfabric.router.api.forms import Part
 from kvfabric.router.api.schema import Json, parse_json
 from kvfabric.router.errors import ApiError, bad_request

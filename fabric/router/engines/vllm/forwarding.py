@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvfabric.control.messages import Expect
+from kvfabric.control.routing import Expect
 from kvfabric.router.engines.protocol import ForwardedAnswer
 from kvfabric.router.engines.vllm.monitor import JobMonitor
 from kvfabric.router.engines.vllm.upstream import check_status

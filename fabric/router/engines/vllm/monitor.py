@@ -2,7 +2,8 @@
 
 import asyncio
 
-from kvfabric.control.messages import Failed, FirstToken, Loaded, Receipt
+from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Failed, FirstToken, Loaded
 from kvfabric.router.engines.protocol import Attempt
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.fallbacks import NO_RECEIPT

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvfabric.control.messages import Lend, Prompt
+from kvfabric.control.routing import Lend, Prompt
 from tests.engines.vllm.cuda.building import Built
 from tests.engines.vllm.cuda.engine import Engine
 from tests.engines.vllm.cuda.posing import MOST_RANKS

@@ -1,64 +1,19 @@
-"""Every message. `frames.py` says how they go on the wire.
-
-Processes of different releases work together, so a message may only gain fields with a default.
-"""
+"""The messages between a router and its workers."""
 
 import hashlib
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvfabric.base.errors import UsageError
-from kvfabric.kv.block_table import BlockTable
+from kvfabric.control.records import Count, Receipt, Record, Tagged, Ticket
 from kvfabric.kv.keys import Scope
-from kvfabric.kv.layout import Layout
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
 
-MOST_TOKENS = (1 << 32) - 1
-"""A layer that has this many tokens ready has all of them."""
 SALT_IN_XARGS = "kvfabric_cache_salt"
 """On vLLM's routes that have no `cache_salt`, the router puts it in `vllm_xargs` by this name."""
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Role = Literal["prefill", "decode", "both"]
-
-
-class Record(msgspec.Struct, frozen=True):
-    """The base of the immutable values that messages are made of."""
-
-
-class Tagged(Record, frozen=True, tag=True):
-    """A whole message: a map whose `type` is the class's name."""
-
-
-class Ticket(Record, frozen=True, omit_defaults=True):
-    """Names one attempt at one handoff, from one life of one worker."""
-
-    id: str
-    producer: str
-    incarnation: str
-    address: str
-    terms: bytes = b""
-    """These are the encrypted `Terms`, if the offer was complete when the ticket was issued. They
-    list the blocks only if those had all been written, and the lease is then `stated_lease`."""
-
-    @property
-    def stated_lease(self) -> str:
-        """This names a lease by its terms, so that no other terms can be confirmed under it."""
-        return hashlib.blake2s(msgspec.msgpack.encode((self.incarnation, self.terms))).hexdigest()
-
-    def encode(self) -> bytes:
-        """Return the ticket as `KVAgent` takes it."""
-        return msgspec.msgpack.encode(self)
-
-    @classmethod
-    def decode(cls, ticket: bytes) -> Self:
-        """Parse a ticket that a user has passed on. Raise UsageError if it is none."""
-        try:
-            return msgspec.msgpack.decode(ticket, type=cls)
-        except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
-            raise UsageError(f"that is not an offer's ticket: {error}") from None
 
 
 class Fetch(Record, frozen=True):
@@ -112,27 +67,6 @@ class Sampling(Record, frozen=True):
     top_p: float = 1.0
     seed: int = 0
     ignore_eos: bool = False
-
-
-class Receipt(msgspec.Struct):
-    """Records how a request's KV reached its decoder. Clients see it as `kvfabric`."""
-
-    prefill: str | None = None
-    decode: str | None = None
-    transport: str | None = None
-    lane: str | None = None
-    bytes: int = 0
-    transferred_tokens: int = 0
-    recomputed_tokens: int = 0
-    transfer_ms: float = 0.0
-    retries: int = 0
-    fallbacks: list[str] = []
-    hits: dict[str, int] = {}
-    """This counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
-    timeline_ms: dict[str, float] = {}
-    """This says when the decoder saw each step of the handoff, counted from its first asking."""
-    miss: str | None = None
-    """This says why the rest of the prompt was not served from a cache."""
 
 
 # ---- router to worker ----
@@ -391,181 +325,8 @@ class Leaving(Tagged, frozen=True):
     trouble: str | None = None
 
 
-# ---- a handoff's consumer to its producer, and back ----
-
-
-class Shard(Record, frozen=True):
-    """One rank's pool: a layout for each KV group, and the region that holds them."""
-
-    layouts: list[Layout]
-    descriptor: bytes
-    layer_names: list[str | None] = []
-    """These run through all the groups in order. A layer that was given in a list has none."""
-
-
-class Reader(Record, frozen=True):
-    """Identifies one load, by one of the consumer's ranks."""
-
-    id: str
-    rank: Count
-    ranks: Count
-
-
-class Terms(Record, frozen=True):
-    """What a lease offers: the first `tokens` of the prompt that `key` names."""
-
-    key: bytes
-    tokens: Count
-    blocks: list[BlockTable]
-    """There is one table for each KV group."""
-    growing: bool = False
-    """This is true while the tables may still get longer."""
-    metadata: bytes = b""
-
-
-class Want(Tagged, frozen=True):
-    """Asks for the offer and renews the lease. It is repeated, so a lost message only delays."""
-
-    ticket: str
-    incarnation: str
-    reader: Reader
-    needs_shards: bool
-
-
-class Waiting(Tagged, frozen=True):
-    """Answers `Want` before the offer exists. `expected` says that the engine has the request."""
-
-    ticket: str
-    expected: bool
-
-
-class Offer(Tagged, frozen=True):
-    """Answers `Want` with the lease's terms, and with the tokens that each layer has ready."""
-
-    ticket: str
-    lease: str
-    terms: Terms
-    ready: list[Count]
-    shards: list[Shard] | None
-
-
-class Progress(Tagged, frozen=True):
-    """Announces the tokens that each layer has ready."""
-
-    ticket: str
-    lease: str
-    ready: list[Count]
-
-
-class Refusal(Tagged, frozen=True):
-    """Says that the ticket's lease has ended, or cannot begin."""
-
-    ticket: str
-    reason: str
-
-
-class Release(Tagged, frozen=True):
-    """Gives a lease back. `complete` says that the reader has read all that it wanted."""
-
-    ticket: str
-    lease: str | None
-    reader: Reader
-    complete: bool
-    failure: str | None = None
-    """If this release ends the lease, its other readers are given this as the reason."""
-
-
-class Released(Tagged, frozen=True):
-    """Answers `Release`. Only if the lease `held` until then was the KV that was read right."""
-
-    ticket: str
-    lease: str | None
-    reader: Reader
-    held: bool
-    reason: str | None = None
-    """If the lease had ended before, this says why."""
-
-
-class Ping(Tagged, frozen=True):
-    """Says that its sender lives. A producer sends it back, and an idle worker to its routers."""
-
-
-class Written(Tagged, frozen=True):
-    """Tells the holder of a lease what one of its own ranks has written. None means all."""
-
-    ticket: str
-    rank: Count
-    layer: Count | None
-    tokens: Count | None
-
-
-# ---- an engine's ranks to its worker, and back ----
-
-
-class Piece(Record, frozen=True):
-    """Names one stored piece of the checkpoint after a sequence's first `checkpoint` tokens.
-
-    It has one KV group's tokens from `start` to `stop`. A recurrent state counts as the token 0.
-    """
-
-    checkpoint: Count
-    group: Count
-    start: Count
-    stop: Count
-
-
-class Part(Record, frozen=True):
-    """Says that a sequence's tokens from `start` to `stop` belong in these slots of the slab.
-
-    The slots are offsets in bytes. The first is that of the chunk which has the token `start`.
-    """
-
-    start: Count
-    stop: Count
-    slots: list[int]
-    piece: Piece | None = None
-    """If this is set, the one slot holds that piece of a checkpoint, and no chunk."""
-
-    @property
-    def tokens(self) -> range:
-        """These are the positions of the tokens."""
-        return range(self.start, self.stop)
-
-
-class LoadPart(Tagged, frozen=True):
-    """Has each rank copy a load's next part into its blocks. No part confirms all earlier ones."""
-
-    name: str
-    part: Part | None
-
-
-class SavePart(Tagged, frozen=True):
-    """Has each rank copy its heads of a part out of those blocks."""
-
-    name: str
-    part: Part
-    blocks: list[BlockTable]
-
-
-class Copied(Tagged, frozen=True):
-    """Says that a rank has done all that it was told under that name, or why it could not."""
-
-    name: str
-    rank: Count
-    failure: str | None = None
-
-
-class Pulse(Tagged, frozen=True):
-    """Answers the `Ping` of a rank's own worker, with a count that grows while its model runs."""
-
-    progress: int
-
-
 Job = Prefill | Decode | Lend | Expect | Manage | AskRouters
-Message = (
+RoutingMessage = (
     Job | Cancel | Resync | Drain | Welcome | Rejected
     | Report | Output | Loaded | FirstToken | Managed | Measured | Failed | Leaving
-    | Want | Waiting | Offer | Progress | Refusal | Release | Released | Ping | Written
-    | LoadPart | SavePart | Copied | Pulse
 )  # fmt: skip
-assert set(get_args(Message)) == set(Tagged.__subclasses__())

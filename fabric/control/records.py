@@ -1,0 +1,72 @@
+"""What the protocols share: the bases of their messages, a ticket, and a receipt."""
+
+import hashlib
+from typing import Annotated, Self
+
+import msgspec
+
+from kvfabric.base.errors import UsageError
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
+
+
+class Record(msgspec.Struct, frozen=True):
+    """The base of the immutable values that messages are made of."""
+
+
+class Tagged(Record, frozen=True, tag=True):
+    """A whole message: a map whose `type` is the class's name."""
+
+
+class Ticket(Record, frozen=True, omit_defaults=True):
+    """Names one attempt at one handoff, from one life of one worker."""
+
+    id: str
+    producer: str
+    incarnation: str
+    address: str
+    terms: bytes = b""
+    """These are the encrypted `Terms`, if the offer was complete when the ticket was issued. They
+    list the blocks only if those had all been written, and the lease is then `stated_lease`."""
+
+    @property
+    def stated_lease(self) -> str:
+        """This names a lease by its terms, so that no other terms can be confirmed under it."""
+        return hashlib.blake2s(msgspec.msgpack.encode((self.incarnation, self.terms))).hexdigest()
+
+    def encode(self) -> bytes:
+        """Return the ticket as `KVAgent` takes it."""
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, ticket: bytes) -> Self:
+        """Parse a ticket that a user has passed on. Raise UsageError if it is none."""
+        try:
+            return msgspec.msgpack.decode(ticket, type=cls)
+        except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
+            raise UsageError(f"that is not an offer's ticket: {error}") from None
+
+
+class Receipt(msgspec.Struct):
+    """Records how a request's KV reached its decoder. Clients see it as `kvfabric`."""
+
+    prefill: str | None = None
+    decode: str | None = None
+    transport: str | None = None
+    lane: str | None = None
+    bytes: int = 0
+    transferred_tokens: int = 0
+    recomputed_tokens: int = 0
+    transfer_ms: float = 0.0
+    retries: int = 0
+    fallbacks: list[str] = []
+    hits: dict[str, int] = {}
+    """This counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
+    timeline_ms: dict[str, float] = {}
+    """This says when the decoder saw each step of the handoff, counted from its first asking."""
+    miss: str | None = None
+    """This says why the rest of the prompt was not served from a cache."""
+
+
+class Ping(Tagged, frozen=True):
+    """Says that its sender lives. A producer sends it back, and an idle worker to its routers."""

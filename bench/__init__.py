@@ -1,1 +1,1 @@
-"""This package holds the benchmarks behind `kvfabric bench`, and `kvfabric doctor`."""
+"""The benchmarks of `kvfabric bench`. `bench trace` only simulates, and is in `kvfabric.sizing`."""

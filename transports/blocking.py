@@ -14,8 +14,7 @@ from kvfabric.base.errors import TransferError, TransferTimeout, describe
 from kvfabric.base.sizes import MIB
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.slices import cut
-from kvfabric.transports.spans import Spans
+from kvfabric.transports.spans import Spans, cut
 
 CANCELLED: Fault = ("cancelled", "the read was cancelled")
 CLOSED: Fault = ("cancelled", "the connection was closed")

@@ -19,8 +19,7 @@ from kvfabric.base.errors import (
 )
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import Pending
-from kvfabric.transports.event_waiter import Deferred, EventWaiter
-from kvfabric.transports.fences import Fence, fence_for
+from kvfabric.transports.events import Deferred, EventWaiter, Fence, fence_for
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route

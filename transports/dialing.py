@@ -17,16 +17,19 @@ from kvfabric.base.errors import (
     TransferError,
     describe,
 )
+from kvfabric.transports import _core
 from kvfabric.transports.blocking import read_and_wait
 from kvfabric.transports.connection import Opened
-from kvfabric.transports.gpu.device import device
+from kvfabric.transports.gpu.copier import CopierLink
+from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.gpu.packing import PackingLink
+from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
 from kvfabric.transports.gpu.staging import StagedLink, Stager, dial_gatherer
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import cuda, shm, tcp
+from kvfabric.transports.lanes.same_host import check_shared
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.namespaces import check_shared
-from kvfabric.transports.native_link import as_native
+from kvfabric.transports.native_link import NO_SOCKET, NativeLink, as_native, reader_threads
 from kvfabric.transports.region import Descriptor, Region, this_machine
 from kvfabric.transports.registry import GPU_ONLY_LANES, SAME_HOST_LANES, Route
 from kvfabric.transports.shared_memory import allocate
@@ -240,3 +243,25 @@ def unexpected(errors: dict[Any, Any]) -> dict[Any, Exception]:
 def explain(errors: dict[Any, Any]) -> str:
     """Join the failure of each route into one line for an error message."""
     return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())
+
+
+_OUR_OWN_PROCESS = 0
+
+
+def open_within(source: Memory, into: Memory, timeout: float) -> Opened:
+    """Open a link from `source` to `into`. If one is on a GPU, the other is pinned in pieces."""
+    route = Route("local", "cpu" if source.gpu is None and into.gpu is None else "gpu")
+    return Opened(route, _link(source, into), skipped=[], staged=False)
+
+
+def _link(source: Memory, into: Memory) -> Link:
+    with contextlib.ExitStack() as resources:
+        if into.gpu is not None:
+            gpu = device(into.gpu)
+            pin_in_pieces(source, gpu, resources)
+            return CopierLink(gpu, Path.FROM_HOST, pin_all(source, gpu, resources), resources)
+        if source.gpu is not None:
+            gpu = device(source.gpu)
+            pin_in_pieces(into, gpu, resources)
+            return CopierLink(gpu, Path.TO_HOST, source._places, resources)
+    return NativeLink(_core.shm_reader(source._map, _OUR_OWN_PROCESS, NO_SOCKET, reader_threads()))

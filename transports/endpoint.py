@@ -19,15 +19,15 @@ from kvfabric.base.errors import (
 from kvfabric.base.net import LOOPBACK, listen_for_peers, raise_open_file_limit, reachable_address
 from kvfabric.transports.checked import encode_checked
 from kvfabric.transports.connection import Connection, Opened
-from kvfabric.transports.dialing import Dialer, explain, unexpected
-from kvfabric.transports.event_waiter import EventWaiter
+from kvfabric.transports.dialing import Dialer, explain, open_within, unexpected
+from kvfabric.transports.events import EventWaiter
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.staging import Stager
 from kvfabric.transports.interface import Transport
 from kvfabric.transports.lanes import nics, tcp
-from kvfabric.transports.listener import Listener
+from kvfabric.transports.lanes.same_host import own_namespaces
+from kvfabric.transports.lanes.sockets import Listener
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.namespaces import own_namespaces
 from kvfabric.transports.plug_ins import PlugIn
 from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
@@ -39,7 +39,6 @@ from kvfabric.transports.region import (
 )
 from kvfabric.transports.registry import Route, routes_for, transport_class
 from kvfabric.transports.verifying import serve_checksums
-from kvfabric.transports.within_process import open_within
 
 log = logging.getLogger(__name__)
 

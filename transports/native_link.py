@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import fault_of, read_and_wait
-from kvfabric.transports.frames import shut_down
 from kvfabric.transports.interface import Fault, Link, Transfer
+from kvfabric.transports.lanes.sockets import shut_down
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.spans import Spans
 

@@ -13,8 +13,7 @@ from kvfabric.base.sizes import MIB
 from kvfabric.transports.blocking import BlockingLink, SlicedLink, read_through
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.slices import cut
-from kvfabric.transports.spans import Spans
+from kvfabric.transports.spans import Spans, cut
 
 Offsets = NDArray[np.int64]
 

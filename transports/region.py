@@ -42,7 +42,7 @@ class Descriptor(msgspec.Struct, frozen=True):
     checker: tcp.Address | None
     """A reader asks for checksums here. It is None unless the owner's endpoint verifies."""
     namespaces: dict[str, str] = {}
-    """These tell which same-host lanes can reach the owner. See `namespaces.py`."""
+    """These tell which same-host lanes can reach the owner. See `lanes/same_host.py`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,24 +9,24 @@ from kvfabric.base.errors import TransferError
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import SlicedLink, read_through
-from kvfabric.transports.frames import shut_down
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.interface import Link
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.encrypted import frames_on
+from kvfabric.transports.lanes.sockets import shut_down
 from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.shared_memory import allocate
-from kvfabric.transports.slices import (
+from kvfabric.transports.spans import (
     REQUEST_BYTES,
     WIRE_SPANS,
+    Spans,
     cut,
     decode_request,
     encode_request,
     gathering,
     swapped,
 )
-from kvfabric.transports.spans import Spans
 
 CHECKED_BYTES = 32 * MIB
 _BUFFER_BYTES = MIB

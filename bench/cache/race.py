@@ -36,7 +36,7 @@ from kvfabric.control.ranks import Part
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Scope
 from kvfabric.transports import Endpoint
-from kvfabric.transports.fences import fence_now
+from kvfabric.transports.events import fence_now
 
 CHUNK_TOKENS = CacheOptions.chunk_tokens
 WARM_UPS = 2

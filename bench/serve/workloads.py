@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvfabric.bench.trace.reading import BLOCK_TOKENS, Entry, Trace
+from kvfabric.sizing.traces.reading import BLOCK_TOKENS, Entry, Trace
 
 _VOCABULARY = range(10, 250)  # These are ordinary tokens in any model.
 

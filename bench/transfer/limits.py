@@ -14,8 +14,8 @@ import numpy as np
 from kvfabric.base.net import listen
 from kvfabric.bench.transfer.contender import Contender, Entry
 from kvfabric.bench.transfer.workload import Pages
-from kvfabric.transports.frames import receive_exactly
 from kvfabric.transports.gpu.driver import gpu_package
+from kvfabric.transports.lanes.sockets import receive_exactly
 from kvfabric.transports.lanes.tcp import tune
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.native_link import reader_threads

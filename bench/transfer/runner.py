@@ -23,8 +23,8 @@ from kvfabric.bench.transfer.ours import KVFabric
 from kvfabric.bench.transfer.peers import PACKAGES, Mooncake, Nixl
 from kvfabric.bench.transfer.workload import Workload
 from kvfabric.transports import allocate
-from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.gpu.driver import gpu_package
+from kvfabric.transports.lanes.sockets import receive_frame, send_frame
 
 _ALIGNMENT = 4096  # An engine's pool has this alignment, and NumPy's arrays do not.
 _CONTENDERS: dict[str, type[Contender]] = {"limit": Limit, "nixl": Nixl, "mooncake": Mooncake}

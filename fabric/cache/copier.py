@@ -14,7 +14,7 @@ from kvfabric.kv.block_table import BlockIds, BlockTable
 from kvfabric.kv.layout import Layout
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Spans
-from kvfabric.transports.fences import Fence, fence_now
+from kvfabric.transports.events import Fence, fence_now
 from kvfabric.transports.gpu.numa import fault_in_near
 from kvfabric.transports.memory import memory_of
 

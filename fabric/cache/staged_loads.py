@@ -27,11 +27,10 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.handoff.streaming import Destination
 from kvfabric.handoff.tables import Blocks, destination_in
-from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.gpu.numa import fault_in_near
 from kvfabric.transports.lanes import tcp
-from kvfabric.transports.listener import Listener
-from kvfabric.transports.local_socket import dial_local
+from kvfabric.transports.lanes.same_host import dial_local
+from kvfabric.transports.lanes.sockets import Listener, receive_frame, send_frame
 from kvfabric.transports.shared_memory import map_file
 
 log = logging.getLogger(__name__)

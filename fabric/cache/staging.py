@@ -26,9 +26,9 @@ from kvfabric.control.frames import Message
 from kvfabric.control.handoff import Refusal
 from kvfabric.control.ranks import Copied, LoadPart, Part, SavePart
 from kvfabric.kv.block_table import BlockIds
-from kvfabric.transports.frames import receive_frame, send_frame
 from kvfabric.transports.lanes import tcp
-from kvfabric.transports.local_socket import LocalAddress, LocalServer
+from kvfabric.transports.lanes.same_host import LocalAddress, LocalServer
+from kvfabric.transports.lanes.sockets import receive_frame, send_frame
 
 log = logging.getLogger(__name__)
 

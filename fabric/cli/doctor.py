@@ -22,8 +22,8 @@ from kvfabric.cli.output import (
 )
 
 if TYPE_CHECKING:
-    from kvfabric.bench.doctor import Lane, Ucx
-    from kvfabric.bench.gpudirect import Check
+    from kvfabric.doctor.gpudirect import Check
+    from kvfabric.doctor.lanes import Lane, Ucx
 
 
 def doctor(
@@ -41,8 +41,8 @@ def doctor(
     secret_file: options.SecretFile = None,
 ) -> None:
     """Say which lanes work here, why the others do not, and how to mend them."""
-    from kvfabric.bench.doctor import examine_lanes, examine_ucx
-    from kvfabric.bench.gpudirect import check_host
+    from kvfabric.doctor.gpudirect import check_host
+    from kvfabric.doctor.lanes import examine_lanes, examine_ucx
     from kvfabric.router.admin.client import RouterClient
 
     host = reachable_address(host)
@@ -80,7 +80,7 @@ def doctor(
 
 
 def _write_bundle(path: Path, findings: dict[str, Any]) -> None:
-    from kvfabric.bench.bundle import describe_host
+    from kvfabric.doctor.bundle import describe_host
 
     report = msgspec.json.format(msgspec.json.encode(describe_host() | findings))
     try:

@@ -10,12 +10,13 @@ import typer
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import raise_open_file_limit
 from kvfabric.base.version import version
-from kvfabric.cli import bench_trace, demo, doctor, install_ucx, plan, serving, status
+from kvfabric.cli import demo, doctor, install_ucx, serving, status
 from kvfabric.cli.bench import cache as bench_cache
 from kvfabric.cli.bench import router as bench_router
 from kvfabric.cli.bench import serve as bench_serve
 from kvfabric.cli.bench import transfer as bench_transfer
 from kvfabric.cli.cache import commands as cache
+from kvfabric.cli.sizing import bench_trace, plan
 
 app = typer.Typer(
     help="A KV-cache transfer fabric for LLM serving.",

@@ -13,8 +13,7 @@ from kvfabric.base.event_loop import EventLoop, Inbox
 from kvfabric.control.records import Ticket
 from kvfabric.handoff.leases import STALLED_TICKS, TICK_S
 from kvfabric.handoff.tables import token_count
-from kvfabric.transports.event_waiter import EventWaiter
-from kvfabric.transports.fences import Fence, fence_now
+from kvfabric.transports.events import EventWaiter, Fence, fence_now
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import Layout, check_compatible, is_split_anew
 from kvfabric.kv.mapping import Placed, spans_between
 from kvfabric.transports import Connection, Endpoint, Read, Spans
-from kvfabric.transports.fences import Fence
+from kvfabric.transports.events import Fence
 
 CONNECT_TIMEOUT_S = 10.0
 READ_TIMEOUT_S = 30.0

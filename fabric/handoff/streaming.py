@@ -11,7 +11,7 @@ from kvfabric.handoff.leases import RemoteLease
 from kvfabric.handoff.pools import Copy, PeerPool
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import numbered_layers
-from kvfabric.transports.fences import Fence
+from kvfabric.transports.events import Fence
 
 
 class Destination(NamedTuple):

@@ -12,7 +12,7 @@ from kvfabric.handoff.pools import LocalPool
 from kvfabric.handoff.streaming import Destination
 from kvfabric.kv.block_table import FEW_BLOCKS, BlockIds, BlockTable
 from kvfabric.kv.layout import Layout
-from kvfabric.transports.fences import fence_now
+from kvfabric.transports.events import fence_now
 
 MAX_METADATA_BYTES = 1 << 20
 

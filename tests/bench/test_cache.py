@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.experiments import hardware_figures
+from scripts.experiments import hardware_figures
 from tests.bench.test_transfer_on_gpu import run
 from tests.redis_server import RedisServer
 from tests.s3_server import S3Server

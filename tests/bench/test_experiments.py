@@ -5,13 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.experiments import readme_chart
+from scripts.experiments import readme_chart
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_every_experiment_that_the_manual_names_can_be_chosen():
-    command = [sys.executable, "-m", "bench.experiments"]
+    command = [sys.executable, "-m", "scripts.experiments"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     _, _, offered = done.stderr.partition("Name one or more of: ")
     page = (ROOT / "docs/performance.md").read_text()

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bench.experiments import hardware_figures
+from scripts.experiments import hardware_figures
 from tests.transports.gpu import emulated
 from tests.transports.peer import python_path
 

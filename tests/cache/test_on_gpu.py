@@ -19,7 +19,7 @@ from kvfabric.cache.slab import Slab
 from kvfabric.cache.staged_loads import StagedLoads
 from kvfabric.cache.staging import Staging, attach_ranks
 from kvfabric.control.ranks import Part
-from kvfabric.transports.fences import fence_now
+from kvfabric.transports.events import fence_now
 from kvfabric.transports.gpu import numa, pinning
 from tests.handoff.test_on_gpu import BLOCK_BYTES, BLOCKS, gpu_layer
 from tests.transports.gpu import emulated

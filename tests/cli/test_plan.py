@@ -5,7 +5,7 @@ import sys
 import pytest
 import transformers
 
-from kvfabric.kv.geometry import geometry_of
+from kvfabric.sizing.models.geometry import geometry_of
 from tests.model_configs import MODELS, save
 from tests.support import kvfabric
 
@@ -60,7 +60,7 @@ def test_reading_a_model_imports_neither_torch_nor_transformers(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "kvfabric", "plan", "--model", folder]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "kvfabric.kv.geometry" in imported
+    assert "kvfabric.sizing.models.geometry" in imported
     assert not imported & {"torch", "transformers", "huggingface_hub"}
 
 

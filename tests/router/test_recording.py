@@ -9,7 +9,6 @@ import time
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.bench.trace.reading import read_trace
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Output, Prompt
 from kvfabric.kv.keys import Scope, block_hints, pack_tokens, shared_length
@@ -18,6 +17,7 @@ from kvfabric.router.options import RouterOptions
 from kvfabric.router.telemetry import line_writer
 from kvfabric.router.telemetry.line_writer import LineWriter
 from kvfabric.router.telemetry.recording import Recorder
+from kvfabric.sizing.traces.reading import read_trace
 from tests.router.engines.answers import metric
 from tests.router.engines.test_vllm import accept, post, vllm  # noqa: F401
 from tests.router.workers import SECRET

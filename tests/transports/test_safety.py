@@ -14,8 +14,8 @@ from nacl import bindings as sodium
 
 from kvfabric import KVAgent
 from kvfabric.transports import Endpoint, Spans, TransferError, UsageError
-from kvfabric.transports.frames import receive_exactly, shut_down
 from kvfabric.transports.lanes import encrypted, tcp
+from kvfabric.transports.lanes.sockets import receive_exactly, shut_down
 from kvfabric.transports.region import decode_descriptor
 from tests.transports.peer import pattern, pool_of
 from tests.transports.test_endpoint import request

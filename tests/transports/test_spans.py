@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvfabric.base.errors import UsageError
 from kvfabric.transports import Spans, _core
-from kvfabric.transports.slices import cut, gathering, scattering
+from kvfabric.transports.spans import cut, gathering, scattering
 
 
 def byte_pairs(*span_lists):

@@ -22,7 +22,7 @@ from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.gpu.pinning import pin_all
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.encrypted import Sealing, agree, frames_on
-from kvfabric.transports.listener import Listener
+from kvfabric.transports.lanes.sockets import Listener
 from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink
 from kvfabric.transports.region import Descriptor, Region, decode_descriptor

@@ -22,14 +22,14 @@ from kvfabric.transports.gpu.device import Device, Path, device
 from kvfabric.transports.gpu.driver import ordinal_if_in_use
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.lanes import lifeline, tcp
-from kvfabric.transports.listener import Listener
-from kvfabric.transports.local_socket import (
+from kvfabric.transports.lanes.same_host import (
     LocalAddress,
     LocalServer,
     close_files,
     dial_local,
     peer_pid,
 )
+from kvfabric.transports.lanes.sockets import Listener
 from kvfabric.transports.memory import Memory, Place
 from kvfabric.transports.spans import Spans
 

@@ -17,7 +17,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.base.errors import ProtocolError
-from kvfabric.transports.frames import receive_exactly, receive_frame, send_frame
+from kvfabric.transports.lanes.sockets import receive_exactly, receive_frame, send_frame
 
 KEY_BYTES = 32
 _NONCE_BYTES = 32

@@ -18,7 +18,7 @@ from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import Path, device
 from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
 from kvfabric.transports.interface import Link, Transport
-from kvfabric.transports.local_socket import (
+from kvfabric.transports.lanes.same_host import (
     LocalAddress,
     LocalServer,
     close_files,

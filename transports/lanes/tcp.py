@@ -13,7 +13,7 @@ from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import encrypted
-from kvfabric.transports.listener import Listener, greet
+from kvfabric.transports.lanes.sockets import Listener, greet
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.native_link import NativeLink, reader_threads
 

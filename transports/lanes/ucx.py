@@ -23,9 +23,9 @@ from kvfabric.transports import _core
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.sockets import TOKEN_BYTES, Listener
 from kvfabric.transports.lanes.ucx_library import load_ucx
 from kvfabric.transports.lanes.ucx_settings import check_tcp_ports, memlock_advice, settings_by_rail
-from kvfabric.transports.listener import TOKEN_BYTES, Listener
 from kvfabric.transports.memory import Memory, Place, memory_map
 from kvfabric.transports.native_link import NO_SOCKET, NativeLink, reader_threads
 from kvfabric.transports.registry import SAME_HOST_LANES

@@ -17,21 +17,26 @@ from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import KIB, MIB
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import SlicedLink
-from kvfabric.transports.frames import check_connected, receive_frame, send_frame, shut_down
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import tcp
+from kvfabric.transports.lanes.sockets import (
+    Listener,
+    check_connected,
+    receive_frame,
+    send_frame,
+    shut_down,
+)
 from kvfabric.transports.lanes.ucx_library import load_ucx
 from kvfabric.transports.lanes.ucx_settings import settings_for
-from kvfabric.transports.listener import Listener
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.slices import (
+from kvfabric.transports.spans import (
     REQUEST_BYTES,
+    Spans,
     decode_request,
     encode_request,
     gathering,
     scattering,
 )
-from kvfabric.transports.spans import Spans
 
 MESSAGE_BYTES = 4 * MIB
 _ADDRESS_BYTES = 64 * KIB

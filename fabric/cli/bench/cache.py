@@ -70,7 +70,7 @@ def _shape_of(model: str | None, tokens: int) -> "Shape":
     from kvfabric.base.host_memory import available_memory
     from kvfabric.bench.cache.pool import Shape
     from kvfabric.bench.cache.race import CHUNK_TOKENS
-    from kvfabric.kv.geometry import geometry_of
+    from kvfabric.sizing.models.geometry import geometry_of
 
     shape = Shape(_LAYERS, _ROW_BYTES, tokens - tokens % CHUNK_TOKENS)
     if model:

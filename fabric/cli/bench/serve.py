@@ -14,8 +14,8 @@ from kvfabric.base.errors import KVFabricError, UsageError, check_choice
 from kvfabric.cli import options
 from kvfabric.cli.options import items
 from kvfabric.cli.output import new_table, out, print_json, print_table, printable, progress_bar
-from kvfabric.cli.rates_options import describe_assumed
 from kvfabric.cli.serving import started
+from kvfabric.cli.sizing.inputs import describe_assumed
 from kvfabric.router.admin.client import without_login
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def serve(
     """Drive a live endpoint, and report latency, throughput and hit rate."""
     from kvfabric.bench.serve import workloads
     from kvfabric.bench.serve.driver import measure
-    from kvfabric.bench.trace.reading import read_trace
+    from kvfabric.sizing.traces.reading import read_trace
 
     check_choice("workload", workload, ("chat", "documents", "trace"))
     modes = items(cache) or [""]

@@ -131,7 +131,7 @@ def _workloads(page_sizes: str, sizes: str, layers: int) -> list["Workload"]:
 
 def _model_workloads(model: str, tokens: int, layers: int | None) -> list["Workload"]:
     from kvfabric.bench.transfer.workload import Workload
-    from kvfabric.kv.geometry import geometry_of
+    from kvfabric.sizing.models.geometry import geometry_of
 
     kv_layers, row_bytes = geometry_of(model).as_uniform()
     blocks = math.ceil(tokens / _BLOCK_TOKENS)

@@ -24,7 +24,7 @@ from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.keys import Key, Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts, Blocks
 from kvfabric.scheduler.scheduler import Load
-from kvfabric.transports.fences import fence_now
+from kvfabric.transports.events import fence_now
 from kvfabric.worker.adapter import HeldBlocks, Send
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.options import WorkerOptions

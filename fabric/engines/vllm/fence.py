@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kvfabric.transports.fences import Fence, fence_now
+from kvfabric.transports.events import Fence, fence_now
 
 Action = Callable[[], object]
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kvfabric.router.rates import read_rates
-from tests.bench.test_trace import TEXT
+from tests.sizing.test_replay import TEXT
 from tests.support import kvfabric
 
 

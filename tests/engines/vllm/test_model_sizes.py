@@ -25,8 +25,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention import selector
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from kvfabric.kv.geometry import geometry_of
-from kvfabric.kv.models.states import Kind
+from kvfabric.sizing.models.geometry import geometry_of
+from kvfabric.sizing.models.states import Kind
 from tests.model_configs import MODELS, save
 
 # vLLM has dropped the first three, and the others import torchvision and CUTLASS.

@@ -1,1 +1,0 @@
-"""`kvfabric plan --trace` finds the fewest GPUs that serve a trace within its targets."""

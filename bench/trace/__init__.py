@@ -1,1 +1,0 @@
-"""`kvfabric bench trace` replays a trace through the scheduler, in simulated time."""

@@ -1,0 +1,1 @@
+"""The flags and tables of `kvfabric plan` and `kvfabric bench trace`."""

@@ -1,0 +1,127 @@
+"""This module turns simulations into rows, a recommendation and a plot."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from kvfabric.sizing.simulator import Setup, Simulator
+from kvfabric.sizing.traces.reading import Entry
+
+
+class Row(msgspec.Struct, kw_only=True):
+    """A row reports one replay of the trace, under one policy and one split of the workers."""
+
+    policy: str
+    prefill: int
+    decode: int
+    requests: int
+    rejected: int
+    cached_token_fraction: float
+    block_hits: int
+    ttft_mean_s: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p99_s: float
+    itl_mean_s: float
+    """Each answer's mean time between tokens counts once."""
+    itl_p99_s: float
+    imbalance: float
+    """This is the busiest prefiller's count of computed tokens, divided by the mean count."""
+    bytes_moved: int
+    decision_ms: float
+    scheduler_load: float
+    """This is the share of one core that a scheduler needs to keep up with the trace."""
+
+
+class Recommendation(msgspec.Struct):
+    """A recommendation says how many workers should prefill, and how many should decode."""
+
+    prefill: int
+    decode: int
+    ttft_p90_s: float
+    meets_target: bool
+
+
+def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Row:
+    """Simulate the trace once, and return its row. `on_request` is called for each request."""
+    tally = Simulator(setup, entries).run(on_request)
+    ttfts = np.array(tally.ttfts or [0.0])
+    itls = np.array(tally.itls or [0.0])
+    rates = setup.rates
+    mean_computed = tally.computed.total() / (rates.prefill_workers or rates.decode_workers)
+    trace_seconds = max(entries[-1].timestamp / 1e3, 1)
+    p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
+    return Row(
+        policy=setup.policy,
+        prefill=rates.prefill_workers,
+        decode=rates.decode_workers,
+        requests=len(entries),
+        rejected=tally.rejected,
+        cached_token_fraction=tally.cached_tokens / max(tally.input_tokens, 1),
+        block_hits=tally.block_hits,
+        ttft_mean_s=float(ttfts.mean()),
+        ttft_p50_s=p50,
+        ttft_p90_s=p90,
+        ttft_p99_s=p99,
+        itl_mean_s=float(itls.mean()),
+        itl_p99_s=float(np.percentile(itls, 99)),
+        imbalance=max(tally.computed.values(), default=0) / (mean_computed or 1),
+        bytes_moved=tally.bytes_moved,
+        decision_ms=float(np.median(tally.decision_seconds)) * 1e3,
+        scheduler_load=tally.scheduler_seconds / setup.routers / trace_seconds,
+    )
+
+
+def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Recommendation:
+    """Find the split of the same workers with the lowest p90, when no request is refused."""
+    assert setup.ttft_target
+    total = max(setup.rates.prefill_workers + setup.rates.decode_workers, 2)
+    tried: dict[int, float] = {}
+
+    def p90(prefill: int) -> float:
+        if prefill not in tried:
+            rates = replace(setup.rates, prefill_workers=prefill, decode_workers=total - prefill)
+            split = dataclasses.replace(setup, rates=rates, refuses=False)
+            tried[prefill] = replay(split, entries, on_request).ttft_p90_s
+        return tried[prefill]
+
+    # More prefillers help until the decoders run short, so a ternary search finds the best.
+    low = 1
+    high = total - 1
+    while high - low > 2:
+        third = (high - low) // 3
+        left = low + third
+        right = high - third
+        if p90(left) <= p90(right):
+            high = right - 1
+        else:
+            low = left + 1
+    best = min(range(low, high + 1), key=p90)
+    return Recommendation(best, total - best, p90(best), p90(best) <= setup.ttft_target)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    """Draw the cached share and the time to the first token of each row into an image file."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 1.2 + 0.4 * len(rows)), layout="constrained")
+    columns = {
+        "Cached tokens, %": [row.cached_token_fraction * 100 for row in rows],
+        "Mean TTFT, s": [row.ttft_mean_s for row in rows],
+        "p99 TTFT, s": [row.ttft_p99_s for row in rows],
+    }
+    panels = figure.subplots(1, len(columns), sharey=True)
+    for panel, (title, values) in zip(panels, columns.items(), strict=True):
+        bars = panel.barh(range(len(rows)), values, color="#2766b0")
+        panel.bar_label(bars, fmt="%.3g", padding=3)
+        panel.set_title(title, fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.margins(x=0.15)
+    labels = [f"{row.policy}, {row.prefill}P {row.decode}D".replace("$", r"\$") for row in rows]
+    panels[0].set_yticks(range(len(rows)), labels)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,65 @@
+"""This module has what the readers of all formats share."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from kvfabric.sizing.traces.times import Timeline
+
+BLOCK_TOKENS = 512
+"""This is the size of Mooncake's blocks."""
+_BLOCKS_IN_A_MEAN_PROMPT = 128
+
+
+class Request(msgspec.Struct, gc=False):
+    """A request is what a file says of one arrival, in terms that all formats share."""
+
+    time_ms: float
+    input_length: int | None
+    """A length is None if the request failed before the length was known."""
+    output_length: int | None
+    hashes: Sequence[int] = ()
+    """Each names the whole prompt up to the end of one more stretch of `hash_tokens`."""
+    hash_tokens: float = 0
+    cached_tokens: int | None = None
+    ttft_ms: float | None = None
+    gap_ms: float | None = None
+
+
+class Format(ABC):
+    """A format reads the requests of one file."""
+
+    name: str
+    knows_reuse = True
+    expects_milliseconds = False
+    """Whether times are taken for milliseconds where that is plausible."""
+
+    def __init__(self) -> None:
+        self.remarks: Counter[str] = Counter()
+        """This counts the requests that were left out or guessed at, by what the user is told."""
+
+    @abstractmethod
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+        """Yield the requests that the timeline wants. Raises ValueError for a bad line."""
+
+    @abstractmethod
+    def block_tokens(self, requests: list[Request]) -> int:
+        """Return the size of the trace's blocks, for a user who has named none."""
+
+    def count_blocks(self, request: Request, input_length: int, block_tokens: int) -> int:
+        """Return how many block ids a request gets. As in an engine, whole blocks have one."""
+        return input_length // block_tokens
+
+
+def coarsened(block_tokens: int, requests: list[Request]) -> int:
+    """Double a block size for as long as that loses less than a point of the reuse.
+
+    A replay takes time for each block, and a request loses less than one block.
+    """
+    lengths = [request.input_length for request in requests if request.input_length]
+    mean_length = sum(lengths) / max(len(lengths), 1)
+    while 2 * block_tokens * _BLOCKS_IN_A_MEAN_PROMPT <= mean_length:
+        block_tokens *= 2
+    return block_tokens

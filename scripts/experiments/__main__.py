@@ -1,0 +1,34 @@
+"""This is the program behind `scripts/measure`."""
+
+import sys
+
+from scripts.experiments import (
+    cache,
+    codecs,
+    gets,
+    grids,
+    large_tier,
+    links,
+    load,
+    placement,
+    tiers,
+)
+
+MEASUREMENTS = {
+    each.__name__: each
+    for module in (links, gets, grids, placement, cache, codecs, tiers, large_tier, load)
+    for each in module.MEASUREMENTS
+}
+
+
+def main(names: list[str]) -> None:
+    """Run the named experiments in order."""
+    if not names or any(name not in MEASUREMENTS for name in names):
+        sys.exit(f"Name one or more of: {', '.join(MEASUREMENTS)}")
+    for name in names:
+        print(f"{name}:", flush=True)
+        MEASUREMENTS[name]()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,146 @@
+import codecs
+import json
+import random
+from collections import OrderedDict
+
+import pytest
+
+from kvfabric.base.errors import UsageError
+from kvfabric.router.options import RouterOptions
+from kvfabric.router.rates import read_rates, write_rates
+from kvfabric.sizing import search
+from kvfabric.sizing.gpus import GPUS, assumed_rates
+from kvfabric.sizing.models.geometry import geometry_of
+from kvfabric.sizing.reuse import reuse_curve
+from kvfabric.sizing.traces.reading import read_trace
+from tests.model_configs import MODELS, config, save
+from tests.sizing.test_replay import TEXT
+from tests.sizing.test_simulator import RATES, request
+from tests.support import kvfabric
+
+LLAMA_70B = config("llama", 80, 8192, 64, 8, intermediate_size=28672, vocab_size=128_256)
+TARGETS = "--ttft-target=2", "--itl-target=0.05"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text(TEXT)
+    return path
+
+
+def test_the_reuse_curve_is_that_of_an_lru_cache_of_each_size(trace):
+    traffic = read_trace(trace)
+    curve = reuse_curve(traffic)
+    references = sum(len(entry.hash_ids) for entry in traffic.entries)
+    for point in [*curve.points[-12:], curve.knee]:
+        cache, hits = OrderedDict(), 0
+        for entry in traffic.entries:
+            hits += sum(block in cache for block in entry.hash_ids)
+            for block in reversed(entry.hash_ids):
+                cache[block] = cache.pop(block, None)
+            while len(cache) > point.tokens // 512:
+                cache.popitem(last=False)
+        assert point.cached_token_fraction == pytest.approx(hits / references, abs=0.02)
+    assert curve.knee.cached_token_fraction >= 0.95 * curve.points[-1].cached_token_fraction
+
+
+def test_no_smaller_cluster_than_the_one_found_meets_the_targets():
+    rng = random.Random(0)
+    times = sorted(rng.uniform(0, 60) for _ in range(200))
+    entries = [request(at, rng.randrange(100, 900), rng.randrange(50, 300)) for at in times]
+    demand = search.Demand(entries, 100, ttft_target=2, itl_target=0.03, most_reuse=0)
+
+    def meets(prefill, decode):
+        cluster = search.simulate(RATES, demand, prefill, decode)
+        return cluster.ttft_p90_s <= 2 and cluster.itl_p90_s <= 0.03
+
+    apart = search.Search(RATES, demand).disaggregated()
+    assert meets(apart.prefill, apart.decode)
+    assert not any(meets(prefill, apart.gpus - 1 - prefill) for prefill in range(1, apart.gpus - 1))
+    together = search.Search(RATES, demand).colocated()
+    assert meets(0, together.gpus) and not meets(0, together.gpus - 1)
+
+
+def test_a_short_trace_does_not_hide_a_backlog():
+    entries = [request(at, 1000) for at in range(12)]  # Each takes 1.5 s.
+    demand = search.Demand(entries, 100, ttft_target=10, itl_target=1, most_reuse=0)
+    assert search.simulate(RATES, demand, 1, 1).ttft_p90_s < 10
+    assert search.Search(RATES, demand).disaggregated().prefill == 2
+
+
+def test_a_short_prefill_reads_nearly_all_experts(tmp_path):
+    geometry = geometry_of(str(save(tmp_path, MODELS["Kimi-K2"])))
+    speeds = assumed_rates(geometry, GPUS["B200"], 16, [8000]).speeds
+    assert speeds.prefill_s(256) >= speeds.step_s(256) > 5 * speeds.step_s(1)
+
+
+def test_a_long_trace_is_sized_for_its_busiest_part(monkeypatch):
+    monkeypatch.setattr(search, "MAX_REQUESTS", 3)
+    entries = [request(at, 100) for at in (0, 10, 20, 21, 23, 40)]
+    assert [entry.timestamp for entry in search.busiest(entries)] == [0, 1000, 3000]
+
+
+def test_assumed_rates_follow_from_the_data_sheet(tmp_path):
+    geometry = geometry_of(str(save(tmp_path, LLAMA_70B)))
+    assert assumed_rates(geometry, GPUS["H100"], 1, [8000]) is None
+    rates = assumed_rates(geometry, GPUS["B200"], 1, [8000])
+    assert rates.token_bytes == 327_680
+    assert rates.speeds.prefill_token_s == pytest.approx(2 * 70e9 / 1125e12, rel=0.02)
+    assert rates.speeds.prefill_pair_s == pytest.approx(80 * 4 * 8192 / 1125e12, rel=0.02)
+    assert rates.speeds.step_s(1) == pytest.approx(0.001 + 140e9 / 5.39e12, rel=0.02)
+
+
+def test_a_plan_labels_what_it_assumed_and_its_cluster_meets_the_targets(trace, tmp_path):
+    model, rates, image = save(tmp_path, LLAMA_70B), tmp_path / "rates.json", tmp_path / "plan.png"
+    flags = "plan", "--trace", trace, *TARGETS
+    done = kvfabric(*flags, "--model", model, "--gpu=h100", "--plot", image, "--save-rates", rates)
+    assert "Assumed, not measured: speeds" in done.stdout, done.stderr
+    assert image.read_bytes().startswith(b"\x89PNG")
+    plan = json.loads(kvfabric(*flags, "--rates", rates, "--json").stdout)
+    assert "leave out --model" in kvfabric(*flags, "--rates", rates, "--dtype=fp8").stderr
+    layouts = [(each["layout"], each["has_knee_cache"]) for each in plan["options"]]
+    assert layouts == [(name, has) for name in ("disaggregated", "colocated") for has in (0, 1)]
+    replay = kvfabric("bench", "trace", trace, "--rates", rates, "--policy=cost", "--json")
+    (row,) = json.loads(replay.stdout)["rows"]
+    assert row["ttft_p90_s"] <= 2 and 0 < row["itl_mean_s"] <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--gpu=H100"], "--ttft-target and --itl-target"),
+        (["--gpu=H1000", *TARGETS], "not one of A100-40GB"),
+        (["--gpu=L4", "--tp=2", *TARGETS], "do not fit in 2 x L4"),
+        (["--gpu=H100", "--ttft-target=2", "--itl-target=0.001"], "no cluster meets"),
+        (["--gpu=H100", "--tiers=host=1GB", *TARGETS], "NAME=SIZE@SPEED"),
+        (TARGETS, "--model and --gpu, or else --rates"),
+    ],
+)
+def test_a_plan_that_cannot_be_made_says_why(trace, tmp_path, flags, cause):
+    done = kvfabric("plan", "--trace", trace, "--model", save(tmp_path, LLAMA_70B), *flags)
+    assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
+
+
+def test_rates_are_read_back_from_an_ordinary_file_and_reach_the_router(tmp_path):
+    write_rates(RATES, path := tmp_path / "rates.json")
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert read_rates(path) == RATES
+    assert RouterOptions(rates=str(path), itl_target=0.05).speeds == RATES.speeds
+    with pytest.raises(UsageError, match="--itl-target needs --rates"):
+        RouterOptions(itl_target=0.05)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"token_bytes": 1000', '"token_bytes": -1', "token_bytes"),
+        ("prefill_pair_s", "prefil_pair_s", "unknown field `prefil_pair_s`"),
+        ('"batch": 2', '"batch": 1', "in order of batch"),
+        ('"version": 1', '"version": 2', "version"),
+    ],
+)
+def test_a_bad_file_of_rates_is_refused_by_its_field(tmp_path, old, new, cause):
+    write_rates(RATES, path := tmp_path / "rates.json")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=cause):
+        read_rates(path)

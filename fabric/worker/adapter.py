@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvfabric.control.frames import Message
-from kvfabric.control.ranks import Part
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Job, Prompt
 from kvfabric.kv.block_table import BlockIds
@@ -39,8 +38,8 @@ class HeldBlocks:
 class EngineAdapter(Protocol):
     """What a `KVWorker` needs of an engine. The worker calls each method on its event loop.
 
-    In turn the adapter asks `KVWorker.request` where each prompt's KV comes from, keeps
-    `KVWorker.index` up to date, and gives computed sequences to `KVWorker.save`.
+    In turn the adapter asks a `KVRequest` where each prompt's KV comes from, keeps
+    `KVWorker.index` up to date, sets `KVWorker.copy_out`, and gives computed sequences to `save`.
     """
 
     def blocks(self) -> BlockCounts:
@@ -60,9 +59,6 @@ class EngineAdapter(Protocol):
 
         `fetch` names a peer's prefix to load. Only if it `saves` is the KV written to the tiers.
         """
-
-    async def copy_out(self, blocks: HeldBlocks, part: Part) -> None:
-        """Copy some chunks of held blocks from the pool to the cache's slab."""
 
     def evict(self, keys: Sequence[Key]) -> None:
         """Take those blocks out of the engine's prefix cache."""

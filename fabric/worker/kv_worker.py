@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -16,17 +16,17 @@ from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.form import Form
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.speed import Prefill
 from kvfabric.cache.store import Store
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import Receipt, Ticket
-from kvfabric.control.routing import Fetch, Lend, Measured, Prompt, WorkerInfo
+from kvfabric.control.routing import Lend, Measured, Prompt, WorkerInfo
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import OfferOutcome
+from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.prefixes import KVEventBuffer, PoolIndex
-from kvfabric.worker.request import KVRequest, Services
+from kvfabric.worker.request import Services
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class KVWorker:
     """Does all of a worker's KV work that does not depend on its engine.
 
     It belongs to the event loop that made it, where `cache.run` must be running. The engine's own
-    thread may call `set_scope`, `request` and `save`.
+    thread may call `set_scope` and `save`, and make a `KVRequest` of its `services`.
     """
 
     def __init__(
@@ -84,8 +84,10 @@ class KVWorker:
         """This is told of each load from another worker, on the thread of its request."""
         self.adapters: dict[str, str] = {}
         """The engine puts the content of its LoRA adapters here, by name. It replaces the whole."""
-        self._services = Services(
-            info.id, self.loop, agent, self.cache, self._prefill_cost, self._on_transfer
+        self.copy_out: Callable[[list[BlockIds], Part], Awaitable[None]]
+        """An engine with tiers puts its copy from block tables to the cache's slab here."""
+        self.services = Services(
+            info.id, self.loop, agent, self.cache, engine.workload, self._on_transfer
         )
         self._pinned: dict[str, HeldBlocks] = {}
         # These make it the `Pool` that the cache's controller works on.
@@ -116,35 +118,6 @@ class KVWorker:
             self.changed.set()
 
         self.loop.post(tell_routers)
-
-    def request(
-        self,
-        name: str,
-        scope: Scope,
-        tokens: Sequence[int],
-        loadable_tokens: int,
-        *,
-        prefiller: Fetch | None = None,
-        peer: Fetch | None = None,
-        may_recompute: bool = True,
-        handoff_scope: Scope | None = None,
-    ) -> KVRequest:
-        """Begin to look for a prompt's KV. The arguments are those of `KVRequest`."""
-        return KVRequest(
-            self._services,
-            name,
-            scope,
-            tokens,
-            loadable_tokens,
-            prefiller,
-            peer,
-            may_recompute,
-            handoff_scope,
-        )
-
-    def _prefill_cost(self) -> Prefill:
-        workload = self.engine.workload()
-        return Prefill(workload.queued_tokens, workload.prefill_rate)
 
     def _on_transfer(self, receipt: Receipt, failed: bool) -> None:
         self.on_transfer(receipt, failed)
@@ -185,7 +158,7 @@ class KVWorker:
     ) -> None:
         async def copy_out(part: Part) -> None:
             blocks = checkpoints[part.piece.checkpoint] if part.piece else held
-            await self.engine.copy_out(blocks, part)
+            await self.copy_out(blocks.tables, part)
 
         def on_copied(task: "asyncio.Task[None]") -> None:
             for each in (held, *checkpoints.values()):

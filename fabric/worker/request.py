@@ -24,7 +24,7 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
 from kvfabric.handoff.tickets import stated_terms
 from kvfabric.kv.keys import Scope, prompt_key
-from kvfabric.scheduler.scheduler import PEER, POOL
+from kvfabric.scheduler.scheduler import PEER, POOL, Load
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Services(NamedTuple):
     loop: EventLoop
     agent: KVAgent
     cache: Cache
-    prefill_cost: Callable[[], Prefill]
+    workload: Callable[[], Load]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
     """This gets the receipt of each load from another worker, and whether the load failed."""
@@ -95,9 +95,10 @@ class KVRequest:
         scope: Scope,
         tokens: Sequence[int],
         loadable_tokens: int,
-        prefiller: Fetch | None,
-        peer: Fetch | None,
-        may_recompute: bool,
+        *,
+        prefiller: Fetch | None = None,
+        peer: Fetch | None = None,
+        may_recompute: bool = True,
         handoff_scope: Scope | None = None,
     ) -> None:
         self._services = services
@@ -207,7 +208,9 @@ class KVRequest:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
+            workload = services.workload()
+            cost = Prefill(workload.queued_tokens, workload.prefill_rate)
+            return await services.cache.find(self._scope, tokens, cached, cost)
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
             return Found(faults=[f"the search of the tiers failed: {describe(error)}"])

@@ -42,7 +42,7 @@ ANSWER_TIMEOUT_S = 1.0
 """Another router gets this long to answer a question."""
 _CONNECTING_S = 0.05
 _GONE_S = 30.0
-"""A worker that is turned away no longer hopes for a router that has been gone this long."""
+"""A worker that is turned away no longer waits for a router that has been gone this long."""
 
 
 class Routers:
@@ -252,8 +252,8 @@ class Routers:
     def _on_rejection(self, session: RouterSession, reason: str) -> None:
         is_news = session.rejection != reason
         session.is_member, session.rejection = False, reason
-        hopes = [each for each in self._sessions.values() if each.seconds_unreachable < _GONE_S]
-        if not all(each.rejection for each in hopes):
+        possible = [each for each in self._sessions.values() if each.seconds_unreachable < _GONE_S]
+        if not all(each.rejection for each in possible):
             if is_news:
                 log.warning("the router at %s turned this worker away: %s", session.address, reason)
         elif not self._failure.done():

@@ -240,7 +240,7 @@ def test_an_old_secrets_entries_are_counted_and_removed(open_store, monkeypatch)
     monkeypatch.setenv("KVFABRIC_SECRET", "the secret that replaces it")
     write(new := open_store(), chain(2))
     command = ["--json", f"--{new.name.replace('disk', 'disk-cache')}", new.tier.place]
-    monkeypatch.setattr(cache, "print_json", (printed := []).append)
+    monkeypatch.setattr(commands, "print_json", (printed := []).append)
 
     def others(*words):
         commands.app([*words, *command], standalone_mode=False)

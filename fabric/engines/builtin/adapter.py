@@ -21,6 +21,7 @@ from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import KVOffer
+from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key, Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts, Blocks
 from kvfabric.scheduler.scheduler import Load
@@ -83,6 +84,7 @@ class BuiltinAdapter:
         if stores and runner.device.type == "cuda":
             check_room(slab.file)
         self._copier = SlabCopier(self.agent, form, slab.memory) if stores else None
+        self.worker.copy_out = self._copy_out
 
     async def run(self) -> None:
         """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""
@@ -178,7 +180,8 @@ class BuiltinAdapter:
         peer: Ticket | None = None,
     ) -> Iterator[KVRequest]:
         """Begin to look for the KV of the first `stop` tokens, and free everything afterwards."""
-        request = self.worker.request(
+        request = KVRequest(
+            self.worker.services,
             name,
             sequence.scope,
             sequence.tokens[: sequence.prompt_length],
@@ -283,9 +286,9 @@ class BuiltinAdapter:
                 await self.engine.complete(sequence)
                 return await self.hold(sequence.keys(count))
 
-    async def copy_out(self, blocks: HeldBlocks, part: Part) -> None:
+    async def _copy_out(self, tables: list[BlockIds], part: Part) -> None:
         assert self._copier  # Without tiers, nothing is saved.
-        await self._copier.save(part, tables_for(part, blocks.tables, self.worker.cache.form))
+        await self._copier.save(part, tables_for(part, tables, self.worker.cache.form))
 
     def evict(self, keys: SequenceOf[Key]) -> None:
         for key in keys:

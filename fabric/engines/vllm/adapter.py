@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import math
+import os
 import secrets
+import socket
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -11,27 +14,35 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.cache.form import form_of_ranks
+from kvfabric.cache.host_store import HOST
+from kvfabric.cache.staging import Staging, attach_ranks
+from kvfabric.cache.store import Store
 from kvfabric.control.records import Ticket
-from kvfabric.control.routing import Adapter, Fetch, Prompt, Role
+from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.identity.scope import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared
 from kvfabric.engines.vllm.identity.weights import Weights
-from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.loads import LoadTracker
+from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
 from kvfabric.engines.vllm.pool.blocks import BlockHolder
-from kvfabric.engines.vllm.pool.index import PrefixIndex
-from kvfabric.engines.vllm.ranked import RankedAdapter, RankedEngine
+from kvfabric.engines.vllm.pool.index import BlockIndex
 from kvfabric.engines.vllm.server.deployment import (
     needed_processes,
     rank_in_server,
     server_arguments,
 )
+from kvfabric.engines.vllm.server.health import EngineHealth
+from kvfabric.engines.vllm.server.jobs import EngineServer
+from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import Load
-from kvfabric.worker.adapter import HeldBlocks, pending_hold
+from kvfabric.worker.adapter import HeldBlocks, Send, pending_hold
+from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.options import Settings
 
 log = logging.getLogger(__name__)
@@ -39,11 +50,11 @@ log = logging.getLogger(__name__)
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
-class VllmAdapter(RankedAdapter):
-    """Gives a `KVWorker` its view of one vLLM engine.
+class VllmAdapter:
+    """Builds the `KVWorker` of one vLLM engine, in its scheduler's process, and answers its calls.
 
-    It belongs to the event loop that made it. vLLM's thread writes `requests` and `prefill_rate`,
-    and takes entries out of `own_prefills`.
+    It belongs to the event loop that made it, until `worker.stop` and `agent.close`. vLLM's thread
+    writes `requests` and `prefill_rate`, and takes entries out of `own_prefills`.
     """
 
     def __init__(
@@ -52,7 +63,7 @@ class VllmAdapter(RankedAdapter):
         cache_config: Any,
         settings: Settings,
         manager: Any,
-        ranks: list[Handshake],
+        ranks: list[RankHandshake],
         weights: Weights,
     ) -> None:
         self.config = config
@@ -72,50 +83,112 @@ class VllmAdapter(RankedAdapter):
         # A decoder steps back to run the last token. A window, a ring or a state cannot do that,
         # so there the prefill worker leaves the prompt's last tokens to the decoder.
         self.steps_back = all(group.kind == "full" for group in self.groups)
-        self.held_back_tokens = max(0 if self.steps_back else 1, reprefillable_tokens(config))
+        self.reprefillable_tokens = reprefillable_tokens(config)
+        self.held_back_tokens = max(0 if self.steps_back else 1, self.reprefillable_tokens)
         is_changed_by_cut = self.held_back_tokens and not is_causal(config, self.groups)
         self.hands_over = bool(self.groups) and not is_changed_by_cut
         self._not_shared = why_not_shared(config, ranks)
         self.shares_prefixes = self._not_shared is None
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
-        stored = [group.spec.block_size for group in self.groups if group.kind != "uncached"]
-        engine = RankedEngine(
-            kind=engine_kind(config, settings.weights_revision),
-            role=_ROLES.get(config.kv_transfer_config.kv_role, "both"),
-            handshakes=[rank.agent for rank in ranks],
-            block_sizes=stored or [1],  # Without KV, the ranks' idle agents have such a block.
-            windows=self.holder.windows,
-            lacks_for_tiers=self._not_shared,
-            api_key=server_arguments().api_key[0],
-            pulses=[rank.pulse for rank in ranks],
-            needed_processes=needed_processes(config),
+        self._build_worker(settings, ranks, weights)
+        worker = self.worker
+        self.loads = LoadTracker(len(ranks), self.staging)
+        self.index = BlockIndex(worker)
+        self.lists_prefixes = settings.router is not None and self.shares_prefixes
+        if self.lists_prefixes:
+            self.index.subscribe(manager.block_pool)
+        health = EngineHealth([rank.pulse for rank in ranks], self.is_busy, settings.stall_timeout)
+        self.server = EngineServer(worker, health, settings, server_arguments().api_key[0])
+        worker.loop.spawn(worker.cache.run())
+        if self.staging is not None:
+            worker.loop.spawn(self.staging.run())
+        if settings.router is not None:
+            worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))
+
+    def _build_worker(
+        self, settings: Settings, ranks: list[RankHandshake], weights: Weights
+    ) -> None:
+        config, model, windows = self.config, self.config.model_config, self.holder.windows
+        role = _ROLES.get(config.kv_transfer_config.kv_role, "both")
+        kind = engine_kind(config, settings.weights_revision)
+        stores = self._open_tiers(settings)
+        self.agent = KVAgent.for_ranks(
+            [rank.agent for rank in ranks],
+            name=settings.id or f"{role}-{socket.gethostname()}-{os.getpid()}",
+            host=settings.host,
+            lease_duration=settings.kv_lease_duration,
+            loop=asyncio.get_running_loop(),
         )
-        model = config.model_config
-        super().__init__(
-            settings,
-            engine,
+        # Without KV, the ranks' idle agents have one group, with a block of one token.
+        stored = [group.spec.block_size for group in self.groups if group.kind != "uncached"] or [1]
+        unit = math.lcm(*stored)
+        chunk_tokens = math.ceil(settings.cache.chunk_tokens / unit) * unit
+        if None in windows:  # vLLM may keep a recurrent state after any of its blocks.
+            chunk_tokens = unit
+        form = form_of_ranks(kind, self.agent, chunk_tokens, windows, len(stored))
+        info = describe_worker(
+            self.agent,
+            role=role,
+            pid=os.getppid(),
             model=model.model,
             aliases=[model.served_model_name, weights.scope.model],  # Offline, the rest are paths.
             scope=weights.scope,
             context=model.max_model_len,
             vocabulary=model.get_vocab_size(),
+            block_tokens=unit,
+            chunk_tokens=chunk_tokens,
             token_bytes=ranks[0].token_bytes,
+            has_checkpoints=bool(windows),
             data_parallel_rank=rank_in_server(config),
             lends=self.shares_prefixes,
         )
-        worker, room = self.worker, self.holder.room_for_pins(model.max_model_len)
+        blocks = self.blocks().total
+        worker = self.worker = KVWorker(
+            self, self.agent, info, blocks, settings.cache, stores, form
+        )
+        room = self.holder.room_for_pins(model.max_model_len)
         worker.total_tokens, worker.spare_tokens, worker.checkpoint_tokens = room
         weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
-        weights.loras.on_change = lambda adapters: setattr(self.worker, "adapters", adapters)
-        self.index = PrefixIndex(self.worker)
-        self.lists_prefixes = settings.router is not None and self.shares_prefixes
-        if self.lists_prefixes:
-            self.index.subscribe(manager.block_pool)
+        weights.loras.on_change = lambda adapters: setattr(worker, "adapters", adapters)
+        self.staging = Staging(worker.cache.slab, form, len(ranks)) if stores else None
+        if self.staging is not None:
+            worker.copy_out = self.staging.copy_out
+
+    def _open_tiers(self, settings: Settings) -> list[Store]:
+        """Open the tiers, or refuse them. Host memory is only left out: `up` gives it unasked."""
+        stores = settings.cache.stores()
+        if self.shares_prefixes:
+            return stores
+        for store in stores:
+            if store.name != HOST:
+                raise UsageError(f"cannot use the {store.name} tier: {self._not_shared}.")
+            log.warning("the host tier is off: %s.", self._not_shared)
+        return []
+
+    def attach_ranks(self, ranks: list[RankHandshake]) -> None:
+        """Block until the ranks have pinned the cache's slab.
+
+        Call this off the loop, before vLLM reports ready or awake, which it does only once it has
+        handed us the ranks' handshakes.
+        """
+        if self.staging is not None:
+            attach_ranks(self.staging.address, [rank.door for rank in ranks])
+
+    async def renew(self, ranks: list[RankHandshake]) -> None:
+        """Begin a new incarnation, for ranks that have registered their memory anew."""
+        self.agent._renew([rank.agent for rank in ranks])
+        incarnation = Ticket.decode(self.agent.ticket("any")).incarnation
+        self.worker.info = msgspec.structs.replace(self.worker.info, incarnation=incarnation)
+        if self.staging is not None:
+            self.staging.forget_ranks()
+
+    # ---- the worker's `EngineAdapter` ----
 
     def blocks(self) -> BlockCounts:
         return self.holder.counts()
 
     def is_busy(self) -> bool:
+        """Tell whether vLLM has work, and so ought to be taking steps."""
         statuses = {request.status for request in list(self.requests.values())}
         has_work = bool(statuses - {RequestStatus.WAITING_FOR_STREAMING_REQ})
         return not self.is_paused and (has_work or self.server.expects_requests)
@@ -134,6 +207,9 @@ class VllmAdapter(RankedAdapter):
         not_routed = sum(job_id(request) is None for request in requests)
         rate = self.prefill_rate.value
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
+
+    async def serve(self, job: Job, send: Send) -> None:
+        await self.server.serve(job, send)
 
     async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
         with pending_hold() as held:

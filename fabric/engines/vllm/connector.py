@@ -21,13 +21,13 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.identity.weights import Weights
-from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
+from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.pool.groups import LayerGroup, layer_groups_of, layers_of_all_stages
 from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
 from kvfabric.engines.vllm.server.deployment import check_deployment, settings_for
-from kvfabric.engines.vllm.server.stats import Metrics, Stats
+from kvfabric.engines.vllm.server.stats import ConnectorMetrics, Stats
 from kvfabric.engines.vllm.worker_side import RankCache, WorkerSide
 from kvfabric.transports.gpu import nvlink
 from kvfabric.worker.request import TierSource
@@ -79,8 +79,8 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return Stats(data or {})
 
     @classmethod
-    def build_prom_metrics(cls, *arguments: Any) -> Metrics:
-        return Metrics(*arguments)
+    def build_prom_metrics(cls, *arguments: Any) -> ConnectorMetrics:
+        return ConnectorMetrics(*arguments)
 
     def shutdown(self) -> None:
         side, self._open_side = self._open_side, None
@@ -91,10 +91,10 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     # ---- in the scheduler ----
 
-    def set_xfer_handshake_metadata(self, metadata: dict[Any, Handshake]) -> None:
+    def set_xfer_handshake_metadata(self, metadata: dict[Any, RankHandshake]) -> None:
         ranks = [metadata[rank] for rank in sorted(metadata)]
         if self._open_side is not None:
-            self._scheduler_side.on_handshakes(ranks)
+            self._scheduler_side.sleep.on_handshakes(ranks)
             return
         config, _, settings = self._configs
         check_deployment(config, settings, ranks, network_namespace())
@@ -135,7 +135,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler_side.on_allocated(request, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Step:
+    def build_connector_meta(self, scheduler_output: Any) -> StepOrders:
         return self._scheduler_side.next_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -181,10 +181,10 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         if self._open_side is None:
             self._open_side = self._worker_side = WorkerSide(*self._configs, self._rank_cache)
 
-    def get_handshake_metadata(self) -> Handshake:
+    def get_handshake_metadata(self) -> RankHandshake:
         return self._worker_side.handshake
 
-    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepOrders) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._worker_side.begin(connector_metadata)
 

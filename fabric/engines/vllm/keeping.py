@@ -8,7 +8,6 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.fence import StepFence
 from kvfabric.engines.vllm.identity.scope import has_tokens, our_params, own_prefill_id
-from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.kv.keys import Scope
 from kvfabric.worker.adapter import HeldBlocks
@@ -81,7 +80,7 @@ class Keeper:
 
     def _final_tokens(self, request: Any, scope: Scope, written: int) -> int:
         """Count the tokens that have a key, and whose KV no drafter will write again."""
-        unchanging = written - reprefillable_tokens(self._adapter.config)
+        unchanging = written - self._adapter.reprefillable_tokens
         return max(min(unchanging, int(request.num_tokens) - scope.lookahead), 0)
 
     def _save(self, request: Any, kept: _Kept, scope: Scope, final: int) -> None:

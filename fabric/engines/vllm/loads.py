@@ -1,6 +1,6 @@
-"""Loads in an engine whose pool lies in several processes, one for each rank.
+"""A load, from vLLM's scheduler to the ranks that fill its blocks, and back.
 
-The engine carries each `RankLoad` from its scheduler to all its ranks, and each `RankOutcome` back.
+vLLM carries each `RankLoad` from its scheduler to all its ranks, and each `RankOutcome` back.
 """
 
 from typing import Any, NamedTuple
@@ -98,7 +98,7 @@ class RankLoader:
         self._agent = agent
         self._staged_loads = StagedLoads(agent)
         self.door = self._staged_loads.door
-        """The engine carries this to its scheduler, for `RankedAdapter.attach_ranks`."""
+        """The engine carries this to its scheduler, for `VllmAdapter.attach_ranks`."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
 

@@ -14,7 +14,7 @@ from kvfabric.transports.lanes import tcp
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class RankHandshake(KVConnectorHandshakeMetadata):
     """Describes one rank's KV cache to the scheduler side, at the start and on waking."""
 
     agent: bytes
@@ -35,7 +35,7 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class Step(KVConnectorMetadata):
+class StepOrders(KVConnectorMetadata):
     """Tells the ranks what to do in one engine step."""
 
     loads: list[RankLoad] = field(default_factory=list)

@@ -23,7 +23,7 @@ from kvfabric.engines.vllm.identity.scope import (
 )
 from kvfabric.engines.vllm.identity.weights import Stamp, Weights
 from kvfabric.engines.vllm.keeping import Keeper
-from kvfabric.engines.vllm.metadata import Handshake, Step
+from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
@@ -71,7 +71,7 @@ class SchedulerSide:
         cache_config: Any,
         settings: Settings,
         manager: Any,
-        ranks: list[Handshake],
+        ranks: list[RankHandshake],
         weights: Weights,
     ) -> None:
         async def make_adapter() -> VllmAdapter:
@@ -91,18 +91,9 @@ class SchedulerSide:
         self.sleep = Sleep(self.adapter, self._keeper, ranks)
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
-        self._step = Step()
+        self._step = StepOrders()
         self._last_prefill = 0, 0.0
-        self._attach_ranks(ranks)
-
-    def _attach_ranks(self, ranks: list[Handshake]) -> None:
-        """vLLM reports ready, or awake, only once it has handed us the ranks' handshakes."""
-        self.adapter.attach_ranks([rank.door for rank in ranks])
-
-    def on_handshakes(self, ranks: list[Handshake]) -> None:
-        """Take in what the ranks say of their KV caches on waking."""
-        if self.sleep.on_handshakes(ranks):
-            self._attach_ranks(ranks)
+        self.adapter.attach_ranks(ranks)
 
     # ---- before a request runs ----
 
@@ -131,7 +122,8 @@ class SchedulerSide:
         tokens = request.prompt_token_ids or []
         # vLLM must run the last token to sample. For our own prefills it steps back for that.
         may_load_all = own_prefill_id(request) and self.adapter.steps_back
-        kv = self._worker.request(
+        kv = KVRequest(
+            self._worker.services,
             request.request_id,
             stamp.scope,
             tokens,
@@ -224,10 +216,10 @@ class SchedulerSide:
         """This is true if vLLM must keep stepping, even if it has no requests."""
         return self._holder.expects_release or self.fence.is_waiting
 
-    def next_step(self, output: Any) -> Step:
+    def next_step(self, output: Any) -> StepOrders:
         """Return what the ranks must do in the step that vLLM has just scheduled."""
         self._holder.catch_up(is_idle=not self._tracked)
-        step, self._step = self._step, Step()
+        step, self._step = self._step, StepOrders()
         step.written = self._offers.take_finished()
         for request_id in output.preempted_req_ids or ():
             self._offers.on_preempted(request_id)

@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.fence import RankMarks
 from kvfabric.engines.vllm.loads import RankLoader, RankOutcome
-from kvfabric.engines.vllm.metadata import Handshake, Outcomes, Step
+from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.versions import has_release
 from kvfabric.engines.vllm.pool.groups import LayerGroup
 from kvfabric.engines.vllm.pool.layout import kernel_block_size, kv_group_of
@@ -56,7 +56,7 @@ class WorkerSide:
         self._device = views[0].device if views else torch.device("cpu")
         self._pulse = RankPulse(self._agent._loop, settings.host)
         self._loader = RankLoader(self._agent)
-        self.handshake = Handshake(
+        self.handshake = RankHandshake(
             agent=self._agent.handshake,
             groups=groups,
             kernel_block_sizes=list(map(kernel_block_size, groups, views)),
@@ -83,7 +83,7 @@ class WorkerSide:
         self._reported: list[RankOutcome] = []
         self._marks = RankMarks()
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: StepOrders) -> None:
         """Start the step's loads before its forward pass, so that the two overlap."""
         self._pulse.progress += 1
         drafted = self._writes if self._has_drafter else {}

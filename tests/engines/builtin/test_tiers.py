@@ -173,13 +173,13 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
 
 async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as engine:
-        may_save, copy_out = asyncio.Event(), engine.copy_out
+        may_save, copy_out = asyncio.Event(), engine.worker.copy_out
 
         async def copy_late(*arguments):
             await may_save.wait()
             await copy_out(*arguments)
 
-        engine.copy_out = copy_late
+        engine.worker.copy_out = copy_late
         await generate(engine, PROMPT, 1)
         with engine.engine.pool.reserve(engine.blocks().total - engine.blocks().in_use) as others:
             engine.engine.runner.kv_group().kv_caches[:, others.ids] = 0
@@ -271,9 +271,9 @@ async def test_a_save_begins_while_the_prefill_goes_on(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as engine:
         runner, may_go_on = engine.engine.runner, threading.Event()
         run = runner.run
-        runner.run = lambda pieces, *rest: (
-            pieces[0].start and may_go_on.wait(60),
-            run(pieces, *rest),
+        runner.run = lambda segments, *rest: (
+            segments[0].start and may_go_on.wait(60),
+            run(segments, *rest),
         )[1]
         answer = asyncio.create_task(generate(engine, random_prompt(600, 1), 1))
         await until(lambda: engine.worker.cache.use()["host"].entries == 4)

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from kvfabric.engines.vllm.metadata import Step
+from kvfabric.engines.vllm.metadata import StepOrders
 from tests.engines.vllm import stepped
 from tests.engines.vllm.stepped import SteppedEngine, run
 from tests.engines.vllm.test_scheduler import answer_to, prompt_of, streamed
@@ -49,7 +49,7 @@ def hold_later_steps(decoder):
     side, first, later = decoder.halves[0]._worker_side, threading.Event(), threading.Event()
     first.set()
     side._record_event = lambda: first
-    side.begin(Step())
+    side.begin(StepOrders())
     side._record_event = lambda: later
     return later
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from vllm import envs
 
-from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches.versions import is_tested
 from kvfabric.engines.vllm.pool.groups import LayerGroup
 
 
-def why_not_shared(config: Any, ranks: list[Handshake]) -> str | None:
+def why_not_shared(config: Any, ranks: list[RankHandshake]) -> str | None:
     """Say why the engine must use neither the tiers nor its peers' prefixes, if it must not."""
     groups = ranks[0].groups
     if not groups:

@@ -15,7 +15,7 @@ import msgspec
 from kvfabric.engines.vllm.identity.lora import LoraVersions
 from kvfabric.engines.vllm.identity.media import Media
 from kvfabric.engines.vllm.identity.scope import loaded_at, request_scope, salt_in_xargs, scope_of
-from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Weights:
     """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, config: Any, named: str | None, ranks: list[Handshake]) -> None:
+    def __init__(self, config: Any, named: str | None, ranks: list[RankHandshake]) -> None:
         self._named = named
         decided: dict[str, bool] = {}
         for rank in ranks:  # A pipeline stage may have none of the layers that use a setting.

@@ -54,14 +54,29 @@ class CachedCheckpoint(NamedTuple):
         return all_intact(self.blocks())
 
 
-class _Run(NamedTuple):
+class _BlockRun(NamedTuple):
     """One group's blocks of a sequence, from its block number `first` on."""
 
     first: int
     blocks: list[Any]
 
 
-_NO_BLOCKS = _Run(0, [])
+_NO_BLOCKS = _BlockRun(0, [])
+
+
+def _table(group: LayerGroup, blocks: list[Any], tokens: int, kernel_block_size: int) -> BlockIds:
+    """Return the kernel's blocks for a sequence's first `tokens`, given the scheduler's."""
+    count = -(-tokens // group.spec.block_size)
+    if group.kind == "state":  # Only the last block holds the state after those tokens.
+        return [None if each.is_null else each.block_id for each in blocks[count - 1 : count]]
+    blocks = blocks[:count]
+    kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
+    # A kernel may take each of the scheduler's blocks as several smaller ones.
+    parts = group.spec.block_size // kernel_block_size
+    ids: list[int | None] = [each.block_id * parts + at for each in kept for at in range(parts)]
+    if group.kind == "uncached":
+        return ids
+    return [None] * (len(blocks) * parts - len(ids)) + ids
 
 
 class BlockHolder:
@@ -124,7 +139,7 @@ class BlockHolder:
     def tables(self, blocks: list[list[Any]], tokens: int) -> list[BlockIds]:
         """Return an agent's block tables for the first `tokens` in those blocks."""
         pairs = zip(self._groups, blocks, strict=True)
-        return [group.table(each, tokens, kernel_size) for (group, kernel_size), each in pairs]
+        return [_table(group, each, tokens, kernel_size) for (group, kernel_size), each in pairs]
 
     # ---- what the prefix cache has ----
 
@@ -138,12 +153,12 @@ class BlockHolder:
         count = tokens // self.block_tokens
         return list(zip(*columns, strict=False))[:count] if columns else [()] * count
 
-    def _runs_in(self, rows: list[Row]) -> list[_Run]:
+    def _runs_in(self, rows: list[Row]) -> list[_BlockRun]:
         runs = []
         start = 0
         for group in self._full:
             stop = start + self.block_tokens // group.spec.block_size
-            runs.append(_Run(0, [each.block for row in rows for each in row[start:stop]]))
+            runs.append(_BlockRun(0, [each.block for row in rows for each in row[start:stop]]))
             start = stop
         return runs
 
@@ -180,9 +195,9 @@ class BlockHolder:
             by_group.append([CachedBlock(block, block.block_hash) for block in blocks])
         return CachedCheckpoint(tokens, by_group)
 
-    def _runs_of(self, checkpoint: CachedCheckpoint) -> list[_Run]:
+    def _runs_of(self, checkpoint: CachedCheckpoint) -> list[_BlockRun]:
         return [
-            _Run(
+            _BlockRun(
                 checkpoint.tokens // group.spec.block_size - len(cached), [b.block for b in cached]
             )
             for group, cached in zip(self._checkpointed, checkpoint.by_group, strict=True)
@@ -200,14 +215,14 @@ class BlockHolder:
     def hold(self, request: Any, tokens: int) -> HeldBlocks:
         """Keep a request's blocks of its first `tokens`, even after it has freed them."""
         by_group = self.blocks_of(request, with_uncached=True)
-        return self._hold([_Run(0, blocks) for blocks in by_group], tokens)
+        return self._hold([_BlockRun(0, blocks) for blocks in by_group], tokens)
 
     def hold_chunks(self, request: Any, start: int, stop: int) -> HeldBlocks:
         """Keep a request's full-attention blocks between those tokens."""
         runs = [_NO_BLOCKS] * len(self._groups)
         for number, blocks in enumerate(self.blocks_of(request)[: len(self._full)]):
             first = start // self._full[number].spec.block_size
-            runs[number] = _Run(first, blocks[first:])
+            runs[number] = _BlockRun(first, blocks[first:])
         return self._hold(runs, stop)
 
     def hold_checkpoint(self, checkpoint: CachedCheckpoint) -> HeldBlocks:
@@ -238,7 +253,7 @@ class BlockHolder:
 
     def _intact_prefix(
         self, rows: list[Row], checkpoints: list[CachedCheckpoint]
-    ) -> tuple[list[_Run], int]:
+    ) -> tuple[list[_BlockRun], int]:
         rows = list(takewhile(all_intact, rows))
         tokens = len(rows) * self.block_tokens
         if not self._checkpointed:
@@ -248,12 +263,12 @@ class BlockHolder:
                 return self._runs_in(rows) + self._runs_of(last), last.tokens
         return [_NO_BLOCKS] * len(self._groups), 0
 
-    def _hold(self, runs: list[_Run], tokens: int) -> HeldBlocks:
+    def _hold(self, runs: list[_BlockRun], tokens: int) -> HeldBlocks:
         held, touch = self._prepare(runs, tokens)
         touch()
         return held
 
-    def _prepare(self, runs: list[_Run], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
+    def _prepare(self, runs: list[_BlockRun], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
         """Return a hold on the runs up to that token, and the function that makes it count."""
         needed: dict[int, Any] = {}
         runs = runs + [_NO_BLOCKS] * (len(self._groups) - len(runs))  # A prefix has no uncached.
@@ -263,7 +278,7 @@ class BlockHolder:
             blocks = blocks[: -((skipped - tokens) // group.spec.block_size)]
             needed.update((block.block_id, block) for block in blocks if not block.is_null)
             left_out = [] if group.kind == "state" else [None] * (skipped // kernel_size)
-            tables.append([*left_out, *group.table(blocks, tokens - skipped, kernel_size)])
+            tables.append([*left_out, *_table(group, blocks, tokens - skipped, kernel_size)])
 
         def touch() -> None:
             self._pool.touch(list(needed.values()))
@@ -280,7 +295,7 @@ class BlockHolder:
         held = HeldBlocks(tables, tokens, partial(self._chores.append, free))
         return held, touch
 
-    def _blocks_from(self, runs: list[_Run], token: int) -> Iterator[Any]:
+    def _blocks_from(self, runs: list[_BlockRun], token: int) -> Iterator[Any]:
         for (group, _), (first, blocks) in zip(self._groups, runs, strict=True):
             yield from blocks[max(-(-token // group.spec.block_size) - first, 0) :]
 

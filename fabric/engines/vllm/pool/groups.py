@@ -1,15 +1,13 @@
-"""vLLM's KV cache groups: which can move, how their layers are grouped, and their block tables."""
+"""vLLM's KV cache groups: which can move, and how their layers are grouped."""
 
 import dataclasses
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from kvfabric.base.errors import UsageError
 from kvfabric.engines.vllm.patches.versions import facts_of
-from kvfabric.kv.block_table import BlockIds
 
 Kind = Literal["full", "window", "state", "uncached"]
 """vLLM's prefix cache leaves an `uncached` group out, and so do the tiers and peers' prefixes.
@@ -49,21 +47,7 @@ class LayerGroup(NamedTuple):
     layers: list[str]
     spec: Any
     shards: int | None
-    """The ranks split it into this many pieces, and the others hold replicas. None: unknown."""
-
-    def table(self, blocks: list[Any], tokens: int, kernel_block_size: int) -> BlockIds:
-        """Return the kernel's blocks for a sequence's first `tokens`, given the scheduler's."""
-        count = -(-tokens // self.spec.block_size)
-        if self.kind == "state":  # Only the last block holds the state after those tokens.
-            return [None if each.is_null else each.block_id for each in blocks[count - 1 : count]]
-        blocks = blocks[:count]
-        kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
-        # A kernel may take each of the scheduler's blocks as several smaller ones.
-        parts = self.spec.block_size // kernel_block_size
-        ids: list[int | None] = [each.block_id * parts + at for each in kept for at in range(parts)]
-        if self.kind == "uncached":
-            return ids
-        return [None] * (len(blocks) * parts - len(ids)) + ids
+    """The ranks split it into this many shards, and the others hold replicas. None: unknown."""
 
 
 def layer_groups_of(

@@ -13,7 +13,7 @@ from kvfabric.kv.keys import Key, Scope
 from kvfabric.worker.kv_worker import KVWorker
 
 
-class PrefixIndex:
+class BlockIndex:
     """Keeps the worker's index in step with vLLM's KV events. It belongs to the worker's loop."""
 
     def __init__(self, worker: KVWorker) -> None:

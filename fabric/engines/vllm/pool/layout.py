@@ -70,7 +70,7 @@ def _leaves_of(spec: Any) -> list[Any]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Group(KVGroup):
+class _VllmGroup(KVGroup):
     """A `KVGroup`, with the fields of its `Layout` that no array shows."""
 
     further: dict[str, Any]
@@ -115,7 +115,7 @@ def kv_group_of(
         backends = [each.get_name() for each in get_current_attn_backends(config, group.layers)]
         kernel = ",".join(backends)
         packing, further = _arrangement(group, view, backends, modules, config, cache_config)
-    return _Group(
+    return _VllmGroup(
         dict.fromkeys(layers) | {name: caches[name] for name in group.layers},
         block_axis=0,
         head_axis=1,

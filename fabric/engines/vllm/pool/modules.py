@@ -35,7 +35,7 @@ class Modules:
         return isinstance(self._layers.get(name), Attention)
 
     def shards_of(self, name: str) -> int | None:
-        """Return into how many different pieces the ranks split a layer, or None if unknown."""
+        """Return into how many different shards the ranks split a layer, or None if unknown."""
         spec = self._groups[name].spec
         if isinstance(spec, MambaSpec):
             return 1 if spec.tp_replicated else self._ranks

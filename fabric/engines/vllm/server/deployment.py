@@ -10,7 +10,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.net import is_loopback, split_address
-from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches import failure_policy
 from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.worker.options import Settings, settings_of
@@ -95,7 +95,9 @@ def server_arguments() -> argparse.Namespace:
     return parser.parse_known_args([*in_file, *arguments])[0]
 
 
-def check_deployment(config: Any, settings: Settings, ranks: list[Handshake], place: str) -> None:
+def check_deployment(
+    config: Any, settings: Settings, ranks: list[RankHandshake], place: str
+) -> None:
     """Refuse what cannot work across the engine's hosts. `place` is where its scheduler runs."""
     is_ray_actor = config.parallel_config.data_parallel_backend == "ray"
     if settings.router and not settings.url and (is_ray_actor or server_arguments().headless):

@@ -1,7 +1,7 @@
-"""A worker whose engine takes its requests from an HTTP server of its own, as vLLM does.
+"""Joining the routers as one `vllm serve`, and running their jobs.
 
-The router posts each request to that server, and sends this worker an `Expect` job with the same
-name. The job carries the receipt back, or holds a prefill's offer.
+The router posts each request to vLLM's HTTP server, and sends this worker an `Expect` job with
+the same name. The job carries the receipt back, or holds a prefill's offer.
 """
 
 import asyncio
@@ -40,7 +40,7 @@ PREFILL_TIMEOUT_S = 3600.0
 
 
 @dataclass
-class _Request:
+class _RoutedRequest:
     """One of the router's requests. Its job and its HTTP request may come in either order."""
 
     job: Expect | None = None
@@ -69,7 +69,7 @@ class EngineServer:
         """This process is stopped after a drain. A server that had to be named may be another."""
         self._is_asleep = False
         self._routers: Routers | None = None
-        self._requests: OrderedDict[str, _Request] = OrderedDict()
+        self._requests: OrderedDict[str, _RoutedRequest] = OrderedDict()
 
     async def join(self, router: str, needed_processes: tuple[str, ...]) -> None:
         """Wait until the server is healthy, and then serve the router until the server exits.
@@ -105,8 +105,10 @@ class EngineServer:
 
     async def _until_unfit(self, routers: Routers) -> None:
         worker, health = self._worker, self._health
-        life = worker.info.incarnation
-        await _until(lambda: self._is_asleep or health.trouble or worker.info.incarnation != life)
+        incarnation = worker.info.incarnation
+        await _until(
+            lambda: self._is_asleep or health.trouble or worker.info.incarnation != incarnation
+        )
         if self._is_asleep:
             await run_until_first_ends(routers.drain(), _until(lambda: not self._is_asleep))
         elif health.trouble:
@@ -215,9 +217,9 @@ class EngineServer:
     def _on_their_way(self) -> list[Expect]:
         return [each.job for each in self._requests.values() if each.job and not each.has_arrived]
 
-    def _request(self, job: str) -> _Request:
+    def _request(self, job: str) -> _RoutedRequest:
         if job not in self._requests:
-            self._requests[job] = _Request()
+            self._requests[job] = _RoutedRequest()
             if len(self._requests) > 2 * MAX_JOBS:  # The oldest is one whose job never came.
                 self._requests.popitem(last=False)
         return self._requests[job]

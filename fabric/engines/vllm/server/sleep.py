@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.keeping import Keeper
-from kvfabric.engines.vllm.metadata import Handshake
+from kvfabric.engines.vllm.metadata import RankHandshake
 
 LENDS_TIMEOUT_S = 5.0
 """A reset waits this long for the peers that have just begun to read a prefix."""
@@ -19,7 +19,7 @@ class Sleep:
     or the pool is taken to be short, and the worker stays, unless its ranks stop answering.
     """
 
-    def __init__(self, adapter: VllmAdapter, keeper: Keeper, ranks: list[Handshake]) -> None:
+    def __init__(self, adapter: VllmAdapter, keeper: Keeper, ranks: list[RankHandshake]) -> None:
         self._adapter = adapter
         self._keeper = keeper
         self._loop = adapter.worker.loop
@@ -61,12 +61,12 @@ class Sleep:
             adapter.holder.catch_up(is_idle=not adapter.requests)
             self._loop.post(adapter.index.forget_lost)
 
-    def on_handshakes(self, ranks: list[Handshake]) -> bool:
-        """Serve the memory that the ranks have registered on waking. Tell whether it is new."""
+    def on_handshakes(self, ranks: list[RankHandshake]) -> None:
+        """Serve the memory that the ranks have registered on waking, if it is new."""
         if ranks == self._ranks:
-            return False
+            return
         self._ranks = ranks
-        self._loop.run(self._adapter.renew([rank.agent for rank in ranks]))
+        self._loop.run(self._adapter.renew(ranks))
         if not self._adapter.is_paused:  # The patch that reports pauses may be off.
             self.on_resume()
-        return True
+        self._adapter.attach_ranks(ranks)

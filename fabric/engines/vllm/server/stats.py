@@ -45,7 +45,7 @@ class Stats(KVConnectorStats):
         }
 
 
-class Metrics(KVConnectorPromMetrics):
+class ConnectorMetrics(KVConnectorPromMetrics):
     """Publishes the `Stats` as Prometheus metrics, in vLLM's API server."""
 
     def __init__(self, *arguments: Any) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.bench.cache.pool import Pool
-from kvfabric.cache.copier import SlabCopier, tables_for
-from kvfabric.cache.form import Form
-from kvfabric.cache.sealing import cut_up
-from kvfabric.cache.tier import Tier
+from kvfabric.cache.backends.tier import Tier
+from kvfabric.cache.format.chunks import Form
+from kvfabric.cache.format.sealing import cut_up
+from kvfabric.cache.slab import SlabCopier, tables_for
 from kvfabric.control.ranks import Part
 from kvfabric.transports import Endpoint, allocate
 

@@ -22,16 +22,16 @@ from kvfabric.bench.cache.pool import Pool, Shape
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
+from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.cache import Cache
-from kvfabric.cache.copier import SlabCopier, tables_for
-from kvfabric.cache.form import Form, form_of_ranks
-from kvfabric.cache.host_store import HOST, HostStore
-from kvfabric.cache.index_place import IndexPlace
+from kvfabric.cache.format.chunks import Form, form_of_ranks
+from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Seal
-from kvfabric.cache.store import Store
-from kvfabric.cache.tier import Tier
+from kvfabric.cache.slab import SlabCopier, tables_for
+from kvfabric.cache.store.host_store import HOST, HostStore
+from kvfabric.cache.store.index import IndexPlace
+from kvfabric.cache.store.scan import scan
+from kvfabric.cache.store.store import Store
 from kvfabric.control.ranks import Part
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Scope

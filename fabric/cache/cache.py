@@ -1,4 +1,4 @@
-"""A worker's tiers together: finding a prefix in them, and writing one to them."""
+"""An engine's tiers, each with its threads, kept in step with what other workers do to them."""
 
 import asyncio
 import contextlib
@@ -10,21 +10,63 @@ from itertools import takewhile
 
 import msgspec
 
-from kvfabric.cache.catalog import Chain
-from kvfabric.cache.checkpoint import stored_checkpoints
-from kvfabric.cache.executor import TierExecutor, TierFailed
-from kvfabric.cache.following import OnHints
-from kvfabric.cache.form import Form
-from kvfabric.cache.host_store import HOST
-from kvfabric.cache.index import Entry
-from kvfabric.cache.loading import Loading, Run, read_for_nobody
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.lifecycle import until_cancelled
+from kvfabric.cache.format.chunks import Chain, Form
+from kvfabric.cache.load import Loading, Run, read_for_nobody, stored_checkpoints
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.saving import PATIENCE_S, CopyOut, Saver, slots_for_saves
+from kvfabric.cache.save import PATIENCE_S, CopyOut, Saver, slots_for_saves
 from kvfabric.cache.slab import Slab
-from kvfabric.cache.speed import MARGIN_S, UNMEASURED, Prefill
-from kvfabric.cache.store import Store
-from kvfabric.cache.tiers import Tiers
+from kvfabric.cache.store.host_store import HOST
+from kvfabric.cache.store.index import Entry
+from kvfabric.cache.store.runner import (
+    MARGIN_S,
+    UNMEASURED,
+    Follower,
+    OnHints,
+    Prefill,
+    TierExecutor,
+    TierFailed,
+)
+from kvfabric.cache.store.store import Store
+from kvfabric.control.routing import TierUse
 from kvfabric.kv.keys import Scope
+
+
+class Tiers:
+    """The tiers below one pool, fastest first. `on_hints` hears of the entries with that `layout`.
+
+    It belongs to the event loop that made it, where `run` must be running. Whatever may block runs
+    on the threads of a tier's `TierExecutor`.
+    """
+
+    def __init__(
+        self, stores: list[Store], entry_bytes: int, layout: str, on_hints: OnHints
+    ) -> None:
+        self.executors = {store.name: TierExecutor(store, entry_bytes) for store in stores}
+        self.followers = {
+            name: Follower(executor, layout, on_hints) for name, executor in self.executors.items()
+        }
+        self._loop = EventLoop(asyncio.get_running_loop())
+
+    async def run(self) -> None:
+        """Keep up with other workers' changes to the shared tiers, until cancelled."""
+        shared = [follower.run() for name, follower in self.followers.items() if name != HOST]
+        try:
+            await asyncio.gather(*shared, until_cancelled())
+        finally:
+            await self._loop.cancel_tasks()
+            for executor in self.executors.values():
+                executor.close()
+
+    def use(self) -> dict[str, TierUse]:
+        """Return each tier's budget, fill and counters."""
+        uses = {}
+        for name, executor in self.executors.items():
+            store, state = executor.store, self.followers[name].state
+            uses[name] = TierUse(store.budget, state.used, state.entries, dict(store.counters))
+        return uses
+
 
 SEARCH_TIMEOUT_S = 2.0
 SHORTEST_SEARCH_TIMEOUT_S = 1.0

@@ -16,11 +16,11 @@ from kvfabric.base.sizes import GIB, format_size, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
-from kvfabric.cache.host_store import HOST, HostStore
-from kvfabric.cache.index_place import place_for_index
-from kvfabric.cache.sealing import Seal
-from kvfabric.cache.store import Store
-from kvfabric.cache.tier import Tier, plugged_in_tier
+from kvfabric.cache.backends.tier import Tier, plugged_in_tier
+from kvfabric.cache.format.sealing import Seal
+from kvfabric.cache.store.host_store import HOST, HostStore
+from kvfabric.cache.store.index import place_for_index
+from kvfabric.cache.store.store import Store
 from kvfabric.scheduler.scheduler import POOL
 
 OWN_TIERS = (POOL, HOST)

@@ -12,11 +12,11 @@ import msgspec
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.version import version
-from kvfabric.cache.admin import CacheAdmin
 from kvfabric.cache.cache import Cache
-from kvfabric.cache.form import Form
+from kvfabric.cache.format.chunks import Form
+from kvfabric.cache.manage.actions import CacheAdmin
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.store import Store
+from kvfabric.cache.store.store import Store
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import Receipt, Ticket
 from kvfabric.control.routing import Lend, Measured, Prompt, WorkerInfo

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from kvfabric.cache.catalog import Catalog, Label
+from kvfabric.cache.format.chunks import Label
+from kvfabric.cache.manage.pool import Catalog
 from kvfabric.control.routing import Change
 from kvfabric.kv.keys import Key, checkpoint_key, hint_of
 from kvfabric.scheduler.scheduler import POOL

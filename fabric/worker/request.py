@@ -15,8 +15,8 @@ import msgspec
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop, until_done
 from kvfabric.cache.cache import Cache, Found
-from kvfabric.cache.loading import Loading
-from kvfabric.cache.speed import Prefill
+from kvfabric.cache.load import Loading
+from kvfabric.cache.store.runner import Prefill
 from kvfabric.control.handoff import Terms
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Fetch

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from kvfabric.cache import codecs as coding
+from kvfabric.cache.format import codecs as coding
 from scripts.experiments.timing import timed
 from tests.models import SMOLLM
 

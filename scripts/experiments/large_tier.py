@@ -8,9 +8,9 @@ from statistics import median
 
 import psutil
 
-from kvfabric.cache.catalog import Chain
+from kvfabric.cache.format.chunks import Chain
+from kvfabric.cache.format.sealing import Header
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.sealing import Header
 from kvfabric.kv.keys import Scope
 from scripts.experiments.timing import timed
 from tests.e2e.processes import Up

@@ -2,11 +2,11 @@
 
 import hashlib
 
-from kvfabric.cache.catalog import Chain
-from kvfabric.cache.index import Selection
+from kvfabric.cache.format.chunks import Chain
+from kvfabric.cache.format.sealing import Header, cut_up
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Header, cut_up
+from kvfabric.cache.store.index import Selection
+from kvfabric.cache.store.scan import scan
 from kvfabric.kv.keys import Scope
 
 SECRET = "a secret for the tests alone"

@@ -25,10 +25,10 @@ from kvfabric.cache.backends import disk, s3
 from kvfabric.cache.backends.disk import FolderTier, folder_named
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
-from kvfabric.cache.index import Index
+from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.sealing import Seal
-from kvfabric.cache.store import Store
+from kvfabric.cache.store.index import Index
+from kvfabric.cache.store.store import Store
 from tests.redis_server import RedisCluster, RedisServer
 from tests.s3_server import S3Server
 from tests.support import eventually

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.codecs import decode, encode
+from kvfabric.cache.format.codecs import decode, encode
 from kvfabric.kv.layout import DTYPE_BYTES
 
 

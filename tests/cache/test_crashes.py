@@ -3,7 +3,7 @@ import subprocess
 import sys
 import time
 
-from kvfabric.cache.scanning import scan
+from kvfabric.cache.store.scan import scan
 from tests.cache.entries import chain, disk, indexed, layers_of, read
 
 LAYER_BYTES = 1 << 20

@@ -8,14 +8,15 @@ from contextlib import closing, suppress
 import pytest
 from msgspec.structs import replace
 
-from kvfabric.cache import TierFull, scanning
+from kvfabric.cache import TierFull
 from kvfabric.cache.backends.host import HostTier
-from kvfabric.cache.index import Index, NewEntry
+from kvfabric.cache.backends.tier import Room
+from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Seal
-from kvfabric.cache.store import Store
-from kvfabric.cache.tier import Room
+from kvfabric.cache.store import scan as scanning
+from kvfabric.cache.store.index import Index, NewEntry
+from kvfabric.cache.store.scan import scan
+from kvfabric.cache.store.store import Store
 from tests.cache import three_hosts
 from tests.cache.entries import (
     ENTRY_BYTES,

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfabric.cache.backends.host import HostTier
-from kvfabric.cache.sealing import Damaged, Seal
-from kvfabric.cache.store import Store
+from kvfabric.cache.format.sealing import Damaged, Seal
+from kvfabric.cache.store.store import Store
 from tests.cache.entries import ENTRY_BYTES, SECRET, chain, layers_of, read, write
 
 

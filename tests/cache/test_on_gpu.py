@@ -13,11 +13,9 @@ import pytest
 
 from kvfabric import KVAgent
 from kvfabric.base.errors import HandoffError
-from kvfabric.cache.copier import SlabCopier, tables_for
-from kvfabric.cache.form import form_of_ranks
-from kvfabric.cache.slab import Slab
-from kvfabric.cache.staged_loads import StagedLoads
-from kvfabric.cache.staging import Staging, attach_ranks
+from kvfabric.cache.format.chunks import form_of_ranks
+from kvfabric.cache.ranks import StagedLoads, Staging, attach_ranks
+from kvfabric.cache.slab import Slab, SlabCopier, tables_for
 from kvfabric.control.ranks import Part
 from kvfabric.transports.events import fence_now
 from kvfabric.transports.gpu import numa, pinning

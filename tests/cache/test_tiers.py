@@ -13,16 +13,16 @@ from types import SimpleNamespace
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache import copying
 from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.cache.directory import Pin
-from kvfabric.cache.form import Form
-from kvfabric.cache.index_place import IndexPlace, open_index
+from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.format.chunks import Form
+from kvfabric.cache.format.sealing import Damaged
+from kvfabric.cache.manage import copying
+from kvfabric.cache.manage.views import TierView
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Damaged
-from kvfabric.cache.tier import TierFull
-from kvfabric.cache.views import TierView
+from kvfabric.cache.store.index import IndexPlace, open_index
+from kvfabric.cache.store.records import Pin
+from kvfabric.cache.store.scan import scan
 from kvfabric.cli.cache import commands
 from kvfabric.control.routing import Manage, Prompt
 from tests.cache.entries import (

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvfabric.cache.backends.host import HostTier
-from kvfabric.cache.catalog import Chain
-from kvfabric.cache.index_place import IndexPlace
-from kvfabric.cache.scanning import scan
-from kvfabric.cache.sealing import Seal
-from kvfabric.cache.store import Store
+from kvfabric.cache.format.chunks import Chain
+from kvfabric.cache.format.sealing import Seal
+from kvfabric.cache.store.index import IndexPlace
+from kvfabric.cache.store.scan import scan
+from kvfabric.cache.store.store import Store
 from kvfabric.kv.keys import Scope
 from tests.cache.entries import SECRET
 

@@ -17,7 +17,7 @@ import numpy as np
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.tier import Bytes, Listed, ReadNext, Room, Tier
+from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier
 
 KEY_FILE = "key"
 ABANDONED_S = 600

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from kvfabric.cache.backends.tier import Bytes, Tier
 from kvfabric.cache.slab import Slot
-from kvfabric.cache.tier import Bytes, Tier
 
 
 class HostTier(Tier):

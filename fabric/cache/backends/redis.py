@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.tier import Bytes, Listed, ReadNext, Room, Tier, TierFull
+from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier, TierFull
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 from kvfabric.base.errors import UsageError, describe
-from kvfabric.cache.tier import Bytes, Listed, ReadNext, Tier, TierFull
+from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Tier, TierFull
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ def direct_options(
 
 def ask_tiers(settings: Json, action: Literal["list", "clear", "unpin"], fields: Json) -> Json:
     """Answer an action as the controller would."""
-    from kvfabric.cache import direct
+    from kvfabric.cache.manage import direct
     from kvfabric.control.routing import Manage
 
     if fields.get("other_secrets"):

@@ -8,10 +8,9 @@ from collections.abc import Sequence as SequenceOf
 
 from kvfabric.base.errors import HandoffError, TransferError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
-from kvfabric.cache.copier import SlabCopier, tables_for
-from kvfabric.cache.executor import TierFailed
-from kvfabric.cache.form import form_of_one_pool
-from kvfabric.cache.slab import check_room
+from kvfabric.cache.format.chunks import form_of_one_pool
+from kvfabric.cache.slab import SlabCopier, check_room, tables_for
+from kvfabric.cache.store.runner import TierFailed
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role

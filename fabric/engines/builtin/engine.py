@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kvfabric.cache.catalog import Label
+from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.builtin.chunking import chunk_at
 from kvfabric.engines.builtin.progress import use_device
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner, Segment

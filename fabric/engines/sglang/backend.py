@@ -21,13 +21,13 @@ from sglang.srt.runtime_context import get_context
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.options import CacheOptions, cache_options_from
-from kvfabric.cache.paged.cache import PagedCache
-from kvfabric.cache.paged.pool import Slots
-from kvfabric.cache.paged.runs import PagedForm, Pages
-from kvfabric.cache.store import Store
+from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang import metrics
 from kvfabric.engines.sglang.clearing import Clears
 from kvfabric.engines.sglang.identity import scope_of
+from kvfabric.engines.sglang.paged.cache import PagedCache
+from kvfabric.engines.sglang.paged.planes import Slots
+from kvfabric.engines.sglang.paged.runs import PagedForm, Pages
 from kvfabric.engines.sglang.plugin import is_watching
 from kvfabric.engines.sglang.pools import form_of
 from kvfabric.engines.sglang.weights import WEIGHTS

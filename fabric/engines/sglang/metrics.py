@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from kvfabric.cache.tiers import Tiers
+from kvfabric.cache.cache import Tiers
 
 PERIOD_S = 1.0
 

@@ -11,8 +11,8 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.sizes import KIB, MIB
-from kvfabric.cache.paged.pool import Plane
-from kvfabric.cache.paged.runs import PagedForm
+from kvfabric.engines.sglang.paged.planes import Plane
+from kvfabric.engines.sglang.paged.runs import PagedForm
 
 ENTRY_BYTES = 8 * MIB
 """SGLang waits for each batch of 128 pages. With entries of this size, several cores share one."""

@@ -14,10 +14,10 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.cache.form import form_of_ranks
-from kvfabric.cache.host_store import HOST
-from kvfabric.cache.staging import Staging, attach_ranks
-from kvfabric.cache.store import Store
+from kvfabric.cache.format.chunks import form_of_ranks
+from kvfabric.cache.ranks import Staging, attach_ranks
+from kvfabric.cache.store.host_store import HOST
+from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization

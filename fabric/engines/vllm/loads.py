@@ -6,8 +6,7 @@ vLLM carries each `RankLoad` from its scheduler to all its ranks, and each `Rank
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.cache.staged_loads import StagedLoads
-from kvfabric.cache.staging import Staging, TierTicket
+from kvfabric.cache.ranks import StagedLoads, Staging, TierTicket
 from kvfabric.control.records import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle

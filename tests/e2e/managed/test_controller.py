@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kvfabric import KVFabricError
-from kvfabric.cache.executor import REST_S
+from kvfabric.cache.store.runner import REST_S
 from tests.models import random_prompt, reference_tokens
 from tests.support import eventually, kvfabric
 

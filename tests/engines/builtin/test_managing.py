@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from kvfabric.base.errors import KVFabricError
-from kvfabric.cache import pins
+from kvfabric.cache.manage import pins
 from kvfabric.cli.cache.direct import ask_tiers
 from kvfabric.router.admin import pins as router_pins
 from kvfabric.router.admin.worker_caches import WorkerCaches

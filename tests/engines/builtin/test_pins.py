@@ -11,8 +11,9 @@ import msgspec
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache import executor, following, pins
 from kvfabric.cache.backends.disk import FolderTier
+from kvfabric.cache.manage import pins
+from kvfabric.cache.store import runner
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.identity.weights import private_revision
 from tests.cache.entries import SECRET
@@ -63,10 +64,10 @@ class Cluster:
 
 @pytest.fixture(autouse=True)
 def hurry(monkeypatch):
-    monkeypatch.setattr(following, "SYNC_S", 0.1)
+    monkeypatch.setattr(runner, "SYNC_S", 0.1)
     monkeypatch.setattr(pins, "TICK_S", 0.05)
     monkeypatch.setattr(pins, "CHECK_S", 0.1)
-    monkeypatch.setattr(executor, "REST_S", 0.2)
+    monkeypatch.setattr(runner, "REST_S", 0.2)
 
 
 @pytest.fixture(params=["disk", "redis"])

@@ -9,9 +9,10 @@ import time
 import pytest
 
 from kvfabric.cache import cache as caching
-from kvfabric.cache import executor, loading, saving, speed
+from kvfabric.cache import load, save
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store import runner
 from kvfabric.control.routing import Decode, Lend, Manage, Output, Prompt, Sampling
 from tests.cache.entries import SECRET
 from tests.engines.builtin.harness import generate, service
@@ -157,7 +158,7 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
     tiny_model, redis, monkeypatch, fault
 ):
     monkeypatch.setattr(caching, "SEARCH_TIMEOUT_S", 0.5)
-    monkeypatch.setattr(executor, "REST_S", 0.5)
+    monkeypatch.setattr(runner, "REST_S", 0.5)
     async with worker(tiny_model, redis=redis.url) as engine:
         await ask(tiny_model, engine)
         redis.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
@@ -218,7 +219,7 @@ async def test_a_tier_that_is_slower_than_computing_is_declined_until_it_is_quic
         declined = await receipt()
         assert (declined.hits, declined.miss, declined.fallbacks) == ({}, "declined", [])
         delay[0] = 0
-        monkeypatch.setattr(speed, "STALE_S", 0)
+        monkeypatch.setattr(runner, "STALE_S", 0)
         assert "declined" in engine.worker.cache.use()["disk"].counters
         assert {"disk": 192} in [(await receipt()).hits for _ in range(5)]
 
@@ -239,9 +240,9 @@ async def test_other_requests_go_on_while_a_read_hangs(tiny_model, tmp_path, mon
 async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(saving, "WINDOW_BYTES", 1)
-    monkeypatch.setattr(loading, "READ_TIMEOUT_S", 0.1)
-    monkeypatch.setattr(executor, "REST_S", 0)
+    monkeypatch.setattr(save, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(load, "READ_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(runner, "REST_S", 0)
     may_read, prompt = threading.Event(), random_prompt(600, 1)
     async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
         await ask(tiny_model, engine, prompt)
@@ -256,7 +257,7 @@ async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers
 async def test_a_tier_that_is_behind_keeps_no_blocks_and_no_other_tier_waiting(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(saving, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(save, "WINDOW_BYTES", 1)
     may_write, prompt = threading.Event(), random_prompt(600, 1)
     hold_up(monkeypatch, "put", lambda: may_write.wait(60))
     async with worker(tiny_model, host_cache=1 << 24, disk_cache=str(tmp_path)) as engine:

@@ -12,9 +12,9 @@ from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTr
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.cache.catalog import Label
-from kvfabric.cache.paged import cache as paged_cache
+from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.sglang import clearing
+from kvfabric.engines.sglang.paged import cache as paged_cache
 from kvfabric.kv.identity.weights import identity
 from kvfabric.kv.keys import Scope, bound_key
 from tests.cache.entries import SECRET, disk, layouts_in

@@ -21,7 +21,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.structured_output import StructuredOutputManager
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache import staged_loads
+from kvfabric.cache import ranks as cache_ranks
 from kvfabric.engines.vllm.server import deployment
 from tests.engines.vllm.hybrid import HybridEngine
 from tests.engines.vllm.stepped import SteppedEngine, as_on_a_gpu, run
@@ -168,7 +168,7 @@ def test_after_a_sleep_handoffs_and_tiers_work_again(start, reset_connector):
 
 
 def test_the_ranks_have_the_slab_before_the_engine_is_ready_and_before_it_is_awake(start):
-    with mock.patch.object(staged_loads, "SlabCopier", wraps=staged_loads.SlabCopier) as copiers:
+    with mock.patch.object(cache_ranks, "SlabCopier", wraps=cache_ranks.SlabCopier) as copiers:
         core = core_of(start("kv_producer", ranks=2, host_cache="1MiB", chunk_tokens=32))
         assert copiers.call_count == 2
         core.sleep()

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
-from kvfabric.cache.form import Window
+from kvfabric.cache.format.chunks import Window
 from kvfabric.engines.vllm.pool.groups import LayerGroup
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.pool import BlockCounts

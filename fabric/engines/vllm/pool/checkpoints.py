@@ -6,7 +6,7 @@ checkpoint is taken as the step that writes it is scheduled, and is used once th
 
 from typing import Any
 
-from kvfabric.cache.form import Form
+from kvfabric.cache.format.chunks import Form
 from kvfabric.engines.vllm.pool.blocks import BlockHolder, CachedCheckpoint
 from kvfabric.worker.adapter import HeldBlocks
 

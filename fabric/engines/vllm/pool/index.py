@@ -5,7 +5,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from kvfabric.cache.catalog import Chain
+from kvfabric.cache.format.chunks import Chain
 from kvfabric.engines.vllm.patches import kv_events
 from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.engines.vllm.pool.blocks import CachedBlock, CachedCheckpoint, Row, all_intact

@@ -1,0 +1,310 @@
+"""How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.format.chunks import Chain, keys_of_prefix
+from kvfabric.cache.manage.copying import copy_chunk, ensure_stored, executor_named
+from kvfabric.cache.manage.pins import Pins, record_id
+from kvfabric.cache.manage.pool import Pool
+from kvfabric.cache.manage.views import (
+    MAX_LISTED,
+    SWEEP_TIMEOUT_S,
+    PoolView,
+    TierView,
+    View,
+    codecs_of,
+)
+from kvfabric.cache.options import OWN_TIERS
+from kvfabric.cache.store.records import Pin
+from kvfabric.cache.store.runner import TierFailed
+from kvfabric.cache.store.scan import scan
+from kvfabric.control.routing import Adapter, Manage, PinRecord, Prompt
+from kvfabric.kv.keys import shared_length
+from kvfabric.scheduler.scheduler import POOL
+
+LOOKUP_TIMEOUT_S = 30.0
+_EXCERPT_TOKENS = 32
+_NEED_THE_WHOLE_INDEX = ("resolve", "list", "explain", "clear")
+
+Row = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class CacheAdmin:
+    """Runs `Manage` jobs on one worker's pool and tiers. It belongs to the cache's event loop."""
+
+    def __init__(self, worker: str, role: str, cache: Cache, pool: Pool) -> None:
+        self._worker = worker
+        self._cache = cache
+        self._pool = pool
+        self._started = time.time()
+        self.pins = Pins(worker, role, cache, pool)
+        self._actions: dict[str, Callable[[Manage], Awaitable[list[Row]]]] = {
+            "lookup": self._lookup,
+            "resolve": self._resolve,
+            "list": self._list,
+            "pins": self._list_pins,
+            "pin": self._pin,
+            "unpin": self._unpin,
+            "compress": self._compress,
+            "copy": self._copy,
+            "drop": self._drop,
+            "clear": self._clear,
+            "explain": self._explain,
+        }
+
+    async def handle(self, job: Manage) -> list[Row]:
+        """Run the job's action, and return its result as rows."""
+        if job.tier not in (None, POOL) and job.action in ("pin", "copy"):
+            executor_named(self._cache, job.tier)  # refuses a tier that this worker lacks
+        if job.action in _NEED_THE_WHOLE_INDEX:
+            for tier in self._tiers(job):
+                if tier != POOL:
+                    await self._cache.followers[tier].until_indexed()
+        if job.action in ("pins", "pin", "unpin"):
+            await self.pins.catch_up()
+        rows = await self._actions[job.action](job)
+        # The report that goes with the answer must show the router what the answer shows the user.
+        for tier in self._tiers(job):
+            if tier != POOL and not self._cache.executors[tier].is_resting:
+                with contextlib.suppress(TierFailed):
+                    await self._cache.followers[tier].catch_up()
+        return rows
+
+    def _tiers(self, job: Manage) -> list[str]:
+        return [tier for tier in (POOL, *self._cache.executors) if job.tier in (None, tier)]
+
+    def _chain(self, tier: str, prompt: Prompt) -> Chain:
+        """Cut a prompt into the pool's blocks, or into a tier's chunks."""
+        scope = prompt.scope(self._pool.scope)
+        if tier == POOL:
+            return Chain(scope, prompt.tokens, self._pool.block_tokens)
+        return self._cache.chain(scope, prompt.tokens)
+
+    async def _on_view(self, tier: str, work: Callable[[View], Result], timeout: float) -> Result:
+        if tier == POOL:
+            return work(PoolView(self._pool, self.pins.pool_keys()))
+        executor = self._cache.executors[tier]
+        return await executor.call(timeout, work, TierView(executor.store, self._cache.form))
+
+    async def _gather(
+        self, job: Manage, look: Callable[[str, View], list[Row]], timeout: float = LOOKUP_TIMEOUT_S
+    ) -> list[Row]:
+        """Collect rows from the job's tiers. One that is down holds nothing for now."""
+        rows = []
+        for tier in self._tiers(job):
+            if tier == POOL or not self._cache.executors[tier].is_resting:
+                with contextlib.suppress(TierFailed):
+                    rows += await self._on_view(tier, partial(look, tier), timeout)
+        return rows
+
+    def _piece_tokens(self, tier: str) -> int:
+        return self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
+
+    def _row(self, tier: str, **columns: Any) -> Row:
+        """Make a row about a tier. A shared tier belongs to no worker, so its row names none."""
+        worker = self._worker if tier in OWN_TIERS else None
+        return {"worker": worker, "tier": tier, **columns}
+
+    def _pin_row(self, pin: Pin, **more: Any) -> Row:
+        """Make a row about a pin that this worker keeps, whoever has made it."""
+        return pin.columns() | self._row(pin.tier, tokens=self.pins.tokens_of(pin), **more)
+
+    # ---- looking ----
+
+    async def _lookup(self, job: Manage) -> list[Row]:
+        def look(tier: str, view: View) -> list[Row]:
+            prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
+            return [self._row(tier, **prefix.columns())] if prefix else []
+
+        return await self._gather(job, look)
+
+    async def _resolve(self, job: Manage) -> list[Row]:
+        """Find the prompt whose key begins with the job's hex digits, if all of it is here."""
+
+        def look(tier: str, view: View) -> list[Row]:
+            for labels in view.lineages(job.key, job) if job.key else ():
+                tokens = [token for label in labels for token in label.token_list()]
+                if len(tokens) == labels[-1].end:
+                    scope = labels[-1].scope
+                    tokens += labels[-1].lookahead_list()
+                    adapter = Adapter("", scope.adapter) if scope.adapter else None
+                    prompt = Prompt(tokens, scope.salt, scope.tenant, scope.lossy, adapter)
+                    return [{"prompt": prompt}]
+            return []
+
+        return (await self._gather(job, look))[:1]
+
+    async def _list(self, job: Manage) -> list[Row]:
+        def look(tier: str, view: View) -> list[Row]:
+            return [self._row(tier, **each.listed()) for each in view.prefixes(job, MAX_LISTED)]
+
+        return (await self._gather(job, look, SWEEP_TIMEOUT_S))[:MAX_LISTED]
+
+    async def _explain(self, job: Manage) -> list[Row]:
+        """Say how much of the prompt each tier holds, and where its nearest prefix diverges."""
+
+        def look(tier: str, view: View) -> list[Row]:
+            assert job.prompt is not None
+            chain = self._chain(tier, job.prompt)
+            prefix = view.longest_prefix(chain)
+            held_tokens = prefix.last.end if prefix else 0
+            held = held_tokens // chain.size
+            rest = chain.tokens[held_tokens:]
+            others = (label.token_list() for label in view.children(chain.parent(held)))
+            matches = ((shared_length(rest, other), other) for other in others)
+            shared, nearest = max(matches, default=(0, []))
+            row = self._row(
+                tier,
+                tokens=held_tokens,
+                piece_tokens=chain.size,
+                evicted=held < len(chain) and view.was_evicted(chain.keys[held]),
+                shared_tokens=held_tokens + shared,
+                their_tokens=nearest[shared : shared + _EXCERPT_TOKENS],
+            )
+            return [row]
+
+        return await self._gather(job, look, SWEEP_TIMEOUT_S)
+
+    # ---- pinning ----
+
+    def _is_pin_of(self, pin: Pin, prompt: Prompt) -> bool:
+        """Return whether pinning `prompt`, in whole blocks or chunks, gives the pin's prefix."""
+        scope = self._pool.scope
+        named = scope.named_tokens(len(prompt.tokens), self._piece_tokens(pin.tier))
+        whole_pieces = prompt.tokens[: named + scope.lookahead]
+        return (
+            pin.prompt.salt == prompt.salt
+            and pin.prompt.tenant == prompt.tenant
+            and _adapter_name(pin.prompt) == _adapter_name(prompt)
+            and pin.prompt.tokens == whole_pieces
+        )
+
+    def _matching_pins(self, job: Manage) -> tuple[list[Pin], list[Pin]]:
+        """Return the selected pins that this worker keeps, and then the other records."""
+        model = self._pool.scope.model_name if job.prompt else job.model
+        is_served = self._pool.scope.is_of(model)
+
+        def selected(pins: list[Pin]) -> list[Pin]:
+            return [
+                pin
+                for pin in pins
+                if pin.is_selected_by(job)
+                and (pin.is_of(model) or (is_served and self.pins.is_ours(pin)))
+                and (job.prompt is None or self._is_pin_of(pin, job.prompt))
+            ]
+
+        others = self.pins.other_records() if job.all_records else []
+        return selected(self.pins.all()), selected(others)
+
+    def _pin_rows(self, job: Manage, kept: list[Pin], others: list[Pin]) -> list[Row]:
+        """With `all_records`, a row's `record` lets the router match all workers' answers."""
+        rows = [self._pin_row(pin) for pin in kept] + [pin.columns() for pin in others]
+        if job.all_records:
+            for number, (row, pin) in enumerate(zip(rows, kept + others, strict=True)):
+                is_kept = number < len(kept)
+                can_keep = not is_kept and self.pins.can_stand_in(pin)
+                row["record"] = PinRecord(
+                    record_id(pin), pin.worker, is_kept, can_keep, pin.created < self._started
+                )
+        return rows
+
+    async def _list_pins(self, job: Manage) -> list[Row]:
+        if job.stand_in_for is not None:
+            await self.pins.stand_in_for(job.stand_in_for)
+        kept, others = self._matching_pins(job)
+        held = await self.pins.held_tokens(kept) + [None] * len(others)
+        rows = self._pin_rows(job, kept, others)
+        return [row | {"held_tokens": each} for row, each in zip(rows, held, strict=True)]
+
+    async def _pin(self, job: Manage) -> list[Row]:
+        assert job.prompt and job.tier
+        pin, replaced = await self.pins.add(
+            job.prompt, job.tier, job.name, job.ttl, job.prefix_ticket, job.orphans
+        )
+        return [self._pin_row(pin, held_tokens=self.pins.tokens_of(pin), replaced=replaced)]
+
+    async def _unpin(self, job: Manage) -> list[Row]:
+        kept, others = self._matching_pins(job)
+        await self.pins.remove(kept + others)
+        return self._pin_rows(job, kept, others)
+
+    # ---- changing ----
+
+    async def _compress(self, job: Manage) -> list[Row]:
+        await self._cache.flush()
+        rows = []
+        for before in await self._lookup(job):
+            if before["tier"] == POOL:
+                continue
+            assert job.prompt
+            executor = self._cache.executors[before["tier"]]
+            length = before["tokens"] + self._pool.scope.lookahead
+            prefix = replace(job.prompt, tokens=job.prompt.tokens[:length])
+            entries = []
+            for key in keys_of_prefix(self._cache.form, self._chain(executor.name, prefix)):
+                entry = await copy_chunk(self._cache, [executor], executor, key, job.codec)
+                if entry is not None:
+                    entries.append(entry)
+            after = {"bytes": sum(entry.size for entry in entries), "codec": codecs_of(entries)}
+            rows.append(before | {"bytes_before": before["bytes"]} | after)
+        return rows
+
+    async def _copy(self, job: Manage) -> list[Row]:
+        assert job.prompt and job.tier
+        if job.tier == POOL:
+            await self._pool.warm(job.prompt, job.prefix_ticket, None)
+        else:
+            await ensure_stored(
+                self._cache, self._pool, job.prompt, job.tier, job.codec, job.prefix_ticket
+            )
+        return await self._lookup(job)
+
+    async def _drop(self, job: Manage) -> list[Row]:
+        """Remove a prefix that has been moved elsewhere. Longer prompts that begin with it stay."""
+        return await self._remove(job, [job.prompt], with_longer=False)
+
+    async def _clear(self, job: Manage) -> list[Row]:
+        """Remove a prefix, both exact and lossy, with every longer prompt that begins with it."""
+        prompts = [job.prompt]
+        if job.prompt:
+            prompts.append(replace(job.prompt, lossy=not job.prompt.lossy))
+        for tier in set(self._tiers(job)).difference(OWN_TIERS):
+            executor = self._cache.executors[tier]
+            # Files may have been copied into a local folder, which is cheap to list.
+            if executor.store.sees_all_writers and not job.prompt:
+                rescan = partial(scan, executor.store, even_if_early=True)
+                await executor.call(SWEEP_TIMEOUT_S, rescan)
+        return await self._remove(job, prompts, with_longer=True)
+
+    async def _remove(
+        self, job: Manage, prompts: list[Prompt | None], *, with_longer: bool
+    ) -> list[Row]:
+        """Remove what the job selects of each prompt and no pin keeps. None is every prompt."""
+
+        def remove(tier: str, view: View) -> Row:
+            chains = [self._chain(tier, prompt) if prompt else None for prompt in prompts]
+            removed = [view.remove(job, chain, with_longer=with_longer) for chain in chains]
+            return self._row(
+                tier,
+                tokens=sum(each.tokens for each in removed),
+                pinned_tokens=sum(each.pinned_tokens for each in removed),
+            )
+
+        await self._cache.flush()
+        return [
+            await self._on_view(tier, partial(remove, tier), SWEEP_TIMEOUT_S)
+            for tier in self._tiers(job)
+        ]
+
+
+def _adapter_name(prompt: Prompt) -> str | None:
+    """A pin can still be found by its prompt after its adapter has been retrained."""
+    return None if prompt.adapter is None else prompt.adapter.name

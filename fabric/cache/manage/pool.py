@@ -1,0 +1,100 @@
+"""What the cache's controller needs of a worker's pool."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import Protocol
+
+from kvfabric.cache.format.chunks import Chain, Label
+from kvfabric.control.records import Ticket
+from kvfabric.control.routing import Prompt
+from kvfabric.kv.keys import Key, Scope
+
+
+class Catalog:
+    """An index of a pool's blocks, by key and by parent. It belongs to the worker's loop."""
+
+    def __init__(self, *, has_checkpoints: bool = False) -> None:
+        self.labels: dict[Key, Label] = {}
+        self.checkpoints: set[Key] = set()
+        """If the model has checkpoints, it can resume only after one of these blocks."""
+        self._has_checkpoints = has_checkpoints
+        self._children: dict[Key, set[Key]] = {}
+
+    def add(self, label: Label) -> None:
+        """Record a piece, in place of any earlier label with its key."""
+        self.remove(label.key)
+        self.labels[label.key] = label
+        self._children.setdefault(label.parent, set()).add(label.key)
+
+    def remove(self, key: Key) -> Label | None:
+        """Forget one piece and return its label, if it was here. Its children stay."""
+        label = self.labels.pop(key, None)
+        if label is not None:
+            self._children[label.parent].remove(key)
+            if not self._children[label.parent]:
+                del self._children[label.parent]
+        return label
+
+    def children(self, key: Key) -> list[Label]:
+        """Return the pieces that directly follow `key` in some prompt."""
+        return [self.labels[child] for child in self._children.get(key, ())]
+
+    def held(self, keys: Sequence[Key]) -> int:
+        """Count a prompt's leading pieces that are here without a gap, and can be resumed after."""
+        count = len(list(takewhile(self.labels.__contains__, keys)))
+        while self._has_checkpoints and count and keys[count - 1] not in self.checkpoints:
+            count -= 1
+        return count
+
+    def subtree(self, key: Key) -> list[Key]:
+        """Return `key` and all its descendants that are here, children before their parents."""
+        keys = [key]
+        for each in keys:
+            keys.extend(self._children.get(each, ()))
+        return [each for each in reversed(keys) if each in self.labels]
+
+    def pieces_of(self, chain: Chain) -> list[Key]:
+        """Return the keys of the prompt's own pieces that are here, last first."""
+        return [key for key in reversed(chain.keys) if key in self.labels]
+
+    def lineage(self, key: Key) -> list[Label]:
+        """Return the unbroken run of pieces that ends with `key`, in the prompt's order."""
+        labels = []
+        while key in self.labels:
+            label = self.labels[key]
+            labels.append(label)
+            key = label.parent
+        return labels[::-1]
+
+    def leaves(self) -> Iterator[Label]:
+        """Yield the last piece of each cached prefix: those that no other piece follows."""
+        return (label for key, label in self.labels.items() if key not in self._children)
+
+
+class Pool(Protocol):
+    """An engine's own KV cache, as the top tier. `KVWorker` is the one class that provides it."""
+
+    scope: Scope
+    catalog: Catalog
+    block_tokens: int
+    token_bytes: int
+    total_tokens: int
+    spare_tokens: int
+    """Pins may hold at most this many, so that any request that fits the context can still run."""
+    checkpoint_tokens: int
+    """A prefix's checkpoint takes as much of the pool as this many of its tokens do."""
+
+    async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
+        """Get the prompt's KV into the pool from wherever is cheapest, and begin to save it.
+
+        With `hold`, its blocks stay until `release` gets that name.
+        """
+
+    def release(self, hold: str) -> None:
+        """Let the pool reuse the blocks that were held under that name."""
+
+    def evict(self, keys: Iterable[Key]) -> None:
+        """Forget those blocks, so that no later request finds them."""
+
+    def was_evicted(self, key: Key) -> bool:
+        """Tell whether the pool has lately given that block up for lack of room."""

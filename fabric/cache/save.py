@@ -1,0 +1,306 @@
+"""A prefix on its way down to the tiers: the pool is copied to the slab once, for all of them."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.sizes import MIB
+from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.format.chunks import Chain, Checkpoint, Content, Form, Label
+from kvfabric.cache.format.sealing import cut_up
+from kvfabric.cache.load import SLOWEST_BYTES_PER_S
+from kvfabric.cache.slab import Slab, Slot
+from kvfabric.cache.store.host_store import HostStore
+from kvfabric.cache.store.runner import TierExecutor, TierFailed
+from kvfabric.cache.store.store import Store
+from kvfabric.control.ranks import Part, Piece
+from kvfabric.kv.keys import Key
+
+WRITE_TIMEOUT_S = 60.0
+LOOKUP_TIMEOUT_S = 2.0
+PATIENCE_S = 2.0
+"""A save holds its blocks for at most this long for a tier that is behind, and then skips it."""
+WINDOW_BYTES = 256 * MIB
+"""One copy out of the pool takes this much, or one chunk."""
+_MOST_CHUNKS_A_WINDOW = 512
+_WINDOWS = 2
+"""This many copies may run at once. Each shared tier may be as many behind."""
+
+CopyOut = Callable[[Part], Awaitable[None]]
+"""Copies a part of the prompt from the pool to the slab."""
+
+
+def window_of(form: Form) -> int:
+    """Count the chunks of one copy out of the pool."""
+    return min(max(WINDOW_BYTES // form.chunk_bytes, 1), _MOST_CHUNKS_A_WINDOW)
+
+
+def slots_for_saves(form: Form, shared_tiers: int) -> int:
+    """Count the slab's slots that saves may take, besides the host tier's own."""
+    return _WINDOWS * window_of(form) * (1 + shared_tiers)
+
+
+class _Unsaved(NamedTuple):
+    """A chunk that is still to be copied, or else a `piece` of a checkpoint."""
+
+    label: Label
+    content: Content
+    piece: Piece | None
+
+
+@dataclass(eq=False)
+class _Backlog:
+    """The chunks that are on their way to one tier."""
+
+    keys: set[Key] = field(default_factory=set)
+    has_shrunk: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(eq=False)
+class _Target:
+    """What one save has to do in one tier."""
+
+    executor: TierExecutor
+    names: list[str]
+    lacking: set[int]
+    """These number what the tier is still to get: the prompt's chunks, then checkpoints' pieces."""
+    has_failed: bool = False
+    patience_s: float = 0.0
+    writes: list["asyncio.Task[None]"] = field(default_factory=list)
+
+
+class Saver:
+    """Writes prompts' whole chunks to every tier that lacks them. It belongs to the cache's loop.
+
+    `on_change` is called with an executor whose tier may have gained or lost entries.
+    """
+
+    def __init__(
+        self,
+        executors: list[TierExecutor],
+        slab: Slab,
+        form: Form,
+        on_change: Callable[[TierExecutor], None],
+    ) -> None:
+        self._loop = EventLoop(asyncio.get_running_loop())
+        self._slab = slab
+        self._form = form
+        self._on_change = on_change
+        self._window = window_of(form)
+        self._copies = asyncio.Semaphore(_WINDOWS)
+        self._backlogs = {executor: _Backlog() for executor in executors}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def save(
+        self,
+        chains: list[Chain],
+        first: int,
+        checkpoints: Sequence[int],
+        copy_out: CopyOut,
+        patience_s: float,
+    ) -> "asyncio.Task[None]":
+        """Save the chunks from number `first` on, and the checkpoints after those counts of chunks.
+
+        The task ends once the pool has been read.
+        """
+        return self._spawn(self._save(chains, first, checkpoints, copy_out, patience_s))
+
+    async def flush(self) -> None:
+        """Wait until every save that has begun has been written, or has failed."""
+        for _ in ("the saves", "the writes that they have started"):
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _save(
+        self,
+        chains: list[Chain],
+        first: int,
+        counts: Sequence[int],
+        copy_out: CopyOut,
+        patience_s: float,
+    ) -> None:
+        exact, own = chains[0], chains[-1]  # These differ only if the scope is lossy.
+        keys = own.keys
+        if own is not exact:
+            # A lossy prompt builds on the exact chunks that are stored already.
+            targets = await self._targets(exact.keys, 0)
+            stored = {at for each in targets for at in set(range(len(own))) - each.lacking}
+            keys = [exact.keys[at] if at in stored else key for at, key in enumerate(own.keys)]
+        checkpoints = [Checkpoint(self._form, own, count) for count in counts]
+        pieces = [(each, index) for each in checkpoints for index in range(len(each.pieces))]
+        targets = await self._targets(keys + [each.keys[index] for each, index in pieces], first)
+        for target in targets:
+            target.patience_s = patience_s
+            target.lacking -= {at for at, key in enumerate(keys) if key != own.keys[at]}
+        of_a_chunk = self._form.content()
+
+        def unsaved(at: int) -> _Unsaved:
+            if at < len(keys):
+                parent = keys[at - 1] if at else exact.root
+                label = msgspec.structs.replace(own.label(at), parent=parent)
+                return _Unsaved(label, of_a_chunk, None)
+            checkpoint, index = pieces[at - len(keys)]
+            piece = checkpoint.pieces[index]
+            return _Unsaved(checkpoint.label(index), self._form.content(piece), piece)
+
+        for window in self._windows(set().union(*(target.lacking for target in targets))):
+            await self._save_window({at: unsaved(at) for at in window}, targets, copy_out)
+        for target in targets:
+            self._spawn(self._finish(target))
+
+    async def _targets(self, keys: list[Key], first: int) -> list[_Target]:
+        def look(executor: TierExecutor) -> _Target:
+            names = executor.store.names_of(keys)
+            known = executor.store.index.entries(names[first:])
+            lacking = {at for at in range(first, len(keys)) if names[at] not in known}
+            return _Target(executor, names, lacking)
+
+        targets = []
+        for executor in self._backlogs:
+            if isinstance(executor.store, HostStore):
+                targets.append(look(executor))
+            elif not executor.is_resting:
+                with contextlib.suppress(TierFailed):
+                    targets.append(await executor.call(LOOKUP_TIMEOUT_S, look, executor))
+        return targets
+
+    def _windows(self, chunks: set[int]) -> Iterator[list[int]]:
+        """Cut the chunks' numbers into consecutive runs that are no longer than a window."""
+        window: list[int] = []
+        for at in sorted(chunks):
+            if window and (at != window[-1] + 1 or len(window) == self._window):
+                yield window
+                window = []
+            window.append(at)
+        if window:
+            yield window
+
+    async def _save_window(
+        self, window: dict[int, _Unsaved], targets: list[_Target], copy_out: CopyOut
+    ) -> None:
+        labels = {at: each.label for at, each in window.items()}
+        claims: dict[_Target, list[int]] = {}
+        try:
+            for target in targets:
+                claims[target] = await self._claim(target, labels)
+            if not any(claims.values()):
+                return
+            async with self._copies:
+                slots = dict(zip(labels, await self._slab.take(len(labels)), strict=True))
+                for part in self._parts(window, slots):
+                    await copy_out(part)
+            while claims:
+                target, chunks = claims.popitem()
+                # Storing waits for the loop's next turn, so that it overlaps the next copy.
+                filled = [(labels[at], window[at].content, slots[at]) for at in chunks]
+                self._loop.loop.call_soon(self._store, target, filled)
+        finally:
+            for target, chunks in claims.items():
+                self._unclaim(target, [labels[at] for at in chunks])
+
+    def _parts(self, window: dict[int, _Unsaved], slots: dict[int, Slot]) -> Iterator[Part]:
+        """Yield one part for all of a window's chunks, and one for each piece. None is empty."""
+        filled = {at: each.piece for at, each in window.items() if each.content.layer_bytes}
+        chunks = [at for at, piece in filled.items() if piece is None]
+        if chunks:
+            size = self._form.chunk_tokens
+            offsets = [slots[at].offset for at in chunks]
+            yield Part(chunks[0] * size, (chunks[-1] + 1) * size, offsets)
+        for at, piece in filled.items():
+            if piece is not None:
+                yield Part(piece.start, piece.stop, [slots[at].offset], piece)
+
+    async def _claim(self, target: _Target, labels: dict[int, Label]) -> list[int]:
+        """Wait until a tier has room in its backlog, and return the chunks that it will get."""
+        backlog = self._backlogs[target.executor]
+        is_host = isinstance(target.executor.store, HostStore)
+        while True:
+            chunks = [
+                at
+                for at, label in labels.items()
+                if at in target.lacking and label.key not in backlog.keys
+            ]
+            if not chunks or is_host or len(backlog.keys) + len(chunks) <= _WINDOWS * self._window:
+                backlog.keys.update(labels[at].key for at in chunks)
+                return chunks
+            backlog.has_shrunk.clear()
+            started = time.monotonic()
+            try:
+                await asyncio.wait_for(backlog.has_shrunk.wait(), target.patience_s)
+            except TimeoutError:
+                # Later chunks could never be reached without these.
+                dropped = sum(at >= chunks[0] for at in target.lacking)
+                target.executor.store.counters["dropped"] += dropped
+                target.lacking.clear()
+            target.patience_s -= time.monotonic() - started
+
+    def _unclaim(self, target: _Target, labels: list[Label]) -> None:
+        backlog = self._backlogs[target.executor]
+        backlog.keys.difference_update(label.key for label in labels)
+        backlog.has_shrunk.set()
+
+    def _store(self, target: _Target, chunks: list[tuple[Label, Content, Slot]]) -> None:
+        store = target.executor.store
+        spared = set(target.names)
+        if not isinstance(store, HostStore):
+            for chunk in chunks:
+                target.writes.append(self._spawn(self._write(target, *chunk, spared)))
+        elif chunks:
+            self._unclaim(target, [label for label, _, _ in chunks])
+            try:
+                store.keep(chunks, self._form.layout, spared)
+            except TierFull as error:
+                target.executor.failure(error)
+                target.lacking.clear()
+
+    async def _write(
+        self, target: _Target, label: Label, content: Content, slot: Slot, spared: set[str]
+    ) -> None:
+        executor, form = target.executor, self._form
+
+        def write(store: Store) -> None:
+            if target.has_failed or executor.is_resting:
+                return
+            if not store.held(store.names_of([label.key])):  # Another worker may have written it.
+                layers = cut_up(slot.data, content.layer_bytes)
+                store.write(label, form.layout, content.dtype, layers, spared=spared)
+
+        writing = executor.writers.submit(write, executor.store)
+        # A write that hangs keeps its place in the backlog, as it keeps its slot.
+        loop, unclaim = self._loop, partial(self._unclaim, target, [label])
+        writing.add_done_callback(lambda _: loop.post(unclaim))
+        backlog_bytes = len(self._backlogs[executor].keys) * form.chunk_bytes
+        try:
+            await executor.result_of(writing, WRITE_TIMEOUT_S + backlog_bytes / SLOWEST_BYTES_PER_S)
+        except TierFailed:
+            target.has_failed = True
+            target.lacking.clear()
+
+    async def _finish(self, target: _Target) -> None:
+        """Rank the whole prefix as just used, once all of it has been written."""
+        executor = target.executor
+
+        def touch() -> None:
+            executor.store.touch(target.names, self._form.chunk_bytes, hit=False)
+
+        if target.writes:
+            await asyncio.wait(target.writes)
+        if isinstance(executor.store, HostStore):
+            touch()
+        elif not executor.is_resting:
+            with contextlib.suppress(TierFailed):
+                await executor.result_of(executor.writers.submit(touch), WRITE_TIMEOUT_S)
+        self._on_change(executor)

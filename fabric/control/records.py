@@ -1,5 +1,6 @@
 """What the protocols share: the bases of their messages, a ticket, and a receipt."""
 
+import enum
 import hashlib
 from typing import Annotated, Self
 
@@ -47,6 +48,27 @@ class Ticket(Record, frozen=True, omit_defaults=True):
             raise UsageError(f"that is not an offer's ticket: {error}") from None
 
 
+class FallbackCause(enum.StrEnum):
+    """Why a request took a slower path. The metrics count fallbacks by these."""
+
+    DECODER_FAILED = "decoder_failed"
+    NO_DECODER = "no_decoder"
+    NO_PREFILLER = "no_prefiller"
+    NOT_HANDED_OVER = "not_handed_over"
+    NO_RECEIPT = "no_receipt"
+    HANDOFF_FAILED = "handoff_failed"
+    PEER_FAILED = "peer_failed"
+    TIER_FAILED = "tier_failed"
+    PREEMPTED = "preempted"
+    SLOWER_LANE = "slower_lane"
+    UNKNOWN = "unknown"
+    """A worker of another release has named no cause, or one that this release does not know."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> "FallbackCause":
+        return cls.UNKNOWN
+
+
 class Receipt(msgspec.Struct):
     """Records how a request's KV reached its decoder. Clients see it as `kvfabric`."""
 
@@ -66,6 +88,24 @@ class Receipt(msgspec.Struct):
     """This says when the decoder saw each step of the handoff, counted from its first asking."""
     miss: str | None = None
     """This says why the rest of the prompt was not served from a cache."""
+    fallback_causes: list[FallbackCause] = []
+    """There is one for each of the `fallbacks`, in their order."""
+
+    def add_fallback(self, cause: FallbackCause, text: str) -> None:
+        """Note that a slower path was taken, unless the receipt says so already."""
+        if text not in self.fallbacks:
+            self.fallback_causes = [*self.padded_causes(), cause]
+            self.fallbacks = [*self.fallbacks, text]
+
+    def add_fallbacks_of(self, other: "Receipt") -> None:
+        """Take on another receipt's fallbacks."""
+        for cause, text in zip(other.padded_causes(), other.fallbacks, strict=True):
+            self.add_fallback(cause, text)
+
+    def padded_causes(self) -> list[FallbackCause]:
+        """Return a cause for each fallback, even if the receipt's sender has named none."""
+        missing = len(self.fallbacks) - len(self.fallback_causes)
+        return self.fallback_causes[: len(self.fallbacks)] + [FallbackCause.UNKNOWN] * missing
 
 
 class Ping(Tagged, frozen=True):

@@ -25,7 +25,7 @@ from kvfabric.control.handoff import (
     Terms,
     Waiting,
 )
-from kvfabric.control.records import Ping, Receipt, Ticket
+from kvfabric.control.records import FallbackCause, Ping, Receipt, Ticket
 from kvfabric.handoff.leases import TICK_S, LeaseState, RemoteLease
 from kvfabric.handoff.pools import LocalPool, PeerPool, check_groups
 from kvfabric.handoff.producer import LINGER_MS
@@ -237,7 +237,8 @@ class KVConsumer:
             destination = destination.result()
         assert peer is not None  # An agent without a pool refuses a destination.
         await read_as_announced(lease, peer, destination, request.receipt)
-        request.receipt.fallbacks += peer.fallbacks
+        for text in peer.fallbacks:
+            request.receipt.add_fallback(FallbackCause.SLOWER_LANE, text)
 
     def _check_offer(self, session: PeerSession, terms: Terms, key: bytes) -> None:
         # Another dtype changes the key too, but the layouts can name the cause. So they go first.

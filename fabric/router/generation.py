@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Prompt, WorkerInfo
 from kvfabric.kv.keys import Scope
-from kvfabric.router.fallbacks import Cause
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Generation:
     failed_decoders: list[str] = field(default_factory=list)
     """The incarnation of the decoder of each attempt that failed."""
     fallbacks: list[str] = field(default_factory=list)
-    fallback_causes: list[Cause] = field(default_factory=list)
+    fallback_causes: list[FallbackCause] = field(default_factory=list)
     scope: Scope | None = None
     """This names the weights of its latest attempt."""
     block_hints: Mapping[int, Sequence[int]] = field(default_factory=dict)
@@ -99,7 +98,7 @@ class Generation:
             self.ttft = time.monotonic() - self.arrival_time
             self.was_served = True
 
-    def record_fallback(self, cause: Cause, text: str) -> None:
+    def record_fallback(self, cause: FallbackCause, text: str) -> None:
         """Log that a slower path was taken, and put it on the receipt."""
         log.warning("%s: %s", self.id, text)
         self.fallbacks.append(text)
@@ -112,7 +111,7 @@ class Generation:
             self.earlier_hits = self.decoder_receipt.hits
         self.decoder_receipt = Receipt()
         self.miss = None
-        self.record_fallback(Cause.DECODER_FAILED, f"{decoder.id} failed: {reason}")
+        self.record_fallback(FallbackCause.DECODER_FAILED, f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:
         """Return the decoder's receipt, with the router's own retries, fallbacks and miss."""
@@ -122,5 +121,6 @@ class Generation:
             transfer_ms=round(theirs.transfer_ms, 3),
             retries=theirs.retries + self.retries,
             fallbacks=self.fallbacks + theirs.fallbacks,
+            fallback_causes=self.fallback_causes + theirs.padded_causes(),
             miss=self.miss,
         )

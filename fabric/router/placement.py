@@ -9,10 +9,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
+from kvfabric.control.records import FallbackCause
 from kvfabric.control.routing import Adapter, Prompt
 from kvfabric.kv.keys import Key, Scope, block_hints, pack_tokens
 from kvfabric.router.errors import ApiError, no_decoder
-from kvfabric.router.fallbacks import Cause
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.history import Trail, trail_of
 from kvfabric.router.misses.ledger import Ledger
@@ -94,10 +94,10 @@ class Dispatcher:
             generation.record_placement(revision.scope, revision.scheduler.usual_rate)
             if self._lacks_prefiller(revision, decision):
                 text = "recomputed, because no prefill worker can take the prompt"
-                generation.record_fallback(Cause.NO_PREFILLER, text)
+                generation.record_fallback(FallbackCause.NO_PREFILLER, text)
             if decision.decoder.role == "prefill":
                 text = "a prefill worker answered, because no decoder is well"
-                generation.record_fallback(Cause.NO_DECODER, text)
+                generation.record_fallback(FallbackCause.NO_DECODER, text)
             worker = self._cluster.worker
             yield Assignment(
                 revision,

@@ -18,7 +18,7 @@ from kvfabric.cache.cache import Cache, Found
 from kvfabric.cache.load import Loading
 from kvfabric.cache.store.runner import Prefill
 from kvfabric.control.handoff import Terms
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Fetch
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
@@ -61,14 +61,6 @@ class Services(NamedTuple):
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
     """This gets the receipt of each load from another worker, and whether the load failed."""
-
-
-class _Origin(msgspec.Struct):
-    """What a prefill worker knows that belongs on the receipt. It is its offer's metadata."""
-
-    hits: dict[str, int] = {}
-    fallbacks: list[str] = []
-    miss: str | None = None
 
 
 class _Search(NamedTuple):
@@ -115,7 +107,8 @@ class KVRequest:
         self._may_use_tiers = bool(services.cache.executors)
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
         self._hits: Counter[str] = Counter()
-        self._fallbacks: list[str] = []
+        self._own = Receipt()
+        """This collects the fallbacks of all sources."""
         self._cached = 0
         self._miss: str | None = None
         self.shared_tokens = 0
@@ -196,7 +189,8 @@ class KVRequest:
         if not self._search.result.done():
             return self._search.result
         found = self._search.result.result()
-        self._fallbacks += [fault for fault in found.faults if fault not in self._fallbacks]
+        for fault in found.faults:
+            self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
         self._miss = "declined" if found.is_declined else None
         self.shared_tokens = found.shared_tokens
         loading = found.loading
@@ -233,7 +227,7 @@ class KVRequest:
                 (offer.result() if has_offer or not stated else stated).metadata
             )
             receipt.hits = dict(origin.hits)
-            receipt.fallbacks += origin.fallbacks
+            receipt.add_fallbacks_of(origin)
             receipt.miss = origin.miss
         else:
             self._hits[PEER] += len(source.tokens)
@@ -243,31 +237,34 @@ class KVRequest:
         """Record that a source's tokens did not arrive."""
         if isinstance(source, TierSource):
             self._may_use_tiers = False
-            self._fallbacks.append(self._logged(f"recomputed, because {cause}"))
+            self._fall_back(self._own, FallbackCause.TIER_FAILED, cause)
             return
         receipt = _sum_of(receipts, source.load.receipt)
         receipt.transferred_tokens = 0
-        what = "recomputed" if self.is_handoff else "recomputed a peer's prefix"
-        receipt.fallbacks.append(self._logged(f"{what}, because {cause}"))
+        kind = FallbackCause.HANDOFF_FAILED if self.is_handoff else FallbackCause.PEER_FAILED
+        self._fall_back(receipt, kind, cause)
         self._settle_remote(receipt, failed=True)
 
     def refuse_handoff(self, cause: str) -> None:
         """Record that the request asked for a handoff which cannot even be tried."""
-        fallback = self._logged(f"recomputed, because {cause}")
-        self._settle_remote(Receipt(fallbacks=[fallback]), failed=True)
+        receipt = Receipt()
+        self._fall_back(receipt, FallbackCause.HANDOFF_FAILED, cause)
+        self._settle_remote(receipt, failed=True)
 
     def give_up_on_peer(self, cause: str) -> None:
         """Let a peer have back a prefix that the engine has not begun to load."""
         if self._remote is not None and not self.is_handoff:
             self.record_failure(self._remote, cause)
 
-    def _logged(self, fallback: str) -> str:
-        log.warning("%s: %s", self.name, fallback)
-        return fallback
+    def _fall_back(self, receipt: Receipt, kind: FallbackCause, cause: str) -> None:
+        what = "recomputed a peer's prefix" if kind is FallbackCause.PEER_FAILED else "recomputed"
+        text = f"{what}, because {cause}"
+        log.warning("%s: %s", self.name, text)
+        receipt.add_fallback(kind, text)
 
     def _settle_remote(self, receipt: Receipt, *, failed: bool) -> None:
         self._release_lease()
-        self._fallbacks += receipt.fallbacks
+        self._own.add_fallbacks_of(receipt)
         if self.is_handoff:
             self._handoff = receipt
         self._services.on_transfer(receipt, failed)
@@ -297,7 +294,8 @@ class KVRequest:
             self._handoff,
             decode=self._services.worker_id,
             recomputed_tokens=len(self._tokens) - self._cached,
-            fallbacks=list(self._fallbacks),
+            fallbacks=list(self._own.fallbacks),
+            fallback_causes=list(self._own.fallback_causes),
             hits=self._handoff.hits if was_handed_over else self._own_hits(),
             miss=self._handoff.miss if was_handed_over else self._miss,
         )
@@ -305,7 +303,8 @@ class KVRequest:
     @property
     def offer_metadata(self) -> bytes:
         """A prefill worker puts this in its offer, and its decoder copies it to the receipt."""
-        return msgspec.msgpack.encode(_Origin(self._own_hits(), self._fallbacks, self._miss))
+        origin = msgspec.structs.replace(self._own, hits=self._own_hits(), miss=self._miss)
+        return msgspec.msgpack.encode(origin)
 
     def _own_hits(self) -> dict[str, int]:
         """Count the tokens that were not computed. An engine may run the last one again."""
@@ -329,17 +328,21 @@ def _error_of(load: KVLoad) -> str:
 def _sum_of(ranks: Sequence[Receipt], of_lease: Receipt) -> Receipt:
     """Return one receipt for a load that each rank made a share of. The slowest gives the times."""
     slowest = max(ranks, key=lambda receipt: receipt.transfer_ms, default=of_lease)
-    return msgspec.structs.replace(
+    total = msgspec.structs.replace(
         slowest,
         prefill=of_lease.prefill,
         bytes=sum(receipt.bytes for receipt in ranks),
         retries=sum(receipt.retries for receipt in ranks),
-        fallbacks=list(dict.fromkeys(text for receipt in ranks for text in receipt.fallbacks)),
+        fallbacks=[],
+        fallback_causes=[],
     )
+    for receipt in ranks:
+        total.add_fallbacks_of(receipt)
+    return total
 
 
-def _decode_origin(metadata: bytes) -> _Origin:
+def _decode_origin(metadata: bytes) -> Receipt:
     try:
-        return msgspec.msgpack.decode(metadata, type=_Origin)
+        return msgspec.msgpack.decode(metadata, type=Receipt)
     except (msgspec.DecodeError, RecursionError, UnicodeError):  # It is from no worker of ours.
-        return _Origin()
+        return Receipt()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Prompt
 from kvfabric.router import flow
 from kvfabric.router.errors import ApiError, EngineFailed, bad_request
@@ -92,7 +92,8 @@ async def test_only_the_last_chunk_has_the_receipt_and_our_count_of_cached_token
 
 async def test_a_retry_goes_to_another_decoder_and_shows_in_the_receipt(cluster, join, answer):
     await join("both-0", "both-1")
-    second_receipt = Receipt(decode="second", retries=2, fallbacks=["a slow lane"])
+    second_receipt = Receipt(decode="second", retries=2)
+    second_receipt.add_fallback(FallbackCause.SLOWER_LANE, "a slow lane")
     call = ScriptedCall(
         [Receipt(decode="first"), {"text": "a"}, CRASH], [second_receipt, {"text": "b"}]
     )
@@ -103,6 +104,7 @@ async def test_a_retry_goes_to_another_decoder_and_shows_in_the_receipt(cluster,
     assert (last["kvfabric"]["decode"], last["kvfabric"]["retries"]) == ("second", 3)
     failure = f"{call.decoders[0]} failed: it crashed"
     assert last["kvfabric"]["fallbacks"] == [failure, "a slow lane"]
+    assert last["kvfabric"]["fallback_causes"] == ["decoder_failed", "slower_lane"]
     assert booked_requests(cluster) == 0
 
 

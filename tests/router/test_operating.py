@@ -7,9 +7,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Drain, Output
-from kvfabric.router.fallbacks import Cause, cause_of
 from kvfabric.router.http import access
 from kvfabric.router.telemetry.tracing import Tracer
 from tests.router.engines.answers import metric
@@ -39,8 +38,11 @@ async def test_the_metrics_follow_a_request(router, join):
         assert await metric(router, "requests_in_flight") == 1
 
     _, decoder = await join("prefill-0", "decode-0")
-    fallbacks = ["recomputed, because its lease lapsed"]
-    await complete(router, decoder, before_answer=check_that_it_is_in_flight, fallbacks=fallbacks)
+    fallback = {
+        "fallbacks": ["recomputed, because its lease lapsed"],
+        "fallback_causes": [FallbackCause.HANDOFF_FAILED],
+    }
+    await complete(router, decoder, before_answer=check_that_it_is_in_flight, **fallback)
     expected = {
         "workers": 2,
         "requests_in_flight": 0,
@@ -57,15 +59,18 @@ async def test_the_metrics_follow_a_request(router, join):
 
 
 @pytest.mark.parametrize(
-    ("fallback", "cause"),
-    [
-        ("recomputed a peer's prefix, because it left", Cause.PEER_FAILED),
-        ("recomputed, because the disk tier was too slow", Cause.TIER_FAILED),
-        ("preempted, because the pool was full", Cause.PREEMPTED),
-    ],
+    ("sent", "counted"),
+    [(["tier_failed"], "tier_failed"), ([], "unknown"), (["of_next_year"], "unknown")],
 )
-def test_a_fallback_is_counted_under_its_cause(fallback, cause):
-    assert cause_of(fallback) == cause
+async def test_a_fallback_is_counted_under_the_cause_that_its_worker_sent(
+    router, join, sent, counted
+):
+    (decoder,) = await join("both-0")
+    text = "recomputed, because an entry fails authentication"
+    response = await complete(router, decoder, fallbacks=[text], fallback_causes=sent)
+    assert response.json()["kvfabric"]["fallback_causes"] == [counted]
+    assert await metric(router, "fallback_causes_total") == 1
+    assert f'fallback_causes_total{{cause="{counted}"}} 1.0' in (await router.get("/metrics")).text
 
 
 @pytest.mark.parametrize(("given", "is_kept"), [("order 17", True), ("x" * 300, False)])

@@ -12,7 +12,7 @@ from kvfabric.cache.format.chunks import form_of_one_pool
 from kvfabric.cache.slab import SlabCopier, check_room, tables_for
 from kvfabric.cache.store.runner import TierFailed
 from kvfabric.control.ranks import Part
-from kvfabric.control.records import Ticket
+from kvfabric.control.records import FallbackCause, Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
@@ -320,6 +320,7 @@ class _TokenSender:
             receipt = self._request.receipt
             receipt.recomputed_tokens = sequence.prompt_tokens_run
             if sequence.preemptions:
-                receipt.fallbacks.append("preempted, because the decoder's pool was full")
+                text = "preempted, because the decoder's pool was full"
+                receipt.add_fallback(FallbackCause.PREEMPTED, text)
         index = len(sequence.tokens) - sequence.prompt_length - 1
         self._send(Output(self._job, index, token, sequence.finish, receipt))

@@ -6,13 +6,13 @@ import secrets
 
 import msgspec
 
+from kvfabric.control.records import FallbackCause
 from kvfabric.control.routing import WorkerInfo
 from kvfabric.router import flow
 from kvfabric.router.api.models import Model, Models
 from kvfabric.router.api.schema import COMPLETION_PATH, Json
 from kvfabric.router.engines.protocol import ApiRequest
 from kvfabric.router.errors import ApiError
-from kvfabric.router.fallbacks import Cause
 
 PROMPT_TOKENS = 33
 TIMEOUT_S = 120
@@ -51,9 +51,9 @@ async def _probe(
         async with asyncio.timeout(TIMEOUT_S), contextlib.aclosing(chunks):
             await anext(chunks)
     except ApiError as error:
-        generation.record_fallback(Cause.DECODER_FAILED, str(error))
+        generation.record_fallback(FallbackCause.DECODER_FAILED, str(error))
     except TimeoutError:
-        generation.record_fallback(Cause.DECODER_FAILED, f"no answer came in {TIMEOUT_S} s")
+        generation.record_fallback(FallbackCause.DECODER_FAILED, f"no answer came in {TIMEOUT_S} s")
     receipt = generation.receipt()
     return {
         **msgspec.to_builtins(receipt),

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.core import Metric
 
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import Json
-from kvfabric.router.fallbacks import Cause, cause_of
 from kvfabric.router.generation import Generation
 from kvfabric.router.telemetry.fleet_metrics import gauge, total
 from kvfabric.router.telemetry.instruments import Counter, Histogram
@@ -68,7 +67,7 @@ class Metrics:
             "request_seconds", "Time to the end of a whole answer.", buckets=_LONGER_SECONDS
         )
         admission.on_lag = self._histogram("loop_lag_seconds", "How late the router runs.").observe
-        for cause in Cause:  # An alert on a rate would miss a series' first increase.
+        for cause in FallbackCause:  # An alert on a rate would miss a series' first increase.
             self._causes.add(0, cause)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
@@ -95,7 +94,7 @@ class Metrics:
         self._transferred.add(receipt.transferred_tokens)
         self._recomputed.add(receipt.recomputed_tokens)
         if receipt.retries or receipt.fallbacks:
-            self._count_trouble(generation, receipt)
+            self._count_trouble(receipt)
         if status == 200:
             self._count_answer(generation)
         if receipt.lane:
@@ -104,11 +103,10 @@ class Metrics:
             self._count_served(generation, receipt)
             self._count_phases(receipt.timeline_ms)
 
-    def _count_trouble(self, generation: Generation, receipt: Receipt) -> None:
+    def _count_trouble(self, receipt: Receipt) -> None:
         self._retries.add(receipt.retries)
         self._fallbacks.add(len(receipt.fallbacks))
-        at_workers = map(cause_of, generation.decoder_receipt.fallbacks)
-        for cause in (*generation.fallback_causes, *at_workers):
+        for cause in receipt.fallback_causes:
             self._causes.add(1, cause)
 
     def _count_answer(self, generation: Generation) -> None:

@@ -107,6 +107,7 @@ async def test_kv_of_other_weights_is_refused_and_recomputed(tmp_path, tiny_mode
     assert tokens == reference_tokens(tiny_model, prompt, 6)
     assert (receipt.bytes, receipt.recomputed_tokens) == (0, 40)
     assert "another prompt, model or revision" in receipt.fallbacks[0]
+    assert receipt.fallback_causes == ["handoff_failed"]
 
 
 async def test_full_pools_queue_and_preempt(tiny_model):
@@ -120,6 +121,7 @@ async def test_full_pools_queue_and_preempt(tiny_model):
         await until(lambda: prefiller.blocks().in_use == decoder.blocks().in_use == 0)
     assert [r[0] for r in results] == [reference_tokens(tiny_model, p, 60) for p in prompts]
     assert any("preempted" in "".join(receipt.fallbacks) for _, receipt, _ in results)
+    assert {cause for _, each, _ in results for cause in each.fallback_causes} == {"preempted"}
     assert all(receipt.transferred_tokens for _, receipt, _ in results)
     assert all(receipt.recomputed_tokens >= 1 for _, receipt, _ in results)
 

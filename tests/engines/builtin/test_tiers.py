@@ -132,6 +132,7 @@ async def test_damage_in_the_last_layer_is_recomputed_and_never_cached(
         receipt = await ask(tiny_model, *workers)
         assert (receipt.hits, receipt.recomputed_tokens) == ({}, 1 if handed_over else 200)
         assert "fails authentication" in receipt.fallbacks[0]
+        assert receipt.fallback_causes == ["tier_failed"]
         assert engine.worker.cache.use()["disk"].counters["damaged"] >= 1
         await ask(tiny_model, engine)
         assert (await ask(tiny_model, engine)).hits == {"disk": 192}
@@ -164,6 +165,7 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
         redis.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
         receipt = await ask(tiny_model, engine)
         assert receipt.hits == {} and "the redis tier" in receipt.fallbacks[0]
+        assert receipt.fallback_causes == ["tier_failed"]
         assert engine.worker.cache.use()["redis"].counters["errors"] >= 1
         redis.kill()
         redis.start()

@@ -194,6 +194,7 @@ def test_a_preempted_prefill_revokes_its_lease_and_nothing_bad_is_cached(pair, o
     run(engines, lambda: theirs.num_preemptions)
     finish(engines, ours, prompt, computed=200)
     assert "preempted" in receipts[0].fallbacks[0]
+    assert receipts[0].fallback_causes == ["handoff_failed"]  # The decoder was not preempted.
     finish([decoder], decoder.add(prompt, 4), prompt, computed=8)
 
 
@@ -444,7 +445,9 @@ def test_a_prefix_that_cannot_be_had_is_recomputed_under_any_policy(pair, fault)
     if fault == "evicted":
         peer.lent().cancel("it no longer holds the prefix")
     salt = "theirs" if fault == "evicted" else "ours"
+    receipts = loads(engine)
     finish(engines, engine.add(prompt, 4, params, salt), prompt, computed=100)
+    assert receipts[0].fallback_causes == ["peer_failed"]
 
 
 @pytest.mark.parametrize("recompute", [True, False])

@@ -326,3 +326,13 @@ async def test_tokens_that_go_straight_to_the_client_keep_their_order_and_are_re
     chunks = chunks_of(await response)
     assert [chunk["choices"][0]["text"] for chunk in chunks] == [f"<{n}>" for n in range(8)]
     assert "token_ids" not in str(chunks)
+
+
+async def test_a_missing_prefiller_and_a_missing_receipt_each_have_their_cause(
+    router, join, vllm, monkeypatch
+):
+    monkeypatch.setattr("kvfabric.router.engines.vllm.monitor.RECEIPT_WAIT_S", 0)
+    await join("decode-0", url=vllm.url)
+    response = post(router)
+    await (await vllm.requests.get()).answer({"usage": USAGE})
+    assert (await response).json()["kvfabric"]["fallback_causes"] == ["no_prefiller", "no_receipt"]

@@ -36,6 +36,7 @@ async def test_prefillers_answer_only_while_the_last_decoder_hangs(router, clust
     await until(lambda: len(cluster.workers()) == 1)
     receipt = await receipt_from(prefiller, server, post(router))
     assert receipt["fallbacks"] == ["a prefill worker answered, because no decoder is well"]
+    assert receipt["fallback_causes"] == ["no_decoder"]
     assert (await router.get("/health")).status_code == 503
 
     (decoder,) = await join("decode-1", url=server.url)

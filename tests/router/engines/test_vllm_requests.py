@@ -238,6 +238,7 @@ async def test_a_prefill_that_would_go_unused_is_skipped(router, start, vllm, pa
     else:
         assert [seen.worker for seen in vllm.seen] == ["decode-0"]
         assert decision["prefill"] is None and len(fallbacks) == 1 and cause in fallbacks[0]
+        assert response.json()["kvfabric"]["fallback_causes"] == ["not_handed_over"]
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])

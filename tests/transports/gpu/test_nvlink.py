@@ -180,6 +180,7 @@ def test_a_handoff_between_hosts(clique, lane):
             receipt = agent.load(bytes.fromhex(ticket), [0, 2]).wait(timeout=30)
     assert (producer.returncode, receipt.lane) == (0, lane)
     assert ("another NVLink domain" in " ".join(receipt.fallbacks)) == (lane == "tcp")
+    assert set(receipt.fallback_causes) == ({"slower_lane"} if lane == "tcp" else set())
     for seed, layer in enumerate(layers):
         theirs = pattern(layer.nbytes, seed).reshape(BLOCKS, -1)
         assert np.array_equal(layer.get().reshape(BLOCKS, -1)[[0, 2]], theirs[[3, 1]])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import xxhash
 
+from kvfabric.control.records import FallbackCause
 from kvfabric.router.api.forms import encode_form, parse_form
 from kvfabric.router.api.schema import (
     AUDIO_PATHS,
@@ -30,7 +31,6 @@ from kvfabric.router.engines.vllm.responses_api import chat_of_response
 from kvfabric.router.engines.vllm.resumption import is_batch
 from kvfabric.router.engines.vllm.unused_prefill import why_prefill_is_unused
 from kvfabric.router.errors import ApiError
-from kvfabric.router.fallbacks import Cause
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.client import HttpClient
 from kvfabric.router.text.prompts import Prompts
@@ -72,7 +72,9 @@ class VllmClient:
         cause = why_prefill_is_unused(request, media)
         if cause is not None:
             generation.can_hand_off = False
-            generation.record_fallback(Cause.NOT_HANDED_OVER, f"recomputed, because {cause}")
+            generation.record_fallback(
+                FallbackCause.NOT_HANDED_OVER, f"recomputed, because {cause}"
+            )
         return VllmCall(self._http, request, generation)
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:

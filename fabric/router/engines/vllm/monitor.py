@@ -2,11 +2,10 @@
 
 import asyncio
 
-from kvfabric.control.records import Receipt
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Failed, FirstToken, Loaded
 from kvfabric.router.engines.protocol import Attempt
 from kvfabric.router.errors import EngineFailed
-from kvfabric.router.fallbacks import NO_RECEIPT
 from kvfabric.router.http.client import StreamingResponse
 from kvfabric.router.workers.members import JobEvent, JobHandle
 
@@ -71,7 +70,9 @@ class DecoderMonitor(JobMonitor):
             finally:
                 timer.cancel()
         if not self.has_receipt:
-            self._on_receipt(self._stand_in or Receipt(fallbacks=[NO_RECEIPT]))
+            text = "the decoder sent no receipt"
+            empty = Receipt(fallbacks=[text], fallback_causes=[FallbackCause.NO_RECEIPT])
+            self._on_receipt(self._stand_in or empty)
 
     def _on_progress(self, event: Loaded | FirstToken) -> None:
         if isinstance(event, Loaded):

@@ -69,10 +69,6 @@ class Eviction(Generic[Key]):
     def __len__(self) -> int:
         return len(self._queues[0]) + len(self._queues[1])
 
-    def was_evicted(self, key: Key) -> bool:
-        """Return whether the key was evicted lately, and has not been stored again since."""
-        return key in self._ghosts
-
     def stored(self, key: Key) -> None:
         """Record a new entry. If it was evicted only just now, that tunes the grace."""
         self._now += 1

@@ -6,12 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
+import xxhash
 
 from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Prompt, WorkerInfo
 from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)
+
+
+def variant_of(prompt: Prompt, media: Sequence[object] = ()) -> str:
+    """Hash the adapter and the media, which vLLM tells prompts of the same tokens apart by."""
+    extras = [*media, prompt.adapter.name] if prompt.adapter else media
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(extras)) if extras else ""
 
 
 @dataclass

@@ -74,7 +74,7 @@ class KVWorker:
         self.info = info
         self.loop = EventLoop(asyncio.get_running_loop())
         self.events = KVEventBuffer()
-        self.index = PoolIndex(self.events, blocks, has_checkpoints=info.has_checkpoints)
+        self.index = PoolIndex(self.events, has_checkpoints=info.has_checkpoints)
         self.cache = Cache(options, stores, form, self.events.note_hints)
         self.changed = asyncio.Event()
         """Set this to have a report sent to the router soon."""
@@ -233,7 +233,3 @@ class KVWorker:
     def evict(self, keys: Iterable[Key]) -> None:
         """Take those blocks out of the pool's prefix cache."""
         self.engine.evict([key for key in keys if self.index.remove(key)])
-
-    def was_evicted(self, key: Key) -> bool:
-        """Tell whether the engine has lately given that block up for lack of room."""
-        return self.index.was_evicted(key)

@@ -165,7 +165,7 @@ class CacheAdmin:
                 tier,
                 tokens=held_tokens,
                 piece_tokens=chain.size,
-                evicted=held < len(chain) and view.was_evicted(chain.keys[held]),
+                evicted=False,  # A router of the last release reads this.
                 shared_tokens=held_tokens + shared,
                 their_tokens=nearest[shared : shared + _EXCERPT_TOKENS],
             )

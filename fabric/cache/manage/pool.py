@@ -95,6 +95,3 @@ class Pool(Protocol):
 
     def evict(self, keys: Iterable[Key]) -> None:
         """Forget those blocks, so that no later request finds them."""
-
-    def was_evicted(self, key: Key) -> bool:
-        """Tell whether the pool has lately given that block up for lack of room."""

@@ -145,9 +145,6 @@ class View(Protocol):
     def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
         """Yield the unbroken run before each selected piece whose key begins with the digits."""
 
-    def was_evicted(self, key: Key) -> bool:
-        """Tell whether a piece has lately gone for lack of room."""
-
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
         """Remove the selected pieces: of a prompt and perhaps of all that continue it, or all."""
 
@@ -188,9 +185,6 @@ class PoolView:
         for label in self._catalog.labels.values():
             if label.hint.hex().startswith(digits) and _selects(job, label):
                 yield self._catalog.lineage(label.key)
-
-    def was_evicted(self, key: Key) -> bool:
-        return self._pool.was_evicted(key)
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
         labels = self._catalog.labels
@@ -258,9 +252,6 @@ class TierView:
             labels = list(self._labels([entry.name for entry in index.lineage(name)]))
             if labels and labels[-1].hint.hex().startswith(digits) and _selects(job, labels[-1]):
                 yield labels
-
-    def was_evicted(self, key: Key) -> bool:
-        return self._store.index.was_evicted(*self._store.names_of([key]))
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
         store = self._store

@@ -256,10 +256,6 @@ class Index:
         rows = self._run(query, selection._asdict() | {"names": json.dumps(names)})
         return list(map(Entry._make, rows))
 
-    def was_evicted(self, name: str) -> bool:
-        """Tell whether an entry has lately been evicted, and not been stored again since."""
-        return bool(self._run("SELECT 1 FROM ghosts WHERE name = ?", [name]))
-
     def _names(self, query: str, values: Any) -> list[str]:
         return [name for (name,) in self._run(query, values)]
 

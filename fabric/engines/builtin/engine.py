@@ -53,7 +53,7 @@ class Engine:
 
     def _on_findable(self, key: Key, is_findable: bool) -> None:
         if not is_findable:
-            self._index.note_eviction(key)
+            self._index.remove(key)
 
     def _publish(self, sequence: Sequence, blocks: Blocks, tokens: int) -> None:
         """Let others reuse the first `tokens`, whose KV is complete and known to be right."""

@@ -265,7 +265,9 @@ class Controller:
         cached = most_tokens(places)
         finding, latest = await self._history.recall(self._cluster.model, lookup.prompt, cached)
         if request.worker is not None or request.tier is not None:
-            finding = Finding(Miss.NEW)  # The history is the whole cluster's.
+            # The history is the whole cluster's, so it cannot speak for a place that has less.
+            anywhere = await self._caches.ask(replace(lookup, tier=None))
+            finding = Finding(Miss.NEW) if most_tokens(anywhere) > cached else finding
         if not request.is_admins:
             # Even where two prompts part would give the other away, one token after another.
             places = [place | {"their_tokens": []} for place in places]

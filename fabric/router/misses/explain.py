@@ -93,12 +93,6 @@ def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json], findin
     if cached and len(tokens) - cached < smallest_piece:
         return answer | {"cause": "none", "detail": "All of its whole blocks are cached now."}
 
-    evicted = [place for place in places if place["evicted"] and place["tokens"] == cached]
-    if evicted and finding.miss is not Miss.CLEARED:
-        where = ", ".join(
-            f"the {place['tier']} of {place['worker'] or 'the cluster'}" for place in evicted
-        )
-        return answer | {"cause": "evicted", "detail": f"The rest was evicted from {where}."}
     if finding.miss is not Miss.NEW:
         detail = _describe(finding, cached, len(tokens))
         return answer | {"cause": finding.miss.value, "detail": detail}

@@ -7,6 +7,7 @@ import msgspec
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.router.api.models import Models
 from kvfabric.router.api.schema import Json
+from kvfabric.router.generation import variant_of
 from kvfabric.router.misses.explain import explain_request
 from kvfabric.router.misses.history import Finding, Miss, Trail
 from kvfabric.router.misses.ledger import Ledger
@@ -28,7 +29,7 @@ class SharedHistory:
 
     def note_cached(self, revision: Revision | None, prefix: Prompt, reused: int) -> None:
         """Note that those weights have the prefix now, and had so many of its tokens already."""
-        trail = Prefixes(prefix).trail(revision)
+        trail = Prefixes(prefix).trail(revision, variant_of(prefix))
         self._ledger.history.note_cached(trail, len(prefix.tokens), reused)
 
     async def note_cleared(self, model: str, job: Manage) -> None:
@@ -54,7 +55,8 @@ class SharedHistory:
         """In a rollout, the history is asked about the newest weights."""
         served = self._models.serving(model)
         newest = next(reversed(served.cluster.revisions.values()), None) if served else None
-        return Prefixes(msgspec.convert(prompt, Prompt)).trail(newest)
+        asked = msgspec.convert(prompt, Prompt)
+        return Prefixes(asked).trail(newest, variant_of(asked))
 
     def _own_request(
         self, request_id: str, tenant: str | None, salt: str | None = None

@@ -31,7 +31,8 @@ def test_it_says_that_a_prompt_was_evicted(cluster):
         if not cluster.cache.lookup(tokens=prompt)["cached_tokens"]:
             break
     answer = cluster.cache.explain(tokens=prompt)
-    assert answer["cause"] == "evicted" and "the pool of decode-0" in answer["detail"]
+    assert answer["cause"] == "evicted" and "from 0 to 48 had been cached" in answer["detail"]
+    assert cluster.cache.explain(tokens=prompt, worker="decode-0")["cause"] == "evicted"
     assert miss_of(cluster, prompt) == "evicted"
 
 

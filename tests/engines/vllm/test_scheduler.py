@@ -361,7 +361,7 @@ def test_the_index_follows_vllms_evictions_and_resets(pair):
     first = set(engine.worker.catalog.labels)
     run([engine], engine.add(prompt_of(250, 1)).is_finished)
     assert listed_tokens(engine) == 240
-    assert all(map(engine.worker.was_evicted, first))
+    assert first.isdisjoint(engine.worker.catalog.labels)
     assert engine.side.adapter.blocks() == BlockCounts(total=16, free=1, cached=15, in_use=0)
     assert engine.scheduler.reset_prefix_cache()
     run([engine], engine.add(prompt_of(5)).is_finished)

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from kvfabric.control.records import Receipt
-from kvfabric.control.routing import Failed, FirstToken, Leaving, Loaded
+from kvfabric.control.routing import Failed, FirstToken, Leaving, Loaded, Managed
 from tests.router.engines.answers import chunks_of, metric
 from tests.support import until
 
@@ -289,6 +289,24 @@ async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
         (Receipt(recomputed_tokens=99), {"prompt": None, "input": "unread"}, "new"),
     ]:
         assert await miss_of(router, decoder, vllm, receipt, **fields) == miss, fields
+
+
+@pytest.mark.parametrize("model", ["m", "tuned"])
+async def test_explain_tells_an_eviction_from_the_history(cluster, router, decoder, vllm, model):
+    async def cause(*held, **narrowed):
+        fields = {"prompt": "Once upon a time. " * 4, "model": model, **narrowed}
+        response = asyncio.create_task(router.post("/cache/explain", json=fields))
+        for tokens in held:
+            row = {"tokens": tokens, "piece_tokens": 16, "shared_tokens": 0, "their_tokens": []}
+            decoder.send(Managed((await decoder.next_job()).job, [row]))
+        return (await response).json()["cause"]
+
+    decoder.adapters["tuned"] = "its weights"
+    await until(lambda: cluster.workers()[0].report.adapters)
+    assert await cause(0) == "new"
+    await miss_of(router, decoder, vllm, model=model)
+    assert await cause(0) == await cause(0, 0, tier="pool") == "evicted"
+    assert await cause(0, 64, tier="pool") == "new"  # Another tier has it still.
 
 
 async def test_a_request_is_explained_by_the_id_that_vllm_gave_it(router, decoder, vllm):

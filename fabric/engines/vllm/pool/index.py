@@ -79,7 +79,7 @@ class BlockIndex:
 
     def _evict_row(self, key: Key) -> None:
         self._rows.pop(key, None)
-        self._worker.index.note_eviction(key)
+        self._worker.index.remove(key)
         if key in self._checkpoints:
             self._pop_checkpoint(key)
 

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Sequence
 
 import msgspec
-import xxhash
 
 from kvfabric.control.records import FallbackCause
 from kvfabric.router.api.forms import encode_form, parse_form
@@ -31,7 +30,7 @@ from kvfabric.router.engines.vllm.responses_api import chat_of_response
 from kvfabric.router.engines.vllm.resumption import is_batch
 from kvfabric.router.engines.vllm.unused_prefill import why_prefill_is_unused
 from kvfabric.router.errors import ApiError
-from kvfabric.router.generation import Generation
+from kvfabric.router.generation import Generation, variant_of
 from kvfabric.router.http.client import HttpClient
 from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.text.rendering import media_in
@@ -68,7 +67,7 @@ class VllmClient:
         )
         generation.choices = _count_choices(fields)
         media = media_in(prompt_fields.get("messages"))
-        generation.variant = self._variant_of(fields.get("model"), media)
+        generation.variant = variant_of(prompt, media)
         cause = why_prefill_is_unused(request, media)
         if cause is not None:
             generation.can_hand_off = False
@@ -122,11 +121,6 @@ class VllmClient:
             return chat_of_messages(fields, takes_late_system=self._prompts.takes_late_system)
         except msgspec.ValidationError:
             return {}
-
-    def _variant_of(self, model: object, media: list[Json]) -> str:
-        """Hash the adapter and the media, which vLLM tells prompts of the same tokens apart by."""
-        extras = media if self._cluster.is_base_model(model) else [*media, model]
-        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(extras)) if extras else ""
 
     async def _guess_tokens(self, fields: Json, tenant: str | None) -> Sequence[int]:
         """Tokenize the prompt for placement alone. One that we cannot read is placed as empty.

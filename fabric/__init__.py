@@ -25,7 +25,7 @@ __all__ = [
     "canonicalize",
 ]
 _HOMES = {
-    "CacheClient": "router.http.client",
+    "CacheClient": "router.admin.client",
     "HandoffError": "base.errors",
     "KVAgent": "handoff.agent",
     "KVFabricError": "base.errors",

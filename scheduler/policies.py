@@ -1,11 +1,10 @@
 """The built-in policies, and finding one by name."""
 
 import itertools
-import pkgutil
 from collections.abc import Sequence
-from importlib.metadata import entry_points
 
 from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.plug_ins import load_plug_in
 from kvfabric.scheduler.estimate import decode_time, estimate, prefill_terms, transfer_time
 from kvfabric.scheduler.placement import Placement, Policy, Request, Worker
 
@@ -113,15 +112,11 @@ def policy_named(name: str) -> Policy:
     """Make a policy from a built-in name, an entry point of `GROUP`, or `module:Class`."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]()
-    plugged_in = entry_points(group=GROUP)
-    if name not in plugged_in.names and ":" not in name:
-        known = ", ".join([*_BUILT_IN, *sorted(plugged_in.names)])
-        raise UsageError(f"there is no policy {name!r}. Choose from: {known}, or module:Class.")
+    kind = load_plug_in("policy", GROUP, name, [*_BUILT_IN, "module:Class"])
     try:
-        kind = plugged_in[name].load() if name in plugged_in.names else pkgutil.resolve_name(name)
         policy: Policy = kind()
     except Exception as error:
-        raise UsageError(f"the policy {name!r} failed to load: {describe(error)}") from error
+        raise UsageError(f"the policy {name!r} cannot be made: {describe(error)}") from error
     if not callable(getattr(policy, "place", None)):
         raise UsageError(f"the policy {name!r} has no method `place`.")
     return policy

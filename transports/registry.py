@@ -1,10 +1,10 @@
 """This module finds transports by name, and turns a user's choice into a list of routes."""
 
 from functools import cache
-from importlib.metadata import entry_points
 from typing import NamedTuple
 
-from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.errors import UsageError
+from kvfabric.base.plug_ins import load_plug_in, plug_in_names
 from kvfabric.base.secret import control_secret
 from kvfabric.transports.interface import Transport
 
@@ -33,20 +33,13 @@ _UCX_TCP = Route("ucx", "tcp")
 
 def transport_names() -> list[str]:
     """List the installed transports, plug-ins included."""
-    return sorted(entry_points(group=GROUP).names)
+    return plug_in_names(GROUP)
 
 
 @cache
 def transport_class(name: str) -> type[Transport]:
     """Load a transport's class from its entry point, or raise UsageError with the cause."""
-    found = entry_points(group=GROUP, name=name)
-    if not found:
-        known = ", ".join(["auto", *transport_names()])
-        raise UsageError(f"there is no transport {name!r}. Choose from: {known}.")
-    try:
-        loaded = found[name].load()
-    except Exception as error:
-        raise UsageError(f"the transport {name!r} failed to load: {describe(error)}") from error
+    loaded = load_plug_in("transport", GROUP, name, ["auto"])
     if not (isinstance(loaded, type) and issubclass(loaded, Transport)):
         raise UsageError(f"the entry point of the transport {name!r} is not a Transport class.")
     return loaded

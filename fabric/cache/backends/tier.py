@@ -5,10 +5,10 @@ import errno
 import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import entry_points
 from typing import NamedTuple
 
-from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.base.errors import KVFabricError
+from kvfabric.base.plug_ins import load_plug_in
 
 GROUP = "kvfabric.tiers"
 
@@ -108,13 +108,5 @@ class Tier(ABC):
 
 def plugged_in_tier(name: str) -> type[Tier]:
     """Load the class that a package has registered under the entry point `kvfabric.tiers`."""
-    found = entry_points(group=GROUP)
-    if name not in found.names:
-        raise UsageError(
-            f"there is no tier {name!r}. Installed: {', '.join(found.names) or 'none'}."
-        )
-    try:
-        kind: type[Tier] = found[name].load()
-    except Exception as error:
-        raise UsageError(f"the tier {name!r} failed to load: {describe(error)}") from error
+    kind: type[Tier] = load_plug_in("tier", GROUP, name)
     return kind

@@ -13,7 +13,6 @@ from pathlib import Path
 from kvfabric.base.errors import UsageError
 
 LOOPBACK = "127.0.0.1"
-DATA_PORTS = "KVFABRIC_DATA_PORTS"
 
 
 def resolve(host: str) -> str:
@@ -132,7 +131,12 @@ def listen(host: str, port: int) -> socket.socket:
 
 def data_ports() -> range | None:
     """Return the ports that this process may open for its peers, or None if it may open any."""
-    given = os.environ.get(DATA_PORTS, "").strip()
+    return parse_ports(os.environ.get("KVFABRIC_DATA_PORTS"))
+
+
+def parse_ports(text: str | None) -> range | None:
+    """Parse a range such as 9000-9099, or raise UsageError."""
+    given = (text or "").strip()
     if not given:
         return None
     match = re.fullmatch(r"([0-9]{1,5}) *- *([0-9]{1,5})", given)

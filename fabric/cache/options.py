@@ -1,17 +1,15 @@
 """Which tiers a worker has, and opening them."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import msgspec
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.folders import state_folder
 from kvfabric.base.host_memory import total_memory
 from kvfabric.base.secret import cluster_secret
+from kvfabric.base.settings import flag
 from kvfabric.base.sizes import GIB, format_size, parse_size
 from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
 from kvfabric.cache.backends.redis import RedisTier
@@ -27,6 +25,10 @@ OWN_TIERS = (POOL, HOST)
 """These tiers belong to one worker and end with it. All others are shared, and persistent."""
 
 
+def _budget() -> Any:
+    return flag(None, "Its budget, which it remembers. Default: as it was.", is_size=True, least=1)
+
+
 @dataclass(frozen=True)
 class CacheOptions:
     """The settings of a worker's tiers. Each field is a flag, and sizes are in bytes.
@@ -34,17 +36,19 @@ class CacheOptions:
     A shared tier without a size keeps the budget that it remembers.
     """
 
-    host_cache: int = GIB
-    disk_cache: str | None = None
-    disk_cache_size: int | None = None
-    redis: str | None = field(default=None, repr=False)  # It may hold a password.
-    redis_size: int | None = None
-    s3: str | None = None
-    s3_size: int | None = None
-    plugin_cache: str | None = None
-    plugin_cache_size: int | None = None
-    chunk_tokens: int = 256
-    tenant_quota: float = 1.0
+    host_cache: int = flag(
+        GIB, "Each worker's cache in host memory; 0 for none.", is_size=True, least=0
+    )
+    disk_cache: str | None = flag(None, "A folder to cache in.", metavar="DIR")
+    disk_cache_size: int | None = _budget()
+    redis: str | None = flag(None, "A Redis or Valkey to cache in.", metavar="URL", is_secret=True)
+    redis_size: int | None = _budget()
+    s3: str | None = flag(None, "An S3 bucket to cache in.", metavar="s3://BUCKET/PREFIX")
+    s3_size: int | None = _budget()
+    plugin_cache: str | None = flag(None, "A tier from a plug-in.", metavar="NAME:PLACE")
+    plugin_cache_size: int | None = _budget()
+    chunk_tokens: int = flag(256, "Tokens in one cache entry.")
+    tenant_quota: float = flag(1.0, "The share of a tier that one tenant may fill.")
 
     def __post_init__(self) -> None:
         if self.chunk_tokens < 16 or self.chunk_tokens % 16:
@@ -107,21 +111,6 @@ def _default_size(kind: type[Tier]) -> int:
     if kind is FolderTier and of_volume:
         return parse_size(of_volume)
     return {RedisTier: 4 * GIB, S3Tier: 256 * GIB}.get(kind, 16 * GIB)
-
-
-def cache_options_from(settings: Mapping[str, Any], **defaults: Any) -> CacheOptions:
-    """Read each option from `settings`, else its KVFABRIC_* variable, else `defaults`."""
-    values = dict(defaults)
-    for name in (each.name for each in fields(CacheOptions)):
-        variable = os.environ.get(f"KVFABRIC_{name.upper()}") or None
-        given = settings.get(name, variable)
-        if given is not None:
-            is_size = name == "host_cache" or name.endswith("_size")
-            values[name] = parse_size(str(given), 0) if is_size else given
-    try:
-        return msgspec.convert(values, CacheOptions, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"a setting of the cache is wrong: {error}") from None
 
 
 def state_store() -> Store:

@@ -1,5 +1,6 @@
 """Declaring flags, and those that several commands share. A setting has a KVFABRIC_* variable."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -7,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from typer.core import TyperCommand
 
+from kvfabric.base import settings
 from kvfabric.base.errors import UsageError
 from kvfabric.base.sizes import parse_size
 from kvfabric.router.admin import client
@@ -21,7 +23,7 @@ _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9}
 
 def option(name: str, meaning: str, **more: Any) -> Any:
     """Declare the flag `--name`, which the variable KVFABRIC_NAME can also set."""
-    variable = "KVFABRIC_" + name.partition("/")[0].upper().replace("-", "_")
+    variable = settings.variable_of(name.partition("/")[0])
     return typer.Option(f"--{name}", help=meaning, envvar=variable, show_envvar=False, **more)
 
 
@@ -81,8 +83,7 @@ def _plot_file(path: Path | None) -> Path | None:
 
 
 def _use_secret_file(path: Path | None) -> None:
-    if path:
-        os.environ["KVFABRIC_SECRET_FILE"] = str(path.absolute())
+    settings.export(secret_file=path and path.absolute())
 
 
 Plot = Annotated[
@@ -125,6 +126,34 @@ class FlagsOnce(TyperCommand):
 
 
 Command = Callable[..., None]
+Group = TypeVar("Group", bound=Callable[..., object])
+
+
+def with_flags_of(record: type) -> Callable[[Group], Group]:
+    """Decorate a group for `takes`, so that its `**values` are the flags of a record's fields."""
+
+    def parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+        name, flag = field.name.replace("_", "-"), field.metadata["flag"]
+        if flag.is_size:
+            declared = size_option(name, flag.help, flag.least)
+        else:
+            declare = switch if field.default is True else option
+            declared = declare(
+                name, flag.help, metavar=flag.metavar, min=flag.least, hidden=flag.is_hidden
+            )
+        return inspect.Parameter(
+            field.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=... if field.default is dataclasses.MISSING else field.default,
+            annotation=Annotated[field.type, declared],
+        )
+
+    def decorate(group: Group) -> Group:
+        flagged = (field for field in settings.fields_of(record) if "flag" in field.metadata)
+        group.__signature__ = inspect.Signature(list(map(parameter, flagged)))  # type: ignore[attr-defined]
+        return group
+
+    return decorate
 
 
 def takes(**groups: Callable[..., object]) -> Callable[[Command], Command]:

@@ -26,15 +26,14 @@ from kvfabric.cli.cluster_options import (
 )
 from kvfabric.cli.options import items, option, takes
 from kvfabric.cli.output import err, out
-from kvfabric.launch.vllm_servers import share_tokenizer
+from kvfabric.router.options import RouterOptions, Siblings
+from kvfabric.worker.options import WorkerOptions
 
 if TYPE_CHECKING:
     from kvfabric.launch.launcher import Launcher
-    from kvfabric.router.options import RouterOptions
-    from kvfabric.worker.options import WorkerOptions
 
 
-class Role(StrEnum):
+class RoleChoice(StrEnum):
     """A worker's role says which part of a request it runs."""
 
     prefill = "prefill"
@@ -65,8 +64,8 @@ def started(cluster: "Launcher") -> Iterator["Launcher"]:
     for_engine=engine_options,
 )
 def up(
-    worker_settings: "WorkerOptions",
-    routing: "RouterOptions",
+    worker_settings: WorkerOptions,
+    routing: RouterOptions,
     for_engine: EngineArguments,
     _access: None,
     prefill: Annotated[
@@ -88,6 +87,7 @@ def up(
     from kvfabric.launch.launcher import Deployment, Launcher
     from kvfabric.launch.local import LocalLauncher
     from kvfabric.launch.ray import RayLauncher
+    from kvfabric.launch.vllm_servers import share_tokenizer
 
     start_logging("up")
     check_choice("launcher", launcher, ("local", "ray"))
@@ -123,7 +123,7 @@ def router(
     model: Annotated[
         str, option("model", "A Hugging Face name or a folder, or several with commas between.")
     ],
-    routing: "RouterOptions",
+    routing: RouterOptions,
     _access: None,
     host: Annotated[str, option("host", "The address for clients and workers.")] = LOOPBACK,
     port: options.Port = 8000,
@@ -144,8 +144,6 @@ def router(
     siblings: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start a router: the OpenAI API, and the address that workers join."""
-    from kvfabric.router.options import Siblings
-
     place = Siblings.from_flag(siblings) if siblings else None
     start_logging("router" if place is None else f"router-{place.number}")
     models = [model] if os.path.isdir(model) else items(model)
@@ -170,9 +168,9 @@ def router(
 
 @takes(_access=access_options, settings=worker_options)
 def worker(
-    settings: "WorkerOptions",
+    settings: WorkerOptions,
     _access: None,
-    role: Annotated[Role, option("role", "What it does.")],
+    role: Annotated[RoleChoice, option("role", "What it does.")],
     router: Annotated[
         str, option("router", "The routers' control addresses, with commas between.")
     ] = "127.0.0.1:8001",

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,8 @@ from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import DRAIN_S
 from kvfabric.base.net import data_ports, listen_for_peers
 from kvfabric.base.secret import RUN_SECRET, run_secret
-from kvfabric.launch.vllm_servers import Parallelism, parallelism_of
+from kvfabric.base.settings import as_variables
+from kvfabric.launch.vllm_servers import Parallelism, check_leaves_ours, parallelism_of
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
 
@@ -26,7 +26,6 @@ _SHARED_GPU_MEMORY = 0.85
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer", "both": "kv_both"}
 GUARD = "kvfabric.engines.vllm.guard.Guard"
 """It comes last among vLLM's middlewares, and so sees each request first."""
-_OURS_IN_VLLM = ("--host", "--port", "--kv-transfer-config", "--uds")
 
 
 class Command(NamedTuple):
@@ -44,18 +43,11 @@ class GpuShare(NamedTuple):
     part: float
 
 
-def _variables(options: Any) -> dict[str, str]:
-    """Turn a dataclass of options into the KVFABRIC_* variables that set them."""
-    values = dataclasses.asdict(options)
-    values |= values.pop("cache", {})
-    return {f"KVFABRIC_{name.upper()}": str(v) for name, v in values.items() if v is not None}
-
-
 def router_command(models: Sequence[str], options: RouterOptions, flags: dict[str, Any]) -> Command:
     """Make the command of one router process."""
     flags = {"model": ",".join(models), "processes": 1, **flags}
     arguments = [f"--{flag}={value}" for flag, value in flags.items()]
-    variables = _variables(options)
+    variables = as_variables(options)
     if options.record_trace is not None:
         variables[RUN_SECRET] = run_secret()
     return Command([*_KVFABRIC, "router", *arguments], variables)
@@ -86,12 +78,10 @@ class Workers:
     """These come after `engine_arguments` for the pool that they are listed under, and so win."""
 
     def __post_init__(self) -> None:
-        for argument in self._arguments("prefill") + self._arguments("decode"):
-            if self.engine != "vllm":
-                raise UsageError(f"only --engine vllm takes more arguments: {argument}")
-            flag = re.split("[=.]", argument)[0].replace("_", "-")
-            if flag in _OURS_IN_VLLM:
-                raise UsageError(f"kvfabric sets vLLM's {flag} itself")
+        for arguments in map(self._arguments, ("prefill", "decode")):
+            if arguments and self.engine != "vllm":
+                raise UsageError(f"only --engine vllm takes more arguments: {arguments[0]}")
+            check_leaves_ours(arguments)
         if self.engine == "vllm" and os.environ.get("VLLM_USE_RUST_FRONTEND") == "1":
             raise UsageError(
                 "vLLM's Rust frontend takes no middleware, and so would answer anyone. "
@@ -116,10 +106,12 @@ class Workers:
     ) -> Command:
         """Make one worker's command. `slot` numbers a machine's workers, to spread them out."""
         options = dataclasses.replace(self.options, host=host)
+        variables = as_variables(options) | {"KVFABRIC_HOST": host}
         if self.engine == "vllm":
-            return self._vllm(name, role, router, options, slot, share)
+            arguments, for_vllm = self._vllm(name, role, router, options, slot, share)
+            return Command(arguments, variables | for_vllm)
         flags = f"--id={name}", f"--role={role}", f"--router={router}", f"--slot={slot}"
-        return Command([*_KVFABRIC, "worker", *flags], _variables(options))
+        return Command([*_KVFABRIC, "worker", *flags], variables)
 
     def _vllm(
         self,
@@ -158,7 +150,7 @@ class Workers:
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         theirs = self._arguments(pool_of(role))
         arguments = [*program, "serve", options.model, *ours, *theirs, f"--middleware={GUARD}"]
-        return Command(arguments, _variables(options) | variables)
+        return Command(arguments, variables)
 
 
 def _vllm_program() -> list[str]:

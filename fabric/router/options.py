@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.files import read_text
+from kvfabric.base.settings import flag
 from kvfabric.base.sizes import MIB
 from kvfabric.router.http.access import Access
 from kvfabric.router.rates import HOW_TO_GET_RATES, read_rates
@@ -42,21 +43,31 @@ class Siblings(NamedTuple):
 class RouterOptions:
     """The router's settings, named as their flags. Making one raises UsageError for a bad one."""
 
-    engine: str = "builtin"
-    policy: str = "cost"
-    disaggregate: str = "always"
-    ttft_target: float | None = None
-    max_requests: int = 4096
-    api_keys: str | None = None
-    canonicalize: bool = False
-    tokenizer: str | None = None
-    revision: str | None = None
-    chat_template: str | None = None
-    trust_remote_code: bool = False
-    otlp_traces_endpoint: str | None = None
-    record_trace: str | None = None
-    rates: str | None = None
-    itl_target: float | None = None
+    engine: str = flag("builtin", "builtin or vllm.")
+    policy: str = flag("cost", "cost, least-loaded, round-robin, or your own module:Class.")
+    disaggregate: str = flag("always", "always, or auto: a decoder computes a short prompt itself.")
+    ttft_target: float | None = flag(
+        None, "Answer 429 if the first token would take more seconds.", least=1e-6
+    )
+    itl_target: float | None = flag(
+        None, "Keep the seconds between tokens within this, or 429.", least=1e-6
+    )
+    rates: str | None = flag(None, "The workers' speeds, from --calibrate.", metavar="FILE")
+    max_requests: int = flag(4096, "Answer 429 while this many are in progress.", least=1)
+    api_keys: str | None = flag(None, "A TOML file of tenants' and admins' keys.", metavar="FILE")
+    canonicalize: bool = flag(
+        False, "Sort JSON keys, tools and documents, and even out whitespace."
+    )
+    tokenizer: str | None = flag(None, "A Hugging Face name or a folder. Default: the model's.")
+    revision: str | None = flag(None, "A branch, tag or commit on the hub, as vLLM takes it.")
+    chat_template: str | None = flag(None, "In place of the model's: a file, or Jinja text.")
+    trust_remote_code: bool = flag(False, "Run the tokenizer's code from the model's repository.")
+    otlp_traces_endpoint: str | None = flag(
+        None, "Send OpenTelemetry spans there, by HTTP.", metavar="URL"
+    )
+    record_trace: str | None = flag(
+        None, "Append each request's times, lengths and hashes.", metavar="FILE"
+    )
 
     def __post_init__(self) -> None:
         check_choice("engine", self.engine, ("builtin", "vllm"))

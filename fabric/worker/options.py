@@ -1,107 +1,56 @@
-"""What a worker is started with, and checking it before anything slow happens."""
+"""A worker's settings, for any engine. Making the record checks it, before anything slow."""
 
-import os
-from collections.abc import Collection
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any
+from dataclasses import MISSING, dataclass, field
+from typing import Annotated
 
 import msgspec
 
-from kvfabric.base.errors import UsageError, check_choice, suggestion
-from kvfabric.base.net import (
-    DATA_PORTS,
-    LOOPBACK,
-    address_towards,
-    address_towards_any,
-    data_ports,
-    is_own,
-    reachable_address,
-    split_addresses,
-)
+from kvfabric.base import net
+from kvfabric.base.errors import check_choice
 from kvfabric.base.secret import check_may_listen
-from kvfabric.cache.options import CacheOptions, cache_options_from
-from kvfabric.transports.registry import routes_for
+from kvfabric.base.settings import flag
+from kvfabric.cache.options import CacheOptions
 
-DTYPES = ("auto", "float32", "float16", "bfloat16")
+Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """Holds the settings that a worker of any engine is started with. Each field is a flag."""
+    """The flags of `up` and `worker`, and the settings of a connector inside a user's server."""
 
-    model: str
-    host: str = LOOPBACK
-    transport: str = "auto"
-    require_lane: str | None = None
-    dtype: str = "auto"
-    device: str = "auto"
-    kv_memory: int | None = None
-    max_model_len: int | None = None
-    encrypt: bool = False
-    verify: bool = False
-    streaming: bool = True
-    weights_revision: str | None = None
+    model: str = flag(MISSING, "A Hugging Face name, or a folder.")
+    host: str = net.LOOPBACK
+    transport: str = flag("auto", "auto, a name (ucx), one lane (ucx:tcp), or a list of those.")
+    require_lane: str | None = flag(None, "Refuse to start without this lane; use no slower one.")
+    encrypt: bool = flag(False, "Let no KV leave a host unencrypted, even by RDMA or NVLink.")
+    verify: bool = flag(False, "Checksum every transfer, end to end.")
+    data_ports: str | None = flag(None, "Open only these ports for peers.", metavar="LOW-HIGH")
+    weights_revision: str | None = flag(
+        None, "Your name for weights that cannot be hashed.", metavar="NAME"
+    )
     cache: CacheOptions = field(default_factory=CacheOptions)
 
-    def __post_init__(self) -> None:
-        check_choice("dtype", self.dtype, DTYPES)
-        routes_for(self.transport, self.require_lane, self.encrypt)
-        check_may_listen(reachable_address(self.host), insists=self.encrypt)
+    # For an engine that kvfabric starts. A user's own server has flags of its own for these.
+    dtype: str = flag(
+        "auto", "float32, float16, bfloat16, or auto: the model's on a GPU, else float32."
+    )
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
+    kv_memory: int | None = flag(None, "Each worker's KV pool.", is_size=True, least=1)
+    max_model_len: int | None = flag(None, "The longest prompt plus answer, in tokens.", least=2)
+    streaming: bool = flag(True, "For benchmarks.", is_hidden=True)
 
-
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Holds a connector's settings. Each can also be set by its KVFABRIC_* variable."""
-
-    host: str = LOOPBACK
-    transport: str = "auto"
-    require_lane: str | None = None
-    encrypt: bool = False
-    verify: bool = False
+    # For a connector. docs/vllm.md says what they mean.
     router: str | None = None
     id: str | None = None
     url: str | None = None
-    data_ports: str | None = None
     recompute: bool = True
-    kv_lease_duration: Annotated[float, msgspec.Meta(gt=0)] = 30.0
-    stall_timeout: Annotated[float, msgspec.Meta(gt=0)] = 60.0
-    weights_revision: str | None = None
-    cache: CacheOptions = CacheOptions(host_cache=0)
+    kv_lease_duration: Seconds = 30.0
+    stall_timeout: Seconds = 60.0
 
-    def transport_options(self) -> dict[str, Any]:
-        """Return the settings that an agent and an endpoint take under the same names."""
-        names = "host", "transport", "encrypt", "verify"
-        return {name: getattr(self, name) for name in names}
+    def __post_init__(self) -> None:
+        from kvfabric.transports.registry import routes_for  # Late, so that --help is quick.
 
-
-def settings_of(
-    owner: str, extra_config: dict[str, Any], ignored: Collection[str], may_be_remote: bool = False
-) -> Settings:
-    """Read a connector's settings. Raise UsageError for one that is unknown or wrong.
-
-    A process that `may_be_remote` may have been given the `host` of its engine's first machine. It
-    then takes its own address on the way there.
-    """
-    names = [*Settings.__struct_fields__[:-1], *(field.name for field in fields(CacheOptions))]
-    for name in extra_config.keys() - {*names, *ignored}:
-        raise UsageError(f"{owner} has no setting {name!r}.{suggestion(name, names)}")
-    variables = {name: os.environ.get(f"KVFABRIC_{name.upper()}") for name in names}
-    variables["url"] = None  # KVFABRIC_URL names the router, for commands such as `status`.
-    given = {name: value for name, value in variables.items() if value} | extra_config
-    if isinstance(given.get("router"), list):
-        given["router"] = ",".join(map(str, given["router"]))
-    if isinstance(given.get("router"), str):
-        split_addresses(given["router"])
-        if "host" not in given:
-            given["host"] = address_towards_any(given["router"])
-    try:
-        settings = msgspec.convert(given, Settings, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"a setting of {owner} is wrong: {error}") from None
-    if may_be_remote and not is_own(settings.host):
-        settings = msgspec.structs.replace(settings, host=address_towards(settings.host))
-    if settings.data_ports:  # Every layer finds it in the environment.
-        os.environ[DATA_PORTS] = settings.data_ports
-    data_ports()  # raises for a bad range
-    routes_for(settings.transport, settings.require_lane, settings.encrypt)
-    check_may_listen(reachable_address(settings.host), insists=settings.encrypt)
-    return msgspec.structs.replace(settings, cache=cache_options_from(extra_config, host_cache=0))
+        check_choice("dtype", self.dtype, ("auto", "float32", "float16", "bfloat16"))
+        net.parse_ports(self.data_ports)  # raises for a bad range
+        routes_for(self.transport, self.require_lane, self.encrypt)
+        check_may_listen(net.reachable_address(self.host), insists=self.encrypt)

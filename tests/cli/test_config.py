@@ -6,12 +6,13 @@ from unittest import mock
 import pytest
 from typer.testing import CliRunner
 
+from kvfabric.base import settings
 from kvfabric.base.errors import UsageError
 from kvfabric.cli import serving
 from kvfabric.cli.main import app
 from kvfabric.launch import commands
 from kvfabric.router.http.access import Access
-from kvfabric.worker.options import settings_of
+from kvfabric.worker.options import WorkerOptions
 from tests.support import kvfabric
 
 
@@ -61,7 +62,7 @@ def test_the_name_of_the_weights_reaches_a_connector(deployment_from, monkeypatc
     plan = deployment_from(b'model = "m"', "--engine=vllm", "--weights-revision=4000")
     command = plan.workers.command("decode-0", "decode", "127.0.0.1:8001", "127.0.0.1")
     with mock.patch.dict(os.environ, command.environment):
-        assert settings_of("a connector", {}, ()).weights_revision == "4000"
+        assert settings.read(WorkerOptions, "a connector", {})["weights_revision"] == "4000"
 
 
 @pytest.mark.parametrize("size", ["2147483648", '"2GiB"', '"2 gib"', '"2048Mi"', "2_147_483_648"])

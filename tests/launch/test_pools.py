@@ -128,6 +128,6 @@ def test_scale_counts_servers_and_waits_for_each_of_their_ranks(monkeypatch, cap
 
 
 def test_only_a_size_that_the_user_gave_reaches_the_workers(tmp_path):
-    options = cluster_options.worker_options("m", disk_cache=str(tmp_path), redis_size=7)
+    options = cluster_options.worker_options(model="m", disk_cache=str(tmp_path), redis_size=7)
     variables = Workers(options).command("decode-0", "both", "127.0.0.1:1", "127.0.0.1").environment
     assert {name for name in variables if name.endswith("_SIZE")} == {"KVFABRIC_REDIS_SIZE"}

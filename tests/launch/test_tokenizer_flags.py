@@ -68,3 +68,15 @@ async def test_a_tokenizers_own_code_runs_only_if_trusted(tiny_model, tmp_path, 
         _load_tokenizer(str(folder), RouterOptions())
     tokenizer = _load_tokenizer(str(folder), RouterOptions(trust_remote_code=True))
     assert tokenizer.decode(await tokenizer.encode("hi", 100)) == "HI"
+
+
+def test_the_router_gets_the_tokenizer_that_vllms_own_file_names(tmp_path):
+    (path := tmp_path / "vllm.yaml").write_text(
+        "tokenizer: theirs\nchat_template: '{{ 1 }}'\ntrust-remote-code: true\nport: 1"
+    )
+    arguments = ["--config", str(path)]
+    options, passed = share_tokenizer(RouterOptions("vllm"), arguments)
+    assert (options.tokenizer, options.chat_template) == ("theirs", "{{ 1 }}")
+    assert options.trust_remote_code and passed == arguments
+    options, passed = share_tokenizer(RouterOptions("vllm", tokenizer="ours"), arguments)
+    assert (options.tokenizer, passed[0]) == ("ours", "--tokenizer=ours")

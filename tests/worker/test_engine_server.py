@@ -8,13 +8,13 @@ import pytest
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Expect
 from kvfabric.engines.vllm.server.jobs import EngineServer
-from kvfabric.worker.options import Settings
+from kvfabric.worker.options import WorkerOptions
 
 
 @pytest.fixture
 def server():
     worker = SimpleNamespace(info=SimpleNamespace(headers={}))
-    return EngineServer(worker, None, Settings(), None)
+    return EngineServer(worker, None, WorkerOptions("m"), None)
 
 
 async def begin(server, **fields):

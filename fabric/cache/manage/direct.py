@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.secret import cluster_secret
+from kvfabric.base.settings import read
 from kvfabric.cache.backends.disk import KEY_FILE, FolderTier, folder_named
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.manage import views
-from kvfabric.cache.options import cache_options_from
+from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.control.routing import Manage
@@ -52,7 +53,9 @@ def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
     """Open the tiers, and refuse a mistyped place or secret before anything is made there."""
     # A size in the environment is for the servers. No command changes a budget.
     sizes = dict.fromkeys(["disk_cache_size", "redis_size", "s3_size", "plugin_cache_size"])
-    options = cache_options_from({**settings, **sizes, "host_cache": 0})
+    options = CacheOptions(
+        **read(CacheOptions, "the cache", {**settings, **sizes, "host_cache": 0})
+    )
     if options.disk_cache:
         folder = Path(folder_named(options.disk_cache))
         if not folder.is_dir():

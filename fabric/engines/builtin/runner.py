@@ -151,7 +151,7 @@ class Runner:
         segments: Sequence[Segment],
         on_layer: Callable[[int], None] | None = None,
     ) -> torch.Tensor:
-        """Run segments of equal length, and return each one's last logits. Their KV is then written.
+        """Run segments of equal length, which writes their KV. Return each one's last logits.
 
         `on_layer` is told how many layers' writes have been queued.
         """

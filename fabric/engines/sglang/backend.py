@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +17,10 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.runtime_context import get_context
 
+from kvfabric.base import settings
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.cache.options import CacheOptions, cache_options_from
+from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang import metrics
 from kvfabric.engines.sglang.clearing import Clears
@@ -35,22 +35,29 @@ from kvfabric.kv.identity.weights import is_private
 from kvfabric.kv.keys import Scope
 
 _UNSUPPORTED = ("should_split_heads", "unified_suffixes", "unified_pool_plans", "kv_sharded_store")
-_SETTINGS = (
-    "tenant",
-    "weights_revision",
-    *(each.name for each in dataclasses.fields(CacheOptions)),
-)
 
 
-def _check_settings(extra: dict[str, Any]) -> None:
+@dataclasses.dataclass(frozen=True)
+class BackendOptions:
+    """The backend's settings. docs/sglang.md says what they mean."""
+
+    cache: CacheOptions
+    tenant: str | None = None
+    weights_revision: str | None = None
+
+
+def _options_in(extra: dict[str, Any]) -> BackendOptions:
     """Refuse what looks like one of our settings, but is none. The rest may be SGLang's own."""
-    for name in extra.keys() - set(_SETTINGS):
+    names = [field.name for field in settings.fields_of(BackendOptions)]
+    for name in extra.keys() - set(names):
         spelling = name.lower().replace("-", "_").removeprefix("kvfabric_")
-        for meant in difflib.get_close_matches(spelling, _SETTINGS, n=1, cutoff=0.65):
+        for meant in difflib.get_close_matches(spelling, names, n=1, cutoff=0.65):
             raise UsageError(f"KVFabricStorage has no setting {name!r}. Did you mean {meant!r}?")
     tenant = extra.get("tenant")
     if tenant is not None and not (isinstance(tenant, str) and tenant.strip()):
         raise UsageError(f"KVFabricStorage's tenant must be a name, and {tenant!r} is none")
+    values = settings.read(BackendOptions, "KVFabricStorage", extra, no_variable=["tenant"])
+    return settings.build(BackendOptions, {"host_cache": 0} | values)
 
 
 class KVFabricStorage(HiCacheStorage):
@@ -64,7 +71,7 @@ class KVFabricStorage(HiCacheStorage):
 
     def __init__(self, config: Any, _: object = None) -> None:
         extra = config.extra_config or {}
-        _check_settings(extra)
+        options = _options_in(extra)
         for name in _UNSUPPORTED:
             if extra.get(name) or getattr(config, name, None):
                 raise UsageError(f"KVFabricStorage does not support SGLang's {name}")
@@ -73,16 +80,15 @@ class KVFabricStorage(HiCacheStorage):
                 "KVFabricStorage would not notice a weight update, because its SGLang plug-in is "
                 "not at work. Install kvfabric with pip. If you set SGLANG_PLUGINS, name it there."
             )
-        options = cache_options_from(extra, host_cache=0)
-        stores = options.stores()
+        stores = options.cache.stores()
         if not stores:
             raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
         # SGLang reads this next, to choose the zero-copy calls.
         extra.setdefault("interface_v1", 1)
         self._config = config
-        self._tenant = extra.get("tenant")
-        self._named = extra.get("weights_revision") or os.environ.get("KVFABRIC_WEIGHTS_REVISION")
-        self._chunk_tokens = options.chunk_tokens
+        self._tenant = options.tenant
+        self._named = options.weights_revision
+        self._chunk_tokens = options.cache.chunk_tokens
         self._forms: dict[str, PagedForm] = {}
         self._loop = loop = EventLoop()
         self._cache = cache = loop.run(_open(stores))

@@ -25,7 +25,7 @@ HOOKS = [
     (f"{_UPDATER}.end_weight_update", WEIGHTS.on_end, HookType.AFTER),
     (f"{_UPDATER}.resume_memory_occupation", WEIGHTS.on_resume, HookType.BEFORE),
     (f"{_UPDATER}.check_weights", WEIGHTS.on_check, HookType.BEFORE),
-    (f"{_SCHEDULER}.record_weight_version_change", WEIGHTS.on_version, HookType.BEFORE),
+    (f"{_SCHEDULER}.record_weight_version_change", WEIGHTS.on_new_version, HookType.BEFORE),
     (f"{_SCHEDULER}.flush_cache", WEIGHTS.on_flush, HookType.AFTER),
     (f"{_ROLE_SWITCH}._release_prefix_cache_for_role_switch", without_clears, HookType.AROUND),
     ("sglang.srt.model_loader.weight_utils.download_weights_from_hf", on_download, HookType.AFTER),

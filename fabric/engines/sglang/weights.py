@@ -1,27 +1,12 @@
-"""Noticing that SGLang's weights change, of which it tells a storage backend nothing.
+"""Noticing that SGLang's weights change, of which it tells a storage backend nothing."""
 
-Nothing is deleted when that happens. The scope moves on, and what was stored under the old one is
-no longer found here, while it stays right for the servers that still have the old weights.
-"""
-
-import json
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.runtime_context import get_parallel, get_serving, is_control_broadcast_local
 
-from kvfabric.kv.identity.weights import is_private, private_revision
-from kvfabric.kv.keys import Scope
-
-
-class _Changed(NamedTuple):
-    """Weights other than those that the server has started with."""
-
-    private: str
-    version: str | None = None
-    """This is SGLang's `weight_version`, if it is new and no older KV is left in the server."""
+from kvfabric.kv.identity.updates import WeightUpdates
 
 
 class _Session(Enum):
@@ -33,30 +18,18 @@ class _Session(Enum):
     """It is open, and a part of the weights may be missing."""
 
 
-class Weights:
-    """Follows this process's weights. SGLang's scheduler thread changes it, and any reads it."""
+class WeightHooks(WeightUpdates):
+    """SGLang's calls that bear on its weights. `plugin.py` says where each is hooked."""
 
     def __init__(self) -> None:
-        self._changed: _Changed | None = None
+        super().__init__()
         self._has_old_kv = False
         self._session = _Session.CLOSED
-        self._used_versions: set[str] = set()
-
-    def scope(self, first: Scope, named: str | None) -> Scope:
-        """Return the present scope. Runs reuse their versions, so one needs the user's name too."""
-        changed = self._changed
-        if changed is None:
-            return first
-        is_shared = named and changed.version is not None and not is_private(first.revision)
-        shared = json.dumps([first.revision, changed.version])
-        revision = shared if is_shared else changed.private + first.revision
-        return msgspec.structs.replace(first, revision=revision)
 
     def on_update(self, *_: Any, **__: Any) -> None:
         """The weights are about to change, so their present version can never name them again."""
-        self._used_versions.add(get_serving().weight_version)
         self._has_old_kv = True
-        self._changed = _Changed(private_revision())
+        self.on_change(get_serving().weight_version)
 
     def on_begin(self, *_: Any, **__: Any) -> None:
         """Take all the updates of a session as one."""
@@ -82,14 +55,14 @@ class Weights:
 
         Every rank runs this in the same step. One that has failed is left with a used version.
         """
-        is_new = get_serving().weight_version not in self._used_versions
+        is_new = self.is_new(get_serving().weight_version)
         are_new = control_request_all_gather_object(is_new)
         # Pipeline stages, and shards with a broadcast of their own, cannot be asked in this step.
         are_all_asked = get_parallel().pp_size == 1 and not is_control_broadcast_local()
         if is_new and not (are_all_asked and all(are_new)):
             self.on_update()
 
-    def on_version(self, scheduler: Any, new_version: str | None) -> None:
+    def on_new_version(self, scheduler: Any, new_version: str | None) -> None:
         """A new version is all that SGLang hears of weights that were changed from outside."""
         if new_version not in (None, get_serving().weight_version):
             self.on_update()
@@ -108,10 +81,11 @@ class Weights:
         """Until a flush, SGLang may still give us pages that the old weights have computed."""
         if not has_flushed or not self._has_old_kv:
             return
-        version = get_serving().weight_version
         self._has_old_kv = self._session is not _Session.CLOSED
-        is_new = not self._has_old_kv and version not in self._used_versions
-        self._changed = _Changed(private_revision(), version if is_new else None)
+        if self._has_old_kv:
+            self.on_change()
+        else:
+            self.on_version(get_serving().weight_version)
 
 
-WEIGHTS = Weights()
+WEIGHTS = WeightHooks()

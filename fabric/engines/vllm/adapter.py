@@ -23,7 +23,7 @@ from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.engines.vllm.identity.scope import engine_kind, has_flag, job_id
 from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared
-from kvfabric.engines.vllm.identity.weights import Weights
+from kvfabric.engines.vllm.identity.weights import EngineScope
 from kvfabric.engines.vllm.loads import LoadTracker
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
@@ -43,7 +43,7 @@ from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.adapter import HeldBlocks, Send, pending_hold
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
-from kvfabric.worker.options import Settings
+from kvfabric.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +61,10 @@ class VllmAdapter:
         self,
         config: Any,
         cache_config: Any,
-        settings: Settings,
+        settings: WorkerOptions,
         manager: Any,
         ranks: list[RankHandshake],
-        weights: Weights,
+        weights: EngineScope,
     ) -> None:
         self.config = config
         self.cache_config = cache_config
@@ -106,7 +106,7 @@ class VllmAdapter:
             worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))
 
     def _build_worker(
-        self, settings: Settings, ranks: list[RankHandshake], weights: Weights
+        self, settings: WorkerOptions, ranks: list[RankHandshake], weights: EngineScope
     ) -> None:
         config, model, windows = self.config, self.config.model_config, self.holder.windows
         role = _ROLES.get(config.kv_transfer_config.kv_role, "both")
@@ -154,7 +154,7 @@ class VllmAdapter:
         if self.staging is not None:
             worker.copy_out = self.staging.copy_out
 
-    def _open_tiers(self, settings: Settings) -> list[Store]:
+    def _open_tiers(self, settings: WorkerOptions) -> list[Store]:
         """Open the tiers, or refuse them. Host memory is only left out: `up` gives it unasked."""
         stores = settings.cache.stores()
         if self.shares_prefixes:

@@ -20,7 +20,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_paral
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
-from kvfabric.engines.vllm.identity.weights import Weights
+from kvfabric.engines.vllm.identity.weights import EngineScope
 from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.pool.groups import LayerGroup, layer_groups_of, layers_of_all_stages
@@ -99,7 +99,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         config, _, settings = self._configs
         check_deployment(config, settings, ranks, network_namespace())
         manager = self._kv_cache_manager
-        weights = Weights(config, settings.weights_revision, ranks)
+        weights = EngineScope(config, settings.weights_revision, ranks)
         self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, weights)
         self._open_side = self._scheduler_side
         watch_engine(manager, self._scheduler_side)

@@ -21,14 +21,14 @@ from kvfabric.engines.vllm.identity.scope import (
     our_params,
     own_prefill_id,
 )
-from kvfabric.engines.vllm.identity.weights import Stamp, Weights
+from kvfabric.engines.vllm.identity.weights import EngineScope, Stamp
 from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.scheduler.rate import MEASURED_TOKENS
-from kvfabric.worker.options import Settings
+from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
 
 _Phase = Enum("_Phase", ["LOADING", "PREFILLING", "DECODING"])
@@ -69,10 +69,10 @@ class SchedulerSide:
         self,
         config: Any,
         cache_config: Any,
-        settings: Settings,
+        settings: WorkerOptions,
         manager: Any,
         ranks: list[RankHandshake],
-        weights: Weights,
+        weights: EngineScope,
     ) -> None:
         async def make_adapter() -> VllmAdapter:
             return VllmAdapter(config, cache_config, settings, manager, ranks, weights)

@@ -18,7 +18,7 @@ from kvfabric.engines.vllm.pool.layout import kernel_block_size, kv_group_of
 from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.engines.vllm.server.health import RankPulse
 from kvfabric.handoff.agent import KVAgent
-from kvfabric.worker.options import Settings
+from kvfabric.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,9 @@ class RankCache(NamedTuple):
 class WorkerSide:
     """Drives one rank's `KVAgent`. It belongs to the thread that runs the model."""
 
-    def __init__(self, config: Any, cache_config: Any, settings: Settings, ours: RankCache) -> None:
+    def __init__(
+        self, config: Any, cache_config: Any, settings: WorkerOptions, ours: RankCache
+    ) -> None:
         groups = ours.groups
         self._agent = _agent_for(ours, config, cache_config, settings)
         views = [ours.caches[group.layers[0]] for group in groups]
@@ -155,7 +157,7 @@ class WorkerSide:
         self._agent.close()
 
 
-def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: Settings) -> KVAgent:
+def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: WorkerOptions) -> KVAgent:
     stages = config.parallel_config.pipeline_parallel_size
     ranks = stages * config.parallel_config.tensor_parallel_size
     if not ours.groups:
@@ -173,7 +175,10 @@ def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: Settin
         stages=stages,
         name=settings.id or "this decoder",
         require_lane=settings.require_lane,
-        **settings.transport_options(),
+        host=settings.host,
+        transport=settings.transport,
+        encrypt=settings.encrypt,
+        verify=settings.verify,
     )
 
 

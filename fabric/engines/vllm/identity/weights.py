@@ -1,10 +1,5 @@
-"""The scope of a vLLM engine's KV, as its weights change and its caches are reset.
+"""The scope of a vLLM engine's KV, as its weights change and its caches are reset."""
 
-Nothing is deleted when that happens. The scope moves on, and what was stored under the old one is
-no longer found here, while it stays right for the workers that still have the old weights.
-"""
-
-import json
 import logging
 import secrets
 from collections.abc import Callable
@@ -16,13 +11,14 @@ from kvfabric.engines.vllm.identity.lora import LoraVersions
 from kvfabric.engines.vllm.identity.media import Media
 from kvfabric.engines.vllm.identity.scope import loaded_at, request_scope, salt_in_xargs, scope_of
 from kvfabric.engines.vllm.metadata import RankHandshake
+from kvfabric.kv.identity.updates import WeightUpdates
 from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
 
 log = logging.getLogger(__name__)
 
 
-class Weights:
+class EngineScope:
     """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
 
     def __init__(self, config: Any, named: str | None, ranks: list[RankHandshake]) -> None:
@@ -40,8 +36,7 @@ class Weights:
         self.loras = LoraVersions(config.lora_config)
         self.media = Media(config, loaded_at(config))
         self.on_new_scope: Callable[[Scope], None] = lambda scope: None
-        self._version: str | None = None
-        self._used_versions: set[str] = set()
+        self._updates = WeightUpdates()
         self._new_scope: Scope | None = None
         """This is the scope that was last taken on, until a request comes for it."""
 
@@ -56,49 +51,46 @@ class Weights:
             log.info(
                 "the cache was reset. What is cached from now on is not shared beyond this process."
             )
-            self._take_on(self._with_revision(private_revision(self._first_scope.revision)))
+            revision = private_revision(self._first_scope.revision)
+            self._take_on(msgspec.structs.replace(self._first_scope, revision=revision))
 
     def on_update(self, cause: str) -> None:
         """Record that the weights may be about to change, to something that nobody has named."""
-        if self._version is not None or not self.salt:
+        if self._updates.version is not None or not self.salt:
             log.warning(
                 "the weights may have changed, because of %s. Their KV is not shared beyond this "
                 "process, nor handed over. To share it, start vLLM with "
                 "KVFABRIC_WEIGHTS_REVISION, and give each update a new weight_version.",
                 cause,
             )
-        self._version = None
-        self._change_to(private_revision(self._first_scope.revision))
+        self._updates.on_change()
+        self._follow_update()
 
     def on_version(self, version: str) -> None:
         """Record vLLM's `weight_version`. Runs reuse those, so it needs the user's name too."""
-        if version == self._version:
+        if version == self._updates.version:
             return
-        if self._named is None or version in self._used_versions:
+        if self._named is None or not self._updates.is_new(version):
             self.on_update(f"the weight_version {version!r}")
             return
         log.info("the weights are now shared as version %r of %r", version, self._named)
-        self._version = version
-        self._used_versions.add(version)
-        self._change_to(json.dumps([self._first_scope.revision, version]))
+        self._updates.on_version(version)
+        self._follow_update()
 
-    def _change_to(self, revision: str) -> None:
+    def _follow_update(self) -> None:
         self.salt = secrets.token_hex(16)
-        self.handoff_scope = self._with_revision(revision)
+        self.handoff_scope = self._updates.scope(self._first_scope, self._named)
         self._take_on(self.handoff_scope)
 
     def _take_on(self, scope: Scope) -> None:
         self.scope = self._new_scope = scope
         self.on_new_scope(scope)
 
-    def _with_revision(self, revision: str) -> Scope:
-        return msgspec.structs.replace(self._first_scope, revision=revision)
-
 
 class Stamp:
     """Says which weights one request arrived under. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, weights: Weights, request: Any) -> None:
+    def __init__(self, weights: EngineScope, request: Any) -> None:
         self._weights = weights
         self._request = request
         if request.cache_salt is None and salt_in_xargs(request):

@@ -218,9 +218,6 @@ _OF_THE_ENGINE = (
     Needs(f"{_CONNECTORS}.utils", "get_current_attn_backends"),
     Needs("vllm.platforms", "current_platform"),
     Needs("vllm.envs", "VLLM_USE_MODELSCOPE VLLM_BATCH_INVARIANT"),
-    Needs(
-        "vllm.utils.argparse_utils:FlexibleArgumentParser", calls=["load_config_file(file_path)"]
-    ),
 )
 
 PATCH = Patch(

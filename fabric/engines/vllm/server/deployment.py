@@ -5,15 +5,13 @@ import os
 import sys
 from typing import Any
 
-import msgspec
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-from kvfabric.base.errors import UsageError
-from kvfabric.base.net import is_loopback, split_address
+from kvfabric.base import net, settings
+from kvfabric.base.errors import UsageError, suggestion
+from kvfabric.engines.vllm.flags import read_flags
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches import failure_policy
 from kvfabric.engines.vllm.patches.install import is_on
-from kvfabric.worker.options import Settings, settings_of
+from kvfabric.worker.options import WorkerOptions
 
 # These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
 _FOR_NIXL = {
@@ -39,26 +37,50 @@ _FOR_NIXL = {
 }
 
 
-def settings_for(config: Any, *, is_scheduler: bool) -> Settings:
+_VLLMS_OWN = {"model", "dtype", "device", "kv_memory", "max_model_len", "streaming"}
+"""These fields of `WorkerOptions` are no settings of the connector."""
+
+
+def settings_for(config: Any, *, is_scheduler: bool) -> WorkerOptions:
     """Return the connector's settings for this process, and tell vLLM's scheduler of `recompute`.
 
     Call it in the connector's constructor. Each data-parallel rank has its own id.
     """
     transfer = config.kv_transfer_config
+    values = _given_values(transfer.kv_connector_extra_config)
+    # A remote process may have been given the `host` of its engine's first machine.
     may_be_remote = not is_scheduler or config.parallel_config.data_parallel_backend == "ray"
-    extra_config = transfer.kv_connector_extra_config
-    settings = settings_of("KVFabricConnector", extra_config, _FOR_NIXL, may_be_remote)
+    if may_be_remote and "host" in values and not net.is_own(values["host"]):
+        values["host"] = net.address_towards(values["host"])
     index = _data_parallel_index(config)
-    if settings.id is not None and index is not None:
-        settings = msgspec.structs.replace(settings, id=f"{settings.id}-dp{index}")
+    if "id" in values and index is not None:
+        values["id"] += f"-dp{index}"
     outermost = transfer
     if is_on(failure_policy.PATCH):
         outermost = failure_policy.outermost_transfer_config(transfer)
     if "recompute" in (transfer.kv_load_failure_policy, outermost.kv_load_failure_policy):
-        settings = msgspec.structs.replace(settings, recompute=True)
-    if settings.recompute and is_scheduler:
+        values["recompute"] = True
+    defaults = {"model": config.model_config.model, "host_cache": 0}
+    options = settings.build(WorkerOptions, defaults | values)
+    settings.export(data_ports=options.data_ports)
+    if options.recompute and is_scheduler:
         outermost.kv_load_failure_policy = "recompute"
-    return settings
+    return options
+
+
+def _given_values(extra_config: dict[str, Any]) -> dict[str, Any]:
+    names = {field.name for field in settings.fields_of(WorkerOptions)} - _VLLMS_OWN
+    for name in extra_config.keys() - names - _FOR_NIXL:
+        raise UsageError(f"KVFabricConnector has no setting {name!r}.{suggestion(name, names)}")
+    if isinstance(routers := extra_config.get("router"), list):
+        extra_config = extra_config | {"router": ",".join(map(str, routers))}
+    # KVFABRIC_URL names the router, for commands such as `status`.
+    values = settings.read(WorkerOptions, "KVFabricConnector", extra_config, {"url", *_VLLMS_OWN})
+    if "router" in values:
+        net.split_addresses(values["router"])  # raises for a bad address
+        if "host" not in values:
+            values["host"] = net.address_towards_any(values["router"])
+    return values
 
 
 def _data_parallel_index(config: Any) -> int | None:
@@ -84,36 +106,32 @@ def needed_processes(config: Any) -> tuple[str, ...]:
 
 
 def server_arguments() -> argparse.Namespace:
-    """Return the server's `api_key` and `headless`. Its engines inherit only its command line."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--config")
-    parser.add_argument("--headless", action="store_true")
-    parser.add_argument("--api-key", "--api_key", nargs="+", default=[os.getenv("VLLM_API_KEY")])
-    arguments = sys.argv[1:] if "serve" in sys.argv or "api_server" in sys.argv[0] else []
-    file = parser.parse_known_args(arguments)[0].config
-    in_file = FlexibleArgumentParser().load_config_file(file) if file else []
-    return parser.parse_known_args([*in_file, *arguments])[0]
+    """Return the flags of the engine's server. Its engines inherit only its command line."""
+    is_in_server = "serve" in sys.argv or "api_server" in sys.argv[0]
+    flags = read_flags(sys.argv[1:] if is_in_server else [])
+    flags.api_key = flags.api_key or [os.getenv("VLLM_API_KEY")]
+    return flags
 
 
 def check_deployment(
-    config: Any, settings: Settings, ranks: list[RankHandshake], place: str
+    config: Any, options: WorkerOptions, ranks: list[RankHandshake], place: str
 ) -> None:
     """Refuse what cannot work across the engine's hosts. `place` is where its scheduler runs."""
     is_ray_actor = config.parallel_config.data_parallel_backend == "ray"
-    if settings.router and not settings.url and (is_ray_actor or server_arguments().headless):
+    if options.router and not options.url and (is_ray_actor or server_arguments().headless):
         raise UsageError(
             "this data-parallel rank has no HTTP server of its own for the router to reach. "
             "Set KVFabricConnector's `url` to that of the server which leads it."
         )
     if all(rank.place == place for rank in ranks):
         return
-    hosts = [settings.host, *(split_address(rank.pulse)[0] for rank in ranks)]
-    if any(map(is_loopback, hosts)):
+    hosts = [options.host, *(net.split_address(rank.pulse)[0] for rank in ranks)]
+    if any(map(net.is_loopback, hosts)):
         raise UsageError(
             "the engine's ranks are on several hosts, and so cannot listen on loopback. "
             "Set KVFABRIC_HOST on each, or `host` to the address of the first."
         )
-    if settings.cache.stores():
+    if options.cache.stores():
         raise UsageError(
             "KVFabricConnector's tiers need all of an engine's ranks on its scheduler's host."
         )

@@ -28,7 +28,7 @@ from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.router.http import client as http
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.kv_worker import KVWorker
-from kvfabric.worker.options import Settings
+from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.routers import MAX_JOBS, Routers
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class EngineServer:
     """
 
     def __init__(
-        self, worker: KVWorker, health: EngineHealth, settings: Settings, api_key: str | None
+        self, worker: KVWorker, health: EngineHealth, settings: WorkerOptions, api_key: str | None
     ) -> None:
         self._worker = worker
         self._health = health

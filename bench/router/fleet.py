@@ -3,11 +3,11 @@
 import re
 import time
 
+import httpx
 import msgspec
 
 from kvfabric.base.net import LOOPBACK
 from kvfabric.bench.router.rig import Rig
-from kvfabric.router.http.client import open_blocking
 
 WORKERS = 256
 SETTLING_S = 2.0
@@ -32,8 +32,8 @@ def measure_idle(model: str) -> Idle:
         before = rig.ours.cpu_seconds()
         time.sleep(IDLE_S)
         share = (rig.ours.cpu_seconds() - before) / IDLE_S
-        with open_blocking("GET", f"http://{LOOPBACK}:{rig.ours.port}/metrics") as response:
-            metrics = response.read_all().body.decode()
+        url = f"http://{LOOPBACK}:{rig.ours.port}/metrics"
+        metrics = httpx.get(url, timeout=60, trust_env=False).text
         entries = re.findall(r"^kvfabric_index_entries\S* (\S+)$", metrics, re.MULTILINE)
         indexed = int(sum(map(float, entries)))
         return Idle(WORKERS, indexed, share, rig.ours.memory_bytes(), rig.empty_bytes)

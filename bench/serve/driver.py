@@ -13,13 +13,8 @@ import numpy as np
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.bench.serve.workloads import Turn, Workload
-from kvfabric.router.admin.client import (
-    CHALLENGE,
-    CacheClient,
-    base_of,
-    derived_admin_key,
-    key_headers,
-)
+from kvfabric.router.admin.client import CacheClient, base_of, key_headers
+from kvfabric.router.http.callers import CHALLENGE, derived_admin_key
 from kvfabric.router.http.client import HttpClient, HttpError
 
 REQUEST_TIMEOUT_S = 3600

@@ -18,7 +18,8 @@ from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.config import Config
 from kvfabric.cli.output import err, new_table, out, print_json, print_table, printable
-from kvfabric.router.admin.client import RouterClient, derived_admin_key
+from kvfabric.router.admin.client import RouterClient
+from kvfabric.router.http.callers import derived_admin_key
 
 WATCH_S = 1.0
 SCALE_TIMEOUT_S = 1800

@@ -10,13 +10,15 @@ and then becomes the server. So a restart takes its turn too, under any launcher
 import contextlib
 import errno
 import hashlib
-import http.client
 import os
 import socket
 import sys
 import time
 
+import httpx
 import psutil
+
+from kvfabric.base.net import local_url
 
 POLL_S = 0.25
 LONGEST_TURN_S = 1800.0
@@ -69,10 +71,8 @@ def _is_running(server: psutil.Process) -> bool:
 
 
 def _is_healthy(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(host, port, timeout=2)
-    with contextlib.suppress(OSError, http.client.HTTPException), contextlib.closing(connection):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+    with contextlib.suppress(httpx.HTTPError):
+        return httpx.get(f"{local_url(host, port)}/health", timeout=2, trust_env=False).is_success
     return False
 
 

@@ -9,9 +9,10 @@ from aiohttp.test_utils import TestServer as Server
 from kvfabric import KVFabricError
 from kvfabric.bench.serve.driver import measure
 from kvfabric.bench.serve.workloads import chat
-from kvfabric.router.admin.client import RouterClient, derived_admin_key
+from kvfabric.router.admin.client import RouterClient
 from kvfabric.router.admin.controller import ACTIONS
 from kvfabric.router.api.overload import Admission
+from kvfabric.router.http.callers import derived_admin_key
 from kvfabric.router.http.client import HttpClient
 from kvfabric.router.options import RouterOptions
 from kvfabric.router.server import build_app

@@ -1,24 +1,32 @@
-"""The HTTP client, and the synchronous clients that are built on it."""
+"""The router's own HTTP client, and the clients that call a router."""
 
 import asyncio
 import contextlib
 import json
 import threading
 import time
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from kvfabric import CacheClient, KVFabricError
+from kvfabric.router.admin.client import RouterClient, Unreachable
 from kvfabric.router.http import client as http
 from tests.support import free_port
 
-EVENT_PIECES = [b': ping\n\ndata: {"n"', b": 1}\r\n\r", b'\nevent: e\ndata: {"n": 2}\n\n']
+EVENT_PIECES = [
+    b': ping\n\ndata: {"n"',
+    b": 1}\r\n\r",
+    b'\nevent: e\ndata: {"n": "\xe2\x80\xa8"}\n\n',
+]
+EVENTS = [{"n": 1}, {"n": "\N{LINE SEPARATOR}"}]
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.paths.append(self.path)
+        self.server.headers = self.headers
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path == "/silent":
             self.rfile.read()  # until the client hangs up
@@ -50,8 +58,14 @@ def server():
         server.shutdown()
 
 
+async def request(method, url, client=None, **options):
+    async with http.HttpClient() as own:
+        with (client or own).send(method, url, **options) as response:
+            return await response.read_all()
+
+
 async def test_json_is_sent_as_json(server):
-    response = await http.request("POST", server.url, json={"a": 1})
+    response = await request("POST", server.url, json={"a": 1})
     assert response.status == 200
     assert json.loads(response.body) == {"body": '{"a":1}', "type": "application/json"}
 
@@ -59,24 +73,41 @@ async def test_json_is_sent_as_json(server):
 async def test_events_are_found_however_the_stream_is_cut(server):
     async with http.HttpClient() as client:
         with await client.open("POST", f"{server.url}/events") as response:
-            assert [event async for event in response.json_events()] == [{"n": 1}, {"n": 2}]
+            assert [event async for event in response.json_events()] == EVENTS
 
 
-def test_synchronous_code_can_read_events_and_leaves_no_thread(server):
-    with http.open_blocking("POST", f"{server.url}/events") as response:
-        assert list(response.json_events()) == [{"n": 1}, {"n": 2}]
-    assert not [thread for thread in threading.enumerate() if "portal" in thread.name]
+def test_synchronous_code_can_read_events(server):
+    assert list(RouterClient(server.url).stream("/events", {})) == EVENTS
+
+
+def test_every_failure_of_a_call_to_a_router_names_its_cause(server):
+    for url, path, cause in [
+        (server.url, "/silent", "timed out"),
+        (server.url, "/cut", "complete"),
+        (f"127.0.0.1:{free_port()}", "/", "refused"),
+        ("127.0.0.1:port", "/", "not an address"),
+    ]:
+        with pytest.raises(Unreachable, match=cause):
+            RouterClient(url).ask(path, {}, timeout=0.1 if path == "/silent" else 30)
+
+
+def test_a_login_in_the_url_is_sent_beside_the_key_and_is_not_logged(server, caplog):
+    caplog.set_level("INFO")
+    CacheClient(server.url.replace("//", "//ops:hunter%402@"), "the key").list()
+    assert server.headers["authorization"] == f"Basic {b64encode(b'ops:hunter@2').decode()}"
+    assert server.headers["x-api-key"] == "the key"
+    assert "/cache/list" in caplog.text and "hunter" not in caplog.text
 
 
 async def test_every_failure_is_an_http_error(server):
     with pytest.raises(http.HttpError, match="did not answer in time"):
-        await http.request("POST", f"{server.url}/silent", timeout=0.1)
+        await request("POST", f"{server.url}/silent", timeout=0.1)
     with pytest.raises(http.HttpError, match="not completed"):
-        await http.request("POST", f"{server.url}/cut")
+        await request("POST", f"{server.url}/cut")
     with pytest.raises(http.HttpError, match="connection was refused"):
-        await http.request("POST", f"http://127.0.0.1:{free_port()}")
+        await request("POST", f"http://127.0.0.1:{free_port()}")
     with pytest.raises(http.HttpError, match="not a valid address"):
-        await http.request("POST", "http://127.0.0.1:port")
+        await request("POST", "http://127.0.0.1:port")
 
 
 async def test_the_cache_client_works_inside_a_running_event_loop(server):
@@ -127,21 +158,21 @@ async def test_a_connection_is_used_again_unless_its_answer_was_given_up(scripte
     early_hints = b"HTTP/1.1 103 Early Hints\r\n\r\n"
     scripted.answers = [whole(large), early_hints + whole(b"b"), whole(b"cut")[:-1], whole(b"d")]
     async with http.HttpClient() as client:
-        assert await client.request("GET", scripted.url) == (200, large)
-        assert await client.request("GET", scripted.url) == (200, b"b")
+        assert await request("GET", scripted.url, client) == (200, large)
+        assert await request("GET", scripted.url, client) == (200, b"b")
         with await client.open("GET", scripted.url):
             assert scripted.connections == 1
-        assert await client.request("GET", scripted.url) == (200, b"d")
+        assert await request("GET", scripted.url, client) == (200, b"d")
     assert scripted.connections == 2
 
 
 async def test_only_a_request_that_a_kept_connection_closes_on_is_sent_again(scripted):
     scripted.answers = [whole(b"a"), None, whole(b"b"), None, None]
     async with http.HttpClient() as client:
-        assert await client.request("GET", scripted.url) == (200, b"a")
-        assert await client.request("POST", scripted.url, json={"a": 1}) == (200, b"b")
+        assert await request("GET", scripted.url, client) == (200, b"a")
+        assert await request("POST", scripted.url, client, json={"a": 1}) == (200, b"b")
         with pytest.raises(http.HttpError, match="hung up without an answer"):
-            await client.request("GET", scripted.url)
+            await request("GET", scripted.url, client)
     assert (scripted.connections, scripted.answers) == (3, [])
 
 
@@ -156,6 +187,6 @@ async def test_an_answer_that_has_come_whole_outlives_an_abort(scripted):
 async def test_what_is_not_http_is_neither_sent_nor_taken(scripted):
     scripted.answers = [b"-ERR unknown command\r\n"]
     with pytest.raises(http.HttpError, match="line break"):
-        await http.request("GET", scripted.url, headers={"a": "b\r\nc: d"})
+        await request("GET", scripted.url, headers={"a": "b\r\nc: d"})
     with pytest.raises(http.HttpError, match="not HTTP"):
-        await http.request("GET", scripted.url)
+        await request("GET", scripted.url)

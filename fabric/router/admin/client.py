@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from kvfabric.base.errors import KVFabricError, UsageError
-from kvfabric.base.secret import admin_key, control_secret
+from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.router.http.callers import CHALLENGE, derived_admin_key
 
 if TYPE_CHECKING:
-    from kvfabric.router.http.client import BlockingResponse, Response
+    import httpx
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 LONGEST_WAIT_S = 3600.0
-CHALLENGE = 'Bearer realm="kvfabric"'
-"""A router's 401 has this as its `WWW-Authenticate`, and no other server's does."""
+CONNECT_TIMEOUT_S = 5.0
 
 Json = dict[str, Any]
 
@@ -39,12 +38,6 @@ def base_of(url: str) -> str:
 def without_login(url: str) -> str:
     """Return a URL as it may be shown: without its user and password, whatever they hold."""
     return re.sub(r"(?s)^(\w+://)?.*@", r"\1", url)
-
-
-def derived_admin_key() -> str | None:
-    """Return the admin key that every router with this process's secret accepts, if it has one."""
-    secret = control_secret()
-    return secret and admin_key(secret)
 
 
 def key_headers(url: str, api_key: str | None = None) -> dict[str, str]:
@@ -73,7 +66,7 @@ class RouterClient:
     def ask(self, path: str, body: Json | None = None, timeout: float = LONGEST_WAIT_S) -> Json:
         """POST the body to a route, or GET it if there is none, and return its answer."""
         with self._open(path, body, timeout) as response:
-            content = response.read_all().body
+            content = response.read()
         try:
             answer = json.loads(content)
         except ValueError:
@@ -89,43 +82,59 @@ class RouterClient:
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         """Ask for a streamed completion, and yield its chunks."""
         with self._open(path, {**body, "stream": True}, LONGEST_WAIT_S) as response:
-            for chunk in response.json_events():
-                if "error" in chunk:
-                    raise KVFabricError(chunk["error"]["message"])
-                yield chunk
+            rest = b""
+            for data in response.iter_bytes():  # `iter_lines` would also split within a token.
+                *lines, rest = (rest + data).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        chunk = json.loads(line.removeprefix(b"data: "))
+                        if "error" in chunk:
+                            raise KVFabricError(chunk["error"]["message"])
+                        yield chunk
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: Json | None, timeout: float) -> Iterator["BlockingResponse"]:
-        # Every command imports this module, and most need not wait for asyncio to load.
-        from kvfabric.router.http.client import HttpError, open_blocking
+    def _open(self, path: str, body: Json | None, timeout: float) -> Iterator["httpx.Response"]:
+        """Send one request, on a connection of its own. A redirect is not followed."""
+        # Every command imports this module, and most need not wait for these to load.
+        import ssl
 
-        method = "GET" if body is None else "POST"
-        data = None if body is None else json.dumps(body).encode()
-        url = self._base + path
+        import httpx
+
         try:
+            address = httpx.URL(self._base)
             while True:
                 sent_key = self._key_headers
-                headers = {"Content-Type": "application/json", **sent_key}
-                with open_blocking(
-                    method, url, body=data, headers=headers, timeout=timeout
+                with httpx.stream(
+                    "GET" if body is None else "POST",
+                    self._shown + path,  # httpx logs this URL.
+                    auth=(address.username, address.password) if address.userinfo else None,
+                    content=None if body is None else json.dumps(body),
+                    headers={"Content-Type": "application/json", **sent_key},
+                    timeout=httpx.Timeout(timeout, connect=CONNECT_TIMEOUT_S),
+                    # A proxy in the environment is meant for the internet, and would get our key.
+                    trust_env=False,
+                    # These are the system's authorities, which take long to load.
+                    verify=address.scheme == "https" and ssl.create_default_context(),
                 ) as response:
-                    if response.status < 300:
+                    if response.is_success:
                         yield response
                         return
                     is_asked = response.headers.get("www-authenticate") == CHALLENGE
                     key = derived_admin_key() if is_asked and not sent_key else None
                     if key is None:
-                        raise self._refusal(path, response.read_all())
-                    self._key_headers = key_headers(url, key)
-        except HttpError as error:
-            raise Unreachable(f"no router answers at {self._shown}: {error}") from None
+                        raise self._refusal(path, response.status_code, response.read())
+                    self._key_headers = key_headers(self._base, key)
+        except (httpx.InvalidURL, UnicodeError):  # The error's own text may quote a password.
+            raise Unreachable(f"no router answers at {self._shown}: it is not an address") from None
+        except httpx.HTTPError as error:
+            raise Unreachable(f"no router answers at {self._shown}: {describe(error)}") from None
 
-    def _refusal(self, path: str, response: "Response") -> KVFabricError:
-        status = response.status
+    def _refusal(self, path: str, status: int, content: bytes) -> KVFabricError:
         try:
-            message = json.loads(response.body)["error"]["message"]
+            message = json.loads(content)["error"]["message"]
         except (ValueError, KeyError, TypeError):
-            return KVFabricError(f"{self._shown}{path} answered {status}: {response.excerpt()}")
+            excerpt = content[:300].decode(errors="replace")
+            return KVFabricError(f"{self._shown}{path} answered {status}: {excerpt}")
         if status == 401:
             message += (
                 " Set KVFABRIC_API_KEY, or else give the cluster's secret with --secret-file."

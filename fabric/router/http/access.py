@@ -10,10 +10,17 @@ import msgspec
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.files import read_toml
-from kvfabric.router.admin.client import CHALLENGE, derived_admin_key
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http import origins
-from kvfabric.router.http.callers import ADMIN, STRANGER, Audience, Caller, Role
+from kvfabric.router.http.callers import (
+    ADMIN,
+    CHALLENGE,
+    STRANGER,
+    Audience,
+    Caller,
+    Role,
+    derived_admin_key,
+)
 from kvfabric.router.http.exchange import Exchange
 
 log = logging.getLogger(__name__)

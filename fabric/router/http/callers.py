@@ -3,8 +3,18 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from kvfabric.base.secret import admin_key, control_secret
+
+CHALLENGE = 'Bearer realm="kvfabric"'
+"""A router's 401 has this as its `WWW-Authenticate`, and no other server's does."""
 ADMIN = "admin"
 """With API keys, an admin's own prompts are cached under this tenant."""
+
+
+def derived_admin_key() -> str | None:
+    """Return the admin key that every router with this process's secret accepts, if it has one."""
+    secret = control_secret()
+    return secret and admin_key(secret)
 
 
 class Role(Enum):

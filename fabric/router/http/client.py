@@ -1,4 +1,4 @@
-"""The client by which the router calls its engines. httptools parses their answers.
+"""The client by which the router calls its engines, and `bench serve` makes its load.
 
 A general client would cost the router more than all else that it does for a request. This one uses
 no proxy from the environment, which would be meant for the internet. It follows no redirect and
@@ -11,27 +11,33 @@ import contextlib
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self, cast
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 import httptools
 import msgspec
-from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.sizes import KIB
 
 MAX_UNREAD_BYTES = 256 * KIB
 """Beyond this, a server has to wait for whoever reads its stream."""
+CONNECT_TIMEOUT_S = 5.0
+KEEP_ALIVE_S = 2.0
+"""vLLM's server drops an idle connection after 5 s, so we give ours up before that."""
+
+Headers = Mapping[str, str]
+
+_LINE_BREAK = re.compile("[\r\n]")
 
 
 class HttpError(KVFabricError):
     """No whole response arrived. A response with an error status does not raise this."""
 
 
-class Response(NamedTuple):
+class WholeResponse(NamedTuple):
     """A response whose body has been read to its end."""
 
     status: int
@@ -52,7 +58,7 @@ class StreamingResponse:
     """This is 0 until the headers have come."""
     failure: str | None = None
     shortcut: Callable[[bytes], bool] | None = None
-    """While `read_events` waits, this gets each piece of the body first. True means it took it."""
+    """While `read_events` waits, this gets each part of the body first. True means it took it."""
     on_end: Callable[[], None] | None = None
     """This is called once the response is whole or has failed."""
 
@@ -104,13 +110,13 @@ class StreamingResponse:
             await self._more()
         return self.status
 
-    async def read_all(self) -> Response:
+    async def read_all(self) -> WholeResponse:
         """Wait for the whole body."""
         parts = self._take_parts()
         while not self._has_ended or self.failure is not None:
             await self._more()
             parts += self._take_parts()
-        return Response(self.status, b"".join(parts))
+        return WholeResponse(self.status, b"".join(parts))
 
     async def read_events(self) -> list[bytes]:
         """Wait for one or more server-sent events. An empty list means that the body has ended."""
@@ -126,12 +132,14 @@ class StreamingResponse:
         return events
 
     async def json_events(self) -> AsyncIterator[dict[str, Any]]:
-        """Yield the JSON object of each server-sent event that has one."""
+        """Yield the JSON object of each server-sent event that has one. `[DONE]` has none."""
         while events := await self.read_events():
-            for event in events:
-                content = json_of_event(event)
-                if content is not None:
-                    yield content
+            for line in b"\n".join(events).split(b"\n"):
+                if line.startswith(b"data: {"):
+                    try:
+                        yield msgspec.json.decode(line.removeprefix(b"data: "))
+                    except (msgspec.DecodeError, UnicodeError) as error:
+                        raise HttpError(f"its answer is not JSON: {error}") from None
 
     def _take_parts(self) -> list[bytes]:
         if self._unread_bytes > MAX_UNREAD_BYTES and self._transport is not None:
@@ -159,18 +167,6 @@ class StreamingResponse:
         on_end, self.on_end = self.on_end, None
         if on_end is not None:
             on_end()
-
-
-def json_of_event(event: bytes) -> dict[str, Any] | None:
-    """Decode the JSON object in a server-sent event. A comment and `[DONE]` have none."""
-    for line in event.split(b"\n"):
-        if line.startswith(b"data: {"):
-            try:
-                content: dict[str, Any] = msgspec.json.decode(line.removeprefix(b"data: "))
-            except (msgspec.DecodeError, UnicodeError) as error:
-                raise HttpError(f"its answer is not JSON: {error}") from None
-            return content
-    return None
 
 
 class ServerConnection(asyncio.Protocol):
@@ -267,25 +263,14 @@ class ServerConnection(asyncio.Protocol):
 _Notice = Callable[[ServerConnection], None]
 
 
-__all__ = ["BlockingResponse", "HttpClient", "HttpError", "Response", "StreamingResponse"]
-
-CONNECT_TIMEOUT_S = 5.0
-KEEP_ALIVE_S = 2.0
-"""vLLM's server drops an idle connection after 5 s, so we give ours up before that."""
-
-Headers = Mapping[str, str]
-
-_LINE_BREAK = re.compile("[\r\n]")
-
-
-class _Server(NamedTuple):
+class _Origin(NamedTuple):
     host: str
     port: int
     has_tls: bool
 
 
 @lru_cache(maxsize=4096)
-def _target(method: str, url: str) -> tuple[_Server, str]:
+def _target(method: str, url: str) -> tuple[_Origin, str]:
     """Return a URL's server, and the first lines of a request for it. Raises ValueError."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -296,7 +281,7 @@ def _target(method: str, url: str) -> tuple[_Server, str]:
     head = f"{method} {path} HTTP/1.1\r\nhost: {host.encode('idna').decode()}\r\n"
     if user:
         head += f"authorization: Basic {base64.b64encode(unquote_to_bytes(user)).decode()}\r\n"
-    return _Server(parts.hostname, parts.port or (443 if has_tls else 80), has_tls), head
+    return _Origin(parts.hostname, parts.port or (443 if has_tls else 80), has_tls), head
 
 
 class HttpClient:
@@ -305,7 +290,7 @@ class HttpClient:
     def __init__(self, headers: Headers | None = None) -> None:
         self._headers = dict(headers or {})
         self._open: set[ServerConnection] = set()
-        self._idle: defaultdict[_Server, dict[ServerConnection, float]] = defaultdict(dict)
+        self._idle: defaultdict[_Origin, dict[ServerConnection, float]] = defaultdict(dict)
         """This says since when each connection has been free. The latest comes last."""
 
     async def __aenter__(self) -> Self:
@@ -361,13 +346,13 @@ class HttpClient:
         return response
 
     def _send_on_new(
-        self, server: _Server, head: bytes, content: object, response: StreamingResponse
+        self, server: _Origin, head: bytes, content: object, response: StreamingResponse
     ) -> None:
         body = content if isinstance(content, bytes | None) else msgspec.json.encode(content)
-        request = [head, body] if body else [head]  # Since 3.12, asyncio spins on an empty piece.
+        request = [head, body] if body else [head]  # Since 3.12, asyncio spins on an empty buffer.
         response.connecting = asyncio.create_task(self._connect(server, request, response))
 
-    def _take_idle(self, server: _Server) -> ServerConnection | None:
+    def _take_idle(self, server: _Origin) -> ServerConnection | None:
         idle = self._idle.get(server)
         while idle:
             connection, since = idle.popitem()
@@ -377,7 +362,7 @@ class HttpClient:
         return None
 
     async def _connect(
-        self, server: _Server, request: list[bytes], response: StreamingResponse
+        self, server: _Origin, request: list[bytes], response: StreamingResponse
     ) -> None:
         new = partial(ServerConnection, partial(self._keep, server), partial(self._forget, server))
         try:
@@ -394,10 +379,10 @@ class HttpClient:
             self._open.add(connection)
             connection.send(request, response)
 
-    def _keep(self, server: _Server, connection: ServerConnection) -> None:
+    def _keep(self, server: _Origin, connection: ServerConnection) -> None:
         self._idle[server][connection] = time.monotonic()
 
-    def _forget(self, server: _Server, connection: ServerConnection) -> None:
+    def _forget(self, server: _Origin, connection: ServerConnection) -> None:
         self._open.discard(connection)
         self._idle[server].pop(connection, None)
         if not self._idle[server]:
@@ -410,59 +395,6 @@ class HttpClient:
             await response.wait_for_status()
             on_error.pop_all()
         return response
-
-    async def request(self, method: str, url: str, **options: Any) -> Response:
-        """Send a request and read the whole response. The options are those of `send`."""
-        with self.send(method, url, **options) as response:
-            return await response.read_all()
-
-
-async def request(method: str, url: str, **options: Any) -> Response:
-    """Send one request over a connection of its own. The options are those of `HttpClient.send`."""
-    async with HttpClient() as client:
-        return await client.request(method, url, **options)
-
-
-class BlockingResponse:
-    """A `StreamingResponse` for synchronous code."""
-
-    def __init__(self, portal: BlockingPortal, response: StreamingResponse) -> None:
-        self.status = response.status
-        self.headers = response.headers
-        self._portal = portal
-        self._response = response
-
-    def read_all(self) -> Response:
-        """Wait for the whole body."""
-        return self._portal.call(self._response.read_all)
-
-    def json_events(self) -> Iterator[dict[str, Any]]:
-        """Yield the JSON object of each server-sent event that has one."""
-        while events := self._portal.call(self._response.read_events):
-            for event in events:
-                content = json_of_event(event)
-                if content is not None:
-                    yield content
-
-
-@contextlib.contextmanager
-def open_blocking(method: str, url: str, **options: Any) -> Iterator[BlockingResponse]:
-    """Send one request from synchronous code. The options are those of `HttpClient.send`.
-
-    The request runs on a thread of its own, so the calling thread may have a running event loop.
-    """
-
-    @contextlib.asynccontextmanager
-    async def exchange() -> AsyncIterator[StreamingResponse]:
-        async with HttpClient() as client:
-            with await client.open(method, url, **options) as response:
-                yield response
-
-    with (
-        start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(exchange()) as response,
-    ):
-        yield BlockingResponse(portal, response)
 
 
 def _cause_of(error: Exception) -> str:

@@ -12,10 +12,10 @@ from aiohttp.test_utils import TestServer as Server
 from kvfabric.base.sizes import MIB
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import SALT_IN_XARGS, Loaded, Prompt
-from kvfabric.router.admin.client import derived_admin_key
 from kvfabric.router.api import bodies as requests
 from kvfabric.router.api.routes import _FORWARDED_PATHS, _GENERATING_PATHS
 from kvfabric.router.api.schema import AUDIO_PATHS
+from kvfabric.router.http.callers import derived_admin_key
 from tests.router.engines.answers import metric
 from tests.support import until
 

@@ -10,22 +10,23 @@ import ipaddress
 import logging
 import os
 import signal
+import ssl
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import httpx
 import msgspec
 import psutil
 
-from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.base.secret import engine_path
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Expect, FirstToken, Job, Loaded
 from kvfabric.engines.vllm.server.health import EngineHealth
-from kvfabric.router.http import client as http
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.kv_worker import KVWorker
 from kvfabric.worker.options import WorkerOptions
@@ -161,14 +162,9 @@ class EngineServer:
     async def complete(self, body: dict[str, Any]) -> None:
         """Post a completion request to the server. Only a request makes its engine compute."""
         url = f"{self._url}/v1/completions"
-        try:
-            response = await http.request(
-                "POST", url, json=body, headers=self._headers, timeout=PREFILL_TIMEOUT_S
-            )
-        except http.HttpError as error:
-            raise KVFabricError(f"the engine's server did not answer: {error}") from None
-        if response.status != 200:
-            raise UsageError(f"the engine refused the prompt: {response.excerpt()}")
+        response = await _call("POST", url, PREFILL_TIMEOUT_S, json=body, headers=self._headers)
+        if response.status_code != 200:
+            raise UsageError(f"the engine refused the prompt: {response.text[:300]}")
 
     # ---- the router's requests ----
 
@@ -225,10 +221,22 @@ class EngineServer:
         return self._requests[job]
 
 
+async def _call(method: str, url: str, timeout: float, **content: Any) -> httpx.Response:
+    """Call the server. httpx's client would log its secret path, and might send it to a proxy."""
+    verify = url.startswith("https:") and ssl.create_default_context()
+    try:
+        async with asyncio.timeout(timeout), httpx.AsyncHTTPTransport(verify=verify) as transport:
+            response = await transport.handle_async_request(httpx.Request(method, url, **content))
+            await response.aread()
+    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        raise KVFabricError(f"the engine's server did not answer: {describe(error)}") from None
+    return response
+
+
 async def _status_of(url: str) -> int | None:
     try:
-        return (await http.request("GET", url, timeout=HEALTH_TIMEOUT_S)).status
-    except http.HttpError:
+        return (await _call("GET", url, HEALTH_TIMEOUT_S)).status_code
+    except KVFabricError:
         return None
 
 

@@ -7,13 +7,13 @@ import msgspec
 
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, EngineFailed
-from kvfabric.router.http.client import Response
+from kvfabric.router.http.client import WholeResponse
 
 
 class EngineRefused(ApiError):
     """vLLM's own answer to a bad request, which the client gets as it is."""
 
-    def __init__(self, response: Response) -> None:
+    def __init__(self, response: WholeResponse) -> None:
         super().__init__(response.status, response.body[:1000].decode(errors="replace"))
         self._content = response.body
 
@@ -37,11 +37,11 @@ def error_of_event(content: bytes) -> EngineFailed | RefusedInStream:
     if isinstance(error, dict):
         status = 400 if error.get("type") == "invalid_request_error" else error.get("code")
         if isinstance(status, int) and 400 <= status < 500:
-            return RefusedInStream(Response(status, content))
+            return RefusedInStream(WholeResponse(status, content))
     return EngineFailed(content[:300].decode(errors="replace"))
 
 
-def check_status(response: Response, url: str | None) -> None:
+def check_status(response: WholeResponse, url: str | None) -> None:
     """Raise EngineFailed if the server is at fault, and EngineRefused if the request is.
 
     The path of the server's `url` may be its secret, and its errors may quote a request's path.
@@ -49,7 +49,7 @@ def check_status(response: Response, url: str | None) -> None:
     if response.status < 400:
         return
     prefix = urlsplit(url or "").path.encode()
-    response = Response(response.status, response.body.replace(prefix, b""))
+    response = WholeResponse(response.status, response.body.replace(prefix, b""))
     # A route that the model does not support gets 501, at every worker alike.
     if response.status >= 500 and response.status != HTTPStatus.NOT_IMPLEMENTED:
         raise EngineFailed(f"it answered {response.status}: {response.excerpt()}")

@@ -69,8 +69,7 @@ def status(
 def _workers(cluster: Json) -> Group:
     """Draw the answer of /status, with a row for each worker."""
     workers = cluster["workers"]
-    # A router of an earlier release gives none of these.
-    varying = [name for name in _IF_THEY_DIFFER if len({each.get(name) for each in workers}) > 1]
+    varying = [name for name in _IF_THEY_DIFFER if len({each[name] for each in workers}) > 1]
     table = new_table(
         ["worker", "role", *varying],
         ["pid", "requests", "blocks", "free", "cached", "in use", "tiers"],
@@ -83,10 +82,10 @@ def _workers(cluster: Json) -> Group:
         )
         role = "draining" if worker["draining"] else worker["role"]
         numbers = map(str, [worker["pid"], worker["requests"], *blocks])
-        shown = worker | {"weights": weights.get(worker.get("weights"))}
+        shown = worker | {"weights": weights.get(worker["weights"])}
         texts = [printable(shown[name]) for name in varying]
         table.add_row(printable(worker["id"]), role, *texts, *numbers, printable(tiers))
-    models = ", ".join(cluster.get("models", [cluster["model"]]))
+    models = ", ".join(cluster["models"])
     return Group(Text(printable(f"{models}; workers join at {cluster['router']}")), table)
 
 

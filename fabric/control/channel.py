@@ -177,8 +177,6 @@ class _Channel:
             return sender, frames.decode(frame)
         except ProtocolError as error:
             log.warning("%s", error)
-            if sender and isinstance(error, frames.OtherVersion):
-                self._send_frame(sender, error.rejection())
             return sender, []
 
     def close(self, linger_ms: int = 0) -> None:

@@ -10,7 +10,7 @@ from kvfabric.base.errors import ProtocolError
 from kvfabric.control.handoff import HandoffMessage
 from kvfabric.control.ranks import RankMessage
 from kvfabric.control.records import Ping, Tagged
-from kvfabric.control.routing import Rejected, RoutingMessage
+from kvfabric.control.routing import RoutingMessage
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +25,6 @@ _FAILURES = (msgspec.DecodeError, RecursionError, UnicodeError, IndexError)
 _parts = msgspec.msgpack.Decoder(list[msgspec.Raw])
 _versions = msgspec.msgpack.Decoder(int)
 _messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
-
-
-class OtherVersion(ProtocolError):
-    """A peer speaks another version of the wire."""
-
-    def __init__(self, version: int) -> None:
-        older = "the peer" if version < VERSION else "this process"
-        super().__init__(
-            f"got a message of version {version}, and we speak {VERSION}. "
-            f"Upgrade kvfabric in {older}."
-        )
-        self._version = version
-
-    def rejection(self) -> bytes:
-        """Return a frame that tells the peer so. Every version can read this one message."""
-        reason = (
-            f"its kvfabric speaks version {self._version} of the wire, which is too "
-            f"{'old' if self._version < VERSION else 'new'} for the router's {VERSION}. "
-            "Upgrade the older of the two."
-        )
-        return msgspec.msgpack.encode((self._version, Rejected(reason)))
 
 
 def encode(message: Message) -> bytes:
@@ -69,7 +48,11 @@ def decode(frame: bytes) -> list[Message]:
     except _FAILURES as error:
         raise ProtocolError(_MALFORMED % error) from None
     if version != VERSION:
-        raise OtherVersion(version)
+        older = "the peer" if version < VERSION else "this process"
+        raise ProtocolError(
+            f"got a message of version {version}, and we speak {VERSION}. "
+            f"Upgrade kvfabric in {older}."
+        )
     messages: list[Message] = []
     cause = None
     for part in parts[1:]:

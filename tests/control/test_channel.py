@@ -67,18 +67,6 @@ async def test_the_messages_of_one_turn_share_a_frame():
     assert msgpack.unpackb(frame) == [3, *({"type": "Cancel", "job": job} for job in "ab")]
 
 
-@pytest.mark.parametrize(("version", "age"), [(1, "too old"), (4, "too new")])
-async def test_a_peer_of_another_version_is_told_so_in_its_own(router, version, age):
-    listening = asyncio.ensure_future(anext(aiter(router)))
-    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as peer:
-        peer.connect(f"tcp://{router.address}")
-        await peer.send(msgpack.packb([version, {"type": "Report"}]))
-        spoken, message = msgpack.unpackb(await peer.recv())
-    listening.cancel()
-    assert (spoken, message["type"]) == (version, "Rejected")
-    assert age in message["reason"]
-
-
 async def test_whoever_knows_only_the_servers_public_key_is_not_admitted(monkeypatch):
     secret = "the secret of this cluster"
     monkeypatch.setenv("KVFABRIC_SECRET", secret)

@@ -1,7 +1,5 @@
 """Reading files that a person wrote."""
 
-import codecs
-import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ MAX_BYTES = 4 * MIB
 
 
 def read_text(path: Path, most: int = MAX_BYTES) -> str:
-    """Read at most `most` bytes of UTF-8, or of UTF-16 with a byte order mark.
+    """Read at most `most` bytes of UTF-8, with or without a byte order mark.
 
     Line ends stay as they are. Any failure is a UsageError that names the file.
     """
@@ -22,18 +20,16 @@ def read_text(path: Path, most: int = MAX_BYTES) -> str:
             content = file.read(most + 1)
         if len(content) > most:
             raise UsageError(f"{path} is larger than {most // MIB} MiB")
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if is_wide else "utf-8-sig")
+        return content.decode("utf-8-sig")
     except UnicodeError:
-        raise UsageError(f"cannot read {path}: it is not UTF-8") from None
+        raise UsageError(f"cannot read {path}: it is not UTF-8. Save it as that.") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {describe(error)}") from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Read a TOML file with any kind of line end, or raise a UsageError that names it."""
-    text = re.sub(r"\r\n?", "\n", read_text(path))
+    """Read a TOML file, or raise a UsageError that names it."""
     try:
-        return tomllib.loads(text)
+        return tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None

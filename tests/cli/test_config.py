@@ -77,6 +77,9 @@ def test_a_file_saved_on_windows_and_any_spelling_of_a_size(deployment_from, tmp
     ("content", "cause"),
     [
         (b"kv-memroy = 1", "unknown key 'kv-memroy'. Did you mean 'kv-memory'"),
+        ('model = "m"'.encode("utf-16"), "not UTF-8. Save it as that"),
+        ('model = "m"'.encode("utf-16-le"), "not valid TOML"),
+        (b'# ours\rmodel = "m"\r', "not valid TOML"),
         (b"model = m", "not valid TOML.*line 1"),
         (b"decode-args = [[1]]", "decode-args must be text, or a list"),
         (b'model = "m"\ndecode-args = "-tp \'2"', "--decode-args cannot be split"),

@@ -76,10 +76,9 @@ def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path):
     assert (missing.returncode, "some/other" in missing.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_is_read(tmp_path, encoding):
+def test_a_config_saved_on_windows_is_read(tmp_path):
     text = json.dumps(MODELS["GPT-2"], indent=2)
-    (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
+    (tmp_path / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
     assert geometry_of(str(tmp_path / "config.json")).bytes_per_token == 36_864
 
 

@@ -1,8 +1,7 @@
 """The bodies of OpenAI requests. What we cannot honour is refused, never ignored."""
 
-import json
+import codecs
 import re
-import sys
 from itertools import chain
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -137,9 +136,10 @@ BodyType = TypeVar("BodyType", bound=Body)
 def parse_json(data: bytes) -> Json:
     """Decode a request's body, which must be a JSON object of modest depth."""
     try:
-        fields = _decode(data)
-    except (ValueError, RecursionError) as error:
-        raise bad_request(f"The request body is not valid JSON: {error}") from None
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        rule = "It must be UTF-8, and have no NaN or Infinity."
+        raise bad_request(f"The request body is not valid JSON: {error}. {rule}") from None
     if not isinstance(fields, dict):
         raise bad_request("The request body must be a JSON object.")
     could_be_too_deep = _count(b"[", data) + _count(b"{", data) > MAX_NESTING
@@ -154,23 +154,6 @@ def _count(bracket: bytes, data: bytes) -> int:
     while count <= MAX_NESTING and (position := data.find(bracket, position) + 1):
         count += 1
     return count
-
-
-def _decode(data: bytes) -> Any:
-    try:
-        return msgspec.json.decode(data)
-    except (msgspec.DecodeError, UnicodeError):
-        # vLLM reads with Python's parser, which also takes a byte order mark, UTF-16 and Infinity.
-        value = json.loads(data, parse_constant=_largest_float)
-        msgspec.json.encode(value)  # raises for half a surrogate pair, which no tokenizer takes
-        return value
-
-
-def _largest_float(name: str) -> float:
-    """Stand in for an infinity, as in a `logit_bias`, with a number that JSON can carry on."""
-    if name == "NaN":
-        raise ValueError("NaN is not a number")
-    return -sys.float_info.max if name.startswith("-") else sys.float_info.max
 
 
 def _is_too_deep(fields: Json) -> bool:

@@ -103,7 +103,7 @@ class Requests:
             ignore_eos=[self.flag(True)],
             repetition_penalty=[1.3],
             presence_penalty=[0.5],
-            logit_bias=[{"65": 3}, {"66": float("-inf")}],
+            logit_bias=[{"65": 3}, {"66": -1e300}],
             allowed_token_ids=[list(range(60, 90))],
             truncate_prompt_tokens=[20, "150", -1],
             truncation_side=["left", "right"],

@@ -97,8 +97,7 @@ def spellings(text):
         "application/x-www-form-urlencoded",
     ):
         yield {"content": text, "headers": {"content-type": content_type}}
-    for encoding in ("utf-8-sig", "utf-16", "utf-32-be"):
-        yield {"content": text.encode(encoding)}
+    yield {"content": text.encode("utf-8-sig")}
 
 
 @pytest.mark.parametrize("path", JSON_PATHS)
@@ -191,14 +190,29 @@ async def test_a_client_cannot_choose_the_rank(router, cluster, start, vllm, pat
 async def test_values_are_read_as_vllm_reads_them(router, start, vllm):
     await start("both-0")
     body = (
-        '{"max_tokens": "5", "n": 1.0, "echo": "no", "logit_bias": {"1": -Infinity}, "stream": 0}'
+        '{"max_tokens": "5", "n": 1.0, "echo": "no", "stream": 0}'
     )
     assert (await router.post("/v1/completions", content=body)).status_code == 200
     fields = vllm.seen.pop().fields
     assert repr([fields[name] for name in ("max_tokens", "n", "echo")]) == "[5, 1, False]"
-    assert fields["logit_bias"]["1"] < -1e300
     for body in ('{"seed": NaN}', '{"prompt": "\\ud800"}', '{"stream_options": 1}'):
         assert (await router.post("/v1/completions", content=body)).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
+        ('{"prompt": "a"}'.encode("utf-16-le"), "UTF-8"),
+        ('{"prompt": "é"}'.encode("latin-1"), "UTF-8"),
+        ('{"logit_bias": {"1": -Infinity}}', "Infinity"),
+    ],
+)
+async def test_a_body_that_is_not_json_in_utf_8_reaches_no_engine(router, start, vllm, body, cause):
+    await start("both-0")
+    response = await router.post("/v1/completions", content=body)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+    assert vllm.seen == []
 
 
 @pytest.mark.parametrize("engine", ["builtin", "vllm"])

@@ -1,9 +1,10 @@
-"""This package reads byte ranges from another process's memory. It knows nothing of KV.
+"""Reading byte ranges from another process's memory. Nothing here knows of KV.
 
 Start at `endpoint.py`. An `Endpoint` registers memory as a `Region`, and opens a `Connection` to a
 peer's region. `Connection.read` takes `Spans` and returns a `Read`. A transport, such as `ucx`,
-offers one or more lanes, such as `rdma`; the pair `ucx:rdma` is called a route. The manual's page
-is docs/transports.md.
+offers one or more lanes, such as `rdma`; the pair `ucx:rdma` is called a route. The transports
+in `lanes/` implement `interface.py`, as plug-ins do, and build their links from `native_link.py`,
+`blocking.py` or `gpu/copier.py`. The manual's page is docs/transports.md.
 """
 
 from kvfabric.base.errors import (
@@ -16,8 +17,11 @@ from kvfabric.base.errors import (
 from kvfabric.transports.blocking import BlockingLink
 from kvfabric.transports.connection import Connection, Read
 from kvfabric.transports.endpoint import Endpoint
+from kvfabric.transports.gpu.copier import CopierLink
+from kvfabric.transports.gpu.device import CopyPath
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.memory import Memory
+from kvfabric.transports.native_link import MemoryLink, StreamLink, serve_stream
 from kvfabric.transports.region import Region
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.spans import Spans
@@ -25,13 +29,17 @@ from kvfabric.transports.spans import Spans
 __all__ = [
     "BlockingLink",
     "Connection",
+    "CopierLink",
+    "CopyPath",
     "Endpoint",
     "LaneUnavailable",
     "Link",
     "Memory",
+    "MemoryLink",
     "Read",
     "Region",
     "Spans",
+    "StreamLink",
     "Transfer",
     "TransferCancelled",
     "TransferError",
@@ -39,4 +47,5 @@ __all__ = [
     "Transport",
     "UsageError",
     "allocate",
+    "serve_stream",
 ]

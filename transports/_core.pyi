@@ -47,6 +47,9 @@ def table_of_grids(grids: list[tuple[list[tuple[Column, Column]], int]], /) -> M
 def rows(table: Table, /) -> bytes:
     """List the table's spans as (remote, local, length) rows of 64-bit integers."""
 
+def addresses(table: Table, source: MemoryMap, target: MemoryMap, /) -> bytes:
+    """Do the same with addresses in place of offsets, and split spans where a buffer ends."""
+
 def cut(
     table: Table, cursor: Cursor, max_bytes: int, max_spans: int, /
 ) -> tuple[Measured, Cursor] | None:

@@ -7,14 +7,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvfabric.base.errors import TransferError, TransferTimeout, describe
 from kvfabric.base.sizes import MIB
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.spans import Spans, cut
+from kvfabric.transports.spans import Spans
 
 CANCELLED: Fault = ("cancelled", "the read was cancelled")
 CLOSED: Fault = ("cancelled", "the connection was closed")
@@ -101,11 +98,12 @@ class Pending:
             os.close(self._descriptor)
 
 
-class SlicedLink(Link):
-    """A `SlicedLink` cuts each read into slices, and copies them one by one on its own thread.
+class BlockingLink(Link):
+    """Makes a link of one blocking method, `copy`, and adds deadlines, cancelling and fair turns.
 
-    Any thread may start a read. Concurrent reads take turns slice by slice, so a small read does
-    not wait for a huge one. After one slice has failed, every later read fails too.
+    Any thread may start a read. The link cuts it into slices, and copies them one by one on its own
+    thread. Concurrent reads take turns slice by slice, so a small read does not wait for a huge
+    one. After one slice has failed, every later read fails too.
     """
 
     slice_bytes = 4 * MIB
@@ -116,39 +114,43 @@ class SlicedLink(Link):
         self._broken: Fault | None = None
 
     @abstractmethod
-    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
-        """Copy one slice, under the same rules as `BlockingLink.copy`."""
+    def copy(self, spans: Spans, into: Memory, timeout: float) -> None:
+        """Copy one slice, or raise. Raise TimeoutError if time runs out.
+
+        Nothing may write to `into` after this method has returned or raised. Once it has raised, it
+        is not called again.
+        """
 
     def interrupt(self) -> None:
         """Make a copy in progress give up early. `close` calls this hook from another thread."""
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
         pending = Pending(timeout)
-        self._queue_next(pending, cut(spans, self.slice_bytes, self.slice_spans), into)
+        self._queue_next(pending, spans.slices(self.slice_bytes, self.slice_spans), into)
         return pending
 
     def _queue_next(self, pending: Pending, slices: Iterator[Spans], into: Memory) -> None:
         """Put the read's next slice at the back of the queue, or finish the read."""
 
-        def take_turn(piece: Spans) -> None:
+        def take_turn(part: Spans) -> None:
             fault = self._broken or pending.reason_to_stop()
             if fault:
                 pending.finish(fault)
                 return
             try:
-                self._copy_slice(piece, into, pending.time_left())
+                self.copy(part, into, pending.time_left())
             except Exception as error:
                 self._broken = self._broken or fault_of(error)
                 pending.finish(self._broken)
                 return
             self._queue_next(pending, slices, into)
 
-        piece = next(slices, None)
-        if piece is None:
+        part = next(slices, None)
+        if part is None:
             pending.finish(None)
             return
         try:
-            self._thread.submit(take_turn, piece)
+            self._thread.submit(take_turn, part)
         except RuntimeError:  # The executor has been shut down.
             pending.finish(CLOSED)
 
@@ -156,22 +158,3 @@ class SlicedLink(Link):
         self._broken = self._broken or CLOSED
         self.interrupt()
         self._thread.shutdown()
-
-
-class BlockingLink(SlicedLink):
-    """A plug-in subclasses `BlockingLink` to make a link from one blocking method, `copy`.
-
-    The link calls `copy` on its own thread, one slice at a time. It adds deadlines, cancelling and
-    fair turns among concurrent reads.
-    """
-
-    @abstractmethod
-    def copy(self, rows: NDArray[np.int64], into: Memory, timeout: float) -> None:
-        """Copy each (remote, local, length) row, or raise. Raise TimeoutError if time runs out.
-
-        Nothing may write to `into` after this method has returned or raised. Once it has raised, it
-        is not called again.
-        """
-
-    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
-        self.copy(piece.rows(), into, timeout)

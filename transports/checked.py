@@ -27,7 +27,7 @@ def decode_checked(data: bytes, kind: type[Record]) -> Record:
         names = msgspec.msgpack.decode(data, type=dict[str, msgspec.Raw]).keys()
     except (msgspec.DecodeError, TypeError, RecursionError, UnicodeError) as error:
         raise ValueError(str(error)) from None
-    # The first release sent no checksum. A field whose name is damaged does not pass for that.
+    # The last release sends no checksum. A field whose name is damaged does not pass for that.
     has_checksum = not names <= set(kind.__struct_fields__)
     if has_checksum and data[-_CHECKSUM_BYTES:] != xxhash.xxh3_128_digest(data[:-_CHECKSUM_BYTES]):
         raise ValueError("its checksum is wrong, so it was damaged on its way here")

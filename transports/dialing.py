@@ -17,11 +17,10 @@ from kvfabric.base.errors import (
     TransferError,
     describe,
 )
-from kvfabric.transports import _core
 from kvfabric.transports.blocking import read_and_wait
 from kvfabric.transports.connection import Opened
 from kvfabric.transports.gpu.copier import CopierLink
-from kvfabric.transports.gpu.device import Path, device
+from kvfabric.transports.gpu.device import CopyPath, device
 from kvfabric.transports.gpu.packing import PackingLink
 from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
 from kvfabric.transports.gpu.staging import StagedLink, Stager, dial_gatherer
@@ -29,7 +28,7 @@ from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import cuda, shm, tcp
 from kvfabric.transports.lanes.same_host import check_shared
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.native_link import NO_SOCKET, NativeLink, as_native, reader_threads
+from kvfabric.transports.native_link import MemoryLink, as_native
 from kvfabric.transports.region import Descriptor, Region, this_machine
 from kvfabric.transports.registry import GPU_ONLY_LANES, SAME_HOST_LANES, Route
 from kvfabric.transports.shared_memory import allocate
@@ -173,7 +172,7 @@ class Dialer:
             lane = as_native(self._direct(route, peer, into, timeout))
             resources.callback(lane.close)
             staged = StagedLink(lane, gatherer, ring, resources)
-            staged._rails = lane._rails
+            staged.rails = lane.rails
             return staged
 
     def _checked(self, link: Link, peer: Descriptor, into: Region, timeout: float) -> Link:
@@ -186,7 +185,7 @@ class Dialer:
                 checker = on_error.enter_context(tcp.dial(peer.checker, timeout))
                 verified = VerifiedLink(link, checker, peer.checker)
                 on_error.pop_all()
-            verified._rails = link._rails
+            verified.rails = link.rails
             link = verified
         return self._probed(link, peer, into, timeout)
 
@@ -194,7 +193,7 @@ class Dialer:
         spans = Spans(0, 0, min(PROBE_BYTES, peer.size))
         with contextlib.ExitStack() as on_error:
             on_error.callback(link.close)
-            for _ in range(link._rails):
+            for _ in range(link.rails):
                 fault = read_and_wait(link, spans, self._probe_target(into.memory.gpu), timeout)
                 if fault:
                     raise LaneUnavailable(f"the probe read failed: {fault[1]}")
@@ -245,9 +244,6 @@ def explain(errors: dict[Any, Any]) -> str:
     return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())
 
 
-_OUR_OWN_PROCESS = 0
-
-
 def open_within(source: Memory, into: Memory, timeout: float) -> Opened:
     """Open a link from `source` to `into`. If one is on a GPU, the other is pinned in pieces."""
     route = Route("local", "cpu" if source.gpu is None and into.gpu is None else "gpu")
@@ -259,9 +255,11 @@ def _link(source: Memory, into: Memory) -> Link:
         if into.gpu is not None:
             gpu = device(into.gpu)
             pin_in_pieces(source, gpu, resources)
-            return CopierLink(gpu, Path.FROM_HOST, pin_all(source, gpu, resources), resources)
+            return CopierLink(
+                gpu.ordinal, CopyPath.FROM_HOST, pin_all(source, gpu, resources), resources
+            )
         if source.gpu is not None:
             gpu = device(source.gpu)
             pin_in_pieces(into, gpu, resources)
-            return CopierLink(gpu, Path.TO_HOST, source._places, resources)
-    return NativeLink(_core.shm_reader(source._map, _OUR_OWN_PROCESS, NO_SOCKET, reader_threads()))
+            return CopierLink(gpu.ordinal, CopyPath.TO_HOST, source.places, resources)
+    return MemoryLink(source.places)

@@ -28,7 +28,6 @@ from kvfabric.transports.lanes import nics, tcp
 from kvfabric.transports.lanes.same_host import own_namespaces
 from kvfabric.transports.lanes.sockets import Listener
 from kvfabric.transports.memory import Memory, memory_of
-from kvfabric.transports.plug_ins import PlugIn
 from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
     Descriptor,
@@ -173,10 +172,7 @@ class Endpoint:
         with self._lock:
             self._check_open()
             if route.transport not in self._transports:
-                transport = transport_class(route.transport)(self._host)
-                if not transport._takes_buffer_lists:
-                    transport = PlugIn(transport, self._host)
-                self._transports[route.transport] = transport
+                self._transports[route.transport] = transport_class(route.transport)(self._host)
             return self._transports[route.transport]
 
     def connect(self, descriptor: bytes, into: Region, *, timeout: float = 10.0) -> Connection:

@@ -1,4 +1,4 @@
-"""A transport implements these classes. `Endpoint` adds checking, probing and falling back."""
+"""What each transport implements, built in or not. `Endpoint` adds checks, probes and fallbacks."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal, Protocol
@@ -32,7 +32,7 @@ class Transfer(Protocol):
 class Link(ABC):
     """A link reads from one region of one peer over one lane. Any thread may call it."""
 
-    _rails: int = 1
+    rails: int = 1
     """Small reads take turns on this many paths, so it takes as many probes to try them all."""
 
     @abstractmethod
@@ -58,9 +58,6 @@ class Transport(ABC):
     gpu_lanes: ClassVar[tuple[str, ...]] = ()
     """These lanes take GPU memory directly. The others reach it through staging."""
 
-    _takes_buffer_lists: ClassVar[bool] = False
-    """The built-in transports set this. The others are given one contiguous buffer at a time."""
-
     def __init__(self, host: str) -> None:
         self.host = host
         """The transport listens on this IP address, and gives it to peers."""
@@ -69,15 +66,13 @@ class Transport(ABC):
     def register(self, memory: Memory, lane: str) -> bytes | None:
         """Start serving `memory`. Return what a peer's `connect` needs, or raise LaneUnavailable.
 
-        The destinations of reads are registered here too. Return None for memory that this lane can
-        read into but cannot serve.
+        The memory is a whole region, which may have many `buffers`. The destinations of reads are
+        registered here too. Return None for memory that this lane can read into but cannot serve.
         """
 
-    def unregister(self, memory: Memory, lane: str) -> None:  # noqa: B027
-        """Stop serving `memory`, so that peers' reads of it fail. `Region.close` calls this.
-
-        If a transport does not override it, the memory is kept, and stays readable, until `close`.
-        """
+    @abstractmethod
+    def unregister(self, memory: Memory, lane: str) -> None:
+        """Stop serving `memory`. Once this returns, no read of it that is under way may succeed."""
 
     @abstractmethod
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:

@@ -49,12 +49,13 @@ class Memory:
         return {name: value for name, value in vars(self).items() if name != "_map"}
 
     @property
-    def _places(self) -> list[Place]:
+    def places(self) -> list[Place]:
+        """The address and the size of each buffer, which is how a peer is told of the region."""
         return [(buffer.address, buffer.size) for buffer in self.buffers]
 
     @cached_property
     def _map(self) -> "_core.MemoryMap":
-        return memory_map(self._places)
+        return memory_map(self.places)
 
 
 def memory_map(places: Iterable[Place]) -> "_core.MemoryMap":

@@ -5,17 +5,22 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from kvfabric.base.errors import UsageError
+from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import fault_of, read_and_wait
 from kvfabric.transports.interface import Fault, Link, Transfer
+from kvfabric.transports.lanes.encrypted import Sealing
 from kvfabric.transports.lanes.sockets import shut_down
-from kvfabric.transports.memory import Memory
+from kvfabric.transports.memory import Memory, Place, memory_map
 from kvfabric.transports.spans import Spans
 
-NO_SOCKET = -1
-"""The C core takes this in place of a file descriptor, where a reader has no such socket."""
+
+def file_of(connection: socket.socket | None) -> int:
+    """Return a socket's file descriptor, or what tells the C core that there is no such socket."""
+    return -1 if connection is None else connection.fileno()
 
 
 def reader_threads() -> int:
@@ -26,8 +31,8 @@ def reader_threads() -> int:
 class _LifelineWatch:
     """Calls `on_cut`, on a thread of its own, once either side has ended a lifeline."""
 
-    def __init__(self, lifeline: int, on_cut: Callable[[], None]) -> None:
-        self._socket = socket.socket(fileno=os.dup(lifeline))
+    def __init__(self, lifeline: socket.socket, on_cut: Callable[[], None]) -> None:
+        self._socket = socket.socket(fileno=os.dup(lifeline.fileno()))
         self._lock = threading.Lock()
         name = "kvfabric-lifeline"
         self._thread = threading.Thread(target=self._run, args=[on_cut], name=name, daemon=True)
@@ -62,11 +67,11 @@ class NativeLink(Link):
         self,
         reader: "_core.Reader",
         resources: contextlib.ExitStack | None = None,
-        lifeline: int = NO_SOCKET,
+        lifeline: socket.socket | None = None,
     ) -> None:
         self.reader = reader
         self._closing = threading.Lock()
-        self._watch = None if lifeline == NO_SOCKET else _LifelineWatch(lifeline, self.close)
+        self._watch = None if lifeline is None else _LifelineWatch(lifeline, self.close)
         self._resources = resources.pop_all() if resources else contextlib.ExitStack()
         if self._watch is not None:
             self._watch.start()
@@ -86,15 +91,54 @@ class NativeLink(Link):
             self._watch.stop()
 
 
+class MemoryLink(NativeLink):
+    """Copies on several threads from host memory that is mapped here, or else lies in `pid`."""
+
+    def __init__(
+        self,
+        source: Iterable[Place],
+        resources: contextlib.ExitStack | None = None,
+        lifeline: socket.socket | None = None,
+        *,
+        pid: int = 0,
+    ) -> None:
+        reader = _core.shm_reader(memory_map(source), pid, file_of(lifeline), reader_threads())
+        super().__init__(reader, resources, lifeline)
+
+
+class StreamLink(NativeLink):
+    """Reads over 2 to 64 blocking stream sockets, at whose other ends `serve_stream` runs.
+
+    Small reads have one socket to themselves, and the others share each large read.
+    """
+
+    def __init__(
+        self,
+        streams: list[socket.socket],
+        resources: contextlib.ExitStack | None = None,
+        *,
+        slice_bytes: int = 4 * MIB,
+        sealing: Sealing | None = None,
+    ) -> None:
+        super().__init__(_core.stream_reader(streams, slice_bytes, sealing), resources)
+
+
+def serve_stream(stream: socket.socket, memory: Memory, *, sealing: Sealing | None = None) -> None:
+    """Answer a `StreamLink`'s requests for host memory, without the GIL, until the socket ends."""
+    if memory.gpu is not None:
+        raise UsageError("serve_stream takes host memory")
+    _core.stream_serve(stream.fileno(), memory._map, sealing)
+
+
 class _PythonLinkAdapter(NativeLink):
     """This adapter lets the C core's threads read through a link that is written in Python."""
 
     def __init__(self, link: Link) -> None:
         destinations: dict[int, Memory] = {}
 
-        def move(piece: "_core.Measured", destination: int, timeout: float) -> Fault | None:
+        def move(table: "_core.Measured", destination: int, timeout: float) -> Fault | None:
             try:
-                spans = Spans._of_table(piece)
+                spans = Spans._of_table(table)
                 return read_and_wait(link, spans, destinations[destination], max(timeout, 1e-3))
             except Exception as error:
                 return fault_of(error)

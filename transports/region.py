@@ -63,7 +63,7 @@ class Region:
         """Close the connections that read into the region, and stop serving it to peers.
 
         Peers' reads fail from then on, so the memory may be changed. It may be freed too, unless a
-        reader has it mapped over CUDA IPC. A plug-in transport needs `unregister` to take part.
+        reader has it mapped over CUDA IPC.
         """
         self._unregister(self)
 

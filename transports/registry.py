@@ -1,5 +1,6 @@
 """This module finds transports by name, and turns a user's choice into a list of routes."""
 
+import inspect
 from functools import cache
 from typing import NamedTuple
 
@@ -42,6 +43,11 @@ def transport_class(name: str) -> type[Transport]:
     loaded = load_plug_in("transport", GROUP, name, ["auto"])
     if not (isinstance(loaded, type) and issubclass(loaded, Transport)):
         raise UsageError(f"the entry point of the transport {name!r} is not a Transport class.")
+    if inspect.isabstract(loaded):
+        raise UsageError(
+            f"the transport {name!r} lacks {' and '.join(sorted(loaded.__abstractmethods__))}. "
+            "If it was written for an earlier kvfabric, CHANGELOG.md says what to change."
+        )
     return loaded
 
 

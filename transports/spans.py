@@ -12,9 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from kvfabric.base.errors import ProtocolError, UsageError
 from kvfabric.transports import _core
+from kvfabric.transports.memory import Memory, Place, memory_map
 
 MAX_SPANS = 1 << 24
 """A flat list of spans, and each axis of a grid, has at most this many entries."""
+WIRE_SPANS = _core.WIRE_SPANS
+"""A slice that is packed or sent has at most this many spans."""
+REQUEST_BYTES = 8 * (1 + _core.WIRE_WORDS)
 _INT64 = np.dtype(np.int64)
 
 Axis = tuple[ArrayLike, ArrayLike]
@@ -43,7 +47,7 @@ class Spans:
         """Describe one span of `length` bytes for each combination of one entry of each axis.
 
         An axis is a pair of remote and local offsets, and a span's offset is the sum of its
-        entries. For paged KV the axes are the layers, the blocks and the pieces of a block.
+        entries. For paged KV the axes are the layers, the blocks and the parts of a block.
         A grid costs as much as its axes are long, however many spans they make.
         """
         return cls._of_grids([(axes, length)])
@@ -74,9 +78,75 @@ class Spans:
 
         Flat spans keep their order. The spans of a grid come in the order that is cheapest to copy.
         """
+        self._check_listable()
+        return np.frombuffer(_core.rows(self._table), np.int64).reshape(-1, 3)
+
+    def addresses(self, source: Iterable[Place], into: Memory) -> NDArray[np.int64]:
+        """List the spans as `rows` does, but by their addresses in `source` and in `into`.
+
+        `source` has the peer's `Memory.places`. A span is split where either side's buffer ends.
+        """
+        self._check_listable()
+        try:
+            found = _core.addresses(self._table, memory_map(source), into._map)
+        except ValueError as error:
+            raise UsageError(f"bad spans: {error}") from None
+        return np.frombuffer(found, np.int64).reshape(-1, 3)
+
+    def _check_listable(self) -> None:
         if self._count > MAX_SPANS:
             raise UsageError(f"at most {MAX_SPANS} spans can be listed, not {self._count}")
-        return np.frombuffer(_core.rows(self._table), np.int64).reshape(-1, 3)
+
+    def copy(self, source: Memory, into: Memory, *, streaming: bool = False) -> None:
+        """Copy within this process's host memory, without the GIL.
+
+        With `streaming`, the stores bypass the CPU's caches, which suits bytes that rest in a pool.
+        """
+        if source.gpu is not None or into.gpu is not None or not into.writable:
+            raise UsageError("Spans.copy takes host memory, and a destination that is writable")
+        try:
+            _core.copy(self._table, source._map, into._map, streaming)
+        except ValueError as error:
+            raise UsageError(f"bad spans: {error}") from None
+
+    def slices(self, max_bytes: int, max_spans: int = WIRE_SPANS) -> Iterator[Self]:
+        """Yield the same bytes as slices within those limits. Only the lengths decide the cuts."""
+        cursor = (0, 0, 0, 0)
+        while found := _core.cut(self._table, cursor, max_bytes, max_spans):
+            table, cursor = found
+            yield self._of_table(table)
+
+    # ---- for one slice ----
+
+    def gathering(self) -> Self:
+        """Return the spans that copy the remote side into a buffer, end to end."""
+        return self._of_table(_core.packed(self._table, False))
+
+    def scattering(self) -> Self:
+        """Return the spans that copy a buffer that `gathering` filled to the local side."""
+        return self._of_table(_core.packed(self._table, True))
+
+    def _swapped(self) -> Self:
+        """Return the slice with its remote and its local side exchanged."""
+        return self._of_table(_core.swapped(self._table))
+
+    def request(self) -> bytes:
+        """Return the message that asks a server for the remote side."""
+        return _core.encode(self._table)
+
+    @classmethod
+    def from_request(cls, request: bytes, size: int, max_bytes: int) -> Self:
+        """Parse a reader's request, and check that it lies within a region of `size` bytes.
+
+        Only the remote side of the returned slice has a meaning.
+        """
+        try:
+            spans = cls._of_table(_core.decode(request, size))
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        if spans.nbytes > max_bytes:
+            raise ProtocolError(f"it asked for more than {max_bytes} bytes at once")
+        return spans
 
 
 def _axis(axis: Axis) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -107,53 +177,3 @@ def _column(values: ArrayLike) -> NDArray[np.int64]:
     if array.size and array.dtype.kind not in "iu":
         raise UsageError(f"bad spans: offsets and lengths are whole bytes, not {array.dtype}")
     return array.astype(np.int64)
-
-
-WIRE_SPANS = _core.WIRE_SPANS
-"""A slice that is packed or sent has at most this many spans."""
-REQUEST_BYTES = 8 * (1 + _core.WIRE_WORDS)
-
-
-def cut(spans: Spans, max_bytes: int, max_spans: int = WIRE_SPANS) -> Iterator[Spans]:
-    """Yield the same bytes as slices within those limits. Only the lengths decide the cuts."""
-    cursor = (0, 0, 0, 0)
-    while True:
-        found = _core.cut(spans._table, cursor, max_bytes, max_spans)
-        if found is None:
-            return
-        table, cursor = found
-        yield Spans._of_table(table)
-
-
-def gathering(piece: Spans) -> Spans:
-    """Return the spans that copy a slice's remote side into a buffer, end to end."""
-    return Spans._of_table(_core.packed(piece._table, False))
-
-
-def scattering(piece: Spans) -> Spans:
-    """Return the spans that copy a buffer that `gathering` filled to the slice's local side."""
-    return Spans._of_table(_core.packed(piece._table, True))
-
-
-def swapped(piece: Spans) -> Spans:
-    """Return the slice with its remote and its local side exchanged."""
-    return Spans._of_table(_core.swapped(piece._table))
-
-
-def encode_request(piece: Spans) -> bytes:
-    """Return the message that asks a server for the remote side of a slice."""
-    return _core.encode(piece._table)
-
-
-def decode_request(request: bytes, size: int, max_bytes: int) -> Spans:
-    """Parse a request for a slice, and check that it lies within a region of `size` bytes.
-
-    Only the remote side of the returned slice has a meaning.
-    """
-    try:
-        piece = Spans._of_table(_core.decode(request, size))
-    except ValueError as error:
-        raise ProtocolError(str(error)) from None
-    if piece.nbytes > max_bytes:
-        raise ProtocolError(f"it asked for more than {max_bytes} bytes at once")
-    return piece

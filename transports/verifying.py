@@ -7,10 +7,9 @@ import xxhash
 
 from kvfabric.base.errors import TransferError
 from kvfabric.base.sizes import MIB
-from kvfabric.transports import _core
-from kvfabric.transports.blocking import SlicedLink, read_through
+from kvfabric.transports.blocking import BlockingLink, read_through
 from kvfabric.transports.gpu.copier import CopierLink
-from kvfabric.transports.gpu.device import Path, device
+from kvfabric.transports.gpu.device import CopyPath
 from kvfabric.transports.interface import Link
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.encrypted import frames_on
@@ -21,11 +20,6 @@ from kvfabric.transports.spans import (
     REQUEST_BYTES,
     WIRE_SPANS,
     Spans,
-    cut,
-    decode_request,
-    encode_request,
-    gathering,
-    swapped,
 )
 
 CHECKED_BYTES = 32 * MIB
@@ -41,21 +35,21 @@ class _Hasher:
         self._buffer = memory_of(allocate(_BUFFER_BYTES))
         self._gatherers: dict[Memory, CopierLink] = {}
 
-    def checksum(self, memory: Memory, piece: Spans) -> bytes:
+    def checksum(self, memory: Memory, spans: Spans) -> bytes:
         """Return the XXH3-128 of the bytes on the slice's remote side."""
         digest = xxhash.xxh3_128()
         content = self._buffer.view()
-        for part in cut(piece, _BUFFER_BYTES):
-            self._gather(memory, gathering(part))
+        for part in spans.slices(_BUFFER_BYTES):
+            self._gather(memory, part.gathering())
             digest.update(content[: part.nbytes].data)
         return digest.digest()
 
     def _gather(self, memory: Memory, spans: Spans) -> None:
         if memory.gpu is None:
-            _core.copy(spans._table, memory._map, self._buffer._map, False)
+            spans.copy(memory, self._buffer)
             return
         if memory not in self._gatherers:
-            self._gatherers[memory] = CopierLink(device(memory.gpu), Path.TO_HOST, memory._places)
+            self._gatherers[memory] = CopierLink(memory.gpu, CopyPath.TO_HOST, memory.places)
         read_through(self._gatherers[memory], spans, self._buffer, _GATHER_TIMEOUT_S)
 
     def close(self) -> None:
@@ -74,11 +68,11 @@ def serve_checksums(connection: socket.socket, shared: tcp.Shared) -> None:
     frames = frames_on(connection, key, by_hidden_token=by_hidden_token, serves=True)
     with contextlib.closing(_Hasher()) as hasher:
         while True:
-            piece = decode_request(frames.receive(REQUEST_BYTES), memory.size, CHECKED_BYTES)
-            frames.send(hasher.checksum(memory, piece))
+            spans = Spans.from_request(frames.receive(REQUEST_BYTES), memory.size, CHECKED_BYTES)
+            frames.send(hasher.checksum(memory, spans))
 
 
-class VerifiedLink(SlicedLink):
+class VerifiedLink(BlockingLink):
     """This link reads through another, and compares each slice with the source's checksum.
 
     Its socket and its hasher belong to the thread that copies the slices.
@@ -95,11 +89,11 @@ class VerifiedLink(SlicedLink):
         self._checker = checker
         self._hasher = _Hasher()
 
-    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
+    def copy(self, spans: Spans, into: Memory, timeout: float) -> None:
         self._checker.settimeout(timeout)
-        self._frames.send(encode_request(piece))
-        read_through(self._inner, piece, into, timeout)
-        ours = self._hasher.checksum(into, swapped(piece))
+        self._frames.send(spans.request())
+        read_through(self._inner, spans, into, timeout)
+        ours = self._hasher.checksum(into, spans._swapped())
         theirs = self._frames.receive(len(ours))
         if ours != theirs:
             raise TransferError("the bytes that arrived do not have the source's checksum")

@@ -115,8 +115,12 @@ print(read.transport, read.lane)
 """
 
 
-@pytest.mark.parametrize("transport", ["tcp", "proc"])
-def test_the_manuals_example_reads_over_our_transport_or_a_plug_in(with_plugins, transport):
-    command = [sys.executable, "-c", EMBEDDING, transport]
-    output = subprocess.check_output(command, env=os.environ | with_plugins, text=True)
-    assert output == f"{transport} {transport}\n"
+def test_the_manuals_example_reads():
+    output = subprocess.check_output([sys.executable, "-c", EMBEDDING, "tcp"], text=True)
+    assert output == "tcp tcp\n"
+
+
+def test_a_transport_plug_in_of_the_release_is_told_what_to_change(with_plugins):
+    command = [sys.executable, "-c", EMBEDDING, "proc"]
+    done = subprocess.run(command, env=os.environ | with_plugins, text=True, capture_output=True)
+    assert "the transport 'proc' lacks unregister" in done.stderr and "CHANGELOG.md" in done.stderr

@@ -23,10 +23,9 @@ from kvfabric.transports import (
     TransferCancelled,
     TransferError,
     TransferTimeout,
-    Transport,
     UsageError,
 )
-from kvfabric.transports.registry import routes_for, transport_class, transport_names
+from kvfabric.transports.registry import routes_for, transport_names
 from tests.transports.peer import Peer, contents_of, pool_of, pools_of
 
 CHOSEN = os.environ.get("CONFORMANCE_ROUTES")
@@ -229,9 +228,7 @@ def test_a_read_starts_only_after_its_event_and_holds_up_no_other(reader):
     reader.assert_holds(spans, Spans(0, SIZE // 2, PAGE))
 
 
-def test_a_region_that_the_peer_has_closed_gives_no_bytes(case, lone_reader):
-    if transport_class(case.route.partition(":")[0]).unregister is Transport.unregister:
-        pytest.skip("this transport has no unregister()")
+def test_a_region_that_the_peer_has_closed_gives_no_bytes(lone_reader):
     read = lone_reader.read(endless(20_000), timeout=20)
     lone_reader.peer.close_region()
     assert outcome(read) is TransferError

@@ -163,7 +163,7 @@ def test_no_damaged_handshake_is_accepted():
                 KVAgent.for_ranks([handshake])
 
 
-def as_the_first_release(descriptor):
+def as_the_last_release(descriptor):
     """It had no checksum and no hidden tokens. So this is also all that its readers take in."""
 
     def without(value):
@@ -179,11 +179,11 @@ def as_the_first_release(descriptor):
     return msgspec.msgpack.encode(fields)
 
 
-def test_the_first_releases_rings_checksums_and_greetings_still_work():
+def test_the_last_releases_rings_checksums_and_greetings_still_work():
     target = np.zeros(SIZE, np.uint8)
     with Endpoint("tcp:tcp-encrypted", verify=True) as endpoint:
         source = endpoint.register(pool_of(pattern(SIZE), "emulated"))
-        descriptor = as_the_first_release(source.descriptor)
+        descriptor = as_the_last_release(source.descriptor)
         endpoint.connect(descriptor, endpoint.register(target)).read(WHOLE).wait()
     assert np.array_equal(target, pattern(SIZE))
 

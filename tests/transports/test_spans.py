@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfabric.base.errors import UsageError
-from kvfabric.transports import Spans, _core
-from kvfabric.transports.spans import cut, gathering, scattering
+from kvfabric.transports import Memory, Spans
+from kvfabric.transports.memory import memory_of
 
 
 def byte_pairs(*span_lists):
@@ -45,22 +45,48 @@ def test_a_grid_and_its_slices_copy_what_its_spans_do(grid, max_bytes, max_spans
         expected._remote_end,
         expected._local_end,
     )
-    slices = list(cut(spans, max_bytes, max_spans))
+    slices = list(spans.slices(max_bytes, max_spans))
     assert byte_pairs(*slices) == byte_pairs(expected)
     for piece in slices:
         assert piece.nbytes <= max_bytes and len(piece) <= max_spans
-        sent = Spans._of_table(_core.decode(_core.encode(piece._table), spans._remote_end))
-        source_of = {slot: remote for remote, slot in byte_pairs(gathering(sent))}
+        sent = Spans.from_request(piece.request(), spans._remote_end, max_bytes)
+        source_of = {slot: remote for remote, slot in byte_pairs(sent.gathering())}
         assert sorted(source_of) == list(range(piece.nbytes))
-        through_buffer = [(source_of[slot], to) for slot, to in byte_pairs(scattering(piece))]
+        through_buffer = [(source_of[slot], to) for slot, to in byte_pairs(piece.scattering())]
         assert sorted(through_buffer) == byte_pairs(piece)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(grids(), st.integers(1, 9), st.integers(1, 9))
+def test_addresses_name_the_same_bytes_and_no_row_leaves_its_buffer(grid, theirs, ours):
+    def apart(size, end):
+        """Buffers of that size, with as large a gap after each."""
+        return [(2 * start, size) for start in range(0, end, size)]
+
+    spans = Spans.grid(*grid[0], length=grid[1])
+    into = memory_of([Memory(*place) for place in apart(ours, spans._local_end)])
+    rows = spans.addresses(apart(theirs, spans._remote_end), into).tolist()
+    pairs = [(r + at, to + at) for r, to, length in rows for at in range(length)]
+    expected = [(2 * r - r % theirs, 2 * to - to % ours) for r, to in byte_pairs(spans)]
+    assert sorted(pairs) == expected
+
+
+def test_a_copy_or_an_address_outside_the_memory_is_refused():
+    small, large = memory_of(bytearray(8)), memory_of(bytearray(9))
+    for source, into in ((small, large), (large, small)):
+        with pytest.raises(UsageError, match="outside the memory"):
+            Spans(0, 0, 9).addresses(source.places, into)
+        with pytest.raises(UsageError, match="outside the memory"):
+            Spans(0, 0, 9).copy(source, into)
+    with pytest.raises(UsageError, match="writable"):
+        Spans(0, 0, 8).copy(small, memory_of(bytes(8)))
 
 
 def test_a_grid_of_a_trillion_spans_is_never_listed():
     axis = np.arange(1000)
     spans = Spans.grid(*[(axis * 2000**n, axis * 2000**n) for n in range(1, 5)], length=8)
     assert (len(spans), spans.nbytes) == (10**12, 8 * 10**12)
-    assert len(next(cut(spans, 1 << 20))) <= 16_384
+    assert len(next(spans.slices(1 << 20))) <= 16_384
     with pytest.raises(UsageError, match="can be listed"):
         spans.rows()
 
@@ -68,7 +94,7 @@ def test_a_grid_of_a_trillion_spans_is_never_listed():
 def test_requests_for_a_grid_are_far_shorter_than_for_its_spans():
     layers, blocks, pieces = np.arange(80) << 30, np.arange(512)[::-1] << 16, np.arange(16) << 12
     spans = Spans.grid((layers, layers), (blocks, blocks), (pieces, pieces), length=256)
-    sent = sum(len(_core.encode(piece._table)) for piece in cut(spans, 4 << 20))
+    sent = sum(len(piece.request()) for piece in spans.slices(4 << 20))
     assert sent < 16 * len(spans) / 200
 
 

@@ -1,14 +1,15 @@
 """This module makes the GPU copy kernel a link. CUDA IPC, staging and checksums all use it."""
 
 import contextlib
+import socket
 import threading
 from collections.abc import Iterable
 
 from kvfabric.transports import _core
-from kvfabric.transports.gpu.device import Device, Path
+from kvfabric.transports.gpu.device import CopyPath, device
 from kvfabric.transports.gpu.pinning import pin_all
 from kvfabric.transports.memory import Memory, Place, memory_map
-from kvfabric.transports.native_link import NO_SOCKET, NativeLink
+from kvfabric.transports.native_link import NativeLink, file_of
 
 
 class CopierLink(NativeLink):
@@ -20,15 +21,15 @@ class CopierLink(NativeLink):
 
     def __init__(
         self,
-        gpu: Device,
-        path: Path,
+        gpu: int,
+        path: CopyPath,
         source: Iterable[Place],
         resources: contextlib.ExitStack | None = None,
-        lifeline: int = NO_SOCKET,
+        lifeline: socket.socket | None = None,
     ) -> None:
-        reader = _core.copier_reader(gpu.copier(path), memory_map(source), lifeline)
+        self._gpu = device(gpu)
+        reader = _core.copier_reader(self._gpu.copier(path), memory_map(source), file_of(lifeline))
         super().__init__(reader, resources, lifeline)
-        self._gpu = gpu
         self._on_host: dict[Memory, _core.MemoryMap] = {}
         self._pinning = threading.Lock()
 

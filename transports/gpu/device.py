@@ -22,7 +22,7 @@ from kvfabric.transports.gpu.driver import (
 from kvfabric.transports.memory import Memory
 
 
-class Path(enum.Enum):
+class CopyPath(enum.Enum):
     """A path says where a copy's other end lies. Each path has its own copier and CUDA stream."""
 
     SAME_GPU = enum.auto()
@@ -42,15 +42,15 @@ class Bounds(NamedTuple):
     slice_bytes: int
 
 
-def bounds_for(path: Path, multiprocessors: int) -> Bounds:
+def bounds_for(path: CopyPath, multiprocessors: int) -> Bounds:
     """Choose the bounds of a launch on that path.
 
     A thread block that waits on a slow link keeps its multiprocessor from the engine, so each path
     gets only as many blocks as fill its link. On an H100, four blocks fill PCIe.
     """
-    if path is Path.SAME_GPU:
+    if path is CopyPath.SAME_GPU:
         return Bounds(2 * multiprocessors, GIB)
-    if path is Path.NVLINK_PEER:
+    if path is CopyPath.NVLINK_PEER:
         return Bounds(multiprocessors // 2 or 1, 256 * MIB)
     return Bounds(8, 32 * MIB)
 
@@ -96,7 +96,7 @@ class Device:
         with self.current():
             self._module = call(cuda.cuModuleLoadData, compile_kernel(f"sm_{major}{minor}"))
             self._kernel = call(cuda.cuModuleGetFunction, self._module, b"copy_grid")
-        self._copiers: dict[Path, _core.Copier] = {}
+        self._copiers: dict[CopyPath, _core.Copier] = {}
         self._lock = threading.Lock()
 
     def _attribute(self, name: str) -> int:
@@ -112,7 +112,7 @@ class Device:
         finally:
             driver().cuCtxPopCurrent()
 
-    def copier(self, path: Path) -> "_core.Copier":
+    def copier(self, path: CopyPath) -> "_core.Copier":
         """Return the one copier for that path, so that its bound holds for all peers together."""
         with self._lock:
             if path not in self._copiers:

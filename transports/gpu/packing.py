@@ -26,7 +26,7 @@ class PackingLink(Link):
     """
 
     def __init__(self, direct: Link, open_staged: Callable[[], Link]) -> None:
-        self._rails = direct._rails
+        self.rails = direct.rails
         self._direct = direct
         self._open_staged = open_staged
         self._staged: Link | None = None

@@ -18,13 +18,13 @@ from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import MIB
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.copier import CopierLink
-from kvfabric.transports.gpu.device import Path, device
+from kvfabric.transports.gpu.device import CopyPath, device
 from kvfabric.transports.gpu.pinning import pin_all
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.encrypted import Sealing, agree, frames_on
 from kvfabric.transports.lanes.sockets import Listener
 from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
-from kvfabric.transports.native_link import NO_SOCKET, NativeLink
+from kvfabric.transports.native_link import NativeLink, file_of
 from kvfabric.transports.region import Descriptor, Region, decode_descriptor
 from kvfabric.transports.registry import Route
 from kvfabric.transports.shared_memory import allocate
@@ -102,7 +102,7 @@ class Stager:
         tcp.tune(reader)
         frames = frames_on(reader, key, by_hidden_token=by_hidden_token, serves=True)
         sealing = agree([reader], key, serves=True) if by_hidden_token else None
-        gatherer = CopierLink(device(memory.gpu), Path.TO_HOST, memory._places)
+        gatherer = CopierLink(memory.gpu, CopyPath.TO_HOST, memory.places)
         with self.ring(memory.gpu) as ring, contextlib.closing(gatherer):
             frames.send(ring.region.descriptor)
             slots = memory_map(ring.places)
@@ -152,10 +152,10 @@ class StagedLink(NativeLink):
         ring: Ring | None,
         resources: contextlib.ExitStack,
     ) -> None:
-        requests = gatherer.socket.fileno() if gatherer else NO_SOCKET
+        requests = file_of(gatherer.socket if gatherer else None)
         sealing = gatherer.sealing if gatherer else None
         if ring:
-            scatterer = CopierLink(device(ring.gpu), Path.FROM_HOST, ring.places)
+            scatterer = CopierLink(ring.gpu, CopyPath.FROM_HOST, ring.places)
             slots = lane.destination(ring.region.memory)
             reader = _core.staging_reader(lane.reader, requests, sealing, (slots, scatterer.reader))
         else:

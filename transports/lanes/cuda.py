@@ -18,7 +18,7 @@ from kvfabric.base.errors import LaneNotApplicable, LaneUnavailable
 from kvfabric.base.net import listen_for_peers
 from kvfabric.transports.gpu import ipc, nvlink
 from kvfabric.transports.gpu.copier import CopierLink
-from kvfabric.transports.gpu.device import Device, Path, device
+from kvfabric.transports.gpu.device import CopyPath, Device, device
 from kvfabric.transports.gpu.driver import ordinal_if_in_use
 from kvfabric.transports.interface import Link, Transfer, Transport
 from kvfabric.transports.lanes import lifeline, tcp
@@ -72,7 +72,6 @@ class CudaTransport(Transport):
 
     lanes = ("cuda-ipc", "nvlink")
     gpu_lanes = lanes
-    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -172,7 +171,7 @@ def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
     if ordinal is None:
         raise LaneNotApplicable("this process does not use the peer's GPU")
     with contextlib.ExitStack() as on_failure:
-        link = _open_on_host(peer, timeout, device(ordinal), Path.TO_HOST)
+        link = _open_on_host(peer, timeout, device(ordinal), CopyPath.TO_HOST)
         on_failure.callback(link.close)
         link.destination(into)  # Pin it now, while a failure can still fall back to a ring.
         on_failure.pop_all()
@@ -188,14 +187,14 @@ def _decode(address: bytes, kind: type[_AnyAddress]) -> _AnyAddress:
     return peer
 
 
-def _path_between(ours: str, theirs: str) -> Path:
+def _path_between(ours: str, theirs: str) -> CopyPath:
     if ours == theirs:
-        return Path.SAME_GPU
-    return Path.NVLINK_PEER if nvlink.are_linked(ours, theirs) else Path.PCIE_PEER
+        return CopyPath.SAME_GPU
+    return CopyPath.NVLINK_PEER if nvlink.are_linked(ours, theirs) else CopyPath.PCIE_PEER
 
 
 def _open_on_host(
-    peer: Address, timeout: float, gpu: Device, path: Path | None = None
+    peer: Address, timeout: float, gpu: Device, path: CopyPath | None = None
 ) -> CopierLink:
     with contextlib.ExitStack() as resources:
         owner, files = dial_local(peer.server, timeout, resources)
@@ -209,7 +208,7 @@ def _open_on_host(
             source = _map(peer, files, gpu, resources, needs)
         close_files(files)
         path = path or _path_between(gpu.name, peer.gpu)
-        return CopierLink(gpu, path, source, resources, owner.fileno())
+        return CopierLink(gpu.ordinal, path, source, resources, owner)
 
 
 def _open_in_domain(peer: FabricAddress, timeout: float, gpu: Device) -> CopierLink:
@@ -224,8 +223,8 @@ def _open_in_domain(peer: FabricAddress, timeout: float, gpu: Device) -> CopierL
         owner = resources.enter_context(lifeline.dial(peer.lifeline, timeout))
         needs = "the same IMEX channel, and nvidia-imex running on both hosts"
         source = _map(peer, [], gpu, resources, needs)
-        path = Path.SAME_GPU if gpu.name == peer.gpu else Path.NVLINK_PEER
-        return CopierLink(gpu, path, source, resources, owner.fileno())
+        path = CopyPath.SAME_GPU if gpu.name == peer.gpu else CopyPath.NVLINK_PEER
+        return CopierLink(gpu.ordinal, path, source, resources, owner)
 
 
 def _map(

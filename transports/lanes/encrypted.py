@@ -85,7 +85,7 @@ class SealedFrames:
 
 
 class SealedReplies:
-    """Stands in for `SealedFrames` with a peer of the first release, whose requests are plain."""
+    """Stands in for `SealedFrames` with a peer of the last release, whose requests are plain."""
 
     def __init__(self, connection: socket.socket, key: bytes, *, serves: bool) -> None:
         self._connection = connection

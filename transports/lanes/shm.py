@@ -13,9 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from kvfabric.base.errors import LaneUnavailable
-from kvfabric.transports import _core
 from kvfabric.transports.gpu.copier import CopierLink
-from kvfabric.transports.gpu.device import Path, device
+from kvfabric.transports.gpu.device import CopyPath, device
 from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes.same_host import (
@@ -25,8 +24,8 @@ from kvfabric.transports.lanes.same_host import (
     dial_local,
     peer_pid,
 )
-from kvfabric.transports.memory import Memory, Place, memory_map, memory_of
-from kvfabric.transports.native_link import NativeLink, reader_threads
+from kvfabric.transports.memory import Memory, Place, memory_of
+from kvfabric.transports.native_link import MemoryLink
 from kvfabric.transports.shared_memory import backing_file, map_file
 
 
@@ -49,7 +48,6 @@ class ShmTransport(Transport):
     """This transport serves host memory to processes on this host. It belongs to one endpoint."""
 
     lanes = ("mapped", "cma")
-    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -82,16 +80,14 @@ class ShmTransport(Transport):
             if lane == "mapped":
                 mappings = _map_files(peer, files, resources)
                 places = _places(peer, [mapping.address for mapping in mappings])
-                pid = 0  # The C core then copies within this process.
-            else:
-                places = [(each.start, each.size) for each in peer.buffers]
-                pid = peer_pid(lifeline)
-                if not pid:
-                    raise LaneUnavailable(
-                        "the peer is in another PID namespace. Share one, as with --pid=host."
-                    )
-            reader = _core.shm_reader(memory_map(places), pid, lifeline.fileno(), reader_threads())
-            return NativeLink(reader, resources, lifeline.fileno())
+                return MemoryLink(places, resources, lifeline)
+            pid = peer_pid(lifeline)
+            if not pid:
+                raise LaneUnavailable(
+                    "the peer is in another PID namespace. Share one, as with --pid=host."
+                )
+            places = [(each.start, each.size) for each in peer.buffers]
+            return MemoryLink(places, resources, lifeline, pid=pid)
 
     def close(self) -> None:
         self._server.close()
@@ -109,7 +105,7 @@ def connect_to_gpu(address: bytes, ordinal: int, timeout: float) -> Link:
         on_host = _places(peer, [mapping.address for mapping in mappings])
         source = memory_of([Memory(*place, writable=False) for place in on_host])
         places = pin_all(source, gpu, resources)
-        return CopierLink(gpu, Path.FROM_HOST, places, resources, lifeline.fileno())
+        return CopierLink(gpu.ordinal, CopyPath.FROM_HOST, places, resources, lifeline)
 
 
 def _places(peer: Address, file_addresses: list[int]) -> list[Place]:

@@ -10,12 +10,11 @@ import msgspec
 
 from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import MIB
-from kvfabric.transports import _core
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import encrypted
 from kvfabric.transports.lanes.sockets import Listener, greet
 from kvfabric.transports.memory import Memory
-from kvfabric.transports.native_link import NativeLink, reader_threads
+from kvfabric.transports.native_link import StreamLink, reader_threads, serve_stream
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -28,7 +27,7 @@ class Address(msgspec.Struct, frozen=True):
     """The key encrypts what is sent. Unlike `token`, it never crosses the connection."""
     hidden_token: bytes = b""
     """If there is one, a reader proves that it has this, and does not send `token`. All that
-    follows is then authenticated. The plain lane has none, and neither had the first release."""
+    follows is then authenticated. The plain lane has none, and neither has the last release."""
 
 
 class Shared(NamedTuple):
@@ -80,14 +79,13 @@ def _serve(lane: str, connection: socket.socket, shared: Shared) -> None:
     memory, key, _ = shared
     tune(connection)
     sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
-    _core.stream_serve(connection.fileno(), memory._map, sealing)
+    serve_stream(connection, memory, sealing=sealing)
 
 
 class TcpTransport(Transport):
     """This transport serves one endpoint's host memory over TCP, plain or encrypted."""
 
     lanes = ("tcp", "tcp-encrypted")
-    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -112,7 +110,7 @@ class TcpTransport(Transport):
                 stream.settimeout(None)
             # Long requests hide a network's round trips. Short ones stay in this host's caches.
             slice_bytes = 2 * MIB if _is_within_host(streams[0]) else 4 * MIB
-            return NativeLink(_core.stream_reader(streams, slice_bytes, sealing), resources)
+            return StreamLink(streams, resources, slice_bytes=slice_bytes, sealing=sealing)
 
     def close(self) -> None:
         for listener in self._listeners.values():

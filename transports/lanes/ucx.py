@@ -27,7 +27,7 @@ from kvfabric.transports.lanes.sockets import TOKEN_BYTES, Listener
 from kvfabric.transports.lanes.ucx_library import load_ucx
 from kvfabric.transports.lanes.ucx_settings import check_tcp_ports, memlock_advice, settings_by_rail
 from kvfabric.transports.memory import Memory, Place, memory_map
-from kvfabric.transports.native_link import NO_SOCKET, NativeLink, reader_threads
+from kvfabric.transports.native_link import NativeLink, file_of, reader_threads
 from kvfabric.transports.registry import SAME_HOST_LANES
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,11 @@ class _UcxLink(NativeLink):
     """This link writes to its destinations through their UCX registrations."""
 
     def __init__(
-        self, reader: "_core.Reader", resources: contextlib.ExitStack, lifeline: int, lane: _Lane
+        self,
+        reader: "_core.Reader",
+        resources: contextlib.ExitStack,
+        lifeline: socket.socket | None,
+        lane: _Lane,
     ) -> None:
         super().__init__(reader, resources, lifeline)
         self._registered = lane.registered
@@ -131,7 +135,6 @@ class UcxTransport(Transport):
 
     lanes = ("cuda-ipc", "rdma", "cma", "tcp")
     gpu_lanes = ("cuda-ipc", "rdma")
-    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
@@ -181,7 +184,7 @@ class UcxTransport(Transport):
             # The lifeline uses TCP, because these lanes also work across network namespaces.
             self._lifelines = self._lifelines or Listener(listen_for_peers(self.host), _hold_open)
             lifeline = tcp.share(self._lifelines, self.host, memory)
-        address = Address(self.host, opened.workers, token, memory._places, keys, lifeline)
+        address = Address(self.host, opened.workers, token, memory.places, keys, lifeline)
         return msgspec.msgpack.encode(address)
 
     def unregister(self, memory: Memory, lane: str) -> None:
@@ -195,9 +198,9 @@ class UcxTransport(Transport):
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         peer = msgspec.msgpack.decode(address, type=Address)
         with contextlib.ExitStack() as resources:
-            lifeline = NO_SOCKET
+            lifeline = None
             if peer.lifeline:
-                lifeline = resources.enter_context(tcp.dial(peer.lifeline, timeout)).fileno()
+                lifeline = resources.enter_context(tcp.dial(peer.lifeline, timeout))
             with self._lock:
                 opened = self._lane(lane)
                 transports: tuple[str, ...] = ()
@@ -216,7 +219,7 @@ class UcxTransport(Transport):
                         peer.workers,
                         remote,
                         peer.keys,
-                        lifeline,
+                        file_of(lifeline),
                         _EVENTLESS_TRANSPORT,
                     )
                 link = _UcxLink(reader, resources, lifeline, opened)
@@ -226,7 +229,7 @@ class UcxTransport(Transport):
                 link.close()
                 raise LaneUnavailable(f"UCX would only imitate it, over {' and '.join(taken)}")
         if lane == "rdma":
-            link._rails = len(transports)
+            link.rails = len(transports)
         return link
 
     def close(self) -> None:

@@ -15,8 +15,7 @@ import numpy as np
 from kvfabric.base.errors import LaneUnavailable, TransferError, describe
 from kvfabric.base.net import listen_for_peers
 from kvfabric.base.sizes import KIB, MIB
-from kvfabric.transports import _core
-from kvfabric.transports.blocking import SlicedLink
+from kvfabric.transports.blocking import BlockingLink
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import tcp
 from kvfabric.transports.lanes.sockets import (
@@ -32,10 +31,6 @@ from kvfabric.transports.memory import Memory, memory_of
 from kvfabric.transports.spans import (
     REQUEST_BYTES,
     Spans,
-    decode_request,
-    encode_request,
-    gathering,
-    scattering,
 )
 
 MESSAGE_BYTES = 4 * MIB
@@ -88,14 +83,14 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
     try:
         while True:
             request = receive_frame(control, REQUEST_BYTES)
-            piece = decode_request(request, memory.size, MESSAGE_BYTES)
-            _core.copy(gathering(piece)._table, memory._map, channel.memory._map, False)
-            channel.move(piece.nbytes, _SEND_TIMEOUT_S, sending=True)
+            spans = Spans.from_request(request, memory.size, MESSAGE_BYTES)
+            spans.gathering().copy(memory, channel.memory)
+            channel.move(spans.nbytes, _SEND_TIMEOUT_S, sending=True)
     finally:
         channel.close()
 
 
-class _UcxxLink(SlicedLink):
+class _UcxxLink(BlockingLink):
     """This link requests each slice over the socket, and receives it as one UCXX message."""
 
     slice_bytes = MESSAGE_BYTES
@@ -105,12 +100,12 @@ class _UcxxLink(SlicedLink):
         self._control = control
         self._channel: _Channel | None = _Channel(context, control)
 
-    def _copy_slice(self, piece: Spans, into: Memory, timeout: float) -> None:
+    def copy(self, spans: Spans, into: Memory, timeout: float) -> None:
         assert self._channel
         self._control.settimeout(timeout)
-        send_frame(self._control, encode_request(piece))
-        self._channel.move(piece.nbytes, timeout, sending=False)
-        _core.copy(scattering(piece)._table, self._channel.memory._map, into._map, True)
+        send_frame(self._control, spans.request())
+        self._channel.move(spans.nbytes, timeout, sending=False)
+        spans.scattering().copy(self._channel.memory, into, streaming=True)
 
     def interrupt(self) -> None:
         shut_down(self._control)
@@ -128,7 +123,6 @@ class UcxxTransport(Transport):
     """This transport serves host memory through UCXX. It belongs to one endpoint."""
 
     lanes = ("rdma", "tcp")
-    _takes_buffer_lists = True
 
     def __init__(self, host: str) -> None:
         super().__init__(host)

@@ -118,6 +118,37 @@ static PyObject *rows(PyObject *module, PyObject *capsule)
     return bytes;
 }
 
+/* Returns how many rows there are. With NULL, it only counts them. */
+static size_t list_addresses(const table_t *table, const memory_t *source, const memory_t *target, span_t *rows)
+{
+    size_t count = 0;
+    struct iovec from, to;
+    for (const grid_t *grid = table->grids; grid; grid = grid->next)
+        for (walk_t walk = walk_start(grid); walk_take_pairs(&walk, source, target, &from, &to, 1); count++)
+            if (rows)
+                rows[count] = (span_t){(uint64_t)from.iov_base, (uint64_t)to.iov_base, to.iov_len};
+    return count;
+}
+
+static bool lies_within(const table_t *table, const memory_t *source, const memory_t *target)
+{
+    return (table->ends.remote <= source->size && table->ends.local <= target->size) ||
+           PyErr_Format(PyExc_ValueError, "a span lies outside the memory");
+}
+
+static PyObject *addresses(PyObject *module, PyObject *args)
+{
+    table_t *table;
+    memory_t *source, *target;
+    if (!PyArg_ParseTuple(args, "O&O&O&", to_table, &table, to_memory, &source, to_memory, &target) ||
+        !lies_within(table, source, target))
+        return NULL;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, list_addresses(table, source, target, NULL) * sizeof(span_t));
+    if (bytes)
+        list_addresses(table, source, target, (span_t *)PyBytes_AsString(bytes));
+    return bytes;
+}
+
 static PyObject *cut(PyObject *module, PyObject *args)
 {
     table_t *table;
@@ -209,10 +240,9 @@ static PyObject *copy(PyObject *module, PyObject *args)
     table_t *table;
     memory_t *source, *target;
     int streaming;
-    if (!PyArg_ParseTuple(args, "O&O&O&p", to_table, &table, to_memory, &source, to_memory, &target, &streaming))
+    if (!PyArg_ParseTuple(args, "O&O&O&p", to_table, &table, to_memory, &source, to_memory, &target, &streaming) ||
+        !lies_within(table, source, target))
         return NULL;
-    if (table->ends.remote > source->size || table->ends.local > target->size)
-        return PyErr_Format(PyExc_ValueError, "a span lies outside the memory");
     WITHOUT_GIL(for (grid_t *grid = table->grids; grid; grid = grid->next) copy_grid(grid, source, target, streaming));
     Py_RETURN_NONE;
 }
@@ -228,6 +258,7 @@ PyMethodDef span_functions[] = {
     {"table_of_spans", table_of_spans, METH_VARARGS, NULL},
     {"table_of_grids", table_of_grids, METH_VARARGS, NULL},
     {"rows", rows, METH_O, NULL},
+    {"addresses", addresses, METH_VARARGS, NULL},
     {"cut", cut, METH_VARARGS, NULL},
     {"packed", packed, METH_VARARGS, NULL},
     {"swapped", swapped, METH_O, NULL},

@@ -19,7 +19,6 @@ class Nic(Transport):
     """It reaches GPU memory and host memory, as GPUDirect does."""
 
     lanes = gpu_lanes = ("rdma",)
-    _takes_buffer_lists = True
     reaches_rings = True
 
     def __init__(self, host):
@@ -29,6 +28,12 @@ class Nic(Transport):
         if memory.gpu is None:
             return b"h" + self._host.register(memory, "tcp")
         return b"g" + self._gpu.register(memory, "cuda-ipc")
+
+    def unregister(self, memory, lane):
+        if memory.gpu is None:
+            self._host.unregister(memory, "tcp")
+        else:
+            self._gpu.unregister(memory, "cuda-ipc")
 
     def connect(self, address, lane, timeout):
         if address.startswith(b"g"):

@@ -1,6 +1,7 @@
 """Pipeline stages, data-parallel ranks, sleep and start-up checks, with vLLM's real scheduler."""
 
 import contextlib
+import dataclasses
 import json
 import random
 import re
@@ -11,7 +12,6 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import msgspec
 import pytest
 import vllm
 from vllm.config import KVTransferConfig
@@ -304,12 +304,13 @@ def test_what_cannot_work_across_hosts_is_refused(start, monkeypatch):
     ranks = [engine.halves[0].get_handshake_metadata()]
     with pytest.raises(UsageError, match="cannot listen on loopback"):
         deployment.check_deployment(config, settings, ranks, "elsewhere")
-    ranks[0].pulse, settings = "192.0.2.2:1", msgspec.structs.replace(settings, host="192.0.2.1")
+    monkeypatch.setenv("KVFABRIC_INSECURE", "1")  # Nothing listens at these addresses.
+    ranks[0].pulse, settings = "192.0.2.2:1", dataclasses.replace(settings, host="192.0.2.1")
     with pytest.raises(UsageError, match="tiers need all of an engine's ranks"):
         deployment.check_deployment(config, settings, ranks, "elsewhere")
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--headless"])
     with pytest.raises(UsageError, match="Set KVFabricConnector's `url`"):
-        deployment.check_deployment(config, msgspec.structs.replace(settings, url=None), ranks, "")
+        deployment.check_deployment(config, dataclasses.replace(settings, url=None), ranks, "")
 
 
 def test_an_old_release_of_vllm_is_refused_before_any_of_it_is_imported(tmp_path):

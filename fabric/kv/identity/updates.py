@@ -28,7 +28,7 @@ class WeightUpdates:
 
     def __init__(self) -> None:
         self._latest: _Update | None = None
-        self._used_versions: set[str] = set()
+        self._old_versions: set[str | None] = set()
 
     @property
     def version(self) -> str | None:
@@ -36,19 +36,18 @@ class WeightUpdates:
         return self._latest.version if self._latest else None
 
     def is_new(self, version: str) -> bool:
-        """Tell whether the version has named no weights yet."""
-        return version not in self._used_versions
+        """Tell whether no earlier weights have had that version."""
+        return version not in self._old_versions
 
     def on_change(self, old_version: str | None = None) -> None:
-        """Record that the weights may be about to change. `old_version` never names any again."""
-        if old_version is not None:
-            self._used_versions.add(old_version)
+        """Record that the weights may be about to change. Their version never names any again."""
+        self._old_versions |= {self.version, old_version}
         self._latest = _Update(private_revision(), None)
 
     def on_version(self, version: str) -> None:
-        """Record that the weights are those of this version. A used one leaves them private."""
+        """Record that the weights are now of this version. An old one leaves them private."""
+        self._old_versions.add(self.version)
         self._latest = _Update(private_revision(), version if self.is_new(version) else None)
-        self._used_versions.add(version)
 
     def scope(self, first: Scope, named: str | None) -> Scope:
         """Return the present scope, given that at the start and the setting `weights_revision`."""

@@ -45,6 +45,9 @@ class EngineAdapter(Protocol):
     def blocks(self) -> BlockCounts:
         """Count the pool's blocks, for the report to the router."""
 
+    def prefill_queue(self) -> tuple[int, float]:
+        """Return the prompt tokens that wait, and the tokens a second, which a load has to beat."""
+
     def workload(self) -> Load:
         """Say how much work is queued, for the report to the router."""
 

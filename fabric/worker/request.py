@@ -24,7 +24,7 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
 from kvfabric.handoff.tickets import stated_terms
 from kvfabric.kv.keys import Scope, prompt_key
-from kvfabric.scheduler.scheduler import PEER, POOL, Load
+from kvfabric.scheduler.scheduler import PEER, POOL
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Services(NamedTuple):
     loop: EventLoop
     agent: KVAgent
     cache: Cache
-    workload: Callable[[], Load]
+    prefill_queue: Callable[[], tuple[int, float]]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
     """This gets the receipt of each load from another worker, and whether the load failed."""
@@ -202,8 +202,7 @@ class KVRequest:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            workload = services.workload()
-            cost = Prefill(workload.queued_tokens, workload.prefill_rate)
+            cost = Prefill(*services.prefill_queue())
             return await services.cache.find(self._scope, tokens, cached, cost)
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)

@@ -262,12 +262,16 @@ class BuiltinAdapter:
     def blocks(self) -> BlockCounts:
         return self.engine.pool.counts()
 
-    def workload(self) -> Load:
+    def prefill_queue(self) -> tuple[int, float]:
         queued = sum(max(each.prompt_length - each.computed, 0) for each in self._computing)
+        return queued, self.engine.prefill_rate.value
+
+    def workload(self) -> Load:
+        queued, rate = self.prefill_queue()
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
         utilization = gpu_utilization(self._runner.device.index)
-        return Load(queued, room, self.engine.prefill_rate.value, gpu_utilization=utilization)
+        return Load(queued, room, rate, gpu_utilization=utilization)
 
     async def hold(self, keys: SequenceOf[Key]) -> HeldBlocks:
         blocks = self.engine.pool.lend(keys)

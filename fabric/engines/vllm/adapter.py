@@ -193,19 +193,22 @@ class VllmAdapter:
         has_work = bool(statuses - {RequestStatus.WAITING_FOR_STREAMING_REQ})
         return not self.is_paused and (has_work or self.server.expects_requests)
 
-    def workload(self) -> Load:
-        requests = list(self.requests.values())
-        queued = self.server.expected_tokens + sum(
+    def prefill_queue(self) -> tuple[int, float]:
+        queued = sum(
             max(request.num_prompt_tokens - request.num_computed_tokens, 0)
-            for request in requests
+            for request in list(self.requests.values())
             if not has_flag(request, "do_remote_prefill")
         )
+        return queued, self.prefill_rate.value
+
+    def workload(self) -> Load:
+        queued, rate = self.prefill_queue()
+        queued += self.server.expected_tokens
         blocks = self.blocks()
         room = self.config.model_config.max_model_len  # Without KV, any request fits.
         if self.groups:
             room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
-        not_routed = sum(job_id(request) is None for request in requests)
-        rate = self.prefill_rate.value
+        not_routed = sum(job_id(request) is None for request in list(self.requests.values()))
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
 
     async def serve(self, job: Job, send: Send) -> None:

@@ -13,7 +13,6 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.control.records import Receipt, Ticket
 from kvfabric.control.routing import Fetch
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.fence import StepFence
 from kvfabric.engines.vllm.identity.scope import (
     has_flag,
     has_tokens,
@@ -22,7 +21,7 @@ from kvfabric.engines.vllm.identity.scope import (
     own_prefill_id,
 )
 from kvfabric.engines.vllm.identity.weights import EngineScope, Stamp
-from kvfabric.engines.vllm.keeping import Keeper
+from kvfabric.engines.vllm.keeping import Keeper, StepFence
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.server.sleep import Sleep

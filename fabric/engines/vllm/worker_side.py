@@ -9,7 +9,7 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvfabric.base.net import network_namespace
-from kvfabric.engines.vllm.fence import RankMarks
+from kvfabric.engines.vllm.keeping import RankMarks
 from kvfabric.engines.vllm.loads import RankLoader, RankOutcome
 from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.versions import has_release

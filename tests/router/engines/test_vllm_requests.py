@@ -189,9 +189,7 @@ async def test_a_client_cannot_choose_the_rank(router, cluster, start, vllm, pat
 
 async def test_values_are_read_as_vllm_reads_them(router, start, vllm):
     await start("both-0")
-    body = (
-        '{"max_tokens": "5", "n": 1.0, "echo": "no", "stream": 0}'
-    )
+    body = '{"max_tokens": "5", "n": 1.0, "echo": "no", "stream": 0}'
     assert (await router.post("/v1/completions", content=body)).status_code == 200
     fields = vllm.seen.pop().fields
     assert repr([fields[name] for name in ("max_tokens", "n", "echo")]) == "[5, 1, False]"

@@ -1,5 +1,6 @@
-"""`kvfabric doctor`, which tries each lane and each link."""
+"""`kvfabric doctor`, which tries each lane and link, and `install-ucx`, which gives a host RDMA."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -129,3 +130,22 @@ def _print_links(links: list[dict[str, Any]]) -> None:
         result = "; ".join([moved if link["works"] else "no", *link["fallbacks"]])
         table.add_row(*map(printable, (link["prefill"], link["decode"], result)))
     print_table(table)
+
+
+def install_ucx(
+    shared: Annotated[
+        bool, typer.Option("--shared", help="For all users of this Python, as in an image.")
+    ] = False,
+    channel: Annotated[str, typer.Option(help="conda-forge, or a mirror's URL.")] = "conda-forge",
+) -> None:
+    """Install a UCX with verbs, where every later process of this user finds it."""
+    from kvfabric.transports.lanes.ucx_install import install
+    from kvfabric.transports.lanes.ucx_library import own_prefix
+
+    prefix = own_prefix(shared=shared)
+    with err.status("installing UCX"):
+        version = ".".join(map(str, install(prefix, channel).version))
+    out.print(f"UCX {version}, with verbs, is in {prefix}.", soft_wrap=True)
+    out.print("Workers that start from now on will find it.")
+    if os.environ.get("KVFABRIC_UCX_LIBRARY"):
+        out.print("But KVFABRIC_UCX_LIBRARY is set, and wins. Unset it.")

@@ -10,7 +10,7 @@ import typer
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import raise_open_file_limit
 from kvfabric.base.version import version
-from kvfabric.cli import demo, doctor, install_ucx, serving, status
+from kvfabric.cli import demo, doctor, serving, status
 from kvfabric.cli.bench import cache as bench_cache
 from kvfabric.cli.bench import router as bench_router
 from kvfabric.cli.bench import serve as bench_serve
@@ -55,7 +55,7 @@ for command in (
     status.drain,
     status.key,
     doctor.doctor,
-    install_ucx.install_ucx,
+    doctor.install_ucx,
     plan.plan,
 ):
     app.command()(command)

@@ -30,7 +30,7 @@ class LocalLauncher(Launcher):
         self._draining: list[Child] = []
         self._all_gpus = _visible_gpus() if deployment.workers.engine == "vllm" else []
         self._gpus: dict[str, list[str]] = {}
-        """This holds the GPUs of each vLLM server, until its process has ended."""
+        """The GPUs of each vLLM server, until its process has ended."""
         for pool, size in deployment.pool_sizes.items():
             if size:
                 self._check_fit(pool)

@@ -117,11 +117,11 @@ class RayLauncher(Launcher):
         self._resources = resources
         self._actors: dict[str, Any] = {}
         self._failure_calls: dict[str, Any] = {}
-        """This holds each actor's pending call of `failure`."""
+        """Each actor's pending call of `failure`."""
         self._left_calls: dict[str, Any] = {}
-        """This holds each worker's pending call of `has_left`."""
+        """Each worker's pending call of `has_left`."""
         self._draining: dict[Any, Any] = {}
-        """This maps each pending call of `drain` to its actor."""
+        """Maps each pending call of `drain` to its actor."""
 
     def _start_router(self) -> int:
         ray = self._ray

@@ -30,7 +30,7 @@ class HeldBlocks:
     tokens: int
     release: Callable[[], None]
     is_pinned: bool = False
-    """This tells the engine not to expect the blocks back soon."""
+    """Tells the engine not to expect the blocks back soon."""
     spare_from: int | None = None
     """A peer has copied the tokens from here on, so once released they should be evicted first."""
 

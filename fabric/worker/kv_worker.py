@@ -81,7 +81,7 @@ class KVWorker:
         self.send: Send = lambda message: None
         """`Routers` puts a function here that sends to each of them."""
         self.on_transfer: Callable[[Receipt, bool], None] = lambda receipt, failed: None
-        """This is told of each load from another worker, on the thread of its request."""
+        """Called for each load from another worker, on the thread of its request."""
         self.adapters: dict[str, str] = {}
         """The engine puts the content of its LoRA adapters here, by name. It replaces the whole."""
         self.copy_out: Callable[[list[BlockIds], Part], Awaitable[None]]

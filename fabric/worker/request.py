@@ -37,7 +37,7 @@ class RemoteSource(NamedTuple):
     ticket: bytes
     key: bytes
     failure: str | None = None
-    """This is set if the load is known to fail, and the engine may not recompute."""
+    """Set if the load is known to fail, and the engine may not recompute."""
 
 
 class TierSource(NamedTuple):
@@ -60,10 +60,10 @@ class Services(NamedTuple):
     prefill_queue: Callable[[], tuple[int, float]]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
-    """This gets the receipt of each load from another worker, and whether the load failed."""
+    """Gets the receipt of each load from another worker, and whether the load failed."""
 
 
-class _Search(NamedTuple):
+class _TierSearch(NamedTuple):
     first_chunk: int
     result: "Future[Found]"
 
@@ -102,13 +102,13 @@ class KVRequest:
         self._may_recompute = may_recompute
         self._remote: RemoteSource | None = None
         self._finished_prefill: Terms | None = None
-        """This is set if the prefiller's ticket states that it has finished this very prompt."""
-        self._search: _Search | None = None
+        """Set if the prefiller's ticket states that it has finished this very prompt."""
+        self._search: _TierSearch | None = None
         self._may_use_tiers = bool(services.cache.executors)
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
         self._hits: Counter[str] = Counter()
         self._own = Receipt()
-        """This collects the fallbacks of all sources."""
+        """The fallbacks of all sources."""
         self._cached = 0
         self._miss: str | None = None
         self.shared_tokens = 0
@@ -148,13 +148,13 @@ class KVRequest:
 
     @property
     def may_load(self) -> bool:
-        """This is true if `next_source` might yet give a source."""
+        """True if `next_source` might yet give a source."""
         has_whole_chunk = self._loadable_tokens >= self._services.cache.form.chunk_tokens
         return self._remote is not None or (self._may_use_tiers and has_whole_chunk)
 
     @property
     def awaits_another_worker(self) -> bool:
-        """This is true until the load from a prefill worker or a peer has ended."""
+        """True until the load from a prefill worker or a peer has ended."""
         return self._remote is not None
 
     def _ask_remote(self, cached: int) -> "RemoteSource | Future[Any] | None":
@@ -185,7 +185,7 @@ class KVRequest:
             return None
         # The pool may have lost blocks since an earlier search.
         if self._search is None or first_chunk < self._search.first_chunk:
-            self._search = _Search(first_chunk, self._services.loop.submit(self._find(cached)))
+            self._search = _TierSearch(first_chunk, self._services.loop.submit(self._find(cached)))
         if not self._search.result.done():
             return self._search.result
         found = self._search.result.result()
@@ -287,7 +287,7 @@ class KVRequest:
 
     @property
     def receipt(self) -> Receipt:
-        """This says how the prompt's KV got here. It is complete after `begin_computing`."""
+        """How the prompt's KV got here. It is complete after `begin_computing`."""
         was_handed_over = self._handoff.transferred_tokens > 0
         return msgspec.structs.replace(
             self._handoff,

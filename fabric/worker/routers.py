@@ -94,7 +94,7 @@ class Routers:
 
     @property
     def is_dismissed(self) -> bool:
-        """This is true once the worker has been told to leave for good."""
+        """True once the worker has been told to leave for good."""
         return self._dismissal.is_set()
 
     async def _until_dismissed(self) -> None:

@@ -35,12 +35,12 @@ class RouterSession:
         """These jobs are requests that the worker decodes."""
         self.is_connected = False
         self.is_behind = True
-        """This is true if the router needs a list of all prefixes, and not only of the changes."""
+        """True if the router needs a list of all prefixes, and not only of the changes."""
         self.sibling_ports: list[int] = []
         self.is_member = False
-        """This is true once the router has welcomed the worker at this address."""
+        """True once the router has welcomed the worker at this address."""
         self.rejection: str | None = None
-        """This is why the router does not take this worker."""
+        """Why the router does not take this worker."""
         self._on_job_end = on_job_end
         self._report_numbers = itertools.count()
         self._last: Report | None = None
@@ -48,7 +48,7 @@ class RouterSession:
 
     @property
     def seconds_unreachable(self) -> float:
-        """This is how long ago the router was last found to be connected."""
+        """How long ago the router was last found to be connected."""
         return time.monotonic() - self._last_connected
 
     def check_connection(self) -> None:

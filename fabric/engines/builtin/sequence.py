@@ -20,9 +20,9 @@ class Sequence:
     scope: Scope
     prompt_length: int
     sampling: Sampling | None = None
-    """This is None for a sequence that is only prefilled."""
+    """None for a sequence that is only prefilled."""
     should_save: bool = True
-    """This says whether its KV is written to the cache's tiers."""
+    """Whether its KV is written to the cache's tiers."""
     on_layer: Callable[[int, int], None] | None = None
     """The model's thread calls this with a layer and a count, once it has queued those writes."""
     on_step: Callable[[int], None] = lambda computed: None
@@ -30,9 +30,9 @@ class Sequence:
 
     blocks: Blocks | None = None
     computed: int = 0
-    """This counts the tokens whose KV is in the blocks."""
+    """The tokens whose KV is in the blocks."""
     saved: int = 0
-    """This counts the tokens that have been given to the cache's tiers during its prefill."""
+    """The tokens that have been given to the cache's tiers during its prefill."""
     prompt_tokens_run: int = 0
     preemptions: int = 0
     finish: Literal["stop", "length"] | None = None
@@ -42,12 +42,12 @@ class Sequence:
 
     @cached_property
     def root(self) -> Key:
-        """This is the key that the first block's key is chained to."""
+        """The key that the first block's key is chained to."""
         return self.scope.root()
 
     @property
     def is_decoding(self) -> bool:
-        """This is true if its next step runs one token and samples another."""
+        """True if its next step runs one token and samples another."""
         return bool(self.sampling) and self.computed == len(self.tokens) - 1
 
     def keys(self, tokens: int) -> list[Key]:

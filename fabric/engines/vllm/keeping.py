@@ -22,7 +22,7 @@ from kvfabric.worker.adapter import HeldBlocks
 Action = Callable[[], object]
 
 
-class _Waiting(NamedTuple):
+class _Deferred(NamedTuple):
     mark: int
     then: Action
     otherwise: Action | None
@@ -39,18 +39,18 @@ class StepFence:
         self._ranks = ranks
         self._is_needed = is_needed
         self._next_mark = 0
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[_Deferred] = deque()
         self._answers: Counter[int] = Counter()
 
     @property
     def is_waiting(self) -> bool:
-        """This is true if vLLM must keep stepping, since only its steps carry marks and answers."""
+        """True if vLLM must keep stepping, since only its steps carry marks and answers."""
         return bool(self._waiting)
 
     def after_steps(self, then: Action, otherwise: Action | None = None) -> None:
         """Run `then` when the steps that have given their output are complete, drafter and all."""
         if self._is_needed:
-            self._waiting.append(_Waiting(self._next_mark, then, otherwise))
+            self._waiting.append(_Deferred(self._next_mark, then, otherwise))
         else:
             then()
 

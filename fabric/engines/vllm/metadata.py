@@ -21,15 +21,15 @@ class RankHandshake(KVConnectorHandshakeMetadata):
     groups: list[LayerGroup]
     kernel_block_sizes: list[int]
     decided: dict[str, bool]
-    """These are the settings that the rank's model has chosen by itself."""
+    """The settings that the rank's model has chosen by itself."""
     caches_prefixes: bool
     """A model's constructor may turn that off, which a scheduler in another process never sees."""
     token_bytes: int
     gpu: int | None
     pulse: str
-    """This is the address of its `RankPulse`."""
+    """The address of its `RankPulse`."""
     place: str
-    """This names its host and network namespace."""
+    """Names its host and network namespace."""
     door: tcp.Address
     """It is given the cache's slab here."""
 
@@ -43,9 +43,9 @@ class StepOrders(KVConnectorMetadata):
     mark: int | None = None
     """Each rank answers this once its device has finished all earlier steps."""
     writes: dict[bytes, int] = field(default_factory=dict)
-    """This maps the ticket of each streamed prefill to the tokens that it has after this step."""
+    """Maps the ticket of each streamed prefill to the tokens that it has after this step."""
     written: list[bytes] = field(default_factory=list)
-    """These are the tickets of prefills that earlier steps have finished, drafter and all."""
+    """The tickets of prefills that earlier steps have finished, drafter and all."""
 
 
 @dataclass

@@ -21,7 +21,7 @@ _ENDED_WELL = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 _WEIGHTS_CHANGED = "its weights changed, or its cache was reset, during the prefill"
 
 
-class _Prefill(NamedTuple):
+class _OpenOffer(NamedTuple):
     offer: KVOffer
     key: bytes
     stamp: Stamp
@@ -35,7 +35,7 @@ class Offers:
     def __init__(self, adapter: VllmAdapter) -> None:
         self._adapter = adapter
         self._holder = adapter.holder
-        self._prefills: dict[str, _Prefill] = {}
+        self._prefills: dict[str, _OpenOffer] = {}
         self._open_jobs: set[str] = set()
         self._finished: list[bytes] = []
 
@@ -55,7 +55,7 @@ class Offers:
         key = prompt_key(stamp.handoff_scope.root(), request.prompt_token_ids)
         # Which files vLLM has read during a step is known only after that step.
         streams = job is not None and not stamp.may_read_files
-        self._prefills[request.request_id] = _Prefill(offer, key, stamp, streams)
+        self._prefills[request.request_id] = _OpenOffer(offer, key, stamp, streams)
 
     def _shorten(self, request: Any) -> bool:
         """Cut off the tokens that the decoder must run itself. Return False if none are left."""

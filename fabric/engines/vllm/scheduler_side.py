@@ -44,16 +44,16 @@ class _Tracked:
     leader: "_Tracked | None"
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
     has_receipt: bool
-    """This is false for the choices that follow a leader, whose hits are only its load."""
+    """False for the choices that follow a leader, whose hits are only its load."""
     source: Source | None = None
-    """This is where vLLM has been told that its next tokens will come from."""
+    """Where vLLM has been told that its next tokens will come from."""
     phase: _Phase = _Phase.LOADING
     hit_tokens: int | None = None
     """vLLM found these cached when it last let the request run. It is None while that waits."""
 
     @property
     def written_tokens(self) -> int:
-        """This counts the tokens whose KV has been written, and may be kept under its scope."""
+        """The tokens whose KV has been written, and may be kept under its scope."""
         written: int = self.request.num_computed_tokens - self.request.num_in_flight_tokens
         # The request's own first step may be the one that writes its prefix hit, for another.
         has_run = self.hit_tokens is not None and written > self.hit_tokens
@@ -212,7 +212,7 @@ class SchedulerSide:
 
     @property
     def needs_steps(self) -> bool:
-        """This is true if vLLM must keep stepping, even if it has no requests."""
+        """True if vLLM must keep stepping, even if it has no requests."""
         return self._holder.expects_release or self.fence.is_waiting
 
     def next_step(self, output: Any) -> StepOrders:

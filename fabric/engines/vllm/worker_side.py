@@ -34,7 +34,7 @@ class RankCache(NamedTuple):
     caches: dict[str, Any]
     groups: list[LayerGroup]
     layers: list[list[str]]
-    """These are the names of each group's layers, on all pipeline stages."""
+    """The names of each group's layers, on all pipeline stages."""
     modules: Modules
 
 

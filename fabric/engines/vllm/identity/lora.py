@@ -77,11 +77,11 @@ class LoraVersion:
 
     files: _Files
     content: str | None
-    """This names the weights in keys. It is None if they cannot be known."""
+    """Names the weights in keys. It is None if they cannot be known."""
     is_loaded: bool
-    """This is true if vLLM was seen to load these very files."""
+    """True if vLLM was seen to load these very files."""
     salt: str = field(default_factory=lambda: secrets.token_hex(16))
-    """This keeps its blocks apart from earlier ones in vLLM's pool, which knows only the path."""
+    """Keeps its blocks apart from earlier ones in vLLM's pool, which knows only the path."""
 
 
 class LoraVersions:
@@ -96,7 +96,7 @@ class LoraVersions:
         self._first_versions: dict[tuple[str, str], LoraVersion] = {}
         self._ids: dict[str, int] = {}
         self.on_change: Callable[[dict[str, str]], None] = lambda adapters: None
-        """This is told the content of all adapters by name. What is not known is empty."""
+        """Called with the content of all adapters by name. What is not known is empty."""
 
     def may_read_files(self, lora: Any) -> bool:
         """Tell whether vLLM might read the adapter's files in the course of a step."""

@@ -28,17 +28,17 @@ class EngineScope:
             decided |= {name: decided.get(name) or value for name, value in rank.decided.items()}
         self._first_scope = scope_of(config, named, decided)
         self.scope = self._first_scope
-        """This is the scope of all that is cached: in the pool, in the tiers, and for peers."""
+        """The scope of all that is cached: in the pool, in the tiers, and for peers."""
         self.handoff_scope = self._first_scope
         """A reset leaves this one alone, since a handoff's KV is not from before the reset."""
         self.salt = ""
-        """This keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
+        """Keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
         self.loras = LoraVersions(config.lora_config)
         self.media = Media(config, loaded_at(config))
         self.on_new_scope: Callable[[Scope], None] = lambda scope: None
         self._updates = WeightUpdates()
         self._new_scope: Scope | None = None
-        """This is the scope that was last taken on, until a request comes for it."""
+        """The scope that was last taken on, until a request comes for it."""
 
     def stamp(self, request: Any) -> "Stamp":
         """Note the weights that a request arrives under, before vLLM looks for its blocks."""
@@ -110,7 +110,7 @@ class Stamp:
 
     @property
     def may_read_files(self) -> bool:
-        """This is true if vLLM might read the request's adapter in the course of a step."""
+        """True if vLLM might read the request's adapter in the course of a step."""
         return self._lora is not None and self._weights.loras.may_read_files(self._lora)
 
     def is_current(self) -> bool:

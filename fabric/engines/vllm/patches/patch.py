@@ -83,11 +83,11 @@ class Patch:
     name: str
     needs: Sequence[Needs]
     loss: str
-    """This says what happens without it."""
+    """What happens without it."""
     is_guard: bool
     """Without a guard, answers may be wrong. Any other patch is a convenience."""
     apply: Callable[[], None] = lambda: None
-    """This wraps vLLM's classes. It is called at most once in a process."""
+    """Wraps vLLM's classes. It is called at most once in a process."""
 
     def misfits(self) -> list[str]:
         """Say in what ways the installed vLLM differs from what the patch needs."""

@@ -44,12 +44,12 @@ class GroupFacts(NamedTuple):
     """What each release keeps in another place of a KV cache group."""
 
     specs: dict[str, Any]
-    """This has the spec of each of the group's layers."""
+    """The spec of each of the group's layers."""
     manager: str
     parameters: list[Any]
-    """These are the manager's, where the specs do not hold them."""
+    """The manager's, where the specs do not hold them."""
     is_cached: bool
-    """This is false if vLLM's prefix cache leaves the group out."""
+    """False if vLLM's prefix cache leaves the group out."""
 
 
 def facts_of(group: Any) -> GroupFacts:

@@ -31,7 +31,7 @@ class CachedBlock(NamedTuple):
 
 
 Row = tuple[CachedBlock, ...]
-"""These are the blocks of all full-attention groups that one of our keys names."""
+"""The blocks of all full-attention groups that one of our keys names."""
 
 
 def all_intact(blocks: Iterable[CachedBlock]) -> bool:
@@ -120,12 +120,12 @@ class BlockHolder:
 
     @property
     def expects_release(self) -> bool:
-        """This is true if vLLM must keep stepping, since only its thread can free blocks."""
+        """True if vLLM must keep stepping, since only its thread can free blocks."""
         return any(not held.is_pinned for held in self._holds)
 
     @property
     def usage(self) -> float:
-        """This is the share of the pool's blocks that are in use."""
+        """The share of the pool's blocks that are in use."""
         return float(self._manager.usage)
 
     def blocks_of(self, request: Any, *, with_uncached: bool = False) -> list[list[Any]]:

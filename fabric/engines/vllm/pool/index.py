@@ -20,10 +20,10 @@ class BlockIndex:
         self._worker = worker
         self._rows: dict[Key, Row] = {}
         self._keys: dict[object, Key] = {}
-        """This maps the hash by which vLLM's events name a block to our key."""
+        """Maps the hash by which vLLM's events name a block to our key."""
         self._checkpoints: dict[Key, CachedCheckpoint] = {}
         self._needed_by: dict[object, set[Key]] = {}
-        """This maps such a hash to the checkpoints that have a block with it."""
+        """Maps such a hash to the checkpoints that have a block with it."""
         self._event_name: Callable[[bytes], object] | None = None
 
     def subscribe(self, block_pool: Any) -> None:

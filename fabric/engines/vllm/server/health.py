@@ -53,7 +53,7 @@ class EngineHealth:
         self, pulses: list[str], is_busy: Callable[[], bool], stall_timeout: float
     ) -> None:
         self.pulses = pulses
-        """These are the addresses of the ranks' `RankPulse`. Put a new list here to change them."""
+        """The addresses of the ranks' `RankPulse`. Put a new list here to change them."""
         self._is_busy = is_busy
         self._stall_timeout = stall_timeout
         self._stalled_ticks = 0
@@ -62,7 +62,7 @@ class EngineHealth:
 
     @property
     def trouble(self) -> str | None:
-        """This says why the engine cannot serve, or is None if it can."""
+        """Why the engine cannot serve, or is None if it can."""
         for complaint, ticks in self._silent_ticks.items():
             if ticks > SILENT_TICKS:
                 return complaint

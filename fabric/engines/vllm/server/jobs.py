@@ -202,12 +202,12 @@ class EngineServer:
 
     @property
     def expected_tokens(self) -> int:
-        """This counts the prompt tokens to compute in requests that are still on their way."""
+        """The prompt tokens to compute in requests that are still on their way."""
         return sum(job.tokens for job in self._on_their_way())
 
     @property
     def expects_requests(self) -> bool:
-        """This is true while one of the router's requests has not reached the engine."""
+        """True while one of the router's requests has not reached the engine."""
         return any(not job.is_passed_on for job in self._on_their_way())
 
     def _on_their_way(self) -> list[Expect]:

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from kvfabric.bench.cache.pool import Pool
+from kvfabric.bench.cache.pool import BenchPool
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.format.sealing import cut_up
@@ -22,7 +22,7 @@ _TAG_BYTES = 16
 _NONCE = bytes(12)
 
 
-class Limit(Protocol):
+class TierLimit(Protocol):
     """Each call moves one prompt's bytes, and blocks until they have arrived."""
 
     name: str
@@ -39,7 +39,7 @@ class MappedCopy:
 
     name = "shm:mapped, on the same spans"
 
-    def __init__(self, pool: Pool, form: Form, copier: SlabCopier, endpoint: Endpoint) -> None:
+    def __init__(self, pool: BenchPool, form: Form, copier: SlabCopier, endpoint: Endpoint) -> None:
         self._pool = pool
         self._form = form
         self._copier = copier
@@ -66,7 +66,7 @@ class PinnedCopy:
 
     name = "one pinned copy"
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: BenchPool) -> None:
         import cupyx  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
         self._pool = pool
@@ -99,7 +99,7 @@ class FilesAndCipher(_InParallel):
     name = "the files and the cipher, on all cores"
 
     def __init__(self, buffer: memoryview, form: Form, tier: Tier) -> None:
-        super().__init__(buffer, form, tier._parallel_calls)
+        super().__init__(buffer, form, tier.parallel_calls)
         self._folder = Path(tier.place)
         self._cipher = AESGCM(os.urandom(32))
         self._per_thread = threading.local()
@@ -132,20 +132,20 @@ class FilesAndCipher(_InParallel):
         self._for_each_chunk(self._read)
 
 
-class Client(_InParallel):
+class StoreClient(_InParallel):
     """Uploads and downloads whole values with the store's own client, and encrypts nothing."""
 
     name = "its client, in parallel"
 
     def __init__(self, buffer: memoryview, form: Form, tier: Tier) -> None:
-        super().__init__(buffer, form, tier._parallel_calls)
+        super().__init__(buffer, form, tier.parallel_calls)
         self._tier = tier
 
     def save(self) -> None:
         self._for_each_chunk(lambda at: self._tier.put(f"limit-{at}", [self._chunks[at]]))
 
     def _download(self, chunk: int) -> None:
-        with self._tier._reading(f"limit-{chunk}", len(self._chunks[chunk])) as read_next:
+        with self._tier.reading(f"limit-{chunk}", len(self._chunks[chunk])) as read_next:
             for size in self._layer_bytes:
                 read_next(size)
 

@@ -20,17 +20,17 @@ class Shape(NamedTuple):
 
     @property
     def size(self) -> int:
-        """This counts its bytes."""
+        """Its size in bytes."""
         return self.layers * self.row_bytes * self.tokens
 
 
-class Pool:
+class BenchPool:
     """Its words depend on their place in the prompt, so a misplaced block shows."""
 
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.table: list[int] = []
-        """These are the prompt's blocks, in order."""
+        """The prompt's blocks, in order."""
         self._arrays: Any = np
         self.memory: Any
         if device == "cuda":

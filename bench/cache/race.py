@@ -18,7 +18,7 @@ import numpy as np
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.sizes import GIB
 from kvfabric.bench.cache import limits
-from kvfabric.bench.cache.pool import Pool, Shape
+from kvfabric.bench.cache.pool import BenchPool, Shape
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
@@ -45,17 +45,17 @@ _COLD = "disk-cold"
 _REMOTE_TIERS: dict[str, type[Tier]] = {"redis": RedisTier, "s3": S3Tier}
 
 
-class Plan(NamedTuple):
+class CachePlan(NamedTuple):
     """What to measure."""
 
     shape: Shape
     device: str
     runs: int
     places: dict[str, str | None]
-    """This gives each tier's folder or URL. The disk's is None for a temporary folder."""
+    """Gives each tier's folder or URL. The disk's is None for a temporary folder."""
 
 
-class Row(msgspec.Struct):
+class TierRow(msgspec.Struct):
     """The medians for one direction of one tier."""
 
     tier: str
@@ -65,7 +65,7 @@ class Row(msgspec.Struct):
     verified: bool
     limit: str
     python_ms_per_gib: float
-    """This is the CPU time of the worker's event loop."""
+    """The CPU time of the worker's event loop."""
 
 
 class _Sample(NamedTuple):
@@ -74,7 +74,7 @@ class _Sample(NamedTuple):
     limit_seconds: float
 
 
-def race(plan: Plan, on_step: Callable[[str, int], None]) -> list[Row]:
+def race(plan: CachePlan, on_step: Callable[[str, int], None]) -> list[TierRow]:
     """Measure each tier by itself. Nothing that the tiers hold already is read or changed."""
     for tier, place in plan.places.items():
         if place is not None and tier in _REMOTE_TIERS:
@@ -82,22 +82,24 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> list[Row]:
                 place, "check"
             )  # This refuses a wrong URL before anything slow happens.
 
-    async def measure_all() -> list[Row]:
-        pool = Pool(plan.shape, plan.device)
+    async def measure_all() -> list[TierRow]:
+        pool = BenchPool(plan.shape, plan.device)
         rows = []
         for tier, place in plan.places.items():
-            async with _heat(pool, plan, tier, place) as heat:
+            async with _runs_in(pool, plan, tier, place) as runs:
                 for run in range(WARM_UPS + plan.runs):
                     on_step(tier, len(plan.places) * (WARM_UPS + plan.runs))
-                    await heat.run(run)
-                rows += heat.rows()
+                    await runs.run(run)
+                rows += runs.rows()
         return rows
 
     return asyncio.run(measure_all())
 
 
 @contextlib.asynccontextmanager
-async def _heat(pool: Pool, plan: Plan, tier: str, place: str | None) -> AsyncIterator["_Heat"]:
+async def _runs_in(
+    pool: BenchPool, plan: CachePlan, tier: str, place: str | None
+) -> AsyncIterator["_TierRuns"]:
     async with contextlib.AsyncExitStack() as cleanup:
         parent = place if tier == "disk" else None
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)))
@@ -110,9 +112,9 @@ async def _heat(pool: Pool, plan: Plan, tier: str, place: str | None) -> AsyncIt
         cleanup.callback(_empty, store.tier)
         scan(store)
         cache = Cache(CacheOptions(), [store], form, lambda *_: None)
-        cleanup.callback(cache.executors[tier].close)
+        cleanup.callback(cache.tiers[tier].close)
         copier = SlabCopier(agent, form, cache.slab.memory)
-        limit: limits.Limit
+        limit: limits.TierLimit
         if tier == HOST and plan.device == "cuda":
             limit = limits.PinnedCopy(pool)
         elif tier == HOST:
@@ -122,8 +124,8 @@ async def _heat(pool: Pool, plan: Plan, tier: str, place: str | None) -> AsyncIt
         elif tier == "disk":
             limit = limits.FilesAndCipher(_host_buffer(pool), form, store.tier)
         else:
-            limit = limits.Client(_host_buffer(pool), form, store.tier)
-        yield _Heat(pool, cache, copier, limit, folder if tier == "disk" else None)
+            limit = limits.StoreClient(_host_buffer(pool), form, store.tier)
+        yield _TierRuns(pool, cache, copier, limit, folder if tier == "disk" else None)
 
 
 def _open_store(tier: str, place: str | None, folder: Path, budget: int) -> Store:
@@ -138,19 +140,24 @@ def _open_store(tier: str, place: str | None, folder: Path, budget: int) -> Stor
 
 
 def _empty(tier: Tier) -> None:
-    for name in tier.names():
+    for name in set(tier.names()):
         tier.delete(name)
 
 
-def _host_buffer(pool: Pool) -> memoryview:
+def _host_buffer(pool: BenchPool) -> memoryview:
     return np.ones(pool.shape.size, np.uint8).data
 
 
-class _Heat:
+class _TierRuns:
     """One tier's runs. Each saves a new prompt, loads it into other blocks, and checks it."""
 
     def __init__(
-        self, pool: Pool, cache: Cache, copier: SlabCopier, limit: limits.Limit, folder: Path | None
+        self,
+        pool: BenchPool,
+        cache: Cache,
+        copier: SlabCopier,
+        limit: limits.TierLimit,
+        folder: Path | None,
     ) -> None:
         self._pool = pool
         self._cache = cache
@@ -158,7 +165,7 @@ class _Heat:
         self._copier = copier
         self._limit = limit
         self._folder = folder
-        (self._tier,) = cache.executors
+        (self._tier,) = cache.tiers
         self._tokens = list(range(pool.shape.tokens))
         self._scope = Scope(model="bench", revision="", dtype=cache.form.content().dtype)
         self._samples: defaultdict[tuple[str, str], list[_Sample]] = defaultdict(list)
@@ -214,14 +221,14 @@ class _Heat:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TierRow]:
         size = self._pool.shape.size
         rows = []
         for (tier, direction), samples in self._samples.items():
             seconds, loop_seconds, limit_seconds = map(
                 median, zip(*samples[WARM_UPS:], strict=True)
             )
-            row = Row(
+            row = TierRow(
                 tier=tier,
                 direction=direction,
                 gb_per_s=size / seconds / 1e9,

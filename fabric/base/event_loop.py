@@ -1,14 +1,15 @@
-"""An asyncio event loop that other threads can give work to."""
+"""An asyncio event loop that other threads can give work to, and threads that work for a loop."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import queue
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import Any, Protocol, TypeVar
 
 import uvloop
@@ -187,6 +188,46 @@ async def until_done(future: _Ending) -> None:
         ended = asyncio.Event()
         future.add_done_callback(lambda _: ours.post(ended.set))
         await ended.wait()
+
+
+class DaemonThreads(Executor):
+    """Runs calls on up to `most` threads, in order. Any thread may use it.
+
+    The threads are daemons, unlike a ThreadPoolExecutor's, so a hung disk cannot keep the process
+    from exiting.
+    """
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name = name
+        self._unstarted = threading.Semaphore(most)
+        self._idle = threading.Semaphore(0)
+        self._queue: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
+        self._calls: dict[Future[Any], Callable[[], Any]] = {}
+
+    def submit(self, call: Callable[..., Result], /, *args: Any, **more: Any) -> "Future[Result]":
+        """Queue a call. Cancelling it drops its arguments at once, even if every thread hangs."""
+        future: Future[Result] = Future()
+        self._calls[future] = lambda: call(*args, **more)
+        future.add_done_callback(self._calls.pop)
+        self._queue.put(future)
+        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        return future
+
+    def _work(self) -> None:
+        while (future := self._queue.get()) is not None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(self._calls[future]())
+                except Exception as error:
+                    future.set_exception(error)
+            del future  # or an idle thread would keep the call's result
+            self._idle.release()
+        self._queue.put(None)  # for the next thread
+
+    def shutdown(self, wait: bool = False, *, cancel_futures: bool = False) -> None:
+        """Tell the threads to end after the calls that are queued. It never waits for them."""
+        self._queue.put(None)
 
 
 async def in_new_thread(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -1,215 +1,239 @@
-"""A prefix on its way up from the tiers. Each part goes to the pool while the next are read."""
+"""A prefix on its way up from the tiers.
+
+A `Finder` searches them, and decides what is worth loading. Its `Loading` then reads that into the
+slab, and each part goes to the pool while the next are read.
+"""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from kvfabric.base.event_loop import EventLoop
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, piece_key
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.cache.store.host_store import HostStore
 from kvfabric.cache.store.index import Entry
-from kvfabric.cache.store.runner import TierExecutor
+from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
 from kvfabric.cache.store.store import Store
 from kvfabric.control.ranks import Part, Piece
+from kvfabric.kv.keys import Key, Scope
 
+SEARCH_TIMEOUT_S = 2.0
+SHORTEST_SEARCH_TIMEOUT_S = 1.0
+"""A search may take no longer than computing the prompt would, but always this long."""
 READ_TIMEOUT_S = 5.0
-SLOWEST_BYTES_PER_S = 5e6
+MARGIN_S = 0.05
+"""A load is declined only if it would lose by more than this. It also spares the device work."""
 
 
-class Run(NamedTuple):
+class PrefillCost(NamedTuple):
+    """Says what computing would cost an engine now."""
+
+    queued_tokens: int
+    tokens_per_s: float
+    """0 until the engine has measured it."""
+
+    def seconds_for(self, tokens: int) -> float | None:
+        """Estimate when the engine would have those tokens, which may be in its queue already."""
+        return max(self.queued_tokens, tokens) / self.tokens_per_s if self.tokens_per_s else None
+
+
+UNMEASURED = PrefillCost(0, 0.0)
+
+
+class ChunkRun(NamedTuple):
     """Consecutive chunks that one tier holds."""
 
-    executor: TierExecutor
+    tier: TierRunner
     entries: list[Entry]
 
 
-class _Read(NamedTuple):
-    slot: Slot
-    future: "Future[Any] | None"
-    """This is None for an entry that lies in its slot already."""
+@dataclass
+class Found:
+    """What a search of the tiers has come to."""
 
-    @property
-    def has_succeeded(self) -> bool:
-        return self.future is None or (self.future.done() and self.future.exception() is None)
+    loading: "Loading | None" = None
+    faults: list[str] = field(default_factory=list)
+    is_declined: bool = False
+    """True if a tier has more of the prompt, but computing that is quicker."""
+    shared_tokens: int = 0
+    """The tiers' chunks reach this far. A model with checkpoints may have none that far on."""
 
 
-class Loading:
-    """The chunks that the tiers hold of a prompt, up to token `stop`. It holds no memory yet.
+class Finder:
+    """Searches a worker's tiers for prompts. It belongs to the cache's event loop."""
 
-    Any thread may read it. Only the cache's event loop may call `parts`.
-    """
-
-    def __init__(
-        self, runs: list[Run], slab: Slab, form: Form, checkpoint: Run | None = None
-    ) -> None:
-        self.runs = runs
-        self._checkpoint = checkpoint
-        """These are the pieces of the checkpoint at `stop`, if the model has checkpoints."""
+    def __init__(self, tiers: list[TierRunner], slab: Slab, form: Form, loop: EventLoop) -> None:
+        self._tiers = tiers
+        self._slab = slab
         self._form = form
-        self.stop = runs[-1].entries[-1].stop
-        self._slab = slab
-        self._chunk_tokens = form.chunk_tokens
-        self._chunk_bytes = form.chunk_bytes
+        self._loop = loop
 
-    def tokens_by_tier(self, have: int) -> Counter[str]:
-        """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
-        if self._checkpoint is not None and not self._form.groups:  # Its chunks are empty.
-            return Counter({self._checkpoint.executor.name: max(self.stop - have, 0)})
-        counts: Counter[str] = Counter()
-        for executor, entries in self.runs:
-            beyond = max(entries[-1].stop - have, 0)
-            counts[executor.name] += min(beyond, len(entries) * self._chunk_tokens)
-        return counts
+    async def find(
+        self, scope: Scope, tokens: Sequence[int], have: int, prefill: PrefillCost = UNMEASURED
+    ) -> Found:
+        """Find the stored chunks that are worth loading after the pool's `have` tokens.
 
-    async def parts(self, start: int) -> AsyncGenerator[Part, None]:
-        """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
-
-        A part's slots are valid until the next is asked for. It raises TierFailed for any fault.
+        A tier that fails counts as a miss.
         """
-        if self._checkpoint is not None:
-            executor, entries = self._checkpoint
-            pieces = zip(self._form.pieces(self.stop), entries, strict=True)
-            lacking = {piece: entry for piece, entry in pieces if self._lacking(piece, start)}
-            unread = deque(lacking)
-            wanted = list(lacking.values())
-            with _RunReader(executor, wanted, self._slab, self._chunk_bytes) as reader:
-                while unread:
-                    for slot in await reader.next_slots():
-                        piece = unread.popleft()
-                        yield Part(self._lacking(piece, start).start, piece.stop, [slot], piece)
-        for executor, entries in self.runs if self._form.groups else ():
-            wanted = [entry for entry in entries if entry.stop > start]
-            if not wanted:
+        found = Found()
+        size = self._form.chunk_tokens
+        if not self._tiers or have >= scope.named_tokens(len(tokens), size):
+            return found
+        chains = self._form.chains(scope, tokens)
+        timeout = SEARCH_TIMEOUT_S + len(chains[0]) / 100  # 10 ms more for each chunk
+        computing = prefill.seconds_for(len(tokens) - have)
+        timeout = min(timeout, max(computing or timeout, SHORTEST_SEARCH_TIMEOUT_S))
+        runs: list[ChunkRun] = []
+        first = have // size
+        while first < len(chains[0]):
+            run = await self._fastest_run(chains, first, timeout, found, prefill)
+            if run is None:
+                break
+            runs.append(run)
+            first += len(run.entries)
+        if not runs:
+            return found
+        found.shared_tokens = first * size
+        if not self._form.checkpointed:
+            found.loading = Loading(runs, self._slab, self._form)
+            return found
+        checkpoint = await self._last_checkpoint(
+            chains, have // size, first, timeout, found, prefill
+        )
+        if checkpoint is not None:
+            runs = _cut_to(runs, checkpoint.entries[-1].stop)
+            found.loading = Loading(runs, self._slab, self._form, checkpoint)
+        return found
+
+    async def _last_checkpoint(
+        self,
+        chains: list[Chain],
+        after: int,
+        chunks: int,
+        timeout: float,
+        found: Found,
+        prefill: PrefillCost,
+    ) -> ChunkRun | None:
+        """Return the last checkpoint that is worth loading, beyond `after` and up to `chunks`."""
+        best = None
+        reached = after
+        for tier in self._tiers:
+            if reached == chunks:
+                break
+            search = partial(_last_stored, self._form, chains, reached, chunks)
+            run = ChunkRun(tier, await self._search(tier, search, timeout, found.faults))
+            if not run.entries:
                 continue
-            with _RunReader(executor, wanted, self._slab, self._chunk_bytes) as reader:
-                while start < wanted[-1].stop:
-                    slots = await reader.next_slots()
-                    stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
-                    yield Part(start, stop, slots)
-                    start = stop
+            count = run.entries[-1].stop // self._form.chunk_tokens
+            self._count_hit(run, chains[0].keys[:count])
+            if self._is_worth_loading(run, count - after, found, prefill):
+                best, reached = run, count
+        return best
 
-    def _lacking(self, piece: Piece, start: int) -> range:
-        """Return a piece's tokens that a pool lacks which has those before `start`."""
-        is_state = self._form.checkpointed[piece.group - len(self._form.groups)].window is None
-        return range(piece.start if is_state else max(piece.start, start), piece.stop)
+    async def _fastest_run(
+        self, chains: list[Chain], first: int, timeout: float, found: Found, prefill: PrefillCost
+    ) -> ChunkRun | None:
+        """Return consecutive chunks from the first tier that has number `first`, and is quick."""
+        found.is_declined = False
+        for tier in self._tiers:
+            search = partial(_held_run, chains, first)
+            run = ChunkRun(tier, await self._search(tier, search, timeout, found.faults))
+            if not run.entries:
+                continue
+            self._count_hit(run, chains[0].keys[:first])
+            are_empty = not self._form.groups
+            if are_empty or self._is_worth_loading(run, len(run.entries), found, prefill):
+                return run
+        return None
 
-
-async def read_for_nobody(run: Run, slab: Slab, form: Form) -> None:
-    """Read a run's entries, so that its tier's speed is measured. It raises TierFailed."""
-    with _RunReader(run.executor, run.entries, slab, form.chunk_bytes) as reader:
-        unread = len(run.entries)
-        while unread:
-            unread -= len(await reader.next_slots())
-
-
-class _RunReader:
-    """Reads a run's entries into slots, as many at once as its tier allows, within its `with`."""
-
-    def __init__(
-        self, executor: TierExecutor, entries: list[Entry], slab: Slab, chunk_bytes: int
-    ) -> None:
-        self._executor = executor
-        self._entries = entries
-        self._slab = slab
-        self._chunk_bytes = chunk_bytes
-        self._begun: deque[_Read] = deque()
-        self._in_use: list[_Read] = []
-        self._has_begun = asyncio.Event()
-        self._feeder: asyncio.Task[None] | None = None
-        self._unread = len(entries)
-        self._loop = EventLoop(asyncio.get_running_loop())
-
-    def __enter__(self) -> "_RunReader":
-        speed = self._executor.speed
-        speed.queued_bytes += self._unread * self._chunk_bytes
-        self._started = time.perf_counter(), speed.delivered_bytes
-        resident = self._resident_slots()
-        if all(resident):
-            self._begun.extend(_Read(slot, None) for slot in resident if slot)
-        else:
-            self._feeder = asyncio.create_task(self._begin_reads(resident))
-            self._feeder.add_done_callback(lambda _: self._has_begun.set())
-        return self
-
-    def _resident_slots(self) -> list[Slot | None]:
-        store = self._executor.store
-        if isinstance(store, HostStore):
-            return [store.tier.slot_of(entry.name) for entry in self._entries]
-        return [None] * len(self._entries)
-
-    async def _begin_reads(self, resident: list[Slot | None]) -> None:
-        executor = self._executor
-        for entry, slot in zip(self._entries, resident, strict=True):
-            future = None
-            if slot is None:
-                await executor.read_permits.acquire()
-                try:
-                    (slot,) = await self._slab.take(1)
-                except BaseException:
-                    executor.read_permits.release()
-                    raise
-                future = executor.readers.submit(executor.store.read, entry, slot.data)
-            self._begun.append(_Read(slot, future))
-            self._has_begun.set()
-
-    async def next_slots(self) -> list[int]:
-        """Give up the slots of the last call, and return those of the entries that are ready."""
-        self._release(self._in_use)
-        timeout = READ_TIMEOUT_S + self._chunk_bytes / SLOWEST_BYTES_PER_S
+    async def _search(
+        self,
+        tier: TierRunner,
+        search: Callable[[Store], list[Entry]],
+        timeout: float,
+        faults: list[str],
+    ) -> list[Entry]:
+        damaged_before = tier.counters["damaged"]
         try:
-            await self._until_begun(timeout)
-        except OSError as error:  # That includes a timeout, and a lack of memory.
-            raise self._executor.failure(error) from error
-        first = self._begun[0].future
-        if first is not None:
-            await self._executor.result_of(first, timeout)
-        while self._begun and self._begun[0].has_succeeded:
-            self._in_use.append(self._begun.popleft())
-        self._count_as_read(len(self._in_use))
-        return [read.slot.offset for read in self._in_use]
+            if tier.is_backing_off:
+                tier.counters["misses"] += 1
+                raise TierFailed(f"the {tier.name} tier has failed lately")
+            entries = await tier.look_up(timeout, search)
+            if tier.counters["damaged"] == damaged_before:
+                return entries
+            note = f"the {tier.name} tier had a damaged entry"
+        except TierFailed as error:
+            entries = []
+            note = str(error)
+        if note not in faults:
+            faults.append(note)
+        return entries
 
-    async def _until_begun(self, timeout: float) -> None:
-        while not self._begun:
-            assert self._feeder is not None
-            if self._feeder.done():
-                self._feeder.result()
-            self._has_begun.clear()
-            await asyncio.wait_for(self._has_begun.wait(), timeout)
+    def _count_hit(self, run: ChunkRun, earlier: list[Key]) -> None:
+        names = [entry.name for entry in run.entries]
+        run.tier.touch(names, self._form.chunk_bytes, hit=True, earlier=earlier)
 
-    def _count_as_read(self, chunks: int) -> None:
-        self._unread -= chunks
-        self._executor.speed.queued_bytes -= chunks * self._chunk_bytes
-        self._executor.speed.delivered_bytes += chunks * self._chunk_bytes
+    def _is_worth_loading(
+        self, run: ChunkRun, chunks: int, found: Found, prefill: PrefillCost
+    ) -> bool:
+        """Tell whether loading a run is quicker than computing that many chunks, and record it."""
+        speed, size = run.tier.speed, len(run.entries) * self._form.chunk_bytes
+        computing = prefill.seconds_for(chunks * self._form.chunk_tokens)
+        found.is_declined = (
+            computing is not None and speed.seconds_for(size) >= computing + MARGIN_S
+        )
+        if found.is_declined:
+            run.tier.counters["declined"] += 1
+            if speed.claim_measurement(size):
+                self._loop.spawn(self._measure(run))
+        return not found.is_declined
 
-    def _release(self, reads: "list[_Read] | deque[_Read]") -> None:
-        """Give back the permits. A read that hangs keeps its own, as it keeps its slot."""
-        loop, permits = self._loop, self._executor.read_permits
-        for read in reads:
-            if read.future is not None:
-                read.future.add_done_callback(lambda _: loop.post(permits.release))
-        reads.clear()
+    async def _measure(self, run: ChunkRun) -> None:
+        """Read a run's first chunks and drop them, to learn whether its tier has become quicker."""
+        sample = ChunkRun(run.tier, run.entries[: run.tier.read_slots])
+        with contextlib.suppress(TierFailed), _RunReader(sample, self._slab, self._form) as reader:
+            while reader.unread:
+                await reader.next_slots()
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        if self._feeder is not None:
-            self._feeder.cancel()
-        # After damage the other reads go on, since they delete what they find damaged too.
-        if not isinstance(error and error.__cause__, Damaged):
-            for read in self._begun:
-                if read.future is not None:
-                    read.future.cancel()
-        self._release(self._in_use)
-        self._release(self._begun)
-        speed = self._executor.speed
-        speed.queued_bytes -= self._unread * self._chunk_bytes
-        if error is None and self._entries:
-            started, delivered = self._started
-            speed.add(speed.delivered_bytes - delivered, time.perf_counter() - started)
-            self._executor.store.counters["hits"] += len(self._entries)
+
+def _cut_to(runs: list[ChunkRun], stop: int) -> list[ChunkRun]:
+    """Return the runs without their chunks beyond the token `stop`."""
+    cut = (ChunkRun(run.tier, [each for each in run.entries if each.stop <= stop]) for run in runs)
+    return [run for run in cut if run.entries]
+
+
+def _last_stored(
+    form: Form, chains: list[Chain], after: int, chunks: int, store: Store
+) -> list[Entry]:
+    """Return the pieces of a prompt's last checkpoint in one store, if it has any in that range."""
+    pieces: list[Entry] = []
+    for chain in chains:
+        last = next(stored_checkpoints(store, form, chain, after, chunks), None)
+        if last is not None:
+            checkpoint, pieces = last
+            after = checkpoint.chunks
+    return pieces
+
+
+def _held_run(chains: list[Chain], first: int, store: Store) -> list[Entry]:
+    """Return a prompt's chunks in one store, from number `first` up to the first miss."""
+    accepts_lossy = len(chains) > 1
+    for chain in chains:
+        entries = store.held(store.names_of(chain.keys[first:]))
+        entries = list(takewhile(lambda entry: accepts_lossy or entry.codec != "int8", entries))
+        if entries:
+            return entries
+    store.counters["misses"] += 1
+    return []
 
 
 def stored_checkpoints(
@@ -227,3 +251,167 @@ def stored_checkpoints(
         entries = store.held(store.names_of(checkpoint.keys))
         if len(entries) == len(checkpoint.keys):
             yield checkpoint, entries
+
+
+class _SlotRead(NamedTuple):
+    slot: Slot
+    future: "Future[Any] | None"
+    """None for an entry that lies in its slot already."""
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.future is None or (self.future.done() and self.future.exception() is None)
+
+
+class Loading:
+    """The chunks that the tiers hold of a prompt, up to token `stop`. It holds no memory yet.
+
+    Any thread may read it. Only the cache's event loop may call `parts`.
+    """
+
+    def __init__(
+        self, runs: list[ChunkRun], slab: Slab, form: Form, checkpoint: ChunkRun | None = None
+    ) -> None:
+        self.runs = runs
+        self._checkpoint = checkpoint
+        """The pieces of the checkpoint at `stop`, if the model has checkpoints."""
+        self._form = form
+        self.stop = runs[-1].entries[-1].stop
+        self._slab = slab
+        self._chunk_tokens = form.chunk_tokens
+
+    def tokens_by_tier(self, have: int) -> Counter[str]:
+        """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
+        if self._checkpoint is not None and not self._form.groups:  # Its chunks are empty.
+            return Counter({self._checkpoint.tier.name: max(self.stop - have, 0)})
+        counts: Counter[str] = Counter()
+        for tier, entries in self.runs:
+            beyond = max(entries[-1].stop - have, 0)
+            counts[tier.name] += min(beyond, len(entries) * self._chunk_tokens)
+        return counts
+
+    async def parts(self, start: int) -> AsyncGenerator[Part, None]:
+        """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
+
+        A part's slots are valid until the next is asked for. It raises TierFailed for any fault.
+        """
+        if self._checkpoint is not None:
+            tier, entries = self._checkpoint
+            pieces = zip(self._form.pieces(self.stop), entries, strict=True)
+            lacking = {piece: entry for piece, entry in pieces if self._lacking(piece, start)}
+            unread = deque(lacking)
+            with _RunReader(ChunkRun(tier, [*lacking.values()]), self._slab, self._form) as reader:
+                while unread:
+                    for slot in await reader.next_slots():
+                        piece = unread.popleft()
+                        yield Part(self._lacking(piece, start).start, piece.stop, [slot], piece)
+        for tier, entries in self.runs if self._form.groups else ():
+            wanted = [entry for entry in entries if entry.stop > start]
+            if not wanted:
+                continue
+            with _RunReader(ChunkRun(tier, wanted), self._slab, self._form) as reader:
+                while start < wanted[-1].stop:
+                    slots = await reader.next_slots()
+                    stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
+                    yield Part(start, stop, slots)
+                    start = stop
+
+    def _lacking(self, piece: Piece, start: int) -> range:
+        """Return a piece's tokens that a pool lacks which has those before `start`."""
+        is_state = self._form.checkpointed[piece.group - len(self._form.groups)].window is None
+        return range(piece.start if is_state else max(piece.start, start), piece.stop)
+
+
+class _RunReader:
+    """Reads a run's entries into slots, as many at once as its tier allows, within its `with`."""
+
+    def __init__(self, run: ChunkRun, slab: Slab, form: Form) -> None:
+        self._tier, self._entries = run
+        self._speed = run.tier.speed
+        self._slab = slab
+        self._chunk_bytes = form.chunk_bytes
+        self._begun: deque[_SlotRead] = deque()
+        self._in_use: list[_SlotRead] = []
+        self._has_begun = asyncio.Event()
+        self._feeder: asyncio.Task[None] | None = None
+        self.unread = len(run.entries)
+        self._loop = EventLoop(asyncio.get_running_loop())
+
+    def __enter__(self) -> "_RunReader":
+        self._speed.queued_bytes += self.unread * self._chunk_bytes
+        self._started = time.perf_counter(), self._speed.delivered_bytes
+        resident = [self._tier.slot_of(entry) for entry in self._entries]
+        if all(resident):
+            self._begun.extend(_SlotRead(slot, None) for slot in resident if slot)
+        else:
+            self._feeder = asyncio.create_task(self._begin_reads(resident))
+            self._feeder.add_done_callback(lambda _: self._has_begun.set())
+        return self
+
+    async def _begin_reads(self, resident: list[Slot | None]) -> None:
+        tier = self._tier
+        for entry, slot in zip(self._entries, resident, strict=True):
+            future = None
+            if slot is None:
+                await tier.read_permits.acquire()
+                try:
+                    (slot,) = await self._slab.take(1)
+                except BaseException:
+                    tier.read_permits.release()
+                    raise
+                future = tier.begin_read(Store.read, entry, slot.data)
+            self._begun.append(_SlotRead(slot, future))
+            self._has_begun.set()
+
+    async def next_slots(self) -> list[int]:
+        """Give up the slots of the last call, and return those of the entries that are ready."""
+        self._release(self._in_use)
+        timeout = READ_TIMEOUT_S + self._chunk_bytes / SLOWEST_BYTES_PER_S
+        try:
+            await self._until_begun(timeout)
+        except OSError as error:  # That includes a timeout, and a lack of memory.
+            raise self._tier.failure(error) from error
+        first = self._begun[0].future
+        if first is not None:
+            await self._tier.result_of(first, timeout)
+        while self._begun and self._begun[0].has_succeeded:
+            self._in_use.append(self._begun.popleft())
+        self._count_as_read(len(self._in_use))
+        return [read.slot.offset for read in self._in_use]
+
+    async def _until_begun(self, timeout: float) -> None:
+        while not self._begun:
+            assert self._feeder is not None
+            if self._feeder.done():
+                self._feeder.result()
+            self._has_begun.clear()
+            await asyncio.wait_for(self._has_begun.wait(), timeout)
+
+    def _count_as_read(self, chunks: int) -> None:
+        self.unread -= chunks
+        self._speed.queued_bytes -= chunks * self._chunk_bytes
+        self._speed.delivered_bytes += chunks * self._chunk_bytes
+
+    def _release(self, reads: "list[_SlotRead] | deque[_SlotRead]") -> None:
+        """Give back the permits. A read that hangs keeps its own, as it keeps its slot."""
+        loop, permits = self._loop, self._tier.read_permits
+        for read in reads:
+            if read.future is not None:
+                read.future.add_done_callback(lambda _: loop.post(permits.release))
+        reads.clear()
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if self._feeder is not None:
+            self._feeder.cancel()
+        # After damage the other reads go on, since they delete what they find damaged too.
+        if not isinstance(error and error.__cause__, Damaged):
+            for read in self._begun:
+                if read.future is not None:
+                    read.future.cancel()
+        self._release(self._in_use)
+        self._release(self._begun)
+        self._speed.queued_bytes -= self.unread * self._chunk_bytes
+        if error is None and self._entries:
+            started, delivered = self._started
+            self._speed.add(self._speed.delivered_bytes - delivered, time.perf_counter() - started)
+            self._tier.counters["hits"] += len(self._entries)

@@ -1,7 +1,7 @@
-"""The scheduler's side of loads and saves, for an engine whose pool lies in its ranks' processes.
+"""Loads and saves for an engine whose pool lies in its ranks' processes.
 
-The ranks map the slab, and each copies its own heads: see `staged_loads.py`. Only orders and their
-answers go over the socket.
+The scheduler's `SlabServer` gives orders. Each rank's `SlabClient` maps the slab, and copies its
+own heads. Only the orders and their answers go over the socket.
 """
 
 import asyncio
@@ -17,10 +17,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfabric.base.errors import HandoffError, KVFabricError, describe
+from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.net import LOOPBACK, listen, listen_for_peers
 from kvfabric.base.sizes import MIB
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import Loading
 from kvfabric.cache.slab import Slab, SlabCopier, check_room, tables_for
@@ -46,9 +47,11 @@ log = logging.getLogger(__name__)
 ATTACH_TIMEOUT_S = 1800.0
 """Faulting in and pinning a terabyte takes some minutes."""
 DIAL_TIMEOUT_S = 10.0
+PART_TIMEOUT_S = 600.0
+"""A part may have to wait behind many other loads."""
 
 
-class StagingAddress(NamedTuple):
+class SlabAddress(NamedTuple):
     """Tells a rank where to get the slab and its orders."""
 
     socket: str
@@ -61,19 +64,19 @@ class StagingAddress(NamedTuple):
 class Attachment(NamedTuple):
     """Tells a rank to map the slab, and to fault in its share of it near its own GPU."""
 
-    address: StagingAddress
+    address: SlabAddress
     share: int
     shares: int
 
 
-def attach_ranks(address: StagingAddress, doors: Sequence[tcp.Address]) -> None:
-    """Give the slab to the ranks behind those doors, and block until each has pinned it.
+def attach_ranks(address: SlabAddress, listeners: Sequence[tcp.Address]) -> None:
+    """Give the slab to the ranks that listen there, and block until each has pinned it.
 
     A rank that cannot use the slab logs why, and fails its loads and saves. One that has died, or
     takes longer than `ATTACH_TIMEOUT_S`, makes this raise OSError.
     """
     with contextlib.ExitStack() as connections:
-        ranks = [connections.enter_context(tcp.dial(door, DIAL_TIMEOUT_S)) for door in doors]
+        ranks = [connections.enter_context(tcp.dial(at, DIAL_TIMEOUT_S)) for at in listeners]
         for share, rank in enumerate(ranks):
             rank.settimeout(ATTACH_TIMEOUT_S)
             send_frame(rank, msgspec.msgpack.encode(Attachment(address, share, len(ranks))))
@@ -92,7 +95,7 @@ class TierTicket(NamedTuple):
     name: str
 
 
-class Staging:
+class SlabServer:
     """Orders an engine's ranks to copy between their pools and the slab.
 
     It belongs to the event loop that made it, where `run` must be running. Any thread may call
@@ -106,7 +109,7 @@ class Staging:
         self._socket = RouterSocket(listen_for_peers(LOOPBACK))
         self._files = LocalServer()
         shared = self._files.share(self, [os.dup(slab.file)])
-        self.address = StagingAddress(self._socket.address, secrets.token_hex(16), shared, form)
+        self.address = SlabAddress(self._socket.address, secrets.token_hex(16), shared, form)
         self._ranks: dict[int, Sender] = {}
         self._are_attached = asyncio.Event()
         self._answers: dict[str, asyncio.Queue[Copied]] = {}
@@ -153,7 +156,7 @@ class Staging:
         answers = [await self._answers[name].get() for _ in range(self._rank_count)]
         for answer in answers:
             if answer.failure is not None:
-                raise HandoffError(f"rank {answer.rank} failed: {answer.failure}")
+                raise TierFailed(f"rank {answer.rank} failed: {answer.failure}")
 
     async def copy_out(self, blocks: list[BlockIds], part: Part) -> None:
         """Have all ranks copy a part of a sequence to the slab. The caller holds its blocks."""
@@ -199,14 +202,10 @@ class Staging:
             self._tell_ranks(Refusal(name, describe(error)))
 
 
-PART_TIMEOUT_S = 600.0
-"""A part may have to wait behind many other loads."""
+class SlabClient:
+    """Follows the orders of its engine's one `SlabServer`, with its agent's pool and loop.
 
-
-class StagedLoads:
-    """Follows the orders of its engine's one `Staging`, with its agent's pool and loop.
-
-    `attach_ranks` brings it the slab through `door`, on a thread of its own, since an engine
+    `attach_ranks` brings it the slab at `address`, on a thread of its own, since an engine
     carries nothing to its ranks before its first step. Any thread may make it, and call `load`.
     Closing the agent ends it.
     """
@@ -223,8 +222,8 @@ class StagedLoads:
         self._orders: dict[str, asyncio.Queue[LoadPart | Refusal]] = {}
         self._listener: Listener[None] = Listener(listen(LOOPBACK, 0), self._attach)
         token = self._listener.share(self, None)
-        self.door = tcp.Address(LOOPBACK, self._listener.address[1], token)
-        self._attached_to: asyncio.Queue[StagingAddress] = asyncio.Queue()
+        self.address = tcp.Address(LOOPBACK, self._listener.address[1], token)
+        self._attached_to: asyncio.Queue[SlabAddress] = asyncio.Queue()
         self._loop.spawn(self._run())
 
     async def _run(self) -> None:
@@ -263,7 +262,7 @@ class StagedLoads:
                 fault_in_near(slab, gpu, order.share, order.shares)
         return slab
 
-    async def _serve(self, address: StagingAddress) -> None:
+    async def _serve(self, address: SlabAddress) -> None:
         self._socket = DealerSocket(address.socket, secrets.token_hex(8), may_drop=False)
         with contextlib.closing(self._socket):
             self._answer(address.greeting)
@@ -281,7 +280,7 @@ class StagedLoads:
 
     def _usable_copier(self) -> SlabCopier:
         if self._copier is None:
-            raise HandoffError(self._failure)
+            raise TierFailed(self._failure)
         return self._copier
 
     async def _save(self, order: SavePart) -> None:
@@ -293,7 +292,7 @@ class StagedLoads:
             self._answer(order.name)
 
     def load(self, ticket: TierTicket, blocks: Blocks, *, after: Any) -> TaskHandle[Receipt]:
-        """Start a load. The arguments and the result are as for `KVAgent.load`."""
+        """Start a load, as `KVAgent.load` does. One that fails ends in TierFailed."""
         destination = destination_in(self._pool, blocks, None, after)
         return TaskHandle(self._loop, self._load(ticket.name, destination))
 
@@ -307,9 +306,11 @@ class StagedLoads:
                 async with asyncio.timeout(PART_TIMEOUT_S):
                     order = await orders.get()
                 if isinstance(order, Refusal):
-                    raise HandoffError(order.reason)
+                    raise TierFailed(order.reason)
                 if order.part is None:
                     return Receipt()
                 await copier.load(order.part, destination.tables, destination.after)
+        except TimeoutError:
+            raise TierFailed("the tiers did not deliver in time") from None
         finally:
             del self._orders[name]

@@ -2,26 +2,23 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
-from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.sizes import MIB
-from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Content, Form, Label
-from kvfabric.cache.format.sealing import cut_up
-from kvfabric.cache.load import SLOWEST_BYTES_PER_S
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.cache.store.host_store import HostStore
-from kvfabric.cache.store.runner import TierExecutor, TierFailed
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
+from kvfabric.cache.store.store import Filled, Store
 from kvfabric.control.ranks import Part, Piece
-from kvfabric.kv.keys import Key
+from kvfabric.kv.keys import Key, Scope
 
 WRITE_TIMEOUT_S = 60.0
 LOOKUP_TIMEOUT_S = 2.0
@@ -42,9 +39,9 @@ def window_of(form: Form) -> int:
     return min(max(WINDOW_BYTES // form.chunk_bytes, 1), _MOST_CHUNKS_A_WINDOW)
 
 
-def slots_for_saves(form: Form, shared_tiers: int) -> int:
+def slots_for_saves(form: Form, tiers: list[TierRunner]) -> int:
     """Count the slab's slots that saves may take, besides the host tier's own."""
-    return _WINDOWS * window_of(form) * (1 + shared_tiers)
+    return _WINDOWS * window_of(form) * (1 + sum(tier.is_shared for tier in tiers))
 
 
 class _Unsaved(NamedTuple):
@@ -59,58 +56,69 @@ class _Unsaved(NamedTuple):
 class _Backlog:
     """The chunks that are on their way to one tier."""
 
+    limit: float
     keys: set[Key] = field(default_factory=set)
     has_shrunk: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def remove(self, keys: list[Key]) -> None:
+        self.keys.difference_update(keys)
+        self.has_shrunk.set()
 
 
 @dataclass(eq=False)
 class _Target:
     """What one save has to do in one tier."""
 
-    executor: TierExecutor
+    tier: TierRunner
     names: list[str]
     lacking: set[int]
-    """These number what the tier is still to get: the prompt's chunks, then checkpoints' pieces."""
+    """What the tier is still to get, by number: the prompt's chunks, then checkpoints' pieces."""
     has_failed: bool = False
     patience_s: float = 0.0
     writes: list["asyncio.Task[None]"] = field(default_factory=list)
 
+    def give_up(self) -> None:
+        """Write no more, since later chunks could never be reached without the earlier ones."""
+        self.has_failed = True
+        self.lacking.clear()
+
 
 class Saver:
-    """Writes prompts' whole chunks to every tier that lacks them. It belongs to the cache's loop.
+    """Writes whole chunks to every tier that lacks them. It belongs to the cache's loop."""
 
-    `on_change` is called with an executor whose tier may have gained or lost entries.
-    """
-
-    def __init__(
-        self,
-        executors: list[TierExecutor],
-        slab: Slab,
-        form: Form,
-        on_change: Callable[[TierExecutor], None],
-    ) -> None:
-        self._loop = EventLoop(asyncio.get_running_loop())
+    def __init__(self, tiers: list[TierRunner], slab: Slab, form: Form) -> None:
         self._slab = slab
         self._form = form
-        self._on_change = on_change
         self._window = window_of(form)
         self._copies = asyncio.Semaphore(_WINDOWS)
-        self._backlogs = {executor: _Backlog() for executor in executors}
+        self._backlogs = {
+            tier: _Backlog(_WINDOWS * self._window if tier.is_shared else math.inf)
+            for tier in tiers
+        }
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def save(
+    def save_behind(
         self,
-        chains: list[Chain],
-        first: int,
-        checkpoints: Sequence[int],
+        scope: Scope,
+        tokens: Sequence[int],
         copy_out: CopyOut,
-        patience_s: float,
+        start: int = 0,
+        *,
+        checkpoints: Sequence[int] = (),
+        is_patient: bool = False,
     ) -> "asyncio.Task[None]":
-        """Save the chunks from number `first` on, and the checkpoints after those counts of chunks.
+        """Save a prompt's whole chunks from token `start` on, to every tier that lacks them.
 
-        The task ends once the pool has been read.
+        The caller must hold the prompt's blocks until the returned task ends, which it does once
+        the chunks have been copied out of the pool. `flush` waits for the writes as well. Unless it
+        `is_patient`, it skips a tier that is far behind. It also saves the `checkpoints` after
+        those counts of tokens, which are whole chunks.
         """
-        return self._spawn(self._save(chains, first, checkpoints, copy_out, patience_s))
+        size = self._form.chunk_tokens
+        counts = [tokens // size for tokens in checkpoints]
+        patience_s = math.inf if is_patient else PATIENCE_S
+        chains = self._form.chains(scope, tokens)
+        return self._spawn(self._save(chains, start // size, counts, copy_out, patience_s))
 
     async def flush(self) -> None:
         """Wait until every save that has begun has been written, or has failed."""
@@ -162,19 +170,17 @@ class Saver:
             self._spawn(self._finish(target))
 
     async def _targets(self, keys: list[Key], first: int) -> list[_Target]:
-        def look(executor: TierExecutor) -> _Target:
-            names = executor.store.names_of(keys)
-            known = executor.store.index.entries(names[first:])
+        def look(store: Store, tier: TierRunner) -> _Target:
+            names = store.names_of(keys)
+            known = store.index.entries(names[first:])
             lacking = {at for at in range(first, len(keys)) if names[at] not in known}
-            return _Target(executor, names, lacking)
+            return _Target(tier, names, lacking)
 
         targets = []
-        for executor in self._backlogs:
-            if isinstance(executor.store, HostStore):
-                targets.append(look(executor))
-            elif not executor.is_resting:
+        for tier in self._backlogs:
+            if not tier.is_backing_off:
                 with contextlib.suppress(TierFailed):
-                    targets.append(await executor.call(LOOKUP_TIMEOUT_S, look, executor))
+                    targets.append(await tier.look_up(LOOKUP_TIMEOUT_S, look, tier))
         return targets
 
     def _windows(self, chunks: set[int]) -> Iterator[list[int]]:
@@ -205,11 +211,12 @@ class Saver:
             while claims:
                 target, chunks = claims.popitem()
                 # Storing waits for the loop's next turn, so that it overlaps the next copy.
-                filled = [(labels[at], window[at].content, slots[at]) for at in chunks]
-                self._loop.loop.call_soon(self._store, target, filled)
+                filled = [Filled(labels[at], window[at].content, slots[at]) for at in chunks]
+                if filled:
+                    asyncio.get_running_loop().call_soon(self._store, target, filled)
         finally:
             for target, chunks in claims.items():
-                self._unclaim(target, [labels[at] for at in chunks])
+                self._backlogs[target.tier].remove([labels[at].key for at in chunks])
 
     def _parts(self, window: dict[int, _Unsaved], slots: dict[int, Slot]) -> Iterator[Part]:
         """Yield one part for all of a window's chunks, and one for each piece. None is empty."""
@@ -225,15 +232,14 @@ class Saver:
 
     async def _claim(self, target: _Target, labels: dict[int, Label]) -> list[int]:
         """Wait until a tier has room in its backlog, and return the chunks that it will get."""
-        backlog = self._backlogs[target.executor]
-        is_host = isinstance(target.executor.store, HostStore)
+        backlog = self._backlogs[target.tier]
         while True:
             chunks = [
                 at
                 for at, label in labels.items()
                 if at in target.lacking and label.key not in backlog.keys
             ]
-            if not chunks or is_host or len(backlog.keys) + len(chunks) <= _WINDOWS * self._window:
+            if not chunks or len(backlog.keys) + len(chunks) <= backlog.limit:
                 backlog.keys.update(labels[at].key for at in chunks)
                 return chunks
             backlog.has_shrunk.clear()
@@ -243,64 +249,36 @@ class Saver:
             except TimeoutError:
                 # Later chunks could never be reached without these.
                 dropped = sum(at >= chunks[0] for at in target.lacking)
-                target.executor.store.counters["dropped"] += dropped
+                target.tier.counters["dropped"] += dropped
                 target.lacking.clear()
             target.patience_s -= time.monotonic() - started
 
-    def _unclaim(self, target: _Target, labels: list[Label]) -> None:
-        backlog = self._backlogs[target.executor]
-        backlog.keys.difference_update(label.key for label in labels)
-        backlog.has_shrunk.set()
-
-    def _store(self, target: _Target, chunks: list[tuple[Label, Content, Slot]]) -> None:
-        store = target.executor.store
-        spared = set(target.names)
-        if not isinstance(store, HostStore):
-            for chunk in chunks:
-                target.writes.append(self._spawn(self._write(target, *chunk, spared)))
-        elif chunks:
-            self._unclaim(target, [label for label, _, _ in chunks])
-            try:
-                store.keep(chunks, self._form.layout, spared)
-            except TierFull as error:
-                target.executor.failure(error)
-                target.lacking.clear()
-
-    async def _write(
-        self, target: _Target, label: Label, content: Content, slot: Slot, spared: set[str]
-    ) -> None:
-        executor, form = target.executor, self._form
-
-        def write(store: Store) -> None:
-            if target.has_failed or executor.is_resting:
-                return
-            if not store.held(store.names_of([label.key])):  # Another worker may have written it.
-                layers = cut_up(slot.data, content.layer_bytes)
-                store.write(label, form.layout, content.dtype, layers, spared=spared)
-
-        writing = executor.writers.submit(write, executor.store)
+    def _store(self, target: _Target, chunks: list[Filled]) -> None:
         # A write that hangs keeps its place in the backlog, as it keeps its slot.
-        loop, unclaim = self._loop, partial(self._unclaim, target, [label])
-        writing.add_done_callback(lambda _: loop.post(unclaim))
-        backlog_bytes = len(self._backlogs[executor].keys) * form.chunk_bytes
+        backlog = self._backlogs[target.tier]
+        layout, spared = self._form.layout, set(target.names)
         try:
-            await executor.result_of(writing, WRITE_TIMEOUT_S + backlog_bytes / SLOWEST_BYTES_PER_S)
+            writes = target.tier.begin_save(
+                chunks, layout, spared, lambda: not target.has_failed, backlog.remove
+            )
         except TierFailed:
-            target.has_failed = True
-            target.lacking.clear()
+            return target.give_up()
+        timeout = WRITE_TIMEOUT_S + len(backlog.keys) * self._form.chunk_bytes / SLOWEST_BYTES_PER_S
+        target.writes += [self._spawn(self._watch(target, each, timeout)) for each in writes]
+
+    async def _watch(self, target: _Target, write: "Future[None]", timeout: float) -> None:
+        try:
+            await target.tier.result_of(write, timeout)
+        except TierFailed:
+            target.give_up()
 
     async def _finish(self, target: _Target) -> None:
         """Rank the whole prefix as just used, once all of it has been written."""
-        executor = target.executor
-
-        def touch() -> None:
-            executor.store.touch(target.names, self._form.chunk_bytes, hit=False)
-
+        tier = target.tier
         if target.writes:
             await asyncio.wait(target.writes)
-        if isinstance(executor.store, HostStore):
-            touch()
-        elif not executor.is_resting:
+        if not tier.is_backing_off:
             with contextlib.suppress(TierFailed):
-                await executor.result_of(executor.writers.submit(touch), WRITE_TIMEOUT_S)
-        self._on_change(executor)
+                touching = tier.touch(target.names, self._form.chunk_bytes, hit=False)
+                await tier.result_of(touching, WRITE_TIMEOUT_S)
+        tier.wake()

@@ -1,4 +1,7 @@
-"""The host memory that all KV passes through between a pool and the tiers."""
+"""The host memory that all KV passes through between a pool and the tiers.
+
+A `SlabCopier` copies between it and one rank's pool. On a GPU a kernel does that.
+"""
 
 import asyncio
 import contextlib
@@ -12,10 +15,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import TransferError, UsageError
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import format_size
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Form
 from kvfabric.control.ranks import Part
 from kvfabric.handoff.agent import KVAgent
@@ -32,6 +36,7 @@ from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, spa
 TAKE_TIMEOUT_S = 30.0
 _ALIGNMENT = 64
 _STARVED_S = 1.0
+_WRITTEN = fence_now(None, None)
 
 
 class Slot(NamedTuple):
@@ -133,9 +138,6 @@ class Slab:
                 self._loop.call_soon_threadsafe(self._returned.set)
 
 
-_WRITTEN = fence_now(None, None)
-
-
 def tables_for(part: Part, blocks: Sequence[BlockIds], form: Form) -> list[BlockTable]:
     """Cut a sequence's block ids in each KV group down to those of one part."""
     tables = [BlockTable(0, b"")] * len(blocks)
@@ -172,7 +174,10 @@ class SlabCopier:
     async def load(self, part: Part, tables: Sequence[BlockTable], after: Fence) -> None:
         """Fill a sequence's blocks with a part's tokens, once `after` has passed."""
         spans = self.spans(part, tables, to_pool=True)
-        await read_all([(self._upwards, each) for each in spans], after)
+        try:
+            await read_all([(self._upwards, each) for each in spans], after)
+        except TransferError as error:
+            raise TierFailed(f"the copy from the cache's host memory failed: {error}") from error
 
     async def save(self, part: Part, tables: Sequence[BlockTable]) -> None:
         """Copy a part's tokens out of a sequence's blocks, whose KV has been written."""

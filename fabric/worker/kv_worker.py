@@ -127,7 +127,7 @@ class KVWorker:
 
     def tokens_to_save(self, computed: int) -> int:
         """Return how many of a sequence's computed tokens the tiers take: whole chunks, or none."""
-        if not self.cache.executors:
+        if not self.cache.tiers:
             return 0
         return computed - computed % self.cache.form.chunk_tokens
 

@@ -14,9 +14,8 @@ import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop, until_done
-from kvfabric.cache.cache import Cache, Found
-from kvfabric.cache.load import Loading
-from kvfabric.cache.store.runner import Prefill
+from kvfabric.cache.cache import Cache
+from kvfabric.cache.load import Found, Loading, PrefillCost
 from kvfabric.control.handoff import Terms
 from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Fetch
@@ -104,7 +103,7 @@ class KVRequest:
         self._finished_prefill: Terms | None = None
         """Set if the prefiller's ticket states that it has finished this very prompt."""
         self._search: _TierSearch | None = None
-        self._may_use_tiers = bool(services.cache.executors)
+        self._may_use_tiers = bool(services.cache.tiers)
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
         self._hits: Counter[str] = Counter()
         self._own = Receipt()
@@ -202,7 +201,7 @@ class KVRequest:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            cost = Prefill(*services.prefill_queue())
+            cost = PrefillCost(*services.prefill_queue())
             return await services.cache.find(self._scope, tokens, cached, cost)
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)

@@ -87,7 +87,7 @@ async def sleeping_worker(**tiers: Any) -> AsyncIterator[BuiltinAdapter]:
 
 def throttle(tier: Any) -> None:
     """Let all reads of a tier together have `SLOW_TIER_BYTES_PER_S`."""
-    reading, link = tier._reading, threading.Lock()
+    reading, link = tier.reading, threading.Lock()
 
     @contextlib.contextmanager
     def slowly(name: str, size: int) -> Iterator[Any]:
@@ -96,7 +96,7 @@ def throttle(tier: Any) -> None:
         with reading(name, size) as read_next:
             yield read_next
 
-    tier._reading = slowly
+    tier.reading = slowly
 
 
 async def first_token(adapter: BuiltinAdapter) -> tuple[float, Any]:
@@ -117,14 +117,14 @@ async def _ttfts(folder: str) -> None:
         sleeping_worker(disk_cache=folder) as slow,
         sleeping_worker(host_cache=2 << 30) as fast,
     ):
-        throttle(slow.worker.cache.executors["disk"].store.tier)
+        throttle(slow.worker.cache.tiers["disk"].store.tier)
         workers = {"no cache": plain, "a tier of 1 GB/s": slow, "the host tier": fast}
         seconds, receipts = defaultdict(list), {}
         for _ in range(11):
             for name, adapter in workers.items():
                 ttft, receipts[name] = await first_token(adapter)
                 seconds[name].append(ttft)
-            samples = fast.worker.cache.executors["host"].speed._large.loads
+            samples = fast.worker.cache.tiers["host"].speed._large.loads
             seconds["the host tier's load alone"].append(samples[-1][1] if samples else 0)
     for name, each in seconds.items():
         receipt = receipts.get(name)

@@ -79,7 +79,7 @@ def tier(request, tmp_path, namespace):
 
 
 def read_pieces(tier, name, size, counts):
-    with tier._reading(name, size) as read_next:
+    with tier.reading(name, size) as read_next:
         return [bytes(read_next(count)) for count in counts]
 
 
@@ -115,19 +115,19 @@ def test_a_value_is_replaced_and_deleted(tier):
 
 
 def test_a_listing_has_every_name_of_its_namespace_and_no_other(tier):
-    assert tier.names() == set()
+    assert set(tier.names()) == set()
     type(tier)(tier.place, f"{tier.namespace}0").put("kv-other", [b"x"])
     for name in NAMES:
         tier.put(name, [b"x"])
     newcomer = type(tier)(tier.place, tier.namespace)
-    assert set(newcomer._scan()) == newcomer.names() == set(NAMES)
+    assert set(newcomer.names()) == set(NAMES)
 
 
 def test_holds_answers_for_each_name_in_order(tier):
     for name in NAMES[::3]:
         tier.put(name, [b"x"])
-    assert tier._holds(NAMES) == [True, False, False] * 10
-    assert tier._holds([]) == []
+    assert tier.holds(NAMES) == [True, False, False] * 10
+    assert tier.holds([]) == []
 
 
 def test_reading_gives_whole_pieces_up_to_the_size_or_the_end(tier):
@@ -140,7 +140,7 @@ def test_reading_gives_whole_pieces_up_to_the_size_or_the_end(tier):
 
 def test_a_read_that_is_abandoned_does_not_spoil_the_next(tier):
     tier.put("kv-a", [VALUE])
-    with pytest.raises(KeyError), tier._reading("kv-a", len(VALUE)) as read_next:
+    with pytest.raises(KeyError), tier.reading("kv-a", len(VALUE)) as read_next:
         read_next(10)
         raise KeyError
     assert read_pieces(tier, "kv-a", len(VALUE), [len(VALUE)]) == [VALUE]
@@ -149,7 +149,7 @@ def test_a_read_that_is_abandoned_does_not_spoil_the_next(tier):
 def test_two_reads_on_one_thread_keep_their_own_bytes(tier):
     tier.put("kv-a", [b"aaaa"])
     tier.put("kv-b", [b"bbbb"])
-    with tier._reading("kv-a", 4) as from_a, tier._reading("kv-b", 4) as from_b:
+    with tier.reading("kv-a", 4) as from_a, tier.reading("kv-b", 4) as from_b:
         assert (from_a(4), from_b(4)) == (b"aaaa", b"bbbb")
 
 
@@ -159,7 +159,7 @@ def test_many_threads_write_and_read_at_once(tier):
         tier.put(f"kv-{number}", [value])
         return b"".join(read_pieces(tier, f"kv-{number}", MIB, [MIB // 8] * 8)) == value
 
-    with ThreadPoolExecutor(tier._parallel_calls) as threads:
+    with ThreadPoolExecutor(tier.parallel_calls) as threads:
         assert all(threads.map(round_trip, range(40)))
 
 
@@ -174,12 +174,12 @@ def test_a_server_that_is_down_stops_nobody_and_is_used_once_it_is_back(request,
         for tier in connected, started_meanwhile:
             # To answer "no" would be to report a pin as lost.
             with pytest.raises((*REDIS_ERRORS, botocore.exceptions.ConnectionError)):
-                tier._holds(["kv-a"])
+                tier.holds(["kv-a"])
     finally:
         server.start()
     for name in NAMES:
         connected.put(name, [b"back"])
-    assert started_meanwhile._holds(NAMES) == [True] * len(NAMES)
+    assert started_meanwhile.holds(NAMES) == [True] * len(NAMES)
 
 
 # ---- a folder ----
@@ -230,7 +230,7 @@ def test_a_scan_deletes_only_the_unfinished_files_that_were_abandoned(tmp_path):
         (folder / name).touch()
     for name in "kv-a", ".unfinished-old":
         os.utime(folder / name, (long_ago, long_ago))
-    assert list(tier._scan()) == ["kv-a"]
+    assert list(tier.names()) == ["kv-a"]
     assert sorted(os.listdir(folder)) == [".unfinished-new", "kv-a"]
 
 
@@ -251,7 +251,7 @@ def test_a_thread_reads_every_file_into_the_same_memory(tmp_path):
     tier.put("kv-a", [VALUE])
     pieces = []
     for _ in range(2):
-        with tier._reading("kv-a", len(VALUE)) as read_next:
+        with tier.reading("kv-a", len(VALUE)) as read_next:
             pieces += [read_next(MIB), read_next(MIB)]
     assert all(piece.obj is pieces[0].obj for piece in pieces)
 
@@ -306,11 +306,11 @@ def test_the_documented_redis_permissions_are_enough(request, kind, namespace):
     for name in NAMES:
         tier.put(name, [b"x"])
     tier.delete(NAMES[0])
-    assert tier.names() == set(NAMES[1:])
-    assert tier._holds(NAMES[:2]) == [False, True]
+    assert set(tier.names()) == set(NAMES[1:])
+    assert tier.holds(NAMES[:2]) == [False, True]
     assert tier.get(NAMES[1], 0, 1) == b"x"
     assert tier._memory_at(NAMES[1])["used_memory"] > 0
-    beside = set(tier._values_beside(namespace.__eq__))
+    beside = set(tier.values_beside(namespace.__eq__))
     assert beside == {(namespace, name, 1) for name in NAMES[1:]}
 
 
@@ -349,7 +349,7 @@ def test_writes_follow_a_failover_to_the_new_primary(redis_server, namespace, se
         old.command("REPLICAOF", "127.0.0.1", redis_server.port)
         ports.append(redis_server.port)
         tier.put("kv-b", [b"x"])
-    assert RedisTier(redis_server.url, namespace).names() == {"kv-b"}
+    assert set(RedisTier(redis_server.url, namespace).names()) == {"kv-b"}
 
 
 def test_writes_follow_a_failover_of_the_clusters_named_node(namespace):
@@ -363,7 +363,7 @@ def test_writes_follow_a_failover_of_the_clusters_named_node(namespace):
                 return [tier.put(name, [b"x"]) for name in NAMES]
 
         eventually(writes_all)
-        assert tier._holds(NAMES) == [True] * len(NAMES)
+        assert tier.holds(NAMES) == [True] * len(NAMES)
 
 
 def test_a_send_may_outlast_the_time_limit_if_it_makes_progress(redis_server, namespace):
@@ -410,7 +410,7 @@ def test_a_redis_password_may_hold_any_character(password, written):
     with RedisServer("--requirepass", password) as server:
         tier = RedisTier(server.url.replace("//", f"//:{written}@"), "ns")
         tier.put("kv-a", [b"x"])
-        assert tier.names() == {"kv-a"}
+        assert set(tier.names()) == {"kv-a"}
 
 
 @pytest.mark.parametrize(
@@ -491,7 +491,7 @@ def test_what_is_deleted_from_a_versioned_bucket_is_gone(minio_server, namespace
     tier.delete("kv-a")
     tier.delete("kv-never-stored")
     assert not {"ns/kv-a", "ns/kv-never-stored"} & set(versions())
-    assert tier.names() == {"kv-ab"}
+    assert set(tier.names()) == {"kv-ab"}
     assert versions() == ["ns/kv-ab", "theirs", "theirs"]
 
 
@@ -535,10 +535,10 @@ def test_a_server_may_name_versions_that_it_does_not_keep(minio_server, monkeypa
         tier = S3Tier("s3://bucket", "ns")
         for _ in range(2):
             tier.put("kv-a", [b"x"])
-            assert tier.names() == {"kv-a"}
+            assert set(tier.names()) == {"kv-a"}
             tier.delete("kv-a")
     assert sum("?versions" in path for path in listings) == 1
-    assert tier._why_deleted_values_stay is None
+    assert tier.why_deleted_values_stay is None
 
 
 def test_a_bucket_over_its_quota_is_full(minio_server, monkeypatch):
@@ -568,7 +568,7 @@ def test_a_scan_of_s3_fetches_each_page_when_it_gets_there(minio_server, namespa
         "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=12)
     )
     requests = requests_of(tier)
-    scan = tier._scan()
+    scan = tier.names()
     first = next(scan)
     assert len(requests) == 1
     assert {first, *scan} == set(NAMES)

@@ -193,7 +193,7 @@ def test_refusals_that_eviction_does_not_cure_do_not_drain_a_tier(tmp_path, monk
 
 def test_a_full_disk_whose_snapshots_keep_the_victims_does_not_drain_a_tier(tmp_path, monkeypatch):
     write(store := disk(tmp_path), chain(1, 20), BIG_LAYER)
-    monkeypatch.setattr(store.tier, "_room", lambda name: Room(free=0, reserve=1 << 30))
+    monkeypatch.setattr(store.tier, "free_room", lambda name: Room(free=0, reserve=1 << 30))
     for name in range(2, 12):
         with pytest.raises(TierFull):
             write(store, chain(name), BIG_LAYER)

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from kvfabric import KVAgent
-from kvfabric.base.errors import HandoffError
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import form_of_ranks
-from kvfabric.cache.ranks import StagedLoads, Staging, attach_ranks
+from kvfabric.cache.ranks import SlabClient, SlabServer, attach_ranks
 from kvfabric.cache.slab import Slab, SlabCopier, tables_for
 from kvfabric.control.ranks import Part
 from kvfabric.transports.events import fence_now
@@ -68,10 +68,10 @@ async def two_ranks():
         leader = KVAgent.for_ranks([agent.handshake for agent in agents])
         form = form_of_ranks("test", await stack.enter_async_context(leader), chunk_tokens=16)
         slab = Slab(4 * PIECE // form.chunk_bytes, form.chunk_bytes)
-        staging = Staging(slab, form, ranks=2)
-        running = asyncio.create_task(staging.run())
+        slab_server = SlabServer(slab, form, ranks=2)
+        running = asyncio.create_task(slab_server.run())
         try:
-            yield slab, staging, [StagedLoads(agent).door for agent in agents]
+            yield slab, slab_server, [SlabClient(agent).address for agent in agents]
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -94,32 +94,32 @@ async def test_ranks_place_their_stripes_and_then_pin_the_slab_before_any_reques
     monkeypatch.setattr(numa, "node_of", lambda gpu: gpu)
     monkeypatch.setattr(numa, "move_to", lambda node: setattr(here, "node", node))
     monkeypatch.setattr(numa, "_fault_in", touch)
-    async with two_ranks() as (slab, staging, doors):
+    async with two_ranks() as (slab, slab_server, listeners):
         slab.memory[::PIECE] = range(4)
         probe.pins_made = probe.largest_pin = probe.pages_absent_at_pin = 0
-        await asyncio.to_thread(attach_ranks, staging.address, doors)
+        await asyncio.to_thread(attach_ranks, slab_server.address, listeners)
         assert first_touches == {0: 0, 1: 1, 2: 0, 3: 1}
         assert (probe.pins_made, probe.largest_pin, probe.pages_absent_at_pin) == (8, PIECE, 0)
 
         across = PIECE - 64
-        await staging.copy_out([[2]], Part(0, 16, [across]))
+        await slab_server.copy_out([[2]], Part(0, 16, [across]))
         chunk = slab.memory[across : across + 2 * BLOCK_BYTES]
         assert np.array_equal(chunk, np.repeat([1, 2], BLOCK_BYTES))
         assert probe.pins_made == 8
 
 
 async def test_a_slab_that_the_host_has_no_room_for_is_not_touched(monkeypatch, caplog):
-    async with two_ranks() as (slab, staging, doors):
+    async with two_ranks() as (slab, slab_server, listeners):
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=PIECE))
-        await asyncio.to_thread(attach_ranks, staging.address, doors)
+        await asyncio.to_thread(attach_ranks, slab_server.address, listeners)
         assert "Make the host tier smaller" in caplog.text
         assert os.fstat(slab.file).st_blocks == 0
-        with pytest.raises(HandoffError, match="is available"):
-            await staging.copy_out([[2]], Part(0, 16, [0]))
+        with pytest.raises(TierFailed, match="is available"):
+            await slab_server.copy_out([[2]], Part(0, 16, [0]))
 
 
 async def test_attaching_a_rank_that_has_gone_fails_and_does_not_hang():
-    async with two_ranks() as (_, staging, doors):
+    async with two_ranks() as (_, slab_server, listeners):
         pass
     with pytest.raises(ConnectionError):
-        attach_ranks(staging.address, doors)
+        attach_ranks(slab_server.address, listeners)

@@ -125,7 +125,7 @@ def test_a_new_host_evicts_the_coldest_tail_and_not_what_shares_its_head(open_st
         write(old, session)
     old.touch(old.names_of(sessions[0].keys), ENTRY_BYTES, hit=True)
     scan(old, even_if_early=True)
-    old.directory.begin_new_life()  # Every index is lost.
+    old.directory.begin_new_epoch()  # Every index is lost.
     write(new := open_store(None, host="another"), chain(2))
     assert [held(new, session) for session in sessions] == [4, 3, 4, 4]
 
@@ -140,7 +140,7 @@ def test_a_tier_remembers_its_budget_until_a_size_is_given(open_store, caplog):
     assert "budget changes from 75.5 KiB to 37.8 KiB" in caplog.text
     first.sync()
     assert (first.budget, held(lowered, prefix), held(lowered, chain(2))) == (3 * ENTRY_BYTES, 2, 1)
-    for name in first.tier.names():
+    for name in set(first.tier.names()):
         first.tier.delete(name)
     first.sync()
     assert open_store(None, host="a third").budget == 3 * ENTRY_BYTES
@@ -250,7 +250,8 @@ def test_an_old_secrets_entries_are_counted_and_removed(open_store, monkeypatch)
     (listed,) = others("list")
     assert listed["entries"] == 3 and listed["bytes"] > 3 * 3 * 4096
     assert [row["entries"] for row in others("clear", "--other-secrets")] == [3]
-    assert (others("list"), old.tier.names(), len(foreign.names())) == ([], {"notes.txt"}, 1)
+    assert (others("list"), set(old.tier.names())) == ([], {"notes.txt"})
+    assert len(set(foreign.names())) == 1
     assert held(new, chain(2)) == 1
 
 
@@ -299,8 +300,7 @@ def test_a_pin_holds_at_once_against_a_worker_on_another_host(open_store):
 def test_nothing_but_a_scan_lists_a_tier(open_store, monkeypatch):
     write(open_store(), earlier := chain(1, 2))
     store = open_store(4, host="another")
-    for listing in ("names", "_scan"):
-        monkeypatch.setattr(store.tier, listing, None)
+    monkeypatch.setattr(store.tier, "names", None)
     pin(store, earlier)
     for name in range(2, 6):
         write(store, chain(name, 2))
@@ -315,7 +315,7 @@ def test_nothing_but_a_scan_lists_a_tier(open_store, monkeypatch):
 def test_an_emptied_tier_gets_its_pins_back_and_its_budget(open_store):
     write(store := open_store(4), kept := chain(1, 4))
     pin(store, kept)
-    for name in store.tier.names():
+    for name in set(store.tier.names()):
         store.tier.delete(name)
     assert store.sync().state().used == 0
     assert [each.keys for each in open_store(host="another").directory.live_pins()] == [kept.keys]
@@ -362,7 +362,7 @@ def test_a_lost_record_is_written_again_and_a_removed_one_is_not(tmp_path, caplo
     one.check_pin(named_pin("lost"))
     assert names_of_pins(other) == ["lost"] and "has lost the record" in caplog.text
     one.remove_pin(named_pin("lost"))
-    one.directory.begin_new_life()
+    one.directory.begin_new_epoch()
     assert names_of_pins(other) == names_of_pins(one) == []
 
 
@@ -425,7 +425,8 @@ def test_a_lost_or_corrupt_index_is_made_anew(tmp_path):
     (store,) = CacheOptions(host_cache=0, disk_cache=str(tmp_path)).stores()
     with pytest.raises(sqlite3.DatabaseError) as caught:
         store.sync()
-    store.on_index_error(caught.value)
+    assert caught.type is sqlite3.DatabaseError
+    store.discard_index()
     scan(store)
     assert indexed(store) == set(chain(1, 3).keys)
     for path in tmp_path.rglob("index*"):
@@ -442,10 +443,10 @@ def test_the_index_shows_no_prompt_key_or_tenant(tmp_path):
         assert secret not in stored
 
 
-def open_in_step(barrier, folder, lives, with_a_file):
-    for life in range(lives):
+def open_in_step(barrier, folder, epochs, with_a_file):
+    for epoch in range(epochs):
         barrier.wait()
-        with_a_file.put(open_index(IndexPlace(folder), str(life))[1] is not None)
+        with_a_file.put(open_index(IndexPlace(folder), str(epoch))[1] is not None)
 
 
 def test_workers_that_start_together_all_get_the_shared_index(tmp_path):

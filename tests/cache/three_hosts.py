@@ -98,7 +98,7 @@ def run(folder, seed, scale, hosts):
     """A single host has no faults, and so a perfect index. It gets the same budgets."""
     faults = random.Random(seed)
     tier = HostTier()
-    tier._parallel_calls = 1
+    tier.parallel_calls = 1
     states = [Path(folder, f"{seed}-{hosts}-{each}") for each in range(hosts)]
     budget = ENTRIES * scale
     stores = [start(tier, state, None if at else budget) for at, state in enumerate(states)]
@@ -120,7 +120,7 @@ def run(folder, seed, scale, hosts):
         worst = max(worst, (stores[at].counters["evictions"] - before) / max(written, 1))
         hits, asked = hits + hit, asked + len(chunks)
         if faults.random() < 0.05:
-            fills.append(len(tier.names()) / budget)
+            fills.append(len(set(tier.names())) / budget)
     return Outcome(hits / asked, worst, sum(fills) / len(fills))
 
 

@@ -1,1 +1,1 @@
-"""The built-in tiers: host memory, a folder on a disk, Redis and S3."""
+"""Where bytes are kept. `tier.py` is the interface, for plug-ins and for the four tiers here."""

@@ -1,6 +1,7 @@
 """A tier in a folder, which several workers may share, on one host or over a network."""
 
 import contextlib
+import errno
 import os
 import re
 import secrets
@@ -17,7 +18,7 @@ import numpy as np
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier
+from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier, TierFull
 
 KEY_FILE = "key"
 ABANDONED_S = 600
@@ -94,7 +95,7 @@ _spare_buffers = _SpareBuffers()
 
 
 class _FileReader:
-    """Reads the start of an open file piece by piece, into one buffer. One thread owns it."""
+    """Reads the start of an open file bit by bit, into one buffer. One thread owns it."""
 
     def __init__(self, file: int, size: int) -> None:
         self._file = file
@@ -123,19 +124,22 @@ class _FileReader:
 class FolderTier(Tier):
     """Keeps each entry in a file. It has no state of its own, so any thread may call it."""
 
-    _may_keep_parts = False
-
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
-        self._folder = Path(place, namespace)
-        self._parallel_calls = max(len(os.sched_getaffinity(0)), 4)
+        self.index_folder = self._folder = Path(place, namespace)
+        self.parallel_calls = max(len(os.sched_getaffinity(0)), 4)
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Write a temporary file and rename it, so that no reader sees half an entry."""
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        # An entry that a power cut tears fails its check and is a miss. A pin would be lost.
-        with _temporary_file(self._folder, parts, durable=name.startswith("pin")) as path:
-            path.replace(self._folder / name)
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            # An entry that a power cut tears fails its check and is a miss. A pin would be lost.
+            with _temporary_file(self._folder, parts, durable=name.startswith("pin")) as path:
+                path.replace(self._folder / name)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise TierFull(describe(error)) from None
+            raise
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read a range of the entry's file, which is opened anew for each call."""
@@ -146,11 +150,8 @@ class FolderTier(Tier):
         """Unlink the entry's file, if another worker has not done so already."""
         (self._folder / name).unlink(missing_ok=True)
 
-    def names(self) -> set[str]:
+    def names(self) -> Iterator[str]:
         """List the finished files, and delete those that a crashed writer left long ago."""
-        return set(self._scan())
-
-    def _scan(self) -> Iterator[str]:
         try:
             listing = os.scandir(self._folder)
         except FileNotFoundError:
@@ -167,7 +168,7 @@ class FolderTier(Tier):
             if time.time() - file.stat().st_mtime > ABANDONED_S:
                 self.delete(file.name)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+    def values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         for folder in Path(self.place).iterdir():
             if is_wanted(folder.name) and folder.is_dir() and not folder.is_symlink():
                 with os.scandir(folder) as files:
@@ -176,7 +177,7 @@ class FolderTier(Tier):
                             if file.is_file(follow_symlinks=False):
                                 yield folder.name, file.name, file.stat().st_size
 
-    def _room(self, name: str) -> Room | None:
+    def free_room(self, name: str) -> Room | None:
         """Leave a little of the disk, since the index needs room in order to evict."""
         try:
             disk = os.statvfs(self.place)
@@ -185,7 +186,7 @@ class FolderTier(Tier):
         size = disk.f_blocks * disk.f_frsize  # Some network file systems say 0.
         return Room(disk.f_bavail * disk.f_frsize, min(size // 16, GIB)) if size else None
 
-    def _holds(self, names: Sequence[str]) -> list[bool]:
+    def holds(self, names: Sequence[str]) -> list[bool]:
         return [self._exists(name) for name in names]
 
     def _exists(self, name: str) -> bool:
@@ -197,7 +198,7 @@ class FolderTier(Tier):
         return True
 
     @contextlib.contextmanager
-    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+    def reading(self, name: str, size: int) -> Iterator[ReadNext]:
         with self._opened(name) as file:
             if file is None:
                 yield lambda count: b""

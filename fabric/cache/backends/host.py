@@ -44,5 +44,5 @@ class HostTier(Tier):
         """List this worker's own values, since no other can write here."""
         return set(self._values)
 
-    def _holds(self, names: Sequence[str]) -> list[bool]:
+    def holds(self, names: Sequence[str]) -> list[bool]:
         return [name in self._values for name in names]

@@ -36,10 +36,7 @@ class RedisTier(Tier):
     """Keeps each entry in a Redis string. Any thread may call it: its client pools connections.
 
     It first connects when it is first used, and then asks the server whether it is in a cluster.
-    The inherited `_reading` suits it: that is one atomic GETRANGE, and then views of the answer.
     """
-
-    _may_keep_parts = False
 
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
@@ -71,7 +68,7 @@ class RedisTier(Tier):
             client = self._redis.Redis.from_url(
                 self.place,
                 retry_on_error=[errors.ConnectionError, errors.TimeoutError, *demoted],
-                redis_connect_func=_log_in_and_send_in_pieces,
+                redis_connect_func=_log_in_and_send_in_slices,
                 **self._settings,
             )
             pool = client.connection_pool
@@ -98,7 +95,7 @@ class RedisTier(Tier):
             require_full_coverage=False,
             # The URL's name must stay in use, since it may outlive the addresses of all nodes.
             dynamic_startup_nodes=False,
-            redis_connect_func=_send_in_pieces,
+            redis_connect_func=_send_in_slices,
             **self._settings,
         )
         # If the URL's node fails, the others must tell us who has taken its place.
@@ -137,8 +134,8 @@ class RedisTier(Tier):
         return found[:length] if found else None
 
     @contextlib.contextmanager
-    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
-        """Fetch a piece at a time. One reply of many MiB is slower, and holds up the server."""
+    def reading(self, name: str, size: int) -> Iterator[ReadNext]:
+        """Fetch a range at a time. One reply of many MiB is slower, and holds up the server."""
         position = 0
         fetched = memoryview(b"")
 
@@ -146,11 +143,11 @@ class RedisTier(Tier):
             nonlocal position, fetched
             count = min(count, size - position)
             if len(fetched) < count:
-                whole_pieces = max(_LEAST_READ_BYTES // count, 1) * count
-                fetched = memoryview(self.get(name, position, whole_pieces) or b"")
-            piece, fetched = fetched[:count], fetched[count:]
-            position += len(piece)
-            return piece
+                length = max(_LEAST_READ_BYTES // count, 1) * count
+                fetched = memoryview(self.get(name, position, length) or b"")
+            head, fetched = fetched[:count], fetched[count:]
+            position += len(head)
+            return head
 
         yield read_next
 
@@ -159,16 +156,13 @@ class RedisTier(Tier):
         with self._client() as client:
             client.unlink(self._prefix + name)
 
-    def names(self) -> set[str]:
+    def names(self) -> Iterator[str]:
         """List the namespace with SCAN, which does not hold up the server's other clients."""
-        return set(self._scan())
-
-    def _scan(self) -> Iterator[str]:
         with self._client() as client:
             for key in client.scan_iter(f"{self._prefix}*", count=_SCAN_PAGE):
                 yield key.decode(errors="replace").removeprefix(self._prefix)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+    def values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         with self._client() as client:
             keys = client.scan_iter("kvfabric:*:*", count=_SCAN_PAGE)
             split = ((key, *key.decode(errors="replace").split(":", 2)[1:]) for key in keys)
@@ -181,7 +175,7 @@ class RedisTier(Tier):
                 for (_, namespace, name), size in zip(page, sizes, strict=True):
                     yield namespace, name, size if isinstance(size, int) else None
 
-    def _room(self, name: str) -> Room | None:
+    def free_room(self, name: str) -> Room | None:
         """Stay below `maxmemory`, where the server would refuse writes or evict anybody's keys."""
         if time.monotonic() < self._unlimited_until:
             return None
@@ -207,31 +201,31 @@ class RedisTier(Tier):
                 self._has_warned = True
                 return {}
 
-    def _holds(self, names: Sequence[str]) -> list[bool]:
+    def holds(self, names: Sequence[str]) -> list[bool]:
         with self._client() as client, client.pipeline(transaction=False) as pipeline:
             for name in names:
                 pipeline.exists(self._prefix + name)
             return [bool(count) for count in pipeline.execute()]
 
 
-def _log_in_and_send_in_pieces(connection: Any) -> None:
+def _log_in_and_send_in_slices(connection: Any) -> None:
     connection.on_connect()
-    _send_in_pieces(connection)
+    _send_in_slices(connection)
 
 
-def _send_in_pieces(connection: Any) -> None:
-    """Have the time limit cover each piece of a command. Python's `sendall` applies it to all."""
+def _send_in_slices(connection: Any) -> None:
+    """Have the time limit cover each slice of a command. Python's `sendall` applies it to all."""
     send = partial(type(connection).send_packed_command, connection)
 
-    def send_pieces(parts: Sequence[Bytes], *more: Any, **options: Any) -> None:
-        pieces = [
+    def send_slices(parts: Sequence[Bytes], *more: Any, **options: Any) -> None:
+        slices = [
             memoryview(part)[at : at + _SENT_AT_ONCE]
             for part in parts
             for at in range(0, len(part), _SENT_AT_ONCE)
         ]
-        send(pieces, *more, **options)
+        send(slices, *more, **options)
 
-    connection.send_packed_command = send_pieces
+    connection.send_packed_command = send_slices
 
 
 def _check_password_is_whole(url: str) -> None:

@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import re
+import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
 
 from kvfabric.base.errors import UsageError, describe
+from kvfabric.base.event_loop import DaemonThreads
 from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Tier, TierFull
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,7 @@ class S3Tier(Tier):
     """
 
     # S3 limits the speed of each connection, so it takes many of them to fill a link.
-    _parallel_calls = 32
-    _may_keep_parts = False
+    parallel_calls = 32
 
     def __init__(self, place: str, namespace: str) -> None:
         super().__init__(place, namespace)
@@ -67,7 +67,8 @@ class S3Tier(Tier):
             session = boto3.Session()
             self._client = _make_client(session, CONNECT_TIMEOUT_S, READ_TIMEOUT_S, ATTEMPTS)
             self._check_bucket(session)
-        self._threads = ThreadPoolExecutor(self._parallel_calls, "kvfabric-s3")
+        self._threads = DaemonThreads("kvfabric-s3", self.parallel_calls)
+        weakref.finalize(self, self._threads.shutdown)
 
     def _check_bucket(self, session: Any) -> None:
         """Raise UsageError if the server refuses us. One that does not answer is only logged."""
@@ -141,29 +142,28 @@ class S3Tier(Tier):
                 return
             if _status_of(error) != HTTPStatus.FORBIDDEN:
                 raise
-            if self._why_deleted_values_stay is None:
+            if self.why_deleted_values_stay is None:
                 log.warning("%s", _VERSIONS_STAY.format(place=self.place))
-            self._why_deleted_values_stay = _VERSIONS_STAY.format(place=self.place)
+            self.why_deleted_values_stay = _VERSIONS_STAY.format(place=self.place)
         else:
-            self._why_deleted_values_stay = None
+            self.why_deleted_values_stay = None
 
     def _pages(self, listing: str, prefix: str, **more: str) -> Iterator[dict[str, Any]]:
         paginator = self._client.get_paginator(listing)
         yield from paginator.paginate(Bucket=self._bucket, Prefix=prefix, **more)
 
-    def names(self) -> set[str]:
-        """List the namespace, at the cost of one request for each 1,000 names."""
-        return set(self._scan())
+    def names(self) -> Iterator[str]:
+        """List the namespace, at the cost of one request for each 1,000 names.
 
-    def _scan(self) -> Iterator[str]:
-        """It also deletes the versions that rewrites, or deletes by other means, have left."""
+        It also deletes the versions that rewrites, or deletes by other means, have left.
+        """
         for page in self._pages("list_objects_v2", self._prefix):
             for listed in page.get("Contents", []):
                 yield listed["Key"].removeprefix(self._prefix)
         if self._has_versions:
             self._delete_hidden(self._prefix)
 
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+    def values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         pages = self._pages("list_objects_v2", self._parent, Delimiter="/")
         for prefix in [each["Prefix"] for page in pages for each in page.get("CommonPrefixes", [])]:
             namespace = prefix.removeprefix(self._parent).rstrip("/")
@@ -171,7 +171,7 @@ class S3Tier(Tier):
                 for listed in page.get("Contents", []):
                     yield namespace, listed["Key"].removeprefix(prefix), listed["Size"]
 
-    def _holds(self, names: Sequence[str]) -> list[bool]:
+    def holds(self, names: Sequence[str]) -> list[bool]:
         return list(self._threads.map(self._exists, names))
 
     def _exists(self, name: str) -> bool:
@@ -184,7 +184,7 @@ class S3Tier(Tier):
         return True
 
     @contextlib.contextmanager
-    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+    def reading(self, name: str, size: int) -> Iterator[ReadNext]:
         with contextlib.ExitStack() as stack:
             try:
                 read_next = stack.enter_context(self._streaming(name, 0, size))
@@ -202,10 +202,10 @@ class S3Tier(Tier):
 
         def read_next(count: int) -> Bytes:
             # `read` receives straight into its result. urllib3's `readinto` would add a copy.
-            piece: bytes = body.read(count)
-            if len(piece) < count:
-                piece += body.read()  # This raises if the connection broke before the end.
-            return piece
+            data: bytes = body.read(count)
+            if len(data) < count:
+                data += body.read()  # This raises if the connection broke before the end.
+            return data
 
         with contextlib.closing(body):
             yield read_next
@@ -241,9 +241,9 @@ class _PartsFile:
             return b""
         index = bisect_right(self._starts, self._position) - 1
         offset = self._position - self._starts[index]
-        piece = self._parts[index][offset : offset + count]
-        self._position += len(piece)
-        return piece
+        data = self._parts[index][offset : offset + count]
+        self._position += len(data)
+        return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         """Move as a file does. boto3 seeks to learn the size, and to send the body again."""
@@ -286,7 +286,7 @@ def _make_client(session: Any, connect_s: float, read_s: float, attempts: int) -
         read_timeout=read_s,
         retries={"mode": "standard", "total_max_attempts": attempts},
         # Loads, saves and HEADs may all run at once.
-        max_pool_connections=3 * S3Tier._parallel_calls,
+        max_pool_connections=3 * S3Tier.parallel_calls,
         # Every value is authenticated when it is decrypted, so hashing it here would add nothing.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",

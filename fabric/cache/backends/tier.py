@@ -1,10 +1,9 @@
 """Where entries are kept. A tier stores named bytes, and knows nothing of KV or of encryption."""
 
 import contextlib
-import errno
-import sqlite3
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from kvfabric.base.errors import KVFabricError
@@ -23,12 +22,8 @@ class TierFull(KVFabricError):
     """A tier has no room for a value. If `Tier.put` raises it, entries are evicted for a retry."""
 
 
-def means_full(error: BaseException) -> bool:
-    """Tell whether an error is a TierFull, or says the same for a file system or for SQLite."""
-    if isinstance(error, OSError):
-        return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    code = getattr(error, "sqlite_errorcode", None)
-    return isinstance(error, TierFull) or code == sqlite3.SQLITE_FULL
+class TierFailed(KVFabricError):
+    """A tier raised an error, or did not deliver in time. A request treats this as a miss."""
 
 
 class Room(NamedTuple):
@@ -39,7 +34,7 @@ class Room(NamedTuple):
 
 
 class Tier(ABC):
-    """A tier is storage for named byte strings, such as a folder or a Redis server.
+    """Storage for named byte strings, such as a folder or a Redis server.
 
     Its methods are called from several threads. They may block, and may raise anything, which
     counts as a miss.
@@ -48,12 +43,12 @@ class Tier(ABC):
     the user gave, and a `namespace` that must keep its names apart from all else there.
     """
 
-    _may_keep_parts = True
-    """Such a tier is given copies to `put`, and not views of a buffer that is used again."""
-    _parallel_calls = 4
+    parallel_calls = 4
     """The tier is at its fastest when this many threads each read or write a whole entry."""
-    _why_deleted_values_stay: str | None = None
-    """This is set while `delete` can only hide values. Eviction goes on, but a clear fails."""
+    index_folder: Path | None = None
+    """A folder that all the tier's workers see. If it is local, they share one index in it."""
+    why_deleted_values_stay: str | None = None
+    """Set while `delete` can only hide values. Eviction goes on, but a clear fails with this."""
 
     def __init__(self, place: str, namespace: str) -> None:
         self.place = place
@@ -61,7 +56,10 @@ class Tier(ABC):
 
     @abstractmethod
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        """Store the parts end to end. A reader must see all of them, or what was there before."""
+        """Store the parts end to end. A reader must see all of them, or what was there before.
+
+        The parts may be views of a buffer that is used again once this returns.
+        """
 
     @abstractmethod
     def get(self, name: str, start: int, length: int) -> Bytes | None:
@@ -72,36 +70,32 @@ class Tier(ABC):
         """Remove what is stored under the name. A name that is not there is no error."""
 
     @abstractmethod
-    def names(self) -> set[str]:
-        """List every name in the namespace, including those that other workers have stored."""
+    def names(self) -> Iterable[str]:
+        """List every name in the namespace, other workers' too. It may yield, and repeat names."""
 
-    # kvfabric's own tiers have faster ways to do the following. A plug-in needs none of them.
+    # ---- optional: faster ways, and further features ----
 
-    def _scan(self) -> Iterator[str]:
-        """Yield what `names` returns, without holding all of it in memory. Names may repeat."""
-        yield from self.names()
-
-    def _values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
+    def values_beside(self, is_wanted: Callable[[str], bool]) -> Iterator[Listed]:
         """Yield the values in those of the place's namespaces that are wanted."""
-        raise NotImplementedError("a plug-in tier cannot list other namespaces")
+        raise NotImplementedError("this tier cannot list other namespaces")
 
-    def _room(self, name: str) -> Room | None:
+    def free_room(self, name: str) -> Room | None:
         """Return the room where that name would be stored, or None if no limit is known."""
         return None
 
-    def _holds(self, names: Sequence[str]) -> list[bool]:
+    def holds(self, names: Sequence[str]) -> list[bool]:
         """Tell for each name whether something is stored under it."""
         return [self.get(name, 0, 1) is not None for name in names]
 
     @contextlib.contextmanager
-    def _reading(self, name: str, size: int) -> Iterator[ReadNext]:
+    def reading(self, name: str, size: int) -> Iterator[ReadNext]:
         """Read the first `size` bytes of one value, in order. A missing value has no bytes."""
         rest = memoryview(self.get(name, 0, size) or b"")
 
         def read_next(count: int) -> Bytes:
             nonlocal rest
-            piece, rest = rest[:count], rest[count:]
-            return piece
+            head, rest = rest[:count], rest[count:]
+            return head
 
         yield read_next
 

@@ -1,7 +1,10 @@
-"""The pieces of a prompt, and what a pool holds as a tree of them.
+"""What an entry is: its key and label, and how its KV is arranged.
 
-A piece is a block in the pool, or a chunk in a tier. Its parent is the piece before it in the
-prompt.
+A prompt is cut into chunks, as a pool cuts it into blocks. Each one's parent is the one before it.
+
+Sliding-window and recurrent layers are kept only at some of a prompt's chunks, as a checkpoint:
+what they need in order to resume there. A checkpoint is stored in pieces, which follow their chunk
+as chunks follow each other. So they are evicted with it, and the last piece stands for them all.
 """
 
 import time
@@ -22,27 +25,27 @@ PAGE_ID_BYTES = 16
 
 
 class Label(msgspec.Struct, frozen=True):
-    """A label identifies one piece of a prompt. It is stored with each entry, so it is fixed."""
+    """Identifies a chunk or a block. It is stored with each entry, so its fields are fixed."""
 
     key: Key
     parent: Key
     hint: Key
-    """Routers and users know the piece by this key, which is not bound to a layout."""
+    """Routers and users know the chunk by this key, which is not bound to a layout."""
     scope: Scope
     tokens: bytes
-    """These are the piece's own token ids, as little-endian 32-bit numbers."""
+    """The chunk's own token ids, as little-endian 32-bit numbers."""
     end: int
-    """This is the length, in tokens, of the prefix that ends with this piece."""
+    """The length, in tokens, of the prefix that ends with this chunk."""
     created: float
     lookahead: bytes = b""
-    """These are the token ids after the piece that its key names too, if its scope has any."""
+    """The token ids after the chunk that its key names too, if its scope has any."""
     pages: bytes = b""
     """An engine that tells only its own hashes gives an id for each page, in place of tokens."""
     page_tokens: int = 0
 
     @property
     def token_count(self) -> int:
-        """The piece has the KV of this many tokens. That of a checkpoint counts none."""
+        """Count the tokens whose KV it has. A piece of a checkpoint counts none."""
         return len(self.tokens) // 4 + len(self.pages) // PAGE_ID_BYTES * self.page_tokens
 
     def token_list(self) -> list[int]:
@@ -55,10 +58,10 @@ class Label(msgspec.Struct, frozen=True):
 
 
 class Chain:
-    """A prompt cut into whole pieces of `size` tokens, with the chained hash of each.
+    """A prompt cut into whole chunks, or blocks, of `size` tokens, with the chained hash of each.
 
     `hints` depend on the scope and the tokens alone. `keys` are also bound to `layout`, which says
-    how the pieces' bytes are arranged.
+    how the chunks' bytes are arranged.
     """
 
     def __init__(self, scope: Scope, tokens: Sequence[int], size: int, layout: str = "") -> None:
@@ -74,11 +77,11 @@ class Chain:
         return len(self.keys)
 
     def parent(self, index: int) -> Key:
-        """Return the key of the piece before `index`, or the scope's root for the first piece."""
+        """Return the key of the chunk before `index`, or the scope's root for the first chunk."""
         return self.keys[index - 1] if index else self.root
 
     def label(self, index: int) -> Label:
-        """Make the label to store with piece number `index`, dated now."""
+        """Make the label to store with chunk number `index`, dated now."""
         end = (index + 1) * self.size
         named = self.tokens[end - self.size : end + self.scope.lookahead]
         packed = np.asarray(named, "<u4").tobytes()
@@ -106,9 +109,9 @@ class Checkpointed(NamedTuple):
     """A KV group that is stored in checkpoints, and not in chunks."""
 
     layout: Layout
-    """This describes the group's largest piece: at most a chunk's tokens, or a state."""
+    """Describes the group's largest piece: at most a chunk's tokens, or a state."""
     window: Window | None
-    """This is None for a recurrent state."""
+    """None for a recurrent state."""
 
 
 class Content(NamedTuple):
@@ -130,13 +133,22 @@ class Form(NamedTuple):
     groups: list[Layout]
     """Each describes a full-attention KV group's part of a chunk, with the heads of all ranks."""
     checkpointed: Sequence[Checkpointed] = ()
-    """These are the engine's other KV groups, whose numbers follow those of `groups`."""
+    """The engine's other KV groups, whose numbers follow those of `groups`."""
 
     @property
     def chunk_bytes(self) -> int:
-        """This is the size of a slot, which holds one chunk or any one piece of a checkpoint."""
+        """The size of a slot, which holds one chunk or any one piece of a checkpoint."""
         pieces = (_bytes_of(each.layout) for each in self.checkpointed)
         return max([sum(map(_bytes_of, self.groups)), *pieces])
+
+    def chain(self, scope: Scope, tokens: Sequence[int]) -> Chain:
+        """Cut a prompt into chunks, and compute the keys that they are stored under."""
+        return Chain(scope, tokens, self.chunk_tokens, self.layout)
+
+    def chains(self, scope: Scope, tokens: Sequence[int]) -> list[Chain]:
+        """Return the chains that can serve a prompt: the exact one, then a lossy one if allowed."""
+        scopes = [replace(scope, lossy=False), scope] if scope.lossy else [scope]
+        return [self.chain(each, tokens) for each in scopes]
 
     def content(self, piece: Piece | None = None) -> Content:
         """Describe a chunk, or else that piece of a checkpoint."""

@@ -16,8 +16,12 @@ GROUP = 64
 """In the codec `int8`, this many values share one scale."""
 
 
+class CodecError(UsageError):
+    """The KV has no form in the codec that a user has asked for."""
+
+
 def encode(codec: Codec, data: Bytes, dtype: str) -> Bytes:
-    """Compress one layer of a chunk. Raises UsageError if the KV has no form in that codec."""
+    """Compress one layer of a chunk. It may raise CodecError."""
     if codec == "none":
         return data
     if codec == "lossless":
@@ -52,7 +56,7 @@ def _decode_lossless(data: Bytes, dtype: str, size: int) -> Bytes:
 def _encode_int8(data: Bytes, dtype: str) -> Bytes:
     values = _floats(data, dtype)
     if not np.isfinite(values).all():
-        raise UsageError("the KV holds values that are not finite, so it has no 8-bit form")
+        raise CodecError("the KV holds values that are not finite, so it has no 8-bit form")
     groups = np.pad(values, (0, -len(values) % GROUP)).reshape(-1, GROUP)
     scales = np.abs(groups).max(axis=1, keepdims=True) / np.float32(127)
     steps = np.rint(groups / np.where(scales > 0, scales, 1)).clip(-127, 127).astype(np.int8)
@@ -86,5 +90,5 @@ def _floats(data: Bytes, dtype: str) -> NDArray[np.float32]:
     if dtype == "bfloat16":
         return (_words(data, dtype).astype(np.uint32) << 16).view(np.float32)
     if dtype not in ("float32", "float16"):
-        raise UsageError(f"KV in {dtype} has no 8-bit form")
+        raise CodecError(f"KV in {dtype} has no 8-bit form")
     return np.frombuffer(data, dtype).astype(np.float32, copy=False)

@@ -50,9 +50,9 @@ class Header(msgspec.Struct, frozen=True):
     dtype: str
     codec: Codec
     layer_bytes: list[int]
-    """These are the layers' sizes before they were encoded."""
+    """The layers' sizes before they were encoded."""
     stored_bytes: list[int]
-    """These are their sizes in the tier, once encoded and encrypted."""
+    """Their sizes in the tier, once encoded and encrypted."""
     salt: bytes
 
 
@@ -83,15 +83,15 @@ class Seal:
             return xxhash.xxh3_64_intdigest(b"".join(parts)) >> 1
         return int.from_bytes(self._derive(b"number", *parts)[:8]) >> 1
 
-    def disguise(self, hint: bytes) -> bytes:
+    def encrypt_hint(self, hint: bytes) -> bytes:
         """Encrypt the first 16 bytes of a key, which are random, as one block of AES."""
         if not self._master:
             return hint[:16]
         return self._hint_cipher.encryptor().update(hint[:16])
 
-    def reveal(self, disguised: Sequence[bytes]) -> list[int]:
-        """Undo `disguise` for many keys, and return their hints."""
-        blocks = b"".join(disguised)
+    def decrypt_hints(self, encrypted: Sequence[bytes]) -> list[int]:
+        """Undo `encrypt_hint` for many keys, and return their hints."""
+        blocks = b"".join(encrypted)
         if self._master:
             blocks = self._hint_cipher.decryptor().update(blocks)
         return list(np.frombuffer(blocks, "<i8")[::2].tolist())
@@ -102,21 +102,21 @@ class Seal:
             ids = self._hint_cipher.encryptor().update(ids)
         return list(np.frombuffer(ids, "<i8")[::2].tolist())
 
-    def pack_note(self, name: str, note: object) -> bytes:
-        """Serialize and encrypt what an index keeps about the entry of that name."""
-        content = msgspec.msgpack.encode(note)
+    def pack_label(self, name: str, label: Label) -> bytes:
+        """Serialize and encrypt the label of the entry of that name, for an index."""
+        content = msgspec.msgpack.encode(label)
         if not self._master:
             return content
         nonce = secrets.token_bytes(_NONCE_BYTES)
         return nonce + self._index_cipher.encrypt(nonce, content, name.encode())
 
-    def unpack_note(self, name: str, data: bytes, kind: type[Record]) -> Record:
-        """Authenticate and decode what `pack_note` made, or raise Damaged."""
+    def unpack_label(self, name: str, data: bytes) -> Label:
+        """Authenticate and decode what `pack_label` made, or raise Damaged."""
         try:
             if self._master:
                 nonce, sealed = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
                 data = self._index_cipher.decrypt(nonce, sealed, name.encode())
-            return msgspec.msgpack.decode(data, type=kind)
+            return msgspec.msgpack.decode(data, type=Label)
         except (InvalidTag, ValueError, msgspec.DecodeError):
             raise Damaged("its index fails authentication") from None
 
@@ -217,7 +217,7 @@ def end_to_end(into: memoryview, header: Header) -> Fill:
 
 
 def cut_up(data: memoryview, sizes: Sequence[int]) -> list[memoryview]:
-    """Return views of consecutive pieces of those sizes."""
+    """Return views of consecutive ranges of those sizes."""
     return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 

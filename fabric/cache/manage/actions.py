@@ -8,23 +8,24 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Chain, keys_of_prefix
-from kvfabric.cache.manage.copying import copy_chunk, ensure_stored, executor_named
+from kvfabric.cache.manage.copying import copy_chunk, ensure_stored, tier_named
 from kvfabric.cache.manage.pins import Pins, record_id
-from kvfabric.cache.manage.pool import Pool
+from kvfabric.cache.manage.pool import ManagedPool
 from kvfabric.cache.manage.views import (
     MAX_LISTED,
     SWEEP_TIMEOUT_S,
     PoolView,
+    PrefixTree,
     TierView,
-    View,
     codecs_of,
 )
 from kvfabric.cache.options import OWN_TIERS
 from kvfabric.cache.store.records import Pin
-from kvfabric.cache.store.runner import TierFailed
 from kvfabric.cache.store.scan import scan
+from kvfabric.cache.store.store import Store
 from kvfabric.control.routing import Adapter, Manage, PinRecord, Prompt
 from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
@@ -40,7 +41,7 @@ Result = TypeVar("Result")
 class CacheAdmin:
     """Runs `Manage` jobs on one worker's pool and tiers. It belongs to the cache's event loop."""
 
-    def __init__(self, worker: str, role: str, cache: Cache, pool: Pool) -> None:
+    def __init__(self, worker: str, role: str, cache: Cache, pool: ManagedPool) -> None:
         self._worker = worker
         self._cache = cache
         self._pool = pool
@@ -63,49 +64,56 @@ class CacheAdmin:
     async def handle(self, job: Manage) -> list[Row]:
         """Run the job's action, and return its result as rows."""
         if job.tier not in (None, POOL) and job.action in ("pin", "copy"):
-            executor_named(self._cache, job.tier)  # refuses a tier that this worker lacks
+            tier_named(self._cache, job.tier)  # refuses a tier that this worker lacks
         if job.action in _NEED_THE_WHOLE_INDEX:
             for tier in self._tiers(job):
                 if tier != POOL:
-                    await self._cache.followers[tier].until_indexed()
+                    await self._cache.tiers[tier].until_indexed()
         if job.action in ("pins", "pin", "unpin"):
             await self.pins.catch_up()
         rows = await self._actions[job.action](job)
         # The report that goes with the answer must show the router what the answer shows the user.
         for tier in self._tiers(job):
-            if tier != POOL and not self._cache.executors[tier].is_resting:
+            if tier != POOL and not self._cache.tiers[tier].is_backing_off:
                 with contextlib.suppress(TierFailed):
-                    await self._cache.followers[tier].catch_up()
+                    await self._cache.tiers[tier].catch_up()
         return rows
 
     def _tiers(self, job: Manage) -> list[str]:
-        return [tier for tier in (POOL, *self._cache.executors) if job.tier in (None, tier)]
+        return [tier for tier in (POOL, *self._cache.tiers) if job.tier in (None, tier)]
 
     def _chain(self, tier: str, prompt: Prompt) -> Chain:
         """Cut a prompt into the pool's blocks, or into a tier's chunks."""
         scope = prompt.scope(self._pool.scope)
         if tier == POOL:
             return Chain(scope, prompt.tokens, self._pool.block_tokens)
-        return self._cache.chain(scope, prompt.tokens)
+        return self._cache.form.chain(scope, prompt.tokens)
 
-    async def _on_view(self, tier: str, work: Callable[[View], Result], timeout: float) -> Result:
+    async def _on_view(
+        self, tier: str, work: Callable[[PrefixTree], Result], timeout: float
+    ) -> Result:
         if tier == POOL:
             return work(PoolView(self._pool, self.pins.pool_keys()))
-        executor = self._cache.executors[tier]
-        return await executor.call(timeout, work, TierView(executor.store, self._cache.form))
+        form = self._cache.form
+        return await self._cache.tiers[tier].call(
+            timeout, lambda store: work(TierView(store, form))
+        )
 
     async def _gather(
-        self, job: Manage, look: Callable[[str, View], list[Row]], timeout: float = LOOKUP_TIMEOUT_S
+        self,
+        job: Manage,
+        look: Callable[[str, PrefixTree], list[Row]],
+        timeout: float = LOOKUP_TIMEOUT_S,
     ) -> list[Row]:
         """Collect rows from the job's tiers. One that is down holds nothing for now."""
         rows = []
         for tier in self._tiers(job):
-            if tier == POOL or not self._cache.executors[tier].is_resting:
+            if tier == POOL or not self._cache.tiers[tier].is_backing_off:
                 with contextlib.suppress(TierFailed):
                     rows += await self._on_view(tier, partial(look, tier), timeout)
         return rows
 
-    def _piece_tokens(self, tier: str) -> int:
+    def _unit_tokens(self, tier: str) -> int:
         return self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
 
     def _row(self, tier: str, **columns: Any) -> Row:
@@ -120,7 +128,7 @@ class CacheAdmin:
     # ---- looking ----
 
     async def _lookup(self, job: Manage) -> list[Row]:
-        def look(tier: str, view: View) -> list[Row]:
+        def look(tier: str, view: PrefixTree) -> list[Row]:
             prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
             return [self._row(tier, **prefix.columns())] if prefix else []
 
@@ -129,7 +137,7 @@ class CacheAdmin:
     async def _resolve(self, job: Manage) -> list[Row]:
         """Find the prompt whose key begins with the job's hex digits, if all of it is here."""
 
-        def look(tier: str, view: View) -> list[Row]:
+        def look(tier: str, view: PrefixTree) -> list[Row]:
             for labels in view.lineages(job.key, job) if job.key else ():
                 tokens = [token for label in labels for token in label.token_list()]
                 if len(tokens) == labels[-1].end:
@@ -143,7 +151,7 @@ class CacheAdmin:
         return (await self._gather(job, look))[:1]
 
     async def _list(self, job: Manage) -> list[Row]:
-        def look(tier: str, view: View) -> list[Row]:
+        def look(tier: str, view: PrefixTree) -> list[Row]:
             return [self._row(tier, **each.listed()) for each in view.prefixes(job, MAX_LISTED)]
 
         return (await self._gather(job, look, SWEEP_TIMEOUT_S))[:MAX_LISTED]
@@ -151,7 +159,7 @@ class CacheAdmin:
     async def _explain(self, job: Manage) -> list[Row]:
         """Say how much of the prompt each tier holds, and where its nearest prefix diverges."""
 
-        def look(tier: str, view: View) -> list[Row]:
+        def look(tier: str, view: PrefixTree) -> list[Row]:
             assert job.prompt is not None
             chain = self._chain(tier, job.prompt)
             prefix = view.longest_prefix(chain)
@@ -178,13 +186,13 @@ class CacheAdmin:
     def _is_pin_of(self, pin: Pin, prompt: Prompt) -> bool:
         """Return whether pinning `prompt`, in whole blocks or chunks, gives the pin's prefix."""
         scope = self._pool.scope
-        named = scope.named_tokens(len(prompt.tokens), self._piece_tokens(pin.tier))
-        whole_pieces = prompt.tokens[: named + scope.lookahead]
+        named = scope.named_tokens(len(prompt.tokens), self._unit_tokens(pin.tier))
+        pinned = prompt.tokens[: named + scope.lookahead]
         return (
             pin.prompt.salt == prompt.salt
             and pin.prompt.tenant == prompt.tenant
             and _adapter_name(pin.prompt) == _adapter_name(prompt)
-            and pin.prompt.tokens == whole_pieces
+            and pin.prompt.tokens == pinned
         )
 
     def _matching_pins(self, job: Manage) -> tuple[list[Pin], list[Pin]]:
@@ -245,12 +253,12 @@ class CacheAdmin:
             if before["tier"] == POOL:
                 continue
             assert job.prompt
-            executor = self._cache.executors[before["tier"]]
+            tier = self._cache.tiers[before["tier"]]
             length = before["tokens"] + self._pool.scope.lookahead
             prefix = replace(job.prompt, tokens=job.prompt.tokens[:length])
             entries = []
-            for key in keys_of_prefix(self._cache.form, self._chain(executor.name, prefix)):
-                entry = await copy_chunk(self._cache, [executor], executor, key, job.codec)
+            for key in keys_of_prefix(self._cache.form, self._chain(tier.name, prefix)):
+                entry = await copy_chunk(self._cache, [tier], tier, key, job.codec)
                 if entry is not None:
                     entries.append(entry)
             after = {"bytes": sum(entry.size for entry in entries), "codec": codecs_of(entries)}
@@ -277,11 +285,8 @@ class CacheAdmin:
         if job.prompt:
             prompts.append(replace(job.prompt, lossy=not job.prompt.lossy))
         for tier in set(self._tiers(job)).difference(OWN_TIERS):
-            executor = self._cache.executors[tier]
-            # Files may have been copied into a local folder, which is cheap to list.
-            if executor.store.sees_all_writers and not job.prompt:
-                rescan = partial(scan, executor.store, even_if_early=True)
-                await executor.call(SWEEP_TIMEOUT_S, rescan)
+            if not job.prompt:
+                await self._cache.tiers[tier].call(SWEEP_TIMEOUT_S, _scan_if_local)
         return await self._remove(job, prompts, with_longer=True)
 
     async def _remove(
@@ -289,7 +294,7 @@ class CacheAdmin:
     ) -> list[Row]:
         """Remove what the job selects of each prompt and no pin keeps. None is every prompt."""
 
-        def remove(tier: str, view: View) -> Row:
+        def remove(tier: str, view: PrefixTree) -> Row:
             chains = [self._chain(tier, prompt) if prompt else None for prompt in prompts]
             removed = [view.remove(job, chain, with_longer=with_longer) for chain in chains]
             return self._row(
@@ -303,6 +308,12 @@ class CacheAdmin:
             await self._on_view(tier, partial(remove, tier), SWEEP_TIMEOUT_S)
             for tier in self._tiers(job)
         ]
+
+
+def _scan_if_local(store: Store) -> None:
+    """Files may have been copied into a local folder, which is cheap to list."""
+    if store.sees_all_writers:
+        scan(store, even_if_early=True)
 
 
 def _adapter_name(prompt: Prompt) -> str | None:

@@ -8,29 +8,29 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Content, keys_of_prefix
 from kvfabric.cache.format.codecs import Codec
-from kvfabric.cache.format.sealing import Header, cut_up
-from kvfabric.cache.manage.pool import Pool
+from kvfabric.cache.format.sealing import Header
+from kvfabric.cache.manage.pool import ManagedPool
 from kvfabric.cache.save import WRITE_TIMEOUT_S
 from kvfabric.cache.slab import Slot
-from kvfabric.cache.store.host_store import HostStore
 from kvfabric.cache.store.index import Entry
-from kvfabric.cache.store.runner import TierExecutor, TierFailed
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.store.runner import TierRunner
+from kvfabric.cache.store.store import Filled, Store
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Prompt
 from kvfabric.kv.keys import Key
 
 
-def executor_named(cache: Cache, tier: str) -> TierExecutor:
+def tier_named(cache: Cache, tier: str) -> TierRunner:
     """Look up a tier that a user has named, or raise a UsageError that lists the choices."""
-    if tier not in cache.executors:
+    if tier not in cache.tiers:
         raise UsageError(
-            f"there is no tier {tier!r} here. It has: {', '.join(['pool', *cache.executors])}."
+            f"there is no tier {tier!r} here. It has: {', '.join(['pool', *cache.tiers])}."
         )
-    return cache.executors[tier]
+    return cache.tiers[tier]
 
 
 def _read_whole(store: Store, key: Key, slot: Slot) -> tuple[Entry, Header] | None:
@@ -40,7 +40,7 @@ def _read_whole(store: Store, key: Key, slot: Slot) -> tuple[Entry, Header] | No
 
 
 @contextlib.asynccontextmanager
-async def _slot_for(cache: Cache, source: TierExecutor) -> AsyncIterator[Slot]:
+async def _slot_for(cache: Cache, source: TierRunner) -> AsyncIterator[Slot]:
     async with contextlib.AsyncExitStack() as permit:
         try:
             async with asyncio.timeout(WRITE_TIMEOUT_S):
@@ -52,7 +52,7 @@ async def _slot_for(cache: Cache, source: TierExecutor) -> AsyncIterator[Slot]:
 
 
 async def copy_chunk(
-    cache: Cache, sources: list[TierExecutor], target: TierExecutor, key: Key, codec: Codec | None
+    cache: Cache, sources: list[TierRunner], target: TierRunner, key: Key, codec: Codec | None
 ) -> Entry | None:
     """Copy a chunk to `target` from the first source that has it, or return None if none has.
 
@@ -61,7 +61,7 @@ async def copy_chunk(
     for source in sources:
         async with _slot_for(cache, source) as slot:
             try:
-                reading = source.readers.submit(_read_whole, source.store, key, slot)
+                reading = source.begin_read(_read_whole, key, slot)
                 found = await source.result_of(reading, WRITE_TIMEOUT_S)
             except TierFailed:
                 continue
@@ -75,7 +75,7 @@ async def copy_chunk(
                 codec = header.codec
             if source is target and codec == header.codec:
                 return entry
-            writing = target.writers.submit(_write, target.store, header, slot, codec)
+            writing = target.begin_write(_write, header, slot, codec)
             return await target.result_of(writing, WRITE_TIMEOUT_S)
     return None
 
@@ -83,20 +83,15 @@ async def copy_chunk(
 def _write(store: Store, header: Header, slot: Slot, codec: Codec) -> Entry:
     # With its old date, another host would take the copy for an entry that has since been cleared.
     label = replace(header.label, created=time.time())
-    if isinstance(store, HostStore) and codec == "none":
-        name, parent = store.names_of([label.key, label.parent])
-        spared = {name, *(entry.name for entry in store.index.lineage(parent))}
-        content = Content(header.dtype, header.layer_bytes)
-        return store.keep([(label, content, slot)], header.layout, spared)[0]
-    layers = cut_up(slot.data, header.layer_bytes)
-    return store.write(label, header.layout, header.dtype, layers, codec)
+    chunk = Filled(label, Content(header.dtype, header.layer_bytes), slot)
+    return store.write_slot(chunk, header.layout, codec)
 
 
 async def _copy_prefix(
-    cache: Cache, target: TierExecutor, keys: list[Key], codec: Codec | None
+    cache: Cache, target: TierRunner, keys: list[Key], codec: Codec | None
 ) -> int:
     """Copy chunks to `target` in order, up to one that no tier has. Return how many it has now."""
-    others = [executor for executor in cache.executors.values() if executor is not target]
+    others = [each for each in cache.tiers.values() if each is not target]
     for count, key in enumerate(keys):
         if await copy_chunk(cache, [target, *others], target, key, codec) is None:
             return count
@@ -104,14 +99,19 @@ async def _copy_prefix(
 
 
 async def ensure_stored(
-    cache: Cache, pool: Pool, prompt: Prompt, tier: str, codec: Codec | None, fetch: Ticket | None
+    cache: Cache,
+    pool: ManagedPool,
+    prompt: Prompt,
+    tier: str,
+    codec: Codec | None,
+    fetch: Ticket | None,
 ) -> None:
     """Put all of a prompt's chunks in one tier, fetching or prefilling those that no tier has.
 
     When it returns, each chunk has just been written to that tier, or read back from it.
     """
-    target = executor_named(cache, tier)
-    keys = keys_of_prefix(cache.form, cache.chain(prompt.scope(pool.scope), prompt.tokens))
+    target = tier_named(cache, tier)
+    keys = keys_of_prefix(cache.form, cache.form.chain(prompt.scope(pool.scope), prompt.tokens))
     stored = await _copy_prefix(cache, target, keys, codec)
     while stored < len(keys):
         # A save does not wait long for a slow tier, so a long prompt may take several.

@@ -13,7 +13,7 @@ from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.settings import read
-from kvfabric.cache.backends.disk import KEY_FILE, FolderTier, folder_named
+from kvfabric.cache.backends.disk import KEY_FILE, folder_named
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.manage import views
 from kvfabric.cache.options import CacheOptions
@@ -117,6 +117,9 @@ def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
     return {"entries": [place | prefix.listed() for prefix in prefixes]} | answer
 
 
+# ---- what other secrets, or other versions of the format, have stored in a tier's place ----
+# No budget counts it. Only a user removes it, since another live cluster may share the place.
+
 _NAMESPACE = re.compile(r"v\d+-[0-9a-f]{16}")
 _NAME = re.compile(
     r"(kv|pin|directory|budget|uses)-[0-9a-f]{40}"
@@ -138,7 +141,7 @@ def _values(store: Store) -> Iterator[_Value]:
     def is_other(namespace: str) -> bool:
         return namespace != store.seal.namespace and bool(_NAMESPACE.fullmatch(namespace))
 
-    found = map(_Value._make, store.tier._values_beside(is_other))
+    found = map(_Value._make, store.tier.values_beside(is_other))
     return (value for value in found if _NAME.fullmatch(value.name))
 
 
@@ -150,7 +153,7 @@ def _count(rows: dict[str, dict[str, Any]], value: _Value) -> None:
 
 
 def list_others(store: Store) -> list[dict[str, Any]]:
-    """Count the entries and the bytes of each other namespace. A plug-in tier shows none."""
+    """Count the entries and the bytes of each other namespace. Not every tier can list them."""
     rows: dict[str, dict[str, Any]] = {}
     with contextlib.suppress(NotImplementedError):
         for value in _values(store):
@@ -171,10 +174,10 @@ def remove_others(store: Store) -> list[dict[str, Any]]:
         for value in batch:
             _count(rows, value)
     for tier in tiers.values():
-        tier.names()  # A bucket's listing also deletes the versions that were hidden earlier.
-        if tier._why_deleted_values_stay is not None:
-            raise KVFabricError(tier._why_deleted_values_stay)
-        if isinstance(tier, FolderTier):
+        set(tier.names())  # A bucket's listing also deletes the versions that were hidden earlier.
+        if tier.why_deleted_values_stay is not None:
+            raise KVFabricError(tier.why_deleted_values_stay)
+        if tier.index_folder is not None:
             with contextlib.suppress(OSError):  # Somebody else's file may lie in it.
-                Path(tier.place, tier.namespace).rmdir()
+                tier.index_folder.rmdir()
     return list(rows.values())

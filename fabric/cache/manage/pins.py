@@ -8,7 +8,6 @@ import random
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -17,14 +16,15 @@ import msgspec
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.folders import state_folder
 from kvfabric.base.sizes import format_size
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Chain, keys_of_prefix
-from kvfabric.cache.manage.copying import ensure_stored, executor_named
-from kvfabric.cache.manage.pool import Pool
+from kvfabric.cache.manage.copying import ensure_stored, tier_named
+from kvfabric.cache.manage.pool import ManagedPool
 from kvfabric.cache.options import OWN_TIERS, state_store
 from kvfabric.cache.store.host_store import HOST
 from kvfabric.cache.store.records import Pin
-from kvfabric.cache.store.runner import SYNC_TIMEOUT_S, TierExecutor, TierFailed
+from kvfabric.cache.store.runner import SYNC_TIMEOUT_S, TierRunner
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
@@ -38,6 +38,11 @@ log = logging.getLogger(__name__)
 TICK_S = 0.5
 CHECK_S = 4.0
 """About this often, a worker checks that one more pin is whole, and restores it if it is not."""
+PINNED_SHARE = 0.5
+"""Pins may fill at most this fraction of a pool or a tier."""
+MAX_PINS = 4096
+COPIES_SHARE = 0.25
+"""A shared tier spares this much of itself for copies of pins in pools and in host memory."""
 _MOST_CHUNKS_TO_PROBE = 4096
 
 _Identity = tuple[str, str, str | None]
@@ -50,7 +55,7 @@ class _OwnPin(NamedTuple):
     hold: str
     """The pool holds its blocks under this name. It is empty until the pin has been restored."""
     keys: list[Key]
-    """These are its blocks in the pool, or its chunks in host memory."""
+    """Its blocks in the pool, or its chunks in host memory."""
 
 
 class Pins:
@@ -64,37 +69,37 @@ class Pins:
     so the pin goes back if that worker returns, and outlasts any number of changing ids if not.
     """
 
-    def __init__(self, worker: str, role: str, cache: Cache, pool: Pool) -> None:
+    def __init__(self, worker: str, role: str, cache: Cache, pool: ManagedPool) -> None:
         self._worker = worker
         self._role = role
         self._cache = cache
         self._pool = pool
-        self._shared = [executor for executor in cache.executors.values() if executor.name != HOST]
+        self._shared = [tier for tier in cache.tiers.values() if tier.is_shared]
         self._own_registry = self._shared[0] if self._shared else None
         self._own: dict[_Identity, _OwnPin] = {}
         self._seen: set[_Identity] = set()
-        """These own pins are not taken from the registry, since this life has decided on them."""
+        """These own pins are not taken from the registry, since we have decided on them."""
         self._models = {self._model}
-        """These name all the weights that the engine has had since its start."""
+        """The names of all the weights that the engine has had since its start."""
         self._changing = asyncio.Lock()
         self._unchecked: deque[Pin] = deque()
         self._turn = random.randrange(1 << 20)
         """Each worker begins its round of checks at another pin."""
-        self._lives: dict[TierExecutor, tuple[str | None, int]] = {}
+        self._losses: list[tuple[str, int] | None] = []
 
     @property
     def _model(self) -> str:
-        """This names the weights that the engine has now. Pins of other weights do not count."""
+        """Names the weights that the engine has now. Pins of other weights do not count."""
         return self._pool.scope.root().hex()
 
-    def _registry_for(self, tier: str) -> TierExecutor:
+    def _registry_for(self, tier: str) -> TierRunner:
         if tier not in OWN_TIERS:
-            return self._cache.executors[tier]
-        self._own_registry = self._own_registry or TierExecutor(state_store())
+            return self._cache.tiers[tier]
+        self._own_registry = self._own_registry or TierRunner(state_store())
         return self._own_registry
 
-    def _recorded(self, registry: TierExecutor, worker: str) -> list[Pin]:
-        pins = registry.store.directory.live_pins()
+    def _recorded(self, registry: TierRunner, worker: str) -> list[Pin]:
+        pins = registry.live_pins()
         return [pin for pin in pins if pin.worker == worker and pin.model in self._models]
 
     def all(self) -> list[Pin]:
@@ -107,13 +112,13 @@ class Pins:
         return own + [pin for registry in self._shared for pin in self._recorded(registry, "")]
 
     @property
-    def _registries(self) -> list[TierExecutor]:
+    def _registries(self) -> list[TierRunner]:
         return self._shared or list(filter(None, [self._own_registry]))
 
     def other_records(self) -> list[Pin]:
         """Return the recorded pins that are not among `all`: of other workers, or other weights."""
         kept = {pin.identity for pin in self.all()}
-        recorded = (pin for each in self._registries for pin in each.store.directory.live_pins())
+        recorded = (pin for each in self._registries for pin in each.live_pins())
         return [pin for pin in recorded if pin.identity not in kept]
 
     def is_ours(self, pin: Pin) -> bool:
@@ -131,7 +136,7 @@ class Pins:
         return own.keys if own and own.pin is pin else self._blocks(pin.prompt).keys
 
     def _chunk_keys(self, prompt: Prompt) -> list[Key]:
-        chain = self._cache.chain(prompt.scope(self._pool.scope), prompt.tokens)
+        chain = self._cache.form.chain(prompt.scope(self._pool.scope), prompt.tokens)
         return keys_of_prefix(self._cache.form, chain)
 
     def tokens_of(self, pin: Pin) -> int:
@@ -145,15 +150,9 @@ class Pins:
         """Learn of the pins that other workers have made or removed, if their tiers answer."""
         if not self._shared and state_folder().is_dir():
             with contextlib.suppress(KVFabricError):
-                registry = self._registry_for(POOL)
-                await registry.call(SYNC_TIMEOUT_S, scan, registry.store)
-        for executor in self._shared:
-            follower = self._cache.followers[executor.name]
-            with contextlib.suppress(TierFailed):
-                if not executor.is_resting:
-                    await follower.catch_up()
-            while not (follower.state.knows_pins or executor.is_resting):
-                await asyncio.sleep(TICK_S / 10)
+                await self._registry_for(POOL).call(SYNC_TIMEOUT_S, scan)
+        for tier in self._shared:
+            await tier.until_pins_are_known()
 
     async def held_tokens(self, pins: list[Pin]) -> list[int]:
         """Count how much of each pin its tier holds now. For very many, go by the index alone."""
@@ -170,10 +169,10 @@ class Pins:
                 return len(store.held(names))
             return len(list(takewhile(store.index.entries(names).__contains__, names)))
 
-        executor = self._cache.executors.get(pin.tier)
-        if executor is not None and not executor.is_resting:
+        tier = self._cache.tiers.get(pin.tier)
+        if tier is not None and not tier.is_backing_off:
             with contextlib.suppress(TierFailed):
-                chunks = await executor.call(SYNC_TIMEOUT_S, count, executor.store)
+                chunks = await tier.call(SYNC_TIMEOUT_S, count)
                 if self._cache.form.checkpointed:  # It resumes only at its checkpoint.
                     return self.tokens_of(pin) if chunks == len(pin.keys) else 0
                 return chunks * self._cache.form.chunk_tokens
@@ -197,10 +196,11 @@ class Pins:
         `orphans` are the ids of records that no worker keeps, which it may replace too.
         """
         size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
+        units = "blocks" if tier == POOL else "chunks"
         length = self._pool.scope.named_tokens(len(prompt.tokens), size)
         if not length:
             raise UsageError(
-                f"the {tier} keeps whole pieces of {size} tokens, "
+                f"the {tier} keeps whole {units} of {size} tokens, "
                 f"and the prompt has only {len(prompt.tokens)}"
             )
         if tier not in OWN_TIERS and is_private(self._pool.scope.revision):
@@ -243,39 +243,60 @@ class Pins:
                     self._release(_identity(pin))
 
     def _check_room(self, pin: Pin) -> None:
+        """Refuse a pin that would take its tier's pins, or its tenant's, past their limit."""
+        pool = self._pool
         if pin.tier != POOL:
-            executor_named(self._cache, pin.tier)
+            tier_named(self._cache, pin.tier)
         # Other models' pins take a shared tier's room too.
-        pins = (
-            self.all() if pin.worker else self._registry_for(pin.tier).store.directory.live_pins()
-        )
-        in_tier = [other for other in pins if other.tier == pin.tier]
-        others = [
-            other
-            for other in in_tier
-            if (_identity(other), other.model) != (_identity(pin), pin.model)
-        ]
-        check_room(pin, others, self._cache, self._pool, self._keys_of)
+        known = self.all() if pin.worker else self._registry_for(pin.tier).live_pins()
+        by_version = {(_identity(each), each.model): each for each in known}
+        by_version[_identity(pin), pin.model] = pin
+        pins = [each for each in by_version.values() if each.tier == pin.tier]
+        if len(pins) > MAX_PINS:
+            raise UsageError(f"the {pin.tier} has {MAX_PINS} pins already")
+        tenant = pin.prompt.tenant
+        tenants_pins = [each for each in pins if each.prompt.tenant == tenant]
+        quota = self._cache.options.tenant_quota if tenant else 1.0
+        limits = ("pins", pins, 1.0), ("the tenant's pins", tenants_pins, quota)
+        for subject, some, share in limits:
+            units = len(set().union(*map(self._keys_of, some)))
+            if pin.tier == POOL:
+                needed = units * pool.block_tokens + len(some) * pool.checkpoint_tokens
+                limit = min(pool.total_tokens * PINNED_SHARE * share, pool.spare_tokens)
+                sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
+            else:
+                needed = units * self._cache.form.chunk_bytes
+                limit = self._cache.tiers[pin.tier].budget * PINNED_SHARE * share
+                sizes = f"{format_size(needed)}, and may have {format_size(limit)}"
+            if needed > limit:
+                why = f"{subject} would hold {sizes}"
+                raise UsageError(f"this pin would starve the {pin.tier}: {why}")
 
-    def _stores_that_spare(self, pin: Pin) -> list[TierExecutor]:
-        host = self._cache.executors.get(HOST) if pin.tier == HOST else None
+    def _has_room_for_copy(self, pin: Pin, registry: TierRunner) -> bool:
+        """Tell whether the tier that records a worker's own pin may also spare a copy of its KV."""
+        copies = [each.keys for each in registry.live_pins() if each.worker]
+        size = len(set(pin.keys).union(*copies)) * self._cache.form.chunk_bytes
+        return size <= registry.budget * COPIES_SHARE
+
+    def _stores_that_spare(self, pin: Pin) -> list[TierRunner]:
+        host = self._cache.tiers.get(HOST) if pin.tier == HOST else None
         return [self._registry_for(pin.tier), *filter(None, [host])]
 
     async def _record(self, pin: Pin) -> None:
         self._seen.add(_identity(pin))
-        for executor in self._stores_that_spare(pin):
-            is_copy = executor.name != pin.tier
+        for tier in self._stores_that_spare(pin):
+            is_copy = tier.name != pin.tier
             if is_copy and is_private(self._pool.scope.revision):
                 continue  # After a restart the weights have another name.
             record = pin
-            if is_copy and not has_room_for_copy(pin, executor.store, self._cache.form.chunk_bytes):
+            if is_copy and not self._has_room_for_copy(pin, tier):
                 record = msgspec.structs.replace(pin, keys=[])
-            await executor.call(SYNC_TIMEOUT_S, executor.store.add_pin, record)
+            await tier.call(SYNC_TIMEOUT_S, Store.add_pin, record)
 
     async def _erase(self, pin: Pin) -> None:
-        others = [each for each in self._registries if each.store.directory.has(pin)]
-        for executor in dict.fromkeys([*self._stores_that_spare(pin), *others]):
-            await executor.call(SYNC_TIMEOUT_S, executor.store.remove_pin, pin)
+        others = [each for each in self._registries if each.has_pin(pin)]
+        for tier in dict.fromkeys([*self._stores_that_spare(pin), *others]):
+            await tier.call(SYNC_TIMEOUT_S, Store.remove_pin, pin)
 
     async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
         """Get the pin's KV into its tier. Only then does an own pin replace its predecessor."""
@@ -302,7 +323,7 @@ class Pins:
             pin.worker not in ("", self._worker)
             and pin.model == self._model
             and pin.role in ("", self._role)
-            and pin.tier in (POOL, *self._cache.executors)
+            and pin.tier in (POOL, *self._cache.tiers)
             and _identity(pin) not in self._own
         )
 
@@ -321,8 +342,8 @@ class Pins:
 
     def _let_go(self, pin: Pin) -> None:
         """Stop keeping a pin, and leave its record alone."""
-        if pin.tier == HOST and HOST in self._cache.executors:
-            self._cache.executors[HOST].store.remove_pin(pin)
+        if pin.tier == HOST and self._cache.host:
+            self._cache.host.remove_pin(pin)
         self._release(_identity(pin))
 
     # ---- keeping them whole ----
@@ -358,7 +379,7 @@ class Pins:
                 self._let_go(own.pin)
 
     def _adopt_own_pins(self) -> None:
-        """Take on the pins that an earlier life of this worker has recorded."""
+        """Take on the pins that this worker had recorded before it restarted."""
         recorded = self._recorded(self._own_registry, self._worker) if self._own_registry else []
         for record in recorded:
             if _identity(record) not in self._seen and record.model == self._model:
@@ -373,11 +394,8 @@ class Pins:
         self._unchecked.append(pin)
 
     def _any_tier_was_emptied(self) -> bool:
-        earlier = self._lives
-        self._lives = {
-            each: (each.store.life, each.store.directory.losses) for each in self._shared
-        }
-        return any(life[0] and life != self._lives[each] for each, life in earlier.items())
+        earlier, self._losses = self._losses, [tier.losses for tier in self._shared]
+        return any(old and old != new for old, new in zip(earlier, self._losses, strict=False))
 
     async def _check_next(self) -> None:
         pins = sorted(self.all(), key=lambda pin: str(_identity(pin)))
@@ -387,13 +405,13 @@ class Pins:
 
     async def _check(self, pin: Pin) -> None:
         """Restore what a pin's tier lacks of it, or else say in the log why that fails."""
-        executors = self._cache.executors
-        if pin.tier in executors and executors[pin.tier].is_resting:
+        tiers = self._cache.tiers
+        if pin.tier in tiers and tiers[pin.tier].is_backing_off:
             return
         async with self._changing:
             if pin.model != self._model or pin not in self.all():
                 return
-            if pin.worker and self._registry_for(pin.tier).store.directory.was_unpinned(pin):
+            if pin.worker and self._registry_for(pin.tier).was_unpinned(pin):
                 return self._let_go(pin)  # as by a command that has asked no router
             held = await self._held_tokens(pin, asks_tier=True)
             own = self._own.get(_identity(pin))
@@ -402,8 +420,8 @@ class Pins:
                 if is_new or held < self.tokens_of(pin):
                     await self._restore(pin, held, is_new=is_new)
                 registry = self._registry_for(pin.tier)
-                if not registry.is_resting:
-                    await registry.call(SYNC_TIMEOUT_S, registry.store.check_pin, pin)
+                if not registry.is_backing_off:
+                    await registry.call(SYNC_TIMEOUT_S, Store.check_pin, pin)
             except KVFabricError as error:
                 log.warning("cannot restore the pin %r in the %s: %s", pin.name, pin.tier, error)
 
@@ -412,8 +430,8 @@ class Pins:
             message = "the %s has only %d of the %d tokens of the pin %r"
             log.warning(message, pin.tier, held, self.tokens_of(pin), pin.name)
         self._check_room(pin)
-        if pin.tier == HOST:  # _check_room has refused it if there is no such tier.
-            self._cache.executors[HOST].store.add_pin(pin)
+        if pin.tier == HOST and self._cache.host:
+            self._cache.host.add_pin(pin)
         await self._fill(pin, None)
         log.info("restored the pin %r in the %s", pin.name, pin.tier)
 
@@ -425,43 +443,3 @@ def record_id(pin: Pin) -> str:
 
 def _identity(pin: Pin) -> _Identity:
     return pin.name, pin.tier, pin.prompt.tenant
-
-
-PINNED_SHARE = 0.5
-"""Pins may fill at most this fraction of a pool or a tier."""
-MAX_PINS = 4096
-COPIES_SHARE = 0.25
-"""A shared tier spares this much of itself for copies of pins in pools and in host memory."""
-
-
-def has_room_for_copy(pin: Pin, registry: Store, chunk_bytes: int) -> bool:
-    """Tell whether the store that records a worker's own pin may also spare a copy of its KV."""
-    copies = [each.keys for each in registry.directory.live_pins() if each.worker]
-    return len(set(pin.keys).union(*copies)) * chunk_bytes <= registry.budget * COPIES_SHARE
-
-
-def check_room(
-    pin: Pin, others: list[Pin], cache: Cache, pool: Pool, keys_of: Callable[[Pin], Iterable[Key]]
-) -> None:
-    """Refuse a pin that would take its tier's pins, or its tenant's, past their limit.
-
-    `others` are the pins that stay in that tier, and `keys_of` gives a pin's blocks or chunks.
-    """
-    pins = [*others, pin]
-    if len(pins) > MAX_PINS:
-        raise UsageError(f"the {pin.tier} has {MAX_PINS} pins already")
-    tenant = pin.prompt.tenant
-    tenants_pins = [each for each in pins if each.prompt.tenant == tenant]
-    quota = cache.options.tenant_quota if tenant else 1.0
-    for subject, some, share in (("pins", pins, 1.0), ("the tenant's pins", tenants_pins, quota)):
-        pieces = len(set().union(*map(keys_of, some)))
-        if pin.tier == POOL:
-            needed = pieces * pool.block_tokens + len(some) * pool.checkpoint_tokens
-            limit = min(pool.total_tokens * PINNED_SHARE * share, pool.spare_tokens)
-            sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
-        else:
-            needed = pieces * cache.form.chunk_bytes
-            limit = cache.executors[pin.tier].store.budget * PINNED_SHARE * share
-            sizes = f"{format_size(needed)}, and may have {format_size(limit)}"
-        if needed > limit:
-            raise UsageError(f"this pin would starve the {pin.tier}: {subject} would hold {sizes}")

@@ -21,13 +21,13 @@ class Catalog:
         self._children: dict[Key, set[Key]] = {}
 
     def add(self, label: Label) -> None:
-        """Record a piece, in place of any earlier label with its key."""
+        """Record a block, in place of any earlier label with its key."""
         self.remove(label.key)
         self.labels[label.key] = label
         self._children.setdefault(label.parent, set()).add(label.key)
 
     def remove(self, key: Key) -> Label | None:
-        """Forget one piece and return its label, if it was here. Its children stay."""
+        """Forget one block and return its label, if it was here. Its children stay."""
         label = self.labels.pop(key, None)
         if label is not None:
             self._children[label.parent].remove(key)
@@ -36,11 +36,11 @@ class Catalog:
         return label
 
     def children(self, key: Key) -> list[Label]:
-        """Return the pieces that directly follow `key` in some prompt."""
+        """Return the blocks that directly follow `key` in some prompt."""
         return [self.labels[child] for child in self._children.get(key, ())]
 
     def held(self, keys: Sequence[Key]) -> int:
-        """Count a prompt's leading pieces that are here without a gap, and can be resumed after."""
+        """Count a prompt's leading blocks that are here without a gap, and can be resumed after."""
         count = len(list(takewhile(self.labels.__contains__, keys)))
         while self._has_checkpoints and count and keys[count - 1] not in self.checkpoints:
             count -= 1
@@ -53,12 +53,12 @@ class Catalog:
             keys.extend(self._children.get(each, ()))
         return [each for each in reversed(keys) if each in self.labels]
 
-    def pieces_of(self, chain: Chain) -> list[Key]:
-        """Return the keys of the prompt's own pieces that are here, last first."""
+    def blocks_of(self, chain: Chain) -> list[Key]:
+        """Return the keys of the prompt's own blocks that are here, last first."""
         return [key for key in reversed(chain.keys) if key in self.labels]
 
     def lineage(self, key: Key) -> list[Label]:
-        """Return the unbroken run of pieces that ends with `key`, in the prompt's order."""
+        """Return the unbroken run of blocks that ends with `key`, in the prompt's order."""
         labels = []
         while key in self.labels:
             label = self.labels[key]
@@ -67,11 +67,11 @@ class Catalog:
         return labels[::-1]
 
     def leaves(self) -> Iterator[Label]:
-        """Yield the last piece of each cached prefix: those that no other piece follows."""
+        """Yield the last block of each cached prefix: those that no other block follows."""
         return (label for key, label in self.labels.items() if key not in self._children)
 
 
-class Pool(Protocol):
+class ManagedPool(Protocol):
     """An engine's own KV cache, as the top tier. `KVWorker` is the one class that provides it."""
 
     scope: Scope

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, Label
 from kvfabric.cache.load import stored_checkpoints
-from kvfabric.cache.manage.pool import Pool
+from kvfabric.cache.manage.pool import ManagedPool
 from kvfabric.cache.store.index import Entry, Selection
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import HANDLE_BYTES, Store
@@ -23,7 +23,7 @@ SWEEP_TIMEOUT_S = 3000.0
 BATCH = 1000
 
 
-class Prefix(NamedTuple):
+class CachedPrefix(NamedTuple):
     """One cached prefix in one place."""
 
     last: Label
@@ -68,13 +68,13 @@ def selection_of(store: Store, job: Manage) -> Selection:
     )
 
 
-def prefix_of(store: Store, entries: list[Entry]) -> Prefix | None:
+def prefix_of(store: Store, entries: list[Entry]) -> CachedPrefix | None:
     """Describe the prefix that those entries make up, unless its last has gone meanwhile."""
     last = store.label_of(entries[-1].name) if entries else None
     if last is None:
         return None
     size = sum(entry.size for entry in entries)
-    return Prefix(last, size, codecs_of(entries), entries[-1].pins > 0)
+    return CachedPrefix(last, size, codecs_of(entries), entries[-1].pins > 0)
 
 
 def _needs_labels(job: Manage) -> bool:
@@ -92,7 +92,7 @@ def _by_labels(store: Store, names: Iterable[str], job: Manage) -> Iterable[str]
     return filter(is_selected, names) if _needs_labels(job) else names
 
 
-def list_prefixes(store: Store, job: Manage, limit: int) -> list[Prefix]:
+def list_prefixes(store: Store, job: Manage, limit: int) -> list[CachedPrefix]:
     """Return the selected prefixes that no other continues."""
     leaves = store.index.leaves(selection_of(store, job), -1 if _needs_labels(job) else limit)
     lineages = map(store.index.lineage, islice(_by_labels(store, leaves, job), limit))
@@ -130,27 +130,27 @@ def remove_scope(store: Store, scope: Scope) -> None:
         store.delete(store.names_of([label.key for label in labels if label.scope == scope]))
 
 
-class View(Protocol):
-    """Its pieces are a pool's blocks or a tier's chunks. A job selects by tenant, model and age."""
+class PrefixTree(Protocol):
+    """Its nodes are a pool's blocks or a tier's chunks. A job selects by tenant, model and age."""
 
-    def longest_prefix(self, chain: Chain) -> Prefix | None:
+    def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
         """Return as much of a prompt as is here without a gap, and can be resumed after."""
 
-    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+    def prefixes(self, job: Manage, limit: int) -> list[CachedPrefix]:
         """Return the selected prefixes that no other continues."""
 
     def children(self, key: Key) -> Iterator[Label]:
-        """Yield the pieces that directly follow one in some prompt."""
+        """Yield the nodes that directly follow one in some prompt."""
 
     def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
-        """Yield the unbroken run before each selected piece whose key begins with the digits."""
+        """Yield the unbroken run before each selected node whose key begins with the digits."""
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
-        """Remove the selected pieces: of a prompt and perhaps of all that continue it, or all."""
+        """Remove the selected nodes: of a prompt and perhaps of all that continue it, or all."""
 
 
-def _continuations(view: View, chain: Chain) -> list[Key]:
-    """Return the first piece beyond the prompt's own, of each longer prompt that begins with it."""
+def _continuations(view: PrefixTree, chain: Chain) -> list[Key]:
+    """Return the first node beyond the prompt's own, of each longer prompt that begins with it."""
     remainder = np.asarray(chain.tokens[len(chain) * chain.size :], "<u4").tobytes()
     children = view.children(chain.parent(len(chain)))
     return [
@@ -159,22 +159,22 @@ def _continuations(view: View, chain: Chain) -> list[Key]:
 
 
 class PoolView:
-    """The `View` of an engine's pool. It belongs to the worker's event loop."""
+    """The `PrefixTree` of an engine's pool. It belongs to the worker's event loop."""
 
-    def __init__(self, pool: Pool, pinned: set[Key]) -> None:
+    def __init__(self, pool: ManagedPool, pinned: set[Key]) -> None:
         self._pool = pool
         self._catalog = pool.catalog
         self._pinned = pinned
 
-    def _prefix(self, last: Label, blocks: int) -> Prefix:
+    def _prefix(self, last: Label, blocks: int) -> CachedPrefix:
         size = blocks * self._pool.block_tokens * self._pool.token_bytes
-        return Prefix(last, size, "none", last.key in self._pinned)
+        return CachedPrefix(last, size, "none", last.key in self._pinned)
 
-    def longest_prefix(self, chain: Chain) -> Prefix | None:
+    def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
         held = self._catalog.held(chain.keys)
         return self._prefix(self._catalog.labels[chain.keys[held - 1]], held) if held else None
 
-    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+    def prefixes(self, job: Manage, limit: int) -> list[CachedPrefix]:
         leaves = islice((leaf for leaf in self._catalog.leaves() if _selects(job, leaf)), limit)
         return [self._prefix(leaf, len(self._catalog.lineage(leaf.key))) for leaf in leaves]
 
@@ -188,7 +188,7 @@ class PoolView:
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
         labels = self._catalog.labels
-        keys = list(labels) if chain is None else self._catalog.pieces_of(chain)
+        keys = list(labels) if chain is None else self._catalog.blocks_of(chain)
         if chain is not None and with_longer:
             for key in _continuations(self, chain):
                 keys = self._catalog.subtree(key) + keys
@@ -209,7 +209,7 @@ def _selects(job: Manage, label: Label) -> bool:
 
 
 class TierView:
-    """The `View` of a tier, through its index. Each call may block."""
+    """The `PrefixTree` of a tier, through its index. Each call may block."""
 
     def __init__(self, store: Store, form: Form) -> None:
         self._store = store
@@ -219,7 +219,7 @@ class TierView:
         """Yield the labels of those entries that have not gone meanwhile."""
         return filter(None, map(self._store.label_of, names))
 
-    def longest_prefix(self, chain: Chain) -> Prefix | None:
+    def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
         chunks = self._store.held(self._store.names_of(chain.keys))
         if not self._form.checkpointed:
             return prefix_of(self._store, chunks)
@@ -239,7 +239,7 @@ class TierView:
             if unpinned:
                 store.delete(unpinned)
 
-    def prefixes(self, job: Manage, limit: int) -> list[Prefix]:
+    def prefixes(self, job: Manage, limit: int) -> list[CachedPrefix]:
         return list_prefixes(self._store, job, limit)
 
     def children(self, key: Key) -> Iterator[Label]:

@@ -1,15 +1,20 @@
-"""The host tier, whose entries are slots of the slab."""
+"""The host tier, whose entries are slots of the slab. Its bookkeeping runs on the event loop."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from itertools import accumulate
+from typing import Any
 
 from kvfabric.cache.backends.host import HostTier
-from kvfabric.cache.format.chunks import Content, Label
+from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Header, Seal
 from kvfabric.cache.slab import Slot
 from kvfabric.cache.store.index import Entry
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.store.runner import Result, TierRunner
+from kvfabric.cache.store.store import Filled, Store
+from kvfabric.kv.keys import Key
 
 HOST = "host"
 
@@ -30,9 +35,15 @@ class HostStore(Store):
         size = super().room_for(header)
         return max(size, self._slot_bytes) if size and header.codec == "none" else size
 
-    def keep(
-        self, chunks: Sequence[tuple[Label, Content, Slot]], layout: str, spared: set[str]
-    ) -> list[Entry]:
+    def write_slot(
+        self, chunk: Filled, layout: str, codec: Codec = "none", spared: set[str] | None = None
+    ) -> Entry:
+        """Keep the slot itself, unless its bytes are to be encoded."""
+        if codec != "none":
+            return super().write_slot(chunk, layout, codec, spared)
+        return self.keep([chunk], layout, spared or self._prefix_names(chunk.label))[0]
+
+    def keep(self, chunks: Sequence[Filled], layout: str, spared: set[str]) -> list[Entry]:
         """Make slots into entries, without copying them. If not all fit, it raises TierFull."""
         rows = []
         values = []
@@ -55,3 +66,53 @@ class HostStore(Store):
         if fitting < len(rows):
             raise self.full()
         return [row.as_entry() for row in rows]
+
+
+class HostRunner(TierRunner):
+    """Runs lookups, saves and following inline. Codecs and the controller's work use threads."""
+
+    store: HostStore
+    is_shared = False
+    is_indexed = True
+
+    @property
+    def slab_slots(self) -> int:
+        return super().slab_slots + self.budget // self._chunk_bytes
+
+    def slot_of(self, entry: Entry) -> Slot | None:
+        return self.store.tier.slot_of(entry.name)
+
+    async def look_up(self, timeout: float, function: Callable[..., Result], *more: Any) -> Result:
+        return function(self.store, *more)
+
+    def touch(
+        self, names: list[str], entry_bytes: int, *, hit: bool, earlier: Sequence[Key] = ()
+    ) -> "Future[None]":
+        self.store.touch(self.store.names_of(earlier) + names, entry_bytes, hit=hit)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def begin_save(
+        self,
+        chunks: list[Filled],
+        layout: str,
+        spared: set[str],
+        is_wanted: Callable[[], bool],
+        on_done: Callable[[list[Key]], None],
+    ) -> list["Future[None]"]:
+        on_done([chunk.label.key for chunk in chunks])
+        try:
+            self.store.keep(chunks, layout, spared)
+        except TierFull as error:
+            raise self.failure(error) from None
+        return []
+
+    async def follow(self) -> None:
+        """No other worker changes this tier."""
+
+    def wake(self) -> None:
+        self._publish(self._read_changes(self.store.index))
+
+    async def catch_up(self) -> None:
+        self._publish(self._read_changes(self.store.sync()))

@@ -20,8 +20,7 @@ import psutil
 
 from kvfabric.base.errors import describe
 from kvfabric.base.folders import state_folder
-from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.cache.backends.tier import Tier
+from kvfabric.cache.backends.tier import Tier, TierFull
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.store.schema import FILE_PREFIX, SCHEMA
@@ -30,10 +29,11 @@ from kvfabric.scheduler.eviction import REMEMBERED, Grace
 log = logging.getLogger(__name__)
 
 LOCK_TIMEOUT_S = 5.0
+_LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 _KEPT_CHANGES = 100_000
 _KEPT_GHOSTS = 100_000
 _LONGEST_LINEAGE = 1 << 20
-"""This ends the walk through a damaged index whose entries follow each other in a circle."""
+"""Ends the walk through a damaged index whose entries follow each other in a circle."""
 
 _ENTRY = "name, size, stop, codec, pins, tokens"
 _LISTED = "(SELECT value FROM json_each(?))"
@@ -46,9 +46,9 @@ class Entry(NamedTuple):
 
     name: str
     size: int
-    """This counts the bytes that it takes in the tier, header included."""
+    """The bytes that it takes in the tier, header included."""
     stop: int
-    """This is the length, in tokens, of the prefix that ends with it."""
+    """The length, in tokens, of the prefix that ends with it."""
     codec: Codec
     pins: int
     tokens: int
@@ -67,11 +67,11 @@ class NewEntry(NamedTuple):
     model: int
     layout: int
     handle: int
-    """This finds it by the first digits of its key."""
+    """Finds it by the first digits of its key."""
     hint: bytes
-    """This is the router's hint for it, in disguise."""
+    """The router's hint for it, encrypted."""
     tokens: int
-    note: bytes
+    sealed_label: bytes
     pages: Sequence[int] = ()
     """These numbers stand for the pages that its label lists."""
 
@@ -94,20 +94,20 @@ class Use(NamedTuple):
     name: str
     time: float
     returned: int
-    """This is 1 if the prefix has ever been reused."""
+    """1 if the prefix has ever been reused."""
 
 
-class State(NamedTuple):
+class IndexState(NamedTuple):
     """The index's totals, and how its scans of the tier stand."""
 
     clock: int
-    """This counts the entries that have been stored. Ranks are in its units."""
+    """Counts the entries that have been stored. Ranks are in its units."""
     used: int
     entries: int
     next_scan: float
     is_scanning: bool
     knows_pins: bool
-    """This is false until the tier's pins have been looked for. Nothing is evicted until then."""
+    """False until the tier's pins have been looked for. Nothing is evicted until then."""
 
 
 def _rank_by_age(when: float) -> int:
@@ -156,26 +156,34 @@ class Index:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Make the block's changes all at once, while no other thread or worker makes any."""
+        """Make the block's changes all at once, while no other thread or worker makes any.
+
+        It raises TierFull if the disk is full, or if a frozen worker holds the lock. Either way the
+        tier can still be read.
+        """
         with self._turn:  # SQLite would make our own threads poll for the lock.
             db = self._db
             if db.in_transaction:
                 yield
                 return
-            db.execute("BEGIN IMMEDIATE")
-            with db:
-                yield
-
-    def shrink_log(self) -> None:
-        """Give the room of the write-ahead log back to the disk."""
-        with self._turn:
-            self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                with db:
+                    yield
+            except sqlite3.OperationalError as error:
+                code = error.sqlite_errorcode & 0xFF
+                if code == sqlite3.SQLITE_FULL:
+                    with contextlib.suppress(sqlite3.OperationalError):
+                        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # This frees the log's room.
+                elif code != sqlite3.SQLITE_BUSY:
+                    raise
+                raise TierFull(f"its index cannot be changed: {error}") from error
 
     # ---- looking ----
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         """Return the totals."""
-        return State(*self._run("SELECT * FROM state")[0])
+        return IndexState(*self._run("SELECT * FROM state")[0])
 
     def used_by(self, tenant: int) -> int:
         """Count one tenant's bytes."""
@@ -194,7 +202,7 @@ class Index:
         )
         return {row[0]: Entry._make(row) for row in rows}
 
-    def note(self, name: str) -> bytes | None:
+    def sealed_label(self, name: str) -> bytes | None:
         """Return an entry's sealed label."""
         query = "SELECT note FROM entries JOIN notes ON entry = entries.rowid WHERE name = ?"
         return next((note for (note,) in self._run(query, [name])), None)
@@ -285,7 +293,7 @@ class Index:
         with self.transaction():
             clock = self.state().clock + len(entries)
             self._run("UPDATE state SET clock = ?", [clock])
-            returned = self._lay_ghosts([entry.name for entry in entries], clock, capacity)
+            returned = self._take_ghosts([entry.name for entry in entries], clock, capacity)
             rows = []
             for entry in entries:
                 rank = _rank_by_age(entry.created) if by_age else clock
@@ -294,13 +302,13 @@ class Index:
             # Another host may still list these from before their eviction, as its coldest.
             now = time.time()
             self._db.executemany("REPLACE INTO uses VALUES (?, ?, 1)", [(n, now) for n in returned])
-            self._db.executemany(add_note, [(entry.note, entry.name) for entry in entries])
+            self._db.executemany(add_note, [(entry.sealed_label, entry.name) for entry in entries])
             paged = [(json.dumps(entry.pages), entry.name) for entry in entries if entry.pages]
             self._db.executemany(f"{add_pages} WHERE name = ?", paged)
             self._trim("changes", _KEPT_CHANGES)
 
-    def _lay_ghosts(self, names: list[str], clock: int, capacity: int) -> set[str]:
-        """Return the names that were evicted lately, and tune the grace by them."""
+    def _take_ghosts(self, names: list[str], clock: int, capacity: int) -> set[str]:
+        """Return the names that were evicted lately, which are called ghosts. Tune the grace."""
         listed = [json.dumps(names)]
         ghosts = self._run(f"SELECT * FROM ghosts WHERE name IN {_LISTED}", listed)
         for _, had_returned, when in ghosts:
@@ -472,7 +480,7 @@ class Index:
         self._run("DROP TABLE temp.listed")
 
 
-_LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+# ---- where an index lies ----
 
 
 class IndexPlace(NamedTuple):
@@ -480,7 +488,7 @@ class IndexPlace(NamedTuple):
 
     folder: Path | None = None
     sees_all_writers: bool = False
-    """This is true if every worker that uses the tier uses this very index."""
+    """True if every worker that uses the tier uses this very index."""
 
 
 def place_for_index(tier: Tier, place: str, seal: Seal) -> IndexPlace:
@@ -488,14 +496,14 @@ def place_for_index(tier: Tier, place: str, seal: Seal) -> IndexPlace:
 
     SQLite's write-ahead log needs shared memory, so it cannot lie on a network file system.
     """
-    if isinstance(tier, FolderTier) and _is_local(place):
-        return IndexPlace(Path(place, seal.namespace), sees_all_writers=True)
+    if tier.index_folder is not None and _is_local(tier.index_folder):
+        return IndexPlace(tier.index_folder, sees_all_writers=True)
     folder = state_folder() / seal.name("indexes", os.fsencode(place))
     return IndexPlace(folder) if _is_local(folder) else IndexPlace()
 
 
-def _is_local(folder: str | Path) -> bool:
-    path = Path(folder).resolve()
+def _is_local(folder: Path) -> bool:
+    path = folder.resolve()
     mounts = [
         each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)
     ]
@@ -503,11 +511,11 @@ def _is_local(folder: str | Path) -> bool:
     return innermost is not None and innermost.fstype in _LOCAL_FILE_SYSTEMS
 
 
-def open_index(place: IndexPlace, life: str) -> tuple[Index, Path | None]:
-    """Return the index for one life of a tier, and its file if it has one."""
+def open_index(place: IndexPlace, epoch: str) -> tuple[Index, Path | None]:
+    """Return the index for one epoch of a tier, and its file if it has one."""
     if place.folder is None:
         return Index(), None
-    path = place.folder / f"{FILE_PREFIX}{life}"
+    path = place.folder / f"{FILE_PREFIX}{epoch}"
     try:
         place.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         place.folder.mkdir(0o700, exist_ok=True)
@@ -537,9 +545,9 @@ def _alone_in(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def remove_index(place: IndexPlace, life: str) -> None:
+def remove_index(place: IndexPlace, epoch: str) -> None:
     """Delete the files of an index that is of no use any more."""
     if place.folder is not None:
         for suffix in ("", "-wal", "-shm"):
             with contextlib.suppress(OSError):
-                (place.folder / f"{FILE_PREFIX}{life}{suffix}").unlink()
+                (place.folder / f"{FILE_PREFIX}{epoch}{suffix}").unlink()

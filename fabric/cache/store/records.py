@@ -1,4 +1,8 @@
-"""Reading and writing the sealed records of a tier: entries' headers, pins and its directory."""
+"""The sealed records beside a tier's entries, through which all its workers agree.
+
+They are the pins with their directory, the budget, and the latest uses. Each worker merges what it
+knows into them, so they need no lock, and are written again if the tier loses them.
+"""
 
 import copy
 import logging
@@ -16,7 +20,7 @@ from kvfabric.base.errors import describe
 from kvfabric.base.sizes import format_size
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.format.sealing import SHORTEST_RECORD, Damaged, Record, Seal
-from kvfabric.cache.store.index import Index, Selection, State, Use
+from kvfabric.cache.store.index import Index, IndexState, Selection, Use
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Key
@@ -25,6 +29,13 @@ log = logging.getLogger(__name__)
 
 _FIRST_READ = 4096
 """A record's length is not known in advance, and most fit in this many bytes."""
+_REMEMBERED_UNPINS = 4096
+_REMEMBERED_CLEARS = 64
+_EPOCH_WITHOUT_A_LISTING = "unwritten"
+MOST_USES = 20_000
+_EXCHANGES_A_TURNOVER = 64
+"""A use must be known everywhere before eviction comes to it, however quickly a tier turns over."""
+_USES_A_TRANSACTION = 500
 
 
 class Records:
@@ -57,15 +68,22 @@ class Records:
         """Store a record that has nothing after it."""
         self.tier.put(name, [self.seal.pack_record(name, record)])
 
+    def try_write(self, name: str, record: object) -> bool:
+        """Store a record if the tier lets us. One that is full or read-only can still be read."""
+        try:
+            self.write(name, record)
+        except Exception as error:
+            log.debug("cannot write a tier's record %s: %s", name, describe(error))
+            return False
+        return True
+
     def discard(self, name: str) -> None:
         """Count and delete a damaged value."""
         self.counters["damaged"] += 1
         self.tier.delete(name)
 
 
-_REMEMBERED_UNPINS = 4096
-_REMEMBERED_CLEARS = 64
-_LIFE_WITHOUT_A_LISTING = "unwritten"
+# ---- pins ----
 
 
 class Pin(msgspec.Struct, frozen=True):
@@ -74,16 +92,16 @@ class Pin(msgspec.Struct, frozen=True):
     name: str
     tier: str
     worker: str
-    """This is the worker whose pool or host memory is meant. It is empty for a shared tier."""
+    """The worker whose pool or host memory is meant. It is empty for a shared tier."""
     model: str
-    """This is the root key of the model's scope, in hex."""
+    """The root key of the model's scope, in hex."""
     prompt: Prompt
     keys: list[Key]
     expires: float | None
     created: float = 0.0
     """Of two pins with one name, the later counts. A directory sets this when it stores the pin."""
     role: str = ""
-    """This is its worker's role, which one that stands in for it must have too."""
+    """Its worker's role, which one that stands in for it must have too."""
     model_name: str = ""
 
     @property
@@ -127,12 +145,12 @@ class Pin(msgspec.Struct, frozen=True):
 class _Listing(msgspec.Struct):
     """The stored directory. Pins are known by the names of their records."""
 
-    life: str
-    """This is drawn anew when the tier is found empty, and names the index of what it holds."""
+    epoch: str = msgspec.field(name="life")
+    """Drawn anew whenever the tier is found empty. It names the index of what the tier holds."""
     pins: dict[str, float] = {}
-    """This says when each pin was created."""
+    """Says when each pin was created."""
     unpinned: dict[str, float] = {}
-    """This says when each pin that a user has lately removed had been created."""
+    """Says when each pin that a user has lately removed had been created."""
     cleared: list[Selection] = []
     """These entries were cleared, though another host may have stored some that we never saw."""
 
@@ -148,14 +166,14 @@ class Directory:
 
     def __init__(self, records: Records) -> None:
         self.losses = 0
-        """This counts the pins whose records had to be written again."""
+        """Counts the pins whose records had to be written again."""
         self._records = records
         self._name = records.seal.name("directory")
         self._pins: dict[str, Pin] = {}
         self._known = _Listing("")
         self._stored: _Listing | None = None
         self._head = b""
-        """These are the first bytes of the stored listing. Each write draws a new salt for them."""
+        """The first bytes of the stored listing. Each write draws a new salt for them."""
         self._synced: Index | None = None
         """This index agrees with that listing."""
         self._next_expiry = math.inf
@@ -185,23 +203,23 @@ class Directory:
     def exists(self) -> bool:
         """Tell whether any worker with this secret has used the tier. It writes nothing."""
         tier = self._records.tier
-        return bool(tier.get(self._name, 0, SHORTEST_RECORD) or next(tier._scan(), None))
+        return bool(tier.get(self._name, 0, SHORTEST_RECORD) or next(iter(tier.names()), None))
 
     def read(self) -> str:
-        """Take in the stored listing, and return the tier's life."""
+        """Take in the stored listing, and return the tier's epoch."""
         with self._lock:
             head = bytes(self._records.tier.get(self._name, 0, SHORTEST_RECORD) or b"")
             if head and head == self._head:
-                return self._known.life
+                return self._known.epoch
             found = self._records.read(self._name, _Listing)
             self._head, self._synced = head, None
             self._stored = found[0] if found else None
             if self._stored is not None:
-                self._known.life = self._stored.life
+                self._known.epoch = self._stored.epoch
                 self._remember(self._stored.unpinned, self._stored.cleared)
-            elif self._known.life != _LIFE_WITHOUT_A_LISTING:
-                self.begin_new_life()
-            return self._known.life
+            elif self._known.epoch != _EPOCH_WITHOUT_A_LISTING:
+                self.begin_new_epoch()
+            return self._known.epoch
 
     def _remember(self, unpinned: dict[str, float], cleared: list[Selection]) -> None:
         known = self._known
@@ -210,19 +228,15 @@ class Directory:
         clears = sorted({*known.cleared, *cleared}, key=lambda each: (each.before, str(each)))
         known.cleared = clears[-_REMEMBERED_CLEARS:]
 
-    def begin_new_life(self) -> None:
+    def begin_new_epoch(self) -> None:
         """Have every worker make the tier's index anew."""
         with self._lock:
-            self._known.life = secrets.token_hex(8)
+            self._known.epoch = secrets.token_hex(8)
             if not self._write():
-                self._known.life = _LIFE_WITHOUT_A_LISTING
+                self._known.epoch = _EPOCH_WITHOUT_A_LISTING
 
     def _write(self) -> bool:
-        """Store what we know. A tier that is full or read-only can still be read without it."""
-        try:
-            self._records.write(self._name, self._known)
-        except Exception as error:
-            log.debug("cannot write a tier's directory: %s", describe(error))
+        if not self._records.try_write(self._name, self._known):
             return False
         self._stored = copy.deepcopy(self._known)
         return True
@@ -306,11 +320,14 @@ class Directory:
             self._write()
 
 
+# ---- the budget ----
+
+
 class _StoredBudget(msgspec.Struct, frozen=True, order=True):
     """The stored budget. Of two, the greater counts, so a tier that loses it gets it back."""
 
     given: float
-    """This says when a user gave the size. It is 0 if nobody has."""
+    """Says when a user gave the size. It is 0 if nobody has."""
     size: int
 
 
@@ -334,7 +351,7 @@ class Budget:
         """Whether `size` is the tier's own, and no longer a default that may still grow."""
         return self._known is not None
 
-    def sync(self, state: State, *, has_written: bool) -> None:
+    def sync(self, state: IndexState, *, has_written: bool) -> None:
         """Take in the stored budget, or store ours. One who only reads settles no default."""
         stored, _ = self._records.read(self._name, _StoredBudget) or (None, 0)
         ours = self._known
@@ -356,16 +373,10 @@ class Budget:
             log.warning("the %s tier's budget changes from %s to %s", self._tier, *sizes)
         self._known, self.size = latest, latest.size
         if latest != stored:
-            try:
-                self._records.write(self._name, latest)
-            except Exception as error:  # A tier that is read-only can still be read.
-                log.debug("cannot write the %s tier's budget: %s", self._tier, describe(error))
+            self._records.try_write(self._name, latest)
 
 
-MOST_USES = 20_000
-_EXCHANGES_A_TURNOVER = 64
-"""A use must be known everywhere before eviction comes to it, however quickly a tier turns over."""
-_USES_A_TRANSACTION = 500
+# ---- uses ----
 
 
 class _StoredUses(msgspec.Struct):
@@ -373,11 +384,15 @@ class _StoredUses(msgspec.Struct):
     grace: float | None = None
     """All hosts tune this one value, or the one with the least would evict for all."""
     writes: int = 0
-    """This counts all hosts' writes. A scan misses those that were evicted before it came."""
+    """Counts all hosts' writes. A scan misses those that were evicted before it came."""
 
 
 class UseExchange:
-    """Keeps an index and its tier's record of uses in step. Any thread may call it, and wait."""
+    """Tells other hosts which prefixes were used here, or each would evict what others read.
+
+    All hosts merge their latest uses into one record. If two write it at once, the loser's next
+    exchange adds its uses again. Any thread may call it, and wait.
+    """
 
     def __init__(self, records: Records) -> None:
         self._records = records
@@ -414,10 +429,7 @@ class UseExchange:
             latest = {use.name: use for use in by_time}.values()
             merged = sorted(latest, key=lambda use: use.time)[-most:]
             if set(merged) != set(theirs) or writes != stored.writes:
-                try:
-                    self._records.write(self._name, _StoredUses(merged, grace, writes))
-                except Exception as error:  # A tier that is read-only can still be read.
-                    log.debug("cannot write a tier's uses: %s", describe(error))
+                self._records.try_write(self._name, _StoredUses(merged, grace, writes))
 
     def _share_clock(self, index: Index, writes: int) -> int:
         """Add our writes to those of all hosts, and keep the index's clock in step with the sum."""

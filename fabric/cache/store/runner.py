@@ -1,52 +1,54 @@
-"""Whether a load from a tier will beat computing the same tokens, by measured rates."""
+"""One tier as an event loop sees it: its threads, its health, its speed, and its latest changes."""
 
 import asyncio
 import contextlib
 import logging
-import queue
 import sqlite3
-import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from kvfabric.base.errors import KVFabricError, UsageError, describe
+from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.event_loop import DaemonThreads, EventLoop
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.backends.tier import means_full
+from kvfabric.cache.backends.tier import TierFailed, TierFull
+from kvfabric.cache.format.codecs import CodecError
 from kvfabric.cache.format.sealing import Damaged
-from kvfabric.cache.store.host_store import HostStore
-from kvfabric.cache.store.index import Index, State
+from kvfabric.cache.slab import Slot
+from kvfabric.cache.store.index import Entry, Index, IndexState
+from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.store.store import Filled, Store
+from kvfabric.control.routing import TierUse
+from kvfabric.kv.keys import Key
 
 log = logging.getLogger(__name__)
 
-MARGIN_S = 0.05
-"""A load is declined only if it would lose by more than this. It also spares the device work."""
+BACKOFF_S = 3.0
+"""After a failure, a tier is left alone for this many seconds."""
+SLOWEST_BYTES_PER_S = 5e6
+"""A read or a write gets more time for its bytes, at this rate."""
+MOST_BYTES_BEING_READ = GIB
+SYNC_S = 2.0
+SYNC_TIMEOUT_S = 30.0
+FIRST_HINTS = 20_000
+"""The router is told of this many of the newest entries that a worker finds at its start."""
 STALE_S = 10.0
 """A tier whose loads are declined is measured again in the background after this long."""
 _CONCLUSIVE_S = 0.5
 """A first load includes warming up, so it counts alone only if it took longer than this."""
+_SHORTEST_PAUSE_S = 0.05
+_CONTROL_THREADS = 5
+"""A scan may keep one of them for long."""
+
+Result = TypeVar("Result")
+OnHints = Callable[[str, list[tuple[int, bool]], bool], None]
+"""Gets a tier's name, hints with whether each is now held, and whether these replace all others."""
 
 
-class Prefill(NamedTuple):
-    """Says what computing would cost an engine now."""
-
-    queued_tokens: int
-    tokens_per_s: float
-    """This is 0 until the engine has measured it."""
-
-    def seconds_for(self, tokens: int) -> float | None:
-        """Estimate when the engine would have those tokens, which may be in its queue already."""
-        return max(self.queued_tokens, tokens) / self.tokens_per_s if self.tokens_per_s else None
-
-
-UNMEASURED = Prefill(0, 0.0)
-
-
-class _Samples:
+class _RecentLoads:
     """The last few loads of one size. The best counts, so one hiccup turns no good tier off."""
 
     def __init__(self) -> None:
@@ -72,10 +74,10 @@ class LoadSpeed:
         self.queued_bytes = 0
         """The loads under way have yet to read this many."""
         self._parallel_bytes = parallel_bytes
-        self._small = _Samples()
-        self._large = _Samples()
+        self._small = _RecentLoads()
+        self._large = _RecentLoads()
 
-    def _like(self, size: int) -> _Samples:
+    def _like(self, size: int) -> _RecentLoads:
         return self._small if size < self._parallel_bytes else self._large
 
     def add(self, size: int, seconds: float) -> None:
@@ -86,7 +88,7 @@ class LoadSpeed:
 
     @property
     def bytes_per_s(self) -> float:
-        """This is 0 until it is known."""
+        """0 until it is known."""
         return self._large.bytes_per_s or self._small.bytes_per_s
 
     def seconds_for(self, size: int) -> float:
@@ -103,212 +105,255 @@ class LoadSpeed:
         return is_stale
 
 
-REST_S = 3.0
-"""After a failure a tier rests: it is left alone for this many seconds."""
-MOST_BYTES_BEING_READ = GIB
-_CONTROL_THREADS = 4
-
-Result = TypeVar("Result")
-
-
-class TierFailed(KVFabricError):
-    """A tier raised an error, or did not answer in time. A request treats this as a miss."""
+class _Changes(NamedTuple):
+    followed: Index
+    state: IndexState
+    last_change: int
+    hints: list[tuple[int, bool]]
+    starts_over: bool
+    """True for a worker that has fallen too far behind the changes, or has just begun."""
 
 
-class Threads:
-    """Runs calls on up to `most` threads, in order. It belongs to the cache's event loop.
+class TierRunner:
+    """Runs a store's blocking calls, so that a slow or dead tier holds nobody up.
 
-    The threads are daemons, unlike a ThreadPoolExecutor's, so a hung disk cannot keep the process
-    from exiting.
+    It belongs to the event loop that made it. Each `function` that it is given gets the store as
+    its first argument. Searches, reads and writes have threads of their own, so that none queues
+    behind the others. `on_hints` hears of the entries with that `layout`.
     """
 
-    def __init__(self, name: str, most: int) -> None:
-        self._name = name
-        self._most = most
-        self._count = 0
-        self._idle = threading.Semaphore(0)
-        self._queue: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
-        self._calls: dict[Future[Any], Callable[[], Any]] = {}
+    is_shared = True
+    """Whether other workers use the tier too, and it outlasts this one."""
+    is_indexed = False
+    """Turns true once the index has everything that the tier held at our start."""
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> "Future[Result]":
-        """Queue a call. Cancelling it drops its arguments at once, even if every thread hangs."""
-        future: Future[Result] = Future()
-        self._calls[future] = lambda: function(*arguments)
-        future.add_done_callback(self._calls.pop)
-        self._queue.put(future)
-        if self._count < self._most and not self._idle.acquire(blocking=False):
-            self._count += 1
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
-        return future
-
-    def _work(self) -> None:
-        while (future := self._queue.get()) is not None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(self._calls[future]())
-                except Exception as error:
-                    future.set_exception(error)
-            del future  # or an idle thread would keep a slot of the slab
-            self._idle.release()
-
-    def close(self) -> None:
-        """Tell the threads to end after the calls that are queued. It does not wait for them."""
-        for _ in range(self._count):
-            self._queue.put(None)
-
-
-class TierExecutor:
-    """Runs one store's blocking calls, and tracks its health. It belongs to the cache's loop.
-
-    Searches, reads and writes have threads of their own, so that none queues behind the others.
-    """
-
-    def __init__(self, store: Store, chunk_bytes: int = 1) -> None:
+    def __init__(
+        self,
+        store: Store,
+        chunk_bytes: int = 1,
+        layout: str = "",
+        on_hints: OnHints = lambda *hints: None,
+    ) -> None:
         self.store = store
         self.name = store.name
-        parallel = store.tier._parallel_calls
-        self.control = Threads(f"kvfabric-{self.name}", _CONTROL_THREADS)
-        self.readers = Threads(f"kvfabric-{self.name}-read", parallel)
-        self.writers = Threads(f"kvfabric-{self.name}-write", parallel)
+        self.counters = store.counters
+        self._directory = store.directory
+        self._seal = store.seal
+        parallel = store.tier.parallel_calls
+        self._loop = EventLoop(asyncio.get_running_loop())
+        self._control = DaemonThreads(f"kvfabric-{self.name}", _CONTROL_THREADS)
+        self._readers = DaemonThreads(f"kvfabric-{self.name}-read", parallel)
+        self._writers = DaemonThreads(f"kvfabric-{self.name}-write", parallel)
+        self._chunk_bytes = chunk_bytes
         self.read_slots = max(min(2 * parallel, MOST_BYTES_BEING_READ // chunk_bytes), 2)
         """Its loads may take this many of the slab's slots, so they starve no other tier."""
-        self.speed = LoadSpeed(min(parallel, self.read_slots) * chunk_bytes)
         self.read_permits = asyncio.Semaphore(self.read_slots)
-        self._resting_until = 0.0
+        self.speed = LoadSpeed(min(parallel, self.read_slots) * chunk_bytes)
+        self._backoff_end = 0.0
+        self._state = IndexState(0, 0, 0, 0.0, is_scanning=True, knows_pins=False)
+        self._layout = store.number_of(layout)
+        self._on_hints = on_hints
+        self._followed: Index | None = None
+        self._last_change = 0
+        self._following = asyncio.Lock()
+        self._has_changed = asyncio.Event()
 
     def close(self) -> None:
         """Let the threads end."""
-        for threads in (self.control, self.readers, self.writers):
-            threads.close()
+        for threads in (self._control, self._readers, self._writers):
+            threads.shutdown()
+
+    # ---- what is known without asking the tier ----
 
     @property
-    def is_resting(self) -> bool:
-        """Whether the tier has failed within the last `REST_S` seconds, and should be skipped."""
-        return time.monotonic() < self._resting_until
+    def budget(self) -> int:
+        """The tier may hold this many bytes."""
+        return self.store.budget
+
+    @property
+    def slab_slots(self) -> int:
+        """The tier needs this many of the slab's slots, besides those of saves."""
+        return self.read_slots
+
+    def slot_of(self, entry: Entry) -> Slot | None:
+        """Return the slot in which an entry lies already, if there is one."""
+        return None
+
+    def use(self) -> TierUse:
+        """Return the budget, the fill and the counters."""
+        return TierUse(self.budget, self._state.used, self._state.entries, dict(self.counters))
+
+    def live_pins(self) -> list[Pin]:
+        """Return the unexpired pins that the tier records, of all workers and models."""
+        return self._directory.live_pins()
+
+    def has_pin(self, pin: Pin) -> bool:
+        """Tell whether the tier records some version of a pin."""
+        return self._directory.has(pin)
+
+    def was_unpinned(self, pin: Pin) -> bool:
+        """Tell whether a user has lately removed a pin, and not made it again."""
+        return self._directory.was_unpinned(pin)
+
+    @property
+    def losses(self) -> tuple[str, int] | None:
+        """Changes when the tier was emptied or lost a pin's record. None until it has answered."""
+        return (self.store.epoch, self._directory.losses) if self.store.epoch else None
+
+    # ---- calling the store ----
 
     async def call(
-        self, timeout: float, function: Callable[..., Result], *arguments: Any
+        self, timeout: float | None, function: Callable[..., Result], *more: Any
     ) -> Result:
         """Await a call on the control threads. A timeout or a fault comes out as TierFailed."""
-        return await self.result_of(self.control.submit(function, *arguments), timeout)
+        return await self.result_of(self._control.submit(function, self.store, *more), timeout)
+
+    async def look_up(self, timeout: float, function: Callable[..., Result], *more: Any) -> Result:
+        """Await a short search that a request or a save waits for, as `call` does."""
+        return await self.call(timeout, function, *more)
+
+    def begin_read(self, function: Callable[..., Result], *more: Any) -> "Future[Result]":
+        """Queue a call that reads an entry's layers."""
+        return self._readers.submit(function, self.store, *more)
+
+    def begin_write(self, function: Callable[..., Result], *more: Any) -> "Future[Result]":
+        """Queue a call that writes an entry."""
+        return self._writers.submit(function, self.store, *more)
+
+    def begin_save(
+        self,
+        chunks: list[Filled],
+        layout: str,
+        spared: set[str],
+        is_wanted: Callable[[], bool],
+        on_done: Callable[[list[Key]], None],
+    ) -> list["Future[None]"]:
+        """Store chunks while that `is_wanted`, and return the writes that are under way.
+
+        `on_done` gets the keys whose writes have ended, however that was. It may raise TierFailed.
+        """
+
+        def write(store: Store, chunk: Filled) -> None:
+            if not is_wanted() or self.is_backing_off:
+                return
+            if not store.held(store.names_of([chunk.label.key])):  # Another worker may be quicker.
+                store.write_slot(chunk, layout, spared=spared)
+
+        def begin(chunk: Filled) -> "Future[None]":
+            writing, keys = self.begin_write(write, chunk), [chunk.label.key]
+            writing.add_done_callback(lambda _: self._loop.post(on_done, keys))
+            return writing
+
+        return [begin(chunk) for chunk in chunks]
+
+    def touch(
+        self, names: list[str], entry_bytes: int, *, hit: bool, earlier: Sequence[Key] = ()
+    ) -> "Future[None]":
+        """Mark a prefix as just used. Nobody need wait for that, and its failure is harmless."""
+        return self.begin_write(
+            lambda store: store.touch(store.names_of(earlier) + names, entry_bytes, hit=hit)
+        )
 
     async def result_of(self, future: "Future[Result]", timeout: float | None) -> Result:
-        """Await a call that has been submitted, as `call` does."""
+        """Await a call that has begun. A timeout or a fault comes out as TierFailed."""
         try:
+            if future.done():
+                return future.result()
             async with asyncio.timeout(timeout):
                 return await asyncio.wrap_future(future)
-        except UsageError:
+        except CodecError:
             raise
         except Exception as error:
             raise self.failure(error) from error
 
+    # ---- health ----
+
+    @property
+    def is_backing_off(self) -> bool:
+        """Whether the tier has failed within the last `BACKOFF_S`, and should be skipped."""
+        return time.monotonic() < self._backoff_end
+
     def failure(self, error: Exception) -> TierFailed:
         """Count and log a fault, and return the error to raise for it.
 
-        The tier then rests, unless it only refuses writes or had a damaged entry.
+        We then back off, unless the tier only refuses writes or had a damaged entry.
         """
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else describe(error)
-        code = getattr(error, "sqlite_errorcode", 0)
-        is_locked = code & 0xFF == sqlite3.SQLITE_BUSY  # A frozen worker holds the index's lock.
-        is_full = means_full(error) or is_locked
+        is_full = isinstance(error, TierFull)
         is_damage = isinstance(error, Damaged)
         if not is_damage:  # the store counts damage itself
-            self.store.counters["full" if is_full else "errors"] += 1
-        if isinstance(error, sqlite3.DatabaseError):
-            self.control.submit(self.store.on_index_error, error)
+            self.counters["full" if is_full else "errors"] += 1
+        if type(error) is sqlite3.DatabaseError:  # Its subclasses are for locks, room and the like.
+            self._control.submit(self.store.discard_index)
         # A full tier refuses every write, so only one refusal in 100 is logged.
-        is_repeat = is_full and self.store.counters["full"] % 100 != 1
-        if not self.is_resting and not is_repeat:
+        is_repeat = is_full and self.counters["full"] % 100 != 1
+        if not self.is_backing_off and not is_repeat:
             log.warning("the %s tier failed: %s", self.name, cause)
         if not is_full and not is_damage:
-            self._resting_until = time.monotonic() + REST_S
+            self._backoff_end = time.monotonic() + BACKOFF_S
         return TierFailed(f"the {self.name} tier failed: {cause}")
 
+    # ---- following our own and other workers' changes ----
 
-SYNC_S = 2.0
-SYNC_TIMEOUT_S = 30.0
-FIRST_HINTS = 20_000
-"""The router is told of this many of the newest entries that a worker finds at its start."""
-_STARTING_SYNC_S = 0.05
-
-OnHints = Callable[[str, list[tuple[int, bool]], bool], None]
-"""Gets a tier's name, hints with whether each is now held, and whether these replace all others."""
-
-
-class _News(NamedTuple):
-    followed: Index
-    state: State
-    last_change: int
-    hints: list[tuple[int, bool]]
-    starts_over: bool
-    """This is true for a worker that has fallen too far behind the changes, or has just begun."""
-
-
-class Follower:
-    """Keeps one tier's totals, pins and hints up to date. It belongs to the cache's event loop."""
-
-    def __init__(self, executor: TierExecutor, layout: str, on_hints: OnHints) -> None:
-        self.state = State(0, 0, 0, 0.0, is_scanning=True, knows_pins=False)
-        self.is_indexed = isinstance(executor.store, HostStore)
-        """This turns true once the index has everything that the tier held at our start."""
-        self._executor = executor
-        self._store = executor.store
-        self._layout = executor.store.number_of(layout)
-        self._on_hints = on_hints
-        self._followed: Index | None = None
-        self._last_change = 0
-        self._turn = asyncio.Lock()
-        self._is_due = asyncio.Event()
-
-    def wake(self) -> None:
-        """Look for changes soon."""
-        if isinstance(self._store, HostStore):
-            self._publish(self._read_changes())
-        else:
-            self._is_due.set()
-
-    async def run(self) -> None:
-        """Follow a shared tier, scan it and trim it when that is due, until cancelled."""
+    async def follow(self) -> None:
+        """Keep the totals, pins and hints fresh, and scan and trim when due, until cancelled."""
         scanning: asyncio.Task[None] | None = None
-        pause = _STARTING_SYNC_S
-        with contextlib.closing(Threads(f"kvfabric-{self._store.name}-scan", 1)) as scanner:
-            try:
-                while True:
-                    self._is_due.clear()
-                    with contextlib.suppress(KVFabricError):
+        pause, next_sync = _SHORTEST_PAUSE_S, 0.0
+        try:
+            while True:
+                self._has_changed.clear()
+                with contextlib.suppress(KVFabricError):
+                    if time.monotonic() < next_sync:  # A change of ours shows in the index alone.
+                        await self._take_changes(lambda store: store.index)
+                    else:
+                        pause = min(2 * pause, SYNC_S)  # Another worker's first scan may end soon.
+                        next_sync = time.monotonic() + pause
                         await self.catch_up()
-                        is_due = self.state.next_scan <= time.time()
-                        is_over = self.state.used > self._store.budget
-                        if (is_due or is_over) and (not scanning or scanning.done()):
-                            scanning = asyncio.create_task(self._scan(scanner, is_due=is_due))
-                    await asyncio.sleep(_STARTING_SYNC_S)
-                    pause = min(2 * pause, SYNC_S)  # Another worker's first scan may end soon.
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._is_due.wait(), pause)
-            finally:
-                if scanning is not None:
-                    scanning.cancel()
+                    is_due = self._state.next_scan <= time.time()
+                    is_over = self._state.used > self.budget
+                    if (is_due or is_over) and (not scanning or scanning.done()):
+                        scanning = asyncio.create_task(self._scan(is_due=is_due))
+                await asyncio.sleep(_SHORTEST_PAUSE_S)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_changed.wait(), pause)
+        finally:
+            if scanning is not None:
+                scanning.cancel()
 
-    async def _scan(self, scanner: Threads, *, is_due: bool) -> None:
+    async def _scan(self, *, is_due: bool) -> None:
         with contextlib.suppress(KVFabricError):
-            await self._executor.result_of(scanner.submit(scan, self._store), None)
+            await self.call(None, scan)
         if is_due:  # Pins may keep a tier over its budget, and then each trim would call the next.
             self.wake()
 
+    def wake(self) -> None:
+        """Have the index's changes reported soon."""
+        self._has_changed.set()
+
     async def catch_up(self) -> None:
-        """Read the tier's pins and the index's changes now. It raises TierFailed."""
-        if isinstance(self._store, HostStore):
-            return self.wake()
-        async with self._turn:
-            self._publish(await self._executor.call(SYNC_TIMEOUT_S, self._read_changes))
+        """Read the tier's pins and budget, and the index's changes, now. It raises TierFailed."""
+        await self._take_changes(Store.sync)
+
+    async def _take_changes(self, index_of: Callable[[Store], Index]) -> None:
+        async with self._following:
+            self._publish(
+                await self.call(SYNC_TIMEOUT_S, lambda store: self._read_changes(index_of(store)))
+            )
 
     async def until_indexed(self) -> None:
         """Wait for a scan that was due at our start, for as long as the tier answers."""
-        while not self.is_indexed and not self._executor.is_resting:
-            await asyncio.sleep(_STARTING_SYNC_S)
+        while not self.is_indexed and not self.is_backing_off:
+            await asyncio.sleep(_SHORTEST_PAUSE_S)
 
-    def _read_changes(self) -> _News:
-        index = self._store.sync()
+    async def until_pins_are_known(self) -> None:
+        """Learn of the pins that other workers have made or removed, if the tier answers."""
+        if not self.is_backing_off:
+            with contextlib.suppress(TierFailed):
+                await self.catch_up()
+        while not self._state.knows_pins and not self.is_backing_off:
+            await asyncio.sleep(_SHORTEST_PAUSE_S)
+
+    def _read_changes(self, index: Index) -> _Changes:
         state = index.state()
         changes = index.changes_after(self._last_change, FIRST_HINTS)
         has_gap = bool(changes) and changes[0][0] != self._last_change + 1
@@ -319,13 +364,13 @@ class Follower:
         else:
             last, newest = index.newest(self._layout, FIRST_HINTS)
             ours = [(hint, True) for hint in newest]
-        hints = self._store.seal.reveal([hint for hint, _ in ours])
+        hints = self._seal.decrypt_hints([hint for hint, _ in ours])
         are_held = (held for _, held in ours)
-        return _News(index, state, last, list(zip(hints, are_held, strict=True)), starts_over)
+        return _Changes(index, state, last, list(zip(hints, are_held, strict=True)), starts_over)
 
-    def _publish(self, news: _News) -> None:
-        self._on_hints(self._store.name, news.hints, news.starts_over)
-        self._followed = news.followed
-        self._last_change = news.last_change
-        self.state = news.state
-        self.is_indexed |= not news.state.is_scanning and news.state.next_scan > time.time()
+    def _publish(self, changes: _Changes) -> None:
+        self._on_hints(self.name, changes.hints, changes.starts_over)
+        self._followed = changes.followed
+        self._last_change = changes.last_change
+        self._state = changes.state
+        self.is_indexed |= not changes.state.is_scanning and changes.state.next_scan > time.time()

@@ -14,7 +14,7 @@ from kvfabric.cache.store.store import Store
 SHARE_OF_TIME = 0.005
 """Scans take at most this fraction of the time."""
 PAUSE_S = 60.0
-"""This is the shortest pause between two scans of a tier that other hosts may write to."""
+"""The shortest pause between two scans of a tier that other hosts may write to."""
 LOCAL_PAUSE_S = 3600.0
 _CLAIM_S = 15.0
 _NAMES_A_BATCH = 5000
@@ -39,7 +39,7 @@ def _compare(store: Store, index: Index) -> None:
         if are_listed:
             _add(store, index, names, by_age=is_first)
         else:  # A listing can miss a value that is being replaced.
-            held = store.tier._holds(names)
+            held = store.tier.holds(names)
             gone = [name for name, is_held in zip(names, held, strict=True) if not is_held]
             index.remove_evicted(gone, store.capacity())
         index.set_next_scan(_CLAIM_S, is_scanning=True)
@@ -52,7 +52,7 @@ def _compare(store: Store, index: Index) -> None:
 
 def _list_entries(store: Store, index: Index) -> Iterator[list[str]]:
     """Yield the names of the tier's entries in batches, and finally take in its pins."""
-    listing = store.tier._scan()
+    listing = iter(store.tier.names())
     pins = []
     while names := list(islice(listing, _NAMES_A_BATCH)):
         pins += [name for name in names if name.startswith("pin-")]

@@ -1,27 +1,39 @@
-"""One tier's entries, kept within its budget."""
+"""One tier's entries, kept within its budget.
+
+Eviction is decided in two steps. `Store._evict` says how many bytes must go, for a write, for full
+storage or for a trim. `Index.evict` then picks the entries.
+"""
 
 import logging
 import secrets
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.base.errors import KVFabricError
+from kvfabric.base.event_loop import DaemonThreads
 from kvfabric.base.sizes import format_size
-from kvfabric.cache.backends.tier import Bytes, Tier, TierFull, means_full
+from kvfabric.cache.backends.tier import Bytes, Tier, TierFull
 from kvfabric.cache.format import codecs
-from kvfabric.cache.format.chunks import Label
+from kvfabric.cache.format.chunks import Content, Label
 from kvfabric.cache.format.codecs import Codec
-from kvfabric.cache.format.sealing import SHORTEST_RECORD, Damaged, Fill, Header, Seal, end_to_end
+from kvfabric.cache.format.sealing import (
+    SHORTEST_RECORD,
+    Damaged,
+    Fill,
+    Header,
+    Seal,
+    cut_up,
+    end_to_end,
+)
+from kvfabric.cache.slab import Slot
 from kvfabric.cache.store.index import (
     Entry,
     Index,
@@ -51,7 +63,15 @@ _IN_MEMORY = IndexPlace()
 
 Result = TypeVar("Result")
 Destination = memoryview | Callable[[Header], Fill]
-"""This is a buffer for an entry's layers, end to end, or else says where each goes."""
+"""A buffer for an entry's layers, end to end, or else says where each goes."""
+
+
+class Filled(NamedTuple):
+    """A chunk, or a piece of a checkpoint, that has been copied into a slot of the slab."""
+
+    label: Label
+    content: Content
+    slot: Slot
 
 
 class Store:
@@ -80,14 +100,14 @@ class Store:
         self.counters = self.records.counters
         self.directory = Directory(self.records)
         self.uses = UseExchange(self.records)
-        self.life: str | None = None
-        """This changes when the tier has been emptied."""
+        self.epoch: str | None = None
+        """Drawn anew whenever the tier is found empty."""
         self.on_emptied: Callable[[], object] = lambda: None
         self.sees_all_writers = False
         self.number_of: Callable[[str], int] = lru_cache(1024)(
             lambda text: seal.number(text.encode())
         )
-        """This gives the number that stands for a tenant, a model or a layout in the index."""
+        """Gives the number that stands for a tenant, a model or a layout in the index."""
         self._budget = Budget(name, self.records, budget, default_budget)
         self._place = place
         self._index: Index | None = None
@@ -106,7 +126,7 @@ class Store:
 
     @property
     def index(self) -> Index:
-        """This is the index of the tier's present life."""
+        """The index of the tier's present epoch."""
         return self._index or self.sync()
 
     def sync(self) -> Index:
@@ -120,38 +140,34 @@ class Store:
         with self._opening:
             if self._index_file is not None and not self._index_file.exists():
                 self._index_file = None
-                if self.directory.read() == self.life:
-                    self.directory.begin_new_life()
-            life = self.directory.read()
-            if life != self.life:
-                self._open_index(life)
+                if self.directory.read() == self.epoch:
+                    self.directory.begin_new_epoch()
+            epoch = self.directory.read()
+            if epoch != self.epoch:
+                self._open_index(epoch)
             assert self._index is not None
             self.directory.sync(self._index)
             return self._index
 
-    def on_index_error(self, error: sqlite3.DatabaseError) -> None:
-        """Have an index that is corrupt made anew, and one on a full disk take less of it."""
-        if means_full(error):
-            self.index.shrink_log()
-        if type(error) is sqlite3.DatabaseError:  # Its subclasses are for locks, room and the like.
-            with self._opening:
-                life = self.directory.read()
-                remove_index(self._place, life)
-                self.directory.begin_new_life()
+    def discard_index(self) -> None:
+        """Have every worker make an index that is corrupt anew."""
+        with self._opening:
+            remove_index(self._place, self.directory.read())
+            self.directory.begin_new_epoch()
 
-    def _open_index(self, life: str) -> None:
-        if self.life is not None:
+    def _open_index(self, epoch: str) -> None:
+        if self.epoch is not None:
             log.warning("the %s tier was emptied, or its index was lost", self.name)
-            remove_index(self._place, self.life)
+            remove_index(self._place, self.epoch)
             try:
                 self.on_emptied()
             except KVFabricError as error:
                 log.warning("%s", error)
-        self._index, self._index_file = open_index(self._place, life)
+        self._index, self._index_file = open_index(self._place, epoch)
         self.sees_all_writers = self._place.sees_all_writers and self._index_file is not None
-        if self.life is not None:
+        if self.epoch is not None:
             self._index.set_next_scan(0, is_scanning=True)
-        self.life = life
+        self.epoch = epoch
 
     def names_of(self, keys: Sequence[Key]) -> list[str]:
         """Return the names that those chunks are stored under."""
@@ -159,8 +175,8 @@ class Store:
 
     def label_of(self, name: str) -> Label | None:
         """Return an entry's label from the index, without asking the tier."""
-        note = self.index.note(name)
-        return None if note is None else self.seal.unpack_note(name, note, Label)
+        sealed = self.index.sealed_label(name)
+        return None if sealed is None else self.seal.unpack_label(name, sealed)
 
     def entry_with_page(self, page_id: bytes) -> Entry | None:
         """Return the entry whose label lists that page, without asking the tier."""
@@ -192,9 +208,9 @@ class Store:
             model=self.number_of(label.scope.model),
             layout=self.number_of(header.layout),
             handle=self.seal.number(label.hint[:HANDLE_BYTES]),
-            hint=self.seal.disguise(label.hint),
+            hint=self.seal.encrypt_hint(label.hint),
             tokens=label.token_count,
-            note=self.seal.pack_note(name, label),
+            sealed_label=self.seal.pack_label(name, label),
             pages=self.seal.page_numbers(label.pages) if label.pages else [],
         )
 
@@ -275,7 +291,7 @@ class Store:
 
     def _gone(self, names: Sequence[str], known: dict[str, Entry]) -> list[str]:
         """Return the names that the tier lacks. The index forgets any that are `known`."""
-        is_held = self.tier._holds(names)
+        is_held = self.tier.holds(names)
         gone = [name for name, held in zip(names, is_held, strict=True) if not held]
         if known.keys() & gone:
             self.index.remove_evicted(gone, self.capacity())
@@ -310,7 +326,7 @@ class Store:
 
     def _read(self, entry: Entry, into: Destination) -> Header | None:
         """Return None if the entry has gone, or has been written anew."""
-        with self.tier._reading(entry.name, entry.size) as read_next:
+        with self.tier.reading(entry.name, entry.size) as read_next:
             record = bytes(read_next(SHORTEST_RECORD))
             if not record:
                 return None
@@ -353,7 +369,9 @@ class Store:
         The `spared` entries are not evicted for it. By default they are the chunks before it.
         `before_put` is called once the layers have been read, and may raise.
         """
-        encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
+        encoded = layers
+        if codec != "none":
+            encoded = [codecs.encode(codec, layer, dtype) for layer in layers]
         layer_bytes = [len(layer) for layer in layers]
         stored_bytes = [len(layer) + self.seal.tag_bytes for layer in encoded]
         salt = secrets.token_bytes(16)
@@ -362,7 +380,7 @@ class Store:
         record = self.seal.pack_record(name, header)
         row = self.describe(name, header, len(record))
         if spared is None:
-            spared = {name, *(entry.name for entry in self.index.lineage(row.parent))}
+            spared = self._prefix_names(label)
         growth = row.size - sum(entry.size for entry in self.index.entries([name]).values())
         if row.size > self._limit(row.tenant):
             raise self.full()
@@ -372,8 +390,6 @@ class Store:
             self._bytes_on_their_way += growth
         try:
             parts = [record, *self.seal.pack_layers(header, encoded)]
-            if self.tier._may_keep_parts:
-                parts = list(map(bytes, parts))
             before_put()
             self._put(row, parts, spared)
         except BaseException:
@@ -385,6 +401,17 @@ class Store:
             self.index.add([row], self.capacity_for(row.size))
         self.counters["writes"] += 1
         return row.as_entry()
+
+    def write_slot(
+        self, chunk: Filled, layout: str, codec: Codec = "none", spared: set[str] | None = None
+    ) -> Entry:
+        """Store a chunk that lies in the slab, as `write` does."""
+        label, (dtype, layer_bytes), slot = chunk
+        return self.write(label, layout, dtype, cut_up(slot.data, layer_bytes), codec, spared)
+
+    def _prefix_names(self, label: Label) -> set[str]:
+        name, parent = self.names_of([label.key, label.parent])
+        return {name, *(entry.name for entry in self.index.lineage(parent))}
 
     def full(self) -> TierFull:
         """Return the error for a write that no eviction can make room for."""
@@ -405,10 +432,8 @@ class Store:
     def _try_put(self, name: str, parts: Sequence[Bytes]) -> bool:
         try:
             self.tier.put(name, parts)
-        except Exception as error:
-            if means_full(error):
-                return False
-            raise
+        except TierFull:
+            return False
         return True
 
     def _storage_full(self) -> TierFull:
@@ -416,7 +441,7 @@ class Store:
 
     def _make_room_in_storage(self, row: NewEntry, spared: set[str]) -> None:
         """Evict before the storage is full. In its reserve, a write frees more than it takes."""
-        room = self.tier._room(row.name)
+        room = self.tier.free_room(row.name)
         if room is None:
             return
         lacking = max(self._bytes_on_their_way, row.size) - room.free
@@ -430,7 +455,7 @@ class Store:
         if self._free(max(needed, wanted), spared) < min(wanted, row.size):
             raise self._storage_full()
         if needed > 0:  # The victims may live on in a snapshot, or have lain on other nodes.
-            room = self.tier._room(row.name)
+            room = self.tier.free_room(row.name)
             if room is not None and room.free < row.size:
                 self._futile_until = time.monotonic() + _FUTILE_S
                 raise self._storage_full()
@@ -521,12 +546,12 @@ class Store:
         """Remove entries from the tier, pinned or not."""
         self.in_parallel(self.tier.delete, names)
         self.index.remove(names)
-        if self.tier._why_deleted_values_stay is not None:
-            raise KVFabricError(self.tier._why_deleted_values_stay)
+        if self.tier.why_deleted_values_stay is not None:
+            raise KVFabricError(self.tier.why_deleted_values_stay)
 
     def in_parallel(self, call: Callable[[str], Result], names: Sequence[str]) -> list[Result]:
         """Make a small call for each name, side by side if each takes a round trip."""
-        if self.sees_all_writers or min(len(names), self.tier._parallel_calls) < 2:
+        if self.sees_all_writers or min(len(names), self.tier.parallel_calls) < 2:
             return list(map(call, names))
-        with ThreadPoolExecutor(self.tier._parallel_calls) as threads:
+        with DaemonThreads(f"kvfabric-{self.name}", self.tier.parallel_calls) as threads:
             return list(threads.map(call, names))

@@ -12,7 +12,7 @@ from kvfabric.cli.output import new_table, out, print_json, print_table, progres
 
 if TYPE_CHECKING:
     from kvfabric.bench.cache.pool import Shape
-    from kvfabric.bench.cache.race import Row
+    from kvfabric.bench.cache.race import TierRow
 
 # These are Llama-3-8B's.
 _LAYERS = 32
@@ -40,7 +40,7 @@ def cache(
     as_json: options.Json = False,
 ) -> None:
     """Measure each tier's loads and saves beside their limits."""
-    from kvfabric.bench.cache.race import Plan, race
+    from kvfabric.bench.cache.race import CachePlan, race
     from kvfabric.cache.backends.disk import check_writable, folder_named
     from kvfabric.transports.gpu.driver import has_gpu
 
@@ -57,7 +57,7 @@ def cache(
     chosen = {name: places[name] for name in options.items(tier) or places}
     shape = _shape_of(model, tokens)
     with progress_bar() as on_step:
-        rows = race(Plan(shape, device, runs, chosen), on_step)
+        rows = race(CachePlan(shape, device, runs, chosen), on_step)
     if as_json:
         print_json({"rows": msgspec.to_builtins(rows)})
     else:
@@ -85,7 +85,7 @@ def _shape_of(model: str | None, tokens: int) -> "Shape":
     return shape
 
 
-def _print_rows(rows: list["Row"], shape: "Shape", runs: int) -> None:
+def _print_rows(rows: list["TierRow"], shape: "Shape", runs: int) -> None:
     out.print(
         f"{shape.tokens} tokens of {shape.layers} layers: {format_size(shape.size)}", style="bold"
     )

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from collections.abc import Sequence as SequenceOf
 
-from kvfabric.base.errors import HandoffError, TransferError, UsageError
+from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import form_of_one_pool
 from kvfabric.cache.slab import SlabCopier, check_room, tables_for
-from kvfabric.cache.store.runner import TierFailed
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import FallbackCause, Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
@@ -240,7 +240,7 @@ class BuiltinAdapter:
                 async for part in parts:
                     tables = tables_for(part, [sequence.blocks.ids], form)
                     await self._copier.load(part, tables, last_step)
-        except (TierFailed, TransferError) as error:
+        except TierFailed as error:
             request.record_failure(source, str(error))
         else:
             self.engine.mark_computed(sequence, source.tokens.stop, reused=True)

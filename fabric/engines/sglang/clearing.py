@@ -31,7 +31,7 @@ def without_clears(call: Callable[..., Any], *arguments: Any, **more: Any) -> An
         _are_clears_ignored.reset(token)
 
 
-class _Clear(NamedTuple):
+class _LastClear(NamedTuple):
     """The last clear of a scope, and the private scope that is used until it has worked."""
 
     outcome: "Future[bool]"
@@ -49,7 +49,7 @@ class Clears:
     def __init__(self, start: Callable[[Scope], "Future[bool]"]) -> None:
         """`start` begins to delete a scope's entries, and tells whether all tiers have done so."""
         self._start = start
-        self._last: dict[Scope, _Clear] = {}
+        self._last: dict[Scope, _LastClear] = {}
 
     def clear(self, scope: Scope) -> None:
         """Delete the scope's entries. None of them is found once this returns."""
@@ -58,7 +58,7 @@ class Clears:
         last = self._last.get(scope)
         outcome = last.outcome if last and not last.outcome.done() else self._start(scope)
         meanwhile = msgspec.structs.replace(scope, revision=private_revision(scope.revision))
-        self._last[scope] = _Clear(outcome, meanwhile)
+        self._last[scope] = _LastClear(outcome, meanwhile)
         wait([outcome], WAIT_S)
         if not self._last[scope].has_worked():
             log.warning("a tier is not cleared yet, and this server shares no KV until it is")

@@ -6,12 +6,12 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from kvfabric.cache.cache import Tiers
+from kvfabric.cache.cache import TierStack
 
 PERIOD_S = 1.0
 
 
-async def publish(tiers: Tiers, config: Any) -> None:
+async def publish(tiers: TierStack, config: Any) -> None:
     """Keep one rank's metrics up to date, until cancelled.
 
     They belong to no registry. SGLang gathers those of all its processes from files.

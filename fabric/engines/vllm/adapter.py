@@ -15,7 +15,7 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.cache.format.chunks import form_of_ranks
-from kvfabric.cache.ranks import Staging, attach_ranks
+from kvfabric.cache.ranks import SlabServer, attach_ranks
 from kvfabric.cache.store.host_store import HOST
 from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
@@ -92,7 +92,7 @@ class VllmAdapter:
         self.holder = BlockHolder(manager, self.groups, ranks[0].kernel_block_sizes)
         self._build_worker(settings, ranks, weights)
         worker = self.worker
-        self.loads = LoadTracker(len(ranks), self.staging)
+        self.loads = LoadTracker(len(ranks), self.slab_server)
         self.index = BlockIndex(worker)
         self.lists_prefixes = settings.router is not None and self.shares_prefixes
         if self.lists_prefixes:
@@ -100,8 +100,8 @@ class VllmAdapter:
         health = EngineHealth([rank.pulse for rank in ranks], self.is_busy, settings.stall_timeout)
         self.server = EngineServer(worker, health, settings, server_arguments().api_key[0])
         worker.loop.spawn(worker.cache.run())
-        if self.staging is not None:
-            worker.loop.spawn(self.staging.run())
+        if self.slab_server is not None:
+            worker.loop.spawn(self.slab_server.run())
         if settings.router is not None:
             worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))
 
@@ -150,9 +150,9 @@ class VllmAdapter:
         worker.total_tokens, worker.spare_tokens, worker.checkpoint_tokens = room
         weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
         weights.loras.on_change = lambda adapters: setattr(worker, "adapters", adapters)
-        self.staging = Staging(worker.cache.slab, form, len(ranks)) if stores else None
-        if self.staging is not None:
-            worker.copy_out = self.staging.copy_out
+        self.slab_server = SlabServer(worker.cache.slab, form, len(ranks)) if stores else None
+        if self.slab_server is not None:
+            worker.copy_out = self.slab_server.copy_out
 
     def _open_tiers(self, settings: WorkerOptions) -> list[Store]:
         """Open the tiers, or refuse them. Host memory is only left out: `up` gives it unasked."""
@@ -171,16 +171,16 @@ class VllmAdapter:
         Call this off the loop, before vLLM reports ready or awake, which it does only once it has
         handed us the ranks' handshakes.
         """
-        if self.staging is not None:
-            attach_ranks(self.staging.address, [rank.door for rank in ranks])
+        if self.slab_server is not None:
+            attach_ranks(self.slab_server.address, [rank.door for rank in ranks])
 
     async def renew(self, ranks: list[RankHandshake]) -> None:
         """Begin a new incarnation, for ranks that have registered their memory anew."""
         self.agent._renew([rank.agent for rank in ranks])
         incarnation = Ticket.decode(self.agent.ticket("any")).incarnation
         self.worker.info = msgspec.structs.replace(self.worker.info, incarnation=incarnation)
-        if self.staging is not None:
-            self.staging.forget_ranks()
+        if self.slab_server is not None:
+            self.slab_server.forget_ranks()
 
     # ---- the worker's `EngineAdapter` ----
 

@@ -120,7 +120,7 @@ class Keeper:
 
     def on_new_request(self, request: Any) -> None:
         """Begin to follow a request."""
-        has_tiers = bool(self._worker.cache.executors)
+        has_tiers = bool(self._worker.cache.tiers)
         saves = has_tiers and has_tokens(request) and not our_params(request).get("unsaved")
         checkpoints = None
         if self._holder.windows and self._adapter.shares_prefixes and (saves or self._lists):

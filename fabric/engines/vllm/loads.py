@@ -6,7 +6,7 @@ vLLM carries each `RankLoad` from its scheduler to all its ranks, and each `Rank
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.cache.ranks import StagedLoads, Staging, TierTicket
+from kvfabric.cache.ranks import SlabClient, SlabServer, TierTicket
 from kvfabric.control.records import Receipt
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
@@ -44,9 +44,9 @@ class _Running(NamedTuple):
 class LoadTracker:
     """Hands loads to the ranks, and reports their ends. It belongs to the scheduler's thread."""
 
-    def __init__(self, ranks: int, staging: Staging | None) -> None:
+    def __init__(self, ranks: int, slab_server: SlabServer | None) -> None:
         self._ranks = ranks
-        self._staging = staging
+        self._slab_server = slab_server
         self._running: dict[str, _Running] = {}
 
     def begin(self, request: KVRequest, source: Source, blocks: list[BlockIds]) -> RankLoad:
@@ -55,8 +55,10 @@ class LoadTracker:
         if isinstance(source, RemoteSource):
             load = RankLoad(name, source.ticket, blocks, tokens, source.key, source.failure)
         else:
-            assert self._staging is not None
-            load = RankLoad(name, self._staging.begin(source.loading, tokens.start), blocks, tokens)
+            assert self._slab_server is not None
+            load = RankLoad(
+                name, self._slab_server.begin(source.loading, tokens.start), blocks, tokens
+            )
         self._running[name] = _Running(request, source, load.ticket, [])
         return load
 
@@ -67,7 +69,7 @@ class LoadTracker:
             return
         running.outcomes.append(outcome)
         if outcome.failure is not None:  # The other ranks would wait for this one's slots.
-            self._end_staging(running)
+            self._end_slab_server(running)
         if len(running.outcomes) < self._ranks:
             return
         self.forget(outcome.request_id)
@@ -82,12 +84,12 @@ class LoadTracker:
         """Stop following a request's load. Return True if it had one, which ranks may still run."""
         running = self._running.pop(request_id, None)
         if running is not None:
-            self._end_staging(running)
+            self._end_slab_server(running)
         return running is not None
 
-    def _end_staging(self, running: _Running) -> None:
-        if self._staging is not None and isinstance(running.ticket, TierTicket):
-            self._staging.end(running.ticket)
+    def _end_slab_server(self, running: _Running) -> None:
+        if self._slab_server is not None and isinstance(running.ticket, TierTicket):
+            self._slab_server.end(running.ticket)
 
 
 class RankLoader:
@@ -95,8 +97,8 @@ class RankLoader:
 
     def __init__(self, agent: KVAgent) -> None:
         self._agent = agent
-        self._staged_loads = StagedLoads(agent)
-        self.door = self._staged_loads.door
+        self._slab_client = SlabClient(agent)
+        self.door = self._slab_client.address
         """The engine carries this to its scheduler, for `VllmAdapter.attach_ranks`."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
@@ -114,7 +116,7 @@ class RankLoader:
     def _begin(self, load: RankLoad, after: Any) -> TaskHandle[Receipt]:
         ticket, blocks, tokens = load.ticket, load.blocks, load.tokens
         if isinstance(ticket, TierTicket):
-            return self._staged_loads.load(ticket, blocks, after=after)
+            return self._slab_client.load(ticket, blocks, after=after)
         return self._agent.load(ticket, blocks, tokens=tokens, key=load.key, after=after)
 
     def cancel(self, request_id: str) -> None:

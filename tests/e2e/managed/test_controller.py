@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kvfabric import KVFabricError
-from kvfabric.cache.store.runner import REST_S
+from kvfabric.cache.store.runner import BACKOFF_S
 from tests.models import random_prompt, reference_tokens
 from tests.support import eventually, kvfabric
 
@@ -135,7 +135,7 @@ def test_a_move_that_fails_leaves_the_source(cluster):
         folder.unlink()
         away.rename(folder)
     assert places(cluster)[None, "redis"] == 256
-    time.sleep(REST_S)  # the next test needs the tier
+    time.sleep(BACKOFF_S)  # the next test needs the tier
 
 
 def test_clear_goes_by_prefix_model_and_age(cluster):
@@ -160,7 +160,7 @@ def test_clear_goes_by_prefix_model_and_age(cluster):
         ("lookup", {}, "give a prompt"),
         ("lookup", {"prompt": "a", "tokens": [1]}, "only one of"),
         ("lookup", {"key": "0123456789"}, "No whole prefix"),
-        ("pin", {"prompt": "short"}, "whole pieces of 16"),
+        ("pin", {"prompt": "short"}, "whole blocks of 16"),
         ("pin", {"tokens": [999] * 16}, "tokens that the model lacks"),
         ("pin", {"tokens": PREFIX, "tier": "tape"}, "pool, host, disk, redis"),
         ("pin", {"tokens": PREFIX, "worker": "nobody"}, "no worker 'nobody'"),

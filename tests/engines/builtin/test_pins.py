@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import random
 import shutil
 import time
@@ -11,6 +10,7 @@ import msgspec
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache import TierFull
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.manage import pins
 from kvfabric.cache.store import runner
@@ -67,7 +67,7 @@ def hurry(monkeypatch):
     monkeypatch.setattr(runner, "SYNC_S", 0.1)
     monkeypatch.setattr(pins, "TICK_S", 0.05)
     monkeypatch.setattr(pins, "CHECK_S", 0.1)
-    monkeypatch.setattr(runner, "REST_S", 0.2)
+    monkeypatch.setattr(runner, "BACKOFF_S", 0.2)
 
 
 @pytest.fixture(params=["disk", "redis"])
@@ -153,14 +153,14 @@ async def test_a_pin_that_its_tier_cannot_keep_is_reported_and_then_restored(
     tiny_model, tmp_path, monkeypatch, caplog
 ):
     def refuse(tier, name, parts):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise TierFull("No space left on device")
 
     async with contextlib.aclosing(Cluster(tiny_model, disk_cache=str(tmp_path))) as cluster:
         await cluster.start("a")
         pin = {"prompt": Prompt(prompt := random_prompt(TOKENS, 0)), "tier": "disk", "name": "doc"}
         rows = [*await cluster.ask("a", "pin", **pin), *await cluster.ask("a", "pin", **pin)]
         assert [row["replaced"] for row in rows] == [False, True]
-        store = cluster.workers["a"].worker.cache.executors["disk"].store
+        store = cluster.workers["a"].worker.cache.tiers["disk"].store
         with monkeypatch.context() as patch:
             patch.setattr(FolderTier, "put", refuse)
             store.tier.delete(*store.names_of(store.directory.live_pins()[0].keys[1:]))

@@ -8,7 +8,6 @@ import time
 
 import pytest
 
-from kvfabric.cache import cache as caching
 from kvfabric.cache import load, save
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
@@ -158,8 +157,8 @@ async def test_a_disk_that_stays_full_costs_no_request(tiny_model, tmp_path, mon
 async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
     tiny_model, redis, monkeypatch, fault
 ):
-    monkeypatch.setattr(caching, "SEARCH_TIMEOUT_S", 0.5)
-    monkeypatch.setattr(runner, "REST_S", 0.5)
+    monkeypatch.setattr(load, "SEARCH_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(runner, "BACKOFF_S", 0.5)
     async with worker(tiny_model, redis=redis.url) as engine:
         await ask(tiny_model, engine)
         redis.process.send_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
@@ -169,7 +168,7 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
         assert engine.worker.cache.use()["redis"].counters["errors"] >= 1
         redis.kill()
         redis.start()
-        await until(lambda: not engine.worker.cache.executors["redis"].is_resting)
+        await until(lambda: not engine.worker.cache.tiers["redis"].is_backing_off)
         await ask(tiny_model, engine)
         assert (await ask(tiny_model, engine)).hits == {"redis": 192}
 
@@ -209,7 +208,7 @@ async def test_a_tier_that_is_slower_than_computing_is_declined_until_it_is_quic
 ):
     async with worker(tiny_model, disk_cache=str(tmp_path)) as engine, worker(tiny_model) as other:
         delay = [0.6]
-        hold_up(monkeypatch, "_reading", lambda: time.sleep(delay[0]))
+        hold_up(monkeypatch, "reading", lambda: time.sleep(delay[0]))
 
         async def receipt():
             await empty_pool(other)
@@ -230,7 +229,7 @@ async def test_other_requests_go_on_while_a_read_hangs(tiny_model, tmp_path, mon
     async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
         await ask(tiny_model, engine)
         is_reading, may_read = threading.Event(), threading.Event()
-        hold_up(monkeypatch, "_reading", lambda: (is_reading.set(), may_read.wait(60)))
+        hold_up(monkeypatch, "reading", lambda: (is_reading.set(), may_read.wait(60)))
         loading = asyncio.create_task(generate(engine, PROMPT, 1))
         await until(is_reading.is_set)
         tokens, _, _ = await generate(engine, random_prompt(100, 1), 20, ignore_eos=True)
@@ -244,11 +243,11 @@ async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers
 ):
     monkeypatch.setattr(save, "WINDOW_BYTES", 1)
     monkeypatch.setattr(load, "READ_TIMEOUT_S", 0.1)
-    monkeypatch.setattr(runner, "REST_S", 0)
+    monkeypatch.setattr(runner, "BACKOFF_S", 0)
     may_read, prompt = threading.Event(), random_prompt(600, 1)
     async with worker(tiny_model, disk_cache=str(tmp_path)) as engine:
         await ask(tiny_model, engine, prompt)
-        hold_up(monkeypatch, "_reading", lambda: may_read.wait(60))
+        hold_up(monkeypatch, "reading", lambda: may_read.wait(60))
         for _ in range(8):
             assert "did not answer" in (await ask(tiny_model, engine, prompt)).fallbacks[0]
         await ask(tiny_model, engine)

@@ -1,6 +1,5 @@
 """The HiCache backend under SGLang's own factory, page hashes and host pools."""
 
-import errno
 import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -11,6 +10,7 @@ from sglang.srt.managers.cache_controller import HiCacheController
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache import TierFull
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.sglang import clearing
@@ -183,7 +183,7 @@ def test_a_slow_clear_goes_on_behind_a_server_that_misses_meanwhile(backend_for,
 
 def test_after_a_failed_clear_nothing_is_shared_until_one_works(backend_for, monkeypatch):
     def failing(*arguments):
-        raise OSError(errno.ENOSPC, "No space left")  # After this fault a tier does not rest.
+        raise TierFull("No space left")  # After this fault we do not back off.
 
     ours, theirs = backend_for(), backend_for()
     save(ours)
@@ -245,8 +245,8 @@ def test_a_read_that_hangs_is_a_miss_and_never_writes_later(backend_for, monkeyp
     reader, woken, ended = backend_for(), threading.Event(), threading.Event()
     assert reader.batch_exists(HASHES) == 16
     before = pages_in(reader.mem_pool_host, range(16))
-    reading, read_run = FolderTier._reading, paged_cache.read_run
-    monkeypatch.setattr(FolderTier, "_reading", hanging)
+    reading, read_run = FolderTier.reading, paged_cache.read_run
+    monkeypatch.setattr(FolderTier, "reading", hanging)
     monkeypatch.setattr(paged_cache, "read_run", counted)
     monkeypatch.setattr(paged_cache, "READ_TIMEOUT_S", 0.1)
     assert len(load(reader, HASHES[:16])) == 0

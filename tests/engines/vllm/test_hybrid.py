@@ -62,8 +62,8 @@ def expected_by_router(engine, prompt):
     """Return the cached tokens that placement expects from the worker's own reports."""
 
     async def report():
-        for follower in engine.worker.cache.followers.values():
-            await follower.catch_up()
+        for tier in engine.worker.cache.tiers.values():
+            await tier.catch_up()
         return engine.worker.events.everything()
 
     info, scheduler = engine.worker.info, Scheduler(policy_named("cost"))
@@ -106,7 +106,7 @@ def test_a_prefix_that_two_prompts_share_is_saved_for_a_third(make, layers):
 
 def test_windows_are_saved_along_a_prompt_and_only_the_last_is_loaded(make):
     engine = make("fwfw", **HOST)
-    counters = engine.worker.cache.executors["host"].store.counters
+    counters = engine.worker.cache.tiers["host"].store.counters
     computed(engine, prompt := prompt_of(250))
     empty_pool(engine)
     assert computed(engine, prompt[:150] + prompt_of(10, 1)) == 160 - 128
@@ -192,7 +192,7 @@ def test_a_crowded_pool_and_a_small_tier_stay_right_and_leak_nothing(make, layer
     settle(engine)
     for request, prompt in requests.items():
         assert list(request.output_token_ids) == answer_to(prompt, request.max_tokens)
-    assert engine.worker.cache.executors["host"].store.counters["hits"]
+    assert engine.worker.cache.tiers["host"].store.counters["hits"]
     empty_pool(engine)
     engine.worker.loop.run(asyncio.sleep(0))
     assert not (engine.worker.catalog.labels or engine.worker.catalog.checkpoints)
@@ -244,7 +244,7 @@ def test_the_controller_pins_lists_compresses_and_clears(make, model, layers, dr
         assert manage(engine, "clear", tier, prompt)[0]["tokens"] == 96
     assert places() == {"host": 96} and not list(tmp_path.rglob("kv-*"))
     assert computed(engine, prompt + prompt_of(5, 1)) == 5 + drafts
-    assert engine.worker.cache.executors["host"].store.counters["hits"]
+    assert engine.worker.cache.tiers["host"].store.counters["hits"]
 
 
 def test_recurrent_state_without_prefix_caching_is_refused_a_shared_tier(make, tmp_path):
@@ -270,7 +270,7 @@ def test_a_drafters_kv_serves_only_prompts_that_go_on_with_the_same_token(make, 
 
 def test_nothing_is_saved_or_lent_before_the_drafter_has_run(make, model):
     engine = make("ffff", drafter=model, step_tokens=200, **HOST)
-    store = engine.worker.cache.executors["host"].store
+    store = engine.worker.cache.tiers["host"].store
     engine.is_drafter_stuck = True
     run([engine], engine.add(prompt := prompt_of(100)).is_finished)
     for _ in range(50):

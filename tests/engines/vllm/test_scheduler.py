@@ -330,7 +330,7 @@ def test_a_prefix_is_not_lent_before_the_step_that_writes_it(pair):
 
 def test_an_aborted_request_leaves_nothing_of_a_prefix_hit_that_is_not_written_yet(pair):
     engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32}, step_tokens=200, overlap=True)
-    store, shared = engine.worker.cache.executors["host"].store, prompt_of(96)
+    store, shared = engine.worker.cache.tiers["host"].store, prompt_of(96)
     writer, aborted = engine.add([*shared, 1]), engine.add([*shared, 2])
     engine.step()  # schedules both, the second with a hit on the first, and runs neither
     engine.scheduler.finish_requests(aborted.request_id, RequestStatus.FINISHED_ABORTED)
@@ -370,7 +370,7 @@ def test_the_index_follows_vllms_evictions_and_resets(pair):
 
 def test_a_peer_lends_what_only_its_host_memory_holds(pair):
     engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
-    store, posted = peer.worker.cache.executors["host"].store, []
+    store, posted = peer.worker.cache.tiers["host"].store, []
     peer.add(prompt := prompt_of(100))
     run([peer], lambda: store.index.state().entries == 3 and not peer.blocks_in_use)
     assert peer.scheduler.reset_prefix_cache()
@@ -392,7 +392,7 @@ def test_a_peer_lends_what_only_its_host_memory_holds(pair):
 def test_a_save_begins_while_the_prefill_goes_on(pair, overlap):
     engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32}, step_tokens=32, overlap=overlap)
     store, request = (
-        engine.worker.cache.executors["host"].store,
+        engine.worker.cache.tiers["host"].store,
         engine.add(prompt := prompt_of(200)),
     )
     run([engine], lambda: engine.computed[request.request_id] >= 128)
@@ -420,7 +420,7 @@ def test_a_folder_serves_an_engine_that_splits_its_heads_otherwise(pair, tmp_pat
 def test_loads_from_the_tiers_run_side_by_side_and_may_be_aborted(pair, ranks, monkeypatch):
     monkeypatch.setattr(save, "WINDOW_BYTES", 1)
     engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32, "ranks": ranks})
-    store, prompts = engine.worker.cache.executors["host"].store, [prompt_of(200, 1), prompt_of(99)]
+    store, prompts = engine.worker.cache.tiers["host"].store, [prompt_of(200, 1), prompt_of(99)]
     for prompt in prompts:
         engine.add(prompt)
     run([engine], lambda: store.index.state().entries == 9 and not engine.blocks_in_use)

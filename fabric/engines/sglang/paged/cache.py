@@ -9,14 +9,22 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfabric.cache.cache import SEARCH_TIMEOUT_S, Tiers
+from kvfabric.cache.backends.tier import TierFailed
+from kvfabric.cache.cache import TierStack
 from kvfabric.cache.format.sealing import Damaged
-from kvfabric.cache.load import READ_TIMEOUT_S, SLOWEST_BYTES_PER_S
+from kvfabric.cache.load import READ_TIMEOUT_S, SEARCH_TIMEOUT_S
 from kvfabric.cache.manage.views import SWEEP_TIMEOUT_S, remove_scope
-from kvfabric.cache.store.runner import TierExecutor, TierFailed
+from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
 from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang.paged.planes import PagesLent, Slots
-from kvfabric.engines.sglang.paged.runs import Pages, Run, find_runs, plan_runs, read_run, write_run
+from kvfabric.engines.sglang.paged.runs import (
+    PageRun,
+    Pages,
+    find_runs,
+    plan_runs,
+    read_run,
+    write_run,
+)
 from kvfabric.kv.keys import Scope
 
 Result = TypeVar("Result")
@@ -29,33 +37,33 @@ class _LastSave(NamedTuple):
     names: set[str]
 
 
-class PagedCache(Tiers):
+class PagedCache(TierStack):
     """Tiers whose entries are runs of pages. It belongs to the event loop that made it."""
 
     def __init__(self, stores: list[Store]) -> None:
         super().__init__(stores, 1, "", lambda *hints: None)
         self._last_saves: dict[tuple[str, str], _LastSave] = {}
 
-    def _working(self) -> list[TierExecutor]:
-        return [executor for executor in self.executors.values() if not executor.is_resting]
+    def _working(self) -> list[TierRunner]:
+        return [tier for tier in self.tiers.values() if not tier.is_backing_off]
 
     async def _search(
-        self, executor: TierExecutor, search: Callable[..., Result], pages: Pages, *more: Any
+        self, tier: TierRunner, search: Callable[..., Result], pages: Pages, *more: Any
     ) -> Result:
         timeout = SEARCH_TIMEOUT_S + len(pages) / pages.form.entry_pages / 100
-        return await executor.call(timeout, search, executor.store, pages, *more)
+        return await tier.call(timeout, search, pages, *more)
 
     # ---- finding ----
 
     async def _fastest_runs(
-        self, pages: Pages, start: int, executors: list[TierExecutor]
-    ) -> tuple[TierExecutor, list[Run]] | None:
-        for executor in executors if start < len(pages) else ():
+        self, pages: Pages, start: int, tiers: list[TierRunner]
+    ) -> tuple[TierRunner, list[PageRun]] | None:
+        for tier in tiers if start < len(pages) else ():
             with contextlib.suppress(TierFailed):
-                runs = await self._search(executor, find_runs, pages, start)
+                runs = await self._search(tier, find_runs, pages, start)
                 if runs:
-                    return executor, runs
-            executor.store.counters["misses"] += 1
+                    return tier, runs
+            tier.counters["misses"] += 1
         return None
 
     async def count_held(self, pages: Pages) -> int:
@@ -73,9 +81,9 @@ class PagedCache(Tiers):
             return store.knows_pages(pages.ids(0, len(pages)))
 
         is_known = np.zeros(len(pages), bool)
-        for executor in self._working():
+        for tier in self._working():
             with contextlib.suppress(TierFailed):
-                is_known |= await self._search(executor, look, pages)
+                is_known |= await self._search(tier, look, pages)
         return is_known
 
     # ---- loading ----
@@ -83,18 +91,18 @@ class PagedCache(Tiers):
     async def load(self, pages: Pages, slots: Slots) -> int:
         """Fill the slots with the leading pages, and count them. The rest may hold anything."""
         count = 0
-        executors = self._working()
-        while found := await self._fastest_runs(pages, count, executors):
-            executor, runs = found
+        tiers = self._working()
+        while found := await self._fastest_runs(pages, count, tiers):
+            tier, runs = found
             with PagesLent(pages.form.planes, slots) as lent:
-                reads = [executor.readers.submit(read_run, executor.store, r, lent) for r in runs]
-                loaded = runs[: await _count_successes(executor, reads, pages)]
+                reads = [tier.begin_read(read_run, run, lent) for run in runs]
+                loaded = runs[: await _count_successes(tier, reads, pages)]
             if loaded:
                 count = loaded[-1].shared.stop
-                executor.store.counters["hits"] += len(loaded)
-                _touch(executor, [run.entry.name for run in loaded], pages, hit=True)
+                tier.counters["hits"] += len(loaded)
+                tier.touch([run.entry.name for run in loaded], pages.form.entry_bytes, hit=True)
             if len(loaded) < len(runs):
-                executors.remove(executor)
+                tiers.remove(tier)
         return count
 
     # ---- saving ----
@@ -102,41 +110,41 @@ class PagedCache(Tiers):
     async def save(self, pages: Pages, slots: Slots) -> bool:
         """Store the pages in every tier that lacks them. Tell whether any tier has them all now."""
         with PagesLent(pages.form.planes, slots) as lent:
-            saves = (self._save_to(executor, pages, lent) for executor in self._working())
+            saves = (self._save_to(tier, pages, lent) for tier in self._working())
             return any(await asyncio.gather(*saves))
 
-    async def _save_to(self, executor: TierExecutor, pages: Pages, lent: PagesLent) -> bool:
-        place = executor.name, pages.form.layout
+    async def _save_to(self, tier: TierRunner, pages: Pages, lent: PagesLent) -> bool:
+        place = tier.name, pages.form.layout
         last = self._last_saves.pop(place, None)
         # A long prompt comes in many calls, and only the first of them goes through its prefix.
         goes_on = last is not None and last.page_id == pages.previous_id
         try:
-            lacking, names = await self._search(executor, plan_runs, pages)
-            prefix = [] if goes_on else await self._search(executor, _entries_before, pages)
+            lacking, names = await self._search(tier, plan_runs, pages)
+            prefix = [] if goes_on else await self._search(tier, _entries_before, pages)
         except TierFailed:
             return False
         spared = last.names if last and goes_on else set(prefix)
         spared.update(names)
         writes = [
-            executor.writers.submit(write_run, executor.store, pages.form, run, label, lent, spared)
+            tier.begin_write(write_run, pages.form, run, label, lent, spared)
             for run, label in lacking
         ]
-        written = await _count_successes(executor, writes, pages)
+        written = await _count_successes(tier, writes, pages)
         # The engine never loads a prefix that it holds itself, so only this keeps a busy one here.
-        _touch(executor, prefix + names, pages, hit=False)
+        tier.touch(prefix + names, pages.form.entry_bytes, hit=False)
         self._last_saves[place] = _LastSave(pages.ids(len(pages) - 1, len(pages)), spared)
-        self.followers[executor.name].wake()
+        tier.wake()
         return written == len(writes)
 
     async def clear(self, scope: Scope) -> bool:
         """Delete a scope's entries, and tell whether that has worked in every tier."""
         is_clear = True
-        for name, executor in self.executors.items():
+        for tier in self.tiers.values():
             try:
-                await executor.call(SWEEP_TIMEOUT_S, remove_scope, executor.store, scope)
+                await tier.call(SWEEP_TIMEOUT_S, remove_scope, scope)
             except TierFailed:
                 is_clear = False
-            self.followers[name].wake()
+            tier.wake()
         return is_clear
 
 
@@ -145,21 +153,13 @@ def _entries_before(store: Store, pages: Pages) -> list[str]:
     return [entry.name for entry in store.index.lineage(last.name)] if last else []
 
 
-def _touch(executor: TierExecutor, names: list[str], pages: Pages, *, hit: bool) -> None:
-    """Nobody waits for this, and its failure is harmless."""
-    size = max(pages.form.entry_pages * pages.form.page_bytes, 1)
-    executor.writers.submit(lambda: executor.store.touch(names, size, hit=hit))
-
-
-async def _count_successes(
-    executor: TierExecutor, calls: list["Future[None]"], pages: Pages
-) -> int:
+async def _count_successes(tier: TierRunner, calls: list["Future[None]"], pages: Pages) -> int:
     """Await the reads or writes of some entries, and count those before the first that fails."""
-    entry_bytes = pages.form.entry_pages * pages.form.page_bytes
+    timeout = READ_TIMEOUT_S + pages.form.entry_bytes / SLOWEST_BYTES_PER_S
     count = len(calls)
     for number, call in enumerate(calls):
         try:
-            await executor.result_of(call, READ_TIMEOUT_S + entry_bytes / SLOWEST_BYTES_PER_S)
+            await tier.result_of(call, timeout)
         except TierFailed as error:
             count = min(count, number)
             # After damage the other reads go on, since they delete what they find damaged too.

@@ -24,10 +24,10 @@ LAYER_BYTES = MIB
 Plane = NDArray[np.uint8]
 """It has a row for each page of the pool."""
 Slots = NDArray[np.int64]
-"""These are the rows of some pages."""
+"""The rows of some pages."""
 
 
-class _Piece(NamedTuple):
+class _Strip(NamedTuple):
     """One plane of an entry's pages from `start` to `stop`."""
 
     plane: Plane
@@ -94,53 +94,53 @@ class PagesLent:
 
     def filler(self, layer_bytes: Sequence[int], stored: range, wanted: range) -> Fill:
         """Say where an entry's layers go. It has the pages `stored`, of which we want some."""
-        layers = list(self._pieces_by_layer(layer_bytes, stored))
+        layers = list(self._strips_by_layer(layer_bytes, stored))
 
         @contextlib.contextmanager
         def fill(index: int) -> Iterator[memoryview | None]:
-            pieces = layers[index]
-            if all(piece.stop <= wanted.start or wanted.stop <= piece.start for piece in pieces):
+            strips = layers[index]
+            if all(strip.stop <= wanted.start or wanted.stop <= strip.start for strip in strips):
                 yield None
                 return
-            target = self._in_place(pieces, wanted)
+            target = self._in_place(strips, wanted)
             with self._writing():
                 buffer = np.empty(layer_bytes[index], np.uint8) if target is None else target
                 yield buffer.data
                 if target is None:
-                    self._scatter(buffer, pieces, wanted)
+                    self._scatter(buffer, strips, wanted)
 
         return fill
 
-    def _pieces_by_layer(self, layer_bytes: Sequence[int], stored: range) -> Iterator[list[_Piece]]:
+    def _strips_by_layer(self, layer_bytes: Sequence[int], stored: range) -> Iterator[list[_Strip]]:
         """The first release stored a page as a single layer, so a layer may span several planes."""
         if sum(layer_bytes) != len(stored) * sum(plane.shape[1] for plane in self._planes):
             raise Damaged("its size does not fit its pages")
         number, start = 0, stored.start
         for size in layer_bytes:
-            pieces = []
+            strips = []
             while size:
                 plane = self._planes[number]
                 count = min(size // plane.shape[1], stored.stop - start)
                 if not count:
                     raise Damaged("one of its layers ends within a page")
-                pieces.append(_Piece(plane, start, start + count))
+                strips.append(_Strip(plane, start, start + count))
                 size -= count * plane.shape[1]
                 start += count
                 if start == stored.stop:
                     number, start = number + 1, stored.start
-            yield pieces
+            yield strips
 
-    def _in_place(self, pieces: list[_Piece], wanted: range) -> NDArray[np.uint8] | None:
+    def _in_place(self, strips: list[_Strip], wanted: range) -> NDArray[np.uint8] | None:
         """Return the stretch of the pool that is exactly this layer, if there is one."""
-        plane, start, stop = pieces[0]
-        if len(pieces) > 1 or start < wanted.start or wanted.stop < stop:
+        plane, start, stop = strips[0]
+        if len(strips) > 1 or start < wanted.start or wanted.stop < stop:
             return None
         rows = self._rows(start, stop)
         is_dense = isinstance(rows, slice) and plane[rows].flags.c_contiguous
         return plane[rows].ravel() if is_dense else None
 
-    def _scatter(self, layer: NDArray[np.uint8], pieces: list[_Piece], wanted: range) -> None:
-        for plane, start, stop in pieces:
+    def _scatter(self, layer: NDArray[np.uint8], strips: list[_Strip], wanted: range) -> None:
+        for plane, start, stop in strips:
             size = (stop - start) * plane.shape[1]
             pages, layer = layer[:size].reshape(stop - start, -1), layer[size:]
             first, last = max(start, wanted.start), min(stop, wanted.stop)

@@ -36,6 +36,11 @@ class PagedForm:
         """A page has this many bytes in all planes together."""
         return sum(plane.shape[1] for plane in self.planes)
 
+    @property
+    def entry_bytes(self) -> int:
+        """The size of a whole entry. A pool that only counts tokens has 1."""
+        return max(self.entry_pages * self.page_bytes, 1)
+
 
 class Pages:
     """Consecutive pages of a prompt, known by the engine's hashes. Any thread may read it."""
@@ -77,7 +82,7 @@ class Pages:
         return Label(key, parent, key, self.scope, b"", end, time.time(), b"", ids, size)
 
 
-class Run(NamedTuple):
+class PageRun(NamedTuple):
     """An entry that has the pages `shared` of a prompt.
 
     It holds the pages `stored`, by the same numbers. Any beyond `shared` are another prompt's.
@@ -89,9 +94,9 @@ class Run(NamedTuple):
     shared: range
 
 
-def find_runs(store: Store, pages: Pages, start: int = 0) -> list[Run]:
+def find_runs(store: Store, pages: Pages, start: int = 0) -> list[PageRun]:
     """Return the runs that the tier really holds of the pages from `start` on, up to a gap."""
-    runs: list[Run] = []
+    runs: list[PageRun] = []
     while start < len(pages):
         run = _indexed_run(store, pages, start) or _run_beginning_at(store, pages, start)
         if run is None:
@@ -101,12 +106,12 @@ def find_runs(store: Store, pages: Pages, start: int = 0) -> list[Run]:
     return runs[: len(store.held([run.entry.name for run in runs]))]
 
 
-def _indexed_run(store: Store, pages: Pages, at: int) -> Run | None:
+def _indexed_run(store: Store, pages: Pages, at: int) -> PageRun | None:
     entry = store.entry_with_page(pages.ids(at, at + 1))
     return entry and _run_in(store, entry, pages, at)
 
 
-def _run_beginning_at(store: Store, pages: Pages, at: int) -> Run | None:
+def _run_beginning_at(store: Store, pages: Pages, at: int) -> PageRun | None:
     """Ask the tier itself. The runs that follow are probably whole, so they are asked for too."""
     entries = store.held(store.names_of([pages.key(at)]))
     if not entries:
@@ -118,7 +123,7 @@ def _run_beginning_at(store: Store, pages: Pages, at: int) -> Run | None:
     return run
 
 
-def _run_in(store: Store, entry: Entry, pages: Pages, at: int) -> Run | None:
+def _run_in(store: Store, entry: Entry, pages: Pages, at: int) -> PageRun | None:
     label = store.label_of(entry.name)
     if label is None or entry.codec == "int8":
         return None
@@ -131,14 +136,14 @@ def _run_in(store: Store, entry: Entry, pages: Pages, at: int) -> Run | None:
     ours = np.frombuffer(pages.ids(at, stored.stop), f"V{PAGE_ID_BYTES}")
     is_same = ours == np.frombuffer(theirs, ours.dtype)[skipped : skipped + len(ours)]
     count = len(ours) if is_same.all() else int(is_same.argmin())
-    return Run(entry, label, stored, range(at, at + count))
+    return PageRun(entry, label, stored, range(at, at + count))
 
 
 class _Replaced(Exception):
     """Another host has stored another run that begins with the same page."""
 
 
-def read_run(store: Store, run: Run, lent: PagesLent) -> None:
+def read_run(store: Store, run: PageRun, lent: PagesLent) -> None:
     """Decrypt the run's shared pages into the pool, or raise Damaged."""
 
     def into(header: Header) -> Fill:

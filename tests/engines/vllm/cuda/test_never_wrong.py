@@ -159,7 +159,7 @@ def test_a_prefill_that_attends_both_ways_uses_no_tier(asked):
     with pytest.raises(UsageError, match=r"disk tier: .*cannot reuse their KV"):
         start(built, disk_cache=f"{folder}/kv")
     engine = start(built, host_cache="64MiB", lists=True)
-    assert not engine.worker.cache.executors and not engine.worker.info.lends
+    assert not engine.worker.cache.tiers and not engine.worker.info.lends
 
 
 def test_the_tiers_stay_on_where_only_the_user_has_turned_prefix_caching_off():
@@ -201,7 +201,7 @@ def test_a_model_without_kv_is_scheduled_with_the_connector_idle():
     pooling = PoolingParams(task="embed", extra_kwargs={})
     engine.scheduler.add_request(Request("text", [1, 2, 3], None, pooling))
     assert engine.scheduler.schedule().num_scheduled_tokens == {"text": 3}
-    assert not engine.worker.cache.executors and not engine.worker.info.lends
+    assert not engine.worker.cache.tiers and not engine.worker.info.lends
 
 
 # Entries that were stored under these names are right, and must still be found.

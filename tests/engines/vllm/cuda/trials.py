@@ -80,8 +80,8 @@ def is_shared(saver, loader):
 
 
 async def _catch_up(engine):
-    for follower in engine.worker.cache.followers.values():
-        await follower.catch_up()
+    for tier in engine.worker.cache.tiers.values():
+        await tier.catch_up()
 
 
 def _has_loaded(engine, prompt, place):

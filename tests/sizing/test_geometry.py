@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 from kvfabric.base.errors import UsageError
-from kvfabric.sizing.models.families import FAMILIES, WRAPPERS
+from kvfabric.sizing.models.families import FAMILIES, WRAPPERS, defaults_of
 from kvfabric.sizing.models.geometry import geometry_of, uniform_geometry
 from tests.model_configs import FULL, MODELS, SLIDING, config, save
 
@@ -338,7 +338,7 @@ def test_an_absurd_value_is_named(read, changes, cause):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_no_value_of_any_key_gives_an_error_of_another_type(read, name):
-    keys = {*MODELS[name], *FAMILIES[MODELS[name]["model_type"]].defaults, "layer_types"}
+    keys = {*MODELS[name], *defaults_of(MODELS[name]["model_type"]), "layer_types"}
     for key in keys:
         for value in (None, 0, -1, "x", [[]], {"a": 1}):
             try:

@@ -7,7 +7,7 @@ import pytest
 
 from kvfabric.base.errors import UsageError
 from kvfabric.sizing.traces.reading import read_trace
-from tests.support import kvfabric
+from tests.sizing.command import run
 
 
 def conversations():
@@ -34,7 +34,7 @@ def trace(tmp_path):
 
 
 def replay(trace, *arguments):
-    done = kvfabric("bench", "trace", trace, "--json", *arguments)
+    done = run("bench", "trace", trace, "--json", *arguments)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

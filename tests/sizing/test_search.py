@@ -14,6 +14,7 @@ from kvfabric.sizing.models.geometry import geometry_of
 from kvfabric.sizing.reuse import reuse_curve
 from kvfabric.sizing.traces.reading import read_trace
 from tests.model_configs import MODELS, config, save
+from tests.sizing.command import run
 from tests.sizing.test_replay import TEXT
 from tests.sizing.test_simulator import RATES, request
 from tests.support import kvfabric
@@ -97,10 +98,10 @@ def test_a_plan_labels_what_it_assumed_and_its_cluster_meets_the_targets(trace, 
     assert "Assumed, not measured: speeds" in done.stdout, done.stderr
     assert image.read_bytes().startswith(b"\x89PNG")
     plan = json.loads(kvfabric(*flags, "--rates", rates, "--json").stdout)
-    assert "leave out --model" in kvfabric(*flags, "--rates", rates, "--dtype=fp8").stderr
+    assert "leave out --model" in run(*flags, "--rates", rates, "--dtype=fp8").stderr
     layouts = [(each["layout"], each["has_knee_cache"]) for each in plan["options"]]
     assert layouts == [(name, has) for name in ("disaggregated", "colocated") for has in (0, 1)]
-    replay = kvfabric("bench", "trace", trace, "--rates", rates, "--policy=cost", "--json")
+    replay = run("bench", "trace", trace, "--rates", rates, "--policy=cost", "--json")
     (row,) = json.loads(replay.stdout)["rows"]
     assert row["ttft_p90_s"] <= 2 and 0 < row["itl_mean_s"] <= 0.05
 
@@ -117,7 +118,7 @@ def test_a_plan_labels_what_it_assumed_and_its_cluster_meets_the_targets(trace, 
     ],
 )
 def test_a_plan_that_cannot_be_made_says_why(trace, tmp_path, flags, cause):
-    done = kvfabric("plan", "--trace", trace, "--model", save(tmp_path, LLAMA_70B), *flags)
+    done = run("plan", "--trace", trace, "--model", save(tmp_path, LLAMA_70B), *flags)
     assert (done.returncode, cause in done.stderr) == (2, True), done.stderr
 
 

@@ -12,7 +12,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.kv.keys import shared_length
 from kvfabric.sizing.traces import reading
 from kvfabric.sizing.traces.reading import read_trace
-from tests.support import kvfabric
+from tests.sizing.command import run
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURSTGPT = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
@@ -85,9 +85,9 @@ def test_a_failed_request_of_burstgpt_is_load_of_the_mean_length(write):
 
 def test_the_command_says_what_it_read_and_that_reuse_is_unknown(write):
     path = write(TABLES["azure 2023"])
-    text = " ".join(kvfabric("bench", "trace", path).stdout.split())
+    text = " ".join(run("bench", "trace", path).stdout.split())
     assert "2 requests in 2.5 s (0.8 a second)" in text and "reuse is unknown" in text
-    report = json.loads(kvfabric("bench", "trace", path, "--json", "--copies=2").stdout)
+    report = json.loads(run("bench", "trace", path, "--json", "--copies=2").stdout)
     assert {row["cached_token_fraction"] for row in report["rows"]} == {None}
     assert (report["trace"]["requests"], report["trace"]["mean_input_tokens"]) == (4, 200)
 

@@ -97,7 +97,7 @@ def compressed(config: Config, ratio: int) -> Mixer:
     heads = config.count("num_attention_heads")
     head_dim = config.count("head_dim")
     # In vLLM's fp8_ds_mla layout, the rotary part stays in 16 bits, and scales take 8 bytes.
-    packed_bytes = head_dim + config.count("qk_rope_head_dim") + 8
+    packed_bytes = head_dim + config.count("qk_rope_head_dim", 64) + 8
 
     def rows(kind: Kind, window: int | None, tokens_per_row: int, top_k: int | None) -> TokenState:
         return TokenState(

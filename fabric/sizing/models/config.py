@@ -59,9 +59,11 @@ class Config:
         self.keys_read.update(spellings)
         if spellings:
             return self.given[spellings[0]]
-        if key in self.defaults:
-            self.defaults_used.add(key)
-        return self.defaults.get(key)
+        for spelling in _spellings_of(key):
+            if spelling in self.defaults:
+                self.defaults_used.add(key)
+                return self.defaults[spelling]
+        return None
 
     def accept(self, *keys: str) -> None:
         """Count keys as understood, where they only repeat what other keys say."""
@@ -161,8 +163,12 @@ class Config:
 
     def _spellings_given(self, key: str) -> list[str]:
         """List the spellings of a key that the file has, with those that are null last."""
-        spellings = [name for name in (key, *_SPELLINGS.get(key, ())) if name in self.given]
+        spellings = [name for name in _spellings_of(key) if name in self.given]
         return sorted(spellings, key=lambda name: self.given[name] is None)
+
+
+def _spellings_of(key: str) -> tuple[str, ...]:
+    return key, *_SPELLINGS.get(key, ())
 
 
 def shown(value: Any) -> str:

@@ -86,7 +86,7 @@ def llama4(config: Config) -> list[Mixer]:
     chunked = (
         config.per_layer("layer_types", {"full_attention": False, "chunked_attention": True})
         or config.per_layer("no_rope_layers", {0: False, 1: True})
-        or all_but_every(config, "no_rope_layer_interval")
+        or all_but_every(config, config.count("no_rope_layer_interval"))
     )
     full = attention.grouped(config)
     local = attention.grouped(config, Kind.CHUNKED, chunk) if chunk else full
@@ -147,9 +147,8 @@ def deepseek_v4(config: Config) -> list[Mixer]:
     return [attention.compressed(config, ratio) for ratio in ratios[:layers]]
 
 
-def all_but_every(config: Config, key: str) -> list[bool]:
-    """Mark each layer, except the last of each run whose length a key gives."""
-    period = config.count(key)
+def all_but_every(config: Config, period: int) -> list[bool]:
+    """Mark each layer, except the last of each run of `period` layers."""
     return [(index + 1) % period > 0 for index in config.layer_indices()]
 
 
@@ -184,7 +183,7 @@ def _interleaving(config: Config) -> list[bool]:
     sliding = _listed_as_sliding(config)
     if not _has_window(config):
         return [False for _ in config.layer_indices()]
-    return sliding or all_but_every(config, "sliding_window_pattern")
+    return sliding or all_but_every(config, config.count("sliding_window_pattern"))
 
 
 def _first_shared_layer(config: Config) -> int:
@@ -198,7 +197,7 @@ def _gemma4_overrides(config: Config, sliding: list[bool]) -> dict[int, dict[str
     """Return the sizes that differ in some layers, from either of the two ways to give them."""
     config.accept("global_head_dim", "num_global_key_value_heads", "attention_k_eq_v")
     if "per_layer_config" not in config.given:
-        sizes = {"head_dim": config.count("global_head_dim")}
+        sizes = {"head_dim": config.count("global_head_dim", 512)}
         kv_heads = config.amount("num_global_key_value_heads")
         if kv_heads and config.flag("attention_k_eq_v"):
             sizes["num_key_value_heads"] = kv_heads

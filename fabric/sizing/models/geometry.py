@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.kv.layout import DTYPE_BYTES
 from kvfabric.sizing.models.config import Config
+from kvfabric.sizing.models.families import language_model_of, refuse_unread_keys
 from kvfabric.sizing.models.quantization import has_fp8_kv
 from kvfabric.sizing.models.reading import read_config
-from kvfabric.sizing.models.recognition import language_model_of, refuse_unread_keys
 from kvfabric.sizing.models.states import Kind, State, TokenState
 from kvfabric.sizing.models.weights import Weights, estimate_weights
 

@@ -147,7 +147,7 @@ def _expanded(config: Config) -> int:
 
 
 def _delta_net_hybrid(config: Config, linear: Mixer) -> list[Mixer]:
-    by_default = all_but_every(config, "full_attention_interval")
+    by_default = all_but_every(config, config.count("full_attention_interval", 4))
     return _mix(config, by_default, linear, attention.grouped(config))
 
 

@@ -1,4 +1,4 @@
-"""Reading a model's configuration without transformers, whose import takes many seconds."""
+"""Reading a model's `config.json` as it is written, whether or not transformers knows the model."""
 
 import contextlib
 import json

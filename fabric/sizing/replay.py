@@ -1,12 +1,10 @@
-"""This module turns simulations into rows, a recommendation and a plot."""
+"""Replaying a trace once for each row of `kvfabric bench trace`, and plotting those rows."""
 
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from kvfabric.sizing.simulator import Setup, Simulator
 from kvfabric.sizing.traces.reading import Entry
@@ -37,15 +35,6 @@ class Row(msgspec.Struct, kw_only=True):
     """This is the share of one core that a scheduler needs to keep up with the trace."""
 
 
-class Recommendation(msgspec.Struct):
-    """A recommendation says how many workers should prefill, and how many should decode."""
-
-    prefill: int
-    decode: int
-    ttft_p90_s: float
-    meets_target: bool
-
-
 def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Row:
     """Simulate the trace once, and return its row. `on_request` is called for each request."""
     tally = Simulator(setup, entries).run(on_request)
@@ -74,34 +63,6 @@ def replay(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -
         decision_ms=float(np.median(tally.decision_seconds)) * 1e3,
         scheduler_load=tally.scheduler_seconds / setup.routers / trace_seconds,
     )
-
-
-def recommend(setup: Setup, entries: list[Entry], on_request: Callable[[], None]) -> Recommendation:
-    """Find the split of the same workers with the lowest p90, when no request is refused."""
-    assert setup.ttft_target
-    total = max(setup.rates.prefill_workers + setup.rates.decode_workers, 2)
-    tried: dict[int, float] = {}
-
-    def p90(prefill: int) -> float:
-        if prefill not in tried:
-            rates = replace(setup.rates, prefill_workers=prefill, decode_workers=total - prefill)
-            split = dataclasses.replace(setup, rates=rates, refuses=False)
-            tried[prefill] = replay(split, entries, on_request).ttft_p90_s
-        return tried[prefill]
-
-    # More prefillers help until the decoders run short, so a ternary search finds the best.
-    low = 1
-    high = total - 1
-    while high - low > 2:
-        third = (high - low) // 3
-        left = low + third
-        right = high - third
-        if p90(left) <= p90(right):
-            high = right - 1
-        else:
-            low = left + 1
-    best = min(range(low, high + 1), key=p90)
-    return Recommendation(best, total - best, p90(best), p90(best) <= setup.ttft_target)
 
 
 def plot(rows: list[Row], path: Path) -> None:

@@ -60,11 +60,10 @@ def test_cost_reuses_more_and_answers_sooner_than_the_others(trace, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_target_turns_requests_away_and_gets_a_recommendation(trace):
-    answer = replay(trace, "--policy=cost", "--prefill=1", "--decode=5", "--ttft-target=1")
-    advice = answer["recommendation"]
-    assert answer["rows"][0]["rejected"] > 0
-    assert advice["meets_target"] and 6 - advice["decode"] == advice["prefill"] > 1
+def test_a_target_turns_requests_away_where_prefillers_are_too_few(trace):
+    flags = "--policy=cost", "--prefill=1,4", "--decode=2", "--ttft-target=1"
+    few, enough = replay(trace, *flags)["rows"]
+    assert few["rejected"] > enough["rejected"] and enough["ttft_p90_s"] <= 1
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def trace(
     ] = None,
     ttft_target: Annotated[
         float | None,
-        typer.Option(help="Seconds. Turns requests away, and recommends a split.", min=1e-6),
+        typer.Option(help="Seconds. Turns away requests that would miss it.", min=1e-6),
     ] = None,
     itl_target: Annotated[
         float | None, typer.Option(help="Seconds between tokens. Needs --rates.", min=1e-6)
@@ -114,12 +114,11 @@ def trace(
         def on_request() -> None:
             done = next(requests)
             if done % _REQUESTS_PER_STEP == 0:
-                on_step("replaying", max(steps, done // _REQUESTS_PER_STEP + 20))
+                on_step("replaying", steps + 1)
 
         rows = [replay.replay(setup, entries, on_request) for setup in setups]
-        advice = replay.recommend(setups[-1], entries, on_request) if ttft_target else None
     if as_json:
-        content = msgspec.to_builtins({"rows": rows, "recommendation": advice})
+        content = msgspec.to_builtins({"rows": rows})
         if not traffic.knows_reuse:
             for row in content["rows"]:
                 row.update(cached_token_fraction=None, block_hits=None)
@@ -127,12 +126,6 @@ def trace(
     else:
         _print_rows(rows, traffic)
         out.print(describe_assumed(rates))
-    if advice and not as_json:
-        verdict = "which meets the target" if advice.meets_target else "so add workers to meet it"
-        out.print(
-            f"\nWith {setups[-1].policy}, the best split is {advice.prefill} prefill and "
-            f"{advice.decode} decode workers. Its p90 TTFT is {advice.ttft_p90_s:.3g} s, {verdict}."
-        )
     if plot:
         replay.plot(rows, plot)
 

@@ -70,7 +70,6 @@ def test_a_target_turns_requests_away_where_prefillers_are_too_few(trace):
     "content",
     [
         pytest.param(codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n\r\n").encode(), id="windows"),
-        pytest.param(TEXT.encode("utf-16"), id="utf-16"),
         pytest.param(gzip.compress(TEXT.encode()), id="gzip"),
         pytest.param(TEXT.replace("{", '{"user": [1], ').encode(), id="extra keys"),
         pytest.param("\n".join(reversed(TEXT.splitlines())).encode(), id="unsorted"),

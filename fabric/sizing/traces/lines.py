@@ -1,6 +1,5 @@
-"""This module gives the lines of a trace's file, and says on which of them a fault lies."""
+"""The lines of a trace's file, with errors that say on which of them a fault lies."""
 
-import codecs
 import contextlib
 import csv
 import gzip
@@ -18,8 +17,6 @@ from kvfabric.router.telemetry.trace_format import OPENING
 
 MAX_LINE_LENGTH = 4 * MIB
 _GZIP_MAGIC = b"\x1f\x8b"
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_PADDING = " \r\n\0\ufeff"  # A power cut can leave zeros, and joined files several BOMs.
 
 
 class Lines:
@@ -31,17 +28,25 @@ class Lines:
         self.cut_short = 0
         """This counts the lines that a router has left unfinished, which are passed over."""
         self._text = text
+        self._line = ""
 
     def __iter__(self) -> Iterator[str]:
         while line := self._text.readline(MAX_LINE_LENGTH + 1):
             self.number += 1
             if len(line) > MAX_LINE_LENGTH:
                 raise ValueError(f"it is longer than {MAX_LINE_LENGTH // MIB} MiB")
-            line = line.strip(_PADDING)
+            line = line.strip(" \n")
             if line.startswith("{"):
                 line = self._without_unfinished(line)
             if line and not line.isspace():
+                self._line = line
                 yield line
+
+    def explain(self, error: Exception) -> str:
+        """Put a fault of the last line into words. What breaks JSON is often invisible."""
+        if type(error) is msgspec.DecodeError:
+            return f"{error}. The line begins with {self._line[:24]!r}."
+        return str(error)
 
     def _without_unfinished(self, line: str) -> str:
         """Where files have been joined, a whole line may follow an unfinished one."""
@@ -58,28 +63,22 @@ class Lines:
 
 @contextlib.contextmanager
 def open_lines(path: Path) -> Iterator[Lines]:
-    """Open a file, which may be gzipped, and may be UTF-8 or UTF-16.
+    """Open a file, which may be gzipped and must be UTF-8.
 
     A ValueError within the `with` block becomes a UsageError that names the file and the line.
     """
     try:
-        with path.open("rb") as file, _decoded(file) as text:
-            lines = Lines(text)
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            lines = Lines(io.TextIOWrapper(source, "utf-8-sig"))
             try:
                 yield lines
             except UsageError:
                 raise
+            except UnicodeDecodeError as error:  # Text is decoded ahead, so the line is unknown.
+                cause = f"it is not UTF-8 ({error.reason}). Save it as UTF-8"
+                raise UsageError(f"cannot read {path}: {cause}.") from None
             except (ValueError, msgspec.DecodeError, csv.Error, RecursionError) as error:
-                raise UsageError(f"{path}, line {lines.number}: {error}") from None
+                raise UsageError(f"{path}, line {lines.number}: {lines.explain(error)}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {describe(error)}") from None
-
-
-def _decoded(file: io.BufferedReader) -> IO[str]:
-    source: IO[bytes] = file
-    start = file.peek(2)[:2]
-    if start == _GZIP_MAGIC:
-        unpacked = gzip.GzipFile(fileobj=file)
-        source = unpacked  # type: ignore[assignment]
-        start = unpacked.peek(2)[:2]
-    return io.TextIOWrapper(source, _ENCODINGS.get(start, "utf-8"), errors="replace")

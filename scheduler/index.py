@@ -23,11 +23,11 @@ class PrefixIndex:
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
         self._max_entries = max_entries
         self.ignored = 0
-        """This counts the hints that were left out because the index was full."""
+        """Counts the hints that were left out because the index was full."""
         self._tables: list[_hint_table.HintTable] = []
         self._slots: dict[str, int] = {}
         self._holders: list[str | None] = []
-        """This lists the holder of each bit of all the tables, or None where the bit is free."""
+        """The holder of each bit of all the tables, or None where the bit is free."""
 
     def __len__(self) -> int:
         return sum(map(len, self._tables))

@@ -13,7 +13,7 @@ class InflightPrefix:
     hints: Sequence[int]
     start: int
     is_divisible: bool
-    """This is false if it can be resumed only at its end, where its checkpoint will be."""
+    """False if it can be resumed only at its end, where its checkpoint will be."""
 
     def shared_with(self, hints: Sequence[int]) -> int:
         """Count the leading blocks that another prompt has in common with this one."""

@@ -26,12 +26,12 @@ class Worker:
     token_bytes: int = 0
     """The KV of one token takes this many bytes."""
     lends: bool = False
-    """This says whether peers can fetch the prefixes that the worker holds."""
+    """Whether peers can fetch the prefixes that the worker holds."""
 
     queued_tokens: int = 0
     """The worker still has to compute this many prompt tokens."""
     decoding: int = 0
-    """This counts the requests that the worker is decoding, or is about to."""
+    """Counts the requests that the worker is decoding, or is about to."""
     free_tokens: int = 1 << 62
     """The worker's pool has room for this many more tokens."""
     inbound_bytes: int = 0
@@ -40,7 +40,7 @@ class Worker:
     """This is in tokens a second, as are the `tier_rates` at which it loads from each tier."""
     tier_rates: Mapping[str, float] = field(default_factory=dict)
     links: dict[str, float] = field(default_factory=dict)
-    """This gives the bytes a second from each worker that it has lately read from."""
+    """The bytes a second from each worker that it has lately read from."""
     has_checkpoints: bool = False
     """A model with sliding windows or recurrent state resumes a prefix only at a checkpoint."""
     step_s: float = 0.0
@@ -61,19 +61,19 @@ class Request:
     prompt_tokens: int
     max_tokens: int
     pooled: Mapping[str, int] = field(default_factory=dict)
-    """This gives the prompt tokens that each worker's pool holds, or will by the request's turn."""
+    """The prompt tokens that each worker's pool holds, or will by the request's turn."""
     stored: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """This gives the prompt tokens that are held in each worker's lower tiers, by tier."""
+    """The prompt tokens that are held in each worker's lower tiers, by tier."""
     peer: Peer | None = None
-    """This is the worker that can lend the longest prefix, if any can."""
+    """The worker that can lend the longest prefix, if any can."""
     may_skip_handoff: bool = False
-    """This says whether the decoder may compute the prompt although there are prefill workers."""
+    """Whether the decoder may compute the prompt although there are prefill workers."""
     usual_rate: float = UNMEASURED_RATE
-    """This is the mean of the measured prefill rates. A decoder seldom has one of its own."""
+    """The mean of the measured prefill rates. A decoder seldom has one of its own."""
     untried_link: float = float("inf")
     """Expect this many bytes a second of an unmeasured link. It is high, so the link gets tried."""
     speeds: Speeds | None = None
-    """These are the speeds from `--rates`, if the router has any."""
+    """The speeds from `--rates`, if the router has any."""
 
 
 class Placement(NamedTuple):

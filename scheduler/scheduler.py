@@ -41,7 +41,7 @@ class Load(msgspec.Struct, frozen=True):
     free_tokens: int = 1 << 62
     prefill_rate: float = 0.0
     other_requests: int = 0
-    """This counts the requests that it decodes for another router, or for none."""
+    """Counts the requests that it decodes for another router, or for none."""
     tier_rates: dict[str, float] = {}
     gpu_utilization: float | None = None
 
@@ -87,7 +87,7 @@ class _WorkerState:
 
     load: Load = field(default_factory=Load)
     measured_at: float = 0.0
-    """This is when the worker last reported a new prefill rate."""
+    """When the worker last reported a new prefill rate."""
     decoding: int = 0
     context_tokens: int = 0
     """The prompts of the requests that it decodes for this router have this many tokens."""
@@ -125,7 +125,7 @@ class Scheduler:
         self._now = 0.0
         self.usual_rate = UNMEASURED_RATE
         self._usual_prompt = Rate()
-        """This is the mean number of tokens in the latest prompts."""
+        """The mean number of tokens in the latest prompts."""
         self._fastest_link = 0.0
         self.block_sizes: set[int] = set()
         self.indexes: dict[str, PrefixIndex] = {POOL: PrefixIndex()}

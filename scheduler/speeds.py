@@ -38,7 +38,7 @@ class Speeds(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     step_tokens: Positive = STEP_TOKENS
     """A worker that also decodes prefills this many tokens between two of its decode steps."""
     mixes_steps: bool = True
-    """This says whether those tokens and the decode step share one pass over the weights."""
+    """Whether those tokens and the decode step share one pass over the weights."""
 
     def __post_init__(self) -> None:
         if any(one.batch >= other.batch for one, other in pairwise(self.decode_steps)):

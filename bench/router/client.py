@@ -13,17 +13,17 @@ _HEAD = (
     b"content-length: %d\r\n\r\n"
 )
 CUT_OFF = 0
-"""This is the status of an answer that has broken off, or has ended in an error event."""
+"""The status of an answer that has broken off, or has ended in an error event."""
 
 
-class Answer(NamedTuple):
+class TimedStatus(NamedTuple):
     """Says how a request has ended, and after how many seconds."""
 
     status: int
     seconds: float
 
 
-class _Connection(asyncio.Protocol):
+class _LoadConnection(asyncio.Protocol):
     """Sends one request at a time."""
 
     def __init__(self) -> None:
@@ -60,14 +60,14 @@ class _Connection(asyncio.Protocol):
             self._status.set_result(status)
 
 
-class Client:
+class LoadClient:
     """Keeps its connections to one port open. It belongs to an event loop."""
 
     def __init__(self, port: int) -> None:
         self._port = port
-        self._idle: list[_Connection] = []
+        self._idle: list[_LoadConnection] = []
 
-    async def post(self, body: bytes, path: bytes = b"/v1/completions") -> Answer:
+    async def post(self, body: bytes, path: bytes = b"/v1/completions") -> TimedStatus:
         """Send a request, and wait for the end of its answer."""
         started = time.perf_counter()
         connection = await self._connection()
@@ -77,16 +77,16 @@ class Client:
             connection.transport.close()
             raise
         self._idle.append(connection)
-        return Answer(status, time.perf_counter() - started)
+        return TimedStatus(status, time.perf_counter() - started)
 
-    async def _connection(self) -> _Connection:
+    async def _connection(self) -> _LoadConnection:
         while self._idle:
             connection = self._idle.pop()
             if connection.is_usable:
                 return connection
             connection.transport.close()
         loop = asyncio.get_running_loop()
-        _, connection = await loop.create_connection(_Connection, LOOPBACK, self._port)
+        _, connection = await loop.create_connection(_LoadConnection, LOOPBACK, self._port)
         return connection
 
     def close(self) -> None:

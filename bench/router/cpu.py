@@ -11,8 +11,8 @@ import uvloop
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.bench.router.bodies import LONG_TOKENS, SHORT_TOKENS, Chat, completions
-from kvfabric.bench.router.client import Client
-from kvfabric.bench.router.rig import Contender, Rig
+from kvfabric.bench.router.client import LoadClient
+from kvfabric.bench.router.rig import Rig, RouterProcess
 
 WORKERS = 8
 STREAMED_TOKENS = 100
@@ -20,7 +20,7 @@ _PEER_POLICIES = {"vllm-router": "cache_aware", "vllm-router:round-robin": "roun
 """The first is its default, which places by prefix as we do. The second costs it the least."""
 
 
-class Row(msgspec.Struct):
+class CpuRow(msgspec.Struct):
     """A row has one router's medians."""
 
     name: str
@@ -30,7 +30,7 @@ class Row(msgspec.Struct):
     cpu_us_per_token: float
 
 
-class _Load(NamedTuple):
+class _RequestMix(NamedTuple):
     bodies: Iterator[bytes]
     requests: int
     clients: int
@@ -43,15 +43,15 @@ def race(
     peers: Sequence[str],
     runs: int,
     on_step: Callable[[str, int], None],
-) -> list[Row]:
+) -> list[CpuRow]:
     """Give each router each load in turn, `runs` times after one run to warm up."""
     loads = {
-        "short": _Load(completions(model, SHORT_TOKENS, 1), 1000, 32),
-        "long": _Load(completions(model, LONG_TOKENS, 1), 200, 16),
-        "stream": _Load(completions(model, SHORT_TOKENS, STREAMED_TOKENS + 1), 128, 128),
+        "short": _RequestMix(completions(model, SHORT_TOKENS, 1), 1000, 32),
+        "long": _RequestMix(completions(model, LONG_TOKENS, 1), 200, 16),
+        "stream": _RequestMix(completions(model, SHORT_TOKENS, STREAMED_TOKENS + 1), 128, 128),
     }
     if chat is not None:
-        loads["chat"] = _Load(chat.next_turns(), 100, 4, b"/v1/chat/completions")
+        loads["chat"] = _RequestMix(chat.next_turns(), 100, 4, b"/v1/chat/completions")
     with Rig(model, WORKERS) as rig:
         theirs = [rig.start_vllm_router(*each) for each in _PEER_POLICIES.items() if peers]
         contenders = [rig.ours, *theirs, rig.start_limit()]
@@ -63,7 +63,7 @@ def race(
             costs.setdefault((contender.name, kind), []).append(seconds)
     medians = {key: statistics.median(seconds[1:]) for key, seconds in costs.items()}
     return [
-        Row(
+        CpuRow(
             name,
             cpu_ms_per_request=medians[name, "short"] * 1e3,
             cpu_ms_per_long_request=medians[name, "long"] * 1e3,
@@ -76,10 +76,10 @@ def race(
     ]
 
 
-async def _cost(contender: Contender, load: _Load) -> float:
+async def _cost(contender: RouterProcess, load: _RequestMix) -> float:
     """Return the contender's CPU seconds for each request of the load."""
     bodies = iter(list(itertools.islice(load.bodies, load.requests)))
-    client = Client(contender.port)
+    client = LoadClient(contender.port)
 
     async def send_in_turn() -> None:
         for body in bodies:

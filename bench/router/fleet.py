@@ -15,13 +15,13 @@ IDLE_S = 6.0
 
 
 class Idle(msgspec.Struct):
-    """This is our router beside workers whose pools are full."""
+    """Our router beside workers whose pools are full."""
 
     workers: int
     indexed_blocks: int
     idle_core_share: float
     memory_bytes: int
-    """This is the whole process."""
+    """The whole process."""
     memory_without_workers_bytes: int
 
 

@@ -10,8 +10,8 @@ import msgspec
 import uvloop
 
 from kvfabric.bench.router.bodies import LONG_TOKENS, completions
-from kvfabric.bench.router.client import Answer, Client
-from kvfabric.bench.router.rig import Contender, Rig
+from kvfabric.bench.router.client import LoadClient, TimedStatus
+from kvfabric.bench.router.rig import Rig, RouterProcess
 
 WORKERS = 64
 ANSWER_TOKENS = 50
@@ -47,7 +47,7 @@ class _Period:
     """Holds the answers that have ended within some seconds."""
 
     seconds: float
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[TimedStatus] = field(default_factory=list)
 
     def rate(self, status: int) -> float:
         return sum(answer.status == status for answer in self.answers) / self.seconds
@@ -57,7 +57,7 @@ class _Traffic:
     """Sends requests at a steady rate, whether or not the earlier ones have been answered."""
 
     def __init__(self, port: int, bodies: Iterator[bytes]) -> None:
-        self._client = Client(port)
+        self._client = LoadClient(port)
         self._bodies = bodies
         self._waiting: set[asyncio.Task[None]] = set()
         self._period = _Period(0)
@@ -91,7 +91,7 @@ def measure_overload(model: str, on_step: Callable[[str], None]) -> Overload:
 
 
 async def _overload(
-    router: Contender, bodies: Iterator[bytes], on_step: Callable[[str], None]
+    router: RouterProcess, bodies: Iterator[bytes], on_step: Callable[[str], None]
 ) -> Overload:
     traffic = _Traffic(router.port, bodies)
     ceiling = await _ceiling(traffic, on_step)

@@ -11,7 +11,7 @@ from kvfabric.base.net import LOOPBACK
 
 
 class _End(asyncio.Protocol):
-    """This is one of the two connections of a relayed one."""
+    """One of the two connections of a relayed one."""
 
     def __init__(self, other: asyncio.Transport | None = None) -> None:
         self._other = other

@@ -28,8 +28,8 @@ START_TIMEOUT_S = 120
 _ROLES: tuple[Role, ...] = ("prefill", "decode")
 
 
-class Contender(NamedTuple):
-    """This is a process that takes requests at a port."""
+class RouterProcess(NamedTuple):
+    """A process that takes requests at a port."""
 
     name: str
     port: int
@@ -95,7 +95,7 @@ class Rig:
         self.router = RouterClient(join_address(LOOPBACK, self.ours.port))
         self._wait_until(lambda: self.router.ask("/live", timeout=1))
         self.empty_bytes = self.ours.memory_bytes()
-        """This is our router's memory before any worker has joined."""
+        """Our router's memory before any worker has joined."""
         self._start_stubs(address)
         self._wait_until(lambda: len(self.router.status()["workers"]) == self._workers)
 
@@ -109,13 +109,13 @@ class Rig:
                 self._ports[role].append(listening.getsockname()[1])
             self._start(_module("stubs", msgspec.json.encode(fleet).decode()), sockets)
 
-    def start_limit(self) -> Contender:
+    def start_limit(self) -> RouterProcess:
         """Start the bare relay, in front of one decoder."""
         with listen(LOOPBACK, 0) as http:
             command = _module("relay", str(http.fileno()), str(self._ports["decode"][0]))
             return self._contender("limit", http.getsockname()[1], self._start(command, [http]))
 
-    def start_vllm_router(self, name: str, policy: str) -> Contender:
+    def start_vllm_router(self, name: str, policy: str) -> RouterProcess:
         """Start the peer, in front of the same stubs. It logs no line for a request."""
         with listen(LOOPBACK, 0) as http, listen(LOOPBACK, 0) as metrics:
             port, metrics_port = http.getsockname()[1], metrics.getsockname()[1]
@@ -136,8 +136,8 @@ class Rig:
         self._log.seek(0)
         return self._log.read()
 
-    def _contender(self, name: str, port: int, process: "subprocess.Popen[bytes]") -> Contender:
-        contender = Contender(name, port, psutil.Process(process.pid))
+    def _contender(self, name: str, port: int, process: "subprocess.Popen[bytes]") -> RouterProcess:
+        contender = RouterProcess(name, port, psutil.Process(process.pid))
         for thread in contender.process.threads():
             os.sched_setaffinity(thread.id, self._router_cores)
         return contender

@@ -18,19 +18,19 @@ _STREAM_HEAD = (
 
 
 class Job(msgspec.Struct):
-    """This is what our router tells a connector."""
+    """What our router tells a connector."""
 
     job: str
 
 
 class TransferParams(msgspec.Struct):
-    """This is a request's `kv_transfer_params`."""
+    """A request's `kv_transfer_params`."""
 
     kvfabric: Job | None = None
 
 
 class Completion(msgspec.Struct):
-    """These are the fields of a request that the stub looks at."""
+    """The fields of a request that the stub looks at."""
 
     prompt: msgspec.Raw = msgspec.Raw(b"[]")
     max_tokens: int = 16

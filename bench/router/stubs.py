@@ -51,7 +51,7 @@ class Fleet(msgspec.Struct):
     """If this is true, each pool starts with `POOL_BLOCKS` blocks of its own."""
 
 
-class _Prefixes:
+class _StubEvents:
     """Stands in for a `KVEventBuffer` and its pool, which forgets the oldest prompts."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Stub:
         )
         self.engine = self
         self.cache = _NoTiers()
-        self.events = _Prefixes()
+        self.events = _StubEvents()
         self.changed = asyncio.Event()
         self.adapters: dict[str, str] = {}
         self.send: Send = lambda message: None

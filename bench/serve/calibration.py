@@ -1,4 +1,4 @@
-"""This module measures a running cluster's rates, with requests that each isolate one of them."""
+"""Measuring a running cluster's rates, with requests that each isolate one of them."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,11 @@ import numpy as np
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import split_address
-from kvfabric.bench.serve.driver import Answer, ask, headers_for
+from kvfabric.bench.serve.driver import StreamedAnswer, ask, headers_for
 from kvfabric.bench.serve.workloads import random_tokens
 from kvfabric.router.admin.client import CacheClient, RouterClient, base_of, without_login
 from kvfabric.router.http.client import HttpClient
-from kvfabric.router.rates import Rates, Tier
+from kvfabric.router.rates import Rates, TierRates
 from kvfabric.scheduler.speeds import HANDOFF_S, STEP_TOKENS, Speeds, Step
 
 LONGEST_PREFILL_S = 4.0
@@ -72,7 +72,7 @@ class _Calibration:
     def _prompt(self, length: int) -> list[int]:
         return self._start + random_tokens(next(self._seeds), length - 1)
 
-    async def _ask(self, prompt: list[int], output_tokens: int = 1) -> Answer:
+    async def _ask(self, prompt: list[int], output_tokens: int = 1) -> StreamedAnswer:
         answer = await ask(self._http, self._url, prompt, output_tokens, self._salt)
         if answer is None:
             raise KVFabricError("the router answered 429. Calibrate one without targets.")
@@ -147,7 +147,7 @@ class _Calibration:
             with contextlib.suppress(asyncio.CancelledError):
                 await task
 
-    async def _lone_prompts(self) -> tuple[list[Answer], list[int]]:
+    async def _lone_prompts(self) -> tuple[list[StreamedAnswer], list[int]]:
         """Time prompts of growing length, new and half cached. Return the longest one too."""
         answers = []
         length = _SHORT
@@ -206,7 +206,7 @@ class _Calibration:
         self._assumed.append("speeds.step_tokens")
         return STEP_TOKENS
 
-    def _token_bytes(self, answers: list[Answer]) -> int:
+    def _token_bytes(self, answers: list[StreamedAnswer]) -> int:
         """Take a token's size from the largest handoff, which has windows and states too."""
         reported: int = self._computer["token_bytes"]
         receipt = max((each.receipt for each in answers), key=lambda each: each["bytes"])
@@ -218,7 +218,7 @@ class _Calibration:
         tokens = math.ceil(receipt["transferred_tokens"] / block) * block
         return max(reported, int(receipt["bytes"] // tokens), 1)
 
-    def _link(self, answers: list[Answer]) -> float:
+    def _link(self, answers: list[StreamedAnswer]) -> float:
         largest = sorted((each.receipt for each in answers), key=lambda each: each["bytes"])
         timed = [each for each in largest[-_REPEATS:] if each["bytes"] and each["transfer_ms"]]
         if timed:
@@ -226,7 +226,7 @@ class _Calibration:
         self._assumed.append("link_bytes_per_s")
         return ASSUMED_BYTES_PER_S
 
-    async def _tiers(self, prompt: list[int], token_bytes: int) -> tuple[Tier, ...]:
+    async def _tiers(self, prompt: list[int], token_bytes: int) -> tuple[TierRates, ...]:
         """Have a prompt loaded from each tier, by clearing it from all the others."""
         names = list(self._computer["tiers"])
         for name in names:
@@ -249,7 +249,9 @@ class _Calibration:
             if not rates:
                 self._assumed.append(f"tiers.{name}")
             shared = is_on_one_host if name == "disk" else name != "host"
-            tiers.append(Tier(name=name, bytes=use["budget"], bytes_per_s=speed, shared=shared))
+            tiers.append(
+                TierRates(name=name, bytes=use["budget"], bytes_per_s=speed, shared=shared)
+            )
         return tuple(tiers)
 
     async def _clear(self, prompt: list[int], tier: str | None) -> None:
@@ -259,7 +261,7 @@ class _Calibration:
             await asyncio.to_thread(clear, tokens=prompt, cache_salt=self._salt, tier=tier)
 
 
-def _prefill_s(answer: Answer, step_s: float) -> float:
+def _prefill_s(answer: StreamedAnswer, step_s: float) -> float:
     """Return how long a lone request's prefill took, without its handoff and its first step."""
     if not answer.receipt.get("prefill"):
         return answer.ttft
@@ -267,7 +269,7 @@ def _prefill_s(answer: Answer, step_s: float) -> float:
     return prefilled_ms / 1e3 if prefilled_ms else max(answer.ttft - step_s, answer.ttft / 2)
 
 
-def _fit_prefill(answers: list[Answer], step_s: float) -> list[float]:
+def _fit_prefill(answers: list[StreamedAnswer], step_s: float) -> list[float]:
     """Find the three terms of `Speeds.prefill_s` with the least relative error, none negative."""
     tokens = np.array([each.prompt_tokens for each in answers], float)
     cached = np.array([each.cached_tokens for each in answers], float)
@@ -283,7 +285,7 @@ def _fit_prefill(answers: list[Answer], step_s: float) -> list[float]:
         kept[solution.argmin()] = False
 
 
-def _fullest_step(answers: list[Answer]) -> tuple[int, float]:
+def _fullest_step(answers: list[StreamedAnswer]) -> tuple[int, float]:
     """Return the largest batch that a decoder held for some steps, and their mean time."""
     by_decoder = defaultdict(list)
     for answer in answers:

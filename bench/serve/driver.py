@@ -1,4 +1,4 @@
-"""This module sends a workload to an OpenAI-compatible endpoint, and times the answers."""
+"""Sending a workload to an OpenAI-compatible endpoint, and timing the answers."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.errors import KVFabricError, describe
-from kvfabric.bench.serve.workloads import Turn, Workload
+from kvfabric.bench.serve.workloads import ChatTurn, ServeWorkload
 from kvfabric.router.admin.client import CacheClient, base_of, key_headers
 from kvfabric.router.http.callers import CHALLENGE, derived_admin_key
 from kvfabric.router.http.client import HttpClient, HttpError
@@ -21,7 +21,7 @@ REQUEST_TIMEOUT_S = 3600
 PROBE_TIMEOUT_S = 30
 
 
-class Row(msgspec.Struct, kw_only=True):
+class ServeRow(msgspec.Struct, kw_only=True):
     """A row reports one workload on one endpoint. ITL is the latency between two tokens."""
 
     name: str
@@ -37,13 +37,13 @@ class Row(msgspec.Struct, kw_only=True):
     requests_per_s: float
     output_tokens_per_s: float
     hit_rate: float
-    """This is the share of prompt tokens that were cached."""
+    """The share of prompt tokens that were cached."""
     handoff_wait_p50_s: float
-    """This is the median time from the end of prefill until the decoder has the KV."""
+    """The median time from the end of prefill until the decoder has the KV."""
     first_error: str | None
 
 
-class Answer(NamedTuple):
+class StreamedAnswer(NamedTuple):
     """A streamed answer. `times` says when each of its chunks came."""
 
     tokens: list[int]
@@ -68,7 +68,7 @@ async def headers_for(url: str, other_key: str | None = None) -> dict[str, str]:
 
 async def ask(
     http: HttpClient, url: str, prompt: list[int], output_tokens: int, salt: str
-) -> Answer | None:
+) -> StreamedAnswer | None:
     """Stream one completion of exactly that length. The result is None if it gets a 429."""
     body = {
         "prompt": prompt,
@@ -99,7 +99,7 @@ async def ask(
     if "usage" not in chunk or not times:
         raise KVFabricError("the stream ended early")
     usage = chunk["usage"]
-    return Answer(
+    return StreamedAnswer(
         tokens=tokens,
         ttft=times[0] - sent_at,
         times=times,
@@ -111,7 +111,7 @@ async def ask(
 
 
 @dataclass
-class _Tally:
+class _ServeTally:
     """A tally collects the samples of one run. All times are in seconds."""
 
     ttfts: list[float] = field(default_factory=list)
@@ -124,15 +124,15 @@ class _Tally:
     output_tokens: int = 0
 
 
-class _Run:
+class _WorkloadRun:
     """A run plays sessions against one endpoint. It belongs to one event loop."""
 
     def __init__(self, http: HttpClient, url: str, cache: bool) -> None:
         self._http, self._url, self._cache = http, url, cache
         self._salt = secrets.token_hex(8)  # No run may hit the cache of an earlier one.
-        self.tally = _Tally()
+        self.tally = _ServeTally()
         self._starts: set[tuple[str, int]] = set()
-        """These are the salts and first tokens of the prompts that a router of ours has cached."""
+        """The salts and first tokens of the prompts that a router of ours has cached."""
 
     def clear_prompts(self) -> None:
         """Take the run's prompts out of the cache again, if we may. This blocks."""
@@ -142,13 +142,13 @@ class _Run:
                 cache.clear(tokens=[token], cache_salt=salt)
 
     async def play(
-        self, sessions: list[list[Turn]], concurrency: int, on_request: Callable[[], None]
+        self, sessions: list[list[ChatTurn]], concurrency: int, on_request: Callable[[], None]
     ) -> float:
         """Play all the sessions side by side, and return the seconds that they took."""
         slots = asyncio.Semaphore(concurrency)
         started = time.perf_counter()
 
-        async def converse(session: list[Turn]) -> None:
+        async def converse(session: list[ChatTurn]) -> None:
             history: list[int] = []
             for turn in session:
                 await asyncio.sleep(started + turn.at - time.perf_counter())
@@ -187,25 +187,25 @@ class _Run:
 async def measure(
     name: str,
     url: str,
-    workload: Workload,
+    workload: ServeWorkload,
     concurrency: int,
     cache: bool,
     on_request: Callable[[], None],
     other_key: str | None = None,
-) -> Row:
+) -> ServeRow:
     """Run a workload against an endpoint, and return its row of the report.
 
     With the cache off, each request has a salt of its own, and so has nothing to reuse.
     """
     async with HttpClient(await headers_for(url, other_key)) as http:
-        run = _Run(http, base_of(url), cache)
+        run = _WorkloadRun(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
-        tally = _Tally(errors=run.tally.errors)  # Of the warm-up, only the errors count.
+        tally = _ServeTally(errors=run.tally.errors)  # Of the warm-up, only the errors count.
         run.tally = tally
         at_once = len(workload.sessions) if workload.paced else concurrency
         seconds = await run.play(workload.sessions, at_once, on_request)
     await asyncio.to_thread(run.clear_prompts)
-    return Row(
+    return ServeRow(
         name=name,
         cache="on" if cache else "off",
         requests=len(tally.ttfts),

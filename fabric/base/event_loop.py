@@ -52,17 +52,17 @@ class EventLoop:
 
     @property
     def is_current(self) -> bool:
-        """This is true if the caller runs on this loop, and so must not block on it."""
+        """True if the caller runs on this loop, and so must not block on it."""
         return asyncio._get_running_loop() is self.loop
 
     @property
     def is_alive(self) -> bool:
-        """This is false once the loop has stopped."""
+        """False once the loop has stopped."""
         return self._thread.is_alive() if self._thread else self.loop.is_running()
 
     @property
     def is_inherited(self) -> bool:
-        """This is true in a forked child. It lacks the thread, and shares its parent's sockets."""
+        """True in a forked child. It lacks the thread, and shares its parent's sockets."""
         return os.getpid() != self._pid
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:

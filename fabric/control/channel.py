@@ -34,7 +34,7 @@ Sender = NewType("Sender", bytes)
 """This is ZeroMQ's routing id of the peer that a message came from."""
 
 
-class _Channel:
+class _BaseSocket:
     """The base of both sockets, each of which belongs to one event loop.
 
     It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio. Its
@@ -50,10 +50,10 @@ class _Channel:
         self._has_senders = kind == zmq.ROUTER
         self._handle: Callable[[Sender, Message], None] | None = None
         self._is_serving = False
-        """This is true while `_serve_turn` runs, or is due to. It looks at the socket last."""
+        """True while `_serve_turn` runs, or is due to. It looks at the socket last."""
         self._batches: dict[bytes | None, list[bytes]] = {}
         self.times_emptied = 0
-        """This grows each time that all which had come has been read."""
+        """Grows each time that all which had come has been read."""
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
@@ -190,7 +190,7 @@ class _Channel:
         self._socket.close(linger_ms)
 
 
-class RouterSocket(_Channel):
+class RouterSocket(_BaseSocket):
     """The side that listens. It takes over `listening`, whose errors the caller has explained."""
 
     def __init__(self, listening: socket.socket, context: Context | None = None) -> None:
@@ -215,7 +215,7 @@ class RouterSocket(_Channel):
         return self._receive()
 
 
-class DealerSocket(_Channel):
+class DealerSocket(_BaseSocket):
     """The side that connects, and reconnects for as long as it is open."""
 
     def __init__(

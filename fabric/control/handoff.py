@@ -33,7 +33,7 @@ class Terms(Record, frozen=True):
     blocks: list[BlockTable]
     """There is one table for each KV group."""
     growing: bool = False
-    """This is true while the tables may still get longer."""
+    """True while the tables may still get longer."""
     metadata: bytes = b""
 
 

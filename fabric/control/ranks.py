@@ -30,7 +30,7 @@ class Part(Record, frozen=True):
 
     @property
     def tokens(self) -> range:
-        """These are the positions of the tokens."""
+        """The positions of the tokens."""
         return range(self.start, self.stop)
 
 

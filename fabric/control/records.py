@@ -27,12 +27,12 @@ class Ticket(Record, frozen=True, omit_defaults=True):
     incarnation: str
     address: str
     terms: bytes = b""
-    """These are the encrypted `Terms`, if the offer was complete when the ticket was issued. They
+    """The encrypted `Terms`, if the offer was complete when the ticket was issued. They
     list the blocks only if those had all been written, and the lease is then `stated_lease`."""
 
     @property
     def stated_lease(self) -> str:
-        """This names a lease by its terms, so that no other terms can be confirmed under it."""
+        """Names a lease by its terms, so that no other terms can be confirmed under it."""
         return hashlib.blake2s(msgspec.msgpack.encode((self.incarnation, self.terms))).hexdigest()
 
     def encode(self) -> bytes:
@@ -83,11 +83,11 @@ class Receipt(msgspec.Struct):
     retries: int = 0
     fallbacks: list[str] = []
     hits: dict[str, int] = {}
-    """This counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
+    """Counts the cached tokens by where they were found: `pool`, a tier, or `peer`."""
     timeline_ms: dict[str, float] = {}
-    """This says when the decoder saw each step of the handoff, counted from its first asking."""
+    """When the decoder saw each step of the handoff, counted from its first asking."""
     miss: str | None = None
-    """This says why the rest of the prompt was not served from a cache."""
+    """Why the rest of the prompt was not served from a cache."""
     fallback_causes: list[FallbackCause] = []
     """There is one for each of the `fallbacks`, in their order."""
 

@@ -29,7 +29,7 @@ class Adapter(Record, frozen=True):
     name: str
     """Requests give this as their `model`."""
     content: str
-    """This names its weights in keys."""
+    """Names its weights in keys."""
 
 
 class Prompt(Record, frozen=True, omit_defaults=True):
@@ -79,7 +79,7 @@ class Prefill(Tagged, frozen=True):
     prefill_ticket: Ticket
     prompt: Prompt
     prefix_ticket: Ticket | None = None
-    """This names a prefix that a peer lends."""
+    """Names a prefix that a peer lends."""
 
 
 class Lend(Tagged, frozen=True):
@@ -99,7 +99,7 @@ class Expect(Tagged, frozen=True):
     tokens: Count
     """The engine is likely to compute this many."""
     is_prefiller: bool
-    """This is true if the worker prefills the request for another."""
+    """True if the worker prefills the request for another."""
     is_passed_on: bool = False
     """Such a request does not bear the job's name, and may need no step of the engine."""
 
@@ -203,14 +203,14 @@ class WorkerInfo(Record, frozen=True):
     chunk_tokens: Annotated[int, msgspec.Meta(ge=1)]
     lends: bool = False
     has_checkpoints: bool = False
-    """This is true if a cached prefix can be used only up to one of its checkpoints."""
+    """True if a cached prefix can be used only up to one of its checkpoints."""
     url: str | None = None
-    """This is set if the engine answers HTTP itself."""
+    """Set if the engine answers HTTP itself."""
     aliases: list[str] = []
     data_parallel_rank: int | None = None
-    """This is set if the server at `url` has several engines, each of which is a worker."""
+    """Set if the server at `url` has several engines, each of which is a worker."""
     version: str = ""
-    """This is its release of kvfabric."""
+    """Its release of kvfabric."""
     tells_folders_apart: bool = False
     """Without this, a `Manage` that names one folder's entries selects nothing."""
 
@@ -255,7 +255,7 @@ class Report(Tagged, frozen=True):
     complete: bool
     draining: bool = False
     adapters: dict[str, str] = {}
-    """This gives the content of each LoRA adapter that the engine has, by name."""
+    """The content of each LoRA adapter that the engine has, by name."""
     other_jobs: Count = 0
     """`jobs` are this router's. This counts those of the others."""
 
@@ -297,11 +297,11 @@ class PinRecord(Record, frozen=True):
 
     id: str
     owner: str
-    """This is the worker that it was made at. It is empty for a pin in a shared tier."""
+    """The worker that it was made at. It is empty for a pin in a shared tier."""
     is_kept: bool
     can_keep: bool
     is_newer: bool
-    """This is true if the worker has started after the pin was made, as a successor has."""
+    """True if the worker has started after the pin was made, as a successor has."""
 
 
 class Measured(Tagged, frozen=True):

@@ -45,9 +45,9 @@ class PeerSession:
         self.shards: list[Shard] | None = None
         """The producer's ranks are known once an offer has named them."""
         self.is_compatible = False
-        """This is set once those ranks have been found to fit our pool."""
+        """Set once those ranks have been found to fit our pool."""
         self.peer: PeerPool | None = None
-        """This is set once `connect` has succeeded."""
+        """Set once `connect` has succeeded."""
         self._socket = DealerSocket(address, secrets.token_hex(8), context)
         self._leases: dict[str, list[RemoteLease]] = {}
         self._connecting: asyncio.Task[PeerPool] | None = None
@@ -98,7 +98,7 @@ class PeerSession:
 
     @property
     def is_spent(self) -> bool:
-        """This is true if it should close. A link unmaps a closed pool sooner, by itself."""
+        """True if it should close. A link unmaps a closed pool sooner, by itself."""
         is_dead = self._silent_ticks > 3 * PING_TICKS
         return not self._leases and (is_dead or self._idle_ticks > IDLE_TICKS)
 

@@ -63,7 +63,7 @@ class _Axis(NamedTuple):
 _NO_AXIS = _Axis(1, 0)
 
 
-class _View(NamedTuple):
+class _LayerArray(NamedTuple):
     """One layer's array, whatever its library. Strides are in bytes."""
 
     array: Any
@@ -127,7 +127,7 @@ def _held_among(layers: list[tuple[str | None, Any]], stages: int) -> range:
     return range(held[0], held[-1] + 1)
 
 
-def _view_of(array: Any) -> _View:
+def _view_of(array: Any) -> _LayerArray:
     if hasattr(array, "data_ptr"):  # It is a torch tensor.
         if array.device.type not in ("cpu", "cuda"):
             raise UsageError(f"cannot hand over KV on {array.device}: use the CPU or CUDA")
@@ -136,11 +136,11 @@ def _view_of(array: Any) -> _View:
         allocation = array.untyped_storage().data_ptr()
         dtype = str(array.dtype).removeprefix("torch.")
         gpu = array.device.index if array.is_cuda else None
-        return _View(array, allocation, array.data_ptr(), axes, item, dtype, gpu)
+        return _LayerArray(array, allocation, array.data_ptr(), axes, item, dtype, gpu)
     if hasattr(array, "__cuda_array_interface__"):  # It is a CuPy array.
         axes = _axes_of(array.shape, array.strides)
         address, gpu = array.data.ptr, array.device.id
-        return _View(
+        return _LayerArray(
             array, array.data.mem.ptr, address, axes, array.itemsize, str(array.dtype), gpu
         )
     if not isinstance(array, np.ndarray) or array.dtype.hasobject:
@@ -148,7 +148,9 @@ def _view_of(array: Any) -> _View:
     axes = _axes_of(array.shape, array.strides)
     owner = id(array if array.base is None else array.base)
     address, writable = array.ctypes.data, array.flags.writeable
-    return _View(array, owner, address, axes, array.itemsize, str(array.dtype), None, writable)
+    return _LayerArray(
+        array, owner, address, axes, array.itemsize, str(array.dtype), None, writable
+    )
 
 
 def _axes_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[_Axis, ...]:
@@ -160,9 +162,9 @@ def _axes_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[_Axis, ...]:
     return axes
 
 
-def _memory_behind(views: list[_View]) -> tuple[Memory, dict[int, int]]:
+def _memory_behind(views: list[_LayerArray]) -> tuple[Memory, dict[int, int]]:
     """Return a buffer for each allocation, and what to add to an address there to get an offset."""
-    by_allocation: dict[int, list[_View]] = {}
+    by_allocation: dict[int, list[_LayerArray]] = {}
     for view in views:
         by_allocation.setdefault(view.allocation, []).append(view)
     buffers = []
@@ -179,7 +181,7 @@ def _memory_behind(views: list[_View]) -> tuple[Memory, dict[int, int]]:
 
 
 def _layout_of(
-    group: KVGroup, views: list[_View], shifts: dict[int, int], rank: int, ranks: int
+    group: KVGroup, views: list[_LayerArray], shifts: dict[int, int], rank: int, ranks: int
 ) -> Layout:
     view = views[0]
     for number, other in enumerate(views):
@@ -222,7 +224,7 @@ def _layout_of(
     )
 
 
-def _named_axes(group: KVGroup, view: _View) -> dict[str, int]:
+def _named_axes(group: KVGroup, view: _LayerArray) -> dict[str, int]:
     count = len(view.axes)
     given = {"block": group.block_axis, "token": group.token_axis, "head": group.head_axis}
     named: dict[str, int] = {}
@@ -238,7 +240,7 @@ def _named_axes(group: KVGroup, view: _View) -> dict[str, int]:
 
 
 def _split_row(
-    view: _View, unnamed: list[_Axis], most_outer: int, has_row: bool
+    view: _LayerArray, unnamed: list[_Axis], most_outer: int, has_row: bool
 ) -> tuple[int, list[_Axis]]:
     """Return a row's size, and the unnamed axes outside it. A row takes as few as it can."""
     outer = list(unnamed)
@@ -256,7 +258,7 @@ def _split_row(
 
 
 def _count_shards(group: KVGroup, heads: int, ranks: int) -> int:
-    """Return into how many different pieces the ranks split the KV. The others hold replicas."""
+    """Return into how many different shards the ranks split the KV. The others hold replicas."""
     if group.total_heads is None:
         return ranks
     if group.head_axis is None:

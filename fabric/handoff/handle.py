@@ -33,7 +33,7 @@ class Handle(ABC, Generic[Result]):
 
     _result: Result
     _ends_soon = False
-    """This is true if no prefill is left to wait for, so that the loop's delay would count most."""
+    """True if no prefill is left to wait for, so that the loop's delay would count most."""
 
     def __init__(self, loop: EventLoop) -> None:
         self._loop = loop

@@ -67,14 +67,14 @@ class _Lease(msgspec.Struct, eq=False):
     ready: list[int]
     """This holds, for each layer, the tokens that every rank has written. Messages share it."""
     written: list[list[int]] | None = None
-    """This holds the tokens that each of our ranks has announced for itself, in each layer."""
+    """The tokens that each of our ranks has announced for itself, in each layer."""
     terms: Terms | None = None
     on_end: list[OnEnd] = []
     """This is empty until the engine has heard of the ticket. A reader may ask before that."""
     readers: dict[Reader, tuple[Sender, bool]] = {}
-    """This maps each reader to its socket, and to whether it needs our shards."""
+    """Maps each reader to its socket, and to whether it needs our shards."""
     released: dict[Reader, bool] = {}
-    """This maps each reader that is done to whether it had read all that it wanted."""
+    """Maps each reader that is done to whether it had read all that it wanted."""
 
 
 class _EndedLease(msgspec.Struct, frozen=True):
@@ -333,7 +333,7 @@ class RemoteLease:
         self.timeline_ms: dict[str, float] = {}
         self._id: str | None = None
         self._is_assumed = False
-        """This is true if only the ticket says that the lease exists."""
+        """True if only the ticket says that the lease exists."""
         self._reader = reader
         self._send = send
         self._needs_shards = needs_shards
@@ -346,7 +346,7 @@ class RemoteLease:
 
     @property
     def went_silent(self) -> bool:
-        """This is true if the producer has stopped answering."""
+        """True if the producer has stopped answering."""
         return self._silent_ticks > SILENT_TICKS
 
     def note(self, step: str) -> None:

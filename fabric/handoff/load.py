@@ -28,7 +28,7 @@ class KVLoad(TaskHandle[Receipt]):
         destination: Destination | None,
     ) -> None:
         self.receipt = Receipt(prefill=ticket.producer, decode=consumer.name)
-        """This counts what has been read so far, also for a load that fails."""
+        """Counts what has been read so far, also for a load that fails."""
         self._pool = consumer.pool
         self._destination: Destination | Future[Destination] = destination or pending_future()
         self._ends_soon = bool(ticket.terms) and destination is not None
@@ -39,7 +39,7 @@ class KVLoad(TaskHandle[Receipt]):
 
     @property
     def offered(self) -> "Future[Offered]":
-        """This gets the offer's `tokens` and `metadata` as soon as they are known."""
+        """Gets the offer's `tokens` and `metadata` as soon as they are known."""
         with self._lock:
             if self._offered is None:
                 self._offered = pending_future()

@@ -88,7 +88,7 @@ class PeerPool:
 
     @property
     def fallbacks(self) -> list[str]:
-        """This lists each faster lane that should have worked, and why it did not."""
+        """Each faster lane that should have worked, and why it did not."""
         every = (text for each in self._connections.values() for text in each.fallbacks)
         return list(dict.fromkeys(every))
 

@@ -1,4 +1,4 @@
-"""Reading a lease's KV piece by piece, as its producer announces layers and tokens."""
+"""Reading a lease's KV as fast as its producer announces layers and tokens."""
 
 from collections.abc import Iterator
 from itertools import groupby

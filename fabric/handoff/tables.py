@@ -17,7 +17,7 @@ from kvfabric.transports.events import fence_now
 MAX_METADATA_BYTES = 1 << 20
 
 Blocks = BlockIds | Sequence[BlockIds]
-"""These are one sequence's block ids, or a list of such ids for each KV group."""
+"""One sequence's block ids, or a list of such ids for each KV group."""
 
 
 def terms_of(

@@ -50,17 +50,17 @@ class Generation:
     fallbacks: list[str] = field(default_factory=list)
     fallback_causes: list[FallbackCause] = field(default_factory=list)
     scope: Scope | None = None
-    """This names the weights of its latest attempt."""
+    """Names the weights of its latest attempt."""
     block_hints: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    """These are the prompt's hints for each block size, once placement has been tried."""
+    """The prompt's hints for each block size, once placement has been tried."""
     prefill_rate: float = 0.0
-    """This is the usual rate of the workers with those weights, in tokens a second."""
+    """The usual rate of the workers with those weights, in tokens a second."""
     placement_time: float | None = None
     """When its latest attempt was placed, by `time.monotonic`."""
     has_begun: bool = False
     """Whether the client has a part of the answer."""
     input_tokens: int = 0
-    """This is the usage's `prompt_tokens`, which also counts what the router cannot tokenize."""
+    """The usage's `prompt_tokens`, which also counts what the router cannot tokenize."""
     output_tokens: int = 0
     """This is known once the answer's usage has come."""
     miss: str | None = None

@@ -192,10 +192,10 @@ _WITHOUT_PREFILLER = 4
 """Decoders that must compute their own prompts count as this many times as busy."""
 
 
-class _Option(NamedTuple):
+class _Candidate(NamedTuple):
     revision: Revision
     load: float
-    """This is the number of requests that each of its decoders would have on average."""
+    """The number of requests that each of its decoders would have on average."""
     cached_tokens: int
     decoders: int
 
@@ -208,21 +208,21 @@ def choose_revision(
     The revisions share the requests by their numbers of decoders, but a conversation stays where
     most of it is cached. Decoders whose prefill workers have not joined yet only help out.
     """
-    options = [_option(each, generation, prefixes, avoid) for each in revisions]
-    options = [each for each in options if each.decoders]
-    if not options:
+    candidates = [_candidate(each, generation, prefixes, avoid) for each in revisions]
+    candidates = [each for each in candidates if each.decoders]
+    if not candidates:
         return None
-    least_load = min(each.load for each in options)
-    options = [each for each in options if each.load <= _BUSIER * least_load]
-    most_cached = max(each.cached_tokens for each in options)
+    least_load = min(each.load for each in candidates)
+    candidates = [each for each in candidates if each.load <= _BUSIER * least_load]
+    most_cached = max(each.cached_tokens for each in candidates)
     tolerated_loss = len(generation.prompt.tokens) / 2
-    options = [each for each in options if most_cached - each.cached_tokens <= tolerated_loss]
-    return random.choices(options, [each.decoders for each in options])[0].revision
+    candidates = [each for each in candidates if most_cached - each.cached_tokens <= tolerated_loss]
+    return random.choices(candidates, [each.decoders for each in candidates])[0].revision
 
 
-def _option(
+def _candidate(
     revision: Revision, generation: Generation, prefixes: Prefixes, avoid: set[str]
-) -> _Option:
+) -> _Candidate:
     prompt_tokens = len(generation.prompt.tokens)
     workers = [each for each in revision.scheduler.workers.values() if each.id not in avoid]
     needed = prompt_tokens + generation.max_tokens
@@ -232,4 +232,4 @@ def _option(
     cached_tokens = max([*held.pooled.values(), held.peer.tokens if held.peer else 0])
     if all(each.role == "decode" for each in workers):
         load *= _WITHOUT_PREFILLER
-    return _Option(revision, load, cached_tokens, len(decoders))
+    return _Candidate(revision, load, cached_tokens, len(decoders))

@@ -18,7 +18,7 @@ Name = Annotated[str, Meta(min_length=1, max_length=80)]
 Bandwidth = Annotated[float, Meta(ge=1, le=1e18)]
 
 
-class Tier(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TierRates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A cache tier below the pool. Each worker has its own, unless it is `shared`."""
 
     name: Name
@@ -39,7 +39,7 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     pool_tokens: Positive
     max_batch: Positive = 256
     link_bytes_per_s: Bandwidth
-    tiers: Annotated[tuple[Tier, ...], Meta(max_length=8)] = ()
+    tiers: Annotated[tuple[TierRates, ...], Meta(max_length=8)] = ()
     """These are in order, with the fastest first."""
     chunk_tokens: Positive = 1
     """The tiers keep a prefix in whole chunks of this many tokens."""

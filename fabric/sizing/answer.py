@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
 from kvfabric.launch.children import end_with_parent
-from kvfabric.router.rates import MAX_WORKERS, Rates, Tier
+from kvfabric.router.rates import MAX_WORKERS, Rates, TierRates
 from kvfabric.sizing.reuse import ReuseCurve, reuse_curve
 from kvfabric.sizing.search import Cluster, Demand, Search, busiest, floors, simulate
 from kvfabric.sizing.traces.reading import Trace
@@ -118,7 +118,9 @@ def _size_layout(
     options = [Option(layout=layout, has_knee_cache=False, cluster=best, curve=curve)]
     if knee_tokens:
         knee_bytes = knee_tokens * best_kind.token_bytes
-        tier = Tier(name=KNEE_TIER, bytes=knee_bytes, bytes_per_s=KNEE_BYTES_PER_S, shared=True)
+        tier = TierRates(
+            name=KNEE_TIER, bytes=knee_bytes, bytes_per_s=KNEE_BYTES_PER_S, shared=True
+        )
         with_knee = replace(best_kind, tiers=(*best_kind.tiers, tier))
         found = smallest(with_knee, best.gpus if best else None)
         if best and (found is None or found.gpus > best.gpus):

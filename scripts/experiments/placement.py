@@ -14,7 +14,7 @@ from statistics import median
 
 from kvfabric.bench.serve.calibration import calibrate
 from kvfabric.bench.serve.driver import measure
-from kvfabric.bench.serve.workloads import Workload, from_trace
+from kvfabric.bench.serve.workloads import ServeWorkload, from_trace
 from kvfabric.kv.keys import block_hints, pack_tokens
 from kvfabric.router.rates import Rates
 from kvfabric.scheduler import Worker
@@ -91,10 +91,10 @@ def simulator() -> None:
             print(f"    {name}: live {seen:.4f}, replay {simulated:.4f}, {simulated / seen:.2f}x")
 
 
-def _paced(trace: Trace, rates: Rates) -> Workload:
+def _paced(trace: Trace, rates: Rates) -> ServeWorkload:
     """Shrink the trace, at the pace that would keep one prefiller 75% busy if nothing hit."""
 
-    def shrunk(slowdown: float) -> Workload:
+    def shrunk(slowdown: float) -> ServeWorkload:
         return from_trace(trace, LIVE_REQUESTS, block=8, slowdown=slowdown, output=64)
 
     busy_s = sum(rates.speeds.prefill_s(len(turn.tokens)) for (turn,) in shrunk(1).sessions)

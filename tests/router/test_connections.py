@@ -98,7 +98,7 @@ async def test_a_body_may_come_in_chunks(server):
     )
 
 
-async def test_a_client_that_asks_for_leave_to_send_its_body_gets_it(server):
+async def test_a_client_that_expects_100_continue_gets_it(server):
     reader, writer = await server.connect()
     writer.write(post(b"/echo", b"body", b"Expect: 100-continue")[:-4])
     assert await reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
@@ -128,7 +128,7 @@ async def test_a_client_that_closes_gets_its_error_after_sending_all_its_body(se
     assert (await reader.read()).startswith(b"HTTP/1.1 " + status)
 
 
-async def test_a_client_that_is_refused_leave_to_send_its_body_is_hung_up_on(server):
+async def test_a_client_that_expects_100_continue_and_is_refused_is_hung_up_on(server):
     server.app.early_answer = lambda exchange: Response(b"", {}, 429)
     reader, writer = await server.connect()
     writer.write(post(b"/echo", b"body", b"Expect: 100-continue")[:-4])

@@ -1,4 +1,4 @@
-"""Tokenizing in pieces gives the tokens of the whole text, and does only the new work."""
+"""Tokenizing in segments gives the tokens of the whole text, and does only the new work."""
 
 import asyncio
 import random
@@ -11,11 +11,11 @@ import transformers
 from kvfabric.router.errors import ApiError
 from kvfabric.router.text import segments
 from kvfabric.router.text.rendering import Rendering, message_for_template
-from kvfabric.router.text.segments import PIECE_CHARACTERS, PieceEncoder
+from kvfabric.router.text.segments import SEGMENT_CHARACTERS, SegmentEncoder
 from kvfabric.router.text.tokenizer import Tokenizer
 from tests.models import SMOLLM
 
-# Byte-level BPE with and without digits apart, Unigram with two normalizers, and WordPiece.
+# Byte-level BPE with and without digits apart, Unigram with two normalizers, and WordSegment.
 MODELS = (
     SMOLLM,
     "openai-community/gpt2",
@@ -44,14 +44,14 @@ def smollm():
 
 @pytest.fixture
 def tokenized(monkeypatch):
-    """This lists the length of each piece that has been tokenized."""
-    lengths, encode = [], PieceEncoder._encode
+    """This lists the length of each segment that has been tokenized."""
+    lengths, encode = [], SegmentEncoder._encode
 
-    def counting(self, pieces):
-        lengths.extend(len(piece.text) for piece in pieces)
-        return encode(self, pieces)
+    def counting(self, segments):
+        lengths.extend(len(segment.text) for segment in segments)
+        return encode(self, segments)
 
-    monkeypatch.setattr(PieceEncoder, "_encode", counting)
+    monkeypatch.setattr(SegmentEncoder, "_encode", counting)
     return lengths
 
 
@@ -71,7 +71,7 @@ async def test_the_tokens_are_those_of_the_whole_text(pair):
 
 async def test_ordinary_text_is_never_tokenized_whole(pair):
     ours, _ = pair
-    assert await ours._pieces.encode(MANUAL[:100_000], None, None) is not None
+    assert await ours._segments.encode(MANUAL[:100_000], None, None) is not None
 
 
 async def test_the_next_turn_of_a_chat_tokenizes_only_what_it_adds(smollm, tokenized):
@@ -82,7 +82,7 @@ async def test_the_next_turn_of_a_chat_tokenizes_only_what_it_adds(smollm, token
     await smollm.encode(chat[:-2], CONTEXT, owner="alice")
     tokenized.clear()
     tokens = await smollm.encode(chat, CONTEXT, owner="alice")
-    assert sum(tokenized) < 1800 + 3 * PIECE_CHARACTERS
+    assert sum(tokenized) < 1800 + 3 * SEGMENT_CHARACTERS
     reference = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     assert tokens == reference.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 

@@ -9,7 +9,7 @@ from kvfabric.router.text.stream import TextStream
 from kvfabric.router.text.tokenizer import Tokenizer
 
 
-async def pieces(tokenizer, text, stops=()):
+async def segments(tokenizer, text, stops=()):
     tokens, stream, result = await tokenizer.encode(text, 100), TextStream(tokenizer, [], stops), []
     for count, token in enumerate(tokens, 1):
         result.append(stream.push(token, last=count == len(tokens)))
@@ -19,12 +19,12 @@ async def pieces(tokenizer, text, stops=()):
 
 
 async def test_half_a_character_is_held_back(tokenizer):
-    assert await pieces(tokenizer, "a€b") == ["a", "", "", "€", "b"]
+    assert await segments(tokenizer, "a€b") == ["a", "", "", "€", "b"]
 
 
 async def test_the_start_of_a_stop_string_is_held_until_it_is_decided(tokenizer):
-    assert await pieces(tokenizer, "aENxENDb", ["END"]) == ["a", "", "", "ENx", "", "", ""]
-    assert await pieces(tokenizer, "aEN", ["END"]) == ["a", "", "EN"]
+    assert await segments(tokenizer, "aENxENDb", ["END"]) == ["a", "", "", "ENx", "", "", ""]
+    assert await segments(tokenizer, "aEN", ["END"]) == ["a", "", "EN"]
 
 
 def streamed(tokenizer, tokens, before=()):
@@ -43,7 +43,7 @@ async def test_a_prompt_that_ends_in_half_a_character_is_not_repeated(tokenizer)
     assert streamed(tokenizer, answer, before=prompt[:-1]) == ["d"]
 
 
-def test_the_pieces_of_any_tokens_add_up_to_their_text(tokenizer):
+def test_the_segments_of_any_tokens_add_up_to_their_text(tokenizer):
     generator = random.Random(0)
     for _ in range(300):
         tokens = generator.choices(range(257), k=30)
@@ -67,10 +67,10 @@ def test_a_completion_keeps_the_space_after_its_prompt(llama_like):
 
 
 def test_a_stray_byte_does_not_break_the_stream(llama_like):
-    pieces = streamed(llama_like, [*"€".encode(), 0xE2, 256, 257])
-    assert pieces == ["", "", "€", "", "\ufffd one", " two"]
+    segments = streamed(llama_like, [*"€".encode(), 0xE2, 256, 257])
+    assert segments == ["", "", "€", "", "\ufffd one", " two"]
 
 
 async def test_a_tokenizer_that_is_written_in_python_streams_too(tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    assert await pieces(Tokenizer(str(tmp_path)), "a€b") == ["a", "", "", "€", "b", ""]
+    assert await segments(Tokenizer(str(tmp_path)), "a€b") == ["a", "", "", "€", "b", ""]

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kvfabric.router.rates import Rates, Tier
+from kvfabric.router.rates import Rates, TierRates
 from kvfabric.scheduler.speeds import Speeds, Step
 from kvfabric.sizing.simulator import Setup, Simulator
 from kvfabric.sizing.traces.reading import Entry
@@ -68,14 +68,14 @@ def test_on_a_colocated_worker_prefill_and_decode_hold_each_other_up(mixes_steps
 @pytest.mark.parametrize(("bytes_per_s", "seconds"), [(1e7, 0.1), (1e5, 1.5)])
 def test_an_evicted_prefix_comes_from_a_tier_if_that_beats_recomputing(bytes_per_s, seconds):
     entries = [request(10 * at, 1000, prefix=prefix) for at, prefix in enumerate([1, 2, 1])]
-    tier = Tier(name="host", bytes=10**7, bytes_per_s=bytes_per_s)
+    tier = TierRates(name="host", bytes=10**7, bytes_per_s=bytes_per_s)
     tally = simulate(entries, pool_tokens=1100, tiers=(tier,))
     assert tally.ttfts[2] == pytest.approx(seconds + 0.01, rel=0.1)
 
 
 @pytest.mark.parametrize(("shared", "cached"), [(True, 1000), (False, 0)])
 def test_only_a_shared_tier_serves_another_worker(shared, cached):
-    tier = Tier(name="tier", bytes=10**7, bytes_per_s=1e9, shared=shared)
+    tier = TierRates(name="tier", bytes=10**7, bytes_per_s=1e9, shared=shared)
     entries = [request(0, 1000, prefix=1), request(10, 1000, prefix=1)]
     tally = simulate(entries, policy="round-robin", prefill_workers=2, tiers=(tier,))
     assert tally.cached_tokens == cached

@@ -12,7 +12,7 @@ from kvfabric.cli.output import err, new_table, out, print_json, print_table, pr
 
 if TYPE_CHECKING:
     from kvfabric.bench.router.bodies import Chat
-    from kvfabric.bench.router.cpu import Row
+    from kvfabric.bench.router.cpu import CpuRow
     from kvfabric.bench.router.fleet import Idle
     from kvfabric.bench.router.overload import Overload
 
@@ -67,7 +67,7 @@ def _chat(model: str) -> "Chat | None":
         return None
 
 
-def _print_rows(rows: list["Row"], runs: int) -> None:
+def _print_rows(rows: list["CpuRow"], runs: int) -> None:
     table = new_table(
         ["CPU time of"], ["128 ids, ms", "8,192 ids, ms", "chat turn, ms", "streamed token, us"]
     )

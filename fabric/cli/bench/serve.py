@@ -19,7 +19,7 @@ from kvfabric.cli.sizing.inputs import describe_assumed
 from kvfabric.router.admin.client import without_login
 
 if TYPE_CHECKING:
-    from kvfabric.bench.serve.driver import Row
+    from kvfabric.bench.serve.driver import ServeRow
 
 _CALIBRATION_STEPS = 28
 
@@ -151,7 +151,7 @@ def _endpoints(urls: str | None, model: str | None) -> Generator[tuple[str, str]
             yield name, cluster.url
 
 
-def _print_rows(rows: list["Row"]) -> None:
+def _print_rows(rows: list["ServeRow"]) -> None:
     numbers = ["TTFT p50 ms", "p99", "ITL p50 ms", "p99", "req/s", "tokens/s", "hits"]
     table = new_table(["endpoint", "cache"], numbers)
     for row in rows:

@@ -86,7 +86,7 @@ def describe(trace: "Trace") -> str:
 
 
 if TYPE_CHECKING:
-    from kvfabric.router.rates import Rates, Tier
+    from kvfabric.router.rates import Rates, TierRates
 
 _IS_SHARED = {"host": False, "disk": False, "redis": True, "s3": True}
 
@@ -131,8 +131,8 @@ def rates_options(
     return RatesFlags(read_rates(rates), given)
 
 
-def _tiers(text: str) -> "tuple[Tier, ...]":
-    from kvfabric.router.rates import Tier
+def _tiers(text: str) -> "tuple[TierRates, ...]":
+    from kvfabric.router.rates import TierRates
 
     tiers = {}
     for item in items(text) or [""]:
@@ -143,7 +143,9 @@ def _tiers(text: str) -> "tuple[Tier, ...]":
         check_choice("tiers", name, _IS_SHARED)
         bandwidth = parse_bandwidth(speed)
         shared = _IS_SHARED[name]
-        tiers[name] = Tier(name=name, bytes=parse_size(size), bytes_per_s=bandwidth, shared=shared)
+        tiers[name] = TierRates(
+            name=name, bytes=parse_size(size), bytes_per_s=bandwidth, shared=shared
+        )
     return tuple(sorted(tiers.values(), key=lambda tier: -tier.bytes_per_s))
 
 

@@ -11,7 +11,12 @@ from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.ingest import ingest
 from kvfabric.router.admin.pins import ask_about_pins, with_orphans
-from kvfabric.router.admin.worker_caches import WorkerCaches, most_tokens, piece_size, whole_pieces
+from kvfabric.router.admin.worker_caches import (
+    WorkerCaches,
+    entry_tokens,
+    most_tokens,
+    whole_entries,
+)
 from kvfabric.router.api.models import Model
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
@@ -168,7 +173,7 @@ class Controller:
         worker = self._caches.choose_worker(request.worker, tier, lookup.prompt, places)
         job = replace(lookup, action="pin", tier=tier, name=request.name, ttl=request.ttl)
         job = await with_orphans(self._caches, job)
-        prefix, _ = whole_pieces(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
+        prefix, _ = whole_entries(lookup.prompt, len(lookup.prompt.tokens), worker, tier)
         pins = await self._caches.ask_with_peer(worker, job, prefix, places)
         self._note_cached(worker, prefix, places)
         return {"pins": pins}
@@ -208,10 +213,10 @@ class Controller:
         for place in sources:
             if place["pinned"]:
                 raise ApiError(409, f"It is pinned in the {place['tier']}. Unpin it first.")
-        size = piece_size(target, tier)
-        prefix, count = whole_pieces(lookup.prompt, most_tokens(places), target, tier)
+        size = entry_tokens(target, tier)
+        prefix, count = whole_entries(lookup.prompt, most_tokens(places), target, tier)
         if not count:
-            message = f"The source holds less of that prompt than a piece of {size} tokens."
+            message = f"The source holds less of that prompt than an entry of {size} tokens."
             raise ApiError(404, message)
 
         copy = replace(lookup, action="copy", prompt=prefix, tier=tier, codec=request.codec)

@@ -7,7 +7,7 @@ from operator import itemgetter
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http.exchange import Exchange, Response
-from kvfabric.router.telemetry.metrics import RECENT_REQUESTS, Link, LinkTotals, Metrics
+from kvfabric.router.telemetry.metrics import RECENT_REQUESTS, LinkTotals, Metrics, WorkerLink
 from kvfabric.router.workers.members import Member
 
 _MEDIA_TYPES = {"": "text/html", ".js": "text/javascript", ".css": "text/css"}
@@ -35,9 +35,9 @@ def own_traffic(metrics: Metrics) -> Json:
 def all_traffic(by_router: list[Json], members: list[Member]) -> Json:
     """Add up the routers' `own_traffic`. Only the links between present members are kept."""
     present = {worker.info.id for worker in members}
-    sums: defaultdict[Link, LinkTotals] = defaultdict(LinkTotals)
+    sums: defaultdict[WorkerLink, LinkTotals] = defaultdict(LinkTotals)
     for labels, (size, seconds) in (link for each in by_router for link in each["links"]):
-        link = Link(*labels)
+        link = WorkerLink(*labels)
         if link.prefill in present and link.decode in present:
             sums[link] = LinkTotals(sums[link].bytes + size, sums[link].seconds + seconds)
     requests = [request for each in by_router for request in each["requests"]]

@@ -6,7 +6,12 @@ from kvfabric.cache.options import OWN_TIERS
 from kvfabric.control.routing import Manage
 from kvfabric.router.admin.cache_request import CacheRequest
 from kvfabric.router.admin.pins import with_orphans
-from kvfabric.router.admin.worker_caches import WorkerCaches, most_tokens, piece_size, whole_pieces
+from kvfabric.router.admin.worker_caches import (
+    WorkerCaches,
+    entry_tokens,
+    most_tokens,
+    whole_entries,
+)
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.workers.members import Member
@@ -31,7 +36,7 @@ async def ingest(
     worker = caches.choose_worker(worker_id, tier, prompt, in_tier or places)
     _check_length(tokens, worker, tier)
 
-    prefix, count = whole_pieces(prompt, tokens, worker, tier)
+    prefix, count = whole_entries(prompt, tokens, worker, tier)
     within_reach = [place for place in in_tier if place["worker"] in (None, worker.info.id)]
     is_cached = most_tokens(within_reach) >= count
     pins = []
@@ -72,10 +77,10 @@ def _check_length(tokens: int, worker: Member, tier: str) -> None:
     if tokens > longest:
         message = f"The prompt is too long: it has {tokens} tokens, and may have {longest}."
         raise bad_request(message, "prompt", "context_length_exceeded")
-    size = piece_size(worker, tier)
+    size = entry_tokens(worker, tier)
     if not worker.info.scope.named_tokens(tokens, size):
         raise bad_request(
             f"The prompt is too short: it has {tokens} tokens, "
-            f"and the {tier} tier keeps whole pieces of {size}.",
+            f"and the {tier} tier keeps whole entries of {size}.",
             "prompt",
         )

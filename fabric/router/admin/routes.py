@@ -11,7 +11,7 @@ from kvfabric.base.secret import LAUNCH_SECRET
 from kvfabric.base.version import version
 from kvfabric.control.routing import Drain
 from kvfabric.router.admin import dashboard
-from kvfabric.router.admin.controllers import Controllers
+from kvfabric.router.admin.cache_routes import CacheRoutes
 from kvfabric.router.admin.probe import probe_links
 from kvfabric.router.admin.worker_caches import worker_named
 from kvfabric.router.api.bodies import read_body
@@ -70,7 +70,7 @@ class AdminRoutes:
         self._access = access
         self._scraper = scraper
         self._wait_for = wait_for
-        self._controllers = Controllers(membership, models, ledger, others, access)
+        self._cache_routes = CacheRoutes(membership, models, ledger, others, access)
         self._wanted_pools: dict[str, int] = {}
         others.topics["decisions"] = ledger.decisions
         others.topics["traffic"] = lambda: [dashboard.own_traffic(metrics)]
@@ -111,7 +111,7 @@ class AdminRoutes:
         """Run one of the controller's actions. A tenant reaches only its own, under one salt."""
         action = exchange.path.removeprefix("/cache/")
         fields = parse_json(await read_body(exchange) or b"{}")
-        return json_response(await self._controllers.handle(action, fields, exchange.caller))
+        return json_response(await self._cache_routes.handle(action, fields, exchange.caller))
 
     async def status(self, exchange: Exchange) -> Response:
         """List the workers, with their blocks and tiers."""
@@ -119,7 +119,7 @@ class AdminRoutes:
 
     async def overview(self, exchange: Exchange) -> Response:
         """Give the dashboard everything that it shows, with the traffic of all routers."""
-        pins = await self._controllers.pins()
+        pins = await self._cache_routes.pins()
         by_router = await self._others.ask_all("traffic")
         traffic = dashboard.all_traffic(by_router, self._membership.workers())
         return json_response(self._status() | traffic | {"pins": pins})

@@ -164,17 +164,17 @@ def most_tokens(places: list[Json]) -> int:
     return max((place["tokens"] for place in places), default=0)
 
 
-def piece_size(worker: Member, tier: str) -> int:
+def entry_tokens(worker: Member, tier: str) -> int:
     """Return the tokens in one entry of the tier: a block in the pool, and a chunk below it."""
     return worker.info.block_tokens if tier == POOL else worker.info.chunk_tokens
 
 
-def whole_pieces(prompt: Prompt, tokens: int, worker: Member, tier: str) -> tuple[Prompt, int]:
-    """Cut the prompt to the tier's whole pieces within its first `tokens`, and count their tokens.
+def whole_entries(prompt: Prompt, tokens: int, worker: Member, tier: str) -> tuple[Prompt, int]:
+    """Cut the prompt to the tier's whole entries within its first `tokens`, and count their tokens.
 
-    With a drafter the prompt also keeps the lookahead, which names the last piece.
+    With a drafter the prompt also keeps the lookahead, which names the last entry.
     """
     scope = worker.info.scope
     known = min(tokens + scope.lookahead, len(prompt.tokens))
-    count = scope.named_tokens(known, piece_size(worker, tier))
+    count = scope.named_tokens(known, entry_tokens(worker, tier))
     return replace(prompt, tokens=prompt.tokens[: count + scope.lookahead]), count

@@ -29,7 +29,7 @@ class Admission:
     def __init__(self, max_requests: int) -> None:
         self.in_progress = 0
         self.last_arrival = 0.0
-        """This is when a request has last come, by `time.monotonic`."""
+        """When a request has last come, by `time.monotonic`."""
         self.on_lag: Callable[[float], None] = lambda seconds: None
         """This is told of each measurement."""
         self._max_requests = max_requests

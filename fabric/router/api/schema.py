@@ -81,7 +81,7 @@ class ChatMessage(Strict):
     name: str | None = None
 
 
-class Body(Strict, kw_only=True):
+class GenerationBody(Strict, kw_only=True):
     """The fields that the built-in engine honours in both completions and chats."""
 
     model: str | None = None
@@ -105,7 +105,7 @@ class Body(Strict, kw_only=True):
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
     """A request to `/v1/completions`."""
 
     prompt: str | list[int | str | list[int]]
@@ -123,14 +123,14 @@ class CompletionBody(Body, kw_only=True):
         return tokens
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(GenerationBody, kw_only=True):
     """A request to `/v1/chat/completions`."""
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     max_completion_tokens: Positive | None = None
 
 
-BodyType = TypeVar("BodyType", bound=Body)
+BodyType = TypeVar("BodyType", bound=GenerationBody)
 
 
 def parse_json(data: bytes) -> Json:

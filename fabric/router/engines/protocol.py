@@ -12,14 +12,14 @@ from kvfabric.router.misses.tracker import MissTracker
 from kvfabric.router.placement import Assignment
 
 AnswerChunk = Json | bytes
-"""A piece of an answer: a JSON object, or a server-sent event that is ready to send."""
+"""A part of an answer: a JSON object, or a server-sent event that is ready to send."""
 
 
 class ClientStream(Protocol):
     """The way to a client, for events that need nothing of the attempt loop."""
 
     is_streaming: bool
-    """This is true once the answer has begun, while the client keeps up with it."""
+    """True once the answer has begun, while the client keeps up with it."""
 
     def write(self, data: bytes) -> None:
         """Send a part of the answer."""

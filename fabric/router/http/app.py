@@ -14,7 +14,7 @@ Handler = Callable[[Exchange], Awaitable[Response | None]]
 """A handler returns its response, unless it has sent that itself."""
 
 
-class Route(NamedTuple):
+class HttpRoute(NamedTuple):
     """What answers one path, and who may call it."""
 
     method: str
@@ -29,15 +29,15 @@ class App:
         """`admit` raises ApiError for a caller who is not of the audience."""
         self.is_draining = False
         self.early_answer: Callable[[Exchange], Response | None] = lambda exchange: None
-        """This sees each request first. It can refuse one for less than a task would cost."""
+        """Sees each request first. It can refuse one for less than a task would cost."""
         self.on_refusal: Callable[[Exchange, int], None] = lambda exchange, status: None
-        """This hears of each request whose caller was not admitted."""
-        self.routes: dict[str, Route] = {}
+        """Hears of each request whose caller was not admitted."""
+        self.routes: dict[str, HttpRoute] = {}
         self._admit = admit
 
     def route(self, method: str, path: str, audience: Audience, handler: Handler) -> None:
         """Add a route. A path that ends in `*` stands for all that begin like it."""
-        self.routes[path] = Route(method, audience, handler)
+        self.routes[path] = HttpRoute(method, audience, handler)
 
     async def answer(self, exchange: Exchange) -> None:
         """Run the request's handler, and send what it returns or raises."""
@@ -67,7 +67,7 @@ class App:
             raise
         return route.handler
 
-    def _route_by_prefix(self, path: str) -> Route | None:
+    def _route_by_prefix(self, path: str) -> HttpRoute | None:
         for pattern, route in self.routes.items():
             if pattern.endswith("*") and path.startswith(pattern[:-1]):
                 return route

@@ -291,7 +291,7 @@ class HttpClient:
         self._headers = dict(headers or {})
         self._open: set[ServerConnection] = set()
         self._idle: defaultdict[_Origin, dict[ServerConnection, float]] = defaultdict(dict)
-        """This says since when each connection has been free. The latest comes last."""
+        """Since when each connection has been free. The latest comes last."""
 
     async def __aenter__(self) -> Self:
         return self

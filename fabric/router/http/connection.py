@@ -47,7 +47,7 @@ class ClientConnection(asyncio.Protocol):
         self._is_in_request = False
         self._unsent_bytes = 0
         self._arriving: Exchange | None = None
-        """This is the request whose body the parser is in."""
+        """The request whose body the parser is in."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -95,7 +95,7 @@ class ClientConnection(asyncio.Protocol):
 
     @property
     def is_between_requests(self) -> bool:
-        """This is true while neither side owes the other anything."""
+        """True while neither side owes the other anything."""
         return not (self._is_in_request or self.exchanges or self.transport.get_write_buffer_size())
 
     def idle_for(self, now: float) -> float:
@@ -143,7 +143,7 @@ class ClientConnection(asyncio.Protocol):
         may_keep = self._may_keep if is_modern and parser.should_keep_alive() else None
         method = parser.get_method().decode()
         self._arriving = Exchange(method, path, self._headers, self.transport, may_keep)
-        self._arriving.knows_chunks = is_modern
+        self._arriving.is_http_1_1 = is_modern
         self._url, self._headers = b"", {}
         early = None if self.exchanges else self._app.early_answer(self._arriving)
         if early is not None:

@@ -48,7 +48,7 @@ class Exchange:
     """
 
     task: asyncio.Task[None] | None = None
-    """This runs the handler."""
+    """Runs the handler."""
     caller = STRANGER
     """The application sets this before the handler runs."""
     body_bytes = 0
@@ -56,7 +56,7 @@ class Exchange:
     has_responded = False
     has_ended = False
     is_streaming = False
-    """This is true after `begin`, while the client keeps up with what is written."""
+    """True after `begin`, while the client keeps up with what is written."""
     _is_body_wanted = False
     _is_cancellable = False
     _has_begun_head = False
@@ -79,8 +79,8 @@ class Exchange:
         self.request_id = self.client_id
         """The response has this as its `x-request-id`."""
         self.keeps_connection = False
-        self.knows_chunks = True
-        """A client of HTTP/1.0 does not. It takes the connection's end for that of a stream."""
+        self.is_http_1_1 = True
+        """A client of HTTP/1.0 knows no chunks. For it, a stream ends with the connection."""
         self._transport = transport
         self._may_keep = may_keep
         self._body: list[bytes] = []
@@ -114,7 +114,7 @@ class Exchange:
         if not self._is_body_wanted:
             self._is_body_wanted = True
             self._transport.resume_reading()
-            if self._is_asking_leave():
+            if self._expects_100_continue():
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         await self._until_woken()
 
@@ -127,11 +127,13 @@ class Exchange:
 
     @property
     def is_body_coming(self) -> bool:
-        """This is true if the client is still sending the body, and does not wait for our leave."""
-        return not self.has_whole_body and (self._is_body_wanted or not self._is_asking_leave())
+        """True if the client is still sending the body, and does not wait for a 100."""
+        return not self.has_whole_body and (
+            self._is_body_wanted or not self._expects_100_continue()
+        )
 
-    def _is_asking_leave(self) -> bool:
-        return self.knows_chunks and self.headers.get("expect", "").lower() == "100-continue"
+    def _expects_100_continue(self) -> bool:
+        return self.is_http_1_1 and self.headers.get("expect", "").lower() == "100-continue"
 
     # ---- the client's coming and going ----
 
@@ -152,7 +154,7 @@ class Exchange:
         if not self.has_responded:
             self._send(b"H")
             self._has_begun_head = True
-        elif self.knows_chunks and not self.has_ended:
+        elif self.is_http_1_1 and not self.has_ended:
             self._send(b"0")  # A chunk's size may have leading zeros.
 
     def on_pace(self, *, keeps_up: bool) -> None:
@@ -190,26 +192,26 @@ class Exchange:
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         """Send the start of a stream, whose body then goes through `write` and `end`."""
         self.is_streaming = True
-        framing = "transfer-encoding: chunked\r\n" if self.knows_chunks else ""
+        framing = "transfer-encoding: chunked\r\n" if self.is_http_1_1 else ""
         self._send(self._head(status, headers, framing))
 
     def write(self, data: bytes) -> None:
         """Send a part of a stream."""
         if data and not self._transport.is_closing():
-            framed = b"%x\r\n%s\r\n" % (len(data), data) if self.knows_chunks else data
+            framed = b"%x\r\n%s\r\n" % (len(data), data) if self.is_http_1_1 else data
             self._transport.write(framed)
 
     def end(self, data: bytes) -> None:
         """Send the last part of a stream."""
         self.write(data)
-        if self.knows_chunks:
+        if self.is_http_1_1:
             self._send(b"0\r\n\r\n")
         self.has_ended = True
 
     def _head(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
         self.has_responded = True
         self._body = []
-        # A client that has waited in vain for leave to send its body may or may not send it.
+        # A client that has waited in vain for a 100 may or may not send its body.
         is_in_step = (self.has_whole_body or self.is_body_coming) and status != 408
         self.keeps_connection = is_in_step and self._may_keep is not None and self._may_keep()
         lines = [_first_lines(status, int(time.time())), framing]

@@ -48,7 +48,7 @@ def _comes_straight_from_loopback(exchange: Exchange) -> bool:
     By default nginx adds no header and replaces Host. It gives itself away by speaking HTTP/1.0.
     """
     return (
-        exchange.knows_chunks
+        exchange.is_http_1_1
         and all(map(_is_loopback, exchange.addresses))
         and not any(
             name.startswith(_PROXY_HEADERS) or name.endswith(_PROXY_HEADER_ENDS)

@@ -46,7 +46,7 @@ class Server:
 
     @property
     def in_progress(self) -> int:
-        """This counts the connections that wait for an answer, or for the rest of one."""
+        """Counts the connections that wait for an answer, or for the rest of one."""
         return sum(
             bool(each.exchanges or each.transport.get_write_buffer_size())
             for each in self._connections

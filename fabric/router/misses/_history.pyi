@@ -10,7 +10,7 @@ def digests(packed_tokens: bytes, block_tokens: int, blocks: int, seed: int, /) 
 def recall(
     table: memoryview, hints: array[int], variant: int, digests: array[int], salt: int, /
 ) -> tuple[bytes, bytes, bytes]:
-    """Return the last three fields of a `Recollection`."""
+    """Return the last three fields of a `KnownBlocks`."""
 
 def note(
     table: memoryview,

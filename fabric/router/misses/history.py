@@ -22,7 +22,7 @@ class Trail(NamedTuple):
     hints: "array[int]"
     """These are placement's hints, which depend on the tenant and the salt."""
     variant: int
-    """This stands for whatever else changes the KV and is not in the hints, such as an image."""
+    """Stands for whatever else changes the KV and is not in the hints, such as an image."""
     digests: "array[int]"
     """These depend on the tenant and the variant, but not on the salt."""
     salt: int
@@ -66,7 +66,7 @@ class Finding(NamedTuple):
         return Finding(Miss.NEW) if self.miss is Miss.ANOTHER_SALT else self
 
 
-class Recollection(NamedTuple):
+class KnownBlocks(NamedTuple):
     """What the history knew of each block of a prompt at one moment."""
 
     trail: Trail
@@ -77,7 +77,7 @@ class Recollection(NamedTuple):
     """For each known block, this says when it was computed and when it was last used."""
 
 
-class _Prefix(NamedTuple):
+class _ClearedPrefix(NamedTuple):
     """The prompt that a `clear` named, without the bulk of its tokens."""
 
     salt: str | None
@@ -98,11 +98,11 @@ class _Prefix(NamedTuple):
         return list(trail.prompt.tokens[start : start + len(self.tail)]) == self.tail
 
 
-class _Clear(NamedTuple):
+class _PastClear(NamedTuple):
     time: float
     tenant: str | None
     older_than: float
-    prefix: _Prefix | None
+    prefix: _ClearedPrefix | None
     salt: str | None
 
 
@@ -117,12 +117,12 @@ class History:
     def __init__(self, blocks: int = BLOCKS) -> None:
         # NumPy puts so large an array on huge pages, which makes random access quicker.
         self._table = np.zeros(blocks * _history.SLOT_BYTES, np.uint8).data
-        self._clears: deque[_Clear] = deque(maxlen=CLEARS)
+        self._clears: deque[_PastClear] = deque(maxlen=CLEARS)
 
-    def recall(self, trail: Trail) -> Recollection:
+    def recall(self, trail: Trail) -> KnownBlocks:
         """Copy what is known of the prompt now, before requests that run beside it add to that."""
         found = _history.recall(self._table, trail.hints, trail.variant, trail.digests, trail.salt)
-        return Recollection(trail, *found)
+        return KnownBlocks(trail, *found)
 
     def note_cached(self, trail: Trail, tokens: int, reused: int) -> None:
         """Note that the prompt's first `tokens` are cached now, and that `reused` already were."""
@@ -142,10 +142,10 @@ class History:
         if trail is not None:
             tenant = trail.prompt.tenant
             tail = trail.prompt.tokens[len(trail.digests) * trail.block_tokens :]
-            prefix = _Prefix(trail.prompt.salt, trail.digests, list(tail))
-        self._clears.append(_Clear(time.monotonic(), tenant, older_than or 0, prefix, salt))
+            prefix = _ClearedPrefix(trail.prompt.salt, trail.digests, list(tail))
+        self._clears.append(_PastClear(time.monotonic(), tenant, older_than or 0, prefix, salt))
 
-    def why_missed(self, past: Recollection, cached_tokens: int) -> Finding:
+    def why_missed(self, past: KnownBlocks, cached_tokens: int) -> Finding:
         """Say why the block that follows the cached tokens was not cached."""
         trail = past.trail
         size = trail.block_tokens
@@ -159,7 +159,7 @@ class History:
             return Finding(Miss.ANOTHER_SALT, (last_salted + 1) * size)
         return Finding(Miss.NEW)
 
-    def _was_cleared(self, past: Recollection, block: int, nearest_known: int) -> bool:
+    def _was_cleared(self, past: KnownBlocks, block: int, nearest_known: int) -> bool:
         computed, used = _TIMES.unpack_from(past.times, nearest_known * _TIMES.size)
         for clear in reversed(self._clears):
             if clear.time < used:

@@ -13,8 +13,8 @@ from kvfabric.scheduler.scheduler import Decision
 SHOWN_DECISIONS = 200
 
 
-class _Placed(NamedTuple):
-    """This is a decision without what it knew of every worker's cache."""
+class _PastDecision(NamedTuple):
+    """A decision without what it knew of every worker's cache."""
 
     time: float
     job: str
@@ -31,11 +31,11 @@ class Ledger:
     def __init__(self) -> None:
         self.history = History()
         self.past_requests = PastRequests()
-        self._placed: deque[_Placed] = deque(maxlen=SHOWN_DECISIONS)
+        self._placed: deque[_PastDecision] = deque(maxlen=SHOWN_DECISIONS)
 
     def note_decision(self, decision: Decision) -> None:
         """Remember a placement that has just been made."""
-        placed = _Placed(
+        placed = _PastDecision(
             time.time(),
             decision.job,
             decision.request.prompt_tokens,
@@ -51,7 +51,7 @@ class Ledger:
         return list(map(_describe, self._placed))
 
 
-def _describe(placed: _Placed) -> Json:
+def _describe(placed: _PastDecision) -> Json:
     terms = placed.estimate._asdict()
     cached_tokens = terms.pop("cached_tokens")
     return {

@@ -24,7 +24,7 @@ class SharedHistory:
         self._ledger = ledger
         self._others = others
         others.topics["request"] = self._own_request
-        others.topics["recall"] = self._own_recollection
+        others.topics["recall"] = self._own_finding
         others.topics["cleared"] = self._note_own_clear
 
     def note_cached(self, revision: Revision | None, prefix: Prompt, reused: int) -> None:
@@ -64,7 +64,7 @@ class SharedHistory:
         past = self._ledger.past_requests.named(request_id, tenant, salt)
         return [] if past is None else [explain_request(past)]
 
-    def _own_recollection(self, model: str, prompt: object, cached: int) -> list[Json]:
+    def _own_finding(self, model: str, prompt: object, cached: int) -> list[Json]:
         history = self._ledger.history
         trail = self._trail(model, prompt)
         finding = history.why_missed(history.recall(trail), cached)

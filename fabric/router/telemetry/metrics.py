@@ -22,7 +22,7 @@ _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 
 _LONGER_SECONDS = [*_SECONDS, 120, 300, 600, 1800]
 
 
-class Link(NamedTuple):
+class WorkerLink(NamedTuple):
     """One way by which KV has moved. Its fields are the labels of the links' metrics."""
 
     prefill: str
@@ -45,7 +45,7 @@ class Metrics:
         self._admission = admission
         self._trace_writer = trace_writer
         self._recent: deque[tuple[Json, Receipt]] = deque(maxlen=RECENT_REQUESTS)
-        self.links: dict[Link, LinkTotals] = {}
+        self.links: dict[WorkerLink, LinkTotals] = {}
         """The link that was used last comes last."""
         self._instruments: list[Counter | Histogram] = []
         self._responses = self._counter("responses", "Requests to the model, by status.", "status")
@@ -119,7 +119,7 @@ class Metrics:
 
     def _count_link(self, receipt: Receipt) -> None:
         labels = (receipt.prefill, receipt.decode, receipt.transport, receipt.lane)
-        link = Link(*map(str, labels))
+        link = WorkerLink(*map(str, labels))
         totals = self.links.pop(link, LinkTotals())
         self.links[link] = LinkTotals(
             totals.bytes + receipt.bytes, totals.seconds + receipt.transfer_ms / 1e3
@@ -182,7 +182,7 @@ class Metrics:
         yield from self._link_metrics()
 
     def _link_metrics(self) -> list[Metric]:
-        labels = Link._fields
+        labels = WorkerLink._fields
         moved = total("transfer_bytes", "KV moved to decoders.", *labels)
         spent = total("transfer_seconds", "Time reading it.", *labels)
         speed = gauge("link_bytes_per_second", "Their ratio.", *labels)

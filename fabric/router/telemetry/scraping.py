@@ -15,7 +15,7 @@ from kvfabric.router.workers.other_routers import OtherRouters
 
 
 class _Families(NamedTuple):
-    """This is a collector of metrics that have been collected already."""
+    """A collector of metrics that have been collected already."""
 
     families: list[Metric]
 

@@ -19,7 +19,7 @@ class RecordedRequest(
     """A recorded request has Mooncake's four fields, their units, and what the router observed."""
 
     timestamp: Milliseconds
-    """This is the time of arrival, since the epoch."""
+    """The time of arrival, since the epoch."""
     time_unit: Literal["ms"]
     status: int
     input_length: Length
@@ -29,7 +29,7 @@ class RecordedRequest(
     cached_tokens: Length | None = None
     ttft_ms: Milliseconds | None = None
     gap_ms: Milliseconds | None = None
-    """This is the mean time between two tokens of the answer."""
+    """The mean time between two tokens of the answer."""
     block_tokens: Annotated[int, msgspec.Meta(ge=1, lt=1 << 31)] | None = None
     hash_ids: list[int]
     """Each names the prompt up to the end of a whole block, whatever the size of the blocks."""

@@ -1,12 +1,12 @@
-"""Tokenizing a long text in pieces: side by side, and only the pieces that are new.
+"""Tokenizing a long text in segments: side by side, and only the segments that are new.
 
 A text is cut after a word, at places that depend only on what comes before them. So the next turn
-of a conversation has the same pieces as the last one, up to its end.
+of a conversation has the same segments as the last one, up to its end.
 
-Each piece is tokenized after the last characters of the piece before it. Its seam holds if those
-characters then keep their own tokens, and end in the token that the piece before it ends in.
+Each segment is tokenized after the last characters of the segment before it. Its seam holds if
+those characters then keep their own tokens, and end in the token that the one before it ends in.
 Pre-tokenizers split at such a place anyway, and a BPE encoding is the right one if each pair of
-neighbours in it is. So if all seams hold, the pieces have the tokens of the whole text.
+neighbours in it is. So if all seams hold, the segments have the tokens of the whole text.
 """
 
 import asyncio
@@ -24,14 +24,14 @@ import tokenizers
 
 from kvfabric.router.errors import ApiError, context_exceeded
 
-PIECE_CHARACTERS = 1024
+SEGMENT_CHARACTERS = 1024
 ON_LOOP_CHARACTERS = 4096
 """This much takes about a millisecond. It is tokenized at once, and so waits for nobody."""
 CACHED_CHARACTERS = 32_000_000
 MAX_WAITING_CHARACTERS = 64_000_000
 THREADS = min(len(os.sched_getaffinity(0)), 8)
-_BATCH_CHARACTERS = 16 * PIECE_CHARACTERS
-_LONGEST_PIECE = 64 * PIECE_CHARACTERS
+_BATCH_CHARACTERS = 16 * SEGMENT_CHARACTERS
+_LONGEST_SEGMENT = 64 * SEGMENT_CHARACTERS
 _SEARCHED_CHARACTERS = 256
 _SAMPLING_STEP = 16
 DOUBTFUL_TOKENS = 4096
@@ -40,8 +40,8 @@ _END_OF_WORD = re.compile(r"[^\W\d_][ \n\N{IDEOGRAPHIC COMMA}\N{IDEOGRAPHIC FULL
 Result = TypeVar("Result")
 
 
-class _Piece(NamedTuple):
-    """Its text begins with `overlap` characters of the piece before it."""
+class _Segment(NamedTuple):
+    """Its text begins with `overlap` characters of the segment before it."""
 
     text: str
     overlap: int
@@ -50,13 +50,13 @@ class _Piece(NamedTuple):
 
 
 class _Encoded(NamedTuple):
-    piece: _Piece
+    segment: _Segment
     before: int | None
     """The tokens before it must end in this one. It is None if the seam cannot hold."""
     tokens: "array[int]"
 
 
-class Threads:
+class TokenizerThreads:
     """Runs all tokenizers' long work. It belongs to the event loop."""
 
     def __init__(self) -> None:
@@ -77,34 +77,34 @@ class Threads:
             self.waiting_characters -= characters
 
 
-threads = Threads()
+threads = TokenizerThreads()
 
 
-class PieceEncoder:
-    """Tokenizes without special tokens, and keeps recent pieces. It belongs to the event loop."""
+class SegmentEncoder:
+    """Tokenizes without special tokens, and keeps recent segments. It belongs to the event loop."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         longest_added = max((len(token.content) for token in added.values()), default=0)
-        self._overlap = min(max(longest_added, 32), PIECE_CHARACTERS)
+        self._overlap = min(max(longest_added, 32), SEGMENT_CHARACTERS)
         self._cache: OrderedDict[Hashable, _Encoded] = OrderedDict()
         self._cached_characters = 0
 
     async def encode(self, text: str, owner: Hashable, context: int | None) -> "array[int] | None":
         """Return the text's tokens, or None if it must be tokenized whole.
 
-        It raises ApiError as soon as they are known to be far more than `context`. Pieces are kept
-        apart by `owner`, so that the time which it takes tells nothing of other people's texts.
+        It raises ApiError as soon as they are known to be far more than `context`. Segments are
+        kept apart by `owner`, so that the time which it takes tells nothing of others' texts.
         """
         tokens = array("I")
         seams_hold = True
-        for pieces, new, ends_mid_word in self._rounds(text, owner):
+        for segments, new, ends_mid_word in self._rounds(text, owner):
             encoded = iter(await self._encode_new(new, len(text)))
             seams_hold &= not ends_mid_word
-            for cached in pieces:
-                piece, before, own = cached or next(encoded)
-                if piece.overlap and not (tokens and tokens[-1] == before):
+            for cached in segments:
+                segment, before, own = cached or next(encoded)
+                if segment.overlap and not (tokens and tokens[-1] == before):
                     seams_hold = False
                 tokens += own
             # The count is off by a few for each seam that does not hold.
@@ -114,41 +114,43 @@ class PieceEncoder:
 
     def _rounds(
         self, text: str, owner: Hashable
-    ) -> Iterator[tuple[list[_Encoded | None], list[_Piece], bool]]:
-        """Go through the text, with as many new pieces at a time as the threads can take.
+    ) -> Iterator[tuple[list[_Encoded | None], list[_Segment], bool]]:
+        """Go through the text, with as many new segments at a time as the threads can take.
 
-        Each round lists its pieces with None for a new one, then the new ones, and then whether
+        Each round lists its segments with None for a new one, then the new ones, and then whether
         any ends within a word.
         """
         start = 0
         while start < len(text):
-            pieces: list[_Encoded | None] = []
+            segments: list[_Encoded | None] = []
             new, new_characters, any_ends_mid_word = [], 0, False
             while start < len(text) and new_characters < THREADS * _BATCH_CHARACTERS:
                 overlap = self._overlap if start else 0
                 # Hashing all of a long chat would take longer than comparing it.
-                key = owner, overlap, text[start : start + PIECE_CHARACTERS : _SAMPLING_STEP]
+                key = owner, overlap, text[start : start + SEGMENT_CHARACTERS : _SAMPLING_STEP]
                 cached = self._cache.get(key)
-                if cached is not None and _is_next(cached.piece, text, start):
+                if cached is not None and _is_next(cached.segment, text, start):
                     self._cache.move_to_end(key)
-                    pieces.append(cached)
-                    start += len(cached.piece.text) - overlap
+                    segments.append(cached)
+                    start += len(cached.segment.text) - overlap
                     continue
                 stop, ends_mid_word = _next_cut(text, start)
                 is_kept = stop < len(text) and not ends_mid_word
-                pieces.append(None)
-                new.append(_Piece(text[start - overlap : stop], overlap, key if is_kept else None))
+                segments.append(None)
+                new.append(
+                    _Segment(text[start - overlap : stop], overlap, key if is_kept else None)
+                )
                 new_characters += stop - start
                 any_ends_mid_word |= ends_mid_word
                 start = stop
-            yield pieces, new, any_ends_mid_word
+            yield segments, new, any_ends_mid_word
 
-    async def _encode_new(self, pieces: list[_Piece], text_length: int) -> list[_Encoded]:
-        if sum(len(piece.text) for piece in pieces) <= ON_LOOP_CHARACTERS:
-            encoded = self._encode(pieces)
+    async def _encode_new(self, segments: list[_Segment], text_length: int) -> list[_Encoded]:
+        if sum(len(segment.text) for segment in segments) <= ON_LOOP_CHARACTERS:
+            encoded = self._encode(segments)
         else:
-            size = math.ceil(len(pieces) / THREADS)
-            batches = [pieces[first : first + size] for first in range(0, len(pieces), size)]
+            size = math.ceil(len(segments) / THREADS)
+            batches = [segments[first : first + size] for first in range(0, len(segments), size)]
             share = text_length // len(batches)
             work = (threads.run(partial(self._encode, batch), share) for batch in batches)
             encoded = [each for batch in await asyncio.gather(*work) for each in batch]
@@ -156,44 +158,44 @@ class PieceEncoder:
             self._remember(each)
         return encoded
 
-    def _encode(self, pieces: list[_Piece]) -> list[_Encoded]:
+    def _encode(self, segments: list[_Segment]) -> list[_Encoded]:
         """Any thread may call this. The library releases the GIL while it works on a batch."""
-        texts = [each for text, overlap, _ in pieces for each in (text[:overlap], text)]
+        texts = [each for text, overlap, _ in segments for each in (text[:overlap], text)]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         encoded = []
-        for piece, alone, joined in zip(pieces, encodings[::2], encodings[1::2], strict=True):
+        for segment, alone, joined in zip(segments, encodings[::2], encodings[1::2], strict=True):
             overlap, tokens = alone.ids, joined.ids
             before = overlap[-1] if overlap and tokens[: len(overlap)] == overlap else None
-            encoded.append(_Encoded(piece, before, array("I", tokens[len(overlap) :])))
+            encoded.append(_Encoded(segment, before, array("I", tokens[len(overlap) :])))
         return encoded
 
     def _remember(self, encoded: _Encoded) -> None:
-        key = encoded.piece.key
+        key = encoded.segment.key
         if key is None:
             return
         if key in self._cache:  # Another text has the same sample.
-            self._cached_characters -= len(self._cache.pop(key).piece.text)
+            self._cached_characters -= len(self._cache.pop(key).segment.text)
         self._cache[key] = encoded
-        self._cached_characters += len(encoded.piece.text)
+        self._cached_characters += len(encoded.segment.text)
         while self._cached_characters > CACHED_CHARACTERS:
             _, oldest = self._cache.popitem(last=False)
-            self._cached_characters -= len(oldest.piece.text)
+            self._cached_characters -= len(oldest.segment.text)
 
 
-def _is_next(piece: _Piece, text: str, start: int) -> bool:
-    """Tell whether the text goes on with that piece, and a word ends with it."""
-    first = start - piece.overlap
-    is_same = text.startswith(piece.text, first)
-    return is_same and _END_OF_WORD.match(text, first + len(piece.text) - 1) is not None
+def _is_next(segment: _Segment, text: str, start: int) -> bool:
+    """Tell whether the text goes on with that segment, and a word ends with it."""
+    first = start - segment.overlap
+    is_same = text.startswith(segment.text, first)
+    return is_same and _END_OF_WORD.match(text, first + len(segment.text) - 1) is not None
 
 
 def _next_cut(text: str, start: int) -> tuple[int, bool]:
-    """Return where a piece ends, and whether it had to end in the middle of a word."""
-    for position in range(start + PIECE_CHARACTERS, start + _LONGEST_PIECE, PIECE_CHARACTERS):
+    """Return where a segment ends, and whether it had to end in the middle of a word."""
+    for position in range(start + SEGMENT_CHARACTERS, start + _LONGEST_SEGMENT, SEGMENT_CHARACTERS):
         if position >= len(text):
             return len(text), False
         end_of_word = _END_OF_WORD.search(text, position, position + _SEARCHED_CHARACTERS)
         if end_of_word is not None:
             return end_of_word.start() + 1, False
-    stop = min(start + _LONGEST_PIECE, len(text))
+    stop = min(start + _LONGEST_SEGMENT, len(text))
     return stop, stop < len(text)

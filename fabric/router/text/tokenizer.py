@@ -20,7 +20,12 @@ from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
 from kvfabric.router.errors import bad_request, context_exceeded
 from kvfabric.router.text.rendering import Rendering, without_developer_role
-from kvfabric.router.text.segments import DOUBTFUL_TOKENS, PIECE_CHARACTERS, PieceEncoder, threads
+from kvfabric.router.text.segments import (
+    DOUBTFUL_TOKENS,
+    SEGMENT_CHARACTERS,
+    SegmentEncoder,
+    threads,
+)
 
 _MESSAGES_RENDERED_ON_LOOP = 512
 _OTHER_BYTES_RENDERED_ON_LOOP = 16_384
@@ -86,7 +91,7 @@ class Tokenizer:
         }
         # A first call also sets the backend up, so that threads need not change it later.
         self._before, self._after = self._added_tokens()
-        self._pieces = self._piece_encoder()
+        self._segments = self._segment_encoder()
 
     def _added_tokens(self) -> "tuple[array[int], array[int]]":
         """Return the special tokens that the tokenizer puts before a text, and those after it."""
@@ -95,7 +100,7 @@ class Tokenizer:
         start = is_added.index(0) if 0 in is_added else len(tokens)
         return tokens[:start], tokens[start + is_added.count(0) :]
 
-    def _piece_encoder(self) -> PieceEncoder | None:
+    def _segment_encoder(self) -> SegmentEncoder | None:
         """Make one, unless the tokenizer has code of its own between a text and its tokens."""
         from transformers import PreTrainedTokenizerFast
 
@@ -103,7 +108,7 @@ class Tokenizer:
         for name in ("encode", "_encode_plus"):
             if getattr(kind, name) is not getattr(PreTrainedTokenizerFast, name):
                 return None
-        return PieceEncoder(self._tokenizer.backend_tokenizer)
+        return SegmentEncoder(self._tokenizer.backend_tokenizer)
 
     async def encode(
         self,
@@ -174,10 +179,10 @@ class Tokenizer:
         def whole() -> "array[int]":
             return array("I", self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-        tokens = await self._pieces.encode(text, owner, context) if self._pieces else None
+        tokens = await self._segments.encode(text, owner, context) if self._segments else None
         if tokens is not None:
             return tokens
-        return whole() if len(text) <= PIECE_CHARACTERS else await threads.run(whole, len(text))
+        return whole() if len(text) <= SEGMENT_CHARACTERS else await threads.run(whole, len(text))
 
     @cached_property
     def takes_late_system(self) -> bool:

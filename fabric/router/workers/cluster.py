@@ -55,7 +55,7 @@ class Cluster:
 
     @property
     def prefillers_stand_in(self) -> bool:
-        """This is true while vLLM's prefill workers answer, because the last decoder has hung."""
+        """True while vLLM's prefill workers answer, because the last decoder has hung."""
         return self._has_lost_decoder and bool(self._prefillers) and not self._decoders
 
     def worker(self, worker_id: str) -> Member:

@@ -52,7 +52,7 @@ class Member:
 
     info: WorkerInfo
     report: Report
-    """This is the latest one."""
+    """The latest one."""
     send: Callable[[Message], None]
     draining: bool = False
     jobs: dict[str, "JobHandle"] = field(default_factory=dict)

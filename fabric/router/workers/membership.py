@@ -55,7 +55,7 @@ class Membership:
         """The router's other processes take workers at the `sibling_ports`."""
         self.clusters = [Cluster(model, new_scheduler) for model in models]
         self.on_question: Callable[[AskRouters], list[Json]] = lambda question: []
-        """This answers another router."""
+        """Answers another router."""
         self._control = RouterSocket(listening)
         self.address = self._control.address
         self._welcome = Welcome(list(sibling_ports))

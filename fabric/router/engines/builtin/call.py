@@ -33,7 +33,7 @@ class BuiltinCall:
         self._text = text
         self._formatter = formatter
         self._tokens: list[int] = []
-        self._pieces: list[str] = []
+        self._texts: list[str] = []
         """The text that each of the tokens added."""
         self._finish_reason: str | None = None
 
@@ -61,17 +61,17 @@ class BuiltinCall:
         if output.receipt is not None:
             attempt.on_receipt(output.receipt)
         attempt.on_token()
-        piece = self._text.push(output.token, last=output.finish is not None)
+        text = self._text.push(output.token, last=output.finish is not None)
         self._tokens.append(output.token)
-        self._pieces.append(piece)
+        self._texts.append(text)
         self._finish_reason = "stop" if self._text.stopped else output.finish
         if self._finish_reason is not None or not self._formatter.is_streamed:
             return []
-        return [self._formatter.chunk(piece, [output.token])]
+        return [self._formatter.chunk(text, [output.token])]
 
     def final_chunks(self) -> list[Json]:
         """Return the chunk of the last token, or the whole answer, with the usage."""
-        return self._formatter.final_chunks(self._pieces, self._tokens, self._finish_reason)
+        return self._formatter.final_chunks(self._texts, self._tokens, self._finish_reason)
 
     def _start_jobs(self, attempt: Attempt, cleanup: ExitStack) -> JobHandle:
         """Give each assigned worker its job until `cleanup` closes. Returns the decoder's."""

@@ -46,7 +46,7 @@ class Formatter:
         return chunk
 
     def final_chunks(
-        self, pieces: list[str], tokens: list[int], finish_reason: str | None
+        self, texts: list[str], tokens: list[int], finish_reason: str | None
     ) -> list[Json]:
         """Make the end of the answer, given all of its tokens and the text of each."""
         usage = {
@@ -55,9 +55,9 @@ class Formatter:
             "total_tokens": len(self._prompt_tokens) + len(tokens),
         }
         if self.is_streamed:
-            last = self.chunk(pieces[-1], tokens[-1:], finish_reason)
+            last = self.chunk(texts[-1], tokens[-1:], finish_reason)
         else:
-            last = self.chunk("".join(pieces), tokens, finish_reason)
+            last = self.chunk("".join(texts), tokens, finish_reason)
         options = self._body.stream_options
         if options is not None and options.include_usage:
             return [last, self._envelope | {"choices": [], "usage": usage}]

@@ -17,7 +17,7 @@ import msgspec
 import pydantic
 
 from kvfabric.control.routing import SALT_IN_XARGS, Prompt
-from kvfabric.router.api.forms import Part
+from kvfabric.router.api.forms import FormField
 from kvfabric.router.api.schema import Json, parse_json
 from kvfabric.router.errors import ApiError, bad_request
 
@@ -158,13 +158,13 @@ def _own_response_id(given: str, salt: str | None) -> str:
     return given if is_own else tagged(given)
 
 
-def texts_of(form: list[Part]) -> Json:
+def texts_of(form: list[FormField]) -> Json:
     """Return the fields that are not files. Of two with one name, vLLM takes the last."""
     texts = [part for part in form if part.filename is None]
     return {part.name: part.content.decode(errors="replace") for part in texts}
 
 
-def confine_form(form: list[Part], tenant: str | None) -> list[Part]:
+def confine_form(form: list[FormField], tenant: str | None) -> list[FormField]:
     """Return a form that reaches only the tenant's KV, or raise ApiError.
 
     vLLM's audio routes have no `cache_salt`. So the salt goes to our connector in `vllm_xargs`.
@@ -179,7 +179,7 @@ def confine_form(form: list[Part], tenant: str | None) -> list[Part]:
         xargs[SALT_IN_XARGS] = salt
     confined = [part for part in form if part.name != "vllm_xargs"]
     if xargs:
-        confined.append(Part("vllm_xargs", msgspec.json.encode(xargs)))
+        confined.append(FormField("vllm_xargs", msgspec.json.encode(xargs)))
     return confined
 
 

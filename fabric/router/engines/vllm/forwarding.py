@@ -28,7 +28,7 @@ class Outgoing(NamedTuple):
     headers: dict[str, str]
     body: bytes | None = None
     model: object = None
-    """This is the request's `model`, which may name an adapter."""
+    """The request's `model`, which may name an adapter."""
 
 
 class Forwarder:

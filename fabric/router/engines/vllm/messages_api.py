@@ -27,7 +27,7 @@ class _Message(msgspec.Struct):
     content: str | list[_Block]
 
 
-class _Request(msgspec.Struct):
+class _MessagesRequest(msgspec.Struct):
     messages: list[_Message]
     system: str | list[_Block] | None = None
     tools: list[Json] | None = None
@@ -41,7 +41,7 @@ def chat_of_messages(fields: Json, *, takes_late_system: bool) -> Json:
 
     Unless the chat template `takes_late_system` messages, they all become one at the start.
     """
-    request = msgspec.convert(fields, _Request)
+    request = msgspec.convert(fields, _MessagesRequest)
     system = _system_text(request.system or "")
     messages: list[Json] = []
     for message in request.messages:

@@ -65,8 +65,8 @@ class Relay(ABC):
                 self._failure = error
         return chunks
 
-    def shortcut(self, piece: bytes) -> bool:
-        """Tell whether a piece of the response has been sent straight on, and needs no `push`."""
+    def shortcut(self, data: bytes) -> bool:
+        """Tell whether bytes of the response have been sent straight on, and need no `push`."""
         return False
 
     def read(self, response: StreamingResponse) -> Awaitable[list[bytes]]:
@@ -211,12 +211,12 @@ class CompletionStream(Relay):
         options = options | {"include_usage": True}
         return self._request.path, body | {"stream": True, "stream_options": options}
 
-    def shortcut(self, piece: bytes) -> bool:
-        """Write a token to the client without waking a task, if the piece is one plain event."""
+    def shortcut(self, data: bytes) -> bool:
+        """Write a token to the client without waking a task, if the data is one plain event."""
         client = self._request.client
         if client is None or not client.is_streaming or self._finishing_chunk is not None:
             return False
-        event = self._resumption.pass_on(piece)
+        event = self._resumption.pass_on(data)
         if event is not None:
             client.write(event)
         return event is not None

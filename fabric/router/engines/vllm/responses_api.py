@@ -25,7 +25,7 @@ class _Reasoning(msgspec.Struct):
     effort: str | None = None
 
 
-class _Request(msgspec.Struct):
+class _ResponsesRequest(msgspec.Struct):
     input: str | list[_Item]
     instructions: str | None = None
     tools: list[Json] | None = None
@@ -36,7 +36,7 @@ class _Request(msgspec.Struct):
 
 def chat_of_response(fields: Json) -> Json:
     """Return the fields of the chat with the same prompt. Raises msgspec.ValidationError."""
-    request = msgspec.convert(fields, _Request)
+    request = msgspec.convert(fields, _ResponsesRequest)
     items = request.input
     if isinstance(items, str):
         items = [_Item(role="user", content=items)]

@@ -89,7 +89,7 @@ class _Repeat:
 
     def __init__(self, sent: _Sent) -> None:
         self._tokens = _Expected(list(sent.tokens))
-        self._texts = {part: _Expected("".join(pieces)) for part, pieces in sent.texts.items()}
+        self._texts = {part: _Expected("".join(deltas)) for part, deltas in sent.texts.items()}
         self._logprobs = sent.logprobs
         self._calls = set(sent.calls)
         self._is_finished = sent.is_finished
@@ -141,7 +141,7 @@ class _Repeat:
 
 
 class _Expected:
-    """A text or a list of tokens that must come again, piece by piece."""
+    """A text or a list of tokens that must come again, delta by delta."""
 
     def __init__(self, whole: str | list[int]) -> None:
         self._whole = whole
@@ -152,13 +152,13 @@ class _Expected:
         """Whether some of it has yet to come."""
         return self._position < len(self._whole)
 
-    def rest_of(self, piece: Any) -> Any:
-        """Return what is new in the next piece. Raises AnswerDiverged if the old part differs."""
-        expected = self._whole[self._position : self._position + len(piece)]
-        if piece[: len(expected)] != expected:
+    def rest_of(self, delta: Any) -> Any:
+        """Return what is new in the next delta. Raises AnswerDiverged if the old part differs."""
+        expected = self._whole[self._position : self._position + len(delta)]
+        if delta[: len(expected)] != expected:
             raise AnswerDiverged
         self._position += len(expected)
-        return piece[len(expected) :]
+        return delta[len(expected) :]
 
 
 class Resumption:
@@ -173,9 +173,9 @@ class Resumption:
         """The fields that name the answer, as the client's first chunk had them."""
         self._transcript = Transcript()
         self._sent: dict[int, _Sent] = {}
-        """This is what the client had when the attempt began."""
+        """What the client had when the attempt began."""
         self._is_plain = False
-        """This is true after the first chunk, unless the attempt repeats an earlier one."""
+        """True after the first chunk, unless the attempt repeats an earlier one."""
         self._repeats: dict[int, _Repeat] = {}
 
     @property

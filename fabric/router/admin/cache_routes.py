@@ -22,7 +22,7 @@ from kvfabric.router.workers.other_routers import OtherRouters
 PINS_TIMEOUT_S = 1
 
 
-class Controllers:
+class CacheRoutes:
     """A prompt belongs to one model. An action that names neither reaches the workers of all."""
 
     def __init__(

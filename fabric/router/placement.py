@@ -20,6 +20,13 @@ from kvfabric.router.workers.cluster import Cluster, Revision
 from kvfabric.router.workers.members import Member
 from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
 
+log = logging.getLogger(__name__)
+
+_BUSIER = 2
+"""A request follows its prefix to decoders that are at most this many times as busy."""
+_WITHOUT_PREFILLER = 4
+"""Decoders that must compute their own prompts count as this many times as busy."""
+
 _remembered_root = lru_cache(maxsize=1024)(Scope.root)
 
 
@@ -59,9 +66,6 @@ class Prefixes:
         blocks = self.hints(revision).blocks
         largest = max(blocks)
         return trail_of(self._prompt, self._packed, blocks[largest], largest, variant)
-
-
-log = logging.getLogger(__name__)
 
 
 class Assignment(NamedTuple):
@@ -184,12 +188,6 @@ class Dispatcher:
         prompt_tokens = decision.request.prompt_tokens
         workers = revision.scheduler.workers.values()
         return not any(each.role == "prefill" and each.context >= prompt_tokens for each in workers)
-
-
-_BUSIER = 2
-"""A request follows its prefix to decoders that are at most this many times as busy."""
-_WITHOUT_PREFILLER = 4
-"""Decoders that must compute their own prompts count as this many times as busy."""
 
 
 class _Candidate(NamedTuple):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from kvfabric.control.records import Count
-from kvfabric.router.api.schema import SERVING_FIELDS, Json
+from kvfabric.router.api.schema import SERVING_FIELDS, Json, convert
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.callers import Caller
 from kvfabric.router.text.rendering import UNFOLLOWED_FIELDS, Rendering
@@ -72,11 +72,7 @@ def parse_cache_request(action: str, fields: Json, caller: Caller) -> ParsedRequ
     """Check the fields, and confine the request to the caller's tenant unless they are an admin."""
     fields = {name: value for name, value in fields.items() if value is not None}
     _check_names(fields)
-    try:
-        ours = {"body": fields, "is_admins": caller.is_admin}
-        request = msgspec.convert(fields | ours, ParsedRequest)
-    except msgspec.ValidationError as error:
-        raise bad_request(f"Invalid request: {str(error)[:300]}") from None
+    request = convert(fields | {"body": fields, "is_admins": caller.is_admin}, ParsedRequest)
     _check_prompt(action, request)
     if action == "clear":
         is_selective = request.has_prompt or request.tenant or request.model

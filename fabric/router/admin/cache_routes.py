@@ -13,8 +13,7 @@ from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.callers import ADMIN, Caller
 from kvfabric.router.misses.explain import within_salt
-from kvfabric.router.misses.ledger import Ledger
-from kvfabric.router.misses.past_requests import REQUESTS
+from kvfabric.router.misses.ledger import REQUESTS, Ledger
 from kvfabric.router.misses.shared_history import SharedHistory
 from kvfabric.router.workers.membership import Membership
 from kvfabric.router.workers.other_routers import OtherRouters

@@ -2,7 +2,7 @@
 
 import os
 from operator import itemgetter
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -13,11 +13,11 @@ from kvfabric.control.routing import Drain
 from kvfabric.router.admin import dashboard
 from kvfabric.router.admin.cache_routes import CacheRoutes
 from kvfabric.router.admin.probe import probe_links
-from kvfabric.router.admin.worker_caches import worker_named
+from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.api.bodies import read_body
 from kvfabric.router.api.models import Models
-from kvfabric.router.api.schema import Json, Strict, parse_json
-from kvfabric.router.errors import ApiError, bad_request
+from kvfabric.router.api.schema import Json, Strict, convert, parse_json
+from kvfabric.router.errors import ApiError
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
 from kvfabric.router.http.callers import Audience
@@ -31,8 +31,6 @@ from kvfabric.router.workers.membership import Membership
 from kvfabric.router.workers.other_routers import OtherRouters
 
 MAX_POOL = 256
-
-Body = TypeVar("Body")
 
 
 class PoolSizes(Strict, omit_defaults=True):
@@ -143,13 +141,14 @@ class AdminRoutes:
         """Note the wanted pool sizes. The launcher reads them from `/status`, and does the work."""
         if LAUNCH_SECRET not in os.environ:
             raise ApiError(409, "No launcher started this router. Start and stop workers yourself.")
-        self._wanted_pools |= msgspec.to_builtins(await _body_of(exchange, PoolSizes))
+        sizes = convert(parse_json(await read_body(exchange)), PoolSizes)
+        self._wanted_pools |= msgspec.to_builtins(sizes)
         return json_response(self._wanted_pools)
 
     async def drain(self, exchange: Exchange) -> Response:
         """Tell a worker to finish its requests and leave. It tells its other routers itself."""
-        order = await _body_of(exchange, DrainOrder)
-        worker = worker_named(self._membership.workers(), order.worker)
+        order = convert(parse_json(await read_body(exchange)), DrainOrder)
+        worker = WorkerCaches(self._membership.workers).worker_named(order.worker)
         worker.send(Drain())
         # Otherwise the launcher would replace it, to keep the size that was last asked for.
         self._wanted_pools.pop("prefill" if worker.info.role == "prefill" else "decode", None)
@@ -165,13 +164,6 @@ class AdminRoutes:
             "workers": [_status_of(worker, each) for each in clusters for worker in each.workers()],
             "wanted": self._wanted_pools,
         }
-
-
-async def _body_of(exchange: Exchange, kind: type[Body]) -> Body:
-    try:
-        return msgspec.convert(parse_json(await read_body(exchange)), kind)
-    except msgspec.ValidationError as error:
-        raise bad_request(f"Invalid request: {str(error)[:300]}") from None
 
 
 def _status_of(worker: Member, cluster: Cluster) -> Json:

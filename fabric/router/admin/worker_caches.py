@@ -20,15 +20,6 @@ ANSWER_TIMEOUT_S = 3600
 _ROW_IDENTITY = ("worker", "tier", "key", "name", "tenant", "record")
 
 
-def worker_named(workers: list[Member], worker_id: str) -> Member:
-    """Return the one of those workers that a request names, or refuse the request."""
-    by_id = {worker.info.id: worker for worker in workers}
-    if worker_id not in by_id:
-        message = f"There is no worker {worker_id!r}. Choose from: {', '.join(by_id) or 'none'}."
-        raise bad_request(message, "worker")
-    return by_id[worker_id]
-
-
 class WorkerCaches:
     """Runs `Manage` jobs on workers, and returns the rows that they answer with.
 
@@ -41,7 +32,11 @@ class WorkerCaches:
 
     def worker_named(self, worker_id: str) -> Member:
         """Return the worker that a request names, or refuse the request."""
-        return worker_named(self.workers(), worker_id)
+        by_id = {worker.info.id: worker for worker in self.workers()}
+        if worker_id not in by_id:
+            known = ", ".join(by_id) or "none"
+            raise bad_request(f"There is no worker {worker_id!r}. Choose from: {known}.", "worker")
+        return by_id[worker_id]
 
     def check_tier(self, tier: str | None) -> None:
         """Refuse a request that names a tier which no worker has."""

@@ -109,7 +109,7 @@ class OpenAIRoutes:
                 body = await self._read_body(exchange, held)
                 answer = self.generate if exchange.path in _GENERATING_PATHS else self.forward
                 exchange.cancel_if_client_leaves()
-                await answer(exchange, body, headers, exchange.caller.tenant, outcome)
+                await answer(exchange, body, headers, outcome)
         except Exception as error:
             outcome.status = error.status if isinstance(error, ApiError) else 500
             raise
@@ -119,18 +119,14 @@ class OpenAIRoutes:
                 self._tracer.end(span, outcome.status, outcome.generation)
 
     async def generate(
-        self,
-        exchange: Exchange,
-        body: bytes,
-        headers: dict[str, str],
-        tenant: str | None,
-        outcome: _Outcome,
+        self, exchange: Exchange, body: bytes, headers: dict[str, str], outcome: _Outcome
     ) -> None:
         """Answer a request for text."""
         arrival_time = time.monotonic()
         fields = parse_json(body)
         model = self._models.for_request(fields.get("model"))
         fields = model.prompts.as_served(fields)
+        tenant = exchange.caller.tenant
         request = ApiRequest(exchange.path, fields, headers, tenant, arrival_time, exchange)
         call = await model.clients.current().prepare(request)
         outcome.generation = call.generation
@@ -140,19 +136,15 @@ class OpenAIRoutes:
             outcome.status = await send_answer(exchange, request, batches)
 
     async def forward(
-        self,
-        exchange: Exchange,
-        body: bytes,
-        headers: dict[str, str],
-        tenant: str | None,
-        outcome: _Outcome,
+        self, exchange: Exchange, body: bytes, headers: dict[str, str], outcome: _Outcome
     ) -> None:
         """Answer a request that needs no handoff."""
         content_type = exchange.headers.get("content-type", "")
-        request = ForwardedRequest(exchange.path, body, content_type, headers, tenant)
+        request = ForwardedRequest(
+            exchange.path, body, content_type, headers, exchange.caller.tenant
+        )
         name = model_named_in(request) if len(self._models) > 1 else None
-        answer = await self._models.for_request(name).clients.current().forward(request)
-        exchange.respond(Response(answer.body, answer.headers))
+        exchange.respond(await self._models.for_request(name).clients.current().forward(request))
         outcome.status = 200
 
     async def list_models(self, exchange: Exchange) -> Response:

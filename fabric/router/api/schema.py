@@ -131,6 +131,7 @@ class ChatBody(GenerationBody, kw_only=True):
 
 
 BodyType = TypeVar("BodyType", bound=GenerationBody)
+Converted = TypeVar("Converted")
 
 
 def parse_json(data: bytes) -> Json:
@@ -169,6 +170,14 @@ def _is_too_deep(fields: Json) -> bool:
     return True
 
 
+def convert(fields: Json, kind: type[Converted]) -> Converted:
+    """Make a record of a request's fields, or raise an ApiError that names the wrong one."""
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise bad_request(f"Invalid request: {str(error)[:300]}", _parameter_in(error)) from None
+
+
 def parse_body(fields: Json, kind: type[BodyType]) -> BodyType:
     """Check the fields of a request to the built-in engine. A refusal names the parameter."""
     fields = {name: value for name, value in fields.items() if value is not None}
@@ -176,10 +185,7 @@ def parse_body(fields: Json, kind: type[BodyType]) -> BodyType:
         _refuse_unless_harmless(name, fields.pop(name))
     if isinstance(fields.get("messages"), list):
         fields["messages"] = [_without_empty_fields(message) for message in fields["messages"]]
-    try:
-        body = msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        raise bad_request(f"Invalid request: {str(error)[:300]}", _parameter_in(error)) from None
+    body = convert(fields, kind)
     if body.stream_options and not body.stream:
         raise bad_request("stream_options needs stream to be true.", "stream_options")
     return body

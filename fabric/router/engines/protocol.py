@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from kvfabric.control.records import Receipt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.generation import Generation
+from kvfabric.router.http.exchange import Response
 from kvfabric.router.misses.tracker import MissTracker
 from kvfabric.router.placement import Assignment
 
@@ -52,13 +53,6 @@ class ForwardedRequest(NamedTuple):
     headers: dict[str, str]
     """The headers that an engine may see."""
     tenant: str | None
-
-
-class ForwardedAnswer(NamedTuple):
-    """An engine's answer to a `ForwardedRequest`, with the headers that the client needs."""
-
-    body: bytes
-    headers: dict[str, str]
 
 
 class Attempt:
@@ -114,5 +108,5 @@ class EngineClient(Protocol):
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Return the entries of `/v1/models`."""
 
-    async def forward(self, request: ForwardedRequest) -> ForwardedAnswer:
+    async def forward(self, request: ForwardedRequest) -> Response:
         """Answer a POST that needs no handoff, such as one for embeddings. Raises ApiError."""

@@ -10,7 +10,7 @@ from kvfabric.canonical import canonicalize, sort_json_keys
 from kvfabric.kv.keys import shared_length
 from kvfabric.router.api.schema import Json
 from kvfabric.router.misses.history import Finding, Miss
-from kvfabric.router.misses.past_requests import PastRequest
+from kvfabric.router.misses.ledger import PastRequest
 from kvfabric.router.text.prompts import Prompts
 
 SHOWN_TOKENS = 24

@@ -3,8 +3,7 @@
 from kvfabric.control.records import Receipt
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.history import Finding, Miss, Trail
-from kvfabric.router.misses.ledger import Ledger
-from kvfabric.router.misses.past_requests import PastRequest, fingerprint_of
+from kvfabric.router.misses.ledger import Ledger, PastRequest, fingerprint_of
 from kvfabric.scheduler.scheduler import Decision
 
 

@@ -3,19 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
+from kvfabric.router.telemetry.instruments import gauge, total
 from kvfabric.router.workers.membership import Membership
-
-
-def total(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-    """Make an empty family of counters."""
-    return CounterMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
-
-
-def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-    """Make an empty family of gauges."""
-    return GaugeMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
 
 
 def fleet_metrics(membership: Membership) -> Iterator[Metric]:

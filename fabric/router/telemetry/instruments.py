@@ -4,12 +4,25 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 
-from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.utils import floatToGoString
 
-from kvfabric.router.telemetry.fleet_metrics import total
-
 _Labels = tuple[str, ...]
+
+
+def total(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    """Make an empty family of counters."""
+    return CounterMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
+
+
+def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    """Make an empty family of gauges."""
+    return GaugeMetricFamily(f"kvfabric_{name}", meaning, labels=labels)
 
 
 class Counter:

@@ -12,8 +12,7 @@ from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import Json
 from kvfabric.router.generation import Generation
-from kvfabric.router.telemetry.fleet_metrics import gauge, total
-from kvfabric.router.telemetry.instruments import Counter, Histogram
+from kvfabric.router.telemetry.instruments import Counter, Histogram, gauge, total
 from kvfabric.router.telemetry.line_writer import LineWriter
 
 RECENT_REQUESTS = 40

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from kvfabric.router.api.schema import Json
+from kvfabric.router.api.schema import Json, convert
 from kvfabric.router.errors import bad_request
 
 UNFOLLOWED_FIELDS = ("chat_template", "prompt_embeds", "system")
@@ -57,11 +57,7 @@ class Rendering(msgspec.Struct, frozen=True, kw_only=True):
 
 def rendering_of(fields: Json) -> Rendering:
     """Pick the rendering out of a request's fields. Raises ApiError if one is of the wrong type."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    try:
-        return msgspec.convert(given, Rendering)
-    except msgspec.ValidationError as error:
-        raise bad_request(f"Invalid request: {str(error)[:300]}") from None
+    return convert({name: value for name, value in fields.items() if value is not None}, Rendering)
 
 
 def media_in(messages: object) -> list[Json]:

@@ -18,9 +18,10 @@ from kvfabric.router.api.schema import (
 )
 from kvfabric.router.engines.builtin.call import BuiltinCall
 from kvfabric.router.engines.builtin.formatter import Formatter
-from kvfabric.router.engines.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
+from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.errors import ApiError, bad_request, context_exceeded, unknown_model
 from kvfabric.router.generation import Generation
+from kvfabric.router.http.exchange import Response
 from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.text.rendering import message_for_template
 from kvfabric.router.text.stream import TextStream
@@ -70,7 +71,7 @@ class BuiltinClient:
         }
         return [card]
 
-    async def forward(self, request: ForwardedRequest) -> ForwardedAnswer:
+    async def forward(self, request: ForwardedRequest) -> Response:
         """Refuse the request: this engine serves only completions."""
         raise _not_served(request.path)
 

@@ -15,7 +15,7 @@ from kvfabric.router.api.schema import (
     Json,
     parse_json,
 )
-from kvfabric.router.engines.protocol import ApiRequest, ForwardedAnswer, ForwardedRequest
+from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.engines.vllm.call import VllmCall
 from kvfabric.router.engines.vllm.fields import (
     coerce,
@@ -32,6 +32,7 @@ from kvfabric.router.engines.vllm.unused_prefill import why_prefill_is_unused
 from kvfabric.router.errors import ApiError
 from kvfabric.router.generation import Generation, variant_of
 from kvfabric.router.http.client import HttpClient
+from kvfabric.router.http.exchange import Response
 from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.text.rendering import media_in
 from kvfabric.router.workers.cluster import Cluster
@@ -82,7 +83,7 @@ class VllmClient:
         answer = await self._forwarder.send(request, self._cluster.decoders)
         return list(parse_json(answer.body)["data"])
 
-    async def forward(self, request: ForwardedRequest) -> ForwardedAnswer:
+    async def forward(self, request: ForwardedRequest) -> Response:
         """Pass the request on to one worker, with a salt that keeps tenants' prefixes apart.
 
         The route alone decides how the body is read, whatever content type the client names.

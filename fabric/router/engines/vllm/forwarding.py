@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfabric.control.routing import Expect
-from kvfabric.router.engines.protocol import ForwardedAnswer
 from kvfabric.router.engines.vllm.monitor import JobMonitor
 from kvfabric.router.engines.vllm.upstream import check_status
 from kvfabric.router.errors import ApiError, EngineFailed
 from kvfabric.router.flow import MAX_ATTEMPTS
 from kvfabric.router.http.client import HttpClient, HttpError
+from kvfabric.router.http.exchange import Response
 from kvfabric.router.workers.members import Member
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Forwarder:
         self._http = http
         self._turn = 0
 
-    async def send(self, request: Outgoing, pool: Callable[[], list[Member]]) -> ForwardedAnswer:
+    async def send(self, request: Outgoing, pool: Callable[[], list[Member]]) -> Response:
         """Return the answer of the first worker of the pool that gives one. Raises ApiError."""
         failed: list[Member] = []
         causes = ""
@@ -68,7 +68,7 @@ class Forwarder:
         self._turn += 1
         return least_busy[self._turn % len(least_busy)]
 
-    async def _ask(self, worker: Member, request: Outgoing) -> ForwardedAnswer:
+    async def _ask(self, worker: Member, request: Outgoing) -> Response:
         # No tokens are expected, since the worker reports this request's own once it has it.
         expect = Expect(secrets.token_hex(12), 0, is_prefiller=False, is_passed_on=True)
         with worker.assign(expect) as job:
@@ -87,4 +87,4 @@ class Forwarder:
         check_status(whole, worker.info.url)
         theirs = response.headers
         headers = {name: theirs[name] for name in _HEADERS_FOR_CLIENT if name in theirs}
-        return ForwardedAnswer(whole.body, headers)
+        return Response(whole.body, headers)

@@ -1,4 +1,4 @@
-"""These are the types of the C core, whose source is in native/.
+"""The types of the C core, whose source is in native/.
 
 The C core trusts its callers with addresses, and checks each offset against its memory.
 """
@@ -22,7 +22,7 @@ UcxRegion = NewType("UcxRegion", object)
 
 Column = NDArray[np.int64]
 Measured = tuple[Table, int, int, int, int]
-"""This is a table of spans, then its span count, byte count, remote end and local end."""
+"""A table of spans, then its span count, byte count, remote end and local end."""
 Cursor = tuple[int, int, int, int]
 
 WIRE_SPANS: int
@@ -76,7 +76,7 @@ def choose_copy(instruction_set: str | None = None, /) -> str | None:
 # ---- reads. A reader's sockets and memory must last until it has been closed. ----
 
 class Transfer:
-    """This is a native read in progress. It implements `interface.Transfer`."""
+    """A native read in progress. It implements `interface.Transfer`."""
 
     def done(self) -> bool: ...
     def wait(self, timeout: float = ..., /) -> None: ...

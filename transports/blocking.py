@@ -1,4 +1,4 @@
-"""This module builds asynchronous reads in Python, for transports whose own calls block."""
+"""Builds asynchronous reads in Python, for transports whose own calls block."""
 
 import os
 import threading

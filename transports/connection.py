@@ -1,4 +1,4 @@
-"""This module runs reads from one peer region, and retries a read whose lane breaks."""
+"""Runs reads from one peer region, and retries a read whose lane breaks."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from kvfabric.base.errors import (
 )
 from kvfabric.transports import _core
 from kvfabric.transports.blocking import Pending
-from kvfabric.transports.events import Deferred, EventWaiter, Fence, fence_for
+from kvfabric.transports.events import DeferredRead, EventWaiter, Fence, fence_for
 from kvfabric.transports.interface import Fault, Link, Transfer
 from kvfabric.transports.memory import Memory
 from kvfabric.transports.registry import Route
@@ -35,7 +35,7 @@ LONGEST_BACKOFF_S = 60.0
 
 
 class Opened(NamedTuple):
-    """This record describes a link that has passed its probe read."""
+    """Describes a link that has passed its probe read."""
 
     route: Route
     link: Link
@@ -43,7 +43,7 @@ class Opened(NamedTuple):
     """Each entry names a faster route that should have worked, and says why it did not."""
     staged: bool
     name: str = ""
-    """This names the route, and the way in which it is used."""
+    """Names the route, and the way in which it is used."""
 
 
 class Connection:
@@ -83,22 +83,22 @@ class Connection:
 
     @property
     def transport(self) -> str:
-        """This is the name of the transport in use, such as `ucx`."""
+        """The name of the transport in use, such as `ucx`."""
         return self._current.route.transport
 
     @property
     def lane(self) -> str:
-        """This is the name of the lane in use, such as `rdma`."""
+        """The name of the lane in use, such as `rdma`."""
         return self._current.route.lane
 
     @property
     def staged(self) -> bool:
-        """This is true if GPU memory is reached through pinned host memory."""
+        """Whether GPU memory is reached through pinned host memory."""
         return self._current.staged
 
     @property
     def fallbacks(self) -> list[str]:
-        """This lists each faster lane that should have worked, and why it did not."""
+        """Lists each faster lane that should have worked, and why it did not."""
         return list(self._current.skipped)
 
     def read(self, spans: Spans, *, timeout: float = 30.0, after: Any = None) -> "Read":
@@ -223,7 +223,7 @@ class Read:
         if fence is None:
             self._start()
         else:
-            deferred = Deferred(connection._waiter, fence, timeout)
+            deferred = DeferredRead(connection._waiter, fence, timeout)
             self._transfer = deferred
             connection._waiter.add(deferred, connection, self._start)
 
@@ -239,17 +239,17 @@ class Read:
 
     @property
     def transport(self) -> str:
-        """This is the name of the transport that carries the read."""
+        """The name of the transport that carries the read."""
         return self._opened.route.transport
 
     @property
     def lane(self) -> str:
-        """This is the name of the lane that carries the read."""
+        """The name of the lane that carries the read."""
         return self._opened.route.lane
 
     @property
     def retried(self) -> bool:
-        """This is true if the first lane broke and the read was made again."""
+        """Whether the first lane broke and the read was made again."""
         return self._retried
 
     def done(self) -> bool:
@@ -261,7 +261,11 @@ class Read:
         fault = transfer.fault()
         # Another read that has found the link broken closes it, which cancels this one.
         is_wanted = self._may_retry and not self._connection._closed.is_set()
-        if fault and (fault[0] != "cancelled" or is_wanted) and not isinstance(transfer, Deferred):
+        if (
+            fault
+            and (fault[0] != "cancelled" or is_wanted)
+            and not isinstance(transfer, DeferredRead)
+        ):
             self._connection._broken = self._opened
             if self._may_retry and time.monotonic() < self._deadline:
                 self._retry(fault[1])

@@ -1,4 +1,4 @@
-"""This module finds the fastest working route from a peer's region to one of ours."""
+"""Finds the fastest working route from a peer's region to one of ours."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ from kvfabric.transports.connection import Opened
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import CopyPath, device
 from kvfabric.transports.gpu.packing import PackingLink
-from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
+from kvfabric.transports.gpu.pinning import pin_all, pin_in_segments
 from kvfabric.transports.gpu.staging import StagedLink, Stager, dial_gatherer
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import cuda, shm, tcp
@@ -245,7 +245,7 @@ def explain(errors: dict[Any, Any]) -> str:
 
 
 def open_within(source: Memory, into: Memory, timeout: float) -> Opened:
-    """Open a link from `source` to `into`. If one is on a GPU, the other is pinned in pieces."""
+    """Open a link from `source` to `into`. If one is on a GPU, the other is pinned in segments."""
     route = Route("local", "cpu" if source.gpu is None and into.gpu is None else "gpu")
     return Opened(route, _link(source, into), skipped=[], staged=False)
 
@@ -254,12 +254,12 @@ def _link(source: Memory, into: Memory) -> Link:
     with contextlib.ExitStack() as resources:
         if into.gpu is not None:
             gpu = device(into.gpu)
-            pin_in_pieces(source, gpu, resources)
+            pin_in_segments(source, gpu, resources)
             return CopierLink(
                 gpu.ordinal, CopyPath.FROM_HOST, pin_all(source, gpu, resources), resources
             )
         if source.gpu is not None:
             gpu = device(source.gpu)
-            pin_in_pieces(into, gpu, resources)
+            pin_in_segments(into, gpu, resources)
             return CopierLink(gpu.ordinal, CopyPath.TO_HOST, source.places, resources)
     return MemoryLink(source.places)

@@ -1,4 +1,4 @@
-"""This module is the entry to the transports: it registers memory and connects to peers."""
+"""The entry to the transports: it registers memory and connects to peers."""
 
 import atexit
 import copy
@@ -32,7 +32,7 @@ from kvfabric.transports.region import (
     DESCRIPTOR_VERSION,
     Descriptor,
     Region,
-    Staging,
+    StagingOffer,
     decode_descriptor,
     this_machine,
 )
@@ -71,7 +71,7 @@ class Endpoint:
         self._transports: dict[str, Transport] = {}
         self._regions: dict[Memory, Region] = {}
         self._stager: Stager | None = None
-        self._checker: Listener[tcp.Shared] | None = None
+        self._checker: Listener[tcp.Grant] | None = None
         if verify:
             self._checker = Listener(listen_for_peers(self._host), serve_checksums)
         self._dialer = Dialer(
@@ -122,7 +122,7 @@ class Endpoint:
                 stager = self._staging()
                 ring_routes = stager.routes(memory.gpu)
                 served += ring_routes
-                staging = Staging(stager.share(memory), [str(route) for route in ring_routes])
+                staging = StagingOffer(stager.share(memory), [str(route) for route in ring_routes])
             descriptor = Descriptor(
                 version=DESCRIPTOR_VERSION,
                 machine=this_machine(),

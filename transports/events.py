@@ -103,7 +103,7 @@ _LONGEST_SLEEP_S = 1e-3
 _EVENT_IS_LATE: Fault = ("timeout", "the work that it waits for did not end before the deadline")
 
 
-class Deferred(Pending):
+class DeferredRead(Pending):
     """Stands in for a read that has not started. It is done once the read has, or never will."""
 
     def __init__(self, waiter: "EventWaiter", fence: Fence, timeout: float) -> None:
@@ -115,7 +115,7 @@ class Deferred(Pending):
         self._waiter.cancel(self)
 
 
-class _Entry(NamedTuple):
+class _Starter(NamedTuple):
     owner: object
     start: Callable[[], None]
 
@@ -124,23 +124,23 @@ class EventWaiter:
     """Watches fences. Any thread may call it, and its own thread runs only while it has some."""
 
     def __init__(self) -> None:
-        self._entries: dict[Deferred, _Entry] = {}
+        self._entries: dict[DeferredRead, _Starter] = {}
         self._changed = threading.Condition()
         self._is_running = False
         self._last_added = 0.0
 
-    def add(self, deferred: Deferred, owner: object, start: Callable[[], None]) -> None:
+    def add(self, deferred: DeferredRead, owner: object, start: Callable[[], None]) -> None:
         """Have `start` called once the fence is passed, unless the read has ended by then."""
         with self._changed:
             if not self._is_running:
                 threading.Thread(target=self._run, name="kvfabric-events", daemon=True).start()
                 self._is_running = True
-            self._entries[deferred] = _Entry(owner, start)
+            self._entries[deferred] = _Starter(owner, start)
             self._last_added = time.monotonic()
 
     async def until_passed(self, fence: Fence, timeout: float) -> None:
         """Wait for a fence from asyncio. Raise TransferError if its work fails or is late."""
-        deferred = Deferred(self, fence, timeout)
+        deferred = DeferredRead(self, fence, timeout)
         ended = asyncio.Event()
         loop = asyncio.get_running_loop()
         loop.add_reader(deferred.fileno(), ended.set)
@@ -154,7 +154,7 @@ class EventWaiter:
         if fault:
             raise TransferError(fault[1])
 
-    def cancel(self, deferred: Deferred) -> None:
+    def cancel(self, deferred: DeferredRead) -> None:
         """When this returns, the read has either ended or started."""
         with self._changed:
             if deferred in self._entries:
@@ -167,7 +167,7 @@ class EventWaiter:
                 if entry.owner is owner:
                     self._end(deferred, CLOSED)
 
-    def _end(self, deferred: Deferred, fault: Fault | None) -> None:
+    def _end(self, deferred: DeferredRead, fault: Fault | None) -> None:
         del self._entries[deferred]
         deferred.finish(fault)
 

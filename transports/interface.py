@@ -53,10 +53,10 @@ class Transport(ABC):
     """
 
     lanes: ClassVar[tuple[str, ...]]
-    """These are the names of the transport's lanes, fastest first."""
+    """The names of the transport's lanes, fastest first."""
 
     gpu_lanes: ClassVar[tuple[str, ...]] = ()
-    """These lanes take GPU memory directly. The others reach it through staging."""
+    """The lanes that take GPU memory directly. The others reach it through staging."""
 
     def __init__(self, host: str) -> None:
         self.host = host

@@ -1,4 +1,4 @@
-"""This module reduces tensors, arrays and buffers to what transports need: addresses and sizes."""
+"""Reduces tensors, arrays and buffers to what transports need: addresses and sizes."""
 
 import ctypes
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ class Memory:
 
     @property
     def buffers(self) -> tuple["Memory", ...]:
-        """These are the contiguous ranges that make up the memory."""
+        """The contiguous ranges that make up the memory."""
         return self._list or (self,)
 
     def view(self) -> NDArray[np.uint8]:

@@ -131,7 +131,7 @@ def serve_stream(stream: socket.socket, memory: Memory, *, sealing: Sealing | No
 
 
 class _PythonLinkAdapter(NativeLink):
-    """This adapter lets the C core's threads read through a link that is written in Python."""
+    """Lets the C core's threads read through a link that is written in Python."""
 
     def __init__(self, link: Link) -> None:
         destinations: dict[int, Memory] = {}

@@ -1,4 +1,4 @@
-"""This module defines a region of registered memory, and the descriptor that peers get for it."""
+"""A region of registered memory, and the descriptor that peers get for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,13 +17,13 @@ from kvfabric.transports.registry import Route
 DESCRIPTOR_VERSION = 2
 
 
-class Staging(msgspec.Struct, frozen=True):
-    """This tells a reader where to ask for GPU memory to be gathered into a host ring.
+class StagingOffer(msgspec.Struct, frozen=True):
+    """Tells a reader where to ask for GPU memory to be gathered into a host ring.
 
     `routes` lists the routes over which that ring can then be read.
     """
 
-    address: tcp.Address
+    address: tcp.TcpAddress
     routes: list[str]
 
 
@@ -34,15 +34,15 @@ class Descriptor(msgspec.Struct, frozen=True):
     machine: str
     size: int
     addresses: dict[str, bytes]
-    """This maps each route to the address that its transport's `register` returned."""
+    """Maps each route to the address that its transport's `register` returned."""
     broken: dict[str, str]
-    """This maps each route that should have worked at the owner to the reason why it did not."""
-    staging: Staging | None
-    """This is set if, and only if, the memory is on a GPU."""
-    checker: tcp.Address | None
+    """Maps each route that should have worked at the owner to the reason why it did not."""
+    staging: StagingOffer | None
+    """Set if, and only if, the memory is on a GPU."""
+    checker: tcp.TcpAddress | None
     """A reader asks for checksums here. It is None unless the owner's endpoint verifies."""
     namespaces: dict[str, str] = {}
-    """These tell which same-host lanes can reach the owner. See `lanes/same_host.py`."""
+    """Tells which same-host lanes can reach the owner. See `lanes/same_host.py`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""This module finds transports by name, and turns a user's choice into a list of routes."""
+"""Finds transports by name, and turns a user's choice into a list of routes."""
 
 import inspect
 from functools import cache

@@ -1,4 +1,4 @@
-"""This module allocates host memory that another process on this host can map."""
+"""Allocates host memory that another process on this host can map."""
 
 import ctypes
 import fcntl
@@ -27,7 +27,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _files: dict[int, tuple[int, int]] = {}
-"""This maps the address of each live allocation to its size and its file descriptor."""
+"""Maps the address of each live allocation to its size and its file descriptor."""
 
 
 def allocate(size: int) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""This module checks each read against the source, on any lane. Each side hashes its own memory."""
+"""Checks each read against the source, on any lane. Each side hashes its own memory."""
 
 import contextlib
 import socket
@@ -58,7 +58,7 @@ class _Hasher:
             gatherer.close()
 
 
-def serve_checksums(connection: socket.socket, shared: tcp.Shared) -> None:
+def serve_checksums(connection: socket.socket, shared: tcp.Grant) -> None:
     """Answer one reader's requests for checksums until it disconnects.
 
     The answers are encrypted, because the checksum of a short span would give its bytes away.
@@ -73,7 +73,7 @@ def serve_checksums(connection: socket.socket, shared: tcp.Shared) -> None:
 
 
 class VerifiedLink(BlockingLink):
-    """This link reads through another, and compares each slice with the source's checksum.
+    """Reads through another, and compares each slice with the source's checksum.
 
     Its socket and its hasher belong to the thread that copies the slices.
     """
@@ -81,7 +81,7 @@ class VerifiedLink(BlockingLink):
     slice_bytes = CHECKED_BYTES
     slice_spans = WIRE_SPANS
 
-    def __init__(self, inner: Link, checker: socket.socket, address: tcp.Address) -> None:
+    def __init__(self, inner: Link, checker: socket.socket, address: tcp.TcpAddress) -> None:
         is_hidden = bool(address.hidden_token)
         self._frames = frames_on(checker, address.key, by_hidden_token=is_hidden, serves=False)
         super().__init__()

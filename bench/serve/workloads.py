@@ -5,7 +5,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvfabric.sizing.traces.reading import BLOCK_TOKENS, Entry, Trace
+from kvfabric.sizing.traces.reading import BLOCK_TOKENS, Trace, TraceEntry
 
 _VOCABULARY = range(10, 250)  # These are ordinary tokens in any model.
 
@@ -66,7 +66,7 @@ def from_trace(
     """Shrink a trace so that each 512 of its tokens become `block`. Prefixes stay shared."""
     scale = block / BLOCK_TOKENS
 
-    def turn(number: int, entry: Entry) -> ChatTurn:
+    def turn(number: int, entry: TraceEntry) -> ChatTurn:
         tokens: list[int] = []
         for count, name in enumerate(entry.hash_ids, 1):
             tokens += random_tokens(name, round(count * trace.block_tokens * scale) - len(tokens))

@@ -2,7 +2,7 @@
 
 Start at `race.py`. A contender is one way to move pages: one of our lanes, another library (a
 "peer"), or a bare loop that shows the machine's limit. Each contender runs in a source process and
-a reader process. Both are a `Runner`, which the race drives through a `Side`.
+a reader process. Both are a `SideRunner`, which the race drives through a `Side`.
 
 `handoffs.py` is a second, smaller race, of whole handoffs whose copy takes almost no time.
 """

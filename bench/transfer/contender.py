@@ -1,21 +1,21 @@
-"""This module defines what each contender of the transfer benchmark implements."""
+"""What each contender of the transfer benchmark implements."""
 
 from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
 
-from kvfabric.bench.transfer.workload import Pages, Workload
+from kvfabric.bench.transfer.workload import Pages, PageWorkload
 
 TURN_TIMEOUT_S = 300
 DEVICES = ("cpu", "cuda", "cpu-to-cuda", "cuda-to-cpu")
 """A device says where both pools lie, or else where the source's and the reader's do."""
 
 
-class Entry(msgspec.Struct, frozen=True):
-    """An entry names one contender in one setting.
+class Entrant(msgspec.Struct, frozen=True):
+    """One contender in one setting.
 
-    Entries with the same name and lane share a row of the report, which shows the best of them.
+    Entrants with the same name and lane share a row of the report, which shows the best of them.
     """
 
     name: str
@@ -25,23 +25,23 @@ class Entry(msgspec.Struct, frozen=True):
     """If this is set, the source starts and times each transfer, in place of the reader."""
 
 
-class Setup(msgspec.Struct, frozen=True):
+class SideSetup(msgspec.Struct, frozen=True):
     """A setup tells a runner which side of which contender it is."""
 
-    entry: Entry
+    entry: Entrant
     is_source: bool
     pool_bytes: int
     device: str
 
     @property
     def is_on_gpu(self) -> bool:
-        """This is true if this side's pool is in GPU memory."""
+        """Whether this side's pool is in GPU memory."""
         if self.is_source:
             return self.device.startswith("cuda")
         return self.device.endswith("cuda")
 
 
-class Contender(ABC):
+class TransferContender(ABC):
     """A contender is one way to move pages. The source and the reader each have an instance.
 
     It belongs to its runner, which calls one method at a time.
@@ -52,7 +52,7 @@ class Contender(ABC):
     scatters = True
     """If this is false, the contender moves one contiguous range in place of shuffled pages."""
 
-    def __init__(self, setup: Setup, pool: Any, host: str) -> None:
+    def __init__(self, setup: SideSetup, pool: Any, host: str) -> None:
         self.setup = setup
         self.pool = pool
         self.host = host
@@ -66,7 +66,7 @@ class Contender(ABC):
     def connect(self, other: bytes) -> None:
         """Connect to the other side, given what its `start` returned."""
 
-    def prepare(self, workload: Workload) -> None:  # noqa: B027
+    def prepare(self, workload: PageWorkload) -> None:  # noqa: B027
         """Do, untimed, the work that a deployment would do only once."""
 
     @abstractmethod

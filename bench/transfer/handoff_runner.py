@@ -1,4 +1,4 @@
-"""This module is the program that runs one side of a series of whole handoffs."""
+"""The program that runs one side of a series of whole handoffs."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.bench.transfer import workload
-from kvfabric.bench.transfer.contender import Entry, Setup
+from kvfabric.bench.transfer.contender import Entrant, SideSetup
 from kvfabric.bench.transfer.peers import Nixl
 from kvfabric.bench.transfer.runner import obey, receive, send, silence_peer
 from kvfabric.handoff.agent import KVAgent
@@ -21,7 +21,7 @@ from kvfabric.transports import allocate
 from kvfabric.transports.registry import routes_for
 
 LAYERS, POOL_BLOCKS, BLOCKS, PAGE_BYTES = 80, 256, 2, 256
-WORKLOAD = workload.Workload(PAGE_BYTES, LAYERS * BLOCKS, LAYERS)
+WORKLOAD = workload.PageWorkload(PAGE_BYTES, LAYERS * BLOCKS, LAYERS)
 HANDOFFS_IN_A_TURN = 40
 STEP_S = 0.001
 TIMEOUT_S = 20.0
@@ -30,7 +30,7 @@ _LAYER_STARTS = np.arange(LAYERS)[:, None] * POOL_BLOCKS
 
 
 class Timings(msgspec.Struct):
-    """These are the reader's findings in one turn."""
+    """The reader's findings in one turn."""
 
     seconds: list[float]
     lane: str
@@ -59,7 +59,7 @@ def _poll(is_done: Callable[[], object], is_busy: bool) -> None:
 
 
 class _Agents:
-    """This contender is a `KVAgent`, used through the public API alone."""
+    """A `KVAgent`, used through the public API alone."""
 
     def __init__(self, pool: NDArray[np.uint8], host: str, transports: str) -> None:
         layers = pool.reshape(LAYERS, POOL_BLOCKS, PAGE_BYTES)
@@ -91,7 +91,7 @@ class _Agents:
 
 
 class _NotifyingNixl(Nixl):
-    """This contender reads as vLLM's NixlConnector does. Its ticket is the source's block ids."""
+    """Reads as vLLM's NixlConnector does. Its ticket is the source's block ids."""
 
     lane = "same-host"
 
@@ -117,7 +117,7 @@ class _NotifyingNixl(Nixl):
 
 
 class HandoffRunner:
-    """This obeys the race's commands, on its main thread. Tickets travel over `other_side`."""
+    """Obeys the race's commands, on its main thread. Tickets travel over `other_side`."""
 
     _contender: _Agents | _NotifyingNixl
 
@@ -136,7 +136,7 @@ class HandoffRunner:
         self._pool = allocate(size) if is_mapped else np.empty(size, np.uint8)
         workload.fill(self._pool)
         if name == "nixl":
-            setup = Setup(Entry(name, _NotifyingNixl.lane), is_source, size, "cpu")
+            setup = SideSetup(Entrant(name, _NotifyingNixl.lane), is_source, size, "cpu")
             self._contender = _NotifyingNixl(setup, self._pool, self._host)
         else:
             self._contender = _Agents(self._pool, self._host, transports)

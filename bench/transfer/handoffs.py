@@ -1,4 +1,4 @@
-"""This module races whole handoffs: two agents, beside NIXL's read with a notification.
+"""Races whole handoffs: two agents, beside NIXL's read with a notification.
 
 The pages are tiny, so that nearly all of the time is the protocol's, as it is on a GPU.
 """
@@ -11,7 +11,7 @@ from statistics import median
 
 import msgspec
 
-from kvfabric.bench.transfer.contender import Entry
+from kvfabric.bench.transfer.contender import Entrant
 from kvfabric.bench.transfer.handoff_runner import WORKLOAD, Timings
 from kvfabric.bench.transfer.race import Plan
 from kvfabric.bench.transfer.sides import RunnerFailed, Side
@@ -34,7 +34,7 @@ class HandoffRow(msgspec.Struct, kw_only=True):
     verified: bool
 
 
-class _Pair:
+class _HandoffPair:
     """A pair is the two processes of one contender, which have a socket of their own."""
 
     def __init__(self, name: str, host: str, exits: contextlib.ExitStack) -> None:
@@ -87,13 +87,13 @@ class _Pair:
 
 
 def race_handoffs(
-    plan: Plan, skipped: dict[Entry, str], on_step: Callable[[str, int], None]
+    plan: Plan, skipped: dict[Entrant, str], on_step: Callable[[str, int], None]
 ) -> list[HandoffRow]:
     """Time the contenders in turns, on this host. One that fails is added to `skipped`."""
     names = [_OURS, _NIXL] if _NIXL in plan.peers and find_spec(_NIXL) else [_OURS]
     turns = [False, True] * (1 + plan.runs)
     with contextlib.ExitStack() as exits:
-        pairs = [_Pair(name, plan.host, exits) for name in names]
+        pairs = [_HandoffPair(name, plan.host, exits) for name in names]
         for is_busy in [None, *turns]:  # None stands for the start.
             for pair in list(pairs):
                 on_step(f"handoffs of {pair.name}", len(names) * (1 + len(turns)))
@@ -103,7 +103,7 @@ def race_handoffs(
                     else:
                         pair.take_turn(is_busy)
                 except RunnerFailed as error:
-                    skipped[Entry(pair.name, "", "handoff")] = str(error)
+                    skipped[Entrant(pair.name, "", "handoff")] = str(error)
                     pairs.remove(pair)
                     pair.close()
     rows = {pair.name: pair.row() for pair in pairs}

@@ -1,4 +1,4 @@
-"""These contenders show what the machine can do on a lane: bare C loops, or one cudaMemcpy."""
+"""The limits, which show what the machine can do on a lane: bare C loops, or one cudaMemcpy."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.net import listen
-from kvfabric.bench.transfer.contender import Contender, Entry
+from kvfabric.bench.transfer.contender import Entrant, TransferContender
 from kvfabric.bench.transfer.workload import Pages
 from kvfabric.transports.gpu.driver import gpu_package
 from kvfabric.transports.lanes.sockets import receive_exactly
@@ -25,19 +25,19 @@ ONE_STREAM = "one stream"
 _REQUEST = struct.Struct("<QQ")
 
 
-def limit_entries(lane: str, device: str) -> list[Entry]:
+def limit_entries(lane: str, device: str) -> list[Entrant]:
     """Return the entries that measure the limit of a lane. Some lanes have none."""
     if device != "cpu":
         if lane not in ("cuda-ipc", "mapped"):
             return []
         stays_on_gpu = device == "cuda" and lane == "cuda-ipc"
-        return [Entry("limit", lane, "one device copy" if stays_on_gpu else "one pinned copy")]
+        return [Entrant("limit", lane, "one device copy" if stays_on_gpu else "one pinned copy")]
     settings = {"mapped": [""], "cma": [""], "tcp": [ONE_STREAM, "a stream a core"]}
-    return [Entry("limit", lane, setting) for setting in settings.get(lane, [])]
+    return [Entrant("limit", lane, setting) for setting in settings.get(lane, [])]
 
 
-class GpuLimit(Contender):
-    """This limit is one contiguous cudaMemcpy within the reader process.
+class GpuLimit(TransferContender):
+    """One contiguous cudaMemcpy within the reader process.
 
     It copies on the GPU, or between the GPU and pinned host memory.
     """
@@ -71,8 +71,8 @@ class GpuLimit(Contender):
         self._stream.synchronize()
 
 
-class Limit(Contender):
-    """This limit moves host memory with the loops in limits.c, split over a pool of threads."""
+class Limit(TransferContender):
+    """Moves host memory with the loops in limits.c, split over a pool of threads."""
 
     def start(self) -> bytes:
         module = import_module("kvfabric.bench.transfer._limits")

@@ -1,4 +1,4 @@
-"""This module measures how much a transfer slows an engine that shares its GPU."""
+"""Measures how much a transfer slows an engine that shares its GPU."""
 
 import threading
 from collections.abc import Callable

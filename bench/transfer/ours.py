@@ -1,15 +1,15 @@
-"""This module enters kvfabric's own transports in the benchmark."""
+"""kvfabric's own transports, as a contender."""
 
 import numpy as np
 
 from kvfabric.base.errors import LaneUnavailable
-from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender
-from kvfabric.bench.transfer.workload import Pages, Workload
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, TransferContender
+from kvfabric.bench.transfer.workload import Pages, PageWorkload
 from kvfabric.transports import Endpoint, Spans
 
 
-class KVFabric(Contender):
-    """This contender reads over one of kvfabric's lanes, through the public API alone."""
+class KVFabric(TransferContender):
+    """Reads over one of kvfabric's lanes, through the public API alone."""
 
     def start(self) -> bytes:
         routes = f"{self.entry.name}:{self.entry.lane}"
@@ -26,7 +26,7 @@ class KVFabric(Contender):
         if self._connection.lane != self.entry.lane:
             raise LaneUnavailable("; ".join(self._connection.fallbacks) or "another lane was taken")
 
-    def prepare(self, workload: Workload) -> None:
+    def prepare(self, workload: PageWorkload) -> None:
         layer_bytes = workload.layer_pages(self.setup.pool_bytes) * workload.page_bytes
         self._layer_starts = np.arange(workload.layers) * layer_bytes
 

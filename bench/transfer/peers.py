@@ -1,4 +1,4 @@
-"""This module enters NIXL and Mooncake, each in several settings, so as to show their best."""
+"""NIXL and Mooncake as contenders, each in several settings, so as to show their best."""
 
 import os
 import time
@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.net import join_address
-from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Contender, Entry
-from kvfabric.bench.transfer.workload import Pages, Workload
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Entrant, TransferContender
+from kvfabric.bench.transfer.workload import Pages, PageWorkload
 from kvfabric.transports.lanes.ucx_settings import interface_of
 from kvfabric.transports.memory import memory_of
 
@@ -22,23 +22,23 @@ _BIG_SLICES = "1 MiB slices"
 
 ENTRIES = {
     "nixl": [
-        Entry("nixl", "same-host", "read"),
-        Entry("nixl", "same-host", "write", pushes=True),
-        Entry("nixl", "same-host", f"read, {_THREADS}"),
-        Entry("nixl", "tcp", f"read, {_SEGMENTS}"),
-        Entry("nixl", "tcp", "write", pushes=True),
-        Entry("nixl", "tcp", f"write, {_SEGMENTS}", pushes=True),
+        Entrant("nixl", "same-host", "read"),
+        Entrant("nixl", "same-host", "write", pushes=True),
+        Entrant("nixl", "same-host", f"read, {_THREADS}"),
+        Entrant("nixl", "tcp", f"read, {_SEGMENTS}"),
+        Entrant("nixl", "tcp", "write", pushes=True),
+        Entrant("nixl", "tcp", f"write, {_SEGMENTS}", pushes=True),
     ],
     "mooncake": [
-        Entry("mooncake", "tcp", "read"),
-        Entry("mooncake", "tcp", f"read, {_BIG_SLICES}"),
-        Entry("mooncake", "tcp", f"write, {_BIG_SLICES}", pushes=True),
+        Entrant("mooncake", "tcp", "read"),
+        Entrant("mooncake", "tcp", f"read, {_BIG_SLICES}"),
+        Entrant("mooncake", "tcp", f"write, {_BIG_SLICES}", pushes=True),
     ],
 }
 
 
-class Nixl(Contender):
-    """This contender uses NIXL as vLLM does.
+class Nixl(TransferContender):
+    """Uses NIXL as vLLM does.
 
     It prepares the descriptor lists once, and makes each request from page numbers.
     """
@@ -73,7 +73,7 @@ class Nixl(Contender):
         metadata, self._other_address = msgspec.msgpack.decode(other)
         self._other = self._agent.add_remote_agent(metadata)
 
-    def prepare(self, workload: Workload) -> None:
+    def prepare(self, workload: PageWorkload) -> None:
         page_bytes = workload.page_bytes
 
         def page_list(agent: str, address: int) -> Any:
@@ -107,8 +107,8 @@ class Nixl(Contender):
             time.sleep(50e-6)  # Spinning would take a core from the reader's threads.
 
 
-class Mooncake(Contender):
-    """This contender uses the batch calls of Mooncake's transfer engine, over TCP."""
+class Mooncake(TransferContender):
+    """Uses the batch calls of Mooncake's transfer engine, over TCP."""
 
     _BATCH = 1024  # Mooncake refuses batches that are much larger.
 

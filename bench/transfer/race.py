@@ -1,4 +1,4 @@
-"""This module runs the contenders in turns, so that a slow moment falls on all of them alike."""
+"""Runs the contenders in turns, so that a slow moment falls on all of them alike."""
 
 import contextlib
 import itertools
@@ -15,11 +15,11 @@ from kvfabric.base.host_memory import available_memory
 from kvfabric.base.net import LOOPBACK
 from kvfabric.base.sizes import KIB, format_size
 from kvfabric.bench.transfer import peers
-from kvfabric.bench.transfer.contender import Entry, Setup
+from kvfabric.bench.transfer.contender import Entrant, SideSetup
 from kvfabric.bench.transfer.limits import limit_entries
-from kvfabric.bench.transfer.runner import Turn
+from kvfabric.bench.transfer.runner import TimedMove
 from kvfabric.bench.transfer.sides import RunnerFailed, Side
-from kvfabric.bench.transfer.workload import Workload
+from kvfabric.bench.transfer.workload import PageWorkload
 from kvfabric.transports.registry import SAME_HOST_LANES, Route, built_in_routes, routes_for
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ HOPELESS = 0.6
 class Plan:
     """A plan says what a race measures. With `connect`, the sources run on that other host."""
 
-    workloads: list[Workload]
+    workloads: list[PageWorkload]
     transports: str
     peers: list[str]
     runs: int
@@ -47,7 +47,7 @@ class Plan:
 
     @property
     def routes(self) -> list[Route]:
-        """These routes race. Here `auto` also stands for those that a worker would leave out."""
+        """The routes that race. Here `auto` also stands for those that a worker would leave out."""
         routes: list[Route] = []
         for item in map(str.strip, self.transports.split(",")):
             routes += built_in_routes() if item == "auto" else routes_for(item)
@@ -55,13 +55,13 @@ class Plan:
 
     @property
     def pool_bytes(self) -> int:
-        """This is the size of each pool, which must hold the largest workload."""
+        """The size of each pool, which must hold the largest workload."""
         return max(LATENCY_BYTES, *(workload.size for workload in self.workloads))
 
 
 @dataclass
 class Samples:
-    """These are the timings of one entry on one workload."""
+    """The timings of one entry on one workload."""
 
     seconds: list[float] = field(default_factory=list)
     cpu_seconds: list[float] = field(default_factory=list)
@@ -71,22 +71,22 @@ class Samples:
 
 @dataclass
 class Results:
-    """These are the results of a race, with the reason for each entry that was skipped."""
+    """The results of a race, with the reason for each entry that was skipped."""
 
     same_host_lane: str = "cma"
     """The peers copy within a host by the same means as this lane."""
-    samples: dict[tuple[Entry, Workload | None], Samples] = field(
+    samples: dict[tuple[Entrant, PageWorkload | None], Samples] = field(
         default_factory=lambda: defaultdict(Samples)
     )
     """Samples are kept by entry and workload. A workload of None is the latency probe."""
-    extra_memory: dict[Entry, int] = field(default_factory=dict)
-    skipped: dict[Entry, str] = field(default_factory=dict)
+    extra_memory: dict[Entrant, int] = field(default_factory=dict)
+    skipped: dict[Entrant, str] = field(default_factory=dict)
 
 
 class _Pair:
     """A pair is the source process and the reader process of one entry."""
 
-    def __init__(self, entry: Entry, plan: Plan, exits: contextlib.ExitStack) -> None:
+    def __init__(self, entry: Entrant, plan: Plan, exits: contextlib.ExitStack) -> None:
         self.entry = entry
         self.source = Side.at(plan.connect) if plan.connect else Side.here(plan.host)
         exits.callback(self.source.close)
@@ -95,7 +95,7 @@ class _Pair:
 
     def start(self, plan: Plan) -> None:
         """Start the contender on both sides, and connect them."""
-        setup = partial(Setup, self.entry, pool_bytes=plan.pool_bytes, device=plan.device)
+        setup = partial(SideSetup, self.entry, pool_bytes=plan.pool_bytes, device=plan.device)
         source_greeting = self.source.call("start", setup(is_source=True))
         reader_greeting = self.reader.call("start", setup(is_source=False))
         with self.awake():
@@ -115,7 +115,7 @@ class _Pair:
         for side in sides:
             side.set_frozen(True)
 
-    def take(self, turn: Turn, samples: Samples) -> None:
+    def take(self, turn: TimedMove, samples: Samples) -> None:
         """Run one turn, verify its bytes, and add its timings to `samples`."""
         active = self.source if self.entry.pushes else self.reader
         passive = self.reader if self.entry.pushes else self.source
@@ -155,9 +155,9 @@ class _Pair:
         self.reader.close()
 
 
-def _entries(plan: Plan, results: Results) -> list[Entry]:
+def _entries(plan: Plan, results: Results) -> list[Entrant]:
     """List the entries that the plan asks for. A peer that is not installed is skipped."""
-    entries = [Entry(*route) for route in plan.routes]
+    entries = [Entrant(*route) for route in plan.routes]
     if "nvlink" not in plan.transports:  # It needs fabric handles, which our pools do not have.
         entries = [entry for entry in entries if entry.lane != "nvlink"]
     if plan.device.startswith("cpu"):
@@ -172,7 +172,7 @@ def _entries(plan: Plan, results: Results) -> list[Entry]:
             entries += peers.ENTRIES[name]
         else:
             missing = f"it is not installed: pip install {peers.PACKAGES[name]}"
-            results.skipped[Entry(name, "")] = missing
+            results.skipped[Entrant(name, "")] = missing
     if plan.connect:
         same_host = {*SAME_HOST_LANES, "same-host"}
         entries = [entry for entry in entries if entry.lane not in same_host]
@@ -187,7 +187,7 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
     results = Results(same_host_lane="cma" if plan.device == "cpu" else "cuda-ipc")
     entries = _entries(plan, results)
     _check_memory(plan, len(entries))
-    probe = Workload(LATENCY_BYTES, min(LATENCY_READS, plan.pool_bytes // LATENCY_BYTES))
+    probe = PageWorkload(LATENCY_BYTES, min(LATENCY_READS, plan.pool_bytes // LATENCY_BYTES))
     workloads = [*plan.workloads, None]  # None stands for the latency probe.
     runs = range(-WARM_UP_RUNS, plan.runs)  # The warm-ups have the negative numbers.
     steps = len(entries) * (1 + len(workloads) * len(runs))
@@ -202,7 +202,7 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
 
         warm_ups = Results()
         for seed, (run, workload) in enumerate(itertools.product(runs, workloads)):
-            turn = Turn(workload or probe, seed, one_by_one=workload is None)
+            turn = TimedMove(workload or probe, seed, one_by_one=workload is None)
             is_warm_up = run < 0
             times_matmul = plan.times_matmul and workload is not None and run == runs[-1]
             for pair in random.Random(seed).sample(pairs, len(pairs)):
@@ -246,7 +246,7 @@ def _dropping_on_failure(pair: _Pair, results: Results) -> Iterator[None]:
         pair.close()
 
 
-def _is_hopeless(entry: Entry, workload: Workload | None, warm_ups: Results) -> bool:
+def _is_hopeless(entry: Entrant, workload: PageWorkload | None, warm_ups: Results) -> bool:
     """Tell whether a peer's setting fell far behind that peer's best setting in the warm-ups."""
     if entry.name not in peers.ENTRIES:
         return False

@@ -1,4 +1,4 @@
-"""This module turns a race's samples into rows, and rows into a plot."""
+"""Turns a race's samples into rows, and rows into a plot."""
 
 from pathlib import Path
 from statistics import median
@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from kvfabric.base.sizes import format_size
-from kvfabric.bench.transfer.contender import Entry
+from kvfabric.bench.transfer.contender import Entrant
 from kvfabric.bench.transfer.race import Results, Samples
-from kvfabric.bench.transfer.workload import Workload
+from kvfabric.bench.transfer.workload import PageWorkload
 from kvfabric.transports.registry import slowness
 
 
-class Row(msgspec.Struct, kw_only=True):
+class TransferRow(msgspec.Struct, kw_only=True):
     """A row reports one contender, in its best setting, on one workload."""
 
     name: str
@@ -37,11 +37,11 @@ class Row(msgspec.Struct, kw_only=True):
 
     @property
     def heat(self) -> tuple[int, int]:
-        """This is the total size and the page size. Rows that share both are compared."""
+        """The total size and the page size. Rows that share both are compared."""
         return self.total_bytes, self.page_bytes
 
 
-def rows_of(results: Results) -> list[Row]:
+def rows_of(results: Results) -> list[TransferRow]:
     """Return the rows of the report, by workload, then by lane, then fastest first."""
     best = _best_settings(results)
     rows = []
@@ -60,13 +60,13 @@ def rows_of(results: Results) -> list[Row]:
     return sorted(rows, key=_report_order)
 
 
-def _report_order(row: Row) -> tuple[int, int, int, float]:
+def _report_order(row: TransferRow) -> tuple[int, int, int, float]:
     return row.page_bytes, row.total_bytes, slowness(row.limit_lane), -row.gb_per_s
 
 
 def _best_settings(
     results: Results,
-) -> dict[tuple[str, str, Workload | None], tuple[Entry, Samples]]:
+) -> dict[tuple[str, str, PageWorkload | None], tuple[Entrant, Samples]]:
     """Return the fastest entry, with its samples, for each name, lane and workload."""
     finished = [
         (entry, workload, samples)
@@ -74,21 +74,25 @@ def _best_settings(
         if entry not in results.skipped
     ]
     finished.sort(key=lambda each: median(each[2].seconds))
-    best: dict[tuple[str, str, Workload | None], tuple[Entry, Samples]] = {}
+    best: dict[tuple[str, str, PageWorkload | None], tuple[Entrant, Samples]] = {}
     for entry, workload, samples in finished:
         best.setdefault((entry.name, entry.lane, workload), (entry, samples))
     return best
 
 
 def _row(
-    entry: Entry, workload: Workload, samples: Samples, probe: Samples | None, results: Results
-) -> Row:
+    entry: Entrant,
+    workload: PageWorkload,
+    samples: Samples,
+    probe: Samples | None,
+    results: Results,
+) -> TransferRow:
     gigabytes = workload.size / 1e9
     p50 = p99 = None
     if probe:
         p50, p99 = (np.percentile(probe.seconds, [50, 99]) * 1e6).tolist()
     limit_lanes = {"same-host": results.same_host_lane, "tcp-encrypted": "tcp"}
-    return Row(
+    return TransferRow(
         name=entry.name,
         lane=entry.lane,
         setting=entry.setting,
@@ -107,7 +111,7 @@ def _row(
     )
 
 
-def plot(rows: list[Row], path: Path) -> None:
+def plot(rows: list[TransferRow], path: Path) -> None:
     """Draw a bar for each row, with a panel for each workload, into an image file."""
     from matplotlib.figure import Figure
 

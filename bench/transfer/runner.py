@@ -1,4 +1,4 @@
-"""This module is the program that runs one side of one contender, in a process of its own."""
+"""The program that runs one side of one contender, in a process of its own."""
 
 import os
 import select
@@ -16,24 +16,28 @@ from kvfabric.base.errors import ProtocolError, UsageError, describe
 from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import MIB, format_size
 from kvfabric.bench.transfer import workload
-from kvfabric.bench.transfer.contender import Contender, Setup
+from kvfabric.bench.transfer.contender import SideSetup, TransferContender
 from kvfabric.bench.transfer.limits import GpuLimit, Limit
 from kvfabric.bench.transfer.matmul import Matmul
 from kvfabric.bench.transfer.ours import KVFabric
 from kvfabric.bench.transfer.peers import PACKAGES, Mooncake, Nixl
-from kvfabric.bench.transfer.workload import Workload
+from kvfabric.bench.transfer.workload import PageWorkload
 from kvfabric.transports import allocate
 from kvfabric.transports.gpu.driver import gpu_package
 from kvfabric.transports.lanes.sockets import receive_frame, send_frame
 
 _ALIGNMENT = 4096  # An engine's pool has this alignment, and NumPy's arrays do not.
-_CONTENDERS: dict[str, type[Contender]] = {"limit": Limit, "nixl": Nixl, "mooncake": Mooncake}
+_CONTENDERS: dict[str, type[TransferContender]] = {
+    "limit": Limit,
+    "nixl": Nixl,
+    "mooncake": Mooncake,
+}
 
 
-class Turn(msgspec.Struct, frozen=True):
+class TimedMove(msgspec.Struct, frozen=True):
     """A turn is one timed move of a workload. Both sides shuffle their pages from `seed`."""
 
-    workload: Workload
+    workload: PageWorkload
     seed: int
     one_by_one: bool = False
     """If this is set, each page is timed as a transfer of its own."""
@@ -73,7 +77,7 @@ def silence_peer(name: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-class Runner:
+class SideRunner:
     """A runner obeys the commands that arrive on a socket, on the main thread of its process."""
 
     def __init__(self, connection: socket.socket, host: str) -> None:
@@ -96,7 +100,7 @@ class Runner:
 
     def on_start(self, argument: Any) -> bytes:
         """Make the pool and the contender, and return what the other side needs to connect."""
-        setup = msgspec.convert(argument, Setup)
+        setup = msgspec.convert(argument, SideSetup)
         self._setup = setup
         silence_peer(setup.entry.name)
         self._pool = self._make_pool(setup)
@@ -109,7 +113,7 @@ class Runner:
         self._contender = kind(setup, self._pool, self._host)
         return self._contender.start()
 
-    def _make_pool(self, setup: Setup) -> Any:
+    def _make_pool(self, setup: SideSetup) -> Any:
         if setup.is_on_gpu:
             return gpu_package("cupy").empty(setup.pool_bytes, np.uint8)
         if setup.entry.lane == "mapped":
@@ -134,7 +138,7 @@ class Runner:
 
     def on_prepare(self, argument: Any) -> None:
         """Choose the turn's pages, and clear the reader's pool. This is not timed."""
-        turn = msgspec.convert(argument, Turn)
+        turn = msgspec.convert(argument, TimedMove)
         self._turn = turn
         self._remote, self._local = turn.workload.shuffle(self._setup.pool_bytes, turn.seed)
         if not self._contender.scatters:
@@ -188,6 +192,6 @@ class Runner:
 
 if __name__ == "__main__":
     try:
-        Runner(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]).run()
+        SideRunner(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]).run()
     except ConnectionError:
         os._exit(0)  # NIXL can crash in an orderly exit.

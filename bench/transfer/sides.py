@@ -1,4 +1,4 @@
-"""This module starts runners, on this host or on a listening one, and talks to them."""
+"""Starts runners, on this host or on a listening one, and talks to them."""
 
 import contextlib
 import os
@@ -69,7 +69,7 @@ class Side:
 
     @property
     def our_address(self) -> str:
-        """This is the IP address from which this host reaches the runner."""
+        """The IP address from which this host reaches the runner."""
         return str(self._connection.getsockname()[0])
 
     def call(self, command: str, argument: Any = None) -> Any:

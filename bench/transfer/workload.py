@@ -1,4 +1,4 @@
-"""This module says which pages the benchmark moves, and checks that they arrived."""
+"""Says which pages the benchmark moves, and checks that they arrived."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _CHUNK = MIB
 Pages = NDArray[np.int64]
 
 
-class Workload(msgspec.Struct, frozen=True):
+class PageWorkload(msgspec.Struct, frozen=True):
     """A workload is the number and the size of the pages that one transfer moves."""
 
     page_bytes: int
@@ -24,14 +24,14 @@ class Workload(msgspec.Struct, frozen=True):
     """The pool has this many equal layers, and the same shuffled blocks are moved in each."""
 
     @classmethod
-    def of(cls, page_bytes: int, pages: int, layers: int) -> "Workload":
+    def of(cls, page_bytes: int, pages: int, layers: int) -> "PageWorkload":
         """Make a workload, with the pages rounded down so that each layer has as many."""
         layers = min(layers, pages)
         return cls(page_bytes, pages // layers * layers, layers)
 
     @property
     def size(self) -> int:
-        """This is the number of bytes that one transfer moves."""
+        """The number of bytes that one transfer moves."""
         return self.page_bytes * self.pages
 
     def shuffle(self, pool_bytes: int, seed: int) -> tuple[Pages, Pages]:

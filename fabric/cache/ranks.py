@@ -69,7 +69,7 @@ class Attachment(NamedTuple):
     shares: int
 
 
-def attach_ranks(address: SlabAddress, listeners: Sequence[tcp.Address]) -> None:
+def attach_ranks(address: SlabAddress, listeners: Sequence[tcp.TcpAddress]) -> None:
     """Give the slab to the ranks that listen there, and block until each has pinned it.
 
     A rank that cannot use the slab logs why, and fails its loads and saves. One that has died, or
@@ -222,7 +222,7 @@ class SlabClient:
         self._orders: dict[str, asyncio.Queue[LoadPart | Refusal]] = {}
         self._listener: Listener[None] = Listener(listen(LOOPBACK, 0), self._attach)
         token = self._listener.share(self, None)
-        self.address = tcp.Address(LOOPBACK, self._listener.address[1], token)
+        self.address = tcp.TcpAddress(LOOPBACK, self._listener.address[1], token)
         self._attached_to: asyncio.Queue[SlabAddress] = asyncio.Queue()
         self._loop.spawn(self._run())
 

@@ -26,7 +26,7 @@ from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.pools import read_all
 from kvfabric.kv.block_table import BlockIds, BlockTable
 from kvfabric.kv.layout import Layout
-from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.kv.mapping import SequenceInPool, spans_between
 from kvfabric.transports import Spans
 from kvfabric.transports.events import Fence, fence_now
 from kvfabric.transports.gpu.numa import fault_in_near
@@ -193,7 +193,9 @@ class SlabCopier:
             spans.append(spans_between(source, target, layers, heads, part.tokens))
         return spans
 
-    def _places(self, part: Part, tables: Sequence[BlockTable]) -> list[tuple[Placed, Placed]]:
+    def _places(
+        self, part: Part, tables: Sequence[BlockTable]
+    ) -> list[tuple[SequenceInPool, SequenceInPool]]:
         """Return where the part lies in the slab and in the pool, for each KV group."""
         first = (
             part.piece.start if part.piece else part.start - part.start % self._form.chunk_tokens
@@ -203,7 +205,9 @@ class SlabCopier:
             # Slots lie anywhere, so the slab's "blocks" are named by their offsets in bytes.
             in_slot = np.arange(layout.blocks) * layout.block_stride
             offsets = np.add.outer(np.array(part.slots), in_slot).ravel()
-            in_slab = Placed(replace(layout, block_stride=1), offsets, first // layout.block_tokens)
+            in_slab = SequenceInPool(
+                replace(layout, block_stride=1), offsets, first // layout.block_tokens
+            )
             table = tables[group]
-            places.append((in_slab, Placed(self._layouts[group], table.ids, table.skipped)))
+            places.append((in_slab, SequenceInPool(self._layouts[group], table.ids, table.skipped)))
         return places

@@ -24,7 +24,7 @@ from kvfabric.cli.output import (
 
 if TYPE_CHECKING:
     from kvfabric.doctor.gpudirect import Check
-    from kvfabric.doctor.lanes import Lane, Ucx
+    from kvfabric.doctor.lanes import LaneReport, UcxReport
 
 
 def doctor(
@@ -101,7 +101,7 @@ def _print_checks(checks: list["Check"]) -> None:
     print_table(table)
 
 
-def _print_machine(ucx: "Ucx", lanes: list["Lane"]) -> None:
+def _print_machine(ucx: "UcxReport", lanes: list["LaneReport"]) -> None:
     if ucx.problem:
         out.print(f"UCX is not loaded: {ucx.problem}\n", soft_wrap=True)
     else:

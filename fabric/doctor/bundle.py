@@ -1,4 +1,4 @@
-"""This module describes the host for a bug report. It leaves out whatever could be a secret."""
+"""Describes the host for a bug report. It leaves out whatever could be a secret."""
 
 import os
 import platform

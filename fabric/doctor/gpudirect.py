@@ -1,4 +1,4 @@
-"""This module checks what RDMA needs of the host, and what it needs to reach a GPU directly."""
+"""Checks what RDMA needs of the host, and what it needs to reach a GPU directly."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _FIRST_KERNEL_WITH_DMA_BUF = (5, 12)
 
 
 class Check(msgspec.Struct):
-    """This record says whether one need is met. If not, `detail` also says how to meet it."""
+    """Says whether one need is met. If not, `detail` also says how to meet it."""
 
     name: str
     passes: bool

@@ -1,4 +1,4 @@
-"""This module finds out which lanes work here, by using each between two new processes."""
+"""Finds out which lanes work here, by using each between two new processes."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from kvfabric.base.errors import LaneUnavailable
 from kvfabric.base.sizes import KIB
 from kvfabric.bench.transfer.race import Plan, race
 from kvfabric.bench.transfer.report import rows_of
-from kvfabric.bench.transfer.workload import Workload
+from kvfabric.bench.transfer.workload import PageWorkload
 from kvfabric.transports.gpu.driver import has_gpu
 from kvfabric.transports.lanes.ucx_library import load_ucx
 from kvfabric.transports.registry import routes_for, transport_names
 
-_WORKLOAD = Workload(32 * KIB, 512)
+_WORKLOAD = PageWorkload(32 * KIB, 512)
 
 
-class Ucx(msgspec.Struct):
-    """This record describes the UCX build that was loaded, or says why none was."""
+class UcxReport(msgspec.Struct):
+    """Describes the UCX build that was loaded, or says why none was."""
 
     version: str | None = None
     path: str | None = None
@@ -26,8 +26,8 @@ class Ucx(msgspec.Struct):
     problem: str | None = None
 
 
-class Lane(msgspec.Struct):
-    """This record gives the speed of one lane on one kind of memory, or says why it fails."""
+class LaneReport(msgspec.Struct):
+    """Gives the speed of one lane on one kind of memory, or says why it fails."""
 
     name: str
     lane: str
@@ -36,21 +36,21 @@ class Lane(msgspec.Struct):
     gb_per_s: float | None = None
     reason: str | None = None
     in_auto: bool = False
-    """This is true if `auto` may take the lane, with the secret that this command has or lacks."""
+    """Whether `auto` may take the lane, with the secret that this command has or lacks."""
 
 
-def examine_ucx() -> Ucx:
+def examine_ucx() -> UcxReport:
     """Load UCX as a worker would, and describe the result."""
     try:
         library = load_ucx()
     except LaneUnavailable as error:
-        return Ucx(problem=str(error))
+        return UcxReport(problem=str(error))
     modules = [name for name in ("ib", "cuda", "cma") if library.has_module(name)]
     version = ".".join(str(part) for part in library.version)
-    return Ucx(version, str(library.path), modules)
+    return UcxReport(version, str(library.path), modules)
 
 
-def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[Lane]:
+def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[LaneReport]:
     """Try every lane of every installed transport. `on_step` gets progress as in `race`."""
     everything = ",".join(["auto", *transport_names()])
     host_plan = Plan([_WORKLOAD], everything, peers=[], runs=1, host=host, limits=False)
@@ -59,7 +59,7 @@ def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[Lane]:
         gpu_lanes = _examine(dataclasses.replace(host_plan, device="cuda"), on_step)
     else:
         gpu_lanes = [
-            Lane(*route, device="cuda", works=False, reason="this host has no GPU")
+            LaneReport(*route, device="cuda", works=False, reason="this host has no GPU")
             for route in host_plan.routes
             if route.lane == "cuda-ipc"
         ]
@@ -69,7 +69,7 @@ def examine_lanes(host: str, on_step: Callable[[str, int], None]) -> list[Lane]:
     return lanes
 
 
-def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
+def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[LaneReport]:
     results = race(plan, on_step)
     rows = {(row.name, row.lane): row for row in rows_of(results)}
     reasons = {(entry.name, entry.lane): reason for entry, reason in results.skipped.items()}
@@ -78,9 +78,9 @@ def _examine(plan: Plan, on_step: Callable[[str, int], None]) -> list[Lane]:
         row = rows.get(route)
         if row and row.verified:
             speed = round(row.gb_per_s, 3)
-            lanes.append(Lane(*route, device=plan.device, works=True, gb_per_s=speed))
+            lanes.append(LaneReport(*route, device=plan.device, works=True, gb_per_s=speed))
         elif row or route in reasons:
             error = reasons.get(route, "wrong bytes arrived")
             _, _, reason = error.rpartition(f"{route}: ")
-            lanes.append(Lane(*route, device=plan.device, works=False, reason=reason))
+            lanes.append(LaneReport(*route, device=plan.device, works=False, reason=reason))
     return lanes

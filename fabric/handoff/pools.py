@@ -15,7 +15,7 @@ from kvfabric.control.handoff import Shard
 from kvfabric.control.records import Receipt
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import Layout, check_compatible, is_split_anew
-from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.kv.mapping import SequenceInPool, spans_between
 from kvfabric.transports import Connection, Endpoint, Read, Spans
 from kvfabric.transports.events import Fence
 
@@ -120,8 +120,8 @@ class PeerPool:
                 raise HandoffError(f"it no longer keeps the block of token {copy.tokens.start}")
             if their_ids[their_ids.argmax()] >= layout.blocks:
                 raise HandoffError("it offered a block that its pool does not have")
-            source = Placed(layout, their_ids, copy.theirs.skipped)
-            target = Placed(ours, our_ids, copy.ours.skipped)
+            source = SequenceInPool(layout, their_ids, copy.theirs.skipped)
+            target = SequenceInPool(ours, our_ids, copy.ours.skipped)
             spans = spans_between(source, target, layers, heads, copy.tokens)
             yield self._connections[rank], spans
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kvfabric.base.errors import UsageError
 
 BlockIds = Sequence[int | None]
-"""These are a sequence's blocks in order. Leading Nones stand for blocks that are left out."""
+"""A sequence's blocks in order. Leading Nones stand for blocks that are left out."""
 
 FEW_BLOCKS = 256
 """Up to this many ids, plain Python checks a table sooner than NumPy does."""
@@ -53,12 +53,12 @@ class BlockTable(msgspec.Struct, frozen=True):
 
     @property
     def ids(self) -> NDArray[np.int64]:
-        """These are the ids of the blocks that follow the skipped ones."""
+        """The ids of the blocks that follow the skipped ones."""
         return np.frombuffer(self.packed, "<u4").astype(np.int64)
 
     @property
     def length(self) -> int:
-        """This counts the sequence's blocks, the skipped ones included."""
+        """The number of the sequence's blocks, the skipped ones included."""
         return self.skipped + len(self.packed) // 4
 
     def extends(self, earlier: "BlockTable") -> bool:

@@ -32,9 +32,9 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     head_stride: int
     token_stride: int
     packing: str = ""
-    """This names a kernel's private arrangement of each head's block, which is then moved whole."""
+    """Names a kernel's private arrangement of each head's block, which is then moved whole."""
     backend: str = ""
-    """This names the attention kernel, where an engine has several that order a row differently."""
+    """Names the attention kernel, where an engine has several that order a row differently."""
     has_token_axis: bool = True
     """If this is false, blocks are opaque, and a handoff moves all those of its table whole."""
     first_layer: int = 0
@@ -69,27 +69,27 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def layers(self) -> int:
-        """This counts the group's layers on this rank."""
+        """The number of the group's layers on this rank."""
         return len(self.layer_offsets)
 
     @property
     def total_layers(self) -> int:
-        """This counts the group's layers on all pipeline stages."""
+        """The number of the group's layers on all pipeline stages."""
         return self.first_layer + self.layers + self.later_layers
 
     @property
     def layer_range(self) -> range:
-        """These are the group's layers that this rank holds."""
+        """The group's layers that this rank holds."""
         return range(self.first_layer, self.first_layer + self.layers)
 
     @property
     def token_bytes(self) -> int:
-        """This is the size of one token's KV on this rank, over all its layers of the group."""
+        """The size of one token's KV on this rank, over all its layers of the group."""
         return self.block_bytes // self.block_tokens
 
     @property
     def block_bytes(self) -> int:
-        """This is the size of one block's KV on this rank, over all its layers of the group."""
+        """The size of one block's KV on this rank, over all its layers of the group."""
         rows = self.rows_for(self.block_tokens)
         return self.layers * self.parts * self.heads * rows * self.row_bytes
 
@@ -106,7 +106,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def head_range(self) -> range:
-        """These are the model's KV heads that this rank holds."""
+        """The model's KV heads that this rank holds."""
         return range(self.first_head, self.first_head + self.heads)
 
     def blocks_for(self, tokens: int) -> int:

@@ -14,7 +14,7 @@ Offsets = NDArray[np.int64]
 Axis = tuple[Offsets, Offsets]
 
 
-class Placed(NamedTuple):
+class SequenceInPool(NamedTuple):
     """Says where a sequence lies in a pool: its block `skipped + i` is the pool's `table[i]`."""
 
     layout: Layout
@@ -23,12 +23,12 @@ class Placed(NamedTuple):
 
 
 def spans_between(
-    source: Placed, target: Placed, layers: range, heads: range, tokens: range
+    source: SequenceInPool, target: SequenceInPool, layers: range, heads: range, tokens: range
 ) -> Spans:
     """Return the spans that copy those tokens. `layers` and `heads` count over all ranks.
 
-    They are a grid of layers, blocks and the pieces of a block. A first or last block that is
-    wanted only in part has other pieces, and so a grid of its own.
+    They are a grid of layers, blocks and the spans within a block. A first or last block that is
+    wanted only in part has other spans, and so a grid of its own.
     """
     # Within a stretch of this many tokens neither side crosses a block.
     unit = math.gcd(source.layout.block_tokens, target.layout.block_tokens)
@@ -51,12 +51,12 @@ def spans_between(
             _stretch_offsets(target, heads, firsts),
         )
         rows = target.layout.rows_for(stretch_tokens)
-        piece_axes, length = _pieces(source.layout, target.layout, len(heads), rows)
-        grids.append(([layer_axis, block_axis, *piece_axes], length))
+        inner_axes, length = _axes_within_block(source.layout, target.layout, len(heads), rows)
+        grids.append(([layer_axis, block_axis, *inner_axes], length))
     return Spans._of_grids(grids)
 
 
-def _padded(source: Placed, tokens: int, stop: int) -> Placed:
+def _padded(source: SequenceInPool, tokens: int, stop: int) -> SequenceInPool:
     """Repeat the last block up to `stop`. What follows the `tokens` need only be KV of its type."""
     layout, length = source.layout, source.skipped + len(source.table)
     missing = layout.blocks_for(stop) - length
@@ -75,7 +75,7 @@ def _as_array(offsets: tuple[int, ...]) -> Offsets:
     return np.array(offsets, np.int64)
 
 
-def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
+def _stretch_offsets(placed: SequenceInPool, heads: range, firsts: range) -> Offsets:
     """Return where, within a layer, the first of `heads` lies for each of those tokens."""
     layout = placed.layout
     if firsts.start < placed.skipped * layout.block_tokens:
@@ -98,8 +98,10 @@ def _stretch_offsets(placed: Placed, heads: range, firsts: range) -> Offsets:
     return offsets
 
 
-def _pieces(theirs: Layout, ours: Layout, heads: int, rows: int) -> tuple[list[Axis], int]:
-    """Return the axes within a stretch of tokens, and the length of each piece."""
+def _axes_within_block(
+    theirs: Layout, ours: Layout, heads: int, rows: int
+) -> tuple[list[Axis], int]:
+    """Return the axes within a stretch of tokens, and the length of each span."""
     axes, length = [], ours.row_bytes
     for remote_stride, local_stride, count in sorted(
         [

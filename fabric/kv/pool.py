@@ -146,7 +146,7 @@ class Blocks:
         self._pool = pool
         self.ids = list(ids)
         self.reused = len(ids)
-        """This many leading blocks held their KV already, and must not be written."""
+        """The number of leading blocks that held their KV already, and must not be written."""
         self._published = len(ids)
 
     def grow(self, count: int) -> bool:

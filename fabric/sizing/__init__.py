@@ -2,5 +2,5 @@
 
 `models/` reads a model's configuration, and `traces/` reads traffic. `simulator.py` runs a trace
 through the real scheduler in simulated time. On it build `replay.py`, for `kvfabric bench trace`,
-and `answer.py` with `search.py`, for `kvfabric plan --trace`.
+and `answer.py` with `search.py`, for `kvfabric plan --trace`. `prompt.py` is `plan` without one.
 """

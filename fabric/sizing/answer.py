@@ -1,4 +1,4 @@
-"""This module answers how many GPUs a trace needs, with and without disaggregation."""
+"""Answers how many GPUs a trace needs, with and without disaggregation."""
 
 import gc
 import itertools
@@ -15,7 +15,14 @@ from kvfabric.base.errors import UsageError
 from kvfabric.launch.children import end_with_parent
 from kvfabric.router.rates import MAX_WORKERS, Rates, TierRates
 from kvfabric.sizing.reuse import ReuseCurve, reuse_curve
-from kvfabric.sizing.search import Cluster, Demand, Search, busiest, floors, simulate
+from kvfabric.sizing.search import (
+    ClusterSearch,
+    Demand,
+    SimulatedCluster,
+    busiest,
+    floors,
+    simulate,
+)
 from kvfabric.sizing.traces.reading import Trace
 
 LAYOUTS = "disaggregated", "colocated"
@@ -25,21 +32,21 @@ KNEE_BYTES_PER_S = 10e9
 _CURVE_SCALES = 0.7, 0.85, 1.25, 1.75
 
 
-class Option(msgspec.Struct, kw_only=True):
+class SizedLayout(msgspec.Struct, kw_only=True):
     """The smallest cluster of one layout. It is None if none meets the targets."""
 
     layout: str
     has_knee_cache: bool
-    """This says whether a shared tier as large as the knee of the reuse curve was added."""
-    cluster: Cluster | None
-    curve: list[Cluster] = []
-    """These are smaller and larger clusters of the same shape, if they were asked for."""
+    """Whether a shared tier as large as the knee of the reuse curve was added."""
+    cluster: SimulatedCluster | None
+    curve: list[SimulatedCluster] = []
+    """Smaller and larger clusters of the same shape, if they were asked for."""
 
 
-class Answer(NamedTuple):
+class ClusterPlan(NamedTuple):
     """All that `plan` has found. `rates` are those of the best option without an added cache."""
 
-    options: list[Option]
+    options: list[SizedLayout]
     reuse: ReuseCurve | None
     rates: Rates
     simulated_requests: int
@@ -51,7 +58,7 @@ def size(
     targets: tuple[float, float],
     with_curves: bool,
     on_step: Callable[[], None],
-) -> Answer:
+) -> ClusterPlan:
     """Size both layouts, side by side in two processes. `kinds` are workers, smallest first."""
     reuse = reuse_curve(trace)
     most_reuse = reuse.points[-1].cached_token_fraction if reuse else 0.0
@@ -62,7 +69,7 @@ def size(
         raise UsageError(f"a request has {longest:,} tokens, and a pool holds {pool_tokens:,}")
     kinds = _worth_trying(kinds, demand)
     knee_tokens = reuse.knee.tokens if reuse else 0
-    options: list[Option] = []
+    options: list[SizedLayout] = []
     forking = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(len(LAYOUTS), forking, _start_process, (os.getpid(),)) as pool:
         arguments = map(itertools.repeat, (kinds, demand, knee_tokens, with_curves))
@@ -76,7 +83,7 @@ def size(
     if best:
         rates = next(kind for kind in kinds if kind.gpus == best.gpus_per_worker)
         rates = replace(rates, prefill_workers=best.prefill, decode_workers=best.decode)
-    return Answer(options, reuse, rates, len(demand.entries))
+    return ClusterPlan(options, reuse, rates, len(demand.entries))
 
 
 def _start_process(parent: int) -> None:
@@ -102,9 +109,9 @@ def _worth_trying(kinds: list[Rates], demand: Demand) -> list[Rates]:
 
 def _size_layout(
     layout: str, kinds: list[Rates], demand: Demand, knee_tokens: int, with_curves: bool
-) -> list[Option]:
-    def smallest(kind: Rates, most_gpus: int | None) -> Cluster | None:
-        search = Search(kind, demand, most_gpus)
+) -> list[SizedLayout]:
+    def smallest(kind: Rates, most_gpus: int | None) -> SimulatedCluster | None:
+        search = ClusterSearch(kind, demand, most_gpus)
         return search.colocated() if layout == "colocated" else search.disaggregated()
 
     best = None
@@ -115,7 +122,7 @@ def _size_layout(
             best = found
             best_kind = kind
     curve = _curve(best_kind, demand, best) if with_curves and best else []
-    options = [Option(layout=layout, has_knee_cache=False, cluster=best, curve=curve)]
+    options = [SizedLayout(layout=layout, has_knee_cache=False, cluster=best, curve=curve)]
     if knee_tokens:
         knee_bytes = knee_tokens * best_kind.token_bytes
         tier = TierRates(
@@ -125,11 +132,11 @@ def _size_layout(
         found = smallest(with_knee, best.gpus if best else None)
         if best and (found is None or found.gpus > best.gpus):
             found = best  # Where the cache does not help, it can be left unused.
-        options.append(Option(layout=layout, has_knee_cache=True, cluster=found))
+        options.append(SizedLayout(layout=layout, has_knee_cache=True, cluster=found))
     return options
 
 
-def _curve(kind: Rates, demand: Demand, best: Cluster) -> list[Cluster]:
+def _curve(kind: Rates, demand: Demand, best: SimulatedCluster) -> list[SimulatedCluster]:
     def scaled(workers: int, scale: float) -> int:
         return min(max(round(workers * scale), 1), MAX_WORKERS) if workers else 0
 

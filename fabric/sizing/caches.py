@@ -1,4 +1,4 @@
-"""This module simulates a pool or a tier, with the real code for eviction."""
+"""Simulates a pool or a tier, with the real code for eviction."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool
 
 
-class Cache:
+class SimulatedCache:
     """A cache of a trace's blocks, which remembers what it has yet to tell the scheduler."""
 
     def __init__(self, name: str, blocks: int, bytes_per_s: float = float("inf")) -> None:
         self.name = name
         self.bytes_per_s = bytes_per_s
         self.holders: list[str] = []
-        """These workers can load from it."""
+        """The workers that can load from it."""
         self._changes: dict[Any, bool] = {}
         self.pool = BlockPool(blocks, on_findable=self._changes.__setitem__)
 

@@ -32,7 +32,7 @@ class Events:
 Callback = Callable[[], None]
 
 
-class Engine:
+class SimulatedEngine:
     """Each step decodes a token for the whole batch, and computes a chunk of at most one prompt.
 
     Work starts and ends only between steps. All the steps from one such change to the next take
@@ -49,10 +49,10 @@ class Engine:
         self._prefill_ends_at_step = 0
         self._steps_done = 0
         self._counted_at = 0.0
-        """This is when `_steps_done` was right, and since when each step takes `_step_s`."""
+        """When `_steps_done` was right, and since when each step takes `_step_s`."""
         self._step_s = 0.0
         self._changes: list[tuple[int, int, Callback]] = []
-        """This heap has the calls to make once so many steps are done."""
+        """A heap of the calls to make once so many steps are done."""
         self._order = itertools.count()
         self._wake_ups = 0
 

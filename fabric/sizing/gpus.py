@@ -1,4 +1,4 @@
-"""This module assumes a worker's rates, from its GPU's data sheet and its model's shape."""
+"""Assumes a worker's rates, from its GPU's data sheet and its model's shape."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.router.rates import HOW_TO_GET_RATES, Rates
 from kvfabric.scheduler.speeds import STEP_TOKENS, Speeds, Step
 from kvfabric.sizing.models.geometry import Geometry
+from kvfabric.sizing.traces.reading import Trace
 
 COMPUTE_SHARE = 0.5
 BANDWIDTH_SHARE = 0.7
@@ -19,6 +20,9 @@ STEP_OVERHEAD_S = 0.001
 LINK_BYTES_PER_S = 12.5e9
 """Each GPU has a link of this speed."""
 _BATCHES = [1 << power for power in range(9)]
+_ONE_HOST = 1, 2, 4, 8
+_SEVERAL_HOSTS = 16, 32
+_SAMPLED_LENGTHS = 500
 
 
 class Gpu(NamedTuple):
@@ -48,6 +52,21 @@ def gpu_named(name: str) -> Gpu:
         known = ", ".join(GPUS)
         raise UsageError(f"--gpu {name!r} is not one of {known}. Give --rates: {HOW_TO_GET_RATES}")
     return GPUS[name.upper()]
+
+
+def kinds_of_worker(geometry: Geometry, name: str, tp: int | None, trace: Trace) -> list[Rates]:
+    """List the workers of a GPU that hold the trace's longest request, smallest first."""
+    gpu = gpu_named(name)
+    lengths = sorted(max(each.input_length + each.output_length, 1) for each in trace.entries)
+    sample = lengths[:: -max(len(lengths) // _SAMPLED_LENGTHS, 1)]
+    for sizes in [[tp]] if tp else (_ONE_HOST, _SEVERAL_HOSTS):
+        found = [rates for gpus in sizes if (rates := assumed_rates(geometry, gpu, gpus, sample))]
+        if found:
+            return found
+    raise UsageError(
+        f"the weights and the longest request, of {lengths[-1]:,} tokens, "
+        f"do not fit in {sizes[-1]} x {name}"
+    )
 
 
 def assumed_rates(geometry: Geometry, gpu: Gpu, tp: int, lengths: list[int]) -> Rates | None:

@@ -1,4 +1,4 @@
-"""This module draws the curves behind the answer of `plan`."""
+"""Draws the curves behind the answer of `plan`."""
 
 from pathlib import Path
 
@@ -6,11 +6,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from kvfabric.sizing.answer import Answer
+from kvfabric.sizing.answer import ClusterPlan
 from kvfabric.sizing.reuse import ReuseCurve
 
 
-def plot(answer: Answer, targets: tuple[float, float], path: Path) -> None:
+def plot(answer: ClusterPlan, targets: tuple[float, float], path: Path) -> None:
     """Draw both latencies against the GPUs, and the hits against the cache, into an image file."""
     figure = Figure((12, 3.8), layout="constrained")
     ttft, itl, reuse = figure.subplots(1, 3)

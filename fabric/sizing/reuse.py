@@ -1,4 +1,4 @@
-"""This module finds how much of a trace one LRU cache would hit, for every size in one pass."""
+"""Finds how much of a trace one LRU cache would hit, for every size in one pass."""
 
 import itertools
 from typing import NamedTuple

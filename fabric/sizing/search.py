@@ -1,4 +1,4 @@
-"""This module searches for the smallest cluster that meets the targets in simulation."""
+"""Searches for the smallest cluster that meets the targets in simulation."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvfabric.router.rates import MAX_WORKERS, Rates
-from kvfabric.sizing.simulator import Setup, Simulator
-from kvfabric.sizing.traces.reading import Entry
+from kvfabric.sizing.simulator import Scenario, Simulator
+from kvfabric.sizing.traces.reading import TraceEntry
 
 PERCENTILE = 90
-"""This many of a hundred requests must meet each target."""
+"""The percentage of requests that must meet each target."""
 MAX_REQUESTS = 20_000
 _CHECK_EVERY = 128
 
@@ -22,7 +22,7 @@ _CHECK_EVERY = 128
 class Demand:
     """The requests to serve, and the targets in seconds."""
 
-    entries: list[Entry]
+    entries: list[TraceEntry]
     block_tokens: int
     ttft_target: float
     itl_target: float
@@ -36,7 +36,7 @@ class Demand:
         return seconds if seconds > self.ttft_target else math.inf
 
 
-class Cluster(msgspec.Struct, frozen=True, kw_only=True):
+class SimulatedCluster(msgspec.Struct, frozen=True, kw_only=True):
     """A simulated cluster and how it did. Colocated serving has no prefill workers."""
 
     gpus: int
@@ -47,14 +47,14 @@ class Cluster(msgspec.Struct, frozen=True, kw_only=True):
     itl_p90_s: float
     cached_token_fraction: float
     prefill_load: float
-    """This is the share of their time that its workers prefill. Above 1, their queues grow."""
+    """The share of their time that its workers prefill. Above 1, their queues grow."""
 
 
 class _Missed(Exception):
     """So many requests have missed a target that the rest need not be simulated."""
 
 
-def busiest(entries: list[Entry]) -> list[Entry]:
+def busiest(entries: list[TraceEntry]) -> list[TraceEntry]:
     """Return the `MAX_REQUESTS` in a row that bring their tokens the fastest, from time 0."""
     if len(entries) <= MAX_REQUESTS:
         return entries
@@ -84,11 +84,11 @@ def floors(rates: Rates, demand: Demand) -> tuple[float, float]:
 
 def simulate(
     rates: Rates, demand: Demand, prefill: int, decode: int, *, gives_up: bool = False
-) -> Cluster:
+) -> SimulatedCluster:
     """Simulate a cluster. If it `gives_up`, it raises _Missed once a target is out of reach."""
     shaped = replace(rates, prefill_workers=prefill, decode_workers=decode)
-    setup = Setup(shaped, demand.block_tokens, itl_target=demand.itl_target, refuses=False)
-    simulator = Simulator(setup, demand.entries)
+    scenario = Scenario(shaped, demand.block_tokens, itl_target=demand.itl_target, refuses=False)
+    simulator = Simulator(scenario, demand.entries)
     tally = simulator.tally
     allowed = len(demand.entries) * (100 - PERCENTILE) / 100 + 1
 
@@ -100,7 +100,7 @@ def simulate(
                 raise _Missed
 
     simulator.run(give_up_if_hopeless)
-    return Cluster(
+    return SimulatedCluster(
         gpus=(prefill + decode) * rates.gpus,
         gpus_per_worker=rates.gpus,
         prefill=prefill,
@@ -112,7 +112,7 @@ def simulate(
     )
 
 
-class Search:
+class ClusterSearch:
     """Searches among the clusters of one kind of worker, and simulates none of them twice.
 
     No pool that it tries has more than `most_gpus`.
@@ -121,20 +121,20 @@ class Search:
     def __init__(self, rates: Rates, demand: Demand, most_gpus: int | None = None) -> None:
         self._rates = rates
         self._demand = demand
-        self._tried: dict[tuple[int, int], Cluster | None] = {}
+        self._tried: dict[tuple[int, int], SimulatedCluster | None] = {}
         # With a worker for each request, more cannot help.
         self._most = min(len(demand.entries), MAX_WORKERS)
         if most_gpus is not None:
             self._most = min(self._most, most_gpus // rates.gpus)
         self._prefill_guess, self._decode_guess = _busy_workers(rates, demand)
 
-    def colocated(self) -> Cluster | None:
+    def colocated(self) -> SimulatedCluster | None:
         """Return the smallest cluster whose workers do both jobs, if any meets the targets."""
         guess = self._prefill_guess + self._decode_guess
         count = _least(lambda workers: self._meets(0, workers), guess, self._most)
         return None if count is None else self._tried[0, count]
 
-    def disaggregated(self) -> Cluster | None:
+    def disaggregated(self) -> SimulatedCluster | None:
         """Return the smallest cluster with two pools, if any meets the targets.
 
         Each pool is sized while the other is ample. Then workers move to the prefill pool for as

@@ -1,4 +1,4 @@
-"""This module simulates a cluster. Placement and eviction are the real code.
+"""Simulates a cluster. Placement and eviction are the real code.
 
 A worker computes one prompt at a time, in order. It loads or fetches a prefix while the request
 waits. The KV streams to a decoder, which keeps no cache and takes in one transfer at a time.
@@ -24,9 +24,9 @@ from kvfabric.scheduler.policies import policy_named
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.scheduler.scheduler import POOL, Decision, Hints, Load, Overloaded, Scheduler
 from kvfabric.scheduler.speeds import HANDOFF_S
-from kvfabric.sizing.caches import Cache
-from kvfabric.sizing.engine import Engine, Events
-from kvfabric.sizing.traces.reading import Entry
+from kvfabric.sizing.caches import SimulatedCache
+from kvfabric.sizing.engine import Events, SimulatedEngine
+from kvfabric.sizing.traces.reading import TraceEntry
 
 HEARTBEAT_S = 0.5
 REPORT_S = 0.01
@@ -35,8 +35,8 @@ _UNLIMITED_TOKENS = 1 << 62
 
 
 @dataclass(frozen=True)
-class Setup:
-    """A setup describes the simulated cluster. Its `rates` say how many workers there are."""
+class Scenario:
+    """A scenario describes the simulated cluster. Its `rates` say how many workers there are."""
 
     rates: Rates
     block_tokens: int
@@ -50,7 +50,7 @@ class Setup:
 
 
 @dataclass
-class Tally:
+class SimulationTally:
     """A tally collects what happened in one simulation."""
 
     ttfts: list[float] = field(default_factory=list)
@@ -65,14 +65,14 @@ class Tally:
     prefill_seconds: float = 0.0
     decision_seconds: list[float] = field(default_factory=list)
     scheduler_seconds: float = 0.0
-    """This is all the time spent in the scheduler. Like `decision_seconds`, it is real time."""
+    """All the time spent in the scheduler. Like `decision_seconds`, it is real time."""
 
 
 @dataclass
-class _Request:
-    """This is a request that the scheduler has placed."""
+class _PlacedRequest:
+    """A request that the scheduler has placed."""
 
-    entry: Entry
+    entry: TraceEntry
     scheduler: Scheduler
     decision: Decision
     tokens_to_compute: int
@@ -90,48 +90,48 @@ class _Request:
 
 
 @dataclass
-class _Worker:
+class _SimulatedWorker:
     """A simulated worker of any role."""
 
     name: str
     role: str
-    engine: Engine
-    cache: Cache
-    tiers: list[Cache]
+    engine: SimulatedEngine
+    cache: SimulatedCache
+    tiers: list[SimulatedCache]
     free_tokens: int
     prefill_rate: Rate = field(default_factory=Rate)
-    prompts: deque[_Request] = field(default_factory=deque)
+    prompts: deque[_PlacedRequest] = field(default_factory=deque)
     """It computes the first of these."""
     waiting_tokens: int = 0
-    waiting_for_room: deque[_Request] = field(default_factory=deque)
+    waiting_for_room: deque[_PlacedRequest] = field(default_factory=deque)
     jobs: set[str] = field(default_factory=set)
-    """These have been admitted."""
+    """The jobs that have been admitted."""
     requests: Counter[Scheduler] = field(default_factory=Counter)
-    """This counts what it has to decode for each router, whether that runs or waits."""
+    """Counts what it has to decode for each router, whether that runs or waits."""
     link_free_at: float = 0.0
 
 
 class Simulator:
     """A simulator replays one trace, once, on the thread that calls `run`."""
 
-    def __init__(self, setup: Setup, entries: list[Entry]) -> None:
-        self._setup = setup
-        self._rates = rates = setup.rates
+    def __init__(self, scenario: Scenario, entries: list[TraceEntry]) -> None:
+        self._scenario = scenario
+        self._rates = rates = scenario.rates
         self._entries = entries
         self._events = Events()
-        self.tally = Tally()
+        self.tally = SimulationTally()
         self._schedulers = [
             Scheduler(
-                policy_named(setup.policy),
-                ttft_target=setup.ttft_target,
-                itl_target=setup.itl_target,
-                speeds=rates.speeds if setup.routers_know_speeds else None,
+                policy_named(scenario.policy),
+                ttft_target=scenario.ttft_target,
+                itl_target=scenario.itl_target,
+                speeds=rates.speeds if scenario.routers_know_speeds else None,
             )
-            for _ in range(setup.routers)
+            for _ in range(scenario.routers)
         ]
         self._most_blocks = sum(len(entry.hash_ids) for entry in entries) + 1
-        self._shared_tiers: dict[str, Cache] = {}
-        self._workers: dict[str, _Worker] = {}
+        self._shared_tiers: dict[str, SimulatedCache] = {}
+        self._workers: dict[str, _SimulatedWorker] = {}
         for number in range(rates.prefill_workers):
             self._add_worker("prefill", number)
         for number in range(rates.decode_workers):
@@ -152,17 +152,19 @@ class Simulator:
         for cache in (pool, *tiers):
             cache.holders.append(name)
         room = _UNLIMITED_TOKENS if role == "prefill" else rates.pool_tokens
-        engine = Engine(self._events, rates.speeds)
-        self._workers[name] = _Worker(name, role, engine, pool, tiers, room)
+        engine = SimulatedEngine(self._events, rates.speeds)
+        self._workers[name] = _SimulatedWorker(name, role, engine, pool, tiers, room)
         for scheduler in self._schedulers:
             worker = Worker(id=name, role=role, lends=True, token_bytes=rates.token_bytes)
-            worker.block_tokens = self._setup.block_tokens
+            worker.block_tokens = self._scenario.block_tokens
             scheduler.join(worker)
 
-    def _new_cache(self, name: str, tokens: int, bytes_per_s: float) -> Cache:
-        return Cache(name, min(tokens // self._setup.block_tokens, self._most_blocks), bytes_per_s)
+    def _new_cache(self, name: str, tokens: int, bytes_per_s: float) -> SimulatedCache:
+        return SimulatedCache(
+            name, min(tokens // self._scenario.block_tokens, self._most_blocks), bytes_per_s
+        )
 
-    def run(self, on_progress: Callable[[], None] = lambda: None) -> Tally:
+    def run(self, on_progress: Callable[[], None] = lambda: None) -> SimulationTally:
         """Replay the trace until its last request has finished, and return the tally."""
         events = self._events
         next_heartbeat = 0.0
@@ -174,7 +176,7 @@ class Simulator:
                 self._tell_all(Scheduler.tick, events.now)
                 for worker in computers:
                     self._report(worker)
-            self._arrive(self._schedulers[number % self._setup.routers], str(number), entry)
+            self._arrive(self._schedulers[number % self._scenario.routers], str(number), entry)
             on_progress()
         events.run_until(math.inf)
         return self.tally
@@ -193,7 +195,7 @@ class Simulator:
         for scheduler in self._schedulers:
             self._timed(method, scheduler, *arguments)
 
-    def _report(self, worker: _Worker) -> None:
+    def _report(self, worker: _SimulatedWorker) -> None:
         """Tell the schedulers a worker's load, as a heartbeat does."""
         rates = self._rates
         queued = int(worker.waiting_tokens + worker.engine.tokens_left)
@@ -204,26 +206,28 @@ class Simulator:
             load = Load(queued, worker.free_tokens, rate, others, tier_rates)
             self._timed(scheduler.report, worker.name, load, worker.jobs)
 
-    def _report_soon(self, worker: _Worker) -> None:
+    def _report_soon(self, worker: _SimulatedWorker) -> None:
         """Report a new request. Only the routers that have not placed it need to hear."""
-        if self._setup.routers > 1:
+        if self._scenario.routers > 1:
             self._events.at(self._events.now + REPORT_S, self._report, worker)
 
-    def _report_blocks(self, worker: _Worker) -> None:
+    def _report_blocks(self, worker: _SimulatedWorker) -> None:
         for cache in (worker.cache, *worker.tiers):
             added, removed = cache.take_changes()
             for holder in cache.holders if added or removed else ():
                 self._tell_all(Scheduler.hold, holder, cache.name, added, removed)
 
-    def _arrive(self, scheduler: Scheduler, job: str, entry: Entry) -> None:
-        setup = self._setup
+    def _arrive(self, scheduler: Scheduler, job: str, entry: TraceEntry) -> None:
+        scenario = self._scenario
         tally = self.tally
         chunks = entry.hash_ids if self._rates.tiers else ()
-        hints = Hints({setup.block_tokens: entry.hash_ids}, chunks, setup.block_tokens)
+        hints = Hints({scenario.block_tokens: entry.hash_ids}, chunks, scenario.block_tokens)
         lengths = max(entry.input_length, 2), entry.output_length
         before = tally.scheduler_seconds
         try:
-            decision = self._timed(scheduler.place, job, *lengths, hints, may_refuse=setup.refuses)
+            decision = self._timed(
+                scheduler.place, job, *lengths, hints, may_refuse=scenario.refuses
+            )
         except Overloaded:
             tally.rejected += 1
             return
@@ -231,7 +235,7 @@ class Simulator:
             tally.decision_seconds.append(tally.scheduler_seconds - before)
         tokens_to_compute = entry.input_length - decision.estimate.cached_tokens
         room = min(entry.input_length + entry.output_length, self._rates.pool_tokens)
-        request = _Request(entry, scheduler, decision, tokens_to_compute, room)
+        request = _PlacedRequest(entry, scheduler, decision, tokens_to_compute, room)
         decoder = self._workers[decision.decoder.id]
         decoder.requests[scheduler] += 1
         self._report_soon(decoder)
@@ -242,7 +246,7 @@ class Simulator:
 
     # ---- prefill ----
 
-    def _enqueue(self, worker: _Worker, request: _Request) -> None:
+    def _enqueue(self, worker: _SimulatedWorker, request: _PlacedRequest) -> None:
         self._load_prefix(worker, request)
         worker.jobs.add(request.decision.job)
         worker.prompts.append(request)
@@ -251,12 +255,12 @@ class Simulator:
         if len(worker.prompts) == 1:
             self._take_next_prompt(worker)
 
-    def _load_prefix(self, reader: _Worker, request: _Request) -> None:
+    def _load_prefix(self, reader: _SimulatedWorker, request: _PlacedRequest) -> None:
         """Load from each tier that beats recomputing, and then fetch from the request's peer."""
         peer = request.decision.peer
         if not (reader.tiers or peer):
             return
-        size = self._setup.block_tokens
+        size = self._scenario.block_tokens
         speeds = self._rates.speeds
         held = reader.cache.count(request.keys)
         seconds = 0.0
@@ -272,22 +276,24 @@ class Simulator:
             reader.link_free_at = max(reader.link_free_at, self._events.now) + seconds
             request.fetched_at = reader.link_free_at
 
-    def _count_in_tier(self, tier: Cache, request: _Request) -> int:
-        blocks_in_chunk = max(self._rates.chunk_tokens // self._setup.block_tokens, 1)
+    def _count_in_tier(self, tier: SimulatedCache, request: _PlacedRequest) -> int:
+        blocks_in_chunk = max(self._rates.chunk_tokens // self._scenario.block_tokens, 1)
         return tier.count(request.keys) // blocks_in_chunk * blocks_in_chunk
 
-    def _fetch(self, peer: _Worker, reader: _Worker, request: _Request, held: int) -> float:
+    def _fetch(
+        self, peer: _SimulatedWorker, reader: _SimulatedWorker, request: _PlacedRequest, held: int
+    ) -> float:
         """Read the blocks past `held` from a peer's pool or tiers, and return the seconds."""
         lent = peer.cache.pool.lend(request.keys)
         count = len(lent.ids)
-        lent.release(math.ceil(request.decision.spare_from / self._setup.block_tokens))
+        lent.release(math.ceil(request.decision.spare_from / self._scenario.block_tokens))
         bytes_per_s = math.inf
         for tier in peer.tiers:
             if self._count_in_tier(tier, request) > count:
                 count = self._count_in_tier(tier, request)
                 bytes_per_s = tier.bytes_per_s
         request.fetched_blocks = max(request.fetched_blocks, count)
-        tokens = max(count - held, 0) * self._setup.block_tokens
+        tokens = max(count - held, 0) * self._scenario.block_tokens
         loading = tokens * self._rates.token_bytes / bytes_per_s
         return HANDOFF_S + loading + self._move(peer.name, reader.name, tokens)
 
@@ -299,13 +305,13 @@ class Simulator:
         self._tell_all(Scheduler.measure_link, source, reader, size, seconds)
         return seconds
 
-    def _take_next_prompt(self, worker: _Worker) -> None:
+    def _take_next_prompt(self, worker: _SimulatedWorker) -> None:
         tally = self.tally
         request = worker.prompts[0]
         length = request.entry.input_length
         request.blocks = self._reserve(worker, request)
         hits = max(request.blocks.reused, request.fetched_blocks)
-        cached = min(hits * self._setup.block_tokens, length)
+        cached = min(hits * self._scenario.block_tokens, length)
         tally.input_tokens += length
         tally.cached_tokens += cached
         tally.block_hits += hits
@@ -318,25 +324,25 @@ class Simulator:
             request.prefilled_at = start + seconds
             self._wait_for_room(request)
 
-    def _reserve(self, worker: _Worker, request: _Request) -> Blocks:
+    def _reserve(self, worker: _SimulatedWorker, request: _PlacedRequest) -> Blocks:
         """Hold the prompt's blocks, and the answer's too if it is decoded here."""
         pool = worker.cache.pool
         count = len(request.keys)
         if not request.decision.prefiller and pool.total < self._most_blocks:
-            count = max(count, request.room // self._setup.block_tokens)
+            count = max(count, request.room // self._scenario.block_tokens)
         # Admission has made sure of the room, except for what rounding to blocks adds.
         blocks = pool.reserve(min(count, pool.total), request.keys)
         blocks = blocks or pool.reserve(len(pool.match(request.keys)), request.keys)
         assert blocks
         return blocks
 
-    def _compute(self, worker: _Worker, tokens: int, seconds: float) -> None:
+    def _compute(self, worker: _SimulatedWorker, tokens: int, seconds: float) -> None:
         worker.waiting_tokens -= worker.prompts[0].tokens_to_compute
         if tokens >= MEASURED_TOKENS:
             worker.prefill_rate.add(tokens, seconds)
         worker.engine.prefill(tokens, seconds, partial(self._end_prefill, worker))
 
-    def _end_prefill(self, worker: _Worker) -> None:
+    def _end_prefill(self, worker: _SimulatedWorker) -> None:
         request = worker.prompts.popleft()
         assert request.blocks
         request.blocks.publish(request.keys[: len(request.blocks.ids)])
@@ -357,12 +363,12 @@ class Simulator:
 
     # ---- decode ----
 
-    def _wait_for_room(self, request: _Request) -> None:
+    def _wait_for_room(self, request: _PlacedRequest) -> None:
         decoder = self._workers[request.decision.decoder.id]
         decoder.waiting_for_room.append(request)
         self._admit(decoder)
 
-    def _admit(self, decoder: _Worker) -> None:
+    def _admit(self, decoder: _SimulatedWorker) -> None:
         """Start as many of the waiting requests as the decoder has room for."""
         waiting = decoder.waiting_for_room
         while waiting and len(decoder.jobs) < self._rates.max_batch:
@@ -377,7 +383,7 @@ class Simulator:
                 self._enqueue(decoder, request)
             self._report(decoder)
 
-    def _transfer(self, prefiller: str, decoder: _Worker, request: _Request) -> None:
+    def _transfer(self, prefiller: str, decoder: _SimulatedWorker, request: _PlacedRequest) -> None:
         seconds = self._move(prefiller, decoder.name, request.entry.input_length)
         decoder.link_free_at = max(decoder.link_free_at, self._events.now) + seconds
         loaded = max(decoder.link_free_at, request.prefilled_at + seconds * UNSTREAMED_SHARE)
@@ -387,7 +393,11 @@ class Simulator:
         self._events.at(ready_at, self._decode, decoder, request, steps, after_first)
 
     def _decode(
-        self, decoder: _Worker, request: _Request, steps: int, after_first: Callable[[], None]
+        self,
+        decoder: _SimulatedWorker,
+        request: _PlacedRequest,
+        steps: int,
+        after_first: Callable[[], None],
     ) -> None:
         if steps < 1:
             self._finish(decoder, request)
@@ -395,11 +405,11 @@ class Simulator:
         context = request.entry.input_length + request.entry.output_length // 2
         decoder.engine.decode(context, steps, after_first, partial(self._finish, decoder, request))
 
-    def _note_first_token(self, request: _Request) -> None:
+    def _note_first_token(self, request: _PlacedRequest) -> None:
         request.first_token_at = self._events.now
         self.tally.ttfts.append(request.first_token_at - request.entry.timestamp / 1e3)
 
-    def _finish(self, decoder: _Worker, request: _Request) -> None:
+    def _finish(self, decoder: _SimulatedWorker, request: _PlacedRequest) -> None:
         gaps = request.entry.output_length - 1
         if gaps > 0:
             self.tally.itls.append((self._events.now - request.first_token_at) / gaps)

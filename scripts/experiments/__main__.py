@@ -1,4 +1,4 @@
-"""This is the program behind `scripts/measure`."""
+"""The program behind `scripts/measure`."""
 
 import sys
 

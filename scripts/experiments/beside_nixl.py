@@ -1,4 +1,4 @@
-"""This program compares KVFabricConnector with NixlConnector, on prompts of 1,024 tokens.
+"""Compares KVFabricConnector with NixlConnector, on prompts of 1,024 tokens.
 
 Each pair of servers runs behind the stock vllm-router. Each connector times its own transfers, from
 the first read to the last byte. Run it as `scripts/test-vllm --beside-nixl`.

@@ -1,4 +1,4 @@
-"""These experiments measure what a hit saves and what the cache costs, on a real model."""
+"""Measures what a hit saves and what the cache costs, on a real model."""
 
 import itertools
 import tempfile
@@ -16,7 +16,7 @@ from tests.redis_server import RedisServer
 
 
 class ByLength:
-    """This policy sends a prompt of 2,057 tokens to the second worker, which fetches its prefix."""
+    """Sends a prompt of 2,057 tokens to the second worker, which fetches its prefix."""
 
     def place(
         self, request: Request, prefillers: Sequence[Worker], decoders: Sequence[Worker]

@@ -1,4 +1,4 @@
-"""This experiment measures the codecs, and the harm that the lossy codec does."""
+"""Measures the codecs, and the harm that the lossy codec does."""
 
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -38,10 +38,10 @@ def codecs() -> None:
     for dtype in ("float32", "bfloat16"):
         kv = rows.to(getattr(torch, dtype))
         perplexity, greedy = predict(kv)
-        pieces = [piece.data for piece in kv.view(torch.uint8).reshape(LAYERS * 4, -1).numpy()]
+        chunks = [chunk.data for chunk in kv.view(torch.uint8).reshape(LAYERS * 4, -1).numpy()]
         for codec in ("lossless", "int8"):
-            packing, packed = min(timed(code, coding.encode, codec, pieces) for _ in range(3))
-            size = len(pieces[0])
+            packing, packed = min(timed(code, coding.encode, codec, chunks) for _ in range(3))
+            size = len(chunks[0])
             unpacking, back = min(timed(code, coding.decode, codec, packed, size) for _ in range(3))
             joined = torch.from_numpy(np.concatenate([np.frombuffer(b, np.uint8) for b in back]))
             theirs, tokens = predict(joined.view(kv.dtype).view(kv.shape))

@@ -1,4 +1,4 @@
-"""This experiment measures the host's time to issue a get, and calculates what a core can carry.
+"""Measures the host's time to issue a get, and calculates what a core can carry.
 
 `ucx:cma` takes the same path as `ucx:rdma`, through our window and UCX's protocols, down to the
 call that moves the bytes. That call is replaced here by one that returns at once.

@@ -1,4 +1,4 @@
-"""These experiments measure what grids, and regions of many buffers, cost the host."""
+"""Measures what grids, and regions of many buffers, cost the host."""
 
 import contextlib
 import multiprocessing
@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from kvfabric.kv.layout import AXES, dense_layout
-from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.kv.mapping import SequenceInPool, spans_between
 from kvfabric.transports import Endpoint, Read, Spans, allocate
 from kvfabric.transports.shared_memory import HUGE_PAGE
 from scripts.experiments.timing import interleaved
@@ -52,7 +52,7 @@ def _time_launches(
         connection = endpoint.connect(descriptor, endpoint.register(pools[1]))
 
         def start(tables: list[np.ndarray]) -> tuple[Spans, Read]:
-            source, target = map(Placed, layouts, tables)
+            source, target = map(SequenceInPool, layouts, tables)
             spans = spans_between(source, target, range(32), range(heads), range(tokens))
             return spans, connection.read(spans, after=event)
 

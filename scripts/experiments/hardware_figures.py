@@ -1,4 +1,4 @@
-"""This program runs the GPU benchmark for scripts/test-gpu, and judges each figure.
+"""Runs the GPU benchmark for scripts/test-gpu, and judges each figure.
 
 Run it as `python -m scripts.experiments.hardware_figures FOLDER`. It keeps the reports in FOLDER.
 """

@@ -1,4 +1,4 @@
-"""This program sets KVFabricConnector beside vLLM's own connectors, in real servers.
+"""Sets KVFabricConnector beside vLLM's own connectors, in real servers.
 
 `handoff` compares a prefill and a decode server with NixlConnector's, behind the stock vllm-router.
 `host` compares the host tier with that of OffloadingConnector. Only one contender runs at a time,

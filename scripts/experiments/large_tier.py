@@ -1,4 +1,4 @@
-"""This experiment measures a worker on a folder of a million entries."""
+"""Measures a worker on a folder of a million entries."""
 
 import os
 import tempfile

@@ -1,11 +1,11 @@
-"""These experiments measure the lanes in ways that `kvfabric bench transfer` does not print."""
+"""Measures the lanes in ways that `kvfabric bench transfer` does not print."""
 
 import json
 import subprocess
 from statistics import median
 
 from kvfabric.bench.transfer.race import Plan, race
-from kvfabric.bench.transfer.workload import Workload
+from kvfabric.bench.transfer.workload import PageWorkload
 from tests.cache.entries import SECRET
 from tests.chaos.network import Network
 from tests.e2e.processes import Command
@@ -14,7 +14,7 @@ from tests.support import KVFABRIC, eventually
 
 def one_socket() -> None:
     """Compare `ucx:tcp` with plain vectored sockets, one and several."""
-    workload = Workload(32 << 10, 8192)
+    workload = PageWorkload(32 << 10, 8192)
     results = race(Plan([workload], "ucx:tcp", [], 21), lambda *_: None)
     for (entry, its_workload), samples in results.samples.items():
         if its_workload == workload:
@@ -24,8 +24,8 @@ def one_socket() -> None:
 
 def more_pages() -> None:
     """Show how the time and the memory of a read grow with ten times the pages."""
-    few = Workload(4096, 16_384)
-    many = Workload(4096, 163_840)
+    few = PageWorkload(4096, 16_384)
+    many = PageWorkload(4096, 163_840)
     results = race(Plan([few, many], "shm,tcp,ucx:tcp", [], 9, limits=False), lambda *_: None)
     for entry, extra in results.extra_memory.items():
         short = median(results.samples[entry, few].seconds)

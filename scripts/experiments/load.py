@@ -1,4 +1,4 @@
-"""These experiments measure a cluster at rest, under overload, and while it recovers."""
+"""Measures a cluster at rest, under overload, and while it recovers."""
 
 import asyncio
 import itertools

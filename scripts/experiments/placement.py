@@ -1,4 +1,4 @@
-"""These experiments measure the scheduler, the simulator, and the gain from streaming."""
+"""Measures the scheduler, the simulator, and the gain from streaming."""
 
 import asyncio
 import dataclasses
@@ -21,7 +21,7 @@ from kvfabric.scheduler import Worker
 from kvfabric.scheduler.policies import Cost
 from kvfabric.scheduler.scheduler import POOL, Hints, Load, Scheduler
 from kvfabric.sizing.replay import replay
-from kvfabric.sizing.simulator import Setup
+from kvfabric.sizing.simulator import Scenario
 from kvfabric.sizing.traces.reading import Trace, read_trace
 from scripts.experiments.timing import interleaved, real_cluster, timed
 from tests.chaos.network import Network
@@ -77,7 +77,7 @@ def simulator() -> None:
                 recording.write_bytes(b"")
                 asyncio.run(measure("", cluster.url, _paced(trace, rates), 1, True, lambda: None))
             recorded = read_trace(recording)
-        setup = Setup(rates, recorded.block_tokens, routers_know_speeds=False)
+        setup = Scenario(rates, recorded.block_tokens, routers_know_speeds=False)
         row = replay(setup, recorded.entries, lambda: None)
         live = recorded.observed
         assert live and live.gap_mean_s

@@ -1,4 +1,4 @@
-"""This program draws the README's chart from the first table of docs/performance.md.
+"""Draws the README's chart from the first table of docs/performance.md.
 
 It measures nothing. After that table changes, run `python -m scripts.experiments.readme_chart`.
 """

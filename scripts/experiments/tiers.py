@@ -1,4 +1,4 @@
-"""These experiments measure the tiers on Llama-3-8B's KV, beside a prefill as quick as a GPU's."""
+"""Measures the tiers on Llama-3-8B's KV, beside a prefill as quick as a GPU's."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""These helpers are shared by the experiments."""
+"""What the experiments share."""
 
 import os
 import time

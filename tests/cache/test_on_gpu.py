@@ -89,7 +89,7 @@ async def test_ranks_place_their_stripes_and_then_pin_the_slab_before_any_reques
         first_touches.setdefault(int(stripe[0]), here.node)
         fault_in(stripe)
 
-    monkeypatch.setattr(pinning, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(pinning, "SEGMENT_BYTES", PIECE)
     monkeypatch.setattr(numa, "STRIPE_BYTES", PIECE)
     monkeypatch.setattr(numa, "node_of", lambda gpu: gpu)
     monkeypatch.setattr(numa, "move_to", lambda node: setattr(here, "node", node))

@@ -8,7 +8,7 @@ from kvfabric.transports.gpu import nvlink
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.gpu.driver import has_gpu
 from kvfabric.transports.gpu.numa import fault_in_near
-from kvfabric.transports.gpu.pinning import PIECE_BYTES
+from kvfabric.transports.gpu.pinning import SEGMENT_BYTES
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.shared_memory import map_file, sparse_file
 from tests.e2e.processes import Up
@@ -68,7 +68,7 @@ def test_a_process_that_uses_the_gpu_reads_it_into_host_memory_with_no_ring():
 def test_the_kernel_crosses_the_borders_of_a_slab_that_is_pinned_in_pieces():
     import torch
 
-    size = 2 * PIECE_BYTES + (2 << 20)
+    size = 2 * SEGMENT_BYTES + (2 << 20)
     slab = map_file(*sparse_file(size), writable=True, lazily=True)
     source = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
     target = torch.zeros_like(source)

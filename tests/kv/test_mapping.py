@@ -4,7 +4,7 @@ import pytest
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.kv.layout import AXES, DTYPE_BYTES, check_compatible
-from kvfabric.kv.mapping import Placed, spans_between
+from kvfabric.kv.mapping import SequenceInPool, spans_between
 from tests.kv.pools import ArrayPool
 
 FAMILIES = {"mha": {"heads": 8}, "gqa": {"heads": 2}, "mla": {"heads": 1, "parts": 1}}
@@ -12,8 +12,8 @@ FAMILIES = {"mha": {"heads": 8}, "gqa": {"heads": 2}, "mla": {"heads": 1, "parts
 
 def copy(source, source_table, target, target_table, layers, tokens):
     spans = spans_between(
-        Placed(source.layout, np.array(source_table)),
-        Placed(target.layout, np.array(target_table)),
+        SequenceInPool(source.layout, np.array(source_table)),
+        SequenceInPool(target.layout, np.array(target_table)),
         layers,
         target.layout.head_range,
         tokens,

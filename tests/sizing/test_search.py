@@ -55,10 +55,10 @@ def test_no_smaller_cluster_than_the_one_found_meets_the_targets():
         cluster = search.simulate(RATES, demand, prefill, decode)
         return cluster.ttft_p90_s <= 2 and cluster.itl_p90_s <= 0.03
 
-    apart = search.Search(RATES, demand).disaggregated()
+    apart = search.ClusterSearch(RATES, demand).disaggregated()
     assert meets(apart.prefill, apart.decode)
     assert not any(meets(prefill, apart.gpus - 1 - prefill) for prefill in range(1, apart.gpus - 1))
-    together = search.Search(RATES, demand).colocated()
+    together = search.ClusterSearch(RATES, demand).colocated()
     assert meets(0, together.gpus) and not meets(0, together.gpus - 1)
 
 
@@ -66,7 +66,7 @@ def test_a_short_trace_does_not_hide_a_backlog():
     entries = [request(at, 1000) for at in range(12)]  # Each takes 1.5 s.
     demand = search.Demand(entries, 100, ttft_target=10, itl_target=1, most_reuse=0)
     assert search.simulate(RATES, demand, 1, 1).ttft_p90_s < 10
-    assert search.Search(RATES, demand).disaggregated().prefill == 2
+    assert search.ClusterSearch(RATES, demand).disaggregated().prefill == 2
 
 
 def test_a_short_prefill_reads_nearly_all_experts(tmp_path):

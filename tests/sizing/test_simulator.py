@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from kvfabric.router.rates import Rates, TierRates
 from kvfabric.scheduler.speeds import Speeds, Step
-from kvfabric.sizing.simulator import Setup, Simulator
-from kvfabric.sizing.traces.reading import Entry
+from kvfabric.sizing.simulator import Scenario, Simulator
+from kvfabric.sizing.traces.reading import TraceEntry
 
 SPEEDS = Speeds(
     prefill_token_s=1e-3,
@@ -28,11 +28,11 @@ RATES = Rates(
 
 def request(at_s, tokens, output=1, prefix=None):
     blocks = [] if prefix is None else [prefix * 1000 + n for n in range(tokens // 100)]
-    return Entry(at_s * 1e3, tokens, output, blocks)
+    return TraceEntry(at_s * 1e3, tokens, output, blocks)
 
 
 def simulate(entries, itl_target=None, policy="cost", **changes):
-    setup = Setup(replace(RATES, **changes), 100, policy, itl_target=itl_target)
+    setup = Scenario(replace(RATES, **changes), 100, policy, itl_target=itl_target)
     return Simulator(setup, entries).run()
 
 

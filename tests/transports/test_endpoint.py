@@ -218,7 +218,7 @@ def request(*extents, magic=0x3146564B, count=None):
 def test_the_tcp_server_refuses_a_bad_request_and_goes_on(data):
     with Peer("tcp", SIZE) as peer:
         address = decode_descriptor(peer.descriptor).addresses["tcp:tcp"]
-        with tcp.dial(msgspec.msgpack.decode(address, type=tcp.Address), 10) as connection:
+        with tcp.dial(msgspec.msgpack.decode(address, type=tcp.TcpAddress), 10) as connection:
             connection.sendall(data)
             try:
                 answer = connection.recv(4096, socket.MSG_WAITALL)

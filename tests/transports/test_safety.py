@@ -25,7 +25,9 @@ WHOLE = Spans(0, 0, SIZE)
 
 
 def address_in(descriptor, route):
-    return msgspec.msgpack.decode(decode_descriptor(descriptor).addresses[route], type=tcp.Address)
+    return msgspec.msgpack.decode(
+        decode_descriptor(descriptor).addresses[route], type=tcp.TcpAddress
+    )
 
 
 class Tap:

@@ -1,1 +1,1 @@
-"""This package reaches GPU memory: by a copy kernel, by CUDA IPC, and by staging on the host."""
+"""Reaching GPU memory: by a copy kernel, by CUDA IPC, and by staging on the host."""

@@ -1,4 +1,4 @@
-"""This module makes the GPU copy kernel a link. CUDA IPC, staging and checksums all use it."""
+"""Makes the GPU copy kernel a link. CUDA IPC, staging and checksums all use it."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ from kvfabric.transports.native_link import NativeLink, file_of
 
 
 class CopierLink(NativeLink):
-    """This link copies with a kernel from `source`, whose addresses the GPU must be able to reach.
+    """Copies with a kernel from `source`, whose addresses the GPU must be able to reach.
 
     Any thread may use it. A destination in host memory is pinned when it is first used, and stays
     pinned until the link closes.

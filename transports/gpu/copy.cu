@@ -39,7 +39,7 @@ __device__ void copy_aligned(bytes_t to, bytes_t from, unsigned length, unsigned
     copy_bytes(to + body_end, from + body_end, length - body_end, lane, lanes);
 }
 
-__device__ void copy_piece(bytes_t to, bytes_t from, unsigned length, unsigned lane, unsigned lanes)
+__device__ void copy_stretch(bytes_t to, bytes_t from, unsigned length, unsigned lane, unsigned lanes)
 {
     if ((to ^ from) % sizeof(uint4) == 0)
         copy_aligned<uint4>(to, from, length, lane, lanes);
@@ -104,7 +104,7 @@ copy_grid(const plan_run_t *__restrict__ runs, const plan_t plan)
             unsigned length = left;
             bytes_t from = address_of(sources, plan.source_buffers, source, length);
             bytes_t to = address_of(targets, plan.target_buffers, target, length);
-            copy_piece(to, from, length, lane, plan.lanes);
+            copy_stretch(to, from, length, lane, plan.lanes);
             source += length;
             target += length;
             left -= length;

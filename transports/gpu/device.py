@@ -1,4 +1,4 @@
-"""This module holds what a process keeps for each GPU: a context, the copy kernel and copiers."""
+"""What a process keeps for each GPU: a context, the copy kernel and copiers."""
 
 import contextlib
 import enum
@@ -33,7 +33,7 @@ class CopyPath(enum.Enum):
 
 
 class Bounds(NamedTuple):
-    """These bounds limit the thread blocks and the bytes of one kernel launch.
+    """Limits on the thread blocks and the bytes of one kernel launch.
 
     They are chosen so that a launch should take under a millisecond on an H100.
     """

@@ -1,4 +1,4 @@
-"""These functions call CUDA's driver through NVIDIA's bindings. None of them makes a context."""
+"""Calls of CUDA's driver through NVIDIA's bindings. None of them makes a context."""
 
 import ctypes
 import os

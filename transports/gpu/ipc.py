@@ -1,4 +1,4 @@
-"""This module shares GPU memory between processes. Call it with the GPU current.
+"""Shares GPU memory between processes. Call it with the GPU current.
 
 Memory from cudaMalloc is shared by a legacy IPC handle. Memory from CUDA's virtual memory
 management (VMM), such as torch's expandable segments, is shared by a file or a fabric handle.
@@ -19,7 +19,7 @@ HANDLE_BYTES = 64  # CUipcMemHandle and CUmemFabricHandle both have this size.
 
 
 class Allocations(NamedTuple):
-    """These allocations hold one buffer: one from cudaMalloc, or a run of VMM mappings."""
+    """The allocations that hold one buffer: one from cudaMalloc, or a run of VMM mappings."""
 
     base: int
     sizes: tuple[int, ...]
@@ -31,11 +31,11 @@ class Export(msgspec.Struct, frozen=True):
     kind: Literal["legacy", "file", "fabric"]
     sizes: tuple[int, ...]
     handles: list[bytes]
-    """This is empty for the kind `file`, whose handles travel as open files."""
+    """Empty for the kind `file`, whose handles travel as open files."""
 
     @property
     def file_count(self) -> int:
-        """This is the number of open files that travel with the export."""
+        """The number of open files that travel with the export."""
         return len(self.sizes) if self.kind == "file" else 0
 
 

@@ -1,4 +1,4 @@
-"""This module faults host memory in on a GPU's NUMA node. Any thread may call it.
+"""Faults host memory in on a GPU's NUMA node. Any thread may call it.
 
 A page lies where the thread that first touches it asks. So threads of our own do the touching, and
 neither the caller's memory policy nor its CPUs change.

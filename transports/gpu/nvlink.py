@@ -1,4 +1,4 @@
-"""This module asks NVML which GPUs NVLink joins. Any thread may call it, and it makes no context.
+"""Asks NVML which GPUs NVLink joins. Any thread may call it, and it makes no context.
 
 A GPU is named by its UUID. NVML comes with the driver, and ignores CUDA_VISIBLE_DEVICES.
 """
@@ -23,7 +23,7 @@ _P2P_STATUS_OK = 0
 
 
 class _FabricInfo(ctypes.Structure):
-    """This is `nvmlGpuFabricInfo_v2_t`, the oldest form that has a version."""
+    """`nvmlGpuFabricInfo_v2_t`, the oldest form that has a version."""
 
     _fields_ = (
         ("version", ctypes.c_uint),

@@ -1,4 +1,4 @@
-"""This module pins host memory so that kernels can reach it. Any thread may call it.
+"""Pins host memory so that kernels can reach it. Any thread may call it.
 
 Each range is pinned once and reference-counted, however many links use it.
 """
@@ -15,30 +15,30 @@ from kvfabric.transports.gpu.device import Device
 from kvfabric.transports.gpu.driver import call, driver
 from kvfabric.transports.memory import Memory, Place
 
-PIECE_BYTES = 256 * MIB
+SEGMENT_BYTES = 256 * MIB
 """Pinning holds a lock that an engine's launches need too, and one call for 512 GiB fails."""
 
 
 @dataclass(eq=False)
-class _Pin:
-    """This is a range of addresses that we have pinned, with one call for each `piece_bytes`."""
+class _PinnedRange:
+    """A range of addresses that we have pinned, with one call for each `segment_bytes`."""
 
     addresses: range
-    piece_bytes: int
+    segment_bytes: int
     users: int = 0
 
     @property
     def starts(self) -> range:
-        return self.addresses[:: self.piece_bytes]
+        return self.addresses[:: self.segment_bytes]
 
 
-_pins: list[_Pin] = []
+_pins: list[_PinnedRange] = []
 _lock = threading.Lock()
 
 
 def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> list[Place]:
     """Pin host memory until `resources` closes, and return where kernels reach its bytes."""
-    pins: dict[Memory, _Pin | None] = {}
+    pins: dict[Memory, _PinnedRange | None] = {}
     for group in _groups_that_share_pages(memory.buffers):
         start = group[0].address
         end = max(each.address + each.size for each in group)
@@ -48,16 +48,16 @@ def pin_all(memory: Memory, gpu: Device, resources: contextlib.ExitStack) -> lis
         return [place for each in memory.buffers for place in _places(each, pins[each])]
 
 
-def pin_in_pieces(mapping: Memory, gpu: Device, resources: contextlib.ExitStack) -> None:
+def pin_in_segments(mapping: Memory, gpu: Device, resources: contextlib.ExitStack) -> None:
     """Pin a large mapping of our own until `resources` closes. `pin_all` then finds it pinned.
 
-    This is not for a caller's memory, because cudaMemcpy may refuse to cross between two pieces.
+    This is not for a caller's memory, because cudaMemcpy may refuse to cross between two segments.
     """
-    resources.enter_context(_pinned(mapping, gpu, PIECE_BYTES))
+    resources.enter_context(_pinned(mapping, gpu, SEGMENT_BYTES))
 
 
-def _places(buffer: Memory, pin: _Pin | None) -> list[Place]:
-    """Return where kernels reach a pinned buffer. CUDA need not put its pieces end to end."""
+def _places(buffer: Memory, pin: _PinnedRange | None) -> list[Place]:
+    """Return where kernels reach a pinned buffer. CUDA need not put its segments end to end."""
     end = buffer.address + buffer.size
     borders = [start for start in (pin.starts if pin else ()) if buffer.address < start < end]
     places: list[Place] = []
@@ -86,10 +86,10 @@ def _groups_that_share_pages(buffers: Iterable[Memory]) -> list[list[Memory]]:
 
 
 @contextlib.contextmanager
-def _pinned(buffer: Memory, gpu: Device, piece_bytes: int) -> Iterator[_Pin | None]:
+def _pinned(buffer: Memory, gpu: Device, segment_bytes: int) -> Iterator[_PinnedRange | None]:
     """Yield our pin that covers a contiguous buffer, or None if the buffer's owner pinned it."""
     with _lock, gpu.current():
-        pin = _pin(buffer, piece_bytes)
+        pin = _pin(buffer, segment_bytes)
         if pin:
             pin.users += 1
     try:
@@ -99,7 +99,7 @@ def _pinned(buffer: Memory, gpu: Device, piece_bytes: int) -> Iterator[_Pin | No
             _release(pin, gpu)
 
 
-def _pin(buffer: Memory, piece_bytes: int) -> _Pin | None:
+def _pin(buffer: Memory, segment_bytes: int) -> _PinnedRange | None:
     cuda = driver()
     wanted = range(buffer.address, buffer.address + buffer.size)
     for pin in _pins:
@@ -114,10 +114,10 @@ def _pin(buffer: Memory, piece_bytes: int) -> _Pin | None:
     flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
     if not buffer.writable:
         flags |= cuda.CU_MEMHOSTREGISTER_READ_ONLY
-    pin = _Pin(wanted, piece_bytes)
+    pin = _PinnedRange(wanted, segment_bytes)
     with contextlib.ExitStack() as on_failure:
         for start in pin.starts:
-            call(cuda.cuMemHostRegister, start, min(piece_bytes, wanted.stop - start), flags)
+            call(cuda.cuMemHostRegister, start, min(segment_bytes, wanted.stop - start), flags)
             on_failure.callback(cuda.cuMemHostUnregister, start)
         on_failure.pop_all()
     _pins.append(pin)
@@ -133,7 +133,7 @@ def _is_pinned(address: int) -> bool:
     return not status
 
 
-def _release(pin: _Pin, gpu: Device) -> None:
+def _release(pin: _PinnedRange, gpu: Device) -> None:
     with _lock:
         pin.users -= 1
         if not pin.users:

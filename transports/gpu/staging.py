@@ -1,4 +1,4 @@
-"""This module carries GPU memory over a host lane, through rings of pinned host memory.
+"""Carries GPU memory over a host lane, through rings of pinned host memory.
 
 The source's kernel gathers into some slots of a ring, while the lane carries other slots and the
 reader's kernel scatters yet others. This file sets that pipeline up, and native/staging_*.c run it.
@@ -87,7 +87,7 @@ class Stager:
             self._spare.append(self._new_ring(gpu))
         return self._rings[0].region._served
 
-    def share(self, memory: Memory) -> tcp.Address:
+    def share(self, memory: Memory) -> tcp.TcpAddress:
         """Offer GPU memory for staging, and return the address at which readers ask for it."""
         return tcp.share(self._listener, self._host, memory)
 
@@ -95,7 +95,7 @@ class Stager:
         """Stop staging that memory, and end its readers' connections."""
         self._listener.withdraw(memory)
 
-    def _serve(self, reader: socket.socket, shared: tcp.Shared) -> None:
+    def _serve(self, reader: socket.socket, shared: tcp.Grant) -> None:
         """Tell one reader which ring is its own, then fill that ring as the reader asks."""
         memory, key, by_hidden_token = shared
         assert memory.gpu is not None
@@ -120,7 +120,7 @@ class Stager:
 
 
 class Gatherer(NamedTuple):
-    """This is a reader's connection to a source's `Stager`, with the ring that it was given."""
+    """A reader's connection to a source's `Stager`, with the ring that it was given."""
 
     socket: socket.socket
     sealing: Sealing | None
@@ -128,7 +128,7 @@ class Gatherer(NamedTuple):
 
 
 def dial_gatherer(
-    address: tcp.Address, timeout: float, resources: contextlib.ExitStack
+    address: tcp.TcpAddress, timeout: float, resources: contextlib.ExitStack
 ) -> Gatherer:
     """Ask a source on a GPU for a ring, which is ours until `resources` closes."""
     connection = resources.enter_context(tcp.dial(address, timeout))
@@ -139,7 +139,7 @@ def dial_gatherer(
 
 
 class StagedLink(NativeLink):
-    """This link reads over a host lane, with a ring at each end that is on a GPU.
+    """Reads over a host lane, with a ring at each end that is on a GPU.
 
     `gatherer` fills the ring of a source on a GPU. `ring` is our own ring, for a destination on a
     GPU. Any thread may use the link.

@@ -1,1 +1,1 @@
-"""These are the built-in transports. Each offers one or more lanes, such as `ucx:rdma`."""
+"""The built-in transports. Each offers one or more lanes, such as `ucx:rdma`."""

@@ -34,7 +34,7 @@ from kvfabric.transports.memory import Memory, Place
 from kvfabric.transports.spans import Spans
 
 
-class Buffer(NamedTuple):
+class ExportedBuffer(NamedTuple):
     """A buffer lies `offset` bytes into export number `export`, and at `address` in its owner."""
 
     export: int
@@ -43,32 +43,32 @@ class Buffer(NamedTuple):
     address: int
 
 
-class Address(msgspec.Struct, frozen=True):
-    """This tells a reader how to map a GPU region. `gpu` is the UUID of the region's GPU."""
+class IpcAddress(msgspec.Struct, frozen=True):
+    """Tells a reader how to map a GPU region. `gpu` is the UUID of the region's GPU."""
 
     server: LocalAddress
     gpu: str
     exports: list[ipc.Export]
-    buffers: list[Buffer]
+    buffers: list[ExportedBuffer]
 
 
 class FabricAddress(msgspec.Struct, frozen=True):
-    """This is the address of a region on the lane `nvlink`."""
+    """The address of a region on the lane `nvlink`."""
 
     domain: str
     gpu: str
     exports: list[ipc.Export] = []
-    buffers: list[Buffer] = []
-    lifeline: tcp.Address | None = None
+    buffers: list[ExportedBuffer] = []
+    lifeline: tcp.TcpAddress | None = None
     refusal: str | None = None
     """If there is no lifeline, this says why. The region can still be a read's destination."""
 
 
-_AnyAddress = TypeVar("_AnyAddress", Address, FabricAddress)
+_AnyAddress = TypeVar("_AnyAddress", IpcAddress, FabricAddress)
 
 
 class CudaTransport(Transport):
-    """This transport exports GPU regions for peers to map. It belongs to one endpoint."""
+    """Exports GPU regions for peers to map. It belongs to one endpoint."""
 
     lanes = ("cuda-ipc", "nvlink")
     gpu_lanes = lanes
@@ -76,7 +76,7 @@ class CudaTransport(Transport):
     def __init__(self, host: str) -> None:
         super().__init__(host)
         self._server: LocalServer | None = None
-        self._lifelines: Listener[tcp.Shared] | None = None
+        self._lifelines: Listener[tcp.Grant] | None = None
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if memory.gpu is None:
@@ -84,10 +84,10 @@ class CudaTransport(Transport):
         share = self._share_in_domain if lane == "nvlink" else self._share_on_host
         return msgspec.msgpack.encode(share(memory, device(memory.gpu)))
 
-    def _share_on_host(self, memory: Memory, gpu: Device) -> Address:
+    def _share_on_host(self, memory: Memory, gpu: Device) -> IpcAddress:
         self._server = self._server or LocalServer()
         exports, buffers, files = _export(memory, gpu, across_hosts=False)
-        return Address(self._server.share(memory, files), gpu.name, exports, buffers)
+        return IpcAddress(self._server.share(memory, files), gpu.name, exports, buffers)
 
     def _share_in_domain(self, memory: Memory, gpu: Device) -> FabricAddress:
         domain = nvlink.domain_of(gpu.name)
@@ -107,7 +107,7 @@ class CudaTransport(Transport):
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         if lane == "nvlink":
             return _LinkToAnyGpu(partial(_open_in_domain, _decode(address, FabricAddress), timeout))
-        return _LinkToAnyGpu(partial(_open_on_host, _decode(address, Address), timeout))
+        return _LinkToAnyGpu(partial(_open_on_host, _decode(address, IpcAddress), timeout))
 
     def close(self) -> None:
         for server in (self._server, self._lifelines):
@@ -117,11 +117,11 @@ class CudaTransport(Transport):
 
 def _export(
     memory: Memory, gpu: Device, *, across_hosts: bool
-) -> tuple[list[ipc.Export], list[Buffer], list[int]]:
+) -> tuple[list[ipc.Export], list[ExportedBuffer], list[int]]:
     """Export the allocations behind a region. The caller must close the files."""
     export_numbers: dict[ipc.Allocations, int] = {}  # Layers often share an allocation.
     exports: list[ipc.Export] = []
-    buffers: list[Buffer] = []
+    buffers: list[ExportedBuffer] = []
     files: list[int] = []
     with gpu.current(), contextlib.ExitStack() as on_failure:
         on_failure.callback(close_files, files)
@@ -133,13 +133,15 @@ def _export(
                 exports.append(export)
                 files += its_files
             offset = buffer.address - allocations.base
-            buffers.append(Buffer(export_numbers[allocations], offset, buffer.size, buffer.address))
+            buffers.append(
+                ExportedBuffer(export_numbers[allocations], offset, buffer.size, buffer.address)
+            )
         on_failure.pop_all()
     return exports, buffers, files
 
 
 class _LinkToAnyGpu(Link):
-    """This link connects at its first read, the probe, because only a destination names our GPU."""
+    """Connects at its first read, the probe, because only a destination names our GPU."""
 
     def __init__(self, open_for: Callable[[Device], CopierLink]) -> None:
         self._open_for = open_for
@@ -166,7 +168,7 @@ def connect_to_host(address: bytes, into: Memory, timeout: float) -> Link:
 
     The copy is a kernel on the peer's GPU, so this process must already use that GPU.
     """
-    peer = _decode(address, Address)
+    peer = _decode(address, IpcAddress)
     ordinal = ordinal_if_in_use(peer.gpu)
     if ordinal is None:
         raise LaneNotApplicable("this process does not use the peer's GPU")
@@ -194,7 +196,7 @@ def _path_between(ours: str, theirs: str) -> CopyPath:
 
 
 def _open_on_host(
-    peer: Address, timeout: float, gpu: Device, path: CopyPath | None = None
+    peer: IpcAddress, timeout: float, gpu: Device, path: CopyPath | None = None
 ) -> CopierLink:
     with contextlib.ExitStack() as resources:
         owner, files = dial_local(peer.server, timeout, resources)
@@ -228,7 +230,7 @@ def _open_in_domain(peer: FabricAddress, timeout: float, gpu: Device) -> CopierL
 
 
 def _map(
-    peer: Address | FabricAddress,
+    peer: IpcAddress | FabricAddress,
     files: list[int],
     gpu: Device,
     resources: contextlib.ExitStack,

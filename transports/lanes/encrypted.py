@@ -1,4 +1,4 @@
-"""This module encrypts TCP connections: `tcp-encrypted`, and those for rings and checksums.
+"""Encrypts TCP connections: `tcp-encrypted`, and those for rings and checksums.
 
 Each connection derives a key for each direction, from a key that only the region's descriptor
 carries and a nonce from each side. Records are encrypted and numbered, so none can be read,
@@ -27,7 +27,7 @@ _GCM_TAG_BYTES = 16
 
 
 class Sealing(NamedTuple):
-    """This gives the C core the addresses of the cipher's functions, and each connection's keys."""
+    """Gives the C core the addresses of the cipher's functions, and each connection's keys."""
 
     encrypt: int
     decrypt: int

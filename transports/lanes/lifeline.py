@@ -18,7 +18,7 @@ _KEEPALIVE_S = 1
 _TCP_FIN_WAIT1 = 4  # Our end is shut, and the other host has not acknowledged that.
 
 
-def dial(address: tcp.Address, timeout: float) -> socket.socket:
+def dial(address: tcp.TcpAddress, timeout: float) -> socket.socket:
     """Return the reader's end of a lifeline."""
     lifeline = tcp.dial(address, timeout)
     lifeline.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _KEEPALIVE_S)

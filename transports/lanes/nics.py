@@ -1,4 +1,4 @@
-"""This module finds the host's RDMA NICs in sysfs, and tells which are nearest to a GPU."""
+"""Finds the host's RDMA NICs in sysfs, and tells which are nearest to a GPU."""
 
 import enum
 import os
@@ -11,13 +11,13 @@ SYSFS = Path("/sys")
 
 
 class Port(NamedTuple):
-    """This record describes one port of an RDMA NIC."""
+    """Describes one port of an RDMA NIC."""
 
     name: str
     """The name is spelled as in UCX_NET_DEVICES, for example `mlx5_0:1`."""
     active: bool
     place: Path
-    """This is the NIC's folder in sysfs, whose path shows its place in the PCIe tree."""
+    """The NIC's folder in sysfs, whose path shows its place in the PCIe tree."""
     gbit_per_s: float = 0.0
 
 

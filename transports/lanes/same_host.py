@@ -70,7 +70,7 @@ _FILES_PER_MESSAGE = 250  # The kernel's limit, SCM_MAX_FD, is 253.
 
 
 class LocalAddress(msgspec.Struct, frozen=True):
-    """This tells a reader which socket to dial, with what token, and how many files to expect."""
+    """Tells a reader which socket to dial, with what token, and how many files to expect."""
 
     name: bytes
     token: bytes

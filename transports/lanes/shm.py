@@ -15,7 +15,7 @@ import msgspec
 from kvfabric.base.errors import LaneUnavailable
 from kvfabric.transports.gpu.copier import CopierLink
 from kvfabric.transports.gpu.device import CopyPath, device
-from kvfabric.transports.gpu.pinning import pin_all, pin_in_pieces
+from kvfabric.transports.gpu.pinning import pin_all, pin_in_segments
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes.same_host import (
     LocalAddress,
@@ -29,7 +29,7 @@ from kvfabric.transports.native_link import MemoryLink
 from kvfabric.transports.shared_memory import backing_file, map_file
 
 
-class Buffer(NamedTuple):
+class SharedBuffer(NamedTuple):
     """A buffer's `start` is an offset in file number `file`, or an address on the lane `cma`."""
 
     start: int
@@ -37,15 +37,15 @@ class Buffer(NamedTuple):
     file: int = 0
 
 
-class Address(msgspec.Struct, frozen=True):
-    """This tells a reader where to get a region's files, and where the region's buffers lie."""
+class ShmAddress(msgspec.Struct, frozen=True):
+    """Tells a reader where to get a region's files, and where the region's buffers lie."""
 
     server: LocalAddress
-    buffers: list[Buffer]
+    buffers: list[SharedBuffer]
 
 
 class ShmTransport(Transport):
-    """This transport serves host memory to processes on this host. It belongs to one endpoint."""
+    """Serves host memory to processes on this host. It belongs to one endpoint."""
 
     lanes = ("mapped", "cma")
 
@@ -58,23 +58,23 @@ class ShmTransport(Transport):
         buffers = []
         for buffer in memory.buffers:
             if lane == "cma":
-                buffers.append(Buffer(buffer.address, buffer.size))
+                buffers.append(SharedBuffer(buffer.address, buffer.size))
                 continue
             backing = backing_file(buffer)
             if backing is None:
                 return None  # Only memory from allocate() has a file to map.
             file, offset = backing
             number = file_numbers.setdefault(file, len(file_numbers))
-            buffers.append(Buffer(offset, buffer.size, number))
+            buffers.append(SharedBuffer(offset, buffer.size, number))
         # Open each file anew and read-only, so that the kernel refuses the peer a writable mapping.
         files = [os.open(f"/proc/self/fd/{file}", os.O_RDONLY) for file in file_numbers]
-        return msgspec.msgpack.encode(Address(self._server.share(memory, files), buffers))
+        return msgspec.msgpack.encode(ShmAddress(self._server.share(memory, files), buffers))
 
     def unregister(self, memory: Memory, lane: str) -> None:
         self._server.withdraw(memory)
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        peer = msgspec.msgpack.decode(address, type=Address)
+        peer = msgspec.msgpack.decode(address, type=ShmAddress)
         with contextlib.ExitStack() as resources:
             lifeline, files = dial_local(peer.server, timeout, resources)
             if lane == "mapped":
@@ -95,24 +95,24 @@ class ShmTransport(Transport):
 
 def connect_to_gpu(address: bytes, ordinal: int, timeout: float) -> Link:
     """Map and pin a peer's pool on the lane `mapped`, so that a GPU kernel reads it directly."""
-    peer = msgspec.msgpack.decode(address, type=Address)
+    peer = msgspec.msgpack.decode(address, type=ShmAddress)
     gpu = device(ordinal)
     with contextlib.ExitStack() as resources:
         lifeline, files = dial_local(peer.server, timeout, resources)
         mappings = _map_files(peer, files, resources)
         for mapping in mappings:
-            pin_in_pieces(mapping, gpu, resources)
+            pin_in_segments(mapping, gpu, resources)
         on_host = _places(peer, [mapping.address for mapping in mappings])
         source = memory_of([Memory(*place, writable=False) for place in on_host])
         places = pin_all(source, gpu, resources)
         return CopierLink(gpu.ordinal, CopyPath.FROM_HOST, places, resources, lifeline)
 
 
-def _places(peer: Address, file_addresses: list[int]) -> list[Place]:
+def _places(peer: ShmAddress, file_addresses: list[int]) -> list[Place]:
     return [(file_addresses[each.file] + each.start, each.size) for each in peer.buffers]
 
 
-def _map_files(peer: Address, files: list[int], resources: contextlib.ExitStack) -> list[Memory]:
+def _map_files(peer: ShmAddress, files: list[int], resources: contextlib.ExitStack) -> list[Memory]:
     """Map the peer's files until `resources` closes. The files themselves are closed at once."""
     mappings = [_mapping_of(file) for file in files]
     close_files(files)

@@ -17,8 +17,8 @@ from kvfabric.transports.memory import Memory
 from kvfabric.transports.native_link import StreamLink, reader_threads, serve_stream
 
 
-class Address(msgspec.Struct, frozen=True):
-    """This tells a reader where to connect, and which token gives access to the region."""
+class TcpAddress(msgspec.Struct, frozen=True):
+    """Tells a reader where to connect, and which token gives access to the region."""
 
     host: str
     port: int
@@ -30,8 +30,8 @@ class Address(msgspec.Struct, frozen=True):
     follows is then authenticated. The plain lane has none, and neither has the last release."""
 
 
-class Shared(NamedTuple):
-    """This is what a token gives access to."""
+class Grant(NamedTuple):
+    """What a token gives access to."""
 
     memory: Memory
     key: bytes
@@ -55,7 +55,7 @@ def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5)
 
 
-def dial(address: Address, timeout: float) -> socket.socket:
+def dial(address: TcpAddress, timeout: float) -> socket.socket:
     """Connect to a peer's listener, and present the region's token."""
     connection = socket.create_connection((address.host, address.port), timeout)
     try:
@@ -67,15 +67,17 @@ def dial(address: Address, timeout: float) -> socket.socket:
     return connection
 
 
-def share(listener: Listener[Shared], host: str, memory: Memory, *, hides: bool = True) -> Address:
+def share(
+    listener: Listener[Grant], host: str, memory: Memory, *, hides: bool = True
+) -> TcpAddress:
     """Offer the memory on a listener under new tokens and a new key, and return its address."""
     key = secrets.token_bytes(encrypted.KEY_BYTES)
-    token = listener.share(memory, Shared(memory, key, False))
-    hidden_token = listener.share(memory, Shared(memory, key, True)) if hides else b""
-    return Address(host, listener.address[1], token, key, hidden_token)
+    token = listener.share(memory, Grant(memory, key, False))
+    hidden_token = listener.share(memory, Grant(memory, key, True)) if hides else b""
+    return TcpAddress(host, listener.address[1], token, key, hidden_token)
 
 
-def _serve(lane: str, connection: socket.socket, shared: Shared) -> None:
+def _serve(lane: str, connection: socket.socket, shared: Grant) -> None:
     memory, key, _ = shared
     tune(connection)
     sealing = None if lane == "tcp" else encrypted.agree([connection], key, serves=True)
@@ -83,13 +85,13 @@ def _serve(lane: str, connection: socket.socket, shared: Shared) -> None:
 
 
 class TcpTransport(Transport):
-    """This transport serves one endpoint's host memory over TCP, plain or encrypted."""
+    """Serves one endpoint's host memory over TCP, plain or encrypted."""
 
     lanes = ("tcp", "tcp-encrypted")
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
-        self._listeners: dict[str, Listener[Shared]] = {}
+        self._listeners: dict[str, Listener[Grant]] = {}
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if lane not in self._listeners:
@@ -101,7 +103,7 @@ class TcpTransport(Transport):
         self._listeners[lane].withdraw(memory)
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        peer = msgspec.msgpack.decode(address, type=Address)
+        peer = msgspec.msgpack.decode(address, type=TcpAddress)
         with contextlib.ExitStack() as resources:
             count = reader_threads() + 1  # Small reads have a stream of their own.
             streams = [resources.enter_context(dial(peer, timeout)) for _ in range(count)]

@@ -44,34 +44,34 @@ _EVENTLESS_TRANSPORT = "srd"
 """EFA's transport cannot wake a thread when a get has ended."""
 
 
-class Address(msgspec.Struct, frozen=True):
-    """This tells a reader the peer's UCX workers, and the buffers and remote keys of a region."""
+class UcxAddress(msgspec.Struct, frozen=True):
+    """The peer's UCX workers, and the buffers and remote keys of a region."""
 
     host: str
     workers: tuple[bytes, ...]
     token: bytes
     buffers: list[Place]
     keys: tuple[bytes, ...]
-    lifeline: tcp.Address | None
-    """This connection ends when the region closes. Within a host, a remote key would not notice."""
+    lifeline: tcp.TcpAddress | None
+    """It ends when the region closes. Within a host, a remote key would not notice."""
 
 
 class _Registration(NamedTuple):
-    """This is what the C core keeps for one registered region."""
+    """What the C core keeps for one registered region."""
 
     region: "_core.UcxRegion"
     destination: "_core.MemoryMap"
 
 
 @dataclass
-class _Lane:
-    """This is one open UCX lane with its registered memory. The transport's lock guards changes."""
+class _OpenLane:
+    """One open UCX lane with its registered memory. The transport's lock guards changes."""
 
     native: "_core.Lane"
     workers: tuple[bytes, ...]
     registered: dict[Memory, _Registration] = field(repr=False)
     closing: list[Memory] = field(default_factory=list, repr=False)
-    """This memory has been unregistered, but replies to a slow reader still point into it."""
+    """Unregistered memory into which replies to a slow reader still point."""
 
     def release_closed(self) -> None:
         """Release each region in `closing` that no reply uses any more."""
@@ -108,14 +108,14 @@ def _hold_open(connection: socket.socket, _: object) -> None:
 
 
 class _UcxLink(NativeLink):
-    """This link writes to its destinations through their UCX registrations."""
+    """Writes to its destinations through their UCX registrations."""
 
     def __init__(
         self,
         reader: "_core.Reader",
         resources: contextlib.ExitStack,
         lifeline: socket.socket | None,
-        lane: _Lane,
+        lane: _OpenLane,
     ) -> None:
         super().__init__(reader, resources, lifeline)
         self._registered = lane.registered
@@ -128,7 +128,7 @@ class _UcxLink(NativeLink):
 
 
 class UcxTransport(Transport):
-    """This transport serves host and GPU memory through UCX. It belongs to one endpoint.
+    """Serves host and GPU memory through UCX. It belongs to one endpoint.
 
     A lock makes it safe from any thread, and the C core's own threads drive UCX.
     """
@@ -138,13 +138,13 @@ class UcxTransport(Transport):
 
     def __init__(self, host: str) -> None:
         super().__init__(host)
-        self._lanes: dict[str, _Lane | LaneUnavailable] = {}
-        self._lifelines: Listener[tcp.Shared] | None = None
+        self._lanes: dict[str, _OpenLane | LaneUnavailable] = {}
+        self._lifelines: Listener[tcp.Grant] | None = None
         # No link may outlive its lane, not even one that is being made as we close.
         self._links: weakref.WeakSet[Link] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def _lane(self, name: str, gpu: int | None = None) -> _Lane:
+    def _lane(self, name: str, gpu: int | None = None) -> _OpenLane:
         """Return the lane, and open it on first use. The first region's GPU decides its NICs."""
         if name not in self._lanes:
             registered: dict[Memory, _Registration] = {}
@@ -152,7 +152,7 @@ class UcxTransport(Transport):
             try:
                 settings = _usable(settings_by_rail(name, self.host, gpu, load_ucx))
                 native, workers = _core.ucx_open(name != "tcp", streams, settings, registered)
-                self._lanes[name] = _Lane(native, workers, registered)
+                self._lanes[name] = _OpenLane(native, workers, registered)
             except LaneUnavailable as refusal:
                 self._lanes[name] = copy.copy(refusal)
             except OSError as error:
@@ -184,7 +184,7 @@ class UcxTransport(Transport):
             # The lifeline uses TCP, because these lanes also work across network namespaces.
             self._lifelines = self._lifelines or Listener(listen_for_peers(self.host), _hold_open)
             lifeline = tcp.share(self._lifelines, self.host, memory)
-        address = Address(self.host, opened.workers, token, memory.places, keys, lifeline)
+        address = UcxAddress(self.host, opened.workers, token, memory.places, keys, lifeline)
         return msgspec.msgpack.encode(address)
 
     def unregister(self, memory: Memory, lane: str) -> None:
@@ -196,7 +196,7 @@ class UcxTransport(Transport):
             opened.release_closed()
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
-        peer = msgspec.msgpack.decode(address, type=Address)
+        peer = msgspec.msgpack.decode(address, type=UcxAddress)
         with contextlib.ExitStack() as resources:
             lifeline = None
             if peer.lifeline:
@@ -239,7 +239,7 @@ class UcxTransport(Transport):
             for link in list(self._links):
                 link.close()
             for lane in self._lanes.values():
-                if isinstance(lane, _Lane):
+                if isinstance(lane, _OpenLane):
                     _core.ucx_close(lane.native)
                     lane.registered.clear()
             self._lanes = dict.fromkeys(self.lanes, LaneUnavailable("the transport is closed"))

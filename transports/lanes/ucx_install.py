@@ -1,4 +1,4 @@
-"""This module installs conda-forge's UCX, which has verbs and CUDA. It needs no conda."""
+"""Installs conda-forge's UCX, which has verbs and CUDA. It needs no conda."""
 
 import asyncio
 import fcntl

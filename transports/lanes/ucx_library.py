@@ -1,4 +1,4 @@
-"""This module chooses and loads libucp.
+"""Chooses and loads libucp.
 
 A process can load only one build, because the libraries of all builds have the same names.
 """
@@ -54,7 +54,7 @@ _loading = threading.Lock()
 
 @dataclass(frozen=True)
 class Library:
-    """This record describes the build of UCX that the process has loaded."""
+    """Describes the build of UCX that the process has loaded."""
 
     path: Path
     version: tuple[int, int, int]

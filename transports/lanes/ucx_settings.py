@@ -1,4 +1,4 @@
-"""This module configures each UCX lane. The user's own UCX_* variables win over these settings."""
+"""Configures each UCX lane. The user's own UCX_* variables win over these settings."""
 
 import ipaddress
 import os

@@ -39,7 +39,7 @@ _TICK_MS = 20
 _SEND_TIMEOUT_S = 600.0
 
 
-class _Channel:
+class _UcxxChannel:
     """A channel is the UCXX worker and endpoint of one connection. One thread at a time uses it.
 
     UCX only ever touches `buffer`, and never a pool.
@@ -79,7 +79,7 @@ class _Channel:
 def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
     context, memory = shared
     tcp.tune(control)
-    channel = _Channel(context, control)
+    channel = _UcxxChannel(context, control)
     try:
         while True:
             request = receive_frame(control, REQUEST_BYTES)
@@ -91,14 +91,14 @@ def _serve(control: socket.socket, shared: tuple[Any, Memory]) -> None:
 
 
 class _UcxxLink(BlockingLink):
-    """This link requests each slice over the socket, and receives it as one UCXX message."""
+    """Requests each slice over the socket, and receives it as one UCXX message."""
 
     slice_bytes = MESSAGE_BYTES
 
     def __init__(self, context: Any, control: socket.socket) -> None:
         super().__init__()
         self._control = control
-        self._channel: _Channel | None = _Channel(context, control)
+        self._channel: _UcxxChannel | None = _UcxxChannel(context, control)
 
     def copy(self, spans: Spans, into: Memory, timeout: float) -> None:
         assert self._channel
@@ -120,7 +120,7 @@ class _UcxxLink(BlockingLink):
 
 
 class UcxxTransport(Transport):
-    """This transport serves host memory through UCXX. It belongs to one endpoint."""
+    """Serves host memory through UCXX. It belongs to one endpoint."""
 
     lanes = ("rdma", "tcp")
 
@@ -154,7 +154,7 @@ class UcxxTransport(Transport):
         shared = self._context(lane), memory
         self._listener = self._listener or Listener(listen_for_peers(self.host), _serve)
         token = self._listener.share(memory, shared)
-        return msgspec.msgpack.encode(tcp.Address(self.host, self._listener.address[1], token))
+        return msgspec.msgpack.encode(tcp.TcpAddress(self.host, self._listener.address[1], token))
 
     def unregister(self, memory: Memory, lane: str) -> None:
         if self._listener:
@@ -162,7 +162,7 @@ class UcxxTransport(Transport):
 
     def connect(self, address: bytes, lane: str, timeout: float) -> Link:
         context = self._context(lane)
-        control = tcp.dial(msgspec.msgpack.decode(address, type=tcp.Address), timeout)
+        control = tcp.dial(msgspec.msgpack.decode(address, type=tcp.TcpAddress), timeout)
         try:
             return _UcxxLink(context, control)
         except Exception as error:

@@ -61,9 +61,9 @@ void copy_grid(const grid_t *grid, const memory_t *remote, const memory_t *local
 {
     void (*copy)(char *, const char *, size_t) = streaming ? copy_streaming : copy_portable;
     /* Listed first: between copies, the walk's own stores would queue behind the streaming ones. */
-    struct iovec from[MAX_PIECES], to[MAX_PIECES];
+    struct iovec from[MAX_IOVECS], to[MAX_IOVECS];
     for (walk_t walk = walk_start(grid); walk.rest.length;) {
-        size_t count = walk_take_pairs(&walk, remote, local, from, to, MAX_PIECES);
+        size_t count = walk_take_pairs(&walk, remote, local, from, to, MAX_IOVECS);
         for (size_t i = 0; i < count; i++) {
             /* Hardware prefetch cannot guess the next page. */
             for (int line = 0; line < 4 && i + 1 < count; line++)

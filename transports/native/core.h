@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 
 /* What one vectored system call takes (IOV_MAX). */
-#define MAX_PIECES 1024
+#define MAX_IOVECS 1024
 /* Up to this size a read starts on the caller's thread: waking another one costs more. */
 #define SMALL_READ (256 * KIB)
 /* The longest a caller polls for a small read, and a server for the request after one. */
@@ -47,7 +47,7 @@ typedef struct {
 
 static inline bool job_is_small(const job_t *job)
 {
-    return job->table->bytes <= SMALL_READ && job->table->spans < MAX_PIECES;
+    return job->table->bytes <= SMALL_READ && job->table->spans < MAX_IOVECS;
 }
 
 job_t *job_new(table_t *table, memory_t *local, int64_t deadline);

@@ -147,7 +147,7 @@ static void reader_pool_submit(reader_t *reader, job_t *job)
     if (pool->broken.outcome != OK) {
         job_stop(job, &pool->broken);
     } else if (job_is_small(job) && !pool->express_busy) {
-        pool->express_busy = job_take(job, &slice, (limits_t){SMALL_READ, MAX_PIECES, MAX_PIECES});
+        pool->express_busy = job_take(job, &slice, (limits_t){SMALL_READ, MAX_IOVECS, MAX_IOVECS});
     } else {
         queue_add(&pool->queue, job);
         queued = true;

@@ -18,9 +18,9 @@ static bool explain_failure(int error, fault_t *fault)
 
 static bool copy_through_kernel(const peer_t *peer, const slice_t *slice, fault_t *fault)
 {
-    struct iovec ours[MAX_PIECES], theirs[MAX_PIECES];
+    struct iovec ours[MAX_IOVECS], theirs[MAX_IOVECS];
     for (walk_t walk = walk_start(slice->grid); walk.rest.length;) {
-        size_t count = walk_take_pairs(&walk, peer->remote, slice->job->local, theirs, ours, MAX_PIECES);
+        size_t count = walk_take_pairs(&walk, peer->remote, slice->job->local, theirs, ours, MAX_IOVECS);
         ssize_t bytes = 0;
         for (size_t i = 0; i < count; i++)
             bytes += ours[i].iov_len;

@@ -62,7 +62,7 @@ typedef struct { uint64_t remote, local; } shift_t;
 typedef struct { size_t count; shift_t *shifts; } axis_t;
 
 /* Each run is repeated once for every combination of one shift from each axis. For paged KV, the
-   runs are the blocks, and the axes are the layers and the pieces of a block. A flat list of spans
+   runs are the blocks, and the axes are the layers and the parts of a block. A flat list of spans
    has no axes. A grid is never empty, and is one allocation. */
 typedef struct grid {
     struct grid *next; /* in its table */
@@ -163,7 +163,7 @@ static inline struct iovec walk_take(walk_t *walk, side_t side, const memory_t *
     return (struct iovec){address, length};
 }
 
-/* Takes up to `most` pieces that each lie in one buffer on both sides, and returns how many. */
+/* Takes up to `most` iovecs that each lie in one buffer on both sides, and returns how many. */
 static inline size_t walk_take_pairs(walk_t *walk, const memory_t *remote, const memory_t *local,
                                      struct iovec *from, struct iovec *to, size_t most)
 {

@@ -15,13 +15,13 @@ typedef struct { uint32_t magic, shape; uint64_t body[WIRE_WORDS]; } request_t;
 /* A whole cache line: bytes that lie askew in the kernel's buffers are copied at half the speed. */
 typedef struct { _Alignas(64) uint64_t code; } status_t;
 
-/* A message of the walk's next pieces, after the `count` that are there already. */
-static struct msghdr next_pieces(struct iovec *pieces, size_t count, walk_t *walk, side_t side,
+/* A message of the walk's next iovecs, after the `count` that are there already. */
+static struct msghdr next_iovecs(struct iovec *iovecs, size_t count, walk_t *walk, side_t side,
                                  const memory_t *memory)
 {
-    while (count < MAX_PIECES && walk->rest.length)
-        pieces[count++] = walk_take(walk, side, memory, LARGEST);
-    return (struct msghdr){.msg_iov = pieces, .msg_iovlen = count};
+    while (count < MAX_IOVECS && walk->rest.length)
+        iovecs[count++] = walk_take(walk, side, memory, LARGEST);
+    return (struct msghdr){.msg_iov = iovecs, .msg_iovlen = count};
 }
 
 /* ---- the reading side ---- */
@@ -32,7 +32,7 @@ typedef struct {
     uint64_t status[sizeof(status_t) / sizeof(uint64_t)];
     walk_t walk;
     struct msghdr reply;
-    struct iovec pieces[MAX_PIECES];
+    struct iovec iovecs[MAX_IOVECS];
     request_t request;
 } channel_t;
 
@@ -42,8 +42,8 @@ static void prepare(channel_t *channel, const slice_t *slice)
     channel->request.shape = wire_encode(slice->grid, channel->request.body);
     channel->sent = channel->received = 0;
     channel->walk = walk_start(slice->grid);
-    channel->pieces[0] = (struct iovec){channel->status, sizeof channel->status};
-    channel->reply = next_pieces(channel->pieces, 1, &channel->walk, LOCAL, slice->job->local);
+    channel->iovecs[0] = (struct iovec){channel->status, sizeof channel->status};
+    channel->reply = next_iovecs(channel->iovecs, 1, &channel->walk, LOCAL, slice->job->local);
 }
 
 static step_t step(void *state, int index, const slice_t *slice, bool first, bool patient,
@@ -66,7 +66,7 @@ static step_t step(void *state, int index, const slice_t *slice, bool first, boo
         return BROKEN;
     }
     if (!channel->reply.msg_iovlen)
-        channel->reply = next_pieces(channel->pieces, 0, &channel->walk, LOCAL, slice->job->local);
+        channel->reply = next_iovecs(channel->iovecs, 0, &channel->walk, LOCAL, slice->job->local);
     if (channel->reply.msg_iovlen)
         return PENDING;
     /* Lent pages (see socket_lend()) may change once the peer has closed. On the socket for small reads,
@@ -90,11 +90,11 @@ static bool send_reply(int socket, pipe_t *pipe, const memory_t *memory, const g
 {
     static const status_t served = {SERVED};
     bool worth_lending = grid->bytes > SMALL_READ && grid->bytes / grid_spans(grid) >= LENT_SPAN_BYTES;
-    struct iovec pieces[MAX_PIECES];
-    pieces[0] = (struct iovec){(void *)&served, sizeof served};
+    struct iovec iovecs[MAX_IOVECS];
+    iovecs[0] = (struct iovec){(void *)&served, sizeof served};
     size_t leading = 1;
     for (walk_t walk = walk_start(grid); walk.rest.length; leading = 0) {
-        struct msghdr reply = next_pieces(pieces, leading, &walk, REMOTE, memory);
+        struct msghdr reply = next_iovecs(iovecs, leading, &walk, REMOTE, memory);
         if (worth_lending)
             socket_lend(socket, pipe, &reply);
         if (!socket_send(socket, &reply))

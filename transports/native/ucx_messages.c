@@ -29,9 +29,9 @@ static void scatter(channel_t *channel, const char *data, size_t length)
 {
     channel->received += length;
     for (const char *end = data + length; data < end;) {
-        struct iovec piece = walk_take(&channel->walk, LOCAL, channel->slice->job->local, end - data);
-        copy_streaming(piece.iov_base, data, piece.iov_len);
-        data += piece.iov_len;
+        struct iovec part = walk_take(&channel->walk, LOCAL, channel->slice->job->local, end - data);
+        copy_streaming(part.iov_base, data, part.iov_len);
+        data += part.iov_len;
     }
     copy_fence();
 }

@@ -7,14 +7,14 @@
 /* A reply fits one of UCX's TCP segments and one of its vectored sends (see ucx_settings.py), so
    UCX neither gathers nor reassembles it. */
 #define REPLY_BYTES (512 * KIB)
-#define REPLY_PIECES 128
+#define REPLY_IOVECS 128
 #define LARGEST_REQUEST (16 * MIB)
 
 typedef struct {
     region_t *region; /* NULL in a refusal */
     reply_header_t header;
     size_t count;
-    ucp_dt_iov_t pieces[REPLY_PIECES + 2];
+    ucp_dt_iov_t iovecs[REPLY_IOVECS + 2];
 } reply_t;
 
 static region_t *find_region(const lane_t *lane, const uint8_t *token)
@@ -55,7 +55,7 @@ static void send_reply(ucp_ep_h reader, reply_t *reply)
         .memory_type = UCS_MEMORY_TYPE_HOST,
     };
     ucs_status_ptr_t request = ucx.ucp_am_send_nbx(
-        reader, MESSAGE_REPLY, &reply->header, sizeof reply->header, reply->pieces, reply->count, &params);
+        reader, MESSAGE_REPLY, &reply->header, sizeof reply->header, reply->iovecs, reply->count, &params);
     if (!UCS_PTR_IS_PTR(request))
         free_reply(reply);
 }
@@ -67,7 +67,7 @@ static void refuse(ucp_ep_h reader)
     reply_t *reply = calloc(1, sizeof *reply);
     if (!reply)
         return;
-    reply->pieces[reply->count++] = (ucp_dt_iov_t){&nothing, sizeof nothing};
+    reply->iovecs[reply->count++] = (ucp_dt_iov_t){&nothing, sizeof nothing};
     send_reply(reader, reply);
 }
 
@@ -82,14 +82,14 @@ static void send_grid(ucp_ep_h reader, region_t *region, const grid_t *grid)
         reply->region = region;
         region->replies++;
         reply->header = (reply_header_t){true, sent};
-        reply->pieces[0] = (ucp_dt_iov_t){lead, sizeof lead};
+        reply->iovecs[0] = (ucp_dt_iov_t){lead, sizeof lead};
         reply->count = 1;
-        for (uint64_t end = lesser(sent + REPLY_BYTES, grid->bytes); sent < end && reply->count <= REPLY_PIECES;) {
-            struct iovec piece = walk_take(&walk, REMOTE, region->memory, end - sent);
-            reply->pieces[reply->count++] = (ucp_dt_iov_t){piece.iov_base, piece.iov_len};
-            sent += piece.iov_len;
+        for (uint64_t end = lesser(sent + REPLY_BYTES, grid->bytes); sent < end && reply->count <= REPLY_IOVECS;) {
+            struct iovec part = walk_take(&walk, REMOTE, region->memory, end - sent);
+            reply->iovecs[reply->count++] = (ucp_dt_iov_t){part.iov_base, part.iov_len};
+            sent += part.iov_len;
         }
-        reply->pieces[reply->count++] = (ucp_dt_iov_t){(void *)&region->is_open, sizeof region->is_open};
+        reply->iovecs[reply->count++] = (ucp_dt_iov_t){(void *)&region->is_open, sizeof region->is_open};
         send_reply(reader, reply);
     }
 }

@@ -16,8 +16,8 @@ from kvfabric.cli.output import err, new_table, out, print_json, print_table, pr
 
 if TYPE_CHECKING:
     from kvfabric.bench.transfer.handoffs import HandoffRow
-    from kvfabric.bench.transfer.report import Row
-    from kvfabric.bench.transfer.workload import Workload
+    from kvfabric.bench.transfer.report import TransferRow
+    from kvfabric.bench.transfer.workload import PageWorkload
 
 _BLOCK_TOKENS = 16
 _LAYERS_ON_GPU = 32
@@ -111,8 +111,8 @@ def transfer(
         raise KVFabricError("wrong bytes arrived in the rows that are not marked verified")
 
 
-def _workloads(page_sizes: str, sizes: str, layers: int) -> list["Workload"]:
-    from kvfabric.bench.transfer.workload import WORD, Workload
+def _workloads(page_sizes: str, sizes: str, layers: int) -> list["PageWorkload"]:
+    from kvfabric.bench.transfer.workload import WORD, PageWorkload
     from kvfabric.transports.spans import MAX_SPANS
 
     workloads = []
@@ -125,18 +125,18 @@ def _workloads(page_sizes: str, sizes: str, layers: int) -> list["Workload"]:
                     f"--size {format_size(size)} must hold from 1 to {MAX_SPANS} pages "
                     f"of --page-size {format_size(page)}"
                 )
-            workloads.append(Workload.of(page, size // page, layers))
+            workloads.append(PageWorkload.of(page, size // page, layers))
     return list(dict.fromkeys(workloads))
 
 
-def _model_workloads(model: str, tokens: int, layers: int | None) -> list["Workload"]:
-    from kvfabric.bench.transfer.workload import Workload
+def _model_workloads(model: str, tokens: int, layers: int | None) -> list["PageWorkload"]:
+    from kvfabric.bench.transfer.workload import PageWorkload
     from kvfabric.sizing.models.geometry import geometry_of
 
     kv_layers, row_bytes = geometry_of(model).as_uniform()
     blocks = math.ceil(tokens / _BLOCK_TOKENS)
     page_bytes = _BLOCK_TOKENS * row_bytes
-    return [Workload.of(page_bytes, kv_layers * blocks, layers or kv_layers)]
+    return [PageWorkload.of(page_bytes, kv_layers * blocks, layers or kv_layers)]
 
 
 def _listen(address: str) -> None:
@@ -149,7 +149,7 @@ def _listen(address: str) -> None:
         serve_sources(address, announce)
 
 
-def _print_rows(rows: list["Row"], runs: int) -> None:
+def _print_rows(rows: list["TransferRow"], runs: int) -> None:
     numbers = ["GB/s", "spread", "of limit", "CPU s/GB", "p50 µs", "p99 µs", "verified"]
     has_matmul = any(row.matmul_slowdown is not None for row in rows)
     numbers += ["matmul"] if has_matmul else []

@@ -25,8 +25,7 @@ from kvfabric.cli.sizing.inputs import (
 )
 
 if TYPE_CHECKING:
-    from kvfabric.router.rates import Rates
-    from kvfabric.sizing.replay import Row
+    from kvfabric.sizing.replay import ReplayRow
     from kvfabric.sizing.traces.reading import Trace
 
 _REQUESTS_PER_STEP = 200
@@ -73,7 +72,7 @@ def trace(
     from kvfabric.router.rates import HOW_TO_GET_RATES
     from kvfabric.scheduler.policies import policy_named
     from kvfabric.sizing import replay
-    from kvfabric.sizing.simulator import Setup
+    from kvfabric.sizing.simulator import Scenario
 
     if any(math.isnan(each or 0) for each in (prefill_rate, decode_rate, ttft_target, itl_target)):
         raise UsageError("the rates and the targets take numbers, not nan")
@@ -82,7 +81,7 @@ def trace(
     pool = None
     if cache_tokens is not None:
         pool = count(cache_tokens, "--cache-tokens", least=0) or _UNBOUNDED
-    rates = _with_flat_speeds(flags.from_file, prefill_rate, decode_rate)
+    rates = replay.with_flat_speeds(flags.from_file, prefill_rate, decode_rate)
     rates = flags.applied_to(rates, pool_tokens=pool, token_bytes=token_bytes)
     prefill_sizes = _sizes(prefill, rates.prefill_workers, "--prefill", least=0)
     decode_sizes = _sizes(decode, rates.decode_workers, "--decode", least=1)
@@ -95,8 +94,8 @@ def trace(
         raise UsageError(f"--cache-tokens must hold a block of {traffic.block_tokens}")
     if not as_json:
         out.print(describe(traffic), end="\n\n")
-    setups = [
-        Setup(
+    scenarios = [
+        Scenario(
             replace(rates, prefill_workers=prefillers, decode_workers=decoders),
             traffic.block_tokens,
             policy=name,
@@ -109,14 +108,14 @@ def trace(
     ]
     with progress_bar() as on_step:
         requests = itertools.count()
-        steps = len(setups) * len(entries) // _REQUESTS_PER_STEP
+        steps = len(scenarios) * len(entries) // _REQUESTS_PER_STEP
 
         def on_request() -> None:
             done = next(requests)
             if done % _REQUESTS_PER_STEP == 0:
                 on_step("replaying", steps + 1)
 
-        rows = [replay.replay(setup, entries, on_request) for setup in setups]
+        rows = [replay.replay(scenario, entries, on_request) for scenario in scenarios]
     if as_json:
         content = msgspec.to_builtins({"rows": rows})
         if not traffic.knows_reuse:
@@ -130,29 +129,6 @@ def trace(
         replay.plot(rows, plot)
 
 
-def _with_flat_speeds(
-    from_file: "Rates | None", prefill_rate: float | None, decode_rate: float | None
-) -> "Rates":
-    """Return the file's rates or the default ones, with each speed that a flag gives made flat."""
-    from kvfabric.router.rates import Rates
-    from kvfabric.scheduler.speeds import Speeds, Step
-
-    rates = from_file or Rates(
-        speeds=Speeds(prefill_token_s=1 / 5000, decode_steps=(Step(1, 1 / 50),)),
-        token_bytes=327_680,
-        pool_tokens=3_000_000,
-        link_bytes_per_s=12.5e9,
-        assumed=("speeds", "token_bytes", "pool_tokens", "max_batch", "link_bytes_per_s"),
-    )
-    speeds = rates.speeds
-    if prefill_rate:
-        token_s = max(1 / prefill_rate, 1e-12)
-        speeds = replace(speeds, prefill_fixed_s=0, prefill_token_s=token_s, prefill_pair_s=0)
-    if decode_rate:
-        speeds = replace(speeds, decode_steps=(Step(1, 1 / decode_rate),), decode_context_s=0)
-    return replace(rates, speeds=speeds)
-
-
 def _sizes(text: str | None, default: int, flag: str, least: int) -> list[int]:
     from kvfabric.router.rates import MAX_WORKERS
 
@@ -161,7 +137,7 @@ def _sizes(text: str | None, default: int, flag: str, least: int) -> list[int]:
     return [count(item, flag, least, MAX_WORKERS) for item in items(text) or [""]]
 
 
-def _print_rows(rows: list["Row"], traffic: "Trace") -> None:
+def _print_rows(rows: list["ReplayRow"], traffic: "Trace") -> None:
     times = ["mean s", "p50 s", "p99 s", "ITL ms"]
     table = new_table(["policy"], ["P", "D", "cached", *times, "imbalance", "moved", "429s"])
     for row in rows:

@@ -15,8 +15,10 @@ from kvfabric.cli.options import items
 from kvfabric.cli.output import printable
 
 if TYPE_CHECKING:
+    from kvfabric.router.rates import Rates, TierRates
     from kvfabric.sizing.traces.reading import Trace
 
+_IS_SHARED = {"host": False, "disk": False, "redis": True, "s3": True}
 ReadTrace = Callable[[Path], "Trace"]
 
 
@@ -83,12 +85,6 @@ def describe(trace: "Trace") -> str:
     if not trace.knows_reuse:
         sentences.append("This format has no hashes, so reuse is unknown, and none is assumed.")
     return "\n".join([*sentences, *trace.notes])
-
-
-if TYPE_CHECKING:
-    from kvfabric.router.rates import Rates, TierRates
-
-_IS_SHARED = {"host": False, "disk": False, "redis": True, "s3": True}
 
 
 class RatesFlags(NamedTuple):

@@ -1,33 +1,79 @@
 """`kvfabric plan`, which sizes a model's KV, or with a trace a whole cluster."""
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
+import msgspec
 import typer
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.options import takes
-from kvfabric.cli.output import new_table, out, print_json, print_table
-from kvfabric.cli.sizing.inputs import RatesFlags, ReadTrace, rates_options, trace_options
-from kvfabric.cli.sizing.plan_cluster import Question, plan_cluster, question_options
+from kvfabric.cli.output import new_table, out, print_json, print_table, progress_bar
+from kvfabric.cli.sizing.inputs import (
+    RatesFlags,
+    ReadTrace,
+    describe,
+    describe_assumed,
+    rates_options,
+    summary,
+    trace_options,
+)
 
 if TYPE_CHECKING:
+    from kvfabric.sizing.answer import ClusterPlan
     from kvfabric.sizing.models.geometry import Geometry
+    from kvfabric.sizing.traces.reading import Trace
 
-LINKS_GBIT = {
-    "10 Gbit/s Ethernet": 10,
-    "25 Gbit/s Ethernet": 25,
-    "100 Gbit/s RDMA": 100,
-    "PCIe 4.0 x16": 252,
-    "400 Gbit/s RDMA": 400,
-    "NVLink 4": 3600,
-}
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
 _MOST = 1 << 40
+_CHECKPOINTS = (
+    "This model resumes a prefix only at a checkpoint, and the simulation at any block. "
+    "So its hits are an upper bound, and the cache's size is a lower one."
+)
 
 Count = Annotated[int | None, typer.Option(min=1, max=_MOST)]
+
+
+class Question(NamedTuple):
+    """The flags that ask for a cluster's size."""
+
+    trace: Path
+    gpu: str | None
+    tp: int | None
+    targets: tuple[float, float]
+    """For the first token and between tokens, in seconds."""
+    plot: Path | None
+    save_rates: Path | None
+
+
+def question_options(
+    trace: Annotated[Path | None, typer.Option(help="Size a cluster for this traffic.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="Like H100. Its rates are assumed.")] = None,
+    tp: Annotated[
+        int | None, typer.Option(help="GPUs in one worker. Default: the best.", min=1, max=1024)
+    ] = None,
+    ttft_target: Annotated[
+        float | None, typer.Option(help="Seconds to the first token, at p90.", min=1e-6, max=1e6)
+    ] = None,
+    itl_target: Annotated[
+        float | None, typer.Option(help="Seconds between tokens, at p90.", min=1e-6, max=1e6)
+    ] = None,
+    plot: options.Plot = None,
+    save_rates: Annotated[
+        Path | None, typer.Option(help="Write the rates used.", callback=options.file_to_write)
+    ] = None,
+) -> Question | None:
+    """Collect the flags of sizing a cluster. Without a trace there is no such question."""
+    if trace is None:
+        if any((gpu, tp, ttft_target, itl_target, plot, save_rates)):
+            raise UsageError("--gpu, --tp, the targets, --plot and --save-rates need --trace FILE")
+        return None
+    if not ttft_target or not itl_target or math.isnan(ttft_target + itl_target):
+        raise UsageError("--trace needs --ttft-target and --itl-target, both in seconds")
+    return Question(trace, gpu, tp, (ttft_target, itl_target), plot, save_rates)
 
 
 @takes(question=question_options, flags=rates_options, read=trace_options)
@@ -52,6 +98,8 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Size a deployment: a model's KV and its transfer, or with --trace the GPUs and the cache."""
+    from kvfabric.sizing.prompt import gpu_hours_saved, notes_on, size_prompts
+
     amounts = prefill_rate, requests_per_hour, hit_rate, gpu_hour_price
     if any(math.isnan(amount or 0) for amount in amounts):
         raise UsageError(
@@ -66,31 +114,20 @@ def plan(
                 "--rates describes the model already, so leave out --model and --dtype"
             )
         model_shape = _geometry(model, *sizes, dtype) if model or dtype or any(sizes) else None
-        plan_cluster(question, read, flags, model_shape, gpu_hour_price, as_json)
+        _plan_cluster(question, read, flags, model_shape, gpu_hour_price, as_json)
         return
     if any(flags):
         raise UsageError("--rates, --tiers, --link and --max-batch need --trace FILE")
     geometry = _geometry(model, *sizes, dtype)
-    size = geometry.bytes_for(tokens) * batch
-    prefill_s = tokens * batch / prefill_rate if prefill_rate else None
     hours = None
     if requests_per_hour is not None and hit_rate is not None and prefill_rate:
-        hours = requests_per_hour * hit_rate * tokens / prefill_rate / 3600 * 24
+        hours = gpu_hours_saved(tokens, requests_per_hour * hit_rate, prefill_rate)
     elif requests_per_hour is not None or hit_rate is not None:
         raise UsageError(
             "for savings, give all of --requests-per-hour, --hit-rate and --prefill-rate"
         )
-    layer_rows = describe_layers(geometry, tokens)
-    notes = notes_on(geometry) if model else []
-    result = {
-        "bytes_per_token": round(geometry.bytes_per_early_token),
-        "bytes_total": size,
-        "layers": layer_rows,
-        "notes": notes,
-        "prefill_s": prefill_s,
-        "links": [
-            {"name": name, "transfer_s": size * 8e-9 / gbit} for name, gbit in LINKS_GBIT.items()
-        ],
+    result: dict[str, Any] = size_prompts(geometry, tokens, batch, prefill_rate) | {
+        "notes": notes_on(geometry) if model else [],
         "gpu_hours_saved_per_day": hours,
         "money_saved_per_day": hours and hours * gpu_hour_price,
     }
@@ -99,7 +136,7 @@ def plan(
     else:
         _print(result, f"{batch} x {tokens:,}", gpu_hour_price)
         if model:
-            print_layers(layer_rows, notes)
+            _print_layers(result["layers"], result["notes"])
 
 
 def _geometry(
@@ -143,46 +180,7 @@ def _print(result: dict[str, Any], tokens: str, price: float) -> None:
         )
 
 
-if TYPE_CHECKING:
-    from kvfabric.sizing.models.geometry import Geometry
-
-
-def describe_layers(geometry: "Geometry", tokens: int) -> list[dict[str, Any]]:
-    """List each distinct state, with the bytes that its layers together keep for one prompt."""
-    return [
-        {
-            "kind": state.kind.value,
-            "count": layers,
-            "window": getattr(state, "window", None),
-            "tokens_per_row": getattr(state, "tokens_per_row", None),
-            "bytes": layers * state.bytes_for(tokens, geometry.value_bytes),
-        }
-        for state, layers in geometry.states.items()
-    ]
-
-
-def notes_on(geometry: "Geometry") -> list[str]:
-    """Say what the sizes assume, wherever a deployment is likely to differ."""
-    from kvfabric.sizing.models.states import Kind
-
-    notes = []
-    if geometry.assumed:
-        missing = ", ".join(geometry.assumed)
-        notes.append(f"config.json lacks {missing}, so the defaults of its family are used.")
-    if geometry.bytes_per_token != geometry.bytes_per_early_token:
-        notes.append(
-            f"Once the windows are full, a token adds {geometry.bytes_per_token:,.0f} bytes."
-        )
-    if geometry.dtype == "float32":
-        notes.append("This is float32 KV. vLLM uses 16 bits by default: see --dtype bfloat16.")
-    is_compressed = any(state.kind is Kind.COMPRESSED for state in geometry.states)
-    if is_compressed and geometry.value_bytes > 1:
-        notes.append("Most of vLLM's backends keep this model's KV only in fp8: see --dtype fp8.")
-    return notes
-
-
-def print_layers(layers: list[dict[str, Any]], notes: list[str]) -> None:
-    """Print the results of `describe_layers` and `notes_on`."""
+def _print_layers(layers: list[dict[str, Any]], notes: list[str]) -> None:
     table = new_table(["\nstate"], ["layers", "window", "a prompt"])
     for row in layers:
         ratio = row["tokens_per_row"] or 1
@@ -192,3 +190,108 @@ def print_layers(layers: list[dict[str, Any]], notes: list[str]) -> None:
     print_table(table)
     for note in notes:
         out.print(note, soft_wrap=True)
+
+
+def _plan_cluster(
+    question: Question,
+    read: ReadTrace,
+    flags: RatesFlags,
+    geometry: "Geometry | None",
+    gpu_hour_price: float,
+    as_json: bool,
+) -> None:
+    """Find the fewest GPUs for the question's trace, and print them."""
+    from kvfabric.router.rates import write_rates
+    from kvfabric.sizing.answer import LAYOUTS, size
+    from kvfabric.sizing.gpus import gpu_named, kinds_of_worker
+
+    if bool(flags.from_file) == bool(question.gpu) or (question.gpu and not geometry):
+        raise UsageError("--trace needs either --model and --gpu, or else --rates")
+    if question.gpu:
+        gpu_named(question.gpu)  # refuses an unknown one before the trace is read
+    trace = read(question.trace)
+    if not as_json:
+        out.print(describe(trace), end="\n\n")
+    if flags.from_file:
+        kinds = [flags.applied_to(flags.from_file, gpus=question.tp)]
+    else:
+        assert geometry and question.gpu
+        assumed = kinds_of_worker(geometry, question.gpu, question.tp, trace)
+        kinds = [flags.applied_to(rates) for rates in assumed]
+    with progress_bar() as on_step:
+
+        def advance() -> None:
+            on_step("simulating clusters", len(LAYOUTS) + 1)
+
+        answer = size(trace, kinds, question.targets, bool(question.plot), advance)
+    notes = [_CHECKPOINTS] if answer.reuse and geometry and geometry.needs_checkpoints else []
+    if as_json:
+        reuse = answer.reuse
+        content = {
+            "trace": summary(trace),
+            "simulated_requests": answer.simulated_requests,
+            "options": answer.options,
+            "cache_knee": reuse and reuse.knee._asdict(),
+            "cache_curve": [point._asdict() for point in reuse.points] if reuse else [],
+            "rates": answer.rates,
+            "notes": notes,
+        }
+        print_json(msgspec.to_builtins(content))
+    else:
+        _print_options(answer, trace, gpu_hour_price)
+        _print_conclusions(answer, trace)
+        for note in notes:
+            out.print(note)
+    if question.save_rates:
+        write_rates(answer.rates, question.save_rates)
+    if question.plot:
+        from kvfabric.sizing.plot import plot
+
+        plot(answer, question.targets, question.plot)
+
+
+def _print_options(answer: "ClusterPlan", trace: "Trace", price: float) -> None:
+    numbers = ["GPUs", "prefill", "decode", "TTFT p90 s", "ITL p90 ms", "cached", "cost/hour"]
+    table = new_table(["serving", "added cache"], numbers)
+    for option in answer.options:
+        knee = answer.reuse.knee.tokens if answer.reuse and option.has_knee_cache else 0
+        names = option.layout, format_size(knee * answer.rates.token_bytes) if knee else "none"
+        found = option.cluster
+        if found is None:
+            table.add_row(*names, "none suffice")
+            continue
+        table.add_row(
+            *names,
+            str(found.gpus),
+            f"{found.prefill} x {found.gpus_per_worker}" if found.prefill else "",
+            f"{found.decode} x {found.gpus_per_worker}",
+            f"{found.ttft_p90_s:.2f}",
+            f"{found.itl_p90_s * 1e3:.1f}",
+            f"{found.cached_token_fraction:.1%}" if trace.knows_reuse else "unknown",
+            f"{found.gpus * price:,.0f}",
+        )
+    print_table(table)
+    out.print("\nA pool is given as its workers x the GPUs in each.")
+
+
+def _print_conclusions(answer: "ClusterPlan", trace: "Trace") -> None:
+    from kvfabric.sizing.answer import KNEE_BYTES_PER_S
+
+    apart, together = (each.cluster for each in answer.options if not each.has_knee_cache)
+    if apart and together and apart.gpus < together.gpus:
+        out.print(f"Disaggregation saves {together.gpus - apart.gpus} of {together.gpus} GPUs.")
+    elif together:
+        out.print("Disaggregation saves no GPU for this traffic and these targets.")
+    elif apart:
+        out.print("Only disaggregated serving meets these targets.")
+    if answer.reuse:
+        knee = answer.reuse.knee
+        out.print(
+            f"More cache buys little past {format_size(knee.tokens * answer.rates.token_bytes)} "
+            f"({knee.tokens:,} tokens): that hits {knee.cached_token_fraction:.1%} of the tokens, "
+            f"and an unbounded one {answer.reuse.points[-1].cached_token_fraction:.1%}. "
+            f"The added cache is assumed to load at {KNEE_BYTES_PER_S / 1e9:g} GB/s."
+        )
+    if answer.simulated_requests < len(trace.entries):
+        out.print(f"The clusters are sized for the busiest {answer.simulated_requests:,} requests.")
+    out.print(describe_assumed(answer.rates))

@@ -77,7 +77,7 @@ WRAPPERS = """
     llava_next_video llava_onevision minicpmv4_6 minicpmv4_7 mistral3 paligemma qianfan_ocr
     qwen2_5_vl qwen2_audio qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe smolvlm
 """.split()  # noqa: SIM905
-"""These multimodal types add no state. Each has its usual language model, unless it names one."""
+"""Multimodal types that add no state. Each has its usual language model, unless it names one."""
 
 _DEFAULTS_FROM = {
     "internvl_chat": "internvl",
@@ -85,7 +85,7 @@ _DEFAULTS_FROM = {
     "kimi_vl": "deepseek_v3",
     "mimo": "qwen2",
 }
-"""These types come with code of their own, and follow a type that transformers has."""
+"""Types that come with code of their own, and follow a type that transformers has."""
 
 _DEFAULTS_IN_CODE: Mapping[str, Mapping[str, int]] = {
     "sliding_window_pattern": {

@@ -13,7 +13,7 @@ class FeedForward(NamedTuple):
     experts: int = 0
     active_experts: int = 0
     lookups: int = 0
-    """These are tables of embeddings that single layers have."""
+    """Tables of embeddings that single layers have."""
 
 
 def gated(config: Config) -> FeedForward:

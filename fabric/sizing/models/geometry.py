@@ -31,9 +31,9 @@ class Geometry:
     """The states that a model's layers keep for a sequence. It is immutable, for any thread."""
 
     states: Mapping[State, int]
-    """This gives the number of layers that keep each state. One layer may keep several."""
+    """The number of layers that keep each state. One layer may keep several."""
     dtype: str
-    """This is the dtype of the KV. Recurrent state and indexers have their own."""
+    """The dtype of the KV. Recurrent state and indexers have their own."""
     weights: Weights | None = None
     assumed: tuple[str, ...] = ()
     """The configuration lacks these main sizes, so its family's defaults stand in."""

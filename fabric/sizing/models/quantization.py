@@ -18,7 +18,7 @@ class Bits(NamedTuple):
     """The bits of one weight, with its share of the scales. Embeddings are not quantized."""
 
     mlps: float
-    """These are the routed experts, in a model that has any."""
+    """The routed experts, in a model that has any."""
     others: float
 
 

@@ -62,9 +62,9 @@ class TokenState:
 
 
 class Shards(NamedTuple):
-    """Equal pieces of a tensor, such as its heads. Each GPU holds at least one."""
+    """Equal shards of a tensor, such as its heads. Each GPU holds at least one."""
 
-    pieces: int
+    shards: int
     bytes_each: int
 
 
@@ -77,7 +77,7 @@ class FixedState:
 
     def bytes_for(self, tokens: int, value_bytes: int, tp: int = 1) -> int:
         """Return what a sequence needs on one of `tp` GPUs."""
-        return sum(math.ceil(pieces / tp) * bytes_each for pieces, bytes_each in self.tensors)
+        return sum(math.ceil(shards / tp) * bytes_each for shards, bytes_each in self.tensors)
 
 
 State = TokenState | FixedState

@@ -1,4 +1,4 @@
-"""This module has what the readers of all formats share."""
+"""What the readers of all formats share."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,11 +9,11 @@ import msgspec
 from kvfabric.sizing.traces.times import Timeline
 
 BLOCK_TOKENS = 512
-"""This is the size of Mooncake's blocks."""
+"""The size of Mooncake's blocks."""
 _BLOCKS_IN_A_MEAN_PROMPT = 128
 
 
-class Request(msgspec.Struct, gc=False):
+class Arrival(msgspec.Struct, gc=False):
     """A request is what a file says of one arrival, in terms that all formats share."""
 
     time_ms: float
@@ -38,22 +38,22 @@ class Format(ABC):
 
     def __init__(self) -> None:
         self.remarks: Counter[str] = Counter()
-        """This counts the requests that were left out or guessed at, by what the user is told."""
+        """Counts the requests that were left out or guessed at, by what the user is told."""
 
     @abstractmethod
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         """Yield the requests that the timeline wants. Raises ValueError for a bad line."""
 
     @abstractmethod
-    def block_tokens(self, requests: list[Request]) -> int:
+    def block_tokens(self, requests: list[Arrival]) -> int:
         """Return the size of the trace's blocks, for a user who has named none."""
 
-    def count_blocks(self, request: Request, input_length: int, block_tokens: int) -> int:
+    def count_blocks(self, request: Arrival, input_length: int, block_tokens: int) -> int:
         """Return how many block ids a request gets. As in an engine, whole blocks have one."""
         return input_length // block_tokens
 
 
-def coarsened(block_tokens: int, requests: list[Request]) -> int:
+def coarsened(block_tokens: int, requests: list[Arrival]) -> int:
     """Double a block size for as long as that loses less than a point of the reuse.
 
     A replay takes time for each block, and a request loses less than one block.

@@ -24,9 +24,9 @@ class Lines:
 
     def __init__(self, text: IO[str]) -> None:
         self.number = 0
-        """This is the number of the line that was read last."""
+        """The number of the line that was read last."""
         self.cut_short = 0
-        """This counts the lines that a router has left unfinished, which are passed over."""
+        """The number of lines that a router has left unfinished, which are passed over."""
         self._text = text
         self._line = ""
 

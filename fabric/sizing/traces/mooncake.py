@@ -1,4 +1,4 @@
-"""This module reads Mooncake's format, and the extension of it that a router records."""
+"""Reads Mooncake's format, and the extension of it that a router records."""
 
 import math
 from array import array
@@ -9,7 +9,7 @@ import msgspec
 
 from kvfabric.router.errors import CLIENT_LEFT
 from kvfabric.router.telemetry.trace_format import Length, RecordedRequest
-from kvfabric.sizing.traces.formats import BLOCK_TOKENS, Format, Request, coarsened
+from kvfabric.sizing.traces.formats import BLOCK_TOKENS, Arrival, Format, coarsened
 from kvfabric.sizing.traces.times import Timeline, epoch_unit
 
 _ALL_SIZES = range(1, 1 << 62)
@@ -17,7 +17,7 @@ _LINES_FOR_ADVICE = 10_000
 
 
 class _Line(msgspec.Struct):
-    """This is one line of Mooncake's format."""
+    """One line of Mooncake's format."""
 
     timestamp: float | str
     input_length: Length
@@ -25,7 +25,7 @@ class _Line(msgspec.Struct):
     hash_ids: list[int]
 
 
-class Mooncake(Format):
+class MooncakeFormat(Format):
     """Mooncake's format has an id for each block of a prompt, the partial last one included."""
 
     name = "Mooncake"
@@ -35,7 +35,7 @@ class Mooncake(Format):
         super().__init__()
         self._block_tokens = block_tokens or BLOCK_TOKENS
 
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         decoded = map(msgspec.json.Decoder(_Line, strict=False).decode, lines)
         fitting = _ALL_SIZES
         for line in decoded:
@@ -53,12 +53,12 @@ class Mooncake(Format):
             if time_ms is not None:
                 hashes = _chained(line.hash_ids)
                 lengths = line.input_length, line.output_length
-                yield Request(time_ms, *lengths, hashes, self._block_tokens)
+                yield Arrival(time_ms, *lengths, hashes, self._block_tokens)
 
-    def block_tokens(self, requests: list[Request]) -> int:
+    def block_tokens(self, requests: list[Arrival]) -> int:
         return self._block_tokens
 
-    def count_blocks(self, request: Request, input_length: int, block_tokens: int) -> int:
+    def count_blocks(self, request: Arrival, input_length: int, block_tokens: int) -> int:
         return len(request.hashes)
 
 
@@ -85,12 +85,12 @@ def _chained(hash_ids: list[int]) -> "array[int]":
     return hashes
 
 
-class Recorded(Format):
+class RecordedFormat(Format):
     """A router's recording states its units, and also says how each request fared."""
 
     name = "kvfabric"
 
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         if timeline.unit not in (None, "ms"):
             raise ValueError(f"its time_unit is ms, so leave out --time-unit {timeline.unit}")
         timeline.unit = "ms"
@@ -108,19 +108,19 @@ class Recorded(Format):
             if time_ms is not None:
                 yield _request_of(line, time_ms)
 
-    def block_tokens(self, requests: list[Request]) -> int:
+    def block_tokens(self, requests: list[Arrival]) -> int:
         sizes = (int(request.hash_tokens) for request in requests if request.hash_tokens)
         return coarsened(min(sizes, default=BLOCK_TOKENS), requests)
 
 
-def _request_of(line: RecordedRequest, time_ms: float) -> Request:
+def _request_of(line: RecordedRequest, time_ms: float) -> Arrival:
     if line.hash_ids and line.block_tokens is None:
         raise ValueError("it has hash_ids but no block_tokens")
     try:
         hashes = array("q", line.hash_ids)
     except OverflowError:
         raise ValueError("one of its hash_ids has more than 64 bits") from None
-    return Request(
+    return Arrival(
         time_ms,
         input_length=line.input_length or None,
         output_length=line.output_length if line.status == 200 else None,

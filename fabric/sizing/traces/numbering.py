@@ -1,4 +1,4 @@
-"""This module gives small ids to the blocks of a trace's prompts."""
+"""Gives small ids to the blocks of a trace's prompts."""
 
 from collections.abc import Sequence
 
@@ -13,10 +13,10 @@ class BlockNumbering:
 
     def __init__(self, block_tokens: int) -> None:
         self.count = 0
-        """This many ids have been given out."""
+        """The number of ids that have been given out."""
         self._block_tokens = block_tokens
         self._ids_by_hash: dict[int, list[int]] = {}
-        """This maps a hash to all the ids of the latest prompt that had it."""
+        """Maps a hash to all the ids of the latest prompt that had it."""
 
     def number(self, hashes: Sequence[int], hash_tokens: float, blocks: int) -> list[int]:
         """Return the ids of a prompt's first `blocks`, given a hash for each `hash_tokens`."""

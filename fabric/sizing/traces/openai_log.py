@@ -1,4 +1,4 @@
-"""This module reads a log of OpenAI requests, whose prompts show which prefixes they share."""
+"""Reads a log of OpenAI requests, whose prompts show which prefixes they share."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from kvfabric.router.errors import ApiError
 from kvfabric.router.telemetry.trace_format import Length, stride_for
 from kvfabric.router.text.rendering import media_in, message_for_template, rendering_of
 from kvfabric.router.text.tokenizer import Tokenizer
-from kvfabric.sizing.traces.formats import Format, Request, coarsened
+from kvfabric.sizing.traces.formats import Arrival, Format, coarsened
 from kvfabric.sizing.traces.times import Timeline
 
 ASSUMED_OUTPUT_TOKENS = 256
@@ -31,8 +31,8 @@ _LENGTH_ESTIMATED = (
 Prompt = str | list[int] | list[Json]
 
 
-class _Body(msgspec.Struct):
-    """These are the fields of a completion or a chat that decide its load."""
+class _LoggedBody(msgspec.Struct):
+    """The fields of a completion or a chat that decide its load."""
 
     model: str | None = None
     cache_salt: str | None = None
@@ -43,7 +43,7 @@ class _Body(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
-    """These are the counts that the server has reported."""
+    """The counts that the server has reported."""
 
     prompt_tokens: Length | None = None
     completion_tokens: Length | None = None
@@ -59,7 +59,7 @@ class OpenAILog(Format):
         self._tokenizer = Tokenizer(tokenizer) if tokenizer else None
         self._runner = asyncio.Runner()  # The router's tokenizer needs an event loop.
 
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         with self._runner:
             for line in map(msgspec.json.Decoder(Json).decode, lines):
                 request = _layers(line, "request", "body")
@@ -77,12 +77,12 @@ class OpenAILog(Format):
                 except ApiError as error:
                     raise ValueError(str(error)) from None
 
-    def block_tokens(self, requests: list[Request]) -> int:
+    def block_tokens(self, requests: list[Arrival]) -> int:
         return coarsened(_BLOCK_TOKENS, requests)
 
-    def _requests_of(self, fields: Json, usage: _Usage, time_ms: float) -> Iterator[Request]:
+    def _requests_of(self, fields: Json, usage: _Usage, time_ms: float) -> Iterator[Arrival]:
         """Yield a request for each of a body's prompts. Those of a batch share out its usage."""
-        body = msgspec.convert(fields, _Body, strict=False)
+        body = msgspec.convert(fields, _LoggedBody, strict=False)
         prompts = _prompts_of(body)
         contents = [self._content_of(prompt, fields) for prompt in prompts]
         all_bytes = max(sum(map(len, contents)), 1)
@@ -93,7 +93,7 @@ class OpenAILog(Format):
                 self.remarks[_REUSE_ESTIMATED if usage.prompt_tokens else _LENGTH_ESTIMATED] += 1
             hints = block_hints(root, content, _BLOCK_TOKENS)
             stride = stride_for(len(hints))
-            yield Request(
+            yield Arrival(
                 time_ms,
                 input_length=max(round(len(content) * tokens_a_byte), 1),
                 output_length=self._output_length(body, usage, len(prompts)),
@@ -119,7 +119,7 @@ class OpenAILog(Format):
         parts += [value for message in readable for value in message.values()]
         return b"\n".join(_text_of(part) for part in parts if part)
 
-    def _output_length(self, body: _Body, usage: _Usage, prompts: int) -> int:
+    def _output_length(self, body: _LoggedBody, usage: _Usage, prompts: int) -> int:
         if usage.completion_tokens is not None:
             return math.ceil(usage.completion_tokens / prompts)
         limit = body.max_completion_tokens or body.max_tokens
@@ -155,7 +155,7 @@ def _time_of(layers: list[Json]) -> float | str:
     return time
 
 
-def _prompts_of(body: _Body) -> list[Any]:
+def _prompts_of(body: _LoggedBody) -> list[Any]:
     if body.messages:
         return [body.messages]
     if body.prompt is None or body.prompt == []:
@@ -173,7 +173,7 @@ def _text_of(part: object) -> bytes:
     return part.encode() if isinstance(part, str) else msgspec.json.encode(part, order="sorted")
 
 
-def _root_of(body: _Body) -> Key:
+def _root_of(body: _LoggedBody) -> Key:
     """Keep apart what the cache does: models, salts, and prompts with different media."""
     media = tuple(xxhash.xxh3_64_hexdigest(_text_of(part)) for part in media_in(body.messages))
     scope = Scope(model=body.model or "", revision="", dtype="", salt=body.cache_salt, media=media)

@@ -1,4 +1,4 @@
-"""This module reads a trace of any format into the requests that a replay needs."""
+"""Reads a trace of any format into the requests that a replay needs."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,9 +11,9 @@ import numpy as np
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.sizing.traces.formats import BLOCK_TOKENS as BLOCK_TOKENS
-from kvfabric.sizing.traces.formats import Format, Request
+from kvfabric.sizing.traces.formats import Arrival, Format
 from kvfabric.sizing.traces.lines import open_lines
-from kvfabric.sizing.traces.mooncake import Mooncake, Recorded
+from kvfabric.sizing.traces.mooncake import MooncakeFormat, RecordedFormat
 from kvfabric.sizing.traces.numbering import BlockNumbering
 from kvfabric.sizing.traces.tables import Azure, BurstGPT
 from kvfabric.sizing.traces.times import UNITS, Timeline
@@ -26,11 +26,11 @@ _RECORDED_FIELDS = {"time_unit", "status", "hash_ids"}
 _OPENAI_FIELDS = {"messages", "prompt", "body", "request"}
 
 
-class Entry(msgspec.Struct, frozen=True, gc=False):
+class TraceEntry(msgspec.Struct, frozen=True, gc=False):
     """An entry is one request of a trace."""
 
     timestamp: float
-    """This is the time of arrival, in milliseconds after the first request's."""
+    """The time of arrival, in milliseconds after the first request's."""
     input_length: int
     output_length: int
     hash_ids: list[int]
@@ -41,12 +41,12 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
 
 
 class Observed(msgspec.Struct, frozen=True):
-    """This is what the router saw of the requests that it served, while it recorded a trace."""
+    """What the router saw of the requests that it served, while it recorded a trace."""
 
     ttft_mean_s: float
     ttft_p99_s: float
     gap_mean_s: float | None
-    """This is None if no answer had a second token."""
+    """None if no answer had a second token."""
     cached_token_fraction: float
 
 
@@ -54,7 +54,7 @@ class Observed(msgspec.Struct, frozen=True):
 class Trace:
     """A trace has at least one request. They are in order of time, with the first at time 0."""
 
-    entries: list[Entry]
+    entries: list[TraceEntry]
     block_tokens: int
     knows_reuse: bool
     format: str
@@ -137,17 +137,17 @@ def _format_of(first_line: str, block_tokens: int | None, tokenizer: str | None)
         )
     fields = msgspec.json.decode(first_line)
     if fields.get("format") == "kvfabric" or fields.keys() >= _RECORDED_FIELDS:
-        return Recorded()
+        return RecordedFormat()
     if fields.keys() & _OPENAI_FIELDS and not fields.keys() >= _MOONCAKE_FIELDS:
         from kvfabric.sizing.traces.openai_log import OpenAILog  # It imports the tokenizers.
 
         return OpenAILog(tokenizer)
-    return Mooncake(block_tokens)
+    return MooncakeFormat(block_tokens)
 
 
-def _collect(requests: Iterable[Request], timeline: Timeline) -> list[Request]:
+def _collect(requests: Iterable[Arrival], timeline: Timeline) -> list[Arrival]:
     """Keep the requests that the timeline wants in the end, in order of time."""
-    kept: list[Request] = []
+    kept: list[Arrival] = []
     next_sweep = _FIRST_SWEEP
     for request in requests:
         kept.append(request)
@@ -166,8 +166,8 @@ def _too_many(limit: int, things: str) -> str:
 
 
 def _entries(
-    requests: list[Request], reader: Format, block_tokens: int, copies: int
-) -> Iterator[Entry]:
+    requests: list[Arrival], reader: Format, block_tokens: int, copies: int
+) -> Iterator[TraceEntry]:
     """Turn requests into entries. Their list is emptied meanwhile, to free their memory."""
     if len(requests) * copies > MAX_REQUESTS:
         raise ValueError(_too_many(MAX_REQUESTS, "requests"))
@@ -189,7 +189,7 @@ def _entries(
         if all_blocks > MAX_BLOCKS:
             raise ValueError(_too_many(MAX_BLOCKS, "blocks"))
         ids = numbering.number(request.hashes, request.hash_tokens, blocks) if blocks else no_ids
-        yield Entry(request.time_ms - start, input_length, output_length, ids)
+        yield TraceEntry(request.time_ms - start, input_length, output_length, ids)
 
 
 def _mean_length(lengths: Iterable[int | None]) -> int:
@@ -197,7 +197,7 @@ def _mean_length(lengths: Iterable[int | None]) -> int:
     return round(sum(known) / len(known)) if known else 1
 
 
-def _observed(requests: list[Request]) -> Observed | None:
+def _observed(requests: list[Arrival]) -> Observed | None:
     ttfts = [request.ttft_ms / 1e3 for request in requests if request.ttft_ms is not None]
     if not ttfts:
         return None
@@ -213,7 +213,7 @@ def _observed(requests: list[Request]) -> Observed | None:
     )
 
 
-def overlay(entries: list[Entry], copies: int) -> list[Entry]:
+def overlay(entries: list[TraceEntry], copies: int) -> list[TraceEntry]:
     """Multiply the traffic. Each copy has prompts of its own, and starts a little later."""
     new_ids: dict[tuple[int, int], int] = {}
     duration = entries[-1].timestamp + 1
@@ -223,5 +223,7 @@ def overlay(entries: list[Entry], copies: int) -> list[Entry]:
         for entry in entries:
             timestamp = (entry.timestamp + delay) % duration
             hash_ids = [new_ids.setdefault((copy, block), len(new_ids)) for block in entry.hash_ids]
-            overlaid.append(Entry(timestamp, entry.input_length, entry.output_length, hash_ids))
+            overlaid.append(
+                TraceEntry(timestamp, entry.input_length, entry.output_length, hash_ids)
+            )
     return sorted(overlaid, key=lambda entry: entry.timestamp)

@@ -1,4 +1,4 @@
-"""This module reads Azure's and BurstGPT's CSV files, which have lengths but no hashes."""
+"""Reads Azure's and BurstGPT's CSV files, which have lengths but no hashes."""
 
 import csv
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import Self
 
-from kvfabric.sizing.traces.formats import BLOCK_TOKENS, Format, Request
+from kvfabric.sizing.traces.formats import BLOCK_TOKENS, Arrival, Format
 from kvfabric.sizing.traces.times import Timeline
 
 _MAX_DIGITS = 9
@@ -20,7 +20,7 @@ class Table(Format):
 
     knows_reuse = False
     columns: tuple[str, str, str]
-    """These name the time, the input's length and the output's length."""
+    """The columns of the time, the input's length and the output's length."""
 
     def __init__(self, delimiter: str) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Table(Format):
                 return cls(delimiter)
         return None
 
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         rows = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True)
         header = next(rows)
         names = _names(header)
@@ -52,12 +52,12 @@ class Table(Format):
             time, inputs, outputs = pick(row)
             time_ms = timeline.place(time.strip())
             if time_ms is not None:
-                yield Request(time_ms, _count(inputs, input_column), _count(outputs, output_column))
+                yield Arrival(time_ms, _count(inputs, input_column), _count(outputs, output_column))
 
-    def block_tokens(self, requests: list[Request]) -> int:
+    def block_tokens(self, requests: list[Arrival]) -> int:
         return BLOCK_TOKENS
 
-    def count_blocks(self, request: Request, input_length: int, block_tokens: int) -> int:
+    def count_blocks(self, request: Arrival, input_length: int, block_tokens: int) -> int:
         return 0
 
 
@@ -74,7 +74,7 @@ class BurstGPT(Table):
     name = "BurstGPT"
     columns = ("Timestamp", "Request tokens", "Response tokens")
 
-    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Request]:
+    def requests(self, lines: Iterable[str], timeline: Timeline) -> Iterator[Arrival]:
         timeline.unit = timeline.unit or "s"
         for request in super().requests(lines, timeline):
             if request.output_length == 0:

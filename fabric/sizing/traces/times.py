@@ -1,10 +1,10 @@
-"""This module turns a trace's times into milliseconds, and refuses those of a doubtful unit."""
+"""Turns a trace's times into milliseconds, and refuses those of a doubtful unit."""
 
 import math
 from datetime import UTC, datetime
 
 UNITS = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
-"""This is the length of each unit, in milliseconds."""
+"""The length of each unit, in milliseconds."""
 _NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EPOCH_WITHOUT_ZONE = _EPOCH.replace(tzinfo=None)
@@ -26,7 +26,7 @@ class Timeline:
 
     def __init__(self, unit: str | None, seconds: float | None) -> None:
         self.unit = unit
-        """This is the unit of times that are plain numbers, if the user or the format gives one."""
+        """The unit of times that are plain numbers, if the user or the format gives one."""
         self.end = math.inf
         """A later time is not wanted. An earlier request that is read later moves this back."""
         self._wanted_ms = math.inf if seconds is None else seconds * 1e3

@@ -17,13 +17,13 @@ from tests.transports.gpu import emulated
 from tests.transports.peer import pattern, pool_of, pools_of
 from tests.transports.sandbox import forbid
 
-PIECE = 2 << 20
-SIZE = 3 * PIECE + 12345
+SEGMENT = 2 << 20
+SIZE = 3 * SEGMENT + 12345
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(pinning, "PIECE_BYTES", PIECE)
+    monkeypatch.setattr(pinning, "SEGMENT_BYTES", SEGMENT)
 
 
 @pytest.mark.parametrize("is_scattered", [False, True])
@@ -35,13 +35,13 @@ def test_copies_cross_the_borders_of_pieces_in_both_directions(probe, is_scatter
         up = endpoint._connect_within(memory_of(slab), memory_of(target))
         down.read(Spans(0, 7, SIZE - 7)).wait()
         up.read(Spans(7, 0, SIZE - 7)).wait()
-        assert (probe.pins_made, probe.largest_pin) == (4, PIECE)
+        assert (probe.pins_made, probe.largest_pin) == (4, SEGMENT)
     assert np.array_equal(slab[7:], pattern(SIZE)[:-7])
     assert np.array_equal(target.get()[:-7], pattern(SIZE)[:-7])
 
 
 @pytest.mark.parametrize("buffers", [1, 5])
-def test_a_peers_pool_is_pinned_in_pieces(probe, buffers):
+def test_a_peers_pool_is_pinned_in_segments(probe, buffers):
     target = emulated.Array(SIZE)
     with Endpoint("shm") as endpoint:
         source = endpoint.register(pools_of(pattern(SIZE), "shared", buffers))
@@ -50,7 +50,7 @@ def test_a_peers_pool_is_pinned_in_pieces(probe, buffers):
         with emulated.setting("scatters_pins"):
             connection = endpoint.connect(source.descriptor, into)
         connection.read(Spans(0, 0, SIZE)).wait()
-    assert (connection.fallbacks, probe.largest_pin) == ([], PIECE)
+    assert (connection.fallbacks, probe.largest_pin) == ([], SEGMENT)
     assert np.array_equal(target.get(), pattern(SIZE))
 
 
@@ -59,7 +59,7 @@ def test_a_piece_that_cannot_be_pinned_leaves_none_pinned(probe):
     probe.most_pins = before + 2
     try:
         with pytest.raises(LaneUnavailable, match="OUT_OF_MEMORY"), contextlib.ExitStack() as pins:
-            pinning.pin_in_pieces(memory_of(allocate(SIZE)), device(0), pins)
+            pinning.pin_in_segments(memory_of(allocate(SIZE)), device(0), pins)
     finally:
         probe.most_pins = 0
     assert (probe.pins_made, probe.pins) == (2, before)

@@ -62,7 +62,7 @@ class EngineHealth:
 
     @property
     def trouble(self) -> str | None:
-        """Why the engine cannot serve, or is None if it can."""
+        """Why the engine cannot serve, or None if it can."""
         for complaint, ticks in self._silent_ticks.items():
             if ticks > SILENT_TICKS:
                 return complaint

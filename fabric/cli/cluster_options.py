@@ -26,9 +26,11 @@ class EngineArguments(NamedTuple):
 @options.with_flags_of(WorkerOptions)
 def worker_options(**values: Any) -> WorkerOptions:
     """Collect a worker's flags, and check its tiers before any model loads."""
+    from kvfabric.cache.store.opening import open_stores
+
     worker = settings.build(WorkerOptions, values)
     settings.export(data_ports=worker.data_ports)
-    worker.cache.check()
+    open_stores(worker.cache)
     return worker
 
 

@@ -11,6 +11,7 @@ import psutil
 from kvfabric.cache.format.chunks import Chain
 from kvfabric.cache.format.sealing import Header
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.kv.keys import Scope
 from scripts.experiments.timing import timed
 from tests.e2e.processes import Up
@@ -23,7 +24,7 @@ CHUNKS_A_PROMPT = 32
 
 def fill(folder: str) -> None:
     """Write entries with real headers and next to no KV, and no index, as version 1 did."""
-    (store,) = CacheOptions(host_cache=0, disk_cache=folder).stores()
+    (store,) = open_stores(CacheOptions(host_cache=0, disk_cache=folder))
     scope = Scope(model="filler", revision="1", dtype="float32")
     place = Path(folder, store.seal.namespace)
     place.mkdir()

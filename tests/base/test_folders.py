@@ -9,12 +9,13 @@ import pytest
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.disk import folder_named
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.opening import open_stores
 
 USE_EVERY_FOLDER = """
 from pathlib import Path
 from kvfabric.kv.identity import files as digests
 from kvfabric.base.folders import state_folder
-from kvfabric.cache.options import state_store
+from kvfabric.cache.store.opening import state_store
 from kvfabric.transports.lanes.ucx_library import own_prefix
 state_store().sync()
 assert state_folder().is_dir() and own_prefix(shared=False).is_absolute()
@@ -44,4 +45,4 @@ def test_a_path_in_an_unknown_home_is_refused():
 
 def test_a_host_cache_larger_than_the_memory_is_refused():
     with pytest.raises(UsageError, match=r"--host-cache is .*, but there is only .* of memory"):
-        CacheOptions(host_cache=1 << 50).check()
+        open_stores(CacheOptions(host_cache=1 << 50))

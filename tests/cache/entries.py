@@ -6,6 +6,7 @@ from kvfabric.cache.format.chunks import Chain
 from kvfabric.cache.format.sealing import Header, cut_up
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.index import Selection
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.kv.keys import Scope
 
@@ -56,6 +57,6 @@ def held(store, prefix):
 
 
 def disk(folder, **options):
-    (store,) = CacheOptions(host_cache=0, disk_cache=str(folder), **options).stores()
+    (store,) = open_stores(CacheOptions(host_cache=0, disk_cache=str(folder), **options))
     scan(store)
     return store

@@ -28,6 +28,7 @@ from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.index import Index
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.store import Store
 from tests.redis_server import RedisCluster, RedisServer
 from tests.s3_server import S3Server
@@ -217,7 +218,7 @@ def test_another_url_is_refused_as_a_folder(place, advice):
 
 def test_the_disk_cache_of_a_file_url_is_made_where_it_points(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    CacheOptions(disk_cache=(tmp_path / "k v").as_uri()).check()
+    open_stores(CacheOptions(disk_cache=(tmp_path / "k v").as_uri()))
     assert os.listdir() == ["k v"]
 
 

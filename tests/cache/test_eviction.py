@@ -15,6 +15,7 @@ from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store import scan as scanning
 from kvfabric.cache.store.index import Index, NewEntry
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from tests.cache import three_hosts
@@ -154,7 +155,7 @@ def open_redis(small_redis, monkeypatch, tmp_path):
     def open_redis(policy, user=""):
         small_redis.command("CONFIG", "SET", "maxmemory-policy", policy)
         url = small_redis.url.replace("//", f"//{user}")
-        (store,) = CacheOptions(host_cache=0, redis=url).stores()
+        (store,) = open_stores(CacheOptions(host_cache=0, redis=url))
         scan(store)
         return store
 

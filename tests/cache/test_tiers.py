@@ -21,6 +21,7 @@ from kvfabric.cache.manage import copying
 from kvfabric.cache.manage.views import TierView
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.index import IndexPlace, open_index
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
 from kvfabric.cli.cache import commands
@@ -88,7 +89,7 @@ def open_store(request, tmp_path, monkeypatch, redis, s3):
             "s3": {"s3": s3.url, "s3_size": size},
             "plugin": {"plugin_cache": f"sqlite:{tmp_path}/db", "plugin_cache_size": size},
         }[request.param]
-        (store,) = CacheOptions(**{"host_cache": 0} | options, tenant_quota=quota).stores()
+        (store,) = open_stores(CacheOptions(**{"host_cache": 0} | options, tenant_quota=quota))
         scan(store)
         return store
 
@@ -266,7 +267,7 @@ def test_a_folder_without_a_secret_gets_a_key_that_only_its_owner_reads(tmp_path
 
 def test_redis_needs_a_secret(redis):
     with pytest.raises(UsageError, match="needs a cluster secret"):
-        CacheOptions(redis=redis.url).stores()
+        open_stores(CacheOptions(redis=redis.url))
 
 
 def test_an_entry_that_is_compressed_after_it_was_found_is_read_and_not_deleted(tmp_path):
@@ -422,7 +423,7 @@ def test_a_lost_or_corrupt_index_is_made_anew(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     for path in tmp_path.rglob("index*"):
         path.write_bytes(b"no database" * 1000)
-    (store,) = CacheOptions(host_cache=0, disk_cache=str(tmp_path)).stores()
+    (store,) = open_stores(CacheOptions(host_cache=0, disk_cache=str(tmp_path)))
     with pytest.raises(sqlite3.DatabaseError) as caught:
         store.sync()
     assert caught.type is sqlite3.DatabaseError

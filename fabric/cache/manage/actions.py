@@ -22,7 +22,7 @@ from kvfabric.cache.manage.views import (
     TierView,
     codecs_of,
 )
-from kvfabric.cache.options import OWN_TIERS
+from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store

@@ -17,6 +17,7 @@ from kvfabric.cache.backends.disk import KEY_FILE, folder_named
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.manage import views
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.control.routing import Manage
@@ -65,7 +66,7 @@ def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
                 f"{folder} has no key of its own. If it is a cache, set KVFABRIC_SECRET or "
                 "KVFABRIC_SECRET_FILE as its servers do."
             )
-    stores = [store for store in options.stores() if tier in (None, store.name)]
+    stores = [store for store in open_stores(options) if tier in (None, store.name)]
     if not stores:
         raise UsageError("there is no such tier to open. Give --disk-cache, --redis or --s3")
     for store in stores:

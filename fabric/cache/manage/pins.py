@@ -21,8 +21,8 @@ from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Chain, keys_of_prefix
 from kvfabric.cache.manage.copying import ensure_stored, tier_named
 from kvfabric.cache.manage.pool import ManagedPool
-from kvfabric.cache.options import OWN_TIERS, state_store
 from kvfabric.cache.store.host_store import HOST
+from kvfabric.cache.store.opening import OWN_TIERS, state_store
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.runner import SYNC_TIMEOUT_S, TierRunner
 from kvfabric.cache.store.scan import scan

@@ -11,6 +11,7 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import form_of_one_pool
 from kvfabric.cache.slab import SlabCopier, check_room, tables_for
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import FallbackCause, Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
@@ -76,7 +77,7 @@ class BuiltinAdapter:
             lends=True,
         )
         form = form_of_one_pool("builtin", self.agent, chunk_tokens)
-        stores = options.cache.stores()
+        stores = open_stores(options.cache)
         self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
         self.engine = Engine(runner, self.worker.index, self._save, self._on_prefilled)
         slab = self.worker.cache.slab

@@ -21,6 +21,7 @@ from kvfabric.base import settings
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang import metrics
 from kvfabric.engines.sglang.clearing import Clears
@@ -80,7 +81,7 @@ class KVFabricStorage(HiCacheStorage):
                 "KVFabricStorage would not notice a weight update, because its SGLang plug-in is "
                 "not at work. Install kvfabric with pip. If you set SGLANG_PLUGINS, name it there."
             )
-        stores = options.cache.stores()
+        stores = open_stores(options.cache)
         if not stores:
             raise UsageError('KVFabricStorage needs "disk_cache", "redis" or "s3" in its config')
         # SGLang reads this next, to choose the zero-copy calls.

@@ -17,6 +17,7 @@ from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.cache.format.chunks import form_of_ranks
 from kvfabric.cache.ranks import SlabServer, attach_ranks
 from kvfabric.cache.store.host_store import HOST
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
@@ -156,7 +157,7 @@ class VllmAdapter:
 
     def _open_tiers(self, settings: WorkerOptions) -> list[Store]:
         """Open the tiers, or refuse them. Host memory is only left out: `up` gives it unasked."""
-        stores = settings.cache.stores()
+        stores = open_stores(settings.cache)
         if self.shares_prefixes:
             return stores
         for store in stores:

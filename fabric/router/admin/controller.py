@@ -5,7 +5,7 @@ from itertools import product
 import msgspec
 from msgspec.structs import replace
 
-from kvfabric.cache.options import OWN_TIERS
+from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.control.routing import Adapter, Manage, Prompt
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest

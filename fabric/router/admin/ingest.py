@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kvfabric.cache.options import OWN_TIERS
+from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.control.routing import Manage
 from kvfabric.router.admin.cache_request import CacheRequest
 from kvfabric.router.admin.pins import with_orphans

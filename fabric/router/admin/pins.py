@@ -12,7 +12,7 @@ from operator import itemgetter
 import msgspec
 from msgspec.structs import replace
 
-from kvfabric.cache.options import OWN_TIERS
+from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.control.routing import Manage, PinRecord
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.api.schema import Json

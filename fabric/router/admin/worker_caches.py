@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from kvfabric.cache.options import OWN_TIERS
 from kvfabric.cache.store.host_store import HOST
+from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.control.routing import Failed, Manage, Managed, Prompt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvfabric.base import net, settings
 from kvfabric.base.errors import UsageError, suggestion
+from kvfabric.cache.store.opening import open_stores
 from kvfabric.engines.vllm.flags import read_flags
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches import failure_policy
@@ -131,7 +132,7 @@ def check_deployment(
             "the engine's ranks are on several hosts, and so cannot listen on loopback. "
             "Set KVFABRIC_HOST on each, or `host` to the address of the first."
         )
-    if options.cache.stores():
+    if open_stores(options.cache):
         raise UsageError(
             "KVFabricConnector's tiers need all of an engine's ranks on its scheduler's host."
         )

@@ -1,0 +1,90 @@
+"""Opening the tiers that a worker's settings name."""
+
+import os
+from functools import partial
+
+from kvfabric.base.errors import UsageError
+from kvfabric.base.folders import state_folder
+from kvfabric.base.host_memory import total_memory
+from kvfabric.base.secret import cluster_secret
+from kvfabric.base.sizes import GIB, format_size, parse_size
+from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
+from kvfabric.cache.backends.redis import RedisTier
+from kvfabric.cache.backends.s3 import S3Tier
+from kvfabric.cache.backends.tier import Tier, plugged_in_tier
+from kvfabric.cache.format.sealing import Seal
+from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.host_store import HOST, HostStore
+from kvfabric.cache.store.index import place_for_index
+from kvfabric.cache.store.store import Store
+from kvfabric.scheduler.scheduler import POOL
+
+OWN_TIERS = (POOL, HOST)
+"""These tiers belong to one worker and end with it. All others are shared, and persistent."""
+
+
+def open_stores(options: CacheOptions) -> list[Store]:
+    """Open the configured tiers, fastest first. Raises UsageError for a wrong setting."""
+    stores: list[Store] = []
+    secret = cluster_secret()
+    if options.host_cache > total_memory():
+        raise UsageError(
+            f"--host-cache is {format_size(options.host_cache)}, but there is only "
+            f"{format_size(total_memory())} of memory. Lower it, or give a container more."
+        )
+    if options.host_cache:
+        stores.append(HostStore(options.host_cache, options.tenant_quota))
+    if options.disk_cache:
+        folder = folder_named(options.disk_cache)
+        check_writable(folder)
+        disk_secret = secret or folder_secret(folder)
+        stores.append(
+            _sealed(options, "disk", FolderTier, folder, disk_secret, options.disk_cache_size)
+        )
+        if not secret:  # If the folder is removed, the next start must find the same key.
+            stores[-1].on_emptied = partial(folder_secret, folder, disk_secret)
+    if options.redis:
+        stores.append(
+            _sealed(options, "redis", RedisTier, options.redis, secret, options.redis_size)
+        )
+    if options.s3:
+        stores.append(_sealed(options, "s3", S3Tier, options.s3, secret, options.s3_size))
+    if options.plugin_cache:
+        name, _, place = options.plugin_cache.partition(":")
+        stores.append(
+            _sealed(options, name, plugged_in_tier(name), place, secret, options.plugin_cache_size)
+        )
+    return stores
+
+
+def _sealed(
+    options: CacheOptions,
+    name: str,
+    kind: type[Tier],
+    place: str,
+    secret: str | None,
+    size: int | None,
+) -> Store:
+    if not secret:
+        raise UsageError(
+            f"the {name} tier needs a cluster secret to encrypt with. Make one with "
+            "`openssl rand -hex 32`, and set KVFABRIC_SECRET or KVFABRIC_SECRET_FILE."
+        )
+    seal = Seal(secret)
+    tier = kind(place, seal.namespace)
+    index_place = place_for_index(tier, place, seal)
+    return Store(name, tier, seal, size, options.tenant_quota, index_place, _default_size(kind))
+
+
+def _default_size(kind: type[Tier]) -> int:
+    """Return the budget for a tier that remembers none. A deployment may know its volume's."""
+    of_volume = os.environ.get("KVFABRIC_DISK_CACHE_DEFAULT_SIZE")
+    if kind is FolderTier and of_volume:
+        return parse_size(of_volume)
+    return {RedisTier: 4 * GIB, S3Tier: 256 * GIB}.get(kind, 16 * GIB)
+
+
+def state_store() -> Store:
+    """Open the state folder as a store with no budget: it holds pins, and never KV."""
+    seal = Seal(cluster_secret() or folder_secret(str(state_folder())))
+    return Store("state", FolderTier(str(state_folder()), seal.namespace), seal, None)

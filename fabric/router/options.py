@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from kvfabric.base.errors import UsageError, check_choice
 from kvfabric.base.files import read_text
@@ -16,8 +16,10 @@ from kvfabric.router.http.access import Access
 from kvfabric.router.rates import HOW_TO_GET_RATES, read_rates
 from kvfabric.router.telemetry.line_writer import open_for_appending
 from kvfabric.scheduler.policies import policy_named
-from kvfabric.scheduler.scheduler import Scheduler
 from kvfabric.scheduler.speeds import Speeds
+
+if TYPE_CHECKING:
+    from kvfabric.scheduler.scheduler import Scheduler
 
 
 class Siblings(NamedTuple):
@@ -108,8 +110,10 @@ class RouterOptions:
             raise UsageError(f"--chat-template {given} is neither a file nor a Jinja template")
         return given
 
-    def scheduler(self) -> Scheduler:
+    def scheduler(self) -> "Scheduler":
         """Make a scheduler with these settings."""
+        from kvfabric.scheduler.scheduler import Scheduler  # Late, so that --help is quick.
+
         return Scheduler(
             policy_named(self.policy),
             always_hand_off=self.disaggregate == "always",

@@ -1,7 +1,7 @@
 """Describes the public surface of whichever kvfabric is installed.
 
-The files in `facts/` are these descriptions of the release at commit 02913cb. They are a promise
-to users, so a failing test is never mended by recording them again.
+`facts/python.json` and `facts/commands.json` describe what the manual of the release at commit
+2d18349 showed. An entry there changes only together with its step in CHANGELOG.md.
 """
 
 import inspect
@@ -14,7 +14,10 @@ import typer
 FACTS = Path(__file__).with_name("facts")
 PUBLIC_MODULES = ("kvfabric", "kvfabric.cache", "kvfabric.scheduler", "kvfabric.transports")
 # Users receive or implement these classes, but never call their constructors.
-NOT_CONSTRUCTED = ("Connection", "Policy", "Read", "Region", "Transfer")
+NOT_CONSTRUCTED = (
+    "Connection", "KVLoad", "KVOffer", "Memory", "OfferOutcome", "Policy", "Read", "Region",
+    "Request", "Transfer", "Worker",
+)  # fmt: skip
 PROTOCOL_METHODS = ("__await__", "__enter__", "__exit__", "__len__")
 
 

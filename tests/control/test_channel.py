@@ -1,6 +1,7 @@
 """The control sockets: a long queue, batches, other versions and strangers."""
 
 import asyncio
+import contextlib
 import subprocess
 import sys
 import time
@@ -77,7 +78,9 @@ async def test_whoever_knows_only_the_servers_public_key_is_not_admitted(monkeyp
         stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
         with stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
             stranger.connect(f"tcp://{router.address}")
-            await stranger.send(msgpack.packb([3, {"type": "Cancel", "job": "the stranger's"}]))
+            frame = msgpack.packb([3, {"type": "Cancel", "job": "the stranger's"}])
+            with contextlib.suppress(zmq.Again):  # Once it has been refused, it could never send.
+                await stranger.send(frame, zmq.DONTWAIT)
             await asyncio.wait_for(refusals.recv_multipart(), 20)
             stranger.disable_monitor()
     member = DealerSocket(router.address, "member")

@@ -190,7 +190,7 @@ class Dispatcher:
         return not any(each.role == "prefill" and each.context >= prompt_tokens for each in workers)
 
 
-class _Candidate(NamedTuple):
+class _RevisionChoice(NamedTuple):
     revision: Revision
     load: float
     """The number of requests that each of its decoders would have on average."""
@@ -220,7 +220,7 @@ def choose_revision(
 
 def _candidate(
     revision: Revision, generation: Generation, prefixes: Prefixes, avoid: set[str]
-) -> _Candidate:
+) -> _RevisionChoice:
     prompt_tokens = len(generation.prompt.tokens)
     workers = [each for each in revision.scheduler.workers.values() if each.id not in avoid]
     needed = prompt_tokens + generation.max_tokens
@@ -230,4 +230,4 @@ def _candidate(
     cached_tokens = max([*held.pooled.values(), held.peer.tokens if held.peer else 0])
     if all(each.role == "decode" for each in workers):
         load *= _WITHOUT_PREFILLER
-    return _Candidate(revision, load, cached_tokens, len(decoders))
+    return _RevisionChoice(revision, load, cached_tokens, len(decoders))

@@ -40,7 +40,7 @@ _END_OF_WORD = re.compile(r"[^\W\d_][ \n\N{IDEOGRAPHIC COMMA}\N{IDEOGRAPHIC FULL
 Result = TypeVar("Result")
 
 
-class _Segment(NamedTuple):
+class _TextSegment(NamedTuple):
     """Its text begins with `overlap` characters of the segment before it."""
 
     text: str
@@ -50,7 +50,7 @@ class _Segment(NamedTuple):
 
 
 class _Encoded(NamedTuple):
-    segment: _Segment
+    segment: _TextSegment
     before: int | None
     """The tokens before it must end in this one. It is None if the seam cannot hold."""
     tokens: "array[int]"
@@ -114,7 +114,7 @@ class SegmentEncoder:
 
     def _rounds(
         self, text: str, owner: Hashable
-    ) -> Iterator[tuple[list[_Encoded | None], list[_Segment], bool]]:
+    ) -> Iterator[tuple[list[_Encoded | None], list[_TextSegment], bool]]:
         """Go through the text, with as many new segments at a time as the threads can take.
 
         Each round lists its segments with None for a new one, then the new ones, and then whether
@@ -138,14 +138,14 @@ class SegmentEncoder:
                 is_kept = stop < len(text) and not ends_mid_word
                 segments.append(None)
                 new.append(
-                    _Segment(text[start - overlap : stop], overlap, key if is_kept else None)
+                    _TextSegment(text[start - overlap : stop], overlap, key if is_kept else None)
                 )
                 new_characters += stop - start
                 any_ends_mid_word |= ends_mid_word
                 start = stop
             yield segments, new, any_ends_mid_word
 
-    async def _encode_new(self, segments: list[_Segment], text_length: int) -> list[_Encoded]:
+    async def _encode_new(self, segments: list[_TextSegment], text_length: int) -> list[_Encoded]:
         if sum(len(segment.text) for segment in segments) <= ON_LOOP_CHARACTERS:
             encoded = self._encode(segments)
         else:
@@ -158,7 +158,7 @@ class SegmentEncoder:
             self._remember(each)
         return encoded
 
-    def _encode(self, segments: list[_Segment]) -> list[_Encoded]:
+    def _encode(self, segments: list[_TextSegment]) -> list[_Encoded]:
         """Any thread may call this. The library releases the GIL while it works on a batch."""
         texts = [each for text, overlap, _ in segments for each in (text[:overlap], text)]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -182,7 +182,7 @@ class SegmentEncoder:
             self._cached_characters -= len(oldest.segment.text)
 
 
-def _is_next(segment: _Segment, text: str, start: int) -> bool:
+def _is_next(segment: _TextSegment, text: str, start: int) -> bool:
     """Tell whether the text goes on with that segment, and a word ends with it."""
     first = start - segment.overlap
     is_same = text.startswith(segment.text, first)

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
+from kvfabric.cache.load import PrefillCost
 from kvfabric.control.frames import Message
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Job, Prompt
@@ -45,8 +46,8 @@ class EngineAdapter(Protocol):
     def blocks(self) -> BlockCounts:
         """Count the pool's blocks, for the report to the router."""
 
-    def prefill_queue(self) -> tuple[int, float]:
-        """Return the prompt tokens that wait, and the tokens a second, which a load has to beat."""
+    def prefill_cost(self) -> PrefillCost:
+        """Say what computing would cost now, which a load from the tiers has to beat."""
 
     def workload(self) -> Load:
         """Say how much work is queued, for the report to the router."""

@@ -87,7 +87,7 @@ class KVWorker:
         self.copy_out: Callable[[list[BlockIds], Part], Awaitable[None]]
         """An engine with tiers puts its copy from block tables to the cache's slab here."""
         self.services = Services(
-            info.id, self.loop, agent, self.cache, engine.prefill_queue, self._on_transfer
+            info.id, self.loop, agent, self.cache, engine.prefill_cost, self._on_transfer
         )
         self._pinned: dict[str, HeldBlocks] = {}
         # These make it the `Pool` that the cache's controller works on.

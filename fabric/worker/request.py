@@ -56,7 +56,7 @@ class Services(NamedTuple):
     loop: EventLoop
     agent: KVAgent
     cache: Cache
-    prefill_queue: Callable[[], tuple[int, float]]
+    prefill_cost: Callable[[], PrefillCost]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
     """Gets the receipt of each load from another worker, and whether the load failed."""
@@ -201,8 +201,7 @@ class KVRequest:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            cost = PrefillCost(*services.prefill_queue())
-            return await services.cache.find(self._scope, tokens, cached, cost)
+            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
             return Found(faults=[f"the search of the tiers failed: {describe(error)}"])

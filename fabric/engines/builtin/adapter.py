@@ -10,6 +10,7 @@ from kvfabric.base.errors import HandoffError, UsageError
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import form_of_one_pool
+from kvfabric.cache.load import PrefillCost
 from kvfabric.cache.slab import SlabCopier, check_room, tables_for
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.control.ranks import Part
@@ -263,12 +264,12 @@ class BuiltinAdapter:
     def blocks(self) -> BlockCounts:
         return self.engine.pool.counts()
 
-    def prefill_queue(self) -> tuple[int, float]:
+    def prefill_cost(self) -> PrefillCost:
         queued = sum(max(each.prompt_length - each.computed, 0) for each in self._computing)
-        return queued, self.engine.prefill_rate.value
+        return PrefillCost(queued, self.engine.prefill_rate.value)
 
     def workload(self) -> Load:
-        queued, rate = self.prefill_queue()
+        queued, rate = self.prefill_cost()
         blocks = self.blocks()
         room = (blocks.total - blocks.in_use) * BLOCK_TOKENS
         utilization = gpu_utilization(self._runner.device.index)

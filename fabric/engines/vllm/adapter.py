@@ -22,10 +22,10 @@ from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
-from kvfabric.engines.vllm.identity.scope import engine_kind, has_flag, job_id
+from kvfabric.engines.vllm.identity.scope import engine_kind, job_id
 from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared
 from kvfabric.engines.vllm.identity.weights import EngineScope
-from kvfabric.engines.vllm.loads import LoadTracker
+from kvfabric.engines.vllm.loads import LoadTracker, PrefillQueue
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches.versions import reprefillable_tokens
 from kvfabric.engines.vllm.pool.blocks import BlockHolder
@@ -40,7 +40,6 @@ from kvfabric.engines.vllm.server.jobs import EngineServer
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
-from kvfabric.scheduler.rate import Rate
 from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.adapter import HeldBlocks, Send, pending_hold
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
@@ -55,7 +54,7 @@ class VllmAdapter:
     """Builds the `KVWorker` of one vLLM engine, in its scheduler's process, and answers its calls.
 
     It belongs to the event loop that made it, until `worker.stop` and `agent.close`. vLLM's thread
-    writes `requests` and `prefill_rate`, and takes entries out of `own_prefills`.
+    changes `queue`, and takes entries out of `own_prefills`.
     """
 
     def __init__(
@@ -76,8 +75,8 @@ class VllmAdapter:
                 "A pool with another tensor-parallel size may be refused.",
                 layer,
             )
-        self.requests: dict[str, Any] = {}
-        self.prefill_rate = Rate()
+        self.queue = PrefillQueue()
+        self.prefill_cost = self.queue.cost
         self.is_paused = False
         self._gpu = ranks[0].gpu
         self.own_prefills: dict[str | None, Future[HeldBlocks]] = {}
@@ -190,26 +189,18 @@ class VllmAdapter:
 
     def is_busy(self) -> bool:
         """Tell whether vLLM has work, and so ought to be taking steps."""
-        statuses = {request.status for request in list(self.requests.values())}
+        statuses = {request.status for request in list(self.queue.requests.values())}
         has_work = bool(statuses - {RequestStatus.WAITING_FOR_STREAMING_REQ})
         return not self.is_paused and (has_work or self.server.expects_requests)
 
-    def prefill_queue(self) -> tuple[int, float]:
-        queued = sum(
-            max(request.num_prompt_tokens - request.num_computed_tokens, 0)
-            for request in list(self.requests.values())
-            if not has_flag(request, "do_remote_prefill")
-        )
-        return queued, self.prefill_rate.value
-
     def workload(self) -> Load:
-        queued, rate = self.prefill_queue()
+        queued, rate = self.queue.cost()
         queued += self.server.expected_tokens
         blocks = self.blocks()
         room = self.config.model_config.max_model_len  # Without KV, any request fits.
         if self.groups:
             room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
-        not_routed = sum(job_id(request) is None for request in list(self.requests.values()))
+        not_routed = sum(job_id(request) is None for request in list(self.queue.requests.values()))
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
 
     async def serve(self, job: Job, send: Send) -> None:

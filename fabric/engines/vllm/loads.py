@@ -1,17 +1,49 @@
-"""A load, from vLLM's scheduler to the ranks that fill its blocks, and back.
+"""A load: the queue that it has to beat, and its way to the ranks that fill its blocks.
 
 vLLM carries each `RankLoad` from its scheduler to all its ranks, and each `RankOutcome` back.
 """
 
+import time
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.cache.load import PrefillCost
 from kvfabric.cache.ranks import SlabClient, SlabServer, TierTicket
 from kvfabric.control.records import Receipt
+from kvfabric.engines.vllm.identity.scope import has_flag
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.kv.block_table import BlockIds
+from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
+
+
+class PrefillQueue:
+    """What vLLM has to compute, and how fast. Its thread changes this, and the worker reads it."""
+
+    def __init__(self) -> None:
+        self.requests: dict[str, Any] = {}
+        self._rate = Rate()
+        self._last_step = 0, 0.0
+
+    def on_step(self, scheduled: Iterable[int]) -> bool:
+        """Take each request's tokens in a new step. Tell whether the last step gave a new rate."""
+        tokens, started = self._last_step
+        now = time.monotonic()
+        if tokens:
+            self._rate.add(tokens, now - started)
+        self._last_step = sum(count for count in scheduled if count >= MEASURED_TOKENS), now
+        return bool(tokens)
+
+    def cost(self) -> PrefillCost:
+        """Count the prompt tokens that wait to be computed here."""
+        queued = sum(
+            max(request.num_prompt_tokens - request.num_computed_tokens, 0)
+            for request in list(self.requests.values())
+            if not has_flag(request, "do_remote_prefill")
+        )
+        return PrefillCost(queued, self._rate.value)
 
 
 class RankLoad(NamedTuple):
@@ -69,7 +101,7 @@ class LoadTracker:
             return
         running.outcomes.append(outcome)
         if outcome.failure is not None:  # The other ranks would wait for this one's slots.
-            self._end_slab_server(running)
+            self._free_slots(running)
         if len(running.outcomes) < self._ranks:
             return
         self.forget(outcome.request_id)
@@ -84,10 +116,10 @@ class LoadTracker:
         """Stop following a request's load. Return True if it had one, which ranks may still run."""
         running = self._running.pop(request_id, None)
         if running is not None:
-            self._end_slab_server(running)
+            self._free_slots(running)
         return running is not None
 
-    def _end_slab_server(self, running: _Running) -> None:
+    def _free_slots(self, running: _Running) -> None:
         if self._slab_server is not None and isinstance(running.ticket, TierTicket):
             self._slab_server.end(running.ticket)
 

@@ -1,6 +1,5 @@
 """The connector in vLLM's scheduler: it turns vLLM's hooks into the steps of each `KVRequest`."""
 
-import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
@@ -26,7 +25,6 @@ from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
-from kvfabric.scheduler.rate import MEASURED_TOKENS
 from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
 
@@ -91,7 +89,6 @@ class SchedulerSide:
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = StepOrders()
-        self._last_prefill = 0, 0.0
         self.adapter.attach_ranks(ranks)
 
     # ---- before a request runs ----
@@ -110,7 +107,7 @@ class SchedulerSide:
             tracked.kv.stop_loading()
         self._tracked[request.request_id] = tracked
         self._keeper.on_new_request(request)
-        self.adapter.requests[request.request_id] = request
+        self.adapter.queue.requests[request.request_id] = request
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
 
     def _track(self, request: Any, stamp: Stamp, fetch: Fetch | None) -> _Tracked:
@@ -233,7 +230,8 @@ class SchedulerSide:
                 self._keeper.on_scheduled(tracked.request, scope, written, output)
             step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
         step.mark = self.fence.take_mark()
-        self._measure_prefill(output.num_scheduled_tokens.values())
+        if self.adapter.queue.on_step(output.num_scheduled_tokens.values()):
+            self._loop.post(self._worker.changed.set)
         return step
 
     def _advance(self, tracked: _Tracked) -> None:
@@ -251,20 +249,12 @@ class SchedulerSide:
             tracked.phase = _Phase.DECODING
             self._loop.post(server.on_first_token, job_id(request))
 
-    def _measure_prefill(self, scheduled: Any) -> None:
-        tokens, started = self._last_prefill
-        now = time.monotonic()
-        if tokens:
-            self.adapter.prefill_rate.add(tokens, now - started)
-            self._loop.post(self._worker.changed.set)
-        self._last_prefill = sum(count for count in scheduled if count >= MEASURED_TOKENS), now
-
     # ---- when a request ends ----
 
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """Keep what is needed of a request's blocks, and return its `kv_transfer_params`."""
         tracked = self._tracked.pop(request.request_id)
-        del self.adapter.requests[request.request_id]
+        del self.adapter.queue.requests[request.request_id]
         if tracked.ticket and self._leaders.get(tracked.ticket) is tracked:
             del self._leaders[tracked.ticket]
         if self.adapter.loads.forget(request.request_id):

@@ -30,7 +30,9 @@ class Sleep:
         """Record that vLLM's scheduler has paused."""
         self._adapter.is_paused = True
         self._is_ending_requests = not keeps_requests
-        if self._is_ending_requests and self._adapter.requests:  # Waiting for them may take long.
+        if (
+            self._is_ending_requests and self._adapter.queue.requests
+        ):  # Waiting for them may take long.
             self._loop.post(self._adapter.server.on_sleep)
 
     def on_resume(self) -> None:
@@ -58,7 +60,7 @@ class Sleep:
         try:
             yield
         finally:
-            adapter.holder.catch_up(is_idle=not adapter.requests)
+            adapter.holder.catch_up(is_idle=not adapter.queue.requests)
             self._loop.post(adapter.index.forget_lost)
 
     def on_handshakes(self, ranks: list[RankHandshake]) -> None:

@@ -232,15 +232,8 @@ class DaemonThreads(Executor):
 
 async def in_new_thread(function: Callable[..., Result], *arguments: Any) -> Result:
     """Await a blocking call. Unlike `asyncio.to_thread`, it works after the main thread's end."""
-    future: Future[Result] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, name="kvfabric-call", daemon=True).start()
+    with DaemonThreads("kvfabric-call", 1) as thread:
+        future = thread.submit(function, *arguments)
     await until_done(future)
     return future.result()
 

@@ -64,7 +64,7 @@ def test_a_save_during_the_scan_that_finds_the_budget_cuts_no_prefix(monkeypatch
     write(old, prefix := chain(1, 40))
     tier.delete(old.seal.name("budget"))  # An earlier release stored none.
     new = Store("shared", tier, Seal(SECRET), None, default_budget=4 * ENTRY_BYTES)
-    add = scanning._add
+    add = new.adopt
 
     def add_and_save(*arguments, **options):
         add(*arguments, **options)
@@ -73,8 +73,9 @@ def test_a_save_during_the_scan_that_finds_the_budget_cuts_no_prefix(monkeypatch
             write(new, chain(100 + new.index.state().clock))
 
     monkeypatch.setattr(scanning, "_HEADERS_A_BATCH", 8)
-    monkeypatch.setattr(scanning, "_add", add_and_save)
-    scan(new)
+    with monkeypatch.context() as patch:
+        patch.setattr(new, "adopt", add_and_save)
+        scan(new)
     assert held(new, prefix) == 40
     write(new, chain(2))
     assert len(new.held(new.names_of(prefix.keys))) >= 38 and held(new, chain(2)) == 1

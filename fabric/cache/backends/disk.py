@@ -72,53 +72,42 @@ def _temporary_file(folder: Path, parts: Sequence[Bytes], *, durable: bool) -> I
         path.unlink(missing_ok=True)
 
 
-class _SpareBuffers(threading.local):
-    """Each thread owns the buffers of its finished reads, and uses them for its next ones.
+class _PerThread(threading.local):
+    """Each thread keeps the buffers of its finished reads, and uses them for its next ones.
 
     Bytes that are read into the same memory each time are still in the core's cache when they are
     decrypted, and cause no page faults.
     """
 
     def __init__(self) -> None:
-        self._buffers: list[memoryview] = []
-
-    def take(self) -> memoryview:
-        """Return the buffer that was used last, or an empty one."""
-        return self._buffers.pop() if self._buffers else memoryview(bytearray())
-
-    def give_back(self, buffer: memoryview) -> None:
-        """Keep the buffer for this thread's next read."""
-        self._buffers.append(buffer)
+        self.spare_buffers: list[memoryview] = []
 
 
-_spare_buffers = _SpareBuffers()
+_per_thread = _PerThread()
 
 
-class _FileReader:
-    """Reads the start of an open file bit by bit, into one buffer. One thread owns it."""
+@contextlib.contextmanager
+def _reading_file(file: int, size: int) -> Iterator[ReadNext]:
+    """Read the start of an open file in order. Each call overwrites the bytes of the last."""
+    left = min(size, os.fstat(file).st_size)
+    spare = _per_thread.spare_buffers
+    buffer = spare.pop() if spare else memoryview(bytearray())
 
-    def __init__(self, file: int, size: int) -> None:
-        self._file = file
-        self._left = min(size, os.fstat(file).st_size)
-        self._buffer = _spare_buffers.take()
-
-    def read_next(self, count: int) -> Bytes:
-        """Return the next bytes, which the next call overwrites."""
-        count = min(count, self._left)
-        if len(self._buffer) < count:
-            self._buffer = np.empty(count, np.uint8).data
+    def read_next(count: int) -> Bytes:
+        nonlocal buffer, left
+        count = min(count, left)
+        if len(buffer) < count:
+            buffer = np.empty(count, np.uint8).data
         filled = 0
-        while filled < count:
-            received = os.readv(self._file, [self._buffer[filled:count]])
-            if not received:
-                break
+        while filled < count and (received := os.readv(file, [buffer[filled:count]])):
             filled += received
-        self._left -= filled
-        return self._buffer[:filled]
+        left -= filled
+        return buffer[:filled]
 
-    def close(self) -> None:
-        """Give up the buffer. The file stays open."""
-        _spare_buffers.give_back(self._buffer)
+    try:
+        yield read_next
+    finally:
+        spare.append(buffer)
 
 
 class FolderTier(Tier):
@@ -205,8 +194,8 @@ class FolderTier(Tier):
                 return
             # On a cold read, this makes the kernel read further ahead while we decrypt.
             os.posix_fadvise(file, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-            with contextlib.closing(_FileReader(file, size)) as reader:
-                yield reader.read_next
+            with _reading_file(file, size) as read_next:
+                yield read_next
 
     @contextlib.contextmanager
     def _opened(self, name: str) -> Iterator[int | None]:

@@ -1,12 +1,14 @@
 """A tier in an S3 bucket, on AWS or on any server that speaks S3."""
 
 import contextlib
+import io
 import logging
 import os
 import re
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from http import HTTPStatus
 from importlib import import_module
 from itertools import accumulate
@@ -104,11 +106,11 @@ class S3Tier(Tier):
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read a range of the object with one GET."""
-        try:
-            with self._streaming(name, start, length) as read_next:
-                return read_next(length)
-        except self._client.exceptions.NoSuchKey:
+        body = self._request_range(name, start, length)
+        if body is None:
             return None
+        with contextlib.closing(body):
+            return _read_next(body, length)
 
     def delete(self, name: str) -> None:
         """Delete the object and all its versions. S3 reports success even if there was none."""
@@ -185,39 +187,23 @@ class S3Tier(Tier):
 
     @contextlib.contextmanager
     def reading(self, name: str, size: int) -> Iterator[ReadNext]:
-        with contextlib.ExitStack() as stack:
-            try:
-                read_next = stack.enter_context(self._streaming(name, 0, size))
-            except self._client.exceptions.NoSuchKey:
-                read_next = _read_nothing
-            yield read_next
-
-    @contextlib.contextmanager
-    def _streaming(self, name: str, start: int, length: int) -> Iterator[ReadNext]:
-        """Send one GET for a range, and read its answer as it arrives. It may raise NoSuchKey."""
-        body = self._request_range(name, start, length) if length else None
-        if body is None:
-            yield _read_nothing
-            return
-
-        def read_next(count: int) -> Bytes:
-            # `read` receives straight into its result. urllib3's `readinto` would add a copy.
-            data: bytes = body.read(count)
-            if len(data) < count:
-                data += body.read()  # This raises if the connection broke before the end.
-            return data
-
-        with contextlib.closing(body):
-            yield read_next
+        """Send one GET, and read its answer as it arrives."""
+        body = self._request_range(name, 0, size)
+        with contextlib.closing(io.BytesIO() if body is None else body) as stream:
+            yield partial(_read_next, stream)
 
     def _request_range(self, name: str, start: int, length: int) -> Any:
-        """Return the unread body of a GET, or None if the object ends before `start`."""
+        """Return the unread body of a GET, or None if there is no such object."""
+        if not length:
+            return io.BytesIO()
         wanted = f"bytes={start}-{start + length - 1}"
         try:
             answer = self._client.get_object(**self._address(name), Range=wanted)
+        except self._client.exceptions.NoSuchKey:
+            return None
         except self._client.exceptions.ClientError as error:
             if _status_of(error) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                return None
+                return io.BytesIO()  # The object ends before `start`.
             raise
         self._has_versions |= "VersionId" in answer
         return answer["Body"]
@@ -256,8 +242,12 @@ class _PartsFile:
         return self._position
 
 
-def _read_nothing(count: int) -> Bytes:
-    return b""
+def _read_next(body: Any, count: int) -> Bytes:
+    # `read` receives straight into its result. urllib3's `readinto` would add a copy.
+    data: bytes = body.read(count)
+    if len(data) < count:
+        data += body.read()  # This raises if the connection broke before the end.
+    return data
 
 
 def _status_of(error: Any) -> int:

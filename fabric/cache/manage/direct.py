@@ -15,7 +15,7 @@ from kvfabric.base.secret import cluster_secret
 from kvfabric.base.settings import read
 from kvfabric.cache.backends.disk import KEY_FILE, folder_named
 from kvfabric.cache.backends.tier import Tier
-from kvfabric.cache.manage import views
+from kvfabric.cache.manage.views import MAX_LISTED, TierView
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
@@ -101,8 +101,9 @@ def _name_in_tiers(model: str) -> str:
 
 def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
     place = {"worker": None, "tier": store.name}
+    view = TierView(store)
     if job.action == "clear":
-        return {"cleared": [place | views.remove_selected(store, job)._asdict()]}
+        return {"cleared": [place | view.remove(job, None, with_longer=True)._asdict()]}
     pins = [
         pin
         for pin in store.directory.live_pins()
@@ -114,7 +115,7 @@ def _act(store: Store, job: Manage) -> dict[str, list[Row]]:
             store.remove_pin(pin)
         return answer
     answer["other_secrets"] = [{"tier": store.name} | row for row in list_others(store)]
-    prefixes = views.list_prefixes(store, job, views.MAX_LISTED)
+    prefixes = view.prefixes(job, MAX_LISTED)
     return {"entries": [place | prefix.listed() for prefix in prefixes]} | answer
 
 

@@ -1,4 +1,4 @@
-"""Listing and removing a tier's entries by tenant, model and age. Each call may block for long."""
+"""The pool and each tier as the controller sees them: as trees of cached prefixes."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import HANDLE_BYTES, Store
 from kvfabric.control.routing import Manage
 from kvfabric.kv.identity.weights import name_in_keys
-from kvfabric.kv.keys import Key, Scope
+from kvfabric.kv.keys import Key
 
 MAX_LISTED = 10_000
 SWEEP_TIMEOUT_S = 3000.0
@@ -57,77 +57,6 @@ class Removed(NamedTuple):
 def codecs_of(entries: list[Entry]) -> str:
     """Name the codecs that a prefix's entries have."""
     return "+".join(sorted({entry.codec for entry in entries}))
-
-
-def selection_of(store: Store, job: Manage) -> Selection:
-    """Put a job's tenant, model and age into the index's terms, in which all folders are one."""
-    return Selection(
-        tenant=None if job.tenant is None else store.number_of(job.tenant),
-        model=None if job.model is None else store.number_of(name_in_keys(job.model)),
-        before=None if job.older_than is None else time.time() - job.older_than,
-    )
-
-
-def prefix_of(store: Store, entries: list[Entry]) -> CachedPrefix | None:
-    """Describe the prefix that those entries make up, unless its last has gone meanwhile."""
-    last = store.label_of(entries[-1].name) if entries else None
-    if last is None:
-        return None
-    size = sum(entry.size for entry in entries)
-    return CachedPrefix(last, size, codecs_of(entries), entries[-1].pins > 0)
-
-
-def _needs_labels(job: Manage) -> bool:
-    """The index knows no salt, and cannot tell one folder from another."""
-    return job.salt is not None or (job.model is not None and job.model != name_in_keys(job.model))
-
-
-def _by_labels(store: Store, names: Iterable[str], job: Manage) -> Iterable[str]:
-    """Narrow the index's selection to the job's salt and folder."""
-
-    def is_selected(name: str) -> bool:
-        label = store.label_of(name)
-        return bool(label and label.scope.is_of(job.model) and job.selects_salt(label.scope.salt))
-
-    return filter(is_selected, names) if _needs_labels(job) else names
-
-
-def list_prefixes(store: Store, job: Manage, limit: int) -> list[CachedPrefix]:
-    """Return the selected prefixes that no other continues."""
-    leaves = store.index.leaves(selection_of(store, job), -1 if _needs_labels(job) else limit)
-    lineages = map(store.index.lineage, islice(_by_labels(store, leaves, job), limit))
-    return list(filter(None, (prefix_of(store, lineage) for lineage in lineages)))
-
-
-def remove_selected(store: Store, job: Manage) -> Removed:
-    """Remove all that the job selects and no pin keeps."""
-    index, selection = store.sync(), selection_of(store, job)
-    if not store.sees_all_writers and job.salt is not None:  # A note would select every salt.
-        scan(store, even_if_early=True)
-    elif not store.sees_all_writers:
-        exact_model = None if job.model is None else store.number_of(job.model)
-        store.note_clear(selection._replace(model=exact_model))
-    return remove_among(store, index.selected(selection, BATCH), job)
-
-
-def remove_among(store: Store, batches: Iterable[list[str]], job: Manage) -> Removed:
-    """Remove those of the named entries that the job selects, and that no pin keeps."""
-    selection = selection_of(store, job)
-    removed = pinned = 0
-    for batch in batches:
-        entries = store.index.among(list(_by_labels(store, batch, job)), selection)
-        store.delete([entry.name for entry in entries if not entry.pins])
-        removed += sum(entry.tokens for entry in entries if not entry.pins)
-        pinned += sum(entry.tokens for entry in entries if entry.pins)
-    return Removed(removed, pinned)
-
-
-def remove_scope(store: Store, scope: Scope) -> None:
-    """Remove the entries of exactly these weights and this tenant."""
-    scan(store, even_if_early=True)
-    for names in store.index.selected(Selection(model=store.number_of(scope.model)), BATCH):
-        labels = filter(None, map(store.label_of, names))
-        store.delete(store.names_of([label.key for label in labels if label.scope == scope]))
 
 
 class PrefixTree(Protocol):
@@ -209,38 +138,58 @@ def _selects(job: Manage, label: Label) -> bool:
 
 
 class TierView:
-    """The `PrefixTree` of a tier, through its index. Each call may block."""
+    """The `PrefixTree` of a tier, through its index. Each call may block for long.
 
-    def __init__(self, store: Store, form: Form) -> None:
+    The `form` is needed only for a prompt of a model with checkpoints.
+    """
+
+    def __init__(self, store: Store, form: Form | None = None) -> None:
         self._store = store
-        self._form = form
+        self._checkpoint_form = form if form and form.checkpointed else None
+
+    def _selection(self, job: Manage) -> Selection:
+        """Put a job's tenant, model and age in the index's terms, in which all folders are one."""
+        number_of = self._store.number_of
+        return Selection(
+            tenant=None if job.tenant is None else number_of(job.tenant),
+            model=None if job.model is None else number_of(name_in_keys(job.model)),
+            before=None if job.older_than is None else time.time() - job.older_than,
+        )
+
+    def _narrowed(self, names: list[str], job: Manage) -> Iterable[str]:
+        """Narrow the index's selection to the job's salt and folder."""
+
+        def is_selected(name: str) -> bool:
+            label = self._store.label_of(name)
+            scope = label and label.scope
+            return bool(scope and scope.is_of(job.model) and job.selects_salt(scope.salt))
+
+        return filter(is_selected, names) if _needs_labels(job) else names
 
     def _labels(self, names: list[str]) -> Iterator[Label]:
         """Yield the labels of those entries that have not gone meanwhile."""
         return filter(None, map(self._store.label_of, names))
 
+    def _prefix(self, entries: list[Entry]) -> CachedPrefix | None:
+        """Describe the prefix that those entries make up, unless its last has gone meanwhile."""
+        last = self._store.label_of(entries[-1].name) if entries else None
+        size = sum(entry.size for entry in entries)
+        return last and CachedPrefix(last, size, codecs_of(entries), entries[-1].pins > 0)
+
     def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
-        chunks = self._store.held(self._store.names_of(chain.keys))
-        if not self._form.checkpointed:
-            return prefix_of(self._store, chunks)
-        for checkpoint, pieces in stored_checkpoints(
-            self._store, self._form, chain, 0, len(chunks)
-        ):
-            return prefix_of(self._store, pieces + chunks[: checkpoint.chunks])
+        store, form = self._store, self._checkpoint_form
+        chunks = store.held(store.names_of(chain.keys))
+        if form is None:
+            return self._prefix(chunks)
+        for checkpoint, pieces in stored_checkpoints(store, form, chain, 0, len(chunks)):
+            return self._prefix(pieces + chunks[: checkpoint.chunks])
         return None
 
-    def _remove_checkpoints(self, chain: Chain, selection: Selection) -> None:
-        """Remove the checkpoints within a prompt, as far as they are selected and not pinned."""
-        store, form = self._store, self._form
-        list(stored_checkpoints(store, form, chain, 0, len(chain)))  # This finds other hosts' too.
-        for chunks in range(1, len(chain) + 1):
-            names = store.names_of(Checkpoint(form, chain, chunks).keys)
-            unpinned = [each.name for each in store.index.among(names, selection) if not each.pins]
-            if unpinned:
-                store.delete(unpinned)
-
     def prefixes(self, job: Manage, limit: int) -> list[CachedPrefix]:
-        return list_prefixes(self._store, job, limit)
+        index = self._store.index
+        leaves = index.leaves(self._selection(job), -1 if _needs_labels(job) else limit)
+        lineages = map(index.lineage, islice(self._narrowed(leaves, job), limit))
+        return list(filter(None, map(self._prefix, lineages)))
 
     def children(self, key: Key) -> Iterator[Label]:
         return self._labels(self._store.index.children(*self._store.names_of([key])))
@@ -248,21 +197,56 @@ class TierView:
     def lineages(self, digits: str, job: Manage) -> Iterator[list[Label]]:
         index = self._store.index
         handle = self._store.seal.number(bytes.fromhex(digits[: 2 * HANDLE_BYTES]))
-        for name in index.with_handle(handle, selection_of(self._store, job)):
+        for name in index.with_handle(handle, self._selection(job)):
             labels = list(self._labels([entry.name for entry in index.lineage(name)]))
             if labels and labels[-1].hint.hex().startswith(digits) and _selects(job, labels[-1]):
                 yield labels
 
     def remove(self, job: Manage, chain: Chain | None, *, with_longer: bool) -> Removed:
-        store = self._store
+        store, index = self._store, self._store.sync()
         if chain is None:
-            return remove_selected(store, job)
-        index, selection = store.sync(), selection_of(store, job)
-        if self._form.checkpointed:
-            self._remove_checkpoints(chain, selection)
+            selection = self._selection(job)
+            self._reach_other_hosts_entries(job, selection)
+            return self._remove_among(index.selected(selection, BATCH), job)
+        if self._checkpoint_form is not None:
+            self._remove_checkpoints(self._checkpoint_form, chain, job)
         names = store.names_of(chain.keys)
         store.held(names)  # This finds what another host has written since the last scan.
         for name in store.names_of(_continuations(self, chain) if with_longer else []):
             names += index.subtree(name)
         batches = (names[at : at + BATCH] for at in range(0, len(names), BATCH))
-        return remove_among(store, batches, job)
+        return self._remove_among(batches, job)
+
+    def _reach_other_hosts_entries(self, job: Manage, selection: Selection) -> None:
+        store = self._store
+        if not store.sees_all_writers and job.salt is not None:  # A note would select every salt.
+            scan(store, even_if_early=True)
+        elif not store.sees_all_writers:
+            exact_model = None if job.model is None else store.number_of(job.model)
+            store.note_clear(selection._replace(model=exact_model))
+
+    def _remove_checkpoints(self, form: Form, chain: Chain, job: Manage) -> None:
+        """Remove the checkpoints within a prompt, as far as they are selected and not pinned."""
+        store, selection = self._store, self._selection(job)
+        list(stored_checkpoints(store, form, chain, 0, len(chain)))  # This finds other hosts' too.
+        for chunks in range(1, len(chain) + 1):
+            names = store.names_of(Checkpoint(form, chain, chunks).keys)
+            unpinned = [each.name for each in store.index.among(names, selection) if not each.pins]
+            if unpinned:
+                store.delete(unpinned)
+
+    def _remove_among(self, batches: Iterable[list[str]], job: Manage) -> Removed:
+        """Remove those of the named entries that the job selects, and that no pin keeps."""
+        store, selection = self._store, self._selection(job)
+        removed = pinned = 0
+        for batch in batches:
+            entries = store.index.among(list(self._narrowed(batch, job)), selection)
+            store.delete([entry.name for entry in entries if not entry.pins])
+            removed += sum(entry.tokens for entry in entries if not entry.pins)
+            pinned += sum(entry.tokens for entry in entries if entry.pins)
+        return Removed(removed, pinned)
+
+
+def _needs_labels(job: Manage) -> bool:
+    """The index knows no salt, and cannot tell one folder from another."""
+    return job.salt is not None or (job.model is not None and job.model != name_in_keys(job.model))

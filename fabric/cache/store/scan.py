@@ -37,7 +37,7 @@ def _compare(store: Store, index: Index) -> None:
     started = time.monotonic()
     for are_listed, names in index.compare(_list_entries(store, index), _HEADERS_A_BATCH):
         if are_listed:
-            _add(store, index, names, by_age=is_first)
+            store.adopt(names, by_age=is_first)
         else:  # A listing can miss a value that is being replaced.
             held = store.tier.holds(names)
             gone = [name for name, is_held in zip(names, held, strict=True) if not is_held]
@@ -60,9 +60,3 @@ def _list_entries(store: Store, index: Index) -> Iterator[list[str]]:
         index.set_next_scan(_CLAIM_S, is_scanning=True)
     store.directory.sync(index, also=[*pins, *index.pin_versions()])
     index.set_knows_pins()
-
-
-def _add(store: Store, index: Index, names: list[str], *, by_age: bool) -> None:
-    rows = [row for row in store.in_parallel(store.discover, names) if row is not None]
-    if rows:
-        index.add(rows, store.capacity_for(rows[0].size), by_age=by_age)

@@ -214,7 +214,7 @@ class Store:
             pages=self.seal.page_numbers(label.pages) if label.pages else [],
         )
 
-    def discover(self, name: str) -> NewEntry | None:
+    def _discover(self, name: str) -> NewEntry | None:
         """Read the header of an entry that the index lacks, and return its row."""
         found = self.records.read(name, Header)
         if found is None:
@@ -257,7 +257,7 @@ class Store:
         for pin in self.directory.live_pins():
             names = self.names_of(pin.keys)
             known = self.index.entries(names)
-            self._adopt([name for name in names if name not in known])
+            self.adopt([name for name in names if name not in known])
 
     # ---- reading ----
 
@@ -272,7 +272,7 @@ class Store:
             asked = rest[: sum(1 for _ in takewhile(known.__contains__, rest)) + probes]
             gone = self._gone(asked, known)
             there = asked[: asked.index(gone[0])] if gone else asked
-            known |= self._adopt([name for name in there if name not in known])
+            known |= self.adopt([name for name in there if name not in known])
             run = [known[name] for name in takewhile(known.__contains__, there)]
             found += run
             if len(run) < len(asked):
@@ -297,10 +297,11 @@ class Store:
             self.index.remove_evicted(gone, self.capacity())
         return gone
 
-    def _adopt(self, names: list[str]) -> dict[str, Entry]:
-        rows = [row for row in self.in_parallel(self.discover, names) if row is not None]
+    def adopt(self, names: list[str], *, by_age: bool = False) -> dict[str, Entry]:
+        """Index entries that the tier has and the index lacks, and return those that are whole."""
+        rows = [row for row in self.in_parallel(self._discover, names) if row is not None]
         if rows:
-            self.index.add(rows, self.capacity_for(rows[0].size))
+            self.index.add(rows, self.capacity_for(rows[0].size), by_age=by_age)
         return {row.name: row.as_entry() for row in rows}
 
     def read(self, entry: Entry, into: Destination) -> Header:
@@ -317,7 +318,7 @@ class Store:
         if header is not None:
             return header
         self.index.remove([entry.name])
-        current = self._adopt([entry.name]).get(entry.name)
+        current = self.adopt([entry.name]).get(entry.name)
         if current is None or (current.size, current.codec) == (entry.size, entry.codec):
             raise Damaged("it has gone")
         if current.codec == "int8" and entry.codec != "int8":

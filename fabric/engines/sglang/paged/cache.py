@@ -13,8 +13,10 @@ from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import TierStack
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.load import READ_TIMEOUT_S, SEARCH_TIMEOUT_S
-from kvfabric.cache.manage.views import SWEEP_TIMEOUT_S, remove_scope
+from kvfabric.cache.manage.views import BATCH, SWEEP_TIMEOUT_S
+from kvfabric.cache.store.index import Selection
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
+from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang.paged.planes import PagesLent, Slots
 from kvfabric.engines.sglang.paged.runs import (
@@ -146,6 +148,14 @@ class PagedCache(TierStack):
                 is_clear = False
             tier.wake()
         return is_clear
+
+
+def remove_scope(store: Store, scope: Scope) -> None:
+    """Remove the entries of exactly these weights and this tenant."""
+    scan(store, even_if_early=True)
+    for names in store.index.selected(Selection(model=store.number_of(scope.model)), BATCH):
+        labels = filter(None, map(store.label_of, names))
+        store.delete(store.names_of([label.key for label in labels if label.scope == scope]))
 
 
 def _entries_before(store: Store, pages: Pages) -> list[str]:

@@ -5,7 +5,7 @@ import hashlib
 from kvfabric.cache.format.chunks import Chain
 from kvfabric.cache.format.sealing import Header, cut_up
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.store.index import Selection
+from kvfabric.cache.store.index import IndexPlace, Selection, open_index
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.kv.keys import Scope
@@ -60,3 +60,10 @@ def disk(folder, **options):
     (store,) = open_stores(CacheOptions(host_cache=0, disk_cache=str(folder), **options))
     scan(store)
     return store
+
+
+def open_in_step(barrier, folder, epochs, with_a_file):
+    """Runs in a new process, which starts sooner if it imports only this module."""
+    for epoch in range(epochs):
+        barrier.wait()
+        with_a_file.put(open_index(IndexPlace(folder), str(epoch))[1] is not None)

@@ -20,7 +20,6 @@ from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.manage import copying
 from kvfabric.cache.manage.views import TierView
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.store.index import IndexPlace, open_index
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
@@ -37,6 +36,7 @@ from tests.cache.entries import (
     held,
     indexed,
     layers_of,
+    open_in_step,
     read,
     write,
 )
@@ -444,12 +444,6 @@ def test_the_index_shows_no_prompt_key_or_tenant(tmp_path):
         assert secret not in stored
 
 
-def open_in_step(barrier, folder, epochs, with_a_file):
-    for epoch in range(epochs):
-        barrier.wait()
-        with_a_file.put(open_index(IndexPlace(folder), str(epoch))[1] is not None)
-
-
 def test_workers_that_start_together_all_get_the_shared_index(tmp_path):
     processes = multiprocessing.get_context("spawn")
     barrier, with_a_file = processes.Barrier(4), processes.Queue()
@@ -460,3 +454,12 @@ def test_workers_that_start_together_all_get_the_shared_index(tmp_path):
     assert [with_a_file.get(timeout=60) for _ in range(240)].count(False) == 0
     for worker in workers:
         worker.join()
+
+
+def test_an_index_that_a_frozen_worker_has_locked_refuses_writes_as_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfabric.cache.store.index.LOCK_TIMEOUT_S", 0.01)
+    write(ours := disk(tmp_path), prefix := chain(1))
+    with disk(tmp_path).index.transaction():
+        with pytest.raises(TierFull, match="locked"):
+            write(ours, chain(2))
+        assert held(ours, prefix) == 1

@@ -173,8 +173,10 @@ class TierView:
     def _prefix(self, entries: list[Entry]) -> CachedPrefix | None:
         """Describe the prefix that those entries make up, unless its last has gone meanwhile."""
         last = self._store.label_of(entries[-1].name) if entries else None
+        if last is None:
+            return None
         size = sum(entry.size for entry in entries)
-        return last and CachedPrefix(last, size, codecs_of(entries), entries[-1].pins > 0)
+        return CachedPrefix(last, size, codecs_of(entries), entries[-1].pins > 0)
 
     def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
         store, form = self._store, self._checkpoint_form

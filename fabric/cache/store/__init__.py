@@ -3,4 +3,5 @@
 Start with `store.py`, which reads, writes and evicts entries, and blocks. It ranks them in the
 SQLite `index.py`, and agrees with other hosts through `records.py` and `scan.py`. An event loop
 uses a store through `runner.py`. `host_store.py` is the one tier that needs no threads for that.
+`opening.py` makes the stores that the settings name.
 """

@@ -1,14 +1,18 @@
-"""Which of the router's jobs make an `EngineServer` expect a request."""
+"""Which of the router's jobs make an `EngineServer` expect a request, and its own calls."""
 
 import asyncio
 from types import SimpleNamespace
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
 
+from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Expect
 from kvfabric.engines.vllm.server.jobs import EngineServer
 from kvfabric.worker.options import WorkerOptions
+from tests.support import free_port
 
 
 @pytest.fixture
@@ -49,3 +53,26 @@ async def test_a_request_that_is_passed_on_may_need_no_step(server):
     task = await begin(server, is_passed_on=True)
     assert not server.expects_requests
     await cancel(task)
+
+
+async def test_a_call_to_the_server_takes_no_proxy_and_logs_no_secret_path(
+    server, monkeypatch, caplog
+):
+    async def answer(request):
+        seen.append((request.raw_path, await request.json()))
+        return web.Response(status=200 if len(seen) == 1 else 400, text="too long")
+
+    seen, app = [], web.Application()
+    app.router.add_post("/{path:.*}", answer)
+    caplog.set_level("INFO", "httpx")
+    async with Server(app, host="127.0.0.1") as engine:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+        monkeypatch.setenv("no_proxy", "")
+        server._url = f"http://127.0.0.1:{engine.port}/hidden"
+        await server.complete({"prompt": [1]})
+        with pytest.raises(UsageError, match="refused the prompt: too long"):
+            await server.complete({"prompt": [1]})
+    with pytest.raises(KVFabricError, match="did not answer") as failure:
+        await server.complete({"prompt": [1]})
+    assert seen == [("/hidden/v1/completions", {"prompt": [1]})] * 2
+    assert "hidden" not in caplog.text + str(failure.value)

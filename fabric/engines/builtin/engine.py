@@ -13,7 +13,7 @@ import numpy as np
 from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.builtin.chunking import chunk_at
 from kvfabric.engines.builtin.progress import use_device
-from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner, Segment
+from kvfabric.engines.builtin.runner import BLOCK_TOKENS, ModelInput, Runner
 from kvfabric.engines.builtin.sampler import sample
 from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.kv.keys import Key
@@ -184,12 +184,12 @@ class Engine:
         with contextlib.ExitStack() as stack:
             # A sequence may be dropped while the model writes to its blocks.
             held = [stack.enter_context(s.blocks.share()) for s in batch if s.blocks]
-            segments = [
-                Segment(s.tokens[s.computed : s.computed + count], s.computed, blocks.ids)
+            inputs = [
+                ModelInput(s.tokens[s.computed : s.computed + count], s.computed, blocks.ids)
                 for s, blocks in zip(batch, held, strict=True)
             ]
             try:
-                tokens = await loop.run_in_executor(self._thread, self._compute, batch, segments)
+                tokens = await loop.run_in_executor(self._thread, self._compute, batch, inputs)
             except Exception as error:
                 for sequence in batch:
                     self._end(sequence, error)
@@ -203,21 +203,21 @@ class Engine:
             if sequence.blocks:
                 self._advance(sequence, count, token)
 
-    def _compute(self, batch: list[Sequence], segments: list[Segment]) -> list[int | None]:
+    def _compute(self, batch: list[Sequence], inputs: list[ModelInput]) -> list[int | None]:
         """Run one step on the model's thread, and return each sequence's new token, if any."""
         first = batch[0]  # One that announces its layers is prefilling, and so is alone.
-        stop = segments[0].start + len(segments[0].tokens)
+        stop = inputs[0].start + len(inputs[0].tokens)
 
         def on_layer(layers: int) -> None:
             assert first.on_layer
             first.on_layer(layers - 1, stop)
 
-        logits = self.runner.run(segments, on_layer if first.on_layer else None)
+        logits = self.runner.run(inputs, on_layer if first.on_layer else None)
         return [
             sample(row, sequence.sampling, len(sequence.tokens))
-            if sequence.sampling and segment.start + len(segment.tokens) == len(sequence.tokens)
+            if sequence.sampling and each.start + len(each.tokens) == len(sequence.tokens)
             else None
-            for sequence, segment, row in zip(batch, segments, logits, strict=True)
+            for sequence, each, row in zip(batch, inputs, logits, strict=True)
         ]
 
     def _advance(self, sequence: Sequence, count: int, token: int | None) -> None:

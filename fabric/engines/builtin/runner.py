@@ -25,7 +25,7 @@ _CHECK_TOKENS = 7
 _MOST_CHUNK = 16_384
 
 
-class Segment(NamedTuple):
+class ModelInput(NamedTuple):
     """Tokens to run from position `start`, and the block table that reaches past them."""
 
     tokens: Sequence[int]
@@ -120,24 +120,26 @@ class Runner:
 
     def _check_against(self, name: str, tokens: list[int], expected: torch.Tensor) -> None:
         """Any state that the model keeps outside the pool shows up as other logits."""
-        self.run([Segment(tokens[:3], 0, [1])])
-        self.run([Segment(tokens[3:-1], 3, [1])])
-        self.run([Segment([0] * 12, 0, [0])])
-        logits = self.run([Segment([0], 12, [0]), Segment(tokens[-1:], len(tokens) - 1, [1])])[1]
+        self.run([ModelInput(tokens[:3], 0, [1])])
+        self.run([ModelInput(tokens[3:-1], 3, [1])])
+        self.run([ModelInput([0] * 12, 0, [0])])
+        logits = self.run(
+            [ModelInput([0], 12, [0]), ModelInput(tokens[-1:], len(tokens) - 1, [1])]
+        )[1]
         tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.2
         if not (logits - expected).norm() <= tolerance * expected.norm():
             raise refuse(name, "its results change when its KV is paged, chunked or batched")
 
     def _time_prefill(self, tokens: int) -> float | None:
         """Time a step in the empty pool. Return None if it took half of the GPU's free memory."""
-        segment = Segment([0] * tokens, 0, range(self.layout.blocks_for(tokens)))
+        prompt = ModelInput([0] * tokens, 0, range(self.layout.blocks_for(tokens)))
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self.device)
         most_reserved = torch.cuda.memory_reserved(self.device) + free // 2
         try:
-            self.run([segment])  # the first run of a shape loads kernels and allocates
+            self.run([prompt])  # the first run of a shape loads kernels and allocates
             started = time.perf_counter()
-            self.run([segment])
+            self.run([prompt])
             seconds = time.perf_counter() - started
             fits = torch.cuda.memory_reserved(self.device) < most_reserved
         except torch.OutOfMemoryError:
@@ -148,22 +150,22 @@ class Runner:
     @torch.inference_mode()
     def run(
         self,
-        segments: Sequence[Segment],
+        inputs: Sequence[ModelInput],
         on_layer: Callable[[int], None] | None = None,
     ) -> torch.Tensor:
-        """Run segments of equal length, which writes their KV. Return each one's last logits.
+        """Run inputs of equal length, which writes their KV. Return each one's last logits.
 
         `on_layer` is told how many layers' writes have been queued.
         """
-        new = len(segments[0].tokens)
-        ends = torch.tensor([segment.start + new for segment in segments])
+        new = len(inputs[0].tokens)
+        ends = torch.tensor([each.start + new for each in inputs])
         longest = int(ends.max())
         # Shorter sequences are padded on the left. The masked slots repeat their first token,
         # because a stale slot could hold a NaN, which a mask does not remove.
         positions = torch.arange(longest) - (longest - ends)[:, None]
         mask, positions = positions >= 0, positions.clamp(min=0)
         tables = torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(segment.table) for segment in segments], batch_first=True
+            [torch.tensor(each.table) for each in inputs], batch_first=True
         )
         slots = tables.gather(1, positions // BLOCK_TOKENS) * BLOCK_TOKENS
         slots += positions % BLOCK_TOKENS
@@ -177,9 +179,7 @@ class Runner:
         }
         try:
             output = self._model(
-                input_ids=torch.tensor(
-                    [segment.tokens for segment in segments], device=self.device
-                ),
+                input_ids=torch.tensor([each.tokens for each in inputs], device=self.device),
                 attention_mask=mask.long().to(self.device),
                 use_cache=True,
                 **{name: value for name, value in optional.items() if name in self._arguments},

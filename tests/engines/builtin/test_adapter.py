@@ -64,15 +64,15 @@ async def test_kv_moves_while_prefill_still_runs(pools):
     runner, seen = prefiller.engine.runner, []
     run, loop = runner.run, asyncio.get_running_loop()
 
-    def pausing_run(segments, on_layer):
+    def pausing_run(inputs, on_layer):
         def pause_until_the_decoder_has_read(layers):
             before = decoder.engine.runner.memory.clone()
             on_layer(layers)
             changed = until(lambda: not torch.equal(before, decoder.engine.runner.memory))
             asyncio.run_coroutine_threadsafe(changed, loop).result()
-            seen.append((segments[0].start, layers))
+            seen.append((inputs[0].start, layers))
 
-        return run(segments, pause_until_the_decoder_has_read if segments[0].start == 0 else None)
+        return run(inputs, pause_until_the_decoder_has_read if inputs[0].start == 0 else None)
 
     runner.run = pausing_run
     _, receipt, _ = await generate(decoder, random_prompt(300, 3), 1, prefiller)
@@ -86,7 +86,7 @@ async def test_a_second_request_computes_and_moves_only_the_rest(tiny_model, poo
     await generate(decoder, [*prefix, 1, 2, 3], 2, prefiller)
     await until(lambda: not prefiller.blocks().in_use)
     run = runner.run
-    runner.run = lambda segments, *_: computed.append(len(segments[0].tokens)) or run(segments, *_)
+    runner.run = lambda inputs, *_: computed.append(len(inputs[0].tokens)) or run(inputs, *_)
     prompt = prefix + random_prompt(21, 5)
     tokens, receipt, cached = await generate(decoder, prompt, 6, prefiller)
     assert (cached, computed, receipt.bytes) == (400, [20], 20 * TOKEN_BYTES)
@@ -130,7 +130,7 @@ async def test_decoding_is_batched_as_requests_come_and_go(pools):
     _, decoder = pools
     runner, sizes = decoder.engine.runner, []
     run = runner.run
-    runner.run = lambda segments, *_: sizes.append(len(segments)) or run(segments, *_)
+    runner.run = lambda inputs, *_: sizes.append(len(inputs)) or run(inputs, *_)
     requests = [generate(decoder, random_prompt(9, n), n, ignore_eos=True) for n in (10, 20, 30)]
     await asyncio.gather(*requests)
     assert (max(sizes), sizes[-1]) == (3, 1)

@@ -49,9 +49,7 @@ async def test_prefill_takes_the_devices_chunks(tiny_model):
     async with service(tiny_model) as worker:
         runner, steps, prompt = worker.engine.runner, [], random_prompt(700, 0)
         run, runner.prefill_step_tokens = runner.run, 512
-        runner.run = lambda segments, *rest: (
-            steps.append(len(segments[0].tokens)) or run(segments, *rest)
-        )
+        runner.run = lambda inputs, *rest: steps.append(len(inputs[0].tokens)) or run(inputs, *rest)
         tokens, _, _ = await generate(worker, prompt, 2)
     assert (steps, tokens) == ([512, 188, 1], reference_tokens(tiny_model, prompt, 2))
 

@@ -273,9 +273,9 @@ async def test_a_save_begins_while_the_prefill_goes_on(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as engine:
         runner, may_go_on = engine.engine.runner, threading.Event()
         run = runner.run
-        runner.run = lambda segments, *rest: (
-            segments[0].start and may_go_on.wait(60),
-            run(segments, *rest),
+        runner.run = lambda inputs, *rest: (
+            inputs[0].start and may_go_on.wait(60),
+            run(inputs, *rest),
         )[1]
         answer = asyncio.create_task(generate(engine, random_prompt(600, 1), 1))
         await until(lambda: engine.worker.cache.use()["host"].entries == 4)

@@ -1,6 +1,8 @@
-"""Which cached entry goes next.
+"""The rule of eviction. `Eviction` applies it to the built-in engine's blocks, and in simulations.
 
-It is LRU, except that an entry which has been asked for again gets a grace: conversations that have
+A tier applies it in SQL, in `Index.evict`, and shares only `Grace`.
+
+The rule is LRU, except that what has been asked for again gets a grace: conversations that have
 come back once tend to come back. The grace tunes itself. It grows when such entries are missed
 just after their eviction, and shrinks when the others are, so at worst this is LRU.
 """

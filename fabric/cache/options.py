@@ -9,7 +9,7 @@ from kvfabric.base.sizes import GIB
 
 
 def _budget() -> Any:
-    return flag(None, "Its budget, which it remembers. Default: as it was.", is_size=True, least=1)
+    return flag(None, "Its budget. Default: the one it remembers, if any.", is_size=True, least=1)
 
 
 @dataclass(frozen=True)

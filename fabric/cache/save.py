@@ -24,24 +24,24 @@ WRITE_TIMEOUT_S = 60.0
 LOOKUP_TIMEOUT_S = 2.0
 PATIENCE_S = 2.0
 """A save holds its blocks for at most this long for a tier that is behind, and then skips it."""
-WINDOW_BYTES = 256 * MIB
+BATCH_BYTES = 256 * MIB
 """One copy out of the pool takes this much, or one chunk."""
-_MOST_CHUNKS_A_WINDOW = 512
-_WINDOWS = 2
+_MOST_CHUNKS_A_BATCH = 512
+_BATCHES = 2
 """This many copies may run at once. Each shared tier may be as many behind."""
 
 CopyOut = Callable[[Part], Awaitable[None]]
 """Copies a part of the prompt from the pool to the slab."""
 
 
-def window_of(form: Form) -> int:
+def batch_of(form: Form) -> int:
     """Count the chunks of one copy out of the pool."""
-    return min(max(WINDOW_BYTES // form.chunk_bytes, 1), _MOST_CHUNKS_A_WINDOW)
+    return min(max(BATCH_BYTES // form.chunk_bytes, 1), _MOST_CHUNKS_A_BATCH)
 
 
 def slots_for_saves(form: Form, tiers: list[TierRunner]) -> int:
     """Count the slab's slots that saves may take, besides the host tier's own."""
-    return _WINDOWS * window_of(form) * (1 + sum(tier.is_shared for tier in tiers))
+    return _BATCHES * batch_of(form) * (1 + sum(tier.is_shared for tier in tiers))
 
 
 class _Unsaved(NamedTuple):
@@ -89,11 +89,10 @@ class Saver:
     def __init__(self, tiers: list[TierRunner], slab: Slab, form: Form) -> None:
         self._slab = slab
         self._form = form
-        self._window = window_of(form)
-        self._copies = asyncio.Semaphore(_WINDOWS)
+        self._batch = batch_of(form)
+        self._copies = asyncio.Semaphore(_BATCHES)
         self._backlogs = {
-            tier: _Backlog(_WINDOWS * self._window if tier.is_shared else math.inf)
-            for tier in tiers
+            tier: _Backlog(_BATCHES * self._batch if tier.is_shared else math.inf) for tier in tiers
         }
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -164,8 +163,8 @@ class Saver:
             piece = checkpoint.pieces[index]
             return _Unsaved(checkpoint.label(index), self._form.content(piece), piece)
 
-        for window in self._windows(set().union(*(target.lacking for target in targets))):
-            await self._save_window({at: unsaved(at) for at in window}, targets, copy_out)
+        for batch in self._batches(set().union(*(target.lacking for target in targets))):
+            await self._save_batch({at: unsaved(at) for at in batch}, targets, copy_out)
         for target in targets:
             self._spawn(self._finish(target))
 
@@ -183,21 +182,21 @@ class Saver:
                     targets.append(await tier.look_up(LOOKUP_TIMEOUT_S, look, tier))
         return targets
 
-    def _windows(self, chunks: set[int]) -> Iterator[list[int]]:
-        """Cut the chunks' numbers into consecutive runs that are no longer than a window."""
-        window: list[int] = []
+    def _batches(self, chunks: set[int]) -> Iterator[list[int]]:
+        """Cut the chunks' numbers into consecutive runs that are no longer than a batch."""
+        batch: list[int] = []
         for at in sorted(chunks):
-            if window and (at != window[-1] + 1 or len(window) == self._window):
-                yield window
-                window = []
-            window.append(at)
-        if window:
-            yield window
+            if batch and (at != batch[-1] + 1 or len(batch) == self._batch):
+                yield batch
+                batch = []
+            batch.append(at)
+        if batch:
+            yield batch
 
-    async def _save_window(
-        self, window: dict[int, _Unsaved], targets: list[_Target], copy_out: CopyOut
+    async def _save_batch(
+        self, batch: dict[int, _Unsaved], targets: list[_Target], copy_out: CopyOut
     ) -> None:
-        labels = {at: each.label for at, each in window.items()}
+        labels = {at: each.label for at, each in batch.items()}
         claims: dict[_Target, list[int]] = {}
         try:
             for target in targets:
@@ -206,21 +205,21 @@ class Saver:
                 return
             async with self._copies:
                 slots = dict(zip(labels, await self._slab.take(len(labels)), strict=True))
-                for part in self._parts(window, slots):
+                for part in self._parts(batch, slots):
                     await copy_out(part)
             while claims:
                 target, chunks = claims.popitem()
                 # Storing waits for the loop's next turn, so that it overlaps the next copy.
-                filled = [Filled(labels[at], window[at].content, slots[at]) for at in chunks]
+                filled = [Filled(labels[at], batch[at].content, slots[at]) for at in chunks]
                 if filled:
                     asyncio.get_running_loop().call_soon(self._store, target, filled)
         finally:
             for target, chunks in claims.items():
                 self._backlogs[target.tier].remove([labels[at].key for at in chunks])
 
-    def _parts(self, window: dict[int, _Unsaved], slots: dict[int, Slot]) -> Iterator[Part]:
-        """Yield one part for all of a window's chunks, and one for each piece. None is empty."""
-        filled = {at: each.piece for at, each in window.items() if each.content.layer_bytes}
+    def _parts(self, batch: dict[int, _Unsaved], slots: dict[int, Slot]) -> Iterator[Part]:
+        """Yield one part for all of a batch's chunks, and one for each piece. None is empty."""
+        filled = {at: each.piece for at, each in batch.items() if each.content.layer_bytes}
         chunks = [at for at, piece in filled.items() if piece is None]
         if chunks:
             size = self._form.chunk_tokens

@@ -187,6 +187,8 @@ def test_refusals_that_eviction_does_not_cure_do_not_drain_a_tier(tmp_path, monk
 
     write(store := disk(tmp_path), chain(1, 20))
     monkeypatch.setattr(store.tier, "put", refuse)
+    with pytest.raises(TierFull, match=r"no room for \d.*: over a quota that is counted"):
+        write(store, chain(12))
     for name in range(2, 12):
         with pytest.raises(TierFull):
             write(store, chain(name))

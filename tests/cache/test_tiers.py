@@ -463,3 +463,12 @@ def test_an_index_that_a_frozen_worker_has_locked_refuses_writes_as_full(tmp_pat
         with pytest.raises(TierFull, match="locked"):
             write(ours, chain(2))
         assert held(ours, prefix) == 1
+
+
+def test_a_plug_in_that_cannot_be_made_is_refused_by_name(tmp_path, monkeypatch):
+    install_the_plug_in_from_the_docs(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("KVFABRIC_SECRET", SECRET)
+    monkeypatch.setattr("my_tier.SqliteTier.__init__", lambda self, place, namespace: int(place))
+    with pytest.raises(UsageError, match=r"the sqlite tier cannot be opened: ValueError.*'lots'"):
+        open_stores(CacheOptions(plugin_cache="sqlite:lots"))

@@ -3,7 +3,7 @@
 import os
 from functools import partial
 
-from kvfabric.base.errors import UsageError
+from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.folders import state_folder
 from kvfabric.base.host_memory import total_memory
 from kvfabric.base.secret import cluster_secret
@@ -71,7 +71,12 @@ def _sealed(
             "`openssl rand -hex 32`, and set KVFABRIC_SECRET or KVFABRIC_SECRET_FILE."
         )
     seal = Seal(secret)
-    tier = kind(place, seal.namespace)
+    try:
+        tier = kind(place, seal.namespace)
+    except KVFabricError:
+        raise
+    except Exception as error:
+        raise UsageError(f"the {name} tier cannot be opened: {describe(error)}") from error
     index_place = place_for_index(tier, place, seal)
     return Store(name, tier, seal, size, options.tenant_quota, index_place, _default_size(kind))
 

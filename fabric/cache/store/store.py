@@ -10,14 +10,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfabric.base.errors import KVFabricError
+from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import DaemonThreads
 from kvfabric.base.sizes import format_size
 from kvfabric.cache.backends.tier import Bytes, Tier, TierFull
@@ -421,24 +421,18 @@ class Store:
     def _put(self, row: NewEntry, parts: Sequence[Bytes], spared: set[str]) -> None:
         """Store an entry in storage that may be full before the budget is."""
         self._make_room_in_storage(row, spared)
-        for _ in range(_REFUSALS):
-            if self._try_put(row.name, parts):
-                return
-            if time.monotonic() < self._futile_until or not self._free(row.size, spared):
-                raise self._storage_full()
-        if not self._try_put(row.name, parts):
-            self._futile_until = time.monotonic() + _FUTILE_S
-            raise self._storage_full()
+        for refusals in count():
+            try:
+                return self.tier.put(row.name, parts)
+            except TierFull as refusal:
+                if refusals == _REFUSALS:
+                    self._futile_until = time.monotonic() + _FUTILE_S
+                if time.monotonic() < self._futile_until or not self._free(row.size, spared):
+                    raise self._storage_full(row, refusal) from refusal
 
-    def _try_put(self, name: str, parts: Sequence[Bytes]) -> bool:
-        try:
-            self.tier.put(name, parts)
-        except TierFull:
-            return False
-        return True
-
-    def _storage_full(self) -> TierFull:
-        return TierFull(f"the {self.name} tier's storage is full, and eviction makes no room in it")
+    def _storage_full(self, row: NewEntry, refusal: TierFull | None = None) -> TierFull:
+        cause = f"its storage is full, and eviction makes no room for {format_size(row.size)}"
+        return TierFull(f"{cause}: {describe(refusal)}" if refusal else cause)
 
     def _make_room_in_storage(self, row: NewEntry, spared: set[str]) -> None:
         """Evict before the storage is full. In its reserve, a write frees more than it takes."""
@@ -447,19 +441,19 @@ class Store:
             return
         lacking = max(self._bytes_on_their_way, row.size) - room.free
         if lacking > self.index.state().used:
-            raise self._storage_full()
+            raise self._storage_full(row)
         if room.free < row.size and time.monotonic() < self._futile_until:
-            raise self._storage_full()
+            raise self._storage_full(row)
         needed = lacking + min(room.reserve, _COMMIT_BYTES)
         has_evicted = self._excess(None, row.size) > 0  # At its budget, it has done so already.
         wanted = min(lacking + room.reserve, row.size // 2 + (0 if has_evicted else row.size))
         if self._free(max(needed, wanted), spared) < min(wanted, row.size):
-            raise self._storage_full()
+            raise self._storage_full(row)
         if needed > 0:  # The victims may live on in a snapshot, or have lain on other nodes.
             room = self.tier.free_room(row.name)
             if room is not None and room.free < row.size:
                 self._futile_until = time.monotonic() + _FUTILE_S
-                raise self._storage_full()
+                raise self._storage_full(row)
 
     # ---- evicting ----
 

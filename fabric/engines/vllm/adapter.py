@@ -172,7 +172,7 @@ class VllmAdapter:
         handed us the ranks' handshakes.
         """
         if self.slab_server is not None:
-            attach_ranks(self.slab_server.address, [rank.door for rank in ranks])
+            attach_ranks(self.slab_server.address, [rank.slab_client_address for rank in ranks])
 
     async def renew(self, ranks: list[RankHandshake]) -> None:
         """Begin a new incarnation, for ranks that have registered their memory anew."""

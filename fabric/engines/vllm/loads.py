@@ -130,7 +130,7 @@ class RankLoader:
     def __init__(self, agent: KVAgent) -> None:
         self._agent = agent
         self._slab_client = SlabClient(agent)
-        self.door = self._slab_client.address
+        self.slab_client_address = self._slab_client.address
         """The engine carries this to its scheduler, for `VllmAdapter.attach_ranks`."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []

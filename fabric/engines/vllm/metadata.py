@@ -30,7 +30,7 @@ class RankHandshake(KVConnectorHandshakeMetadata):
     """The address of its `RankPulse`."""
     place: str
     """Names its host and network namespace."""
-    door: tcp.TcpAddress
+    slab_client_address: tcp.TcpAddress
     """It is given the cache's slab here."""
 
 

@@ -68,7 +68,7 @@ class WorkerSide:
             gpu=self._device.index,
             pulse=self._pulse.address,
             place=network_namespace(),
-            door=self._loader.door,
+            slab_client_address=self._loader.slab_client_address,
         )
         self._has_drafter = config.speculative_config is not None
         self._recomputes = settings.recompute

@@ -241,7 +241,7 @@ async def test_other_requests_go_on_while_a_read_hangs(tiny_model, tmp_path, mon
 async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(save, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(save, "BATCH_BYTES", 1)
     monkeypatch.setattr(load, "READ_TIMEOUT_S", 0.1)
     monkeypatch.setattr(runner, "BACKOFF_S", 0)
     may_read, prompt = threading.Event(), random_prompt(600, 1)
@@ -258,7 +258,7 @@ async def test_reads_that_hang_again_and_again_leave_the_slab_to_the_other_tiers
 async def test_a_tier_that_is_behind_keeps_no_blocks_and_no_other_tier_waiting(
     tiny_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(save, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(save, "BATCH_BYTES", 1)
     may_write, prompt = threading.Event(), random_prompt(600, 1)
     hold_up(monkeypatch, "put", lambda: may_write.wait(60))
     async with worker(tiny_model, host_cache=1 << 24, disk_cache=str(tmp_path)) as engine:

@@ -418,7 +418,7 @@ def test_a_folder_serves_an_engine_that_splits_its_heads_otherwise(pair, tmp_pat
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_loads_from_the_tiers_run_side_by_side_and_may_be_aborted(pair, ranks, monkeypatch):
-    monkeypatch.setattr(save, "WINDOW_BYTES", 1)
+    monkeypatch.setattr(save, "BATCH_BYTES", 1)
     engine, _ = pair({"host_cache": "1MiB", "chunk_tokens": 32, "ranks": ranks})
     store, prompts = engine.worker.cache.tiers["host"].store, [prompt_of(200, 1), prompt_of(99)]
     for prompt in prompts:

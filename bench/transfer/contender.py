@@ -32,6 +32,8 @@ class SideSetup(msgspec.Struct, frozen=True):
     is_source: bool
     pool_bytes: int
     device: str
+    transports: str = ""
+    """In the race of whole handoffs, our agents may use these."""
 
     @property
     def is_on_gpu(self) -> bool:

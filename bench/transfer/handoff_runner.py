@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.bench.transfer import workload
-from kvfabric.bench.transfer.contender import Entrant, SideSetup
+from kvfabric.bench.transfer.contender import SideSetup
 from kvfabric.bench.transfer.peers import Nixl
 from kvfabric.bench.transfer.runner import obey, receive, send, silence_peer
 from kvfabric.handoff.agent import KVAgent
@@ -21,6 +21,7 @@ from kvfabric.transports import allocate
 from kvfabric.transports.registry import routes_for
 
 LAYERS, POOL_BLOCKS, BLOCKS, PAGE_BYTES = 80, 256, 2, 256
+POOL_BYTES = LAYERS * POOL_BLOCKS * PAGE_BYTES
 WORKLOAD = workload.PageWorkload(PAGE_BYTES, LAYERS * BLOCKS, LAYERS)
 HANDOFFS_IN_A_TURN = 40
 STEP_S = 0.001
@@ -126,17 +127,16 @@ class HandoffRunner:
         self._other_side = other_side
         self._random = np.random.default_rng()
 
-    def on_start(self, argument: tuple[str, str, bool]) -> bytes:
+    def on_start(self, argument: Any) -> bytes:
         """Make the pool and the contender, and return what the other side needs to connect."""
-        name, transports, is_source = argument
+        setup = msgspec.convert(argument, SideSetup)
+        name, transports = setup.entry.name, setup.transports
         silence_peer(name)
-        size = LAYERS * POOL_BLOCKS * PAGE_BYTES
         # Both contenders get ordinary memory, unless the one lane asked for cannot read it.
         is_mapped = name != "nixl" and {each.lane for each in routes_for(transports)} == {"mapped"}
-        self._pool = allocate(size) if is_mapped else np.empty(size, np.uint8)
+        self._pool = allocate(POOL_BYTES) if is_mapped else np.empty(POOL_BYTES, np.uint8)
         workload.fill(self._pool)
         if name == "nixl":
-            setup = SideSetup(Entrant(name, _NotifyingNixl.lane), is_source, size, "cpu")
             self._contender = _NotifyingNixl(setup, self._pool, self._host)
         else:
             self._contender = _Agents(self._pool, self._host, transports)

@@ -11,10 +11,10 @@ from statistics import median
 
 import msgspec
 
-from kvfabric.bench.transfer.contender import Entrant
-from kvfabric.bench.transfer.handoff_runner import WORKLOAD, Timings
+from kvfabric.bench.transfer.contender import Entrant, SideSetup
+from kvfabric.bench.transfer.handoff_runner import POOL_BYTES, WORKLOAD, Timings
 from kvfabric.bench.transfer.race import Plan
-from kvfabric.bench.transfer.sides import RunnerFailed, Side
+from kvfabric.bench.transfer.sides import Pair, Side
 
 _OURS, _NIXL = "kvfabric", "nixl"
 
@@ -34,45 +34,24 @@ class HandoffRow(msgspec.Struct, kw_only=True):
     verified: bool
 
 
-class _HandoffPair:
-    """A pair is the two processes of one contender, which have a socket of their own."""
+class _HandoffPair(Pair):
+    """A pair whose two processes also have a socket to each other, for the tickets."""
 
     def __init__(self, name: str, host: str, exits: contextlib.ExitStack) -> None:
-        self.name = name
         self._turns: dict[bool, list[Timings]] = {False: [], True: []}
-        self._sides: list[Side] = []
-        exits.callback(self.close)
+        sides = []
         for end in socket.socketpair():
             with end:
-                self._sides.append(Side.here(host, "handoff_runner", [end.fileno()]))
-
-    def start(self, transports: str) -> None:
-        """Start the contender on both sides, and connect them."""
-        source, reader = self._sides
-        source_greeting = source.call("start", (self.name, transports, True))
-        reader_greeting = reader.call("start", (self.name, transports, False))
-        source.call("connect", reader_greeting)
-        reader.call("connect", source_greeting)
-        self._set_frozen(True)
+                sides.append(Side.here(host, "handoff_runner", [end.fileno()]))
+            exits.callback(sides[-1].close)
+        super().__init__(Entrant(name, "", "handoff"), *sides)
 
     def take_turn(self, is_busy: bool) -> None:
         """Time one series of handoffs."""
-        source, reader = self._sides
-        self._set_frozen(False)
-        source.order("offer", is_busy)
-        self._turns[is_busy].append(msgspec.convert(reader.call("load", is_busy), Timings))
-        source.result()
-        self._set_frozen(True)
-
-    def _set_frozen(self, frozen: bool) -> None:
-        """A peer's threads may spin when idle, which would slow the contender whose turn it is."""
-        for side in self._sides if self.name != _OURS else ():
-            side.set_frozen(frozen)
-
-    def close(self) -> None:
-        """End both processes."""
-        for side in self._sides:
-            side.close()
+        with self.awake():
+            self.source.order("offer", is_busy)
+            self._turns[is_busy].append(msgspec.convert(self.reader.call("load", is_busy), Timings))
+            self.source.result()
 
     def row(self) -> HandoffRow:
         """Return the medians of all turns but the first of each kind, which warms up."""
@@ -82,8 +61,8 @@ class _HandoffPair:
         )
         turns = self._turns[False] + self._turns[True]
         verified = all(turn.verified for turn in turns)
-        lane = turns[-1].lane
-        return HandoffRow(name=self.name, lane=lane, idle_us=idle, busy_us=busy, verified=verified)
+        name, lane = self.entry.name, turns[-1].lane
+        return HandoffRow(name=name, lane=lane, idle_us=idle, busy_us=busy, verified=verified)
 
 
 def race_handoffs(
@@ -95,18 +74,14 @@ def race_handoffs(
     with contextlib.ExitStack() as exits:
         pairs = [_HandoffPair(name, plan.host, exits) for name in names]
         for is_busy in [None, *turns]:  # None stands for the start.
-            for pair in list(pairs):
-                on_step(f"handoffs of {pair.name}", len(names) * (1 + len(turns)))
-                try:
+            for pair in (each for each in pairs if each.entry not in skipped):
+                on_step(f"handoffs of {pair.entry.name}", len(names) * (1 + len(turns)))
+                with pair.dropped_on_failure(skipped):
                     if is_busy is None:
-                        pair.start(plan.transports)
+                        pair.start(SideSetup(pair.entry, True, POOL_BYTES, "cpu", plan.transports))
                     else:
                         pair.take_turn(is_busy)
-                except RunnerFailed as error:
-                    skipped[Entrant(pair.name, "", "handoff")] = str(error)
-                    pairs.remove(pair)
-                    pair.close()
-    rows = {pair.name: pair.row() for pair in pairs}
+    rows = {pair.entry.name: pair.row() for pair in pairs if pair.entry not in skipped}
     for row in rows.values() if _NIXL in rows else ():
         row.idle_to_nixl = row.idle_us / rows[_NIXL].idle_us
         row.busy_to_nixl = row.busy_us / rows[_NIXL].busy_us

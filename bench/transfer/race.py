@@ -5,9 +5,8 @@ import itertools
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from importlib.util import find_spec
 
 from kvfabric.base.errors import UsageError
@@ -18,7 +17,7 @@ from kvfabric.bench.transfer import peers
 from kvfabric.bench.transfer.contender import Entrant, SideSetup
 from kvfabric.bench.transfer.limits import limit_entries
 from kvfabric.bench.transfer.runner import TimedMove
-from kvfabric.bench.transfer.sides import RunnerFailed, Side
+from kvfabric.bench.transfer.sides import Pair, RunnerFailed, Side
 from kvfabric.bench.transfer.workload import PageWorkload
 from kvfabric.transports.registry import SAME_HOST_LANES, Route, built_in_routes, routes_for
 
@@ -83,37 +82,15 @@ class Results:
     skipped: dict[Entrant, str] = field(default_factory=dict)
 
 
-class _Pair:
-    """A pair is the source process and the reader process of one entry."""
+class _LanePair(Pair):
+    """A pair that moves pages. With `--connect`, its source is on the other host."""
 
     def __init__(self, entry: Entrant, plan: Plan, exits: contextlib.ExitStack) -> None:
-        self.entry = entry
-        self.source = Side.at(plan.connect) if plan.connect else Side.here(plan.host)
-        exits.callback(self.source.close)
-        self.reader = Side.here(self.source.our_address if plan.connect else plan.host)
-        exits.callback(self.reader.close)
-
-    def start(self, plan: Plan) -> None:
-        """Start the contender on both sides, and connect them."""
-        setup = partial(SideSetup, self.entry, pool_bytes=plan.pool_bytes, device=plan.device)
-        source_greeting = self.source.call("start", setup(is_source=True))
-        reader_greeting = self.reader.call("start", setup(is_source=False))
-        with self.awake():
-            self.source.call("connect", reader_greeting)
-            self.reader.call("connect", source_greeting)
-
-    @contextlib.contextmanager
-    def awake(self) -> Iterator[None]:
-        """Let a peer's processes run only within this block.
-
-        A peer's threads may spin when idle, which would slow the contender whose turn it is.
-        """
-        sides = (self.source, self.reader) if self.entry.name in peers.ENTRIES else ()
-        for side in sides:
-            side.set_frozen(False)
-        yield
-        for side in sides:
-            side.set_frozen(True)
+        source = Side.at(plan.connect) if plan.connect else Side.here(plan.host)
+        exits.callback(source.close)
+        reader = Side.here(source.our_address if plan.connect else plan.host)
+        exits.callback(reader.close)
+        super().__init__(entry, source, reader)
 
     def take(self, turn: TimedMove, samples: Samples) -> None:
         """Run one turn, verify its bytes, and add its timings to `samples`."""
@@ -148,11 +125,6 @@ class _Pair:
         """Return the most memory that either side uses beyond its pool."""
         with self.awake():
             return int(max(self.source.call("memory"), self.reader.call("memory")))
-
-    def close(self) -> None:
-        """End both processes."""
-        self.source.close()
-        self.reader.close()
 
 
 def _entries(plan: Plan, results: Results) -> list[Entrant]:
@@ -195,10 +167,10 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
         pairs = []
         for entry in entries:
             on_step(f"starting {entry.name} {entry.lane}", steps)
-            pair = _Pair(entry, plan, exits)
+            pair = _LanePair(entry, plan, exits)
             pairs.append(pair)
-            with _dropping_on_failure(pair, results):
-                pair.start(plan)
+            with pair.dropped_on_failure(results.skipped):
+                pair.start(SideSetup(entry, True, plan.pool_bytes, plan.device))
 
         warm_ups = Results()
         for seed, (run, workload) in enumerate(itertools.product(runs, workloads)):
@@ -215,14 +187,14 @@ def race(plan: Plan, on_step: Callable[[str, int], None]) -> Results:
                 if not is_warm_up and _is_hopeless(entry, workload, warm_ups):
                     continue
                 samples = (warm_ups if is_warm_up else results).samples[entry, workload]
-                with _dropping_on_failure(pair, results):
+                with pair.dropped_on_failure(results.skipped):
                     pair.take(turn, samples)
                     if times_matmul:
                         pair.time_matmul(samples)
 
         for pair in pairs:
             if pair.entry not in results.skipped:
-                with _dropping_on_failure(pair, results):
+                with pair.dropped_on_failure(results.skipped):
                     results.extra_memory[pair.entry] = pair.extra_memory()
     return results
 
@@ -235,15 +207,6 @@ def _check_memory(plan: Plan, contenders: int) -> None:
             f"{contenders} contenders need {format_size(needed)} for their pools, which is more "
             "than is free. Lower --size, or name fewer with --transport."
         )
-
-
-@contextlib.contextmanager
-def _dropping_on_failure(pair: _Pair, results: Results) -> Iterator[None]:
-    try:
-        yield
-    except RunnerFailed as error:
-        results.skipped[pair.entry] = str(error)
-        pair.close()
 
 
 def _is_hopeless(entry: Entrant, workload: PageWorkload | None, warm_ups: Results) -> bool:

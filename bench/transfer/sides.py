@@ -6,12 +6,15 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.net import join_address, listen, reachable_address, split_address
-from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S
+from kvfabric.bench.transfer.contender import TURN_TIMEOUT_S, Entrant, SideSetup
+from kvfabric.bench.transfer.peers import PACKAGES
 from kvfabric.bench.transfer.runner import receive, send
 from kvfabric.launch.children import spawn, stop
 
@@ -103,6 +106,46 @@ class Side:
         if self._process:
             self._process.kill()
             self._process.wait()
+
+
+class Pair:
+    """The source process and the reader process of one entrant, in either race."""
+
+    def __init__(self, entry: Entrant, source: Side, reader: Side) -> None:
+        self.entry = entry
+        self.source = source
+        self.reader = reader
+
+    def start(self, setup: SideSetup) -> None:
+        """Start the contender on both sides, and connect them. `setup` is the source's."""
+        source_greeting = self.source.call("start", setup)
+        reader_greeting = self.reader.call("start", replace(setup, is_source=False))
+        with self.awake():
+            self.source.call("connect", reader_greeting)
+            self.reader.call("connect", source_greeting)
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """Let a peer's processes run only within this block.
+
+        A peer's threads may spin when idle, which would slow the contender whose turn it is.
+        """
+        sides = (self.source, self.reader) if self.entry.name in PACKAGES else ()
+        for side in sides:
+            side.set_frozen(False)
+        yield
+        for side in sides:
+            side.set_frozen(True)
+
+    @contextlib.contextmanager
+    def dropped_on_failure(self, skipped: dict[Entrant, str]) -> Iterator[None]:
+        """If a runner fails within this block, end both, and add the reason to `skipped`."""
+        try:
+            yield
+        except RunnerFailed as error:
+            skipped[self.entry] = str(error)
+            self.source.close()
+            self.reader.close()
 
 
 def serve_sources(address: str, on_listening: Callable[[str], None]) -> None:

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvfabric.bench.transfer import workload
 from kvfabric.transports import allocate
+from kvfabric.transports.gpu.driver import gpu_package
 
 BLOCK_TOKENS = 16
-_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it gives every word a different value.
 
 
 class Shape(NamedTuple):
@@ -25,54 +26,45 @@ class Shape(NamedTuple):
 
 
 class BenchPool:
-    """Its words depend on their place in the prompt, so a misplaced block shows."""
+    """Each word depends on its place in the pool, so a misplaced block or an old prompt's shows."""
 
     def __init__(self, shape: Shape, device: str) -> None:
         self.shape = shape
         self.table: list[int] = []
         """The prompt's blocks, in order."""
-        self._arrays: Any = np
-        self.memory: Any
-        if device == "cuda":
-            import cupy
-
-            self._arrays = cupy
-            self.memory = cupy.empty(shape.size, np.uint8)
-        else:
-            self.memory = allocate(shape.size)
+        self._is_on_gpu = device == "cuda"
+        self.memory: Any = (
+            gpu_package("cupy").empty(shape.size, np.uint8)
+            if self._is_on_gpu
+            else allocate(shape.size)
+        )
         self._blocks = shape.tokens // BLOCK_TOKENS
         self.layers = self.memory.reshape(shape.layers, self._blocks, BLOCK_TOKENS, shape.row_bytes)
-        self._words = self.memory.view(np.uint64).reshape(shape.layers, self._blocks, -1)
-        self._pattern = self._arrays.arange(self._words[0].size, dtype=np.uint64) * _ODD
         self._rng = np.random.default_rng(0)
 
-    def _expected(self, layer: int, seed: int) -> Any:
-        offset = np.uint64(seed * self.shape.layers + layer + 1)
-        return (self._pattern + offset).reshape(self._blocks, -1)
-
-    def _shuffle(self) -> None:
+    def _shuffle(self) -> workload.Pages:
+        """Give the prompt other blocks, and return its pages in all layers."""
         self.table = self._rng.permutation(self._blocks).tolist()
+        return np.add.outer(np.arange(self.shape.layers) * self._blocks, self.table).ravel()
 
-    def fill(self, seed: int) -> None:
-        """Write a prompt's KV to newly shuffled blocks."""
-        self._shuffle()
-        for layer, words in enumerate(self._words):
-            words[self._arrays.asarray(self.table)] = self._expected(layer, seed)
+    def fill(self) -> None:
+        """Make a new prompt's KV, in newly shuffled blocks."""
+        self._saved_from = self._shuffle()
+        workload.fill(self.memory)
         self.synchronize()
 
     def wipe(self) -> None:
         """Zero the pool, and give the prompt other blocks."""
-        self._shuffle()
+        self._loaded_to = self._shuffle()
         self.memory.fill(0)
         self.synchronize()
 
-    def holds(self, seed: int) -> bool:
-        """Tell whether every byte is what `fill` has written with that seed."""
-        table = self._arrays.asarray(self.table)
-        layers = enumerate(self._words)
-        return all((words[table] == self._expected(layer, seed)).all() for layer, words in layers)
+    def holds_prompt(self) -> bool:
+        """Tell whether every byte of the prompt is what it was after `fill`."""
+        page_bytes = BLOCK_TOKENS * self.shape.row_bytes
+        return workload.holds(self.memory, page_bytes, self._saved_from, self._loaded_to)
 
     def synchronize(self) -> None:
         """Wait for the work that has been queued on the GPU."""
-        if self._arrays is not np:
-            self._arrays.cuda.runtime.deviceSynchronize()
+        if self._is_on_gpu:
+            gpu_package("cupy").cuda.runtime.deviceSynchronize()

@@ -78,9 +78,7 @@ def race(plan: CachePlan, on_step: Callable[[str, int], None]) -> list[TierRow]:
     """Measure each tier by itself. Nothing that the tiers hold already is read or changed."""
     for tier, place in plan.places.items():
         if place is not None and tier in _REMOTE_TIERS:
-            _REMOTE_TIERS[tier](
-                place, "check"
-            )  # This refuses a wrong URL before anything slow happens.
+            _REMOTE_TIERS[tier](place, "check")  # Refuses a wrong URL before anything slow.
 
     async def measure_all() -> list[TierRow]:
         pool = BenchPool(plan.shape, plan.device)
@@ -173,13 +171,13 @@ class _TierRuns:
 
     async def run(self, number: int) -> None:
         self._scope = msgspec.structs.replace(self._scope, revision=str(number))
-        self._pool.fill(number)
+        self._pool.fill()
         await self._time(self._tier, "save", self._save, self._limit.save)
         for tier in (self._tier, _COLD) if self._folder else (self._tier,):
             self._pool.wipe()
             if tier == _COLD:
                 self._drop_page_cache()
-            await self._time(tier, "load", self._load, self._limit.load, number)
+            await self._time(tier, "load", self._load, self._limit.load)
 
     async def _time(
         self,
@@ -187,13 +185,12 @@ class _TierRuns:
         direction: str,
         ours: Callable[[], Awaitable[None]],
         limit: Callable[[], None],
-        seed: int | None = None,
     ) -> None:
         started, cpu_before = time.perf_counter(), time.thread_time()
         await ours()
         seconds, loop_seconds = time.perf_counter() - started, time.thread_time() - cpu_before
-        if seed is not None:
-            self._is_verified &= self._pool.holds(seed)
+        if direction == "load":
+            self._is_verified &= self._pool.holds_prompt()
         started = time.perf_counter()
         limit()
         sample = _Sample(seconds, loop_seconds, time.perf_counter() - started)

@@ -5,7 +5,6 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -110,27 +109,15 @@ async def ask(
     )
 
 
-@dataclass
-class _ServeTally:
-    """A tally collects the samples of one run. All times are in seconds."""
-
-    ttfts: list[float] = field(default_factory=list)
-    gaps: list[float] = field(default_factory=list)
-    waits: list[float] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    rejected: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-
-
 class _WorkloadRun:
     """A run plays sessions against one endpoint. It belongs to one event loop."""
 
     def __init__(self, http: HttpClient, url: str, cache: bool) -> None:
         self._http, self._url, self._cache = http, url, cache
         self._salt = secrets.token_hex(8)  # No run may hit the cache of an earlier one.
-        self.tally = _ServeTally()
+        self.answers: list[StreamedAnswer | None] = []
+        """A request that got a 429 has None."""
+        self.errors: list[str] = []
         self._starts: set[tuple[str, int]] = set()
         """The salts and first tokens of the prompts that a router of ours has cached."""
 
@@ -157,31 +144,20 @@ class _WorkloadRun:
                     try:
                         history += await self._ask(history, turn.output_tokens)
                     except KVFabricError as error:
-                        self.tally.errors.append(describe(error))
+                        self.errors.append(describe(error))
                 on_request()
 
         await asyncio.gather(*map(converse, sessions))
         return time.perf_counter() - started
 
     async def _ask(self, prompt: list[int], output_tokens: int) -> list[int]:
-        """Add one request to the tally, and return the tokens of its answer."""
-        tally = self.tally
+        """Send one request, keep its answer, and return that answer's tokens."""
         salt = self._salt if self._cache else secrets.token_hex(8)
         answer = await ask(self._http, self._url, prompt, output_tokens, salt)
-        if answer is None:
-            tally.rejected += 1
-            return []
-        if answer.receipt:
+        self.answers.append(answer)
+        if answer and answer.receipt:
             self._starts.add((salt, prompt[0]))
-        tally.ttfts.append(answer.ttft)
-        tally.gaps += np.diff(answer.times).tolist()
-        tally.prompt_tokens += answer.prompt_tokens
-        tally.output_tokens += answer.output_tokens
-        tally.cached_tokens += answer.cached_tokens
-        timeline = answer.receipt.get("timeline_ms", {})
-        if "prefilled" in timeline:
-            tally.waits.append((timeline["loaded"] - timeline["prefilled"]) / 1e3)
-        return answer.tokens
+        return answer.tokens if answer else []
 
 
 async def measure(
@@ -200,27 +176,32 @@ async def measure(
     async with HttpClient(await headers_for(url, other_key)) as http:
         run = _WorkloadRun(http, base_of(url), cache)
         await run.play(workload.warm_up if cache else [], concurrency, on_request)
-        tally = _ServeTally(errors=run.tally.errors)  # Of the warm-up, only the errors count.
-        run.tally = tally
+        run.answers.clear()  # Of the warm-up, only the errors count.
         at_once = len(workload.sessions) if workload.paced else concurrency
         seconds = await run.play(workload.sessions, at_once, on_request)
     await asyncio.to_thread(run.clear_prompts)
+    served = [answer for answer in run.answers if answer]
+    ttfts = [answer.ttft for answer in served]
+    gaps = [gap for answer in served for gap in np.diff(answer.times).tolist()]
+    timelines = [answer.receipt.get("timeline_ms", {}) for answer in served]
+    waits = [each["loaded"] - each["prefilled"] for each in timelines if "prefilled" in each]
+    prompt_tokens = sum(answer.prompt_tokens for answer in served)
     return ServeRow(
         name=name,
         cache="on" if cache else "off",
-        requests=len(tally.ttfts),
-        failed=len(tally.errors),
-        rejected=tally.rejected,
-        ttft_mean_s=float(np.mean(tally.ttfts or [0])),
-        ttft_p50_s=_percentile(tally.ttfts, 50),
-        ttft_p99_s=_percentile(tally.ttfts, 99),
-        itl_p50_s=_percentile(tally.gaps, 50),
-        itl_p99_s=_percentile(tally.gaps, 99),
-        requests_per_s=len(tally.ttfts) / seconds,
-        output_tokens_per_s=tally.output_tokens / seconds,
-        hit_rate=tally.cached_tokens / max(tally.prompt_tokens, 1),
-        handoff_wait_p50_s=_percentile(tally.waits, 50),
-        first_error=tally.errors[0] if tally.errors else None,
+        requests=len(served),
+        failed=len(run.errors),
+        rejected=len(run.answers) - len(served),
+        ttft_mean_s=float(np.mean(ttfts or [0])),
+        ttft_p50_s=_percentile(ttfts, 50),
+        ttft_p99_s=_percentile(ttfts, 99),
+        itl_p50_s=_percentile(gaps, 50),
+        itl_p99_s=_percentile(gaps, 99),
+        requests_per_s=len(served) / seconds,
+        output_tokens_per_s=sum(answer.output_tokens for answer in served) / seconds,
+        hit_rate=sum(answer.cached_tokens for answer in served) / max(prompt_tokens, 1),
+        handoff_wait_p50_s=_percentile(waits, 50) / 1e3,
+        first_error=run.errors[0] if run.errors else None,
     )
 
 

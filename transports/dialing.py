@@ -15,6 +15,7 @@ from kvfabric.base.errors import (
     LaneUnavailable,
     ProtocolError,
     TransferError,
+    UsageError,
     describe,
 )
 from kvfabric.transports.blocking import read_and_wait
@@ -114,7 +115,16 @@ class Dialer:
                     _check_near(candidate.route, peer)
                 link = candidate.open(candidate.route, peer, into, timeout)
                 link = self._checked(link, peer, into, timeout)
-            except (TransferError, ProtocolError, OSError, msgspec.DecodeError) as error:
+            except UsageError:
+                raise
+            # A ValueError is from a transport that cannot read the peer's address.
+            except (
+                TransferError,
+                ProtocolError,
+                OSError,
+                ValueError,
+                msgspec.DecodeError,
+            ) as error:
                 failures[candidate.name] = error
                 continue
             failures.pop(candidate.name, None)

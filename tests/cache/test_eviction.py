@@ -1,5 +1,6 @@
 """Eviction frees what is needed and no more, whatever the ranks say and whatever is full."""
 
+import errno
 import sqlite3
 import subprocess
 import sys
@@ -179,6 +180,22 @@ def test_a_redis_that_hides_its_memory_is_evicted_from_when_it_refuses(small_red
     rules = "on >secret ~kvfabric:* +set +getrange +exists +unlink +scan"
     small_redis.command("ACL", "SETUSER", "kv", *rules.split())
     keeps_the_newest(open_redis("noeviction", "kv:secret@"))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_a_tier_that_lets_a_full_file_systems_error_out_is_evicted_from(tmp_path, code):
+    store = disk(tmp_path)
+    put = store.tier.put
+
+    def put_up_to_four(name, parts):
+        if name.startswith("kv-") and len(indexed(store)) >= 4:
+            raise OSError(code, "no room")
+        put(name, parts)
+
+    store.tier.put = put_up_to_four
+    for name in range(10):
+        write(store, chain(name, 1))
+    assert (store.counters["writes"], store.counters["evictions"]) == (10, 6)
 
 
 def test_refusals_that_eviction_does_not_cure_do_not_drain_a_tier(tmp_path, monkeypatch):

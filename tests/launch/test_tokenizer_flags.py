@@ -80,3 +80,10 @@ def test_the_router_gets_the_tokenizer_that_vllms_own_file_names(tmp_path):
     assert options.trust_remote_code and passed == arguments
     options, passed = share_tokenizer(RouterOptions("vllm", tokenizer="ours"), arguments)
     assert (options.tokenizer, passed[0]) == ("ours", "--tokenizer=ours")
+
+
+@pytest.mark.parametrize("arguments", ["--config {} --no-trust-remote-code", "--config={}"])
+def test_the_router_trusts_no_code_that_vllm_would_not(tmp_path, arguments):
+    (path := tmp_path / "vllm.yaml").write_text("trust-remote-code: true")
+    options, _ = share_tokenizer(RouterOptions("vllm"), arguments.format(path).split())
+    assert options.trust_remote_code is False

@@ -22,6 +22,7 @@ from kvfabric.transports import (
     allocate,
 )
 from kvfabric.transports.lanes import nics, tcp
+from kvfabric.transports.lanes.shm import ShmTransport
 from kvfabric.transports.lanes.ucx_library import Library
 from kvfabric.transports.lanes.ucx_settings import settings_for
 from kvfabric.transports.region import decode_descriptor
@@ -163,6 +164,14 @@ def test_a_read_whose_lane_breaks_is_made_again_on_the_next(caplog):
         assert (read.lane, read.retried, len(connection.fallbacks)) == ("tcp", True, 2)
     assert np.array_equal(target, source)
     assert "shm:mapped broke; reconnected over tcp:tcp" in caplog.text
+
+
+def test_a_lane_that_cannot_read_its_peers_address_is_passed_over(monkeypatch):
+    monkeypatch.setattr(ShmTransport, "connect", lambda self, address, *_: b"\x91".decode())
+    with Endpoint("shm,tcp:tcp") as owner, Endpoint("shm,tcp:tcp") as reader:
+        descriptor = owner.register(bytearray(8)).descriptor
+        connection = reader.connect(descriptor, reader.register(bytearray(8)))
+        assert connection.lane == "tcp" and "UnicodeDecodeError" in connection.fallbacks[0]
 
 
 def test_a_required_lane_must_exist_and_work_here():

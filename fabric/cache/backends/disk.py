@@ -1,7 +1,6 @@
 """A tier in a folder, which several workers may share, on one host or over a network."""
 
 import contextlib
-import errno
 import os
 import re
 import secrets
@@ -18,7 +17,7 @@ import numpy as np
 from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.folders import expand_home
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier, TierFull
+from kvfabric.cache.backends.tier import Bytes, Listed, ReadNext, Room, Tier
 
 KEY_FILE = "key"
 ABANDONED_S = 600
@@ -120,15 +119,10 @@ class FolderTier(Tier):
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Write a temporary file and rename it, so that no reader sees half an entry."""
-        try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            # An entry that a power cut tears fails its check and is a miss. A pin would be lost.
-            with _temporary_file(self._folder, parts, durable=name.startswith("pin")) as path:
-                path.replace(self._folder / name)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise TierFull(describe(error)) from None
-            raise
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        # An entry that a power cut tears fails its check and is a miss. A pin would be lost.
+        with _temporary_file(self._folder, parts, durable=name.startswith("pin")) as path:
+            path.replace(self._folder / name)
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Read a range of the entry's file, which is opened anew for each call."""

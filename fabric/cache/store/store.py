@@ -423,7 +423,7 @@ class Store:
         self._make_room_in_storage(row, spared)
         for refusals in count():
             try:
-                return self.tier.put(row.name, parts)
+                return self.records.put(row.name, parts)
             except TierFull as refusal:
                 if refusals == _REFUSALS:
                     self._futile_until = time.monotonic() + _FUTILE_S

@@ -49,7 +49,9 @@ class _Parser(argparse.ArgumentParser):
             self.add_argument(*spellings.split(), dest="split_group", nargs="?", const="")
         self.add_argument("--api-key", nargs="+")
         self.add_argument("--headless", action="store_true")
-        self.add_argument("--trust-remote-code", action="store_true")
+        self.add_argument(
+            "--trust-remote-code", action=argparse.BooleanOptionalAction, default=False
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"in vLLM's arguments, {message}")
@@ -58,7 +60,7 @@ class _Parser(argparse.ArgumentParser):
 def read_flags(arguments: Sequence[str], *, with_file: bool = True) -> argparse.Namespace:
     """Read the arguments, over the YAML file that their `--config` names. Raises UsageError."""
     given, _ = _Parser().parse_known_args(list(map(_plainly, arguments)))
-    if with_file and given.config:
+    if with_file and "--config" in arguments:  # vLLM ignores the spelling `--config=FILE`.
         return read_flags([*_in_file(given.config), *arguments], with_file=False)
     return given
 

@@ -87,7 +87,12 @@ class RouterClient:
                 *lines, rest = (rest + data).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data: {"):
-                        chunk = json.loads(line.removeprefix(b"data: "))
+                        try:
+                            chunk = json.loads(line.removeprefix(b"data: "))
+                        except ValueError:
+                            raise KVFabricError(
+                                f"an event from {self._shown} is not JSON"
+                            ) from None
                         if "error" in chunk:
                             raise KVFabricError(chunk["error"]["message"])
                         yield chunk

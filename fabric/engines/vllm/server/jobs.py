@@ -226,7 +226,11 @@ async def _call(method: str, url: str, timeout: float, **content: Any) -> httpx.
     verify = url.startswith("https:") and ssl.create_default_context()
     try:
         async with asyncio.timeout(timeout), httpx.AsyncHTTPTransport(verify=verify) as transport:
-            response = await transport.handle_async_request(httpx.Request(method, url, **content))
+            request = httpx.Request(method, url, **content)
+            if request.url.userinfo and "Authorization" not in request.headers:
+                login = httpx.BasicAuth(request.url.username, request.url.password)
+                request = next(login.auth_flow(request))
+            response = await transport.handle_async_request(request)
             await response.aread()
     except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
         raise KVFabricError(f"the engine's server did not answer: {describe(error)}") from None

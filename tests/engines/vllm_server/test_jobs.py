@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer as Server
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Expect
-from kvfabric.engines.vllm.server.jobs import EngineServer
+from kvfabric.engines.vllm.server.jobs import EngineServer, _call
 from kvfabric.worker.options import WorkerOptions
 from tests.support import free_port
 
@@ -76,3 +76,14 @@ async def test_a_call_to_the_server_takes_no_proxy_and_logs_no_secret_path(
         await server.complete({"prompt": [1]})
     assert seen == [("/hidden/v1/completions", {"prompt": [1]})] * 2
     assert "hidden" not in caplog.text + str(failure.value)
+
+
+async def test_a_login_in_the_servers_url_is_sent():
+    async def echo_the_head(reader, writer):
+        head = await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(head), head))
+        writer.close()
+
+    async with await asyncio.start_server(echo_the_head, "127.0.0.1", 0) as listener:
+        url = f"http://me:pw@127.0.0.1:{listener.sockets[0].getsockname()[1]}/health"
+        assert "Authorization: Basic bWU6cHc=" in (await _call("GET", url, 30)).text

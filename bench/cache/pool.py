@@ -45,7 +45,9 @@ class BenchPool:
     def _shuffle(self) -> workload.Pages:
         """Give the prompt other blocks, and return its pages in all layers."""
         self.table = self._rng.permutation(self._blocks).tolist()
-        return np.add.outer(np.arange(self.shape.layers) * self._blocks, self.table).ravel()
+        starts = np.arange(self.shape.layers) * self._blocks
+        pages: workload.Pages = np.add.outer(starts, self.table).ravel()
+        return pages
 
     def fill(self) -> None:
         """Make a new prompt's KV, in newly shuffled blocks."""

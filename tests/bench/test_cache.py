@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvfabric.bench.cache.pool import BenchPool, Shape
 from scripts.experiments import hardware_figures
 from tests.bench.test_transfer_on_gpu import run
 from tests.redis_server import RedisServer
@@ -34,6 +35,21 @@ def test_on_the_stand_in_for_a_gpu_the_host_tier_is_judged_by_a_pinned_copy(tiny
     assert all(row["verified"] for row in report["rows"])
     lines = list(hardware_figures.describe_cache(report))
     assert len(lines) == 2 and all("at least 85%" in line for line in lines)
+
+
+def test_an_earlier_prompt_or_one_wrong_byte_fails_verification():
+    pool = BenchPool(Shape(layers=2, row_bytes=64, tokens=256), "cpu")
+    saved = []
+    for _ in range(2):
+        pool.fill()
+        saved.append(pool.layers[:, pool.table])
+    pool.wipe()
+    pool.layers[:, pool.table] = saved[0]
+    assert not pool.holds_prompt()
+    pool.layers[:, pool.table] = saved[1]
+    assert pool.holds_prompt()
+    pool.memory[-1] ^= 1
+    assert not pool.holds_prompt()
 
 
 @pytest.mark.parametrize(

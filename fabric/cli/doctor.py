@@ -63,7 +63,7 @@ def doctor(
     advice = [check.detail for check in checks if not check.passes]
     findings = {"ucx": ucx, "lanes": lanes, "rdma": checks, "advice": advice, "links": links}
     if as_json:
-        print_json(msgspec.to_builtins(findings))
+        print_json(findings)
     else:
         _print_machine(ucx, lanes)
         _print_checks(checks)

@@ -27,11 +27,6 @@ def option(name: str, meaning: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", help=meaning, envvar=variable, show_envvar=False, **more)
 
 
-def switch(name: str, meaning: str, **more: Any) -> Any:
-    """Declare the pair of flags `--name` and `--no-name`."""
-    return option(f"{name}/--no-{name}", meaning, **more)
-
-
 def size_option(name: str, meaning: str, least: int = 1) -> Any:
     """Declare a flag that takes a size such as 4KiB, and gives it in bytes."""
 
@@ -137,9 +132,9 @@ def with_flags_of(record: type) -> Callable[[Group], Group]:
         if flag.is_size:
             declared = size_option(name, flag.help, flag.least)
         else:
-            declare = switch if field.default is True else option
-            declared = declare(
-                name, flag.help, metavar=flag.metavar, min=flag.least, hidden=flag.is_hidden
+            spelling = f"{name}/--no-{name}" if field.default is True else name
+            declared = option(
+                spelling, flag.help, metavar=flag.metavar, min=flag.least, hidden=flag.is_hidden
             )
         return inspect.Parameter(
             field.name,

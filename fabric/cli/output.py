@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
 from rich.console import Console, RenderableType
 from rich.markup import escape
 from rich.progress import Progress
@@ -16,8 +17,9 @@ err = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap
 
 
 def print_json(content: Any, *, on_one_line: bool = False) -> None:
-    """Print JSON to the real stdout, even while a live display has redirected it."""
-    print(json.dumps(content, indent=None if on_one_line else 2), file=sys.__stdout__, flush=True)
+    """Print records as JSON to the real stdout, even while a live display has redirected it."""
+    text = json.dumps(msgspec.to_builtins(content), indent=None if on_one_line else 2)
+    print(text, file=sys.__stdout__, flush=True)
 
 
 def new_table(text_columns: list[str], number_columns: list[str]) -> Table:
@@ -43,8 +45,13 @@ def progress_bar() -> Iterator[Callable[[str, int], None]]:
 
     Only those calls redraw the bar, so drawing takes no time from a measurement.
     """
-    hidden = not err.is_terminal
-    with Progress(console=err, transient=True, auto_refresh=False, disable=hidden) as progress:
+    with Progress(
+        console=err,
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=out.is_terminal,  # a file must still get its lines
+        disable=not err.is_terminal,
+    ) as progress:
         bar = progress.add_task("", total=None)
         yield lambda what, steps: progress.update(
             bar, description=escape(f"{what:<28}"), total=steps, advance=1, refresh=True

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError, check_choice
@@ -59,7 +58,7 @@ def cache(
     with progress_bar() as on_step:
         rows = race(CachePlan(shape, device, runs, chosen), on_step)
     if as_json:
-        print_json({"rows": msgspec.to_builtins(rows)})
+        print_json({"rows": rows})
     else:
         _print_rows(rows, shape, runs)
     if not all(row.verified for row in rows):

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
 import typer
 
 from kvfabric.base.errors import KVFabricError, check_choice
@@ -48,7 +47,7 @@ def router(
             results["overload"] = overload.measure_overload(model, spinner.update)
 
     if as_json:
-        return print_json(msgspec.to_builtins(results))
+        return print_json(results)
     if results["rows"]:
         _print_rows(results["rows"], runs)
     if results["fleet"]:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError, check_choice
@@ -99,7 +98,7 @@ def serve(
                     )
                     rows.append(asyncio.run(run))
     if as_json:
-        print_json({"rows": msgspec.to_builtins(rows)})
+        print_json({"rows": rows})
     else:
         _print_rows(rows)
     failed = next((row for row in rows if row.failed), None)
@@ -118,7 +117,7 @@ def _calibrate(url: str, path: Path, as_json: bool, endpoint_key: str | None) ->
         rates = asyncio.run(run)
     write_rates(rates, path)
     if as_json:
-        print_json(msgspec.to_builtins(rates))
+        print_json(rates)
         return
     speeds = rates.speeds
     table = new_table(["rate"], ["value"])

@@ -4,7 +4,6 @@ import contextlib
 import math
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError, check_choice
@@ -98,7 +97,7 @@ def transfer(
         who = " ".join(filter(None, (each["name"], each["lane"], each["setting"])))
         err.print(f"Skipped {who}: {each['reason']}")
     if as_json:
-        print_json(msgspec.to_builtins({"rows": rows, "handoffs": handoffs, "skipped": skipped}))
+        print_json({"rows": rows, "handoffs": handoffs, "skipped": skipped})
     elif rows:
         _print_rows(rows, runs)
         if handoffs:

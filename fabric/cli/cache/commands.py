@@ -37,8 +37,8 @@ class _Query(NamedTuple):
     fields: Json
     as_json: bool
 
-    def ask(self, action: Any, tiers: Json | None = None, **more: Any) -> Json | None:
-        """Return the controller's answer, or that of `tiers`. With --json, print it instead."""
+    def ask(self, action: Any, tiers: Json | None = None, **more: Any) -> Json:
+        """Return the controller's answer, or that of `tiers`. With --json, print it and exit."""
         from kvfabric.router.admin.client import CacheClient
 
         given = {name: value for name, value in more.items() if value is not None}
@@ -48,7 +48,8 @@ class _Query(NamedTuple):
             answer = ask_tiers(tiers, action, self.fields | given)
         if self.as_json:
             print_json(answer)
-        return None if self.as_json else answer
+            raise typer.Exit
+        return answer
 
 
 def _request_in(path: Path) -> Json:
@@ -116,9 +117,8 @@ def _query_options(
 def lookup(query: _Query) -> None:
     """Show how many of a prompt's tokens are held, where, and in which tier."""
     answer = query.ask("lookup")
-    if answer:
-        out.print(f"{answer['cached_tokens']} of {answer['tokens']} tokens are cached.")
-        print_rows(answer["locations"])
+    out.print(f"{answer['cached_tokens']} of {answer['tokens']} tokens are cached.")
+    print_rows(answer["locations"])
 
 
 @app.command("list", cls=FlagsOnce)
@@ -129,13 +129,12 @@ def list_(
     """List the cached prefixes, and the pins."""
     age = older_than and parse_seconds(older_than)
     answer = query.ask("list", tiers, model=model, older_than=age)
-    if answer:
-        print_rows(answer["entries"], "Nothing is cached.")
-        out.print()
-        print_pins(answer["pins"], "Nothing is pinned.")
-        if answer.get("other_secrets"):
-            out.print("\nUnder other secrets, which `clear --other-secrets` removes:")
-            print_rows(answer["other_secrets"])
+    print_rows(answer["entries"], "Nothing is cached.")
+    out.print()
+    print_pins(answer["pins"], "Nothing is pinned.")
+    if answer.get("other_secrets"):
+        out.print("\nUnder other secrets, which `clear --other-secrets` removes:")
+        print_rows(answer["other_secrets"])
 
 
 @app.command(cls=FlagsOnce)
@@ -147,8 +146,7 @@ def pin(
 ) -> None:
     """Keep a prefix in a tier (by default the pool), prefilling what is not cached."""
     answer = query.ask("pin", name=name, ttl=ttl and parse_seconds(ttl))
-    if answer:
-        print_pins(answer["pins"])
+    print_pins(answer["pins"])
 
 
 @app.command(cls=FlagsOnce)
@@ -158,8 +156,7 @@ def unpin(
 ) -> None:
     """Let a pinned prefix be evicted again."""
     answer = query.ask("unpin", tiers, name=name, all=everything)
-    if answer:
-        print_rows(answer["pins"], "Nothing was pinned.")
+    print_rows(answer["pins"], "Nothing was pinned.")
 
 
 @app.command(cls=FlagsOnce)
@@ -167,8 +164,7 @@ def unpin(
 def compress(query: _Query, codec: Codec = "lossless") -> None:
     """Compress a prefix in the tiers below the pool."""
     answer = query.ask("compress", codec=codec)
-    if answer:
-        print_rows(answer["locations"])
+    print_rows(answer["locations"])
 
 
 @app.command(cls=FlagsOnce)
@@ -176,8 +172,7 @@ def compress(query: _Query, codec: Codec = "lossless") -> None:
 def move(query: _Query, to_worker: Text = None, to_tier: Text = None, codec: Codec = None) -> None:
     """Copy a prefix to another worker or tier, and then drop it from --worker and --tier."""
     answer = query.ask("move", to_worker=to_worker, to_tier=to_tier, codec=codec)
-    if answer:
-        print_rows([answer["to"]])
+    print_rows([answer["to"]])
 
 
 @app.command(cls=FlagsOnce)
@@ -200,9 +195,9 @@ def clear(
     answer = query.ask(
         "clear", tiers, model=model, older_than=age, all=everything, other_secrets=others
     )
-    if answer and other_secrets:
+    if other_secrets:
         print_rows(answer["other_secrets"], "No other secret has stored anything there.")
-    elif answer:
+    else:
         rows = [row for row in answer["cleared"] if row["tokens"] or row["pinned_tokens"]]
         print_rows(rows, "Nothing matched.")
 
@@ -232,9 +227,9 @@ def explain(
         raise UsageError("give --request-id, or a prompt with --prompt, --prompt-file or --request")
 
     answer = query.ask("explain", other=other, request_id=request_id)
-    if answer and request_id is not None:
+    if request_id is not None:
         _print_past_request("The request", answer)
-    elif answer:
+    else:
         _print_explanation(answer)
 
 

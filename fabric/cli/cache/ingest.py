@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.sizes import parse_seconds
@@ -15,7 +14,7 @@ from kvfabric.cli import options
 from kvfabric.cli.cache.documents import Document, find_documents
 from kvfabric.cli.cache.table import notes_on, one_line
 from kvfabric.cli.config import Config
-from kvfabric.cli.output import err, out, print_json
+from kvfabric.cli.output import err, out, print_json, progress_bar
 from kvfabric.router.admin.client import CacheClient, Unreachable
 
 Json = dict[str, Any]
@@ -71,30 +70,15 @@ def ingest(
     documents = find_documents(paths)
     rows: list[Json] = []
     try:
-        with _progress() as progress:
-            bar = progress.add_task("", total=len(documents))
+        with progress_bar() as on_step:
             for document in documents:
-                progress.update(bar, description=one_line(document.name)[-40:])
+                on_step(one_line(document.name)[-28:], len(documents))
                 rows.append(_ingest_one(cache, document, fields | pinning))
                 _print_line(rows[-1], as_json)
-                progress.advance(bar)
     finally:
         _print_report(rows, len(documents), as_json)
     if any(row["status"] is Status.FAILED for row in rows):
         raise typer.Exit(1)
-
-
-def _progress() -> Progress:
-    return Progress(
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=err,
-        transient=True,
-        redirect_stdout=out.is_terminal,  # a file must still get its lines
-        disable=not err.is_terminal,
-    )
 
 
 def _ingest_one(cache: CacheClient, document: Document, fields: Json) -> Json:

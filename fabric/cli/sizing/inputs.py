@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -37,22 +38,18 @@ def trace_options(
     ] = None,
 ) -> ReadTrace:
     """Collect the flags of reading, and return the function that reads a trace with them."""
+    from kvfabric.sizing.traces.reading import read_trace
+
     if seconds is not None and math.isnan(seconds):
         raise UsageError("--seconds takes a number, not nan")
-
-    def read(path: Path) -> "Trace":
-        from kvfabric.sizing.traces.reading import read_trace
-
-        return read_trace(
-            path,
-            block_tokens,
-            seconds=seconds,
-            copies=copies,
-            time_unit=time_unit,
-            tokenizer=tokenizer,
-        )
-
-    return read
+    return partial(
+        read_trace,
+        block_tokens=block_tokens,
+        seconds=seconds,
+        copies=copies,
+        time_unit=time_unit,
+        tokenizer=tokenizer,
+    )
 
 
 def summary(trace: "Trace") -> dict[str, Any]:

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-import msgspec
 import typer
 
 from kvfabric.base.errors import UsageError, check_choice
@@ -236,7 +235,7 @@ def _plan_cluster(
             "rates": answer.rates,
             "notes": notes,
         }
-        print_json(msgspec.to_builtins(content))
+        print_json(content)
     else:
         _print_options(answer, trace, gpu_hour_price)
         _print_conclusions(answer, trace)

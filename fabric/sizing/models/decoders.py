@@ -5,6 +5,7 @@ are derived as the family's class in transformers derives them.
 """
 
 import re
+from collections.abc import Callable
 
 from kvfabric.sizing.models import attention
 from kvfabric.sizing.models.config import Config, shown
@@ -17,12 +18,13 @@ _V4_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 1
 
 def uniform(config: Config) -> list[Mixer]:
     """Describe a model like Llama or Mistral, where a window applies to every layer."""
-    return _sliding_from(config, 0)
+    return _sliding_where(config, lambda index: True)
 
 
 def qwen(config: Config) -> list[Mixer]:
     """Describe a dense Qwen, where a window spares the first `max_window_layers`."""
-    return _sliding_from(config, config.amount("max_window_layers"))
+    first = config.amount("max_window_layers")
+    return _sliding_where(config, lambda index: index >= first)
 
 
 def listed(config: Config) -> list[Mixer]:
@@ -50,9 +52,7 @@ def interleaved(config: Config) -> list[Mixer]:
 
 def full_first(config: Config) -> list[Mixer]:
     """Describe CWM or Granite SWA, where the first of every four layers has no window."""
-    has_window = _has_window(config)
-    by_default = [has_window and index % 4 > 0 for index in config.layer_indices()]
-    return [_attention(config, slides) for slides in _listed_as_sliding(config) or by_default]
+    return _sliding_where(config, lambda index: index % 4 > 0)
 
 
 def gemma3n(config: Config) -> list[Mixer]:
@@ -171,11 +171,10 @@ def _listed_as_sliding(config: Config) -> list[bool]:
     return sliding
 
 
-def _sliding_from(config: Config, first: int) -> list[Mixer]:
+def _sliding_where(config: Config, slides_by_default: Callable[[int], bool]) -> list[Mixer]:
     has_window = _has_window(config)
-    by_default = [has_window and index >= first for index in config.layer_indices()]
-    sliding = _listed_as_sliding(config) or by_default
-    return [_attention(config, slides) for slides in sliding]
+    by_default = [has_window and slides_by_default(index) for index in config.layer_indices()]
+    return [_attention(config, slides) for slides in _listed_as_sliding(config) or by_default]
 
 
 def _interleaving(config: Config) -> list[bool]:

@@ -119,12 +119,11 @@ class Dispatcher:
         revisions = list(self._cluster.revisions.values())
         if generation.has_begun:  # Other weights would go on with another answer.
             revisions = [each for each in revisions if each.scope == generation.scope]
-        chosen = (
-            choose_revision(revisions, generation, prefixes, excluded) if revisions[1:] else None
-        )
         if not revisions:
             raise no_decoder(generation.fallbacks)
-        return chosen or revisions[0]
+        if len(revisions) == 1:
+            return revisions[0]
+        return choose_revision(revisions, generation, prefixes, excluded) or revisions[0]
 
     def _decide(
         self, revision: Revision, generation: Generation, prefixes: Prefixes, excluded: set[str]

@@ -8,22 +8,12 @@ from typing import NamedTuple, Protocol
 from kvfabric.control.records import Receipt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.generation import Generation
-from kvfabric.router.http.exchange import Response
+from kvfabric.router.http.exchange import Exchange, Response
 from kvfabric.router.misses.tracker import MissTracker
 from kvfabric.router.placement import Assignment
 
 AnswerChunk = Json | bytes
 """A part of an answer: a JSON object, or a server-sent event that is ready to send."""
-
-
-class ClientStream(Protocol):
-    """The way to a client, for events that need nothing of the attempt loop."""
-
-    is_streaming: bool
-    """True once the answer has begun, while the client keeps up with it."""
-
-    def write(self, data: bytes) -> None:
-        """Send a part of the answer."""
 
 
 @dataclass
@@ -36,7 +26,8 @@ class ApiRequest:
     """The headers that an engine may see."""
     tenant: str | None = None
     arrival_time: float = field(default_factory=time.monotonic)
-    client: ClientStream | None = None
+    client: Exchange | None = None
+    """Events that need nothing of the attempt loop are written straight to this."""
 
     @property
     def is_streamed(self) -> bool:
@@ -83,10 +74,8 @@ class EngineCall(Protocol):
     """One request in an engine's own terms. It keeps the answer so far between attempts."""
 
     generation: Generation
-
-    @property
-    def can_resume(self) -> bool:
-        """Whether another attempt would go on where the last one stopped, and not start over."""
+    can_resume: bool
+    """Whether another attempt would go on where the last one stopped, and not start over."""
 
     def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
         """Run one attempt, and yield, in batches, the chunks that can be sent before the end.

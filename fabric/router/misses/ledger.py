@@ -28,48 +28,6 @@ class _PastDecision(NamedTuple):
     estimate: Estimate
 
 
-class Ledger:
-    """Holds the history of prefixes, the latest requests, and the latest placements."""
-
-    def __init__(self) -> None:
-        self.history = History()
-        self.past_requests = PastRequests()
-        self._placed: deque[_PastDecision] = deque(maxlen=SHOWN_DECISIONS)
-
-    def note_decision(self, decision: Decision) -> None:
-        """Remember a placement that has just been made."""
-        placed = _PastDecision(
-            time.time(),
-            decision.job,
-            decision.request.prompt_tokens,
-            decision.prefiller.id if decision.prefiller else None,
-            decision.decoder.id,
-            decision.peer.id if decision.peer else None,
-            decision.estimate,
-        )
-        self._placed.append(placed)
-
-    def decisions(self) -> list[Json]:
-        """Return the latest placements as `/decisions` shows them."""
-        return list(map(_describe, self._placed))
-
-
-def _describe(placed: _PastDecision) -> Json:
-    terms = placed.estimate._asdict()
-    cached_tokens = terms.pop("cached_tokens")
-    return {
-        "request": placed.job,
-        "time": placed.time,
-        "prompt_tokens": placed.prompt_tokens,
-        "cached_tokens": cached_tokens,
-        "prefill": placed.prefiller,
-        "decode": placed.decoder,
-        "fetch_from": placed.peer,
-        "ttft_s": placed.estimate.ttft,
-        "terms_s": terms,
-    }
-
-
 @dataclass(slots=True)
 class PastRequest:
     """What the cache did for one request. It holds none of the prompt."""
@@ -98,24 +56,41 @@ def fingerprint_of(trail: Trail) -> tuple[int, int] | None:
     return len(trail.prompt.tokens), trail.hints[-1] ^ trail.variant
 
 
-class PastRequests:
-    """Keeps the latest requests, and searches them when asked. It belongs to the event loop."""
+class Ledger:
+    """Holds the history of prefixes, the latest requests, and the latest placements."""
 
     def __init__(self) -> None:
-        self._requests: deque[PastRequest] = deque(maxlen=REQUESTS)
+        self.history = History()
+        self.requests: deque[PastRequest] = deque(maxlen=REQUESTS)
+        self._placed: deque[_PastDecision] = deque(maxlen=SHOWN_DECISIONS)
 
-    def add(self, request: PastRequest) -> None:
-        """Keep a request, in place of the oldest if there is no room."""
-        self._requests.append(request)
+    def note_decision(self, decision: Decision) -> None:
+        """Remember a placement that has just been made."""
+        placed = _PastDecision(
+            time.time(),
+            decision.job,
+            decision.request.prompt_tokens,
+            decision.prefiller.id if decision.prefiller else None,
+            decision.decoder.id,
+            decision.peer.id if decision.peer else None,
+            decision.estimate,
+        )
+        self._placed.append(placed)
 
-    def named(self, request_id: str, tenant: str | None, salt: str | None) -> PastRequest | None:
+    def decisions(self) -> list[Json]:
+        """Return the latest placements as `/decisions` shows them."""
+        return list(map(_describe, self._placed))
+
+    def request_named(
+        self, request_id: str, tenant: str | None, salt: str | None
+    ) -> PastRequest | None:
         """Find the latest request with this id, tenant and salt. None stands for any.
 
         The id may be only its end, as in the dashboard, and have the attempt, as in a decision.
         """
         end = request_id.partition("/")[0]
         by_end = None
-        for request in reversed(self._requests):
+        for request in reversed(self.requests):
             if tenant in (None, request.tenant) and (
                 salt is None or hash(salt) == request.salt_hash
             ):
@@ -125,10 +100,26 @@ class PastRequests:
                     by_end = request
         return by_end
 
-    def latest_with(self, trail: Trail) -> PastRequest | None:
+    def latest_request_with(self, trail: Trail) -> PastRequest | None:
         """Find the latest request with this prompt, salt and tenant."""
         fingerprint = fingerprint_of(trail)
         if fingerprint is None:
             return None
-        alike = (each for each in reversed(self._requests) if each.fingerprint == fingerprint)
+        alike = (each for each in reversed(self.requests) if each.fingerprint == fingerprint)
         return next(alike, None)
+
+
+def _describe(placed: _PastDecision) -> Json:
+    terms = placed.estimate._asdict()
+    cached_tokens = terms.pop("cached_tokens")
+    return {
+        "request": placed.job,
+        "time": placed.time,
+        "prompt_tokens": placed.prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "prefill": placed.prefiller,
+        "decode": placed.decoder,
+        "fetch_from": placed.peer,
+        "ttft_s": placed.estimate.ttft,
+        "terms_s": terms,
+    }

@@ -61,14 +61,14 @@ class SharedHistory:
     def _own_request(
         self, request_id: str, tenant: str | None, salt: str | None = None
     ) -> list[Json]:
-        past = self._ledger.past_requests.named(request_id, tenant, salt)
+        past = self._ledger.request_named(request_id, tenant, salt)
         return [] if past is None else [explain_request(past)]
 
     def _own_finding(self, model: str, prompt: object, cached: int) -> list[Json]:
         history = self._ledger.history
         trail = self._trail(model, prompt)
         finding = history.why_missed(history.recall(trail), cached)
-        latest = self._ledger.past_requests.latest_with(trail)
+        latest = self._ledger.latest_request_with(trail)
         request = None if latest is None else explain_request(latest)
         return [{"miss": finding.miss, "until": finding.until, "request": request}]
 

@@ -13,8 +13,7 @@ class MissTracker:
     def __init__(self, generation: Generation, trail: Trail, ledger: Ledger) -> None:
         self._generation = generation
         self._trail = trail
-        self._history = ledger.history
-        self._requests = ledger.past_requests
+        self._ledger = ledger
         self._past = ledger.history.recall(trail)
         self._is_entered = False
         prompt = trail.prompt
@@ -44,11 +43,11 @@ class MissTracker:
         is_probe = self._generation.allowed_workers is not None
         if not self._is_entered and not is_probe:
             self._is_entered = True
-            self._history.note_cached(self._trail, cacheable, reused=cached)
-            self._requests.add(self.record)
+            self._ledger.history.note_cached(self._trail, cacheable, reused=cached)
+            self._ledger.requests.append(self.record)
 
     def _why_missed(self, cached: int, decision: Decision) -> Finding:
-        finding = self._history.why_missed(self._past, cached)
+        finding = self._ledger.history.why_missed(self._past, cached)
         peer = decision.request.peer
         # Placement knows nothing of variants, and hears of a clear only with the next report.
         is_peer_in_doubt = bool(self._generation.variant) or finding.miss is Miss.CLEARED

@@ -38,11 +38,7 @@ class VllmCall:
         self._headers = request.headers
         self._is_beam_search = is_beam_search(request)
         self._relay = relay_for(request)
-
-    @property
-    def can_resume(self) -> bool:
-        """Whether the answer is a stream that another decoder can continue."""
-        return self._relay.can_resume
+        self.can_resume = self._relay.can_resume
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
         """Send the request to the assignment's workers, and relay the decoder's answer."""

@@ -22,15 +22,13 @@ _FAILING_EVENTS = (b"response.failed", b"error")
 class Relay(ABC):
     """Turns the responses of one or more attempts into the one answer that the client sees."""
 
+    can_resume = False
+    """Whether the next attempt continues the answer, and does not start over."""
+
     def __init__(self, request: ApiRequest) -> None:
         self._request = request
         self._failure: Exception | None = None
         """This is raised once the client has the chunks that came before it."""
-
-    @property
-    def can_resume(self) -> bool:
-        """Whether the next attempt continues the answer, and does not start over."""
-        return False
 
     @property
     def may_hide_refusal(self) -> bool:
@@ -185,6 +183,8 @@ class CompletionStream(Relay):
     The chunks between the first and those are, as a rule, passed on without being parsed.
     """
 
+    can_resume = True
+
     def __init__(self, request: ApiRequest) -> None:
         super().__init__(request)
         options = request.fields.get("stream_options")
@@ -192,10 +192,6 @@ class CompletionStream(Relay):
         self._resumption = Resumption(request)
         self._finishing_chunk: Json | None = None
         self._usage_chunk: Json | None = None
-
-    @property
-    def can_resume(self) -> bool:
-        return True
 
     @property
     def answered_tokens(self) -> list[int]:

@@ -7,12 +7,9 @@ the first read to the last byte. Run it as `scripts/test-vllm --beside-nixl`.
 import contextlib
 import re
 import time
-from collections.abc import Iterable
-from statistics import median
 from typing import Any
 
-import psutil
-
+from scripts.experiments.in_vllm import Contender, Figures, compare, processes_of
 from tests.engines.vllm.servers import greedy, metric, stock_router, vllm
 from tests.models import SMOLLM, random_prompt
 from tests.support import eventually, free_port
@@ -31,13 +28,7 @@ def server(name: str, role: str) -> Any:
     return vllm(SMOLLM, role, connector="NixlConnector", memory=MEMORY, env=env)
 
 
-def processes_of(servers: Iterable[Any]) -> list[psutil.Process]:
-    """List the servers' processes and all their children."""
-    parents = [psutil.Process(each.process.pid) for each in servers]
-    return [process for parent in parents for process in (parent, *parent.children(True))]
-
-
-def idle_share(servers: Iterable[Any]) -> float:
+def idle_share(servers: list[Any]) -> float:
     """Return the percentage of a core that the busiest process takes while nothing is asked."""
     processes = processes_of(servers)
     time.sleep(3)  # vLLM itself spins for a second after its last step.
@@ -47,7 +38,7 @@ def idle_share(servers: Iterable[Any]) -> float:
     return max(process.cpu_percent() for process in processes)
 
 
-def one_request(name: str, decoder: Any, router: Any, seed: int) -> tuple[float, float]:
+def one_request(name: str, decoder: Any, router: Any, seed: int) -> Figures:
     """Send one prompt, and return the seconds of its transfer and its time to the first token."""
 
     def total(part: str) -> float:
@@ -60,46 +51,29 @@ def one_request(name: str, decoder: Any, router: Any, seed: int) -> tuple[float,
     ttft = time.perf_counter() - started
     # vLLM publishes the statistics of a transfer only with a later step, so cause some.
     eventually(lambda: total("count") > count or greedy(decoder, [1], 1) is None)
-    return total("sum") - seconds, ttft
+    return {"transfer": total("sum") - seconds, "ttft": ttft}
 
 
-def main() -> None:
-    """Start both pairs, send them requests in turns, and print the medians."""
-    pools = {}
-    results = {name: [] for name in SECONDS}
-    with contextlib.ExitStack() as running:
-        for name in SECONDS:
-            prefiller = running.enter_context(server(name, "kv_producer"))
-            decoder = running.enter_context(server(name, "kv_consumer"))
-            router = stock_router(prefiller.wait_until_healthy(), decoder.wait_until_healthy())
-            router = running.enter_context(router)
-            pools[name] = prefiller, decoder, router.wait_until_healthy()
-            signal_all(pools[name], "suspend")
-            running.callback(signal_all, pools[name], "resume")
-        idle = {}
-        for seed in range(RUNS + 1):  # The first request connects, and is not counted.
-            for name, servers in pools.items():
-                prefiller, decoder, router = servers
-                # Only one pair runs at a time, so that neither takes a core from the other.
-                signal_all(servers, "resume")
-                time.sleep(1)
-                results[name].append(one_request(name, decoder, router, seed))
-                if seed == RUNS:
-                    idle[name] = idle_share([prefiller, decoder])
-                    lanes = set(re.findall(r'lane="(\S+?)"', decoder.http.get("/metrics").text))
-                    lanes |= set(re.findall(r"\| (\S+/\S+) +\|", decoder.output()))
-                    print(f"result: {name} used {sorted(lanes)}")
-                signal_all(servers, "suspend")
-    for name, rows in results.items():
-        transfer, ttft = map(median, zip(*rows[1:], strict=True))
-        print(f"result: {name}: {transfer * 1e3:.1f} ms, TTFT {ttft:.2f} s, idle {idle[name]:.1f}%")
+def pair(name: str, running: contextlib.ExitStack) -> Contender:
+    """Start a prefill server, a decode server and the stock router."""
+    prefiller = running.enter_context(server(name, "kv_producer"))
+    decoder = running.enter_context(server(name, "kv_consumer"))
+    router = stock_router(prefiller.wait_until_healthy(), decoder.wait_until_healthy())
+    router = running.enter_context(router).wait_until_healthy()
 
+    def measure(run: int) -> Figures:
+        time.sleep(1)
+        figures = one_request(name, decoder, router, run)
+        if run == RUNS:
+            idle = idle_share([prefiller, decoder])
+            lanes = set(re.findall(r'lane="(\S+?)"', decoder.http.get("/metrics").text))
+            lanes |= set(re.findall(r"\| (\S+/\S+) +\|", decoder.output()))
+            print(f"result: {name} used {sorted(lanes)}, idle {idle:.1f}%")
+        return figures
 
-def signal_all(servers: Iterable[Any], what: str) -> None:
-    """Call `suspend` or `resume` on all the servers' processes."""
-    for process in processes_of(servers):
-        getattr(process, what)()
+    return [prefiller, decoder, router], measure
 
 
 if __name__ == "__main__":
-    main()
+    for name, medians in compare(pair, list(SECONDS), RUNS).items():
+        print(f"result: {name}: {medians['transfer'] * 1e3:.1f} ms, TTFT {medians['ttft']:.2f} s")

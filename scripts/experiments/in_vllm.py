@@ -13,15 +13,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoConfig
 
 from kvfabric.base.sizes import parse_size
-from scripts.experiments.beside_nixl import signal_all
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.servers import Http, greedy, metric
 from tests.models import random_prompt, save_tiny_model
@@ -163,15 +164,27 @@ def host(setup: Setup, connector: str, running: contextlib.ExitStack) -> Contend
     return [server], measure
 
 
+def processes_of(servers: list[Http]) -> list[psutil.Process]:
+    """List the servers' processes and all their children."""
+    parents = [psutil.Process(each.process.pid) for each in servers]
+    return [process for parent in parents for process in (parent, *parent.children(True))]
+
+
+def signal_all(servers: list[Http], what: str) -> None:
+    """Call `suspend` or `resume` on all the servers' processes."""
+    for process in processes_of(servers):
+        getattr(process, what)()
+
+
 def compare(
-    start: Callable[..., Contender], setup: Setup, connectors: list[str], runs: int
+    start: Callable[..., Contender], connectors: list[str], runs: int
 ) -> dict[str, Figures]:
     """Return each connector's medians. The first run connects and warms up, and is not counted."""
     contenders = {}
     samples = {connector: [] for connector in connectors}
     with contextlib.ExitStack() as running:
         for connector in connectors:
-            contenders[connector] = servers, _ = start(setup, connector, running)
+            contenders[connector] = servers, _ = start(connector, running)
             signal_all(servers, "suspend")  # An idle engine may spin, and take the other's cores.
             running.callback(signal_all, servers, "resume")
         for run in range(runs + 1):
@@ -239,8 +252,8 @@ def main() -> None:
             if options.cpu and name == "host":
                 print("result: OffloadingConnector is left out, because it needs a GPU.")
                 connectors = [OURS]
-            start = {"handoff": handoff, "host": host}[name]
-            for connector, figures in compare(start, setup, connectors, options.runs).items():
+            start = partial({"handoff": handoff, "host": host}[name], setup)
+            for connector, figures in compare(start, connectors, options.runs).items():
                 report["rows"].append({"comparison": name, "connector": connector, **figures})
                 shown = ", ".join(f"{figure} {value:.2f}" for figure, value in figures.items())
                 print(f"result: {name} with {connector} on {device}: {shown}", flush=True)

@@ -22,19 +22,6 @@ def one_socket() -> None:
             print(f"  {entry.name} {entry.setting}: {speed:.2f} GB/s")
 
 
-def more_pages() -> None:
-    """Show how the time and the memory of a read grow with ten times the pages."""
-    few = PageWorkload(4096, 16_384)
-    many = PageWorkload(4096, 163_840)
-    results = race(Plan([few, many], "shm,tcp,ucx:tcp", [], 9, limits=False), lambda *_: None)
-    for entry, extra in results.extra_memory.items():
-        short = median(results.samples[entry, few].seconds)
-        long = median(results.samples[entry, many].seconds)
-        print(
-            f"  {entry.name} {entry.lane}: {long / short:.1f} times; {extra / 2**20:.0f} MiB extra"
-        )
-
-
 def shaped_link() -> None:
     """Run the TCP lanes between two network namespaces, over links of 1 and 10 Gbit/s."""
     for gbit, size in ((1, "64MiB"), (10, "256MiB")):
@@ -66,4 +53,4 @@ def _shaped_link(gbit: int, size: str) -> None:
         print("  {name} {lane}: {gb_per_s:.4f} GB/s, {share_of_limit:.1%}".format(**row))
 
 
-MEASUREMENTS = one_socket, more_pages, shaped_link
+MEASUREMENTS = one_socket, shaped_link

@@ -1,6 +1,7 @@
 """Where entries are kept. A tier stores named bytes, and knows nothing of KV or of encryption."""
 
 import contextlib
+import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -24,6 +25,12 @@ class TierFull(KVFabricError):
 
 class TierFailed(KVFabricError):
     """A tier raised an error, or did not deliver in time. A request treats this as a miss."""
+
+
+def means_full(error: BaseException) -> bool:
+    """Tell whether a tier's error says that it has no room. A file system's own error does too."""
+    no_room = errno.ENOSPC, errno.EDQUOT
+    return isinstance(error, TierFull) or (isinstance(error, OSError) and error.errno in no_room)
 
 
 class Room(NamedTuple):

@@ -5,21 +5,20 @@ knows into them, so they need no lock, and are written again if the tier loses t
 """
 
 import copy
-import errno
 import logging
 import math
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from kvfabric.base.errors import describe
 from kvfabric.base.sizes import format_size
-from kvfabric.cache.backends.tier import Bytes, Tier, TierFull
+from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.format.sealing import SHORTEST_RECORD, Damaged, Record, Seal
 from kvfabric.cache.store.index import Index, IndexState, Selection, Use
 from kvfabric.control.routing import Manage, Prompt
@@ -65,18 +64,9 @@ class Records:
             self.discard(name)
             return None
 
-    def put(self, name: str, parts: Sequence[Bytes]) -> None:
-        """Store a value. A file system that has no room for it comes out as TierFull."""
-        try:
-            self.tier.put(name, parts)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise TierFull(describe(error)) from error
-            raise
-
     def write(self, name: str, record: object) -> None:
         """Store a record that has nothing after it."""
-        self.put(name, [self.seal.pack_record(name, record)])
+        self.tier.put(name, [self.seal.pack_record(name, record)])
 
     def try_write(self, name: str, record: object) -> bool:
         """Store a record if the tier lets us. One that is full or read-only can still be read."""

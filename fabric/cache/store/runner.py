@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import DaemonThreads, EventLoop
 from kvfabric.base.sizes import GIB
-from kvfabric.cache.backends.tier import TierFailed, TierFull
+from kvfabric.cache.backends.tier import TierFailed, means_full
 from kvfabric.cache.format.codecs import CodecError
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.slab import Slot
@@ -279,7 +279,7 @@ class TierRunner:
         We then back off, unless the tier only refuses writes or had a damaged entry.
         """
         cause = "it did not answer in time" if isinstance(error, TimeoutError) else describe(error)
-        is_full = isinstance(error, TierFull)
+        is_full = means_full(error)
         is_damage = isinstance(error, Damaged)
         if not is_damage:  # the store counts damage itself
             self.counters["full" if is_full else "errors"] += 1

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import DaemonThreads
 from kvfabric.base.sizes import format_size
-from kvfabric.cache.backends.tier import Bytes, Tier, TierFull
+from kvfabric.cache.backends.tier import Bytes, Tier, TierFull, means_full
 from kvfabric.cache.format import codecs
 from kvfabric.cache.format.chunks import Content, Label
 from kvfabric.cache.format.codecs import Codec
@@ -423,14 +423,16 @@ class Store:
         self._make_room_in_storage(row, spared)
         for refusals in count():
             try:
-                return self.records.put(row.name, parts)
-            except TierFull as refusal:
+                return self.tier.put(row.name, parts)
+            except Exception as refusal:
+                if not means_full(refusal):
+                    raise
                 if refusals == _REFUSALS:
                     self._futile_until = time.monotonic() + _FUTILE_S
                 if time.monotonic() < self._futile_until or not self._free(row.size, spared):
                     raise self._storage_full(row, refusal) from refusal
 
-    def _storage_full(self, row: NewEntry, refusal: TierFull | None = None) -> TierFull:
+    def _storage_full(self, row: NewEntry, refusal: Exception | None = None) -> TierFull:
         cause = f"its storage is full, and eviction makes no room for {format_size(row.size)}"
         return TierFull(f"{cause}: {describe(refusal)}" if refusal else cause)
 

@@ -2,21 +2,11 @@
 
 import sys
 
-from scripts.experiments import (
-    cache,
-    codecs,
-    gets,
-    grids,
-    large_tier,
-    links,
-    load,
-    placement,
-    tiers,
-)
+from scripts.experiments import cache, gets, grids, links, load, placement, tiers
 
 MEASUREMENTS = {
     each.__name__: each
-    for module in (links, gets, grids, placement, cache, codecs, tiers, large_tier, load)
+    for module in (links, gets, grids, placement, cache, tiers, load)
     for each in module.MEASUREMENTS
 }
 

@@ -1,6 +1,7 @@
 """The terminal. Markup is off, so that nobody's text is taken for formatting."""
 
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 from rich.console import Console, RenderableType
 from rich.markup import escape
-from rich.progress import Progress
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 out = Console(markup=False, emoji=False, highlight=False)
@@ -46,15 +47,17 @@ def progress_bar() -> Iterator[Callable[[str, int], None]]:
     Only those calls redraw the bar, so drawing takes no time from a measurement.
     """
     with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
         console=err,
         transient=True,
         auto_refresh=False,
         redirect_stdout=out.is_terminal,  # a file must still get its lines
         disable=not err.is_terminal,
     ) as progress:
-        bar = progress.add_task("", total=None)
+        bar, done = progress.add_task("", total=None), itertools.count()
         yield lambda what, steps: progress.update(
-            bar, description=escape(f"{what:<28}"), total=steps, advance=1, refresh=True
+            bar, description=escape(f"{what:<28}"), total=steps, completed=next(done), refresh=True
         )
 
 

@@ -1,9 +1,9 @@
 """What every tier must do, and what the shared ones must."""
 
+import contextlib
 import multiprocessing
 import re
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
@@ -14,7 +14,7 @@ import pytest
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.disk import FolderTier
-from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.backends.tier import TierFailed, TierFull
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.manage import copying
@@ -22,6 +22,7 @@ from kvfabric.cache.manage.views import TierView
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.records import Pin
+from kvfabric.cache.store.runner import TierRunner
 from kvfabric.cache.store.scan import scan
 from kvfabric.cli.cache import commands
 from kvfabric.control.routing import Manage, Prompt
@@ -42,6 +43,7 @@ from tests.cache.entries import (
 )
 from tests.redis_server import RedisServer
 from tests.s3_server import S3Server
+from tests.support import until
 
 SHARED = ["disk", "redis", "s3", "plugin"]
 every_tier = pytest.mark.parametrize("open_store", ["host", *SHARED], indirect=True)
@@ -418,16 +420,17 @@ def test_a_removed_folder_gets_its_key_back(tmp_path):
     assert len(disk(tmp_path / "cache").directory.live_pins()) == 1
 
 
-def test_a_lost_or_corrupt_index_is_made_anew(tmp_path):
+async def test_a_lost_or_corrupt_index_is_made_anew(tmp_path):
     script = "import sys; from tests.cache.entries import *; write(disk(sys.argv[1]), chain(1, 3))"
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
     for path in tmp_path.rglob("index*"):
         path.write_bytes(b"no database" * 1000)
     (store,) = open_stores(CacheOptions(host_cache=0, disk_cache=str(tmp_path)))
-    with pytest.raises(sqlite3.DatabaseError) as caught:
-        store.sync()
-    assert caught.type is sqlite3.DatabaseError
-    store.discard_index()
+    epoch = store.directory.read()
+    with contextlib.closing(TierRunner(store)) as runner:
+        with pytest.raises(TierFailed, match="not a database"):
+            await runner.catch_up()
+        await until(lambda: store.directory.read() != epoch)
     scan(store)
     assert indexed(store) == set(chain(1, 3).keys)
     for path in tmp_path.rglob("index*"):

@@ -1,4 +1,4 @@
-"""The control sockets: a long queue, batches, other versions and strangers."""
+"""The control sockets: a long queue, batches and strangers."""
 
 import asyncio
 import contextlib

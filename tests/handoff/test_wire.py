@@ -29,7 +29,8 @@ def test_a_message_is_a_version_and_a_tagged_map():
     ("content", "cause"),
     [
         ([1, {"type": "Cancel", "job": "j"}], "version 1"),
-        ([2, {"type": "Cancel", "job": "j"}], "version 2"),
+        ([2, {"type": "Cancel", "job": "j"}], "version 2.* in the peer"),
+        ([4, {"type": "Cancel", "job": "j"}], "version 4.* in this process"),
         ([3, {"type": "Cancel", "job": 5}], "Expected `str`"),
         ([3, {"type": "Exec"}], "Exec"),
     ],

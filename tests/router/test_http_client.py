@@ -40,6 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             for piece in [*EVENT_PIECES, b"data: [DONE]\n\n"]:
                 self.wfile.write(piece)
                 time.sleep(0.02)
+        elif self.path == "/garbled":
+            self.wfile.write(b'data: {"n": \n\n')
         else:
             echo = {"body": body.decode(), "type": self.headers["Content-Type"]}
             self.wfile.write(json.dumps(echo).encode())
@@ -78,6 +80,8 @@ async def test_events_are_found_however_the_stream_is_cut(server):
 
 def test_synchronous_code_can_read_events(server):
     assert list(RouterClient(server.url).stream("/events", {})) == EVENTS
+    with pytest.raises(KVFabricError, match=f"an event from {server.url} is not JSON"):
+        list(RouterClient(server.url).stream("/garbled", {}))
 
 
 def test_every_failure_of_a_call_to_a_router_names_its_cause(server):

@@ -15,7 +15,7 @@ from kvfabric.router.text.segments import SEGMENT_CHARACTERS, SegmentEncoder
 from kvfabric.router.text.tokenizer import Tokenizer
 from tests.models import SMOLLM
 
-# Byte-level BPE with and without digits apart, Unigram with two normalizers, and WordSegment.
+# Byte-level BPE with and without digits apart, Unigram with two normalizers, and WordPiece.
 MODELS = (
     SMOLLM,
     "openai-community/gpt2",

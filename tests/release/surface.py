@@ -15,8 +15,8 @@ FACTS = Path(__file__).with_name("facts")
 PUBLIC_MODULES = ("kvfabric", "kvfabric.cache", "kvfabric.scheduler", "kvfabric.transports")
 # Users receive or implement these classes, but never call their constructors.
 NOT_CONSTRUCTED = (
-    "Connection", "KVLoad", "KVOffer", "Memory", "OfferOutcome", "Policy", "Read", "Region",
-    "Request", "Transfer", "Worker",
+    "Connection", "KVLoad", "KVOffer", "OfferOutcome", "Policy", "Read", "Region", "Request",
+    "Transfer", "Worker",
 )  # fmt: skip
 PROTOCOL_METHODS = ("__await__", "__enter__", "__exit__", "__len__")
 

@@ -254,7 +254,7 @@ def explain(errors: dict[Any, Any]) -> str:
     return "; ".join(f"{way}: {describe(error)}" for way, error in errors.items())
 
 
-def open_within(source: Memory, into: Memory, timeout: float) -> Opened:
+def open_within(source: Memory, into: Memory) -> Opened:
     """Open a link from `source` to `into`. If one is on a GPU, the other is pinned in segments."""
     route = Route("local", "cpu" if source.gpu is None and into.gpu is None else "gpu")
     return Opened(route, _link(source, into), skipped=[], staged=False)

@@ -201,7 +201,7 @@ class Endpoint:
         self._check_open()
 
         def open_link(timeout: float, _: Opened | None) -> Opened:
-            return open_within(source, into, timeout)
+            return open_within(source, into)
 
         return Connection(open_link, source.size, into, 1.0, self._connections, self._waiter)
 

@@ -1,4 +1,7 @@
-"""Sending a workload to an OpenAI-compatible endpoint, and timing the answers."""
+"""Sending a workload to an OpenAI-compatible endpoint, and timing the answers.
+
+It uses the router's HTTP client, because httpx's own CPU time would distort the timings.
+"""
 
 import asyncio
 import contextlib

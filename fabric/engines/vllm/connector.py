@@ -20,6 +20,7 @@ from vllm.distributed.parallel_state import get_pp_group, get_tensor_model_paral
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 from kvfabric.base.net import network_namespace
+from kvfabric.cache.store.host_store import HOST
 from kvfabric.engines.vllm.identity.weights import EngineScope
 from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
@@ -126,7 +127,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
             return {CacheHitSource.P2P: count}
         sources = Counter[Any]()
         for tier, tokens in source.loading.tokens_by_tier(source.tokens.start).items():
-            sources[CacheHitSource.HOST if tier == "host" else CacheHitSource.DISK] += tokens
+            sources[CacheHitSource.HOST if tier == HOST else CacheHitSource.DISK] += tokens
         return dict(+sources)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:

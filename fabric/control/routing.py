@@ -59,6 +59,15 @@ class Prompt(Record, frozen=True, omit_defaults=True):
         return hashlib.sha256(msgspec.json.encode([self.tenant, self.lossy, self.salt])).hexdigest()
 
 
+class Retention(Record, frozen=True, omit_defaults=True):
+    """Asks the tiers to evict a request's KV last, for a while. It is a wish, and never refused."""
+
+    seconds: Annotated[float, msgspec.Meta(ge=0)]
+    """They count from the request's end. With 0, the session's KV is released."""
+    session: str | None = None
+    """A later wish of the same tenant, salt and session replaces this one."""
+
+
 class Sampling(Record, frozen=True):
     """Tells the built-in engine how to choose tokens, and when to stop."""
 
@@ -80,6 +89,7 @@ class Prefill(Tagged, frozen=True):
     prompt: Prompt
     prefix_ticket: Ticket | None = None
     """Names a prefix that a peer lends."""
+    retention: Retention | None = None
 
 
 class Lend(Tagged, frozen=True):
@@ -114,6 +124,7 @@ class Decode(Tagged, frozen=True):
     generated: list[Count] = []
     """The client has these tokens already, from an earlier attempt."""
     prefix_ticket: Ticket | None = None
+    retention: Retention | None = None
 
 
 class Manage(Tagged, frozen=True):
@@ -122,7 +133,7 @@ class Manage(Tagged, frozen=True):
     job: str
     action: Literal[
         "lookup", "resolve", "list", "explain", "pins", "pin", "unpin",
-        "compress", "copy", "drop", "clear",
+        "compress", "copy", "drop", "clear", "retain",
     ]  # fmt: skip
     prompt: Prompt | None = None
     key: str | None = None
@@ -142,6 +153,8 @@ class Manage(Tagged, frozen=True):
     """A `pin` that replaces none of the worker's own replaces one of these records."""
     salt: str | None = None
     """An empty one selects what has no `cache_salt`."""
+    retention: Retention | None = None
+    """For `retain`, which applies it to what the tiers hold of the prompt."""
 
     def selects_salt(self, salt: str | None) -> bool:
         """Tell whether the job may see and change what has this `cache_salt`."""

@@ -25,7 +25,8 @@ from kvfabric.handoff.offer import OfferOutcome
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
-from kvfabric.worker.prefixes import KVEventBuffer, PoolIndex
+from kvfabric.worker.pool_index import PoolIndex
+from kvfabric.worker.prefixes import KVEventBuffer
 from kvfabric.worker.request import Services
 
 log = logging.getLogger(__name__)

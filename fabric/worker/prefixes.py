@@ -1,15 +1,12 @@
-"""The prefixes that a worker holds, as its routers and the cache's controller know them."""
+"""The prefixes that a worker holds, as its routers know them."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection
 
 import numpy as np
 
-from kvfabric.cache.format.chunks import Label
-from kvfabric.cache.manage.pool import Catalog
 from kvfabric.control.routing import Change
-from kvfabric.kv.keys import Key, checkpoint_key, hint_of
-from kvfabric.scheduler.scheduler import POOL
+from kvfabric.kv.keys import Key, hint_of
 
 MOST_HINTS = 100_000
 """The router is told of this many of a lower tier's newest entries. Workers find the others."""
@@ -62,31 +59,3 @@ class KVEventBuffer:
 
 def _pack(hints: Collection[int]) -> bytes:
     return np.fromiter(hints, "<i8", len(hints)).tobytes()
-
-
-class PoolIndex:
-    """Lists the pool's cached blocks, and reports changes. It belongs to the worker's loop."""
-
-    def __init__(self, events: KVEventBuffer, *, has_checkpoints: bool = False) -> None:
-        self.catalog = Catalog(has_checkpoints=has_checkpoints)
-        self._events = events
-
-    def add(self, label: Label) -> None:
-        """Record a block whose KV has been written, and that later requests can find."""
-        self.catalog.add(label)
-        self._events.note(POOL, label.key, True)
-
-    def remove(self, key: Key) -> bool:
-        """Forget a block, and tell whether it was listed."""
-        if self.catalog.remove(key) is None:
-            return False
-        self._events.note(POOL, key, False)
-        return True
-
-    def note_checkpoint(self, key: Key, *, is_held: bool) -> None:
-        """Record that the pool has the checkpoint at the end of a block, or no longer has it."""
-        if is_held:
-            self.catalog.checkpoints.add(key)
-        else:
-            self.catalog.checkpoints.discard(key)
-        self._events.note(POOL, checkpoint_key(key), is_held)

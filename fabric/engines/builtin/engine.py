@@ -19,7 +19,7 @@ from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockPool, Blocks
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
-from kvfabric.worker.prefixes import PoolIndex
+from kvfabric.worker.pool_index import PoolIndex
 
 log = logging.getLogger(__name__)
 

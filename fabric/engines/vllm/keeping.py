@@ -1,98 +1,19 @@
 """Keeping the KV that vLLM's requests compute, once it has been written.
 
-The `Keeper` saves it to the tiers, lists it for the routers, and holds it for the worker. On a GPU
-a step's output reaches the scheduler before its drafter has run, so with a drafter all that waits
-at a `StepFence`.
+The `Keeper` saves it to the tiers, and has a `Lister` list it for the routers.
 """
 
-from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvfabric.base.errors import KVFabricError
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import has_tokens, our_params, own_prefill_id
+from kvfabric.engines.vllm.identity.scope import has_tokens, our_params
+from kvfabric.engines.vllm.listing import Lister
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
+from kvfabric.engines.vllm.step_fence import StepFence
 from kvfabric.kv.keys import Scope
-from kvfabric.transports.events import Fence, fence_now
 from kvfabric.worker.adapter import HeldBlocks
-
-Action = Callable[[], object]
-
-
-class _Deferred(NamedTuple):
-    mark: int
-    then: Action
-    otherwise: Action | None
-
-
-class StepFence:
-    """Runs actions once all ranks have finished the earlier steps. It belongs to vLLM's thread.
-
-    The next step carries a mark. Each rank answers it when its device has got that far. Unless the
-    fence `is_needed`, a step's output proves as much, and so an action runs at once.
-    """
-
-    def __init__(self, ranks: int, *, is_needed: bool) -> None:
-        self._ranks = ranks
-        self._is_needed = is_needed
-        self._next_mark = 0
-        self._waiting: deque[_Deferred] = deque()
-        self._answers: Counter[int] = Counter()
-
-    @property
-    def is_waiting(self) -> bool:
-        """True if vLLM must keep stepping, since only its steps carry marks and answers."""
-        return bool(self._waiting)
-
-    def after_steps(self, then: Action, otherwise: Action | None = None) -> None:
-        """Run `then` when the steps that have given their output are complete, drafter and all."""
-        if self._is_needed:
-            self._waiting.append(_Deferred(self._next_mark, then, otherwise))
-        else:
-            then()
-
-    def take_mark(self) -> int | None:
-        """Return the mark for the step that is being sent, if anything waits for one."""
-        if not self._waiting or self._waiting[-1].mark < self._next_mark:
-            return None
-        self._next_mark += 1
-        return self._next_mark - 1
-
-    def on_answer(self, mark: int) -> None:
-        """Take in one rank's answer to a mark."""
-        self._answers[mark] += 1
-        if self._answers[mark] == self._ranks:
-            del self._answers[mark]
-            while self._waiting and self._waiting[0].mark <= mark:
-                self._waiting.popleft().then()
-
-    def abandon(self) -> None:
-        """Run the `otherwise` of everything that waits."""
-        while self._waiting:
-            otherwise = self._waiting.popleft().otherwise
-            if otherwise is not None:
-                otherwise()
-
-
-class RankMarks:
-    """Answers a `StepFence`'s marks for one rank. It belongs to the thread that runs the model."""
-
-    def __init__(self) -> None:
-        self._unpassed: deque[tuple[int, Fence]] = deque()
-
-    def add(self, mark: int, earlier_steps: Any) -> None:
-        """Take a step's mark, with the event that follows all the steps before it."""
-        self._unpassed.append((mark, fence_now(earlier_steps, None)))
-
-    def take_passed(self) -> list[int]:
-        """Return the marks that the device has passed since the last call."""
-        passed = []
-        while self._unpassed and self._unpassed[0][1].is_passed():
-            passed.append(self._unpassed.popleft()[0])
-        return passed
 
 
 @dataclass
@@ -116,6 +37,7 @@ class Keeper:
         self._holder = adapter.holder
         self._fence = fence
         self._lists = adapter.lists_prefixes
+        self._lister = Lister(adapter, fence)
         self._kept: dict[str, _Kept] = {}
 
     def on_new_request(self, request: Any) -> None:
@@ -156,7 +78,7 @@ class Keeper:
                 kept.checkpoints.on_finished(final)
             kept.saved_tokens = 0  # A tier that was behind may have skipped earlier chunks.
             self._save(request, kept, scope, final)
-            self._list_and_hold(request, kept, scope, final)
+            self._lister.on_finished(request, scope, final, kept.checkpoints)
         if kept.checkpoints is not None:
             kept.checkpoints.drop()
 
@@ -179,31 +101,6 @@ class Keeper:
         save = partial(self._worker.save, scope, tokens, held, start, checkpoints)
         self._fence.after_steps(save, partial(_release, [held, *checkpoints]))
         kept.saved_tokens = stop
-
-    def _list_and_hold(self, request: Any, kept: _Kept, scope: Scope, final: int) -> None:
-        result = self._adapter.own_prefills.pop(own_prefill_id(request), None)
-        if not (self._lists or result):
-            return
-        rows = self._holder.rows_of(request, final)
-        checkpoints = kept.checkpoints.cached(final) if kept.checkpoints else []
-        if self._lists:
-            tokens = list(request.all_token_ids[: final + scope.lookahead])
-            add = self._adapter.index.add
-            self._fence.after_steps(
-                partial(self._worker.loop.post, add, scope, tokens, rows, checkpoints)
-            )
-        if result is None or not result.set_running_or_notify_cancel():
-            return
-        if self._holder.windows:
-            held = self._holder.hold_prefix(rows, checkpoints)
-        else:  # These blocks are there even if vLLM caches no prefixes.
-            held = self._holder.hold_chunks(request, 0, len(rows) * self._holder.block_tokens)
-
-        def fail() -> None:
-            held.release()
-            result.set_exception(KVFabricError("vLLM's cache was reset after the prefill"))
-
-        self._fence.after_steps(partial(result.set_result, held), fail)
 
 
 def _release(holds: list[HeldBlocks]) -> None:

@@ -20,11 +20,12 @@ from kvfabric.engines.vllm.identity.scope import (
     own_prefill_id,
 )
 from kvfabric.engines.vllm.identity.weights import EngineScope, Stamp
-from kvfabric.engines.vllm.keeping import Keeper, StepFence
+from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
+from kvfabric.engines.vllm.step_fence import StepFence
 from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
 

@@ -9,7 +9,6 @@ import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 from kvfabric.base.net import network_namespace
-from kvfabric.engines.vllm.keeping import RankMarks
 from kvfabric.engines.vllm.loads import RankLoader, RankOutcome
 from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.versions import has_release
@@ -17,6 +16,7 @@ from kvfabric.engines.vllm.pool.groups import LayerGroup
 from kvfabric.engines.vllm.pool.layout import kernel_block_size, kv_group_of
 from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.engines.vllm.server.health import RankPulse
+from kvfabric.engines.vllm.step_fence import RankMarks
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.worker.options import WorkerOptions
 

@@ -1,9 +1,11 @@
 """The messages between a router and its workers."""
 
 import hashlib
+from array import array
 from typing import Annotated, Any, Literal
 
 import msgspec
+import xxhash
 
 from kvfabric.control.records import Count, Receipt, Record, Tagged, Ticket
 from kvfabric.kv.keys import Scope
@@ -68,6 +70,35 @@ class Retention(Record, frozen=True, omit_defaults=True):
     """A later wish of the same tenant, salt and session replaces this one."""
 
 
+PAGE_TOKENS = 2048
+"""A router and a worker compare a prompt in pages of this many tokens."""
+
+
+class SeenPrompt(Record, frozen=True, omit_defaults=True):
+    """Says what an engine has made of a request, as far as that is not what the router expected."""
+
+    pages: Count
+    """This many of the expected pages were right."""
+    rest: bytes = b""
+    """These packed tokens follow them."""
+    media: tuple[str, ...] = ()
+    """The `media` of the prompt's scope."""
+
+
+def seen_prompt(
+    expected: list[int], packed: "bytes | array[int]", media: tuple[str, ...]
+) -> SeenPrompt:
+    """Compare an engine's packed tokens with the xxh3 digests of the pages that were `expected`."""
+    tokens = memoryview(packed).cast("B")
+    size = 4 * PAGE_TOKENS
+    pages = 0
+    for digest in expected:
+        if digest != xxhash.xxh3_64_intdigest(tokens[pages * size : (pages + 1) * size]):
+            break
+        pages += 1
+    return SeenPrompt(pages, bytes(tokens[pages * size :]), media)
+
+
 class Sampling(Record, frozen=True):
     """Tells the built-in engine how to choose tokens, and when to stop."""
 
@@ -112,6 +143,8 @@ class Expect(Tagged, frozen=True):
     """True if the worker prefills the request for another."""
     is_passed_on: bool = False
     """Such a request does not bear the job's name, and may need no step of the engine."""
+    expected: list[int] = []
+    """The digest of each page of the prompt, as far as the router knows it."""
 
 
 class Decode(Tagged, frozen=True):
@@ -289,6 +322,7 @@ class Loaded(Tagged, frozen=True):
 
     job: str
     receipt: Receipt
+    seen: SeenPrompt | None = None
 
 
 class FirstToken(Tagged, frozen=True):

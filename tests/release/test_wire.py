@@ -20,7 +20,11 @@ def test_the_version_stays():
 @pytest.mark.parametrize("name", RELEASED["records"])
 def test_a_record_has_only_gained_optional_fields(name):
     then, now = dict(RELEASED["records"][name]), dict(NOW["records"][name])
-    assert then.pop("properties", {}).items() <= now.pop("properties", {}).items()
+    fields, fields_now = then.pop("properties", {}), dict(now.pop("properties", {}))
+    if name == "Manage":  # A worker drops a new action as it does a new message: see below.
+        assert set(fields["action"]["enum"]) <= set(fields_now["action"]["enum"])
+        fields_now["action"] = fields["action"]
+    assert fields.items() <= fields_now.items()
     assert then == now
 
 

@@ -148,6 +148,7 @@ class Workers:
             if share.part < 1:
                 flags["gpu-memory-utilization"] = f"{_SHARED_GPU_MEMORY * share.part:.3f}"
         ours = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+        ours.append("--enable-scale-out")  # The router has requests rendered at those routes.
         theirs = self._arguments(pool_of(role))
         arguments = [*program, "serve", options.model, *ours, *theirs, f"--middleware={GUARD}"]
         return Command(arguments, variables)

@@ -83,6 +83,7 @@ spec:
             - --host=$(POD_IP)
             - --port=8100
             - --shutdown-timeout=120
+            - --enable-scale-out
             - --middleware=kvfabric.engines.vllm.guard.Guard
             - --kv-transfer-config
             - {{ dict "kv_connector" "KVFabricConnector" "kv_role" $kvRole | toJson | quote }}

@@ -36,7 +36,7 @@ class App:
         self._admit = admit
 
     def route(self, method: str, path: str, audience: Audience, handler: Handler) -> None:
-        """Add a route. A path that ends in `*` stands for all that begin like it."""
+        """Add a route. A `*` in its path stands for anything."""
         self.routes[path] = HttpRoute(method, audience, handler)
 
     async def answer(self, exchange: Exchange) -> None:
@@ -53,7 +53,7 @@ class App:
 
     def _handler_for(self, exchange: Exchange) -> Handler:
         path = exchange.path = exchange.path.rstrip("/") or "/"
-        route = self.routes.get(path) or self._route_by_prefix(path)
+        route = self.routes.get(path) or self._route_by_pattern(path)
         if route is None:
             raise ApiError(404, f"Not Found: {exchange.method} {path}")
         allowed = ("GET", "HEAD") if route.method == "GET" else (route.method,)
@@ -67,8 +67,9 @@ class App:
             raise
         return route.handler
 
-    def _route_by_prefix(self, path: str) -> HttpRoute | None:
+    def _route_by_pattern(self, path: str) -> HttpRoute | None:
         for pattern, route in self.routes.items():
-            if pattern.endswith("*") and path.startswith(pattern[:-1]):
+            start, star, end = pattern.partition("*")
+            if star and path.startswith(start) and path[len(start) :].endswith(end):
                 return route
         return None

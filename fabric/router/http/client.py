@@ -27,6 +27,7 @@ MAX_UNREAD_BYTES = 256 * KIB
 CONNECT_TIMEOUT_S = 5.0
 KEEP_ALIVE_S = 2.0
 """vLLM's server drops an idle connection after 5 s, so we give ours up before that."""
+_COPIED_BYTES = 4 * KIB
 
 Headers = Mapping[str, str]
 
@@ -59,6 +60,8 @@ class StreamingResponse:
     failure: str | None = None
     shortcut: Callable[[bytes], bool] | None = None
     """While `read_events` waits, this gets each part of the body first. True means it took it."""
+    filter: Callable[[bytes], tuple[bytes, bool]] | None = None
+    """Before that, this replaces each part of a good response, for as long as it returns True."""
     on_end: Callable[[], None] | None = None
     """This is called once the response is whole or has failed."""
 
@@ -98,9 +101,11 @@ class StreamingResponse:
             self.connecting.cancel()
         self._end()
 
-    def limit(self, seconds: float) -> None:
-        """Abort the request unless it ends within that time."""
-        if not self._has_ended:
+    def limit(self, seconds: float | None) -> None:
+        """Abort the request unless it ends within that time. None lifts the limit."""
+        if self._deadline is not None:
+            self._deadline.cancel()
+        if seconds is not None and not self._has_ended:
             loop = asyncio.get_running_loop()
             self._deadline = loop.call_later(seconds, self.abort, "it did not answer in time")
 
@@ -180,7 +185,7 @@ class ServerConnection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._response: StreamingResponse | None = None
 
-    def send(self, request: list[bytes], response: StreamingResponse) -> None:
+    def send(self, request: list[Any], response: StreamingResponse) -> None:
         """Write a request, whose answer then goes to `response`."""
         self._response = response
         response._transport = self.transport
@@ -219,6 +224,12 @@ class ServerConnection(asyncio.Protocol):
     def on_body(self, part: bytes) -> None:
         response = self._response
         assert response is not None
+        if response.filter is not None and response.status < 400:
+            part, goes_on = response.filter(part)
+            if not goes_on:
+                response.filter = None
+            if not part:
+                return
         is_next = response._waiter is not None and not response._partial_event
         if is_next and response.shortcut is not None and response.shortcut(part):
             return
@@ -317,12 +328,13 @@ class HttpClient:
         """
         response = StreamingResponse()
         fields = {**self._headers, **(headers or {})}
+        parts: list[Any] = [body] if body else []  # Since 3.12, asyncio spins on an empty buffer.
         if json is not None:
-            body = msgspec.json.encode(json)
+            parts = _encoded(json)
             fields.pop("Content-Type", None)
             fields["content-type"] = "application/json"
         if method != "GET":
-            fields["content-length"] = str(len(body or b""))
+            fields["content-length"] = str(sum(map(len, parts)))
         try:
             server, head = _target(method, url)
         except ValueError:
@@ -332,24 +344,21 @@ class HttpClient:
             response.abort("a header has a line break")
             return response
         head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
-        first = f"{head}\r\n".encode("latin-1", "replace")
+        request = [f"{head}\r\n".encode("latin-1", "replace"), *parts]
         connection = self._take_idle(server)
         if connection is None:
-            self._send_on_new(server, first, body, response)
+            self._send_on_new(server, request, response)
         else:
-            connection.send([first, body] if body else [first], response)
-            # The server may be closing it just now. `json` is kept, and not a second copy of it.
-            content = body if json is None else json
-            response.resend = partial(self._send_on_new, server, first, content, response)
+            connection.send(request, response)
+            # The server may be closing it just now.
+            response.resend = partial(self._send_on_new, server, request, response)
         if timeout is not None:
             response.limit(timeout)
         return response
 
     def _send_on_new(
-        self, server: _Origin, head: bytes, content: object, response: StreamingResponse
+        self, server: _Origin, request: list[Any], response: StreamingResponse
     ) -> None:
-        body = content if isinstance(content, bytes | None) else msgspec.json.encode(content)
-        request = [head, body] if body else [head]  # Since 3.12, asyncio spins on an empty buffer.
         response.connecting = asyncio.create_task(self._connect(server, request, response))
 
     def _take_idle(self, server: _Origin) -> ServerConnection | None:
@@ -362,7 +371,7 @@ class HttpClient:
         return None
 
     async def _connect(
-        self, server: _Origin, request: list[bytes], response: StreamingResponse
+        self, server: _Origin, request: list[Any], response: StreamingResponse
     ) -> None:
         new = partial(ServerConnection, partial(self._keep, server), partial(self._forget, server))
         try:
@@ -395,6 +404,24 @@ class HttpClient:
             await response.wait_for_status()
             on_error.pop_all()
         return response
+
+
+def _encoded(content: object) -> list[Any]:
+    """Return JSON in parts. An object's large fields that are encoded already are not copied."""
+    fields = content if isinstance(content, dict) else {}
+    large = [
+        name
+        for name, value in fields.items()
+        if type(value) is msgspec.Raw and len(value) > _COPIED_BYTES
+    ]
+    if not large:
+        return [msgspec.json.encode(content)]
+    rest = msgspec.json.encode({name: fields[name] for name in fields if name not in large})
+    parts: list[Any] = []
+    for name in large:
+        opening = b"," if parts else b"{"
+        parts += [opening + msgspec.json.encode(name) + b":", memoryview(fields[name])]
+    return [*parts, b"}" if rest == b"{}" else b"," + rest[1:]]
 
 
 def _cause_of(error: Exception) -> str:

@@ -138,12 +138,15 @@ class ClientConnection(asyncio.Protocol):
             return
         if may_be_too_long and len(self._url) + len(str(self._headers)) > MAX_HEAD_BYTES:
             self._refuse(_TOO_LONG)
-        path = unquote((httptools.parse_url(self._url).path or b"/").decode("ascii"))
+        url = httptools.parse_url(self._url)
+        path = unquote((url.path or b"/").decode("ascii"))
         is_modern = parser.get_http_version() == "1.1"
         may_keep = self._may_keep if is_modern and parser.should_keep_alive() else None
         method = parser.get_method().decode()
         self._arriving = Exchange(method, path, self._headers, self.transport, may_keep)
         self._arriving.is_http_1_1 = is_modern
+        if url.query:
+            self._arriving.query = url.query.decode("latin-1")
         self._url, self._headers = b"", {}
         early = None if self.exchanges else self._app.early_answer(self._arriving)
         if early is not None:

@@ -51,6 +51,7 @@ class Exchange:
     """Runs the handler."""
     caller = STRANGER
     """The application sets this before the handler runs."""
+    query = ""
     body_bytes = 0
     has_whole_body = False
     has_responded = False

@@ -308,13 +308,15 @@ class Scheduler:
         avoid: Collection[str] = (),
         may_refuse: bool = True,
         may_skip: bool = True,
+        may_fetch: bool = True,
         prefillers_stand_in: bool = False,
     ) -> Decision:
         """Choose workers for a request and add its work to their loads.
 
         Call `prefilled` once the decoder has the KV, and `finish` in any case. It raises NoDecoder,
-        or Overloaded if `may_refuse`. `may_skip=False` forbids skipping the handoff. If
-        `prefillers_stand_in`, one of those does the decoder's work, and there is no handoff.
+        or Overloaded if `may_refuse`. `may_skip=False` forbids skipping the handoff, and
+        `may_fetch=False` a peer's prefix. If `prefillers_stand_in`, one of those does the decoder's
+        work, and there is no handoff.
         """
         prefillers = [] if prefillers_stand_in else self._prefillers
         decoders = self._prefillers if prefillers_stand_in else self._decoders
@@ -325,6 +327,8 @@ class Scheduler:
             raise NoDecoder
         request = self.survey(prompt_tokens, max_tokens, hints)
         request.may_skip_handoff &= may_skip
+        if not may_fetch:
+            request.peer = None
         if prompt_tokens == 1:
             # The decoder always runs the last token, so there is nothing to hand over.
             prefillers = []

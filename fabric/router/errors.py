@@ -6,6 +6,7 @@ from kvfabric.base.errors import KVFabricError
 
 CLIENT_LEFT = 499
 """The status that is counted for a request whose client hung up, as in nginx."""
+MEDIA_REFUSAL = "The controller names a prefix by its tokens, which do not name images or audio."
 
 
 class EngineFailed(KVFabricError):

@@ -11,7 +11,7 @@ from kvfabric.router.engines.protocol import AnswerChunk, Attempt, EngineCall
 from kvfabric.router.errors import AnswerDiverged, ApiError, EngineFailed, no_decoder
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.tracker import MissTracker
-from kvfabric.router.placement import Assignment, Dispatcher, Prefixes
+from kvfabric.router.placement import Assignment, Dispatcher
 
 MAX_ATTEMPTS = 5
 _FIRST_ID = re.compile(rb'"id":\s*"([^"]+)"')
@@ -26,15 +26,13 @@ async def generate(
     Closing the generator cancels the workers' jobs, which frees their blocks.
     """
     generation = call.generation
-    prefixes = Prefixes(generation.prompt)
     misses: MissTracker | None = None
     tracked_scope = None
     while True:
-        with dispatcher.place(generation, prefixes) as assignment:
+        with dispatcher.place(generation) as assignment:
             if misses is None or assignment.revision.scope != tracked_scope:
                 tracked_scope = assignment.revision.scope
-                trail = prefixes.trail(assignment.revision, generation.variant)
-                misses = MissTracker(generation, trail, dispatcher.ledger)
+                misses = MissTracker(generation, assignment.revision, dispatcher)
             attempt = Attempt(generation, assignment, misses)
             try:
                 async with contextlib.aclosing(call.run(attempt)) as batches:
@@ -79,7 +77,7 @@ def _diverged(generation: Generation, assignment: Assignment) -> ApiError:
 def _response_id(first_chunk: AnswerChunk) -> object:
     """Return the id that the client sees in the answer. vLLM makes up its own."""
     if isinstance(first_chunk, dict):
-        return first_chunk.get("message", first_chunk).get("id")
+        return (first_chunk.get("message") or first_chunk.get("response") or first_chunk).get("id")
     match = _FIRST_ID.search(first_chunk)
     return match[1].decode(errors="replace") if match else None
 
@@ -92,4 +90,5 @@ def _correct(chunks: Sequence[AnswerChunk], generation: Generation, assignment: 
             generation.input_tokens = usage.get("prompt_tokens", 0)
             generation.output_tokens = output_tokens_of(usage) or 0
             block_tokens = assignment.decoder.info.block_tokens
-            correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens))
+            retained_s = generation.retention.seconds if generation.retention else 0
+            correct_usage(usage, CacheUse(generation.cached_tokens, block_tokens, retained_s))

@@ -1,24 +1,33 @@
 """The router's record of one request, which is the same for every engine."""
 
+import enum
 import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
-import xxhash
 
 from kvfabric.control.records import FallbackCause, Receipt
-from kvfabric.control.routing import Prompt, WorkerInfo
+from kvfabric.control.routing import Prompt, Retention, SeenPrompt, WorkerInfo
 from kvfabric.kv.keys import Scope
+from kvfabric.router.sessions.prefixes import Prefixes
+from kvfabric.router.sessions.turns import Fingerprint
 
 log = logging.getLogger(__name__)
 
 
-def variant_of(prompt: Prompt, media: Sequence[object] = ()) -> str:
-    """Hash the adapter and the media, which vLLM tells prompts of the same tokens apart by."""
-    extras = [*media, prompt.adapter.name] if prompt.adapter else media
-    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(extras)) if extras else ""
+class KnownBy(enum.StrEnum):
+    """How the router came by the tokens that it places a request by. The metrics count these."""
+
+    TOKENIZER = "tokenizer"
+    """The request gave them, or the router's own tokenizer did."""
+    RENDERER = "renderer"
+    REPEAT = "repeat"
+    """An earlier request was the same."""
+    EARLIER_TURN = "earlier_turn"
+    """They are those of an earlier request, which this one goes on from."""
+    NOTHING = "nothing"
 
 
 @dataclass
@@ -27,6 +36,7 @@ class Generation:
 
     id: str
     prompt: Prompt
+    """In front of vLLM it has no tokens, and only says who may share them."""
     max_tokens: int
     """A decoder must have room for this many tokens after the prompt."""
     arrival_time: float
@@ -35,12 +45,24 @@ class Generation:
     """If set, the request must be handed over between these workers, however busy they are."""
     can_hand_off: bool = True
     """If false, the decoder computes the prompt itself."""
-    variant: str = ""
-    """Names what changes the KV although it is not in `prompt`, such as an adapter or an image."""
+    required_decoder: str | None = None
+    """If set, only this worker can answer."""
+    retention: Retention | None = None
     choices: int = 1
     """The answer has this many, which are generated side by side."""
     client_id: str | None = None
     """The `x-request-id` that the client sent, if any."""
+
+    prefixes: Prefixes = field(init=False)
+    """The tokens that it is expected to have or to begin with, until a decoder has seen it."""
+    prompt_tokens: int = field(init=False)
+    """This is an estimate unless the prompt `is_exact`."""
+    known_by: KnownBy = KnownBy.TOKENIZER
+    fingerprint: Fingerprint | None = None
+    earlier_id: str | None = None
+    """The request that this one was recognised to go on from."""
+    wrong_tokens: int | None = None
+    """How many tokens the router has expected wrongly, once a decoder has told it the prompt."""
 
     decoder_receipt: Receipt = field(default_factory=Receipt)
     earlier_hits: dict[str, int] | None = None
@@ -60,7 +82,7 @@ class Generation:
     has_begun: bool = False
     """Whether the client has a part of the answer."""
     input_tokens: int = 0
-    """The usage's `prompt_tokens`, which also counts what the router cannot tokenize."""
+    """The usage's `prompt_tokens`, which for a batch counts all of its prompts."""
     output_tokens: int = 0
     """This is known once the answer's usage has come."""
     miss: str | None = None
@@ -69,6 +91,35 @@ class Generation:
     """Whether a decoder has made a token for it."""
     ttft: float | None = None
     """The seconds from its arrival until its first token was made, if that is known."""
+
+    def __post_init__(self) -> None:
+        self.expect(Prefixes(self.prompt), self.known_by)
+
+    def expect(self, prefixes: Prefixes, known_by: KnownBy) -> None:
+        """Note what the prompt is thought to be, or to begin with."""
+        self.prefixes, self.known_by = prefixes, known_by
+        self.prompt_tokens = len(prefixes.tokens)
+
+    @property
+    def is_exact(self) -> bool:
+        """True if `prefixes` are those of the whole prompt."""
+        is_partial = self.known_by in (KnownBy.EARLIER_TURN, KnownBy.NOTHING)
+        return self.wrong_tokens is not None or not is_partial
+
+    def record_seen(self, seen: SeenPrompt, block_tokens: int) -> None:
+        """Take on the prompt as a decoder has it, and count how far off the router was."""
+        expected = self.prefixes
+        length = shared = len(expected.tokens)
+        if seen.rest or seen.pages != len(expected.tokens.pages) or seen.media != expected.media:
+            tokens = expected.tokens.with_rest(seen.pages, seen.rest)
+            shared = expected.tokens.shared_with(tokens)
+            self.prefixes = expected.followed_by(tokens, shared, seen.media)
+        self.prompt_tokens = len(self.prefixes.tokens)
+        if self.is_exact:
+            wrong = max(length, self.prompt_tokens) - shared
+        else:  # Only whole blocks were expected to be found again.
+            wrong = (length // block_tokens - shared // block_tokens) * block_tokens
+        self.wrong_tokens = (self.wrong_tokens or 0) + wrong
 
     @property
     def retries(self) -> int:

@@ -56,6 +56,9 @@ class RouterOptions:
     )
     rates: str | None = flag(None, "The workers' speeds, from --calibrate.", metavar="FILE")
     max_requests: int = flag(4096, "Answer 429 while this many are in progress.", least=1)
+    max_memory: int = flag(
+        768 * MIB, "For requests and remembered prompts; then 429.", is_size=True, least=MIB
+    )
     api_keys: str | None = flag(None, "A TOML file of tenants' and admins' keys.", metavar="FILE")
     canonicalize: bool = flag(
         False, "Sort JSON keys, tools and documents, and even out whitespace."

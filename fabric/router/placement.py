@@ -5,20 +5,17 @@ import logging
 import math
 import random
 from collections.abc import Collection, Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
 from kvfabric.control.records import FallbackCause
-from kvfabric.control.routing import Adapter, Prompt
-from kvfabric.kv.keys import Key, Scope, block_hints, pack_tokens
+from kvfabric.control.routing import Adapter
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.generation import Generation
-from kvfabric.router.misses.history import Trail, trail_of
 from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.workers.cluster import Cluster, Revision
 from kvfabric.router.workers.members import Member
-from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
+from kvfabric.scheduler.scheduler import Decision, NoDecoder, Overloaded
 
 log = logging.getLogger(__name__)
 
@@ -26,46 +23,6 @@ _BUSIER = 2
 """A request follows its prefix to decoders that are at most this many times as busy."""
 _WITHOUT_PREFILLER = 4
 """Decoders that must compute their own prompts count as this many times as busy."""
-
-_remembered_root = lru_cache(maxsize=1024)(Scope.root)
-
-
-def _root_of(scope: Scope) -> Key:
-    """A salt may be very long, and so is not kept."""
-    return _remembered_root(scope) if scope.salt is None else scope.root()
-
-
-class Prefixes:
-    """Gives one prompt's hints. They depend on the weights, so each revision has its own."""
-
-    def __init__(self, prompt: Prompt) -> None:
-        self._prompt = prompt
-        self._packed = pack_tokens(prompt.tokens)
-        self._hints: dict[Revision, Hints] = {}
-
-    def hints(self, revision: Revision) -> Hints:
-        """Return the hints for the revision's scheduler."""
-        if revision not in self._hints:
-            root = _root_of(self._prompt.scope(revision.scope))
-            packed, lookahead = self._packed, revision.scope.lookahead
-            blocks = {
-                size: block_hints(root, packed, size, lookahead)
-                for size in revision.scheduler.block_sizes
-            }
-            has_tiers = len(revision.scheduler.indexes) > 1
-            chunks = (
-                block_hints(root, packed, revision.chunk_tokens, lookahead) if has_tiers else ()
-            )
-            self._hints[revision] = Hints(blocks, chunks, revision.chunk_tokens)
-        return self._hints[revision]
-
-    def trail(self, revision: Revision | None, variant: str = "") -> Trail:
-        """Return the prompt as the history knows it. Without a revision, it has no blocks."""
-        if revision is None:
-            return trail_of(self._prompt, b"", [], block_tokens=1)
-        blocks = self.hints(revision).blocks
-        largest = max(blocks)
-        return trail_of(self._prompt, self._packed, blocks[largest], largest, variant)
 
 
 class Assignment(NamedTuple):
@@ -85,14 +42,15 @@ class Dispatcher:
 
     def __init__(self, cluster: Cluster, ledger: Ledger) -> None:
         self._cluster = cluster
+        self.model = cluster.model
         self.ledger = ledger
 
     @contextlib.contextmanager
-    def place(self, generation: Generation, prefixes: Prefixes) -> Iterator[Assignment]:
+    def place(self, generation: Generation) -> Iterator[Assignment]:
         """Book the next attempt until the `with` block ends. Raises ApiError if none can run."""
         excluded = self._excluded_workers(generation)
-        revision = self._revision_for(generation, prefixes, excluded)
-        decision = self._decide(revision, generation, prefixes, excluded)
+        revision = self._revision_for(generation, excluded)
+        decision = self._decide(revision, generation, excluded)
         try:
             self.ledger.note_decision(decision)
             generation.record_placement(revision.scope, revision.scheduler.usual_rate)
@@ -113,9 +71,7 @@ class Dispatcher:
         finally:
             revision.scheduler.finish(decision)
 
-    def _revision_for(
-        self, generation: Generation, prefixes: Prefixes, excluded: set[str]
-    ) -> Revision:
+    def _revision_for(self, generation: Generation, excluded: set[str]) -> Revision:
         revisions = list(self._cluster.revisions.values())
         if generation.has_begun:  # Other weights would go on with another answer.
             revisions = [each for each in revisions if each.scope == generation.scope]
@@ -123,24 +79,24 @@ class Dispatcher:
             raise no_decoder(generation.fallbacks)
         if len(revisions) == 1:
             return revisions[0]
-        return choose_revision(revisions, generation, prefixes, excluded) or revisions[0]
+        return choose_revision(revisions, generation, excluded) or revisions[0]
 
-    def _decide(
-        self, revision: Revision, generation: Generation, prefixes: Prefixes, excluded: set[str]
-    ) -> Decision:
+    def _decide(self, revision: Revision, generation: Generation, excluded: set[str]) -> Decision:
         is_unrestricted = generation.allowed_workers is None
-        hints = prefixes.hints(revision)
+        hints = generation.prefixes.hints(revision)
         generation.block_hints = hints.blocks
         try:
             return revision.scheduler.place(
                 f"{generation.id}/{generation.retries}",
-                len(generation.prompt.tokens),
+                generation.prompt_tokens,
                 generation.max_tokens,
                 hints,
                 avoid=excluded,
                 # A request that was accepted once is not turned away for load later.
                 may_refuse=is_unrestricted and generation.retries == 0,
                 may_skip=is_unrestricted,
+                # A peer is asked for a prefix by its tokens, which do not name media.
+                may_fetch=generation.can_hand_off and not generation.prefixes.media,
                 prefillers_stand_in=self._cluster.prefillers_stand_in,
             )
         except NoDecoder:
@@ -159,6 +115,9 @@ class Dispatcher:
         if generation.allowed_workers is not None:
             everyone = {worker.info.id for worker in self._cluster.workers()}
             excluded |= everyone - generation.allowed_workers
+        if generation.required_decoder is not None:
+            everyone = {worker.info.id for worker in self._cluster.workers()}
+            excluded |= everyone - {generation.required_decoder}
         if not generation.can_hand_off and not self._cluster.prefillers_stand_in:
             excluded |= {worker.info.id for worker in self._cluster.prefillers()}
         if generation.prompt.adapter is not None:
@@ -198,34 +157,33 @@ class _RevisionChoice(NamedTuple):
 
 
 def choose_revision(
-    revisions: Collection[Revision], generation: Generation, prefixes: Prefixes, avoid: set[str]
+    revisions: Collection[Revision], generation: Generation, avoid: set[str]
 ) -> Revision | None:
     """Return the revision for a request's next attempt, or None if none has a decoder for it.
 
     The revisions share the requests by their numbers of decoders, but a conversation stays where
     most of it is cached. Decoders whose prefill workers have not joined yet only help out.
     """
-    candidates = [_candidate(each, generation, prefixes, avoid) for each in revisions]
+    candidates = [_candidate(each, generation, avoid) for each in revisions]
     candidates = [each for each in candidates if each.decoders]
     if not candidates:
         return None
     least_load = min(each.load for each in candidates)
     candidates = [each for each in candidates if each.load <= _BUSIER * least_load]
     most_cached = max(each.cached_tokens for each in candidates)
-    tolerated_loss = len(generation.prompt.tokens) / 2
+    tolerated_loss = generation.prompt_tokens / 2
     candidates = [each for each in candidates if most_cached - each.cached_tokens <= tolerated_loss]
     return random.choices(candidates, [each.decoders for each in candidates])[0].revision
 
 
-def _candidate(
-    revision: Revision, generation: Generation, prefixes: Prefixes, avoid: set[str]
-) -> _RevisionChoice:
-    prompt_tokens = len(generation.prompt.tokens)
+def _candidate(revision: Revision, generation: Generation, avoid: set[str]) -> _RevisionChoice:
+    prompt_tokens = generation.prompt_tokens
     workers = [each for each in revision.scheduler.workers.values() if each.id not in avoid]
     needed = prompt_tokens + generation.max_tokens
     decoders = [each for each in workers if each.role != "prefill" and each.context >= needed]
     load = 1 + sum(each.decoding for each in decoders) / max(len(decoders), 1)
-    held = revision.scheduler.survey(prompt_tokens, generation.max_tokens, prefixes.hints(revision))
+    hints = generation.prefixes.hints(revision)
+    held = revision.scheduler.survey(prompt_tokens, generation.max_tokens, hints)
     cached_tokens = max([*held.pooled.values(), held.peer.tokens if held.peer else 0])
     if all(each.role == "decode" for each in workers):
         load *= _WITHOUT_PREFILLER

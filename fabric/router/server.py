@@ -13,18 +13,22 @@ import uvloop
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.net import join_address
+from kvfabric.router.admin.cache_routes import CacheRoutes
 from kvfabric.router.admin.pins import find_stand_ins
 from kvfabric.router.admin.routes import AdminRoutes
 from kvfabric.router.admin.worker_caches import WorkerCaches
 from kvfabric.router.api.models import Model, Models
 from kvfabric.router.api.overload import Admission
+from kvfabric.router.api.responses import ResponseRoutes
 from kvfabric.router.api.routes import OpenAIRoutes
+from kvfabric.router.budget import MemoryBudget
 from kvfabric.router.engines.selector import ClientSelector
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
 from kvfabric.router.http.client import HttpClient
 from kvfabric.router.http.server import Server, serve_until_signal
 from kvfabric.router.misses.ledger import Ledger
+from kvfabric.router.misses.shared_history import SharedHistory
 from kvfabric.router.options import RouterOptions, Siblings
 from kvfabric.router.placement import Dispatcher
 from kvfabric.router.telemetry.metrics import Metrics
@@ -124,20 +128,24 @@ def build_app(
     recorder: Recorder | None = None,
 ) -> App:
     """Make the application with all of the router's routes."""
-    ledger = Ledger()
+    budget = MemoryBudget(options.max_memory)
+    ledger = Ledger(budget)
     models = Models()
     for cluster in membership.clusters:
         prompts = Prompts(cluster, tokenizers[cluster.model], options.canonicalize)
-        clients = ClientSelector(cluster, prompts, http_client, options.engine)
+        clients = ClientSelector(cluster, prompts, http_client, ledger, options.engine)
         models.append(Model(cluster, prompts, clients, Dispatcher(cluster, ledger)))
     access = Access(options.api_keys)
-    metrics = Metrics(admission, recorder.writer if recorder else None)
+    metrics = Metrics(admission, budget, recorder.writer if recorder else None)
     others = OtherRouters(membership)
     scraper = Scraper(membership, metrics, others, siblings)
 
     app = App(access.admit)
-    OpenAIRoutes(models, access, admission, metrics, tracer, recorder).add_to(app)
-    AdminRoutes(app, membership, models, ledger, others, access, metrics, scraper, wait_for)
+    OpenAIRoutes(models, access, admission, budget, metrics, tracer, recorder).add_to(app)
+    history = SharedHistory(models, ledger, others)
+    ResponseRoutes(membership, http_client, access, history).add_to(app)
+    caches = CacheRoutes(membership, models, history, access, budget)
+    AdminRoutes(app, membership, models, ledger, caches, others, access, metrics, scraper, wait_for)
     return app
 
 
@@ -161,5 +169,5 @@ def _load_tokenizer(model: str, options: RouterOptions) -> Tokenizer | None:
     except UsageError as error:
         if options.engine != "vllm":
             raise
-        log.warning("requests are placed without regard to their prefixes: %s", error)
+        log.warning("the workers will tokenize completions, and explanations show ids: %s", error)
         return None

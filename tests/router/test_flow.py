@@ -8,6 +8,7 @@ import pytest
 from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Prompt
 from kvfabric.router import flow
+from kvfabric.router.budget import MemoryBudget
 from kvfabric.router.errors import ApiError, EngineFailed, bad_request
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.ledger import Ledger
@@ -65,7 +66,7 @@ class ScriptedCall:
 
 @pytest.fixture
 def generate(cluster):
-    return lambda call: flow.generate(call, Dispatcher(cluster, Ledger()))
+    return lambda call: flow.generate(call, Dispatcher(cluster, Ledger(MemoryBudget(1 << 30))))
 
 
 @pytest.fixture

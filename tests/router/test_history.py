@@ -2,12 +2,13 @@
 
 import gc
 import sys
+from array import array
 
 import pytest
 
 from kvfabric.control.routing import Prompt
 from kvfabric.kv.keys import Scope, block_keys, hint_of, pack_tokens
-from kvfabric.router.misses.history import History, trail_of
+from kvfabric.router.misses.history import History, Trail, continue_digests, digest_seed
 
 SCOPE = Scope(model="m", revision="r", dtype="float32")
 TOKENS = list(range(100))
@@ -16,6 +17,12 @@ SIBLING = [*TOKENS[:40], *range(500, 560)]
 
 def hints_of(prompt):
     return [hint_of(key) for key in block_keys(prompt.scope(SCOPE).root(), prompt.tokens, 16)]
+
+
+def trail_of(prompt, packed, hints, size, variant=""):
+    digests = continue_digests(array("q"), packed, size, digest_seed(prompt.tenant, variant, ()))
+    hints = array("q", hints)
+    return Trail(prompt, prompt.tokens, size, hints, hash(variant), digests, hash(prompt.salt))
 
 
 def trail(tokens=TOKENS, variant="", **scope):

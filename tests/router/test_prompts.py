@@ -1,14 +1,16 @@
-"""The tokens that the router gives a request's fields."""
+"""The tokens that the router gives a request for the built-in engine."""
 
 import pytest
-from tokenizers.processors import TemplateProcessing
-from transformers import PreTrainedTokenizerFast
 
+from kvfabric.control.routing import Prompt
+from kvfabric.router.admin.naming import prefix_of
+from kvfabric.router.api.models import Model
+from kvfabric.router.budget import MemoryBudget
+from kvfabric.router.engines.selector import ClientSelector
 from kvfabric.router.errors import ApiError
+from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.text.prompts import Prompts
-from kvfabric.router.text.rendering import Rendering
 from kvfabric.router.text.tokenizer import Tokenizer
-from tests.models import END
 
 SYSTEM = {"role": "system", "content": "Rules."}
 USER = {"role": "user", "content": "Hi"}
@@ -23,11 +25,13 @@ def own_tokenizer(tiny_model):
 @pytest.fixture
 async def text_of(cluster, join, own_tokenizer):
     await join("both-0")
+    ledger = Ledger(MemoryBudget(1 << 20))
     prompts = Prompts(cluster, own_tokenizer, canonical=False)
+    model = Model(cluster, prompts, ClientSelector(cluster, prompts, None, ledger, "builtin"), None)
 
     async def text_of(template, **fields):
         own_tokenizer._tokenizer.chat_template = template
-        return prompts.text_of(await prompts.prefix_of(fields))
+        return prompts.text_of(await prefix_of(model, fields, Prompt([]), {}))
 
     return text_of
 
@@ -50,20 +54,11 @@ async def test_a_system_message_is_how_every_chat_with_it_begins(text_of, templa
     [
         ("{{ mood }}", {"chat_template_kwargs": {"mood": "calm"}}, "calm"),
         ("ours", {"chat_template_kwargs": {"chat_template": "theirs", "tokenize": 1}}, "ours"),
-        ("{{ reasoning_effort }} {{ enable_thinking }}", {"reasoning_effort": "low"}, "low True"),
         ("{{ add_generation_prompt }}", {"add_generation_prompt": False}, "False"),
         ("{{ documents[0].text }}", {"documents": [{"text": "a"}]}, "a"),
         ("{{ tools is none }}", {"tools": []}, "True"),
-        (
-            "{{ tools[0].function | tojson }}",
-            {"tools": [{"function": {"parameters": {}, "name": "f"}}]},
-            '{"name": "f", "description": null, "parameters": {}}',
-        ),
-        (
-            "{{ messages[0].tool_calls[0].function.arguments.a }}",
-            {"messages": [{"tool_calls": [{"function": {"arguments": '{"a": 7}'}}]}]},
-            "7",
-        ),
+        ("{{ tools[0].function.name }}", {"tools": [{"function": {"name": "f"}}]}, "f"),
+        (TURNS, {"messages": [USER | {"role": "developer"}]}, "<system>Hi"),
         (
             TURNS,
             {"messages": [USER | {"content": [{"type": "text", "text": "a"}], "refusal": None}]},
@@ -76,30 +71,10 @@ async def test_the_template_gets_what_an_engine_would_give_it(text_of, template,
     assert await text_of(template, **{"messages": [USER]} | fields) == text
 
 
-@pytest.mark.parametrize(
-    ("fields", "text"),
-    [
-        ({"prompt": "abcdef"}, "def"),
-        ({"prompt": "abcdef", "truncation_side": "right"}, "abc"),
-        ({"prompt": "abcdef", "truncate_prompt_tokens": -1}, "abcdef"),
-        ({"prompt": "x" * 9000 + "abc", "truncate_prompt_tokens": -1}, "x" * 1020 + "abc"),
-        ({"prompt": [64, 65, 66, 67]}, "bcd"),
-        ({"messages": [USER]}, ">Hi"),
-    ],
-    ids=range(6),
-)
-async def test_a_prompt_is_truncated_as_vllm_does(text_of, fields, text):
-    assert await text_of(TURNS, **{"truncate_prompt_tokens": 3} | fields) == text
-
-
-async def test_truncation_keeps_the_first_token_that_a_tokenizer_adds(tiny_model, tmp_path):
-    backend = Tokenizer(tiny_model).backend
-    backend.post_processor = TemplateProcessing("<end> $A", special_tokens=[("<end>", END)])
-    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
-    tokenizer = Tokenizer(str(tmp_path))
-    tokens = await tokenizer.encode("abcdef", 100, Rendering(truncate_prompt_tokens=3))
-    backend.enable_truncation(3, direction="left")
-    assert tokens == backend.encode("abcdef").ids == [END, 68, 69]
+@pytest.mark.parametrize("name", ["truncate_prompt_tokens", "system", "reasoning_effort"])
+async def test_what_only_vllm_would_do_to_a_prompt_is_refused(text_of, name):
+    with pytest.raises(ApiError, match=f"built-in engine takes no request with `{name}`"):
+        await text_of(TURNS, messages=[USER], **{name: "3"})
 
 
 async def test_a_template_stays_in_its_sandbox(text_of):

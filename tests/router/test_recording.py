@@ -10,7 +10,7 @@ import pytest
 
 from kvfabric.base.errors import UsageError
 from kvfabric.control.records import Receipt
-from kvfabric.control.routing import Output, Prompt
+from kvfabric.control.routing import Adapter, Output, Prompt
 from kvfabric.kv.keys import Scope, block_hints, pack_tokens, shared_length
 from kvfabric.router.generation import Generation
 from kvfabric.router.options import RouterOptions
@@ -53,10 +53,10 @@ async def complete(router, worker, **fields):
     return await response
 
 
-def placed(tokens, variant=""):
+def placed(tokens, adapter=None):
     hints = block_hints(Scope(model="m", revision="r", dtype="d").root(), pack_tokens(tokens), 16)
     return Generation(
-        "id", Prompt(tokens), 1, time.monotonic(), variant=variant, block_hints={16: hints}
+        "id", Prompt(tokens, adapter=adapter), 1, time.monotonic(), block_hints={16: hints}
     )
 
 
@@ -113,11 +113,12 @@ async def test_a_refused_request_is_load_but_an_invalid_one_is_not(
     assert not set(one.hash_ids) & set(other.hash_ids)
 
 
-def test_ids_agree_only_under_one_secret_and_for_the_same_media(path, monkeypatch):
-    for secret, variant in [(SECRET, ""), (SECRET, ""), (SECRET, "image"), (SECRET * 2, "")]:
+def test_ids_agree_only_under_one_secret_and_for_the_same_adapter(path, monkeypatch):
+    tuned = Adapter("tuned", "")
+    for secret, adapter in [(SECRET, None), (SECRET, None), (SECRET, tuned), (SECRET * 2, None)]:
         monkeypatch.setenv("KVFABRIC_SECRET", secret)
         recorder = Recorder(str(path))
-        recorder.record(200, placed(PROMPT, variant))
+        recorder.record(200, placed(PROMPT, adapter))
         lines = lines_of(recorder, path)
     first, same, *others = (line["hash_ids"] for line in lines)
     assert first == same

@@ -10,7 +10,7 @@ import transformers
 
 from kvfabric.router.errors import ApiError
 from kvfabric.router.text import segments
-from kvfabric.router.text.rendering import Rendering, message_for_template
+from kvfabric.router.text.rendering import Rendering
 from kvfabric.router.text.segments import SEGMENT_CHARACTERS, SegmentEncoder
 from kvfabric.router.text.tokenizer import Tokenizer
 from tests.models import SMOLLM
@@ -71,7 +71,7 @@ async def test_the_tokens_are_those_of_the_whole_text(pair):
 
 async def test_ordinary_text_is_never_tokenized_whole(pair):
     ours, _ = pair
-    assert await ours._segments.encode(MANUAL[:100_000], None, None) is not None
+    assert await ours._segments.encode(MANUAL[:100_000], None, CONTEXT) is not None
 
 
 async def test_the_next_turn_of_a_chat_tokenizes_only_what_it_adds(smollm, tokenized):
@@ -116,15 +116,6 @@ async def test_too_much_waiting_text_is_refused(smollm, monkeypatch):
     assert (len(tokens) > 1000, refusal.status) == (True, 429)
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-async def test_of_a_text_that_is_truncated_only_the_kept_end_is_tokenized(smollm, tokenized, side):
-    rendering = Rendering(truncate_prompt_tokens=10, truncation_side=side)
-    tokens = await smollm.encode(MANUAL, CONTEXT, rendering, owner=side)
-    assert sum(tokenized) < len(MANUAL) / 3
-    whole = await smollm.encode(MANUAL, CONTEXT)
-    assert tokens == (whole[:10] if side == "right" else whole[-10:])
-
-
 async def test_many_tools_are_not_rendered_on_the_event_loop(tokenizer, monkeypatch):
     threads = []
     monkeypatch.setattr(tokenizer, "_render", lambda *_: threads.append(get_ident()) or "text")
@@ -134,7 +125,6 @@ async def test_many_tools_are_not_rendered_on_the_event_loop(tokenizer, monkeypa
     assert threads[0] == get_ident() != threads[1]
 
 
-async def test_half_a_surrogate_pair_in_a_tool_call_is_a_bad_request(tokenizer):
-    call = {"function": {"arguments": '{"a": "\\ud83d"}'}}
+async def test_half_a_surrogate_pair_in_a_message_is_a_bad_request(tokenizer):
     with pytest.raises(ApiError, match="surrogate"):
-        await tokenizer.encode([message_for_template({"tool_calls": [call]})], CONTEXT)
+        await tokenizer.encode([{"role": "user", "content": "Hi", "name": "\ud83d"}], CONTEXT)

@@ -10,13 +10,18 @@ JSON_FOR_VLLM = (
     "/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/tokenize", "/detokenize",
 )  # fmt: skip
 _AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
-_ACTIONS = ("lookup", "list", "explain", "ingest", "pin", "compress", "move", "unpin", "clear")
+_ACTIONS = (
+    "lookup", "list", "explain", "ingest", "prefetch", "pin", "compress", "move", "unpin",
+    "release", "clear",
+)  # fmt: skip
 
 ROUTES = {
     "ANYONE": ["GET /live", "GET /health", "GET /", "GET /dashboard*"],
     "CLIENTS": [
         "GET /v1/models",
         "GET /v1/models/*",
+        "GET /v1/responses/*",
+        "POST /v1/responses/*/cancel",
         "POST /v1/completions",
         "POST /v1/chat/completions",
         *(f"POST {path}" for path in (*JSON_FOR_VLLM, *_AUDIO)),

@@ -29,7 +29,7 @@ def scheduler_of(cluster):
 class FakeWorker:
     """Sends heartbeats and notes what it is told. Its role is the first word of its name."""
 
-    def __init__(self, address, name, url=None, model=MODEL, revision="r"):
+    def __init__(self, address, name, url=None, model=MODEL, revision="r", context=1024):
         self.info = WorkerInfo(
             id=name,
             incarnation=f"life of {name}",
@@ -37,7 +37,7 @@ class FakeWorker:
             pid=1,
             model=model,
             scope=Scope(model=model, revision=revision, dtype="float32"),
-            context=1024,
+            context=context,
             vocabulary=257,
             handoff_address="127.0.0.1:1",
             block_tokens=16,
@@ -46,6 +46,8 @@ class FakeWorker:
             url=url,
         )
         self.adapters = {}
+        self.prefixes = {}
+        self.load = Load()
         self.cancelled = []
         self.orders = []
         self.rejection = None
@@ -70,13 +72,14 @@ class FakeWorker:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._socket.close()
 
+    def report(self):
+        blocks, jobs, held = BlockCounts(9, 9, 0, 0), list(self._running), self.prefixes
+        report = Report(self.info, blocks, jobs, self.load, {}, 0, held, True, False, self.adapters)
+        self.send(report)
+
     async def _report(self):
-        blocks = BlockCounts(9, 9, 0, 0)
         while True:
-            jobs = list(self._running)
-            self.send(
-                Report(self.info, blocks, jobs, Load(), {}, 0, {}, True, False, self.adapters)
-            )
+            self.report()
             await asyncio.sleep(0.05)
 
     async def _listen(self):

@@ -3,20 +3,21 @@
 import asyncio
 
 from kvfabric.control.routing import Manage
+from kvfabric.router.admin.by_id import act_by_id
 from kvfabric.router.admin.cache_request import ParsedRequest, parse_cache_request
 from kvfabric.router.admin.controller import ACTIONS, Controller
 from kvfabric.router.admin.pins import ask_about_pins
 from kvfabric.router.admin.worker_caches import WorkerCaches
+from kvfabric.router.api.bodies import read_body
 from kvfabric.router.api.models import Models
-from kvfabric.router.api.schema import Json
+from kvfabric.router.api.schema import Json, parse_json
+from kvfabric.router.budget import Booking, MemoryBudget
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.callers import ADMIN, Caller
-from kvfabric.router.misses.explain import within_salt
-from kvfabric.router.misses.ledger import REQUESTS, Ledger
+from kvfabric.router.http.exchange import Exchange, Response, json_response
 from kvfabric.router.misses.shared_history import SharedHistory
 from kvfabric.router.workers.membership import Membership
-from kvfabric.router.workers.other_routers import OtherRouters
 
 PINS_TIMEOUT_S = 1
 
@@ -28,23 +29,33 @@ class CacheRoutes:
         self,
         membership: Membership,
         models: Models,
-        ledger: Ledger,
-        others: OtherRouters,
+        history: SharedHistory,
         access: Access,
+        budget: MemoryBudget,
     ) -> None:
         self._access = access
         self._models = models
-        self._history = SharedHistory(models, ledger, others)
+        self._history = history
+        self._budget = budget
         self._all_caches = WorkerCaches(membership.workers)
 
-    async def handle(self, action: str, fields: Json, caller: Caller) -> Json:
-        """Run an action for the caller, and return its answer. Raises ApiError."""
-        if action not in ACTIONS:
-            raise ApiError(404, f"There is no such action. Choose from: {', '.join(ACTIONS)}.")
-        request = parse_cache_request(action, fields, caller)
-        await self._check_tenant(request, is_warming=action in ("ingest", "pin") or request.pin)
-        if request.request_id is not None and not request.has_prompt:
-            return await self._explain_past(request.request_id, request)
+    async def answer(self, exchange: Exchange) -> Response:
+        """Run one of the controller's actions. A tenant reaches only its own, under one salt."""
+        action = exchange.path.removeprefix("/cache/")
+        with Booking(self._budget) as booking:
+            fields = parse_json(await read_body(exchange, booking) or b"{}")
+            if action not in ACTIONS:
+                raise ApiError(404, f"There is no such action. Choose from: {', '.join(ACTIONS)}.")
+            headers = self._access.headers_for_engine(exchange)
+            request = parse_cache_request(action, fields, exchange.caller, headers)
+            return json_response(await self._handle(action, request, exchange.caller))
+
+    async def _handle(self, action: str, request: ParsedRequest, caller: Caller) -> Json:
+        # An id brings its own tenant.
+        is_warming = (action in ("ingest", "pin", "prefetch") or request.pin) and not request.has_id
+        await self._check_tenant(request, is_warming=is_warming)
+        if request.has_id:
+            return await act_by_id(action, request, self._history, self._controller_of)
         if request.key is not None and request.model is None and len(self._models) > 1:
             request.model = await self._model_with(request.key, request.tenant)
         return await self._controller_for(request).handle(action, request, caller)
@@ -91,19 +102,8 @@ class CacheRoutes:
         named = None if request.model is None else self._models.serving(request.model)
         if named is None and not request.has_prompt:
             return Controller(self._models[0], self._all_caches, self._history)
-        model = named or self._models.for_request(request.model)
-        return Controller(model, WorkerCaches(model.cluster.workers), self._history)
+        return self._controller_of((named or self._models.for_request(request.model)).cluster.model)
 
-    async def _explain_past(self, request_id: str, request: ParsedRequest) -> Json:
-        """Answer for a past request. Another tenant's or salt's is like one that never was."""
-        request_id = request_id[:256]
-        answer = await self._history.request(request_id, request.tenant, request.selected_salt)
-        if answer is None:
-            message = (
-                f"The router has no record of a request {request_id!r}. "
-                f"Each router remembers the last {REQUESTS:,} that it has served since it started."
-            )
-            if not request.is_admins:
-                message += " If the request had a cache_salt, give that too."
-            raise ApiError(404, message, param="request_id")
-        return answer if request.is_admins else within_salt(answer)
+    def _controller_of(self, model_name: str) -> Controller:
+        model = self._models.for_request(model_name)
+        return Controller(model, WorkerCaches(model.cluster.workers), self._history)

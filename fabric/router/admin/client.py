@@ -176,6 +176,14 @@ class CacheClient:
         """Cache a prompt in a tier unless it is there already, and pin it if asked."""
         return self._ask("ingest", prompt, fields)
 
+    def prefetch(self, prompt: str | None = None, **fields: Any) -> Json:
+        """Bring a prompt, a `session_id` or a past `request_id` into a pool, or another tier."""
+        return self._ask("prefetch", prompt, fields)
+
+    def release(self, prompt: str | None = None, **fields: Any) -> Json:
+        """End the retention and the pins of a prompt, a `session_id` or a past `request_id`."""
+        return self._ask("release", prompt, fields)
+
     def pin(self, prompt: str | None = None, **fields: Any) -> Json:
         """Cache a prompt in a tier, and keep it from being evicted there."""
         return self._ask("pin", prompt, fields)
@@ -197,5 +205,5 @@ class CacheClient:
         return self._ask("clear", prompt, fields)
 
     def explain(self, prompt: str | None = None, **fields: Any) -> Json:
-        """Say why a prompt or a past `request_id` missed, or how an `other` prompt differs."""
+        """Say why a prompt, `request_id` or `session_id` missed, or how an `other` differs."""
         return self._ask("explain", prompt, fields)

@@ -6,10 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from kvfabric.cache.store.opening import OWN_TIERS
-from kvfabric.control.routing import Adapter, Manage, Prompt
+from kvfabric.control.routing import Adapter, Manage, Prompt, Retention
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.router.admin.cache_request import ParsedRequest
 from kvfabric.router.admin.ingest import ingest
+from kvfabric.router.admin.naming import prefix_of
 from kvfabric.router.admin.pins import ask_about_pins, with_orphans
 from kvfabric.router.admin.worker_caches import (
     WorkerCaches,
@@ -27,7 +28,7 @@ from kvfabric.router.misses.shared_history import SharedHistory
 from kvfabric.router.workers.members import Member
 from kvfabric.scheduler.scheduler import POOL
 
-_NEED_A_PROMPT = ("lookup", "ingest", "pin", "compress", "move", "explain")
+_NEED_A_PROMPT = ("lookup", "ingest", "prefetch", "pin", "release", "compress", "move", "explain")
 
 
 class Controller:
@@ -39,7 +40,8 @@ class Controller:
 
     def __init__(self, model: Model, caches: WorkerCaches, history: SharedHistory) -> None:
         self._cluster = model.cluster
-        self._prompts = model.prompts
+        self._model = model
+        self.prompts = model.prompts
         self._caches = caches
         self._history = history
 
@@ -49,8 +51,29 @@ class Controller:
             self._check_model(action, request.model)
         lookup = await self._lookup_job(request, caller)
         if lookup.prompt is None and action in _NEED_A_PROMPT:
-            raise bad_request(f"To {action}, give a prompt, messages, tokens or a key.", "prompt")
+            raise bad_request(
+                f"To {action}, give a prompt, messages, tokens, a key or an id.", "prompt"
+            )
         return await ACTIONS[action](self, request, lookup)
+
+    async def handle_past(self, action: str, request: ParsedRequest, prompt: Prompt) -> Json:
+        """Run an action on the prompt of a past request, which the caller may reach."""
+        self._check_places(request)
+        info = self._cluster.common_info
+        model = info.scope.model if info else None
+        salt = prompt.salt or ""
+        job = Manage("", "lookup", prompt, tier=request.tier, tenant=prompt.tenant, model=model)
+        return await ACTIONS[action](self, request, replace(job, salt=salt))
+
+    def block_tokens(self) -> int:
+        """Return the size of the largest blocks that any worker has."""
+        return max((each.info.block_tokens for each in self._cluster.workers()), default=1)
+
+    def _check_places(self, request: ParsedRequest) -> None:
+        if not self._caches.workers():
+            raise ApiError(503, "No worker has joined the router yet.")
+        self._caches.check_tier(request.tier)
+        self._caches.check_tier(request.to_tier)
 
     def _check_model(self, action: str, model: str | None) -> None:
         """Refuse another model's prompt, where acting on the served model's would mislead."""
@@ -88,10 +111,7 @@ class Controller:
         self._history.note_cached(revision, prefix, reused=most_tokens(places))
 
     async def _lookup_job(self, request: ParsedRequest, caller: Caller) -> Manage:
-        if not self._caches.workers():
-            raise ApiError(503, "No worker has joined the router yet.")
-        self._caches.check_tier(request.tier)
-        self._caches.check_tier(request.to_tier)
+        self._check_places(request)
         # The workers' entries may name the model otherwise than the router does.
         model = request.model
         adapter = self._adapter_named(model) if request.has_prompt else None
@@ -107,9 +127,9 @@ class Controller:
             return replace(job, prompt=await self._prompt_of_key(job, request.key))
         if not request.has_prompt:
             return job
-        tenant = request.tenant or caller.tenant
-        tokens = await self._prompts.prefix_of(request.body, tenant)
-        return replace(job, prompt=Prompt(tokens, request.cache_salt, tenant, adapter=adapter))
+        sharing = Prompt([], request.cache_salt, request.tenant or caller.tenant, adapter=adapter)
+        tokens = await prefix_of(self._model, request.body, sharing, request.headers)
+        return replace(job, prompt=replace(sharing, tokens=tokens))
 
     async def _prompt_of_key(self, job: Manage, key: str) -> Prompt:
         rows = await self._caches.ask(replace(job, action="resolve", key=key, tier=None))
@@ -164,6 +184,22 @@ class Controller:
         tokens = lookup.prompt.tokens[: answer["cached_tokens"]]
         self._note_cached(worker, replace(lookup.prompt, tokens=tokens), places)
         return answer
+
+    async def _prefetch(self, request: ParsedRequest, lookup: Manage) -> Json:
+        """Ingest into a pool by default, so that the next turn has nothing to load."""
+        return await self._ingest(replace(request, tier=request.tier or POOL), lookup)
+
+    async def _release(self, request: ParsedRequest, lookup: Manage) -> Json:
+        """End what keeps a prefix: its retention, and its pins. It then ages like any other."""
+        session = request.session_id if request.has_id else None
+        release = replace(lookup, action="retain", retention=Retention(0, session))
+        places = await self._caches.ask(release, request.worker)
+        # A session's pin may be of an earlier turn, and so is found by its name.
+        selected = replace(lookup, prompt=None) if request.name else lookup
+        pins = []
+        for job in self._parts(request, replace(selected, action="unpin", name=request.name)):
+            pins += await ask_about_pins(self._caches, job, request.worker)
+        return {"locations": places, "pins": pins}
 
     async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
@@ -263,9 +299,8 @@ class Controller:
             message = "To explain a key needs an admin key, as it shows the text. Give the prompt."
             raise ApiError(403, message, param="key")
         if request.other is not None:
-            return await explain_difference(
-                self._prompts, request.body, tokens, request.other, lookup.prompt.tenant
-            )
+            theirs = await prefix_of(self._model, request.other, lookup.prompt, request.headers)
+            return explain_difference(self.prompts, request.body, tokens, request.other, theirs)
         places = await self._caches.ask(replace(lookup, action="explain"), request.worker)
         cached = most_tokens(places)
         finding, latest = await self._history.recall(self._cluster.model, lookup.prompt, cached)
@@ -277,13 +312,15 @@ class Controller:
             # Even where two prompts part would give the other away, one token after another.
             places = [place | {"their_tokens": []} for place in places]
             finding, latest = finding.within_salt(), latest and within_salt(latest)
-        return explain_miss(self._prompts, tokens, places, finding) | {"last_request": latest}
+        return explain_miss(self.prompts, tokens, places, finding) | {"last_request": latest}
 
 
 ACTIONS = {
     "lookup": Controller._lookup,
     "list": Controller._list,
     "ingest": Controller._ingest,
+    "prefetch": Controller._prefetch,
+    "release": Controller._release,
     "pin": Controller._pin,
     "unpin": Controller._unpin,
     "compress": Controller._compress,

@@ -55,6 +55,7 @@ class AdminRoutes:
         membership: Membership,
         models: Models,
         ledger: Ledger,
+        cache_routes: CacheRoutes,
         others: OtherRouters,
         access: Access,
         metrics: Metrics,
@@ -68,7 +69,7 @@ class AdminRoutes:
         self._access = access
         self._scraper = scraper
         self._wait_for = wait_for
-        self._cache_routes = CacheRoutes(membership, models, ledger, others, access)
+        self._cache_routes = cache_routes
         self._wanted_pools: dict[str, int] = {}
         others.topics["decisions"] = ledger.decisions
         others.topics["traffic"] = lambda: [dashboard.own_traffic(metrics)]
@@ -78,7 +79,7 @@ class AdminRoutes:
         app.route("GET", "/", Audience.ANYONE, dashboard.page)
         app.route("GET", "/dashboard*", Audience.ANYONE, dashboard.page)
         app.route("GET", "/metrics", Audience.SCRAPERS, self.metrics)
-        app.route("POST", "/cache/*", Audience.TENANTS, self.cache)
+        app.route("POST", "/cache/*", Audience.TENANTS, cache_routes.answer)
         app.route("GET", "/status", Audience.ADMINS, self.status)
         app.route("GET", "/overview", Audience.ADMINS, self.overview)
         app.route("GET", "/decisions", Audience.ADMINS, self.decisions)
@@ -104,12 +105,6 @@ class AdminRoutes:
         if all(cluster.prefillers_stand_in for cluster in serving):
             raise ApiError(503, "No decode worker is well. The prefill workers answer meanwhile.")
         return json_response({"status": "ok"})
-
-    async def cache(self, exchange: Exchange) -> Response:
-        """Run one of the controller's actions. A tenant reaches only its own, under one salt."""
-        action = exchange.path.removeprefix("/cache/")
-        fields = parse_json(await read_body(exchange) or b"{}")
-        return json_response(await self._cache_routes.handle(action, fields, exchange.caller))
 
     async def status(self, exchange: Exchange) -> Response:
         """List the workers, with their blocks and tiers."""

@@ -1,31 +1,42 @@
 """Reading a request's body, within limits of size and time."""
 
 import asyncio
-import contextlib
 import string
-from collections.abc import Callable
 
-from kvfabric.base.sizes import GIB, MIB, format_size
+from kvfabric.base.sizes import KIB, MIB, format_size
 from kvfabric.router.api.forms import parse_form
 from kvfabric.router.api.schema import AUDIO_PATHS, parse_json
+from kvfabric.router.budget import Booking
 from kvfabric.router.engines.protocol import ForwardedRequest
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http.exchange import Exchange
 
 MAX_BODY_BYTES = 16 * MIB
 MAX_MEDIA_BODY_BYTES = 128 * MIB
-MEDIA_BUDGET_BYTES = GIB
-"""All requests in progress may together have this much beyond their `MAX_BODY_BYTES`."""
 MAX_PUNCTUATION_BYTES = 4 * MIB
 """A large body is mostly base64. As text or as nested lists, it would stall the router."""
 BODY_TIMEOUT_S = 60
+COPIES = 3
+"""While a request is read, its body is there as bytes, as objects, and encoded anew."""
+REQUEST_BYTES = 32 * KIB
+"""Each request takes about this much besides, for its task, its connections and its jobs."""
 
 _BASE64 = (string.ascii_letters + string.digits + "+/\\").encode()  # some encoders escape the slash
 
 
-async def read_body(exchange: Exchange) -> bytes:
-    """Return the whole body. Raises ApiError if it is too large or too slow to come."""
-    return await _read(exchange, MAX_BODY_BYTES, lambda size: None)
+async def read_body(exchange: Exchange, booking: Booking | None = None) -> bytes:
+    """Return the whole body. Raises ApiError if it is too large, too slow, or finds no room."""
+    return await _read(exchange, MAX_BODY_BYTES, booking)
+
+
+async def read_body_with_media(exchange: Exchange, booking: Booking, *, is_json: bool) -> bytes:
+    """Do what `read_body` does, for a body that inline media may make larger."""
+    body = await _read(exchange, MAX_MEDIA_BODY_BYTES, booking)
+    is_large = is_json and len(body) > MAX_BODY_BYTES
+    if is_large and len(body.translate(None, _BASE64)) > MAX_PUNCTUATION_BYTES:
+        limit = format_size(MAX_BODY_BYTES)
+        raise ApiError(413, f"The request body is over {limit}, and not for its inline media.")
+    return body
 
 
 def model_named_in(request: ForwardedRequest) -> object:
@@ -37,36 +48,12 @@ def model_named_in(request: ForwardedRequest) -> object:
     return next(names, None)
 
 
-class MediaBodies:
-    """Reads bodies that inline media may make large, and bounds the memory that they all take."""
+async def _read(exchange: Exchange, limit: int, booking: Booking | None) -> bytes:
+    def check_size() -> None:
+        _check_size(exchange.body_bytes, limit)
+        if booking is not None:
+            booking.resize(REQUEST_BYTES + COPIES * exchange.body_bytes)
 
-    def __init__(self) -> None:
-        self._booked_bytes = 0
-
-    async def read(self, exchange: Exchange, held: contextlib.ExitStack, *, is_json: bool) -> bytes:
-        """Return the whole body, which counts towards the budget until `held` closes."""
-        booked = 0
-
-        def book(size: int) -> None:
-            nonlocal booked
-            more = max(size - MAX_BODY_BYTES - booked, 0)
-            if more and self._booked_bytes + more > MEDIA_BUDGET_BYTES:
-                raise ApiError(429, "Too many large requests are in progress. Try again soon.")
-            self._booked_bytes += more
-            booked += more
-
-        def release() -> None:
-            self._booked_bytes -= booked
-
-        held.callback(release)
-        body = await _read(exchange, MAX_MEDIA_BODY_BYTES, book)
-        if booked and is_json and len(body.translate(None, _BASE64)) > MAX_PUNCTUATION_BYTES:
-            limit = format_size(MAX_BODY_BYTES)
-            raise ApiError(413, f"The request body is over {limit}, and not for its inline media.")
-        return body
-
-
-async def _read(exchange: Exchange, limit: int, on_growth: Callable[[int], None]) -> bytes:
     coding = exchange.headers.get("content-encoding", "").lower()
     if coding not in ("", "identity"):
         message = (
@@ -78,13 +65,11 @@ async def _read(exchange: Exchange, limit: int, on_growth: Callable[[int], None]
         if not exchange.has_whole_body:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 while not exchange.has_whole_body:
-                    _check_size(exchange.body_bytes, limit)
-                    on_growth(exchange.body_bytes)
+                    check_size()
                     await exchange.until_more_body()
     except TimeoutError:
         raise ApiError(408, f"The request body did not arrive in {BODY_TIMEOUT_S} s.") from None
-    _check_size(exchange.body_bytes, limit)
-    on_growth(exchange.body_bytes)
+    check_size()
     return exchange.take_body()
 
 

@@ -3,14 +3,18 @@
 import contextlib
 import logging
 import time
-from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
 from kvfabric.router import flow
 from kvfabric.router.api.answers import send_answer
-from kvfabric.router.api.bodies import MediaBodies, model_named_in, read_body
-from kvfabric.router.api.models import Models
+from kvfabric.router.api.bodies import (
+    REQUEST_BYTES,
+    model_named_in,
+    read_body,
+    read_body_with_media,
+)
+from kvfabric.router.api.models import Model, Models
 from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import (
     AUDIO_PATHS,
@@ -21,6 +25,7 @@ from kvfabric.router.api.schema import (
     Json,
     parse_json,
 )
+from kvfabric.router.budget import Booking, MemoryBudget
 from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.errors import CLIENT_LEFT, ApiError, unknown_model
 from kvfabric.router.generation import Generation
@@ -65,6 +70,7 @@ class OpenAIRoutes:
         models: Models,
         access: Access,
         admission: Admission,
+        budget: MemoryBudget,
         metrics: Metrics,
         tracer: "Tracer | None",
         recorder: Recorder | None,
@@ -75,7 +81,7 @@ class OpenAIRoutes:
         self._metrics = metrics
         self._tracer = tracer
         self._recorder = recorder
-        self._bodies = MediaBodies()
+        self._budget = budget
 
     def add_to(self, app: App) -> None:
         """Register the routes."""
@@ -103,13 +109,11 @@ class OpenAIRoutes:
         outcome = _Outcome()
         span = None
         try:
-            with self._admission, ExitStack() as held:
+            with self._admission, Booking(self._budget) as booking:
                 headers = self._access.headers_for_engine(exchange)
                 span = self._tracer and self._tracer.begin(headers)
-                body = await self._read_body(exchange, held)
                 answer = self.generate if exchange.path in _GENERATING_PATHS else self.forward
-                exchange.cancel_if_client_leaves()
-                await answer(exchange, body, headers, outcome)
+                await answer(exchange, booking, headers, outcome)
         except Exception as error:
             outcome.status = error.status if isinstance(error, ApiError) else 500
             raise
@@ -119,26 +123,37 @@ class OpenAIRoutes:
                 self._tracer.end(span, outcome.status, outcome.generation)
 
     async def generate(
-        self, exchange: Exchange, body: bytes, headers: dict[str, str], outcome: _Outcome
+        self, exchange: Exchange, booking: Booking, headers: dict[str, str], outcome: _Outcome
     ) -> None:
         """Answer a request for text."""
-        arrival_time = time.monotonic()
-        fields = parse_json(body)
-        model = self._models.for_request(fields.get("model"))
-        fields = model.prompts.as_served(fields)
-        tenant = exchange.caller.tenant
-        request = ApiRequest(exchange.path, fields, headers, tenant, arrival_time, exchange)
+        model, request = await self._read_request(exchange, booking, headers)
         call = await model.clients.current().prepare(request)
+        booking.resize(REQUEST_BYTES + call.held_bytes)
         outcome.generation = call.generation
         call.generation.client_id = exchange.client_id
         exchange.request_id = exchange.client_id or call.generation.id
         async with contextlib.aclosing(flow.generate(call, model.dispatcher)) as batches:
             outcome.status = await send_answer(exchange, request, batches)
 
+    async def _read_request(
+        self, exchange: Exchange, booking: Booking, headers: dict[str, str]
+    ) -> tuple[Model, ApiRequest]:
+        """Read and parse a request. Its body's bytes are not kept."""
+        body = await self._read_body(exchange, booking)
+        arrival_time = time.monotonic()
+        fields = parse_json(body)
+        model = self._models.for_request(fields.get("model"))
+        fields, tenant = model.prompts.as_served(fields), exchange.caller.tenant
+        size = len(body)
+        return model, ApiRequest(
+            exchange.path, fields, headers, tenant, arrival_time, exchange, size
+        )
+
     async def forward(
-        self, exchange: Exchange, body: bytes, headers: dict[str, str], outcome: _Outcome
+        self, exchange: Exchange, booking: Booking, headers: dict[str, str], outcome: _Outcome
     ) -> None:
         """Answer a request that needs no handoff."""
+        body = await self._read_body(exchange, booking)
         content_type = exchange.headers.get("content-type", "")
         request = ForwardedRequest(
             exchange.path, body, content_type, headers, exchange.caller.tenant
@@ -175,10 +190,14 @@ class OpenAIRoutes:
             raise errors[0]
         return cards
 
-    async def _read_body(self, exchange: Exchange, held: ExitStack) -> bytes:
-        if not any(model.clients.may_take_media for model in self._models):
-            return await read_body(exchange)
-        return await self._bodies.read(exchange, held, is_json=exchange.path not in AUDIO_PATHS)
+    async def _read_body(self, exchange: Exchange, booking: Booking) -> bytes:
+        if any(model.clients.may_take_media for model in self._models):
+            is_json = exchange.path not in AUDIO_PATHS
+            body = await read_body_with_media(exchange, booking, is_json=is_json)
+        else:
+            body = await read_body(exchange, booking)
+        exchange.cancel_if_client_leaves()
+        return body
 
     def _record(self, exchange: Exchange, status: int, generation: Generation | None) -> None:
         if self._recorder is not None and exchange.path in _GENERATING_PATHS:
@@ -198,6 +217,6 @@ class OpenAIRoutes:
             outcome.status,
             " > ".join(workers) or "no worker",
             generation.cached_tokens,
-            len(generation.prompt.tokens),
+            generation.prompt_tokens,
             f", for the client's id {exchange.client_id!r}" if exchange.client_id else "",
         )

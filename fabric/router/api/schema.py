@@ -43,17 +43,27 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
 }
 
-SERVING_FIELDS = frozenset((
+RETENTION_FIELDS = frozenset((
+    "session_id", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
+    "cache_control", "kv_hints",
+))  # fmt: skip
+SERVING_FIELDS = RETENTION_FIELDS | frozenset((
     "model", "stream", "stream_options", "max_tokens", "max_completion_tokens", "min_tokens",
     "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_token_ids", "n", "best_of",
     "echo", "frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias",
     "logprobs", "top_logprobs", "prompt_logprobs", "suffix", "store", "metadata", "user",
     "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs", "modalities",
-    "service_tier", "prompt_cache_key", "priority", "session_id", "ignore_eos", "bad_words",
-    "allowed_token_ids", "return_token_ids", "skip_special_tokens", "include_reasoning",
-    "spaces_between_special_tokens", "prompt_cache_retention", "allow_lossy_cache",
+    "service_tier", "priority", "ignore_eos", "bad_words", "allowed_token_ids", "return_token_ids",
+    "skip_special_tokens", "include_reasoning", "spaces_between_special_tokens",
+    "allow_lossy_cache", "max_output_tokens", "stop_sequences", "background", "include",
+    "safety_identifier", "client_metadata",
 ))  # fmt: skip
-"""The usual fields of OpenAI's and vLLM's requests that leave a prompt's tokens as they are."""
+"""The usual fields of the APIs' requests that, as a rule, leave a prompt's tokens as they are."""
+ENGINES_PROMPT_FIELDS = (
+    "input", "instructions", "system", "thinking", "reasoning", "reasoning_effort", "output_config",
+    "truncation", "truncate_prompt_tokens", "truncation_side", "chat_template", "text",
+)  # fmt: skip
+"""These shape a prompt in ways that only vLLM knows."""
 
 
 class Strict(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):

@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 from kvfabric.router.api.schema import Json
 
+_HOUR_S = 3600
+
 
 class CacheUse(NamedTuple):
     """Says how much of a prompt was read from a cache, and in which units the rest enters one."""
 
     cached_tokens: int
     block_tokens: int
+    retained_s: float = 0
+    """The request has asked for its KV to be kept this long."""
 
     def read(self, prompt_tokens: int) -> int:
         """Count the prompt's tokens that no worker computed."""
@@ -79,6 +83,13 @@ def _correct_message(usage: Json, use: CacheUse) -> None:
     prompt_tokens = usage["input_tokens"] + (read or 0) + (written or 0)
     usage["cache_read_input_tokens"] = use.read(prompt_tokens)
     usage["input_tokens"] = prompt_tokens - use.read(prompt_tokens)
-    if written is not None:
-        usage["cache_creation_input_tokens"] = use.written(prompt_tokens)
-        usage["input_tokens"] -= use.written(prompt_tokens)
+    if written is None and not use.retained_s:
+        return
+    written = usage["cache_creation_input_tokens"] = use.written(prompt_tokens)
+    usage["input_tokens"] -= written
+    if use.retained_s:
+        for_an_hour = written if use.retained_s >= _HOUR_S else 0
+        usage["cache_creation"] = {
+            "ephemeral_5m_input_tokens": written - for_an_hour,
+            "ephemeral_1h_input_tokens": for_an_hour,
+        }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kvfabric.control.records import Receipt
+from kvfabric.control.routing import Prompt, SeenPrompt
 from kvfabric.router.api.schema import Json
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.exchange import Exchange, Response
@@ -28,6 +29,8 @@ class ApiRequest:
     arrival_time: float = field(default_factory=time.monotonic)
     client: Exchange | None = None
     """Events that need nothing of the attempt loop are written straight to this."""
+    size: int = 0
+    """Its body had this many bytes."""
 
     @property
     def is_streamed(self) -> bool:
@@ -65,6 +68,10 @@ class Attempt:
         self._misses.on_receipt(self._generation.decoder_receipt, self.assignment.decision)
         self.assignment.revision.scheduler.prefilled(self.assignment.decision)
 
+    def on_seen(self, seen: SeenPrompt) -> None:
+        """Report what the decoder has made of the prompt. This comes before its receipt."""
+        self._generation.record_seen(seen, self.assignment.decoder.info.block_tokens)
+
     def on_token(self) -> None:
         """Report that the decoder has made a token. Only the first needs reporting."""
         self._generation.record_token()
@@ -76,6 +83,8 @@ class EngineCall(Protocol):
     generation: Generation
     can_resume: bool
     """Whether another attempt would go on where the last one stopped, and not start over."""
+    held_bytes: int
+    """About this much memory is taken until the request ends."""
 
     def run(self, attempt: Attempt) -> AsyncGenerator[list[AnswerChunk], None]:
         """Run one attempt, and yield, in batches, the chunks that can be sent before the end.
@@ -92,7 +101,12 @@ class EngineClient(Protocol):
     """Translates the OpenAI API for one kind of engine. It neither places nor retries a call."""
 
     async def prepare(self, request: ApiRequest) -> EngineCall:
-        """Check and tokenize a request, without contacting a worker. Raises ApiError."""
+        """Check a request, and find out what its prompt is. Raises ApiError."""
+
+    async def tokens_of(
+        self, path: str, fields: Json, sharing: Prompt, headers: dict[str, str]
+    ) -> list[int]:
+        """Return the very tokens of a request to that route, for the controller, or ApiError."""
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Return the entries of `/v1/models`."""

@@ -5,6 +5,7 @@ from kvfabric.router.engines.protocol import EngineClient
 from kvfabric.router.engines.vllm.client import VllmClient
 from kvfabric.router.errors import ApiError
 from kvfabric.router.http.client import HttpClient
+from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.workers.cluster import Cluster
 
@@ -12,11 +13,13 @@ from kvfabric.router.workers.cluster import Cluster
 class ClientSelector:
     """Holds a client for each kind of engine, as the router learns the kind from its workers."""
 
-    def __init__(self, cluster: Cluster, prompts: Prompts, http: HttpClient, engine: str) -> None:
+    def __init__(
+        self, cluster: Cluster, prompts: Prompts, http: HttpClient, ledger: Ledger, engine: str
+    ) -> None:
         """`engine` is the kind that is expected while no worker has joined."""
         self._cluster = cluster
         self._builtin = BuiltinClient(cluster, prompts)
-        self._vllm = VllmClient(cluster, prompts, http)
+        self._vllm = VllmClient(cluster, prompts, http, ledger)
         self._expected: EngineClient = self._vllm if engine == "vllm" else self._builtin
 
     @property

@@ -59,19 +59,20 @@ static uint64_t scrambled(uint64_t number)
 static PyObject *digests(PyObject *module, PyObject *args)
 {
     const char *tokens;
-    Py_ssize_t size, block_tokens, blocks;
-    unsigned long long seed;
-    if (!PyArg_ParseTuple(args, "y#nnK", &tokens, &size, &block_tokens, &blocks, &seed))
+    Py_ssize_t size, block_tokens;
+    unsigned long long seed, sum, position;
+    if (!PyArg_ParseTuple(args, "y#nKKK", &tokens, &size, &block_tokens, &seed, &sum, &position))
         return NULL;
-    if (block_tokens < 1 || blocks < 0 || blocks > size / (Py_ssize_t)sizeof(uint32_t) / block_tokens)
-        return PyErr_Format(PyExc_ValueError, "the tokens do not fill %zd blocks", blocks);
+    if (block_tokens < 1)
+        return PyErr_Format(PyExc_ValueError, "a block needs a token");
+    Py_ssize_t blocks = size / (Py_ssize_t)sizeof(uint32_t) / block_tokens;
     PyObject *result = PyBytes_FromStringAndSize(NULL, blocks * sizeof(uint64_t));
-    uint64_t *out = result ? (uint64_t *)PyBytes_AsString(result) : NULL, sum = seed, position = 0;
+    uint64_t *out = result ? (uint64_t *)PyBytes_AsString(result) : NULL;
     /* Each token is scrambled together with its position, so a running sum names a prefix. */
     for (Py_ssize_t block = 0; result && block < blocks; block++) {
-        for (Py_ssize_t at = 0; at < block_tokens; at++, position++) {
+        for (Py_ssize_t at = 0; at < block_tokens; at++, position++, tokens += sizeof(uint32_t)) {
             uint32_t token;
-            memcpy(&token, tokens + position * sizeof token, sizeof token);
+            memcpy(&token, tokens, sizeof token);
             sum += scrambled(scrambled((position << 32 | token) ^ seed));
         }
         out[block] = sum;

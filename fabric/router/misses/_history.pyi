@@ -4,8 +4,11 @@ from array import array
 
 SLOT_BYTES: int
 
-def digests(packed_tokens: bytes, block_tokens: int, blocks: int, seed: int, /) -> bytes:
-    """Return a 64-bit number for each of the first blocks, which names all tokens up to its end."""
+def digests(packed: bytes, block_tokens: int, seed: int, before: int, position: int, /) -> bytes:
+    """Return a 64-bit number for each whole block, which names all tokens up to its end.
+
+    The tokens begin at that `position` of their prompt, and `before` names those before it.
+    """
 
 def recall(
     table: memoryview, hints: array[int], variant: int, digests: array[int], salt: int, /

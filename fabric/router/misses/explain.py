@@ -11,9 +11,12 @@ from kvfabric.kv.keys import shared_length
 from kvfabric.router.api.schema import Json
 from kvfabric.router.misses.history import Finding, Miss
 from kvfabric.router.misses.ledger import PastRequest
+from kvfabric.router.sessions.tokens import PagedTokens
 from kvfabric.router.text.prompts import Prompts
 
 SHOWN_TOKENS = 24
+_GENERATION_PROMPT_TOKENS = 8
+"""A template may write so many of a prompt's last tokens otherwise once it has been answered."""
 _TIME = re.compile(
     r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4}|\d:\d\d|\b1\d{9}"
     r"|\d\d? [A-Z][a-z]{2,8} 20\d\d|[A-Z][a-z]{2,8} \d\d?, 20\d\d"
@@ -111,11 +114,38 @@ def explain_miss(prompts: Prompts, tokens: list[int], places: list[Json], findin
     return answer | {"first_difference": shared, "cause": cause, "detail": detail}
 
 
-async def explain_difference(
-    prompts: Prompts, request: Json, tokens: list[int], other_request: Json, tenant: str | None
+def explain_parting(
+    prompts: Prompts, tokens: PagedTokens, earlier: PagedTokens, shown_unit: int | None
+) -> Json:
+    """Say where a turn has parted from the one before it, if it has.
+
+    With a `shown_unit`, the answer depends only on the turn's own text, and on how many whole
+    units the two share. More would give the earlier prompt away, one token after another.
+    """
+    shared = tokens.shared_with(earlier)
+    known = shared if shown_unit is None else shared - shared % shown_unit + shown_unit - 1
+    if min(len(tokens), len(earlier)) - known <= _GENERATION_PROMPT_TOKENS:
+        detail = "It began as the turn before did."
+        return {"first_difference": None, "difference": "none", "detail": detail}
+    if shown_unit is None:
+        excerpt = _excerpt(prompts, tokens, shared, earlier[shared : shared + SHOWN_TOKENS])
+        cause, shown, where = _guess_from_excerpt(excerpt), excerpt._asdict(), "at token"
+    else:
+        shared -= shared % shown_unit
+        around = tokens[max(shared - SHOWN_TOKENS, 0) : shared + shown_unit + SHOWN_TOKENS]
+        cause = "timestamp" if _TIME.search(prompts.text_of(around)) else "content"
+        shown, where = {}, "in the block from token"
+    return shown | {
+        "first_difference": shared,
+        "difference": cause,
+        "detail": f"It parted from the turn before {where} {shared}. {_ADVICE[cause]}",
+    }
+
+
+def explain_difference(
+    prompts: Prompts, request: Json, tokens: list[int], other_request: Json, other_tokens: list[int]
 ) -> Json:
     """Say where the prompts of two requests part, and what probably makes them differ."""
-    other_tokens = await prompts.prefix_of(other_request, tenant)
     shared = shared_length(tokens, other_tokens)
     answer: Json = {"tokens": len(tokens)}
     if shared == min(len(tokens), len(other_tokens)):
@@ -199,7 +229,9 @@ def _parts_in_a_timestamp(excerpt: _Excerpt) -> bool:
 
 def _content_of(request: Json) -> str:
     messages = request.get("messages") or [{"content": request.get("prompt")}]
-    return "\n".join(str(each.get("content")) for each in messages if isinstance(each, dict))
+    texts = [each.get("content") for each in messages if isinstance(each, dict)]
+    texts += filter(None, map(request.get, ("system", "instructions", "input")))
+    return "\n".join(map(str, texts))
 
 
 def _without_whitespace(text: str) -> str:

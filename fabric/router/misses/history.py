@@ -17,24 +17,30 @@ from kvfabric.router.misses import _history
 class Trail(NamedTuple):
     """Names each prefix of a prompt that ends with a whole block, within this process."""
 
-    prompt: Prompt
+    sharing: Prompt
+    """Says who may share its KV."""
+    tokens: Sequence[int]
     block_tokens: int
     hints: "array[int]"
     """These are placement's hints, which depend on the tenant and the salt."""
     variant: int
-    """Stands for whatever else changes the KV and is not in the hints, such as an image."""
+    """Stands for what else changes the KV and is not in the hints: an adapter's name."""
     digests: "array[int]"
     """These depend on the tenant and the variant, but not on the salt."""
     salt: int
 
 
-def trail_of(
-    prompt: Prompt, packed: bytes, hints: Sequence[int], block_tokens: int, variant: str = ""
-) -> Trail:
-    """Make a prompt's trail from its packed tokens and its hints."""
-    seed = hash(("digests", prompt.tenant, variant))
-    digests = array("q", _history.digests(packed, block_tokens, len(hints), seed))
-    return Trail(prompt, block_tokens, array("q", hints), hash(variant), digests, hash(prompt.salt))
+def digest_seed(tenant: str | None, variant: str, media: tuple[str, ...]) -> int:
+    """Return what a trail's digests depend on besides its tokens."""
+    return hash(("digests", tenant, variant, media))
+
+
+def continue_digests(
+    earlier: "array[int]", packed: bytes, block_tokens: int, seed: int
+) -> "array[int]":
+    """Return the digests of a prompt's `earlier` blocks, and of those whose tokens are `packed`."""
+    before, position = earlier[-1] if earlier else seed, len(earlier) * block_tokens
+    return earlier + array("q", _history.digests(packed, block_tokens, seed, before, position))
 
 
 BLOCKS = 1 << 20
@@ -87,7 +93,7 @@ class _ClearedPrefix(NamedTuple):
 
     def covers(self, trail: Trail, block: int) -> bool:
         """Tell whether the block is one of this prefix, or of a prompt that begins with it."""
-        if trail.prompt.salt != self.salt:
+        if trail.sharing.salt != self.salt:
             return False
         whole = len(self.digests)
         if block < whole:
@@ -95,7 +101,7 @@ class _ClearedPrefix(NamedTuple):
         if whole and self.digests[-1] != trail.digests[whole - 1]:
             return False
         start = whole * trail.block_tokens
-        return list(trail.prompt.tokens[start : start + len(self.tail)]) == self.tail
+        return list(trail.tokens[start : start + len(self.tail)]) == self.tail
 
 
 class _PastClear(NamedTuple):
@@ -140,9 +146,9 @@ class History:
         """Note a `clear` that has just ended. An argument that is None selected everything."""
         prefix = None
         if trail is not None:
-            tenant = trail.prompt.tenant
-            tail = trail.prompt.tokens[len(trail.digests) * trail.block_tokens :]
-            prefix = _ClearedPrefix(trail.prompt.salt, trail.digests, list(tail))
+            tenant = trail.sharing.tenant
+            tail = trail.tokens[len(trail.digests) * trail.block_tokens :]
+            prefix = _ClearedPrefix(trail.sharing.salt, trail.digests, list(tail))
         self._clears.append(_PastClear(time.monotonic(), tenant, older_than or 0, prefix, salt))
 
     def why_missed(self, past: KnownBlocks, cached_tokens: int) -> Finding:
@@ -165,8 +171,8 @@ class History:
             if clear.time < used:
                 break
             if (
-                clear.tenant in (None, past.trail.prompt.tenant)
-                and clear.salt in (None, past.trail.prompt.salt or "")
+                clear.tenant in (None, past.trail.sharing.tenant)
+                and clear.salt in (None, past.trail.sharing.salt or "")
                 and clear.time - computed >= clear.older_than
                 and (clear.prefix is None or clear.prefix.covers(past.trail, block))
             ):

@@ -1,19 +1,37 @@
 """The controller's view of all routers' histories, so that it answers alike through any."""
 
-from operator import itemgetter
+import time
+from operator import attrgetter, itemgetter
 
 import msgspec
 
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.router.api.models import Models
 from kvfabric.router.api.schema import Json
-from kvfabric.router.generation import variant_of
 from kvfabric.router.misses.explain import explain_request
 from kvfabric.router.misses.history import Finding, Miss, Trail
-from kvfabric.router.misses.ledger import Ledger
-from kvfabric.router.placement import Prefixes
+from kvfabric.router.misses.ledger import Ledger, PastRequest
+from kvfabric.router.sessions.prefixes import Prefixes
 from kvfabric.router.workers.cluster import Revision
 from kvfabric.router.workers.other_routers import OtherRouters
+
+
+class PastTurn(msgspec.Struct):
+    """What one router still knows of a past request."""
+
+    request_id: str
+    model: str
+    session: str | None
+    owner: tuple[str | None, int]
+    """Its tenant, and a digest of its salt."""
+    age_s: float
+    explained: Json
+    sharing: Prompt | None = None
+    """This and the packed `tokens` are None once the router has forgotten the prompt."""
+    tokens: bytes | None = None
+    has_media: bool = False
+    earlier_id: str | None = None
+    """The request that it was recognised to go on from."""
 
 
 class SharedHistory:
@@ -24,12 +42,13 @@ class SharedHistory:
         self._ledger = ledger
         self._others = others
         others.topics["request"] = self._own_request
+        others.topics["turn"] = self._own_turn
         others.topics["recall"] = self._own_finding
         others.topics["cleared"] = self._note_own_clear
 
     def note_cached(self, revision: Revision | None, prefix: Prompt, reused: int) -> None:
         """Note that those weights have the prefix now, and had so many of its tokens already."""
-        trail = Prefixes(prefix).trail(revision, variant_of(prefix))
+        trail = Prefixes(prefix).trail(revision)
         self._ledger.history.note_cached(trail, len(prefix.tokens), reused)
 
     async def note_cleared(self, model: str, job: Manage) -> None:
@@ -51,12 +70,53 @@ class SharedHistory:
         )
         return rows[0] if rows else None
 
+    async def turns(
+        self, tenant: str | None, salt: str | None, **which: str | float
+    ) -> list[PastTurn]:
+        """Return each router's answer to `_own_turn`, latest first."""
+        rows = await self._others.ask_all("turn", tenant=tenant, salt=salt, **which)
+        return sorted(msgspec.convert(rows, list[PastTurn]), key=attrgetter("age_s"))
+
+    def _own_turn(
+        self,
+        tenant: str | None,
+        salt: str | None,
+        request_id: str | None = None,
+        session: str = "",
+        older_than: float = 0.0,
+        other_than: str = "",
+    ) -> list[Json]:
+        """Find a request, or else each owner's latest in a session that is older than another."""
+        ledger, now = self._ledger, time.monotonic()
+        if request_id is not None:
+            named = ledger.request_named(request_id, tenant, salt)
+            found = [named] if named else []
+        else:
+            by_age = sorted(ledger.requests_in(session, tenant, salt), key=attrgetter("time"))
+            latest = {
+                (each.tenant, each.salt_hash): each
+                for each in by_age
+                if now - each.time > older_than and each.id != other_than
+            }
+            found = list(latest.values())[:2]  # A second owner is enough to show a doubt.
+        return [msgspec.to_builtins(self._turn_of(each), builtin_types=[bytes]) for each in found]
+
+    def _turn_of(self, past: PastRequest) -> PastTurn:
+        age, owner = time.monotonic() - past.time, (past.tenant, past.salt_hash)
+        known = PastTurn(past.id, past.model, past.session, owner, age, explain_request(past))
+        known.earlier_id = past.earlier_id
+        turn = self._ledger.turns.of_request(past.id)
+        if turn is not None:
+            known.sharing, known.tokens = turn.prefixes.sharing, turn.prefixes.tokens.packed()
+            known.has_media = bool(turn.prefixes.media)
+        return known
+
     def _trail(self, model: str, prompt: object) -> Trail:
         """In a rollout, the history is asked about the newest weights."""
         served = self._models.serving(model)
         newest = next(reversed(served.cluster.revisions.values()), None) if served else None
         asked = msgspec.convert(prompt, Prompt)
-        return Prefixes(asked).trail(newest, variant_of(asked))
+        return Prefixes(asked).trail(newest)
 
     def _own_request(
         self, request_id: str, tenant: str | None, salt: str | None = None

@@ -11,7 +11,8 @@ from prometheus_client.core import Metric
 from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import Json
-from kvfabric.router.generation import Generation
+from kvfabric.router.budget import MemoryBudget
+from kvfabric.router.generation import Generation, KnownBy
 from kvfabric.router.telemetry.instruments import Counter, Histogram, gauge, total
 from kvfabric.router.telemetry.line_writer import LineWriter
 
@@ -40,8 +41,11 @@ class LinkTotals(NamedTuple):
 class Metrics:
     """Counts the requests that have ended."""
 
-    def __init__(self, admission: Admission, trace_writer: LineWriter | None = None) -> None:
+    def __init__(
+        self, admission: Admission, budget: MemoryBudget, trace_writer: LineWriter | None = None
+    ) -> None:
         self._admission = admission
+        self._budget = budget
         self._trace_writer = trace_writer
         self._recent: deque[tuple[Json, Receipt]] = deque(maxlen=RECENT_REQUESTS)
         self.links: dict[WorkerLink, LinkTotals] = {}
@@ -61,6 +65,11 @@ class Metrics:
         self._phases = self._histogram("ttft_phase_seconds", "Its parts, in a handoff.", "phase")
         self._output = self._counter("output_tokens", "Tokens of whole answers.", "tenant")
         self._causes = self._counter("fallback_causes", "Slower paths, by cause.", "cause")
+        self._read = self._counter("prompts", "Served prompts, by how we knew them.", "known_by")
+        self._misread = self._counter(
+            "prompt_disagreements", "Those that the engine saw otherwise.", "known_by"
+        )
+        self._misread_tokens = self._counter("prompt_disagreement_tokens", "By how much.")
         self._gaps = self._histogram("time_between_tokens_seconds", "The mean of each answer.")
         self._latency = self._histogram(
             "request_seconds", "Time to the end of a whole answer.", buckets=_LONGER_SECONDS
@@ -68,6 +77,8 @@ class Metrics:
         admission.on_lag = self._histogram("loop_lag_seconds", "How late the router runs.").observe
         for cause in FallbackCause:  # An alert on a rate would miss a series' first increase.
             self._causes.add(0, cause)
+        for known_by in KnownBy:
+            self._misread.add(0, known_by)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         counter = Counter(name, meaning, labels)
@@ -130,8 +141,11 @@ class Metrics:
     def _count_served(self, generation: Generation, receipt: Receipt) -> None:
         tenant = generation.prompt.tenant or ""
         cached_tokens = generation.cached_tokens
-        # The router cannot tokenize every prompt that vLLM can.
-        prompt_tokens = max(len(generation.prompt.tokens), cached_tokens)
+        prompt_tokens = generation.prompt_tokens
+        self._read.add(1, generation.known_by)
+        if generation.wrong_tokens:
+            self._misread.add(1, generation.known_by)
+            self._misread_tokens.add(generation.wrong_tokens)
         self._served.add(1, tenant)
         self._prompt.add(prompt_tokens, tenant)
         for tier, tokens in receipt.hits.items():
@@ -174,6 +188,10 @@ class Metrics:
         in_flight = gauge("requests_in_flight", "Requests that this router is answering.")
         in_flight.add_metric([], self._admission.in_progress)
         yield in_flight
+        memory = gauge("memory_bytes", "What is taken of --max-memory.", "use")
+        memory.add_metric(["requests"], self._budget.booked)
+        memory.add_metric(["prompts"], self._budget.remembered)
+        yield memory
         if self._trace_writer is not None:
             dropped = total("trace_dropped_lines", "Requests that --record-trace has left out.")
             dropped.add_metric([], self._trace_writer.dropped)

@@ -43,23 +43,24 @@ class Recorder:
         self.writer.add(msgspec.json.encode(request) + b"\n")
 
     def _add_prompt(self, request: RecordedRequest, generation: Generation) -> None:
-        request.input_length = generation.input_tokens or len(generation.prompt.tokens)
+        request.input_length = generation.input_tokens or generation.prompt_tokens
         if not generation.block_hints:
             return
         block_tokens = min(generation.block_hints)
         hints = generation.block_hints[block_tokens]
         stride = stride_for(len(hints))
         request.block_tokens = block_tokens * stride
-        request.hash_ids = self._keyed(hints[stride - 1 :: stride], generation.variant)
+        adapter = generation.prompt.adapter
+        request.hash_ids = self._keyed(hints[stride - 1 :: stride], adapter.name if adapter else "")
 
-    def _keyed(self, hints: Sequence[int], variant: str) -> list[int]:
+    def _keyed(self, hints: Sequence[int], adapter: str) -> list[int]:
         """Turn hints, which anyone can compute from a guessed prompt, into ids that need the key.
 
         AES serves as a keyed hash of 16 bytes, because one call does all of a prompt's blocks.
         """
         pairs = np.empty((len(hints), 2), "<i8")
         pairs[:, 0] = hints
-        pairs[:, 1] = xxhash.xxh3_64_intdigest(variant.encode()) & _ID_MASK
+        pairs[:, 1] = xxhash.xxh3_64_intdigest(adapter.encode()) & _ID_MASK
         encrypted = np.frombuffer(self._cipher.update(pairs.tobytes()), "<i8")
         ids: list[int] = (encrypted[::2] & _ID_MASK).tolist()
         return ids

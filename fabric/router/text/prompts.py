@@ -1,22 +1,21 @@
-"""The tokens of a prompt, however a request gives it."""
+"""The router's own tokens of a prompt: a completion's, or a chat's for the built-in engine."""
 
 from array import array
 from collections.abc import Sequence
 from typing import Any
 
 from kvfabric.canonical import canonicalize
-from kvfabric.kv.keys import pack_tokens, shared_length
+from kvfabric.control.routing import Prompt
+from kvfabric.kv.keys import pack_tokens
 from kvfabric.router.api.schema import Json
 from kvfabric.router.errors import ApiError, bad_request
 from kvfabric.router.text.rendering import message_for_template, rendering_of
 from kvfabric.router.text.tokenizer import Tokenizer
 from kvfabric.router.workers.cluster import Cluster
 
-_UNLIKE_QUESTIONS = ("Why?", "1")
-
 
 class Prompts:
-    """Reads prompts as the workers will. In front of vLLM it may have no tokenizer."""
+    """Tokenizes prompts for one model. In front of vLLM it may have no tokenizer."""
 
     def __init__(self, cluster: Cluster, tokenizer: Tokenizer | None, canonical: bool) -> None:
         self._cluster = cluster
@@ -35,40 +34,22 @@ class Prompts:
         return canonicalize(fields) if self._canonical else fields
 
     @property
-    def takes_late_system(self) -> bool:
-        """Whether the chat template takes a system message that is not the first."""
-        return self._tokenizer is not None and self._tokenizer.takes_late_system
+    def has_tokenizer(self) -> bool:
+        """Whether the model's tokenizer could be loaded."""
+        return self._tokenizer is not None
 
-    async def tokens_of(self, fields: Json, tenant: str | None = None) -> "array[int]":
-        """Return the tokens of a completion or chat that the workers get with these fields."""
-        prompt = fields.get("tokens") or _only_one(fields.get("prompt")) or fields.get("messages")
+    async def tokens_of(self, fields: Json, sharing: Prompt) -> "array[int]":
+        """Return the tokens of a request's `prompt` or `messages`."""
+        prompt = only_one(fields.get("prompt")) or fields.get("messages")
         if not prompt or not isinstance(prompt, str | list):
             raise bad_request("The prompt is empty.", "prompt")
-        context = self._cluster.longest_context
-        rendering = rendering_of(fields)
         if isinstance(prompt, list):
             if not fields.get("messages"):
-                return rendering.truncate(_token_ids(prompt), context)
+                return _token_ids(prompt)
             prompt = [message_for_template(message) for message in prompt]
-        owner = tenant, hash(str(fields.get("cache_salt")))  # A salt may be very long.
-        return await self.tokenizer.encode_packed(prompt, context, rendering, owner)
-
-    async def prefix_of(self, fields: Json, tenant: str | None = None) -> list[int]:
-        """Return the tokens that a request to the controller names, which may be `as_system`."""
-        if not fields.get("as_system"):
-            return (await self.tokens_of(self.as_served(fields), tenant)).tolist()
-        if not fields.get("prompt"):
-            raise bad_request("The prompt is empty.", "prompt")
-        # A template may end a lone system message with the generation prompt, or write it only as
-        # part of a user's turn. So the prefix is what two whole chats have in common.
-        system = {"role": "system", "content": fields["prompt"]}
-        chats = []
-        for question in _UNLIKE_QUESTIONS:
-            messages = [system, {"role": "user", "content": question}]
-            chat = self.as_served(fields | {"prompt": None, "messages": messages})
-            chats.append(await self.tokens_of(chat, tenant))
-        one, other = chats
-        return one[: shared_length(one, other)].tolist()
+        owner = sharing.tenant, hash(sharing.salt)  # A salt may be very long.
+        context = self._cluster.longest_context
+        return await self.tokenizer.encode_packed(prompt, context, rendering_of(fields), owner)
 
     def text_of(self, tokens: Sequence[int]) -> str:
         """Return the tokens as text to show, or as numbers if there is no tokenizer."""
@@ -77,7 +58,7 @@ class Prompts:
         return self._tokenizer.decode(tokens, keep_special=True)
 
 
-def _only_one(prompt: Any) -> Any:
+def only_one(prompt: Any) -> Any:
     """Return the prompt itself, if a client has sent it as a batch of one."""
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         return prompt[0]

@@ -34,7 +34,7 @@ _BATCH_CHARACTERS = 16 * SEGMENT_CHARACTERS
 _LONGEST_SEGMENT = 64 * SEGMENT_CHARACTERS
 _SEARCHED_CHARACTERS = 256
 _SAMPLING_STEP = 16
-DOUBTFUL_TOKENS = 4096
+_DOUBTFUL_TOKENS = 4096
 _END_OF_WORD = re.compile(r"[^\W\d_][ \n\N{IDEOGRAPHIC COMMA}\N{IDEOGRAPHIC FULL STOP}\uff0c]")
 
 Result = TypeVar("Result")
@@ -91,7 +91,7 @@ class SegmentEncoder:
         self._cache: OrderedDict[Hashable, _Encoded] = OrderedDict()
         self._cached_characters = 0
 
-    async def encode(self, text: str, owner: Hashable, context: int | None) -> "array[int] | None":
+    async def encode(self, text: str, owner: Hashable, context: int) -> "array[int] | None":
         """Return the text's tokens, or None if it must be tokenized whole.
 
         It raises ApiError as soon as they are known to be far more than `context`. Segments are
@@ -108,7 +108,7 @@ class SegmentEncoder:
                     seams_hold = False
                 tokens += own
             # The count is off by a few for each seam that does not hold.
-            if context is not None and len(tokens) > context + DOUBTFUL_TOKENS:
+            if len(tokens) > context + _DOUBTFUL_TOKENS:
                 raise context_exceeded("the prompt alone has more", context)
         return tokens if seams_hold else None
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 import sys
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,15 +12,13 @@ import msgspec
 import tokenizers
 from jinja2 import Template
 from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers.decoders import Decoder
 
 from kvfabric.base.errors import describe
 from kvfabric.base.huggingface import loading
 from kvfabric.router.errors import bad_request, context_exceeded
-from kvfabric.router.text.rendering import Rendering, without_developer_role
+from kvfabric.router.text.rendering import Rendering
 from kvfabric.router.text.segments import (
-    DOUBTFUL_TOKENS,
     SEGMENT_CHARACTERS,
     SegmentEncoder,
     threads,
@@ -30,7 +27,6 @@ from kvfabric.router.text.segments import (
 _MESSAGES_RENDERED_ON_LOOP = 512
 _OTHER_BYTES_RENDERED_ON_LOOP = 16_384
 _PLAIN = Rendering()
-_DEVELOPER = re.compile("[\"']developer[\"']")
 _TRUST_ADVICE = "If you trust that code, start the router with --trust-remote-code."
 
 
@@ -132,25 +128,16 @@ class Tokenizer:
         What the same `owner` has lately sent is not tokenized again.
         """
         text = prompt if isinstance(prompt, str) else await self._chat_text(prompt, rendering)
-        kept = rendering.kept_tokens(context)
-        if kept is not None:
-            keeps_start = rendering.truncation_side == "right"
-            tokens = await self._encode_end(text, min(kept, context), keeps_start, owner)
-        elif len(text) > context * self._longest_token:
+        if len(text) > context * self._longest_token:
             raise context_exceeded(f"the prompt has {len(text)} characters", context)
-        else:
-            tokens = await self._encode(text, owner, context)
+        tokens = await self._encode(text, owner, context)
 
         add_special_tokens = rendering.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = isinstance(prompt, str)
         if add_special_tokens and (self._before or self._after):
-            tokens = self._before + tokens + self._after
-        if kept is None or kept >= len(tokens):
-            return tokens
-        if rendering.truncation_side is not None or not add_special_tokens:
-            return rendering.truncate(tokens, context)
-        return self._before + tokens[len(self._before) + len(tokens) - kept :]
+            return self._before + tokens + self._after
+        return tokens
 
     async def _chat_text(self, messages: list[dict[str, Any]], rendering: Rendering) -> str:
         """Render a chat. Plain text costs a template little, but tools can take seconds."""
@@ -163,19 +150,7 @@ class Tokenizer:
             return self._render(messages, rendering)
         return await threads.run(partial(self._render, messages, rendering), size)
 
-    async def _encode_end(
-        self, text: str, kept: int, is_start: bool, owner: Hashable
-    ) -> "array[int]":
-        """Tokenize so much of one end of a text that the cut is far from the tokens to be kept."""
-        wanted = kept + DOUBTFUL_TOKENS
-        length = 6 * wanted  # A token of English has about four characters.
-        while True:
-            tokens = await self._encode(text[:length] if is_start else text[-length:], owner, None)
-            if len(tokens) >= wanted or length >= min(len(text), wanted * self._longest_token):
-                return tokens
-            length *= 4
-
-    async def _encode(self, text: str, owner: Hashable, context: int | None) -> "array[int]":
+    async def _encode(self, text: str, owner: Hashable, context: int) -> "array[int]":
         def whole() -> "array[int]":
             return array("I", self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
@@ -184,31 +159,14 @@ class Tokenizer:
             return tokens
         return whole() if len(text) <= SEGMENT_CHARACTERS else await threads.run(whole, len(text))
 
-    @cached_property
-    def takes_late_system(self) -> bool:
-        """Whether vLLM finds the chat template to take a system message that is not the first.
-
-        It tries without the functions that transformers adds, so a template that uses one fails.
-        """
-        chat = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
-        jinja = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
-        try:
-            template = jinja.from_string(self._tokenizer.get_chat_template())
-            template.render(messages=chat, add_generation_prompt=False)
-        except Exception:  # a template can raise anything
-            return False
-        return True
-
     def _render(self, messages: list[dict[str, Any]], rendering: Rendering) -> str:
         if not self._tokenizer.chat_template:
             raise bad_request("This model has no chat template. Use /v1/completions.", "messages")
-        if not _DEVELOPER.search(str(self._tokenizer.chat_template)):
-            messages = without_developer_role(messages)
-        given = rendering.template_variables()
+        given = rendering.chat_template_kwargs
         # A client may set a template's variables, but not such arguments as the template itself.
         variables = {name: given[name] for name in given.keys() - self._not_variables}
         variables |= {
-            "tools": rendering.template_tools(),
+            "tools": rendering.tools or None,
             "documents": rendering.documents or given.get("documents"),
             "add_generation_prompt": rendering.add_generation_prompt,
         }

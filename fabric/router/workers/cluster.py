@@ -150,6 +150,7 @@ class Cluster:
         """Any member's info, for what they all share: the engine and the vocabulary."""
         self.longest_context = max((info.context for info in infos), default=1)
         """The most tokens that any member can hold for one request."""
+        self.shortest_context = min((info.context for info in infos), default=1)
 
     # ---- hearing from workers ----
 

@@ -52,6 +52,8 @@ async def vllm():
     """A server whose `requests` are a queue of exchanges."""
 
     async def handle(request):
+        if request.path.endswith("/render"):
+            return web.json_response({"token_ids": [1, 2, 3, 4]})
         exchange = Exchange(request, await request.json())
         server.requests.put_nowait(exchange)
         await exchange.ended.wait()
@@ -284,9 +286,9 @@ async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
         (None, {}, "evicted"),
         (None, {"cache_salt": "s"}, "new"),
         (None, {"model": "an adapter"}, "new"),
-        (None, chat_about("data:,one"), "new"),
-        (None, chat_about("data:,another"), "new"),
-        (Receipt(recomputed_tokens=99), {"prompt": None, "input": "unread"}, "new"),
+        (Receipt(recomputed_tokens=99), chat_about("data:,one"), "new"),
+        (Receipt(recomputed_tokens=99), chat_about("data:,another"), "new"),
+        (Receipt(recomputed_tokens=99), {"prompt": ["a batch", "is not read"]}, "new"),
     ]:
         assert await miss_of(router, decoder, vllm, receipt, **fields) == miss, fields
 

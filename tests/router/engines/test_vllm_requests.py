@@ -12,7 +12,6 @@ from aiohttp.test_utils import TestServer as Server
 from kvfabric.base.sizes import MIB
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import SALT_IN_XARGS, Loaded, Prompt
-from kvfabric.router.api import bodies as requests
 from kvfabric.router.api.routes import _FORWARDED_PATHS, _GENERATING_PATHS
 from kvfabric.router.api.schema import AUDIO_PATHS
 from kvfabric.router.http.callers import derived_admin_key
@@ -44,16 +43,23 @@ async def vllm():
         if is_form:
             fields["file"] = fields["file"].file.read()
         worker, path = request.match_info["worker"], "/" + request.match_info["path"]
+        if path.endswith("/render"):
+            server.rendered.append(Seen(worker, path, request.headers, fields))
+            return web.json_response({"token_ids": list(range(64))})
         server.seen.append(Seen(worker, path, request.headers, fields))
         if worker in server.frozen:
             await thawed.wait()
         return server.answer()
 
+    async def fetch(request):
+        return server.answer()
+
     thawed = asyncio.Event()
     app = web.Application(client_max_size=64 * MIB)
     app.router.add_post("/{worker}/{path:.*}", handle)
+    app.router.add_get("/{worker}/v1/responses/{id}", fetch)
     async with Server(app, host="127.0.0.1") as server:
-        server.seen, server.frozen = [], set()
+        server.seen, server.rendered, server.frozen = [], [], set()
         server.answer = lambda: web.json_response({"usage": USAGE})
         yield server
         thawed.set()
@@ -260,21 +266,23 @@ async def test_a_prompt_that_the_router_cannot_read_is_left_to_vllm(router, star
     assert (await router.post(path, json={"input": junk, "messages": junk})).status_code == 200
 
 
-async def test_every_api_is_placed_by_the_same_tokens_under_its_adapter(router, start, tokenizer):
+async def test_every_api_is_placed_by_vllms_own_tokens_under_its_adapter(router, start, vllm):
     await start("both-0")
-    chat = [{"role": "system", "content": "Be brief. " * 5}, *HI]
     bodies = {
-        "chat/completions": {"messages": chat},
-        "responses": {"instructions": chat[0]["content"], "input": "Hi"},
-        "messages": {"system": chat[0]["content"], "messages": HI},
+        "chat/completions": {"messages": HI},
+        "responses": {"input": "Hi"},
+        "messages": {"system": "Be brief.", "messages": HI},
+        "completions": {"prompt": "Hi", "truncate_prompt_tokens": 5},
     }
     for path, body in bodies.items():
         misses = []
         for model in ("m", path):  # each route has an adapter of its own
-            response = await router.post(f"/v1/{path}", json=body | {"model": model})
+            response = await router.post(f"/v1/{path}", json=body | {"model": model, "n": 2})
             misses.append(response.json()["kvfabric"]["miss"])
+        rendered = vllm.rendered[-1]
+        assert rendered.path == f"/v1/{path}/render" and body.items() <= rendered.fields.items()
         decision = (await router.get("/decisions")).json()["decisions"][-1]
-        assert decision["prompt_tokens"] == len(await tokenizer.encode(chat, 1024))
+        assert decision["prompt_tokens"] == 64
         assert misses == ["new" if "chat" in path else "evicted", "new"]
 
 
@@ -356,8 +364,8 @@ async def test_only_media_may_make_a_body_large(router, start, vllm):
     writer.close()
 
 
-async def test_large_bodies_share_a_budget(router, start, vllm, monkeypatch):
-    monkeypatch.setattr(requests, "MEDIA_BUDGET_BYTES", 3 * MIB)
+async def test_large_bodies_share_a_budget(router_with, start, vllm):
+    router = await router_with(max_memory=64 * MIB)
     (worker,) = await start("both-0")
     vllm.frozen.add("both-0")
     body = with_image(18 * MIB)
@@ -444,11 +452,6 @@ async def test_a_stored_response_belongs_to_its_tenant_and_salt(owners, vllm, ch
         for post in owners:
             for name in ("previous_response_id", "request_id"):
                 assert (await at_vllm(post, name, stored) == stored) == (post is owner)
-
-
-async def test_a_stored_response_cannot_be_fetched_or_cancelled(tenant):
-    assert (await tenant.get("/v1/responses/resp_1")).status_code == 404
-    assert (await tenant.post("/v1/responses/resp_1/cancel")).status_code == 404
 
 
 async def test_no_client_can_name_encoded_media_or_anothers_audio_request(tenant, vllm):

@@ -20,6 +20,7 @@ class BuiltinCall:
 
     can_resume = True
     """The next decoder is always given the tokens so far."""
+    held_bytes = 0
 
     def __init__(
         self,
@@ -77,7 +78,7 @@ class BuiltinCall:
         """Give each assigned worker its job until `cleanup` closes. Returns the decoder's."""
         assignment = attempt.assignment
         job_id = attempt.job_id
-        prompt = self.generation.prompt
+        prompt, retention = self.generation.prompt, self.generation.retention
 
         prefix_ticket = None
         if assignment.peer is not None:
@@ -91,10 +92,11 @@ class BuiltinCall:
             decode = Decode(job_id, None, prompt, self._sampling, self._tokens, prefix_ticket)
         else:
             ticket = assignment.prefiller.info.ticket(job_id)
-            prefill = Prefill(job_id, ticket, prompt, prefix_ticket)
+            prefill = Prefill(job_id, ticket, prompt, prefix_ticket, retention)
             # Nobody watches this job. If it fails, the decoder finds out and recomputes.
             cleanup.enter_context(assignment.prefiller.assign(prefill))
             decode = Decode(job_id, ticket, prompt, self._sampling, self._tokens)
+        decode = msgspec.structs.replace(decode, retention=retention)
         return cleanup.enter_context(assignment.decoder.assign(decode))
 
 

@@ -11,6 +11,8 @@ from kvfabric.router.api.schema import (
     CHAT_PATH,
     COMPLETION_PATH,
     DEFAULT_COMPLETION_TOKENS,
+    ENGINES_PROMPT_FIELDS,
+    RETENTION_FIELDS,
     ChatBody,
     CompletionBody,
     Json,
@@ -22,10 +24,14 @@ from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.errors import ApiError, bad_request, context_exceeded, unknown_model
 from kvfabric.router.generation import Generation
 from kvfabric.router.http.exchange import Response
+from kvfabric.router.sessions.retention import retention_of
 from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.text.rendering import message_for_template
 from kvfabric.router.text.stream import TextStream
 from kvfabric.router.workers.cluster import Cluster
+
+_BYTES_IN_A_LIST = 46
+"""A token takes this much as a Python number, with its packed copy and its hints."""
 
 
 class BuiltinClient:
@@ -38,6 +44,10 @@ class BuiltinClient:
 
     async def prepare(self, request: ApiRequest) -> BuiltinCall:
         """Check the request against what the decoders can do, and tokenize its prompt."""
+        retention = retention_of(request.fields, request.headers)
+        request.fields = {
+            name: value for name, value in request.fields.items() if name not in RETENTION_FIELDS
+        }
         body = self._parse(request)
         decoders = [worker.info for worker in self._cluster.decoders()]
         if not decoders:
@@ -51,13 +61,26 @@ class BuiltinClient:
         request_id = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         prompt = Prompt(tokens, body.cache_salt, request.tenant, body.allow_lossy_cache)
         generation = Generation(request_id, prompt, max_tokens, request.arrival_time)
+        generation.retention = retention
         # Every attempt uses the same seed, so a resumed answer is the one that was begun.
         seed = secrets.randbits(63) if body.seed is None else body.seed
         sampling = Sampling(max_tokens, body.temperature, body.top_p, seed, body.ignore_eos)
         # A completion continues the prompt's text, but a chat reply is a text of its own.
         text = TextStream(self._prompts.tokenizer, [] if is_chat else tokens, body.stops)
         formatter = Formatter(body, generation, self._cluster.model)
-        return BuiltinCall(generation, sampling, text, formatter)
+        call = BuiltinCall(generation, sampling, text, formatter)
+        call.held_bytes = 2 * request.size + _BYTES_IN_A_LIST * len(tokens)
+        return call
+
+    async def tokens_of(
+        self, path: str, fields: Json, sharing: Prompt, headers: dict[str, str]
+    ) -> list[int]:
+        """Tokenize a completion or a chat."""
+        for name in ENGINES_PROMPT_FIELDS:
+            if fields.get(name) is not None:
+                message = f"The built-in engine takes no request with `{name}`. vLLM workers do."
+                raise bad_request(message, name, "unsupported_parameter")
+        return (await self._prompts.tokens_of(fields, sharing)).tolist()
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Describe the one model that the cluster serves."""
@@ -90,9 +113,6 @@ class BuiltinClient:
     ) -> list[int]:
         if isinstance(body, ChatBody):
             messages = [message_for_template(each) for each in msgspec.to_builtins(body.messages)]
-            for message in messages:
-                if message["role"] == "developer":
-                    message["role"] = "system"
             return await self._prompts.tokenizer.encode(messages, context, owner=owner)
         prompt = body.single_prompt()
         if not prompt:

@@ -4,14 +4,15 @@ import contextlib
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 
-import msgspec
-
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Expect, Fetch
 from kvfabric.router.api.schema import RESPONSES_PATH, Json
 from kvfabric.router.engines.protocol import AnswerChunk, ApiRequest, Attempt
+from kvfabric.router.engines.vllm.fields import one_token_body
 from kvfabric.router.engines.vllm.monitor import DecoderMonitor
+from kvfabric.router.engines.vllm.reading import PromptReader, Shape
 from kvfabric.router.engines.vllm.relay import relay_for
+from kvfabric.router.engines.vllm.stored_responses import with_response_id
 from kvfabric.router.engines.vllm.unused_prefill import is_beam_search
 from kvfabric.router.engines.vllm.upstream import check_status
 from kvfabric.router.errors import EngineFailed
@@ -21,8 +22,6 @@ from kvfabric.router.workers.members import JobHandle, Member
 
 _PREFILL_ANSWER_S = 0.25
 """A prefiller's answer may come just after the decoder's. Waiting for it saves a connection."""
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
 
 
 class VllmCall:
@@ -32,9 +31,21 @@ class VllmCall:
     prefill. Each also gets an `Expect` job over ZeroMQ, through which it reports and is cancelled.
     """
 
-    def __init__(self, http: HttpClient, request: ApiRequest, generation: Generation) -> None:
+    held_bytes = 0
+
+    def __init__(
+        self,
+        http: HttpClient,
+        reader: PromptReader,
+        request: ApiRequest,
+        generation: Generation,
+        shape: Shape,
+    ) -> None:
         self.generation = generation
         self._http = http
+        self._reader = reader
+        self._request = request
+        self._shape = shape
         self._headers = request.headers
         self._is_beam_search = is_beam_search(request)
         self._relay = relay_for(request)
@@ -44,14 +55,19 @@ class VllmCall:
         """Send the request to the assignment's workers, and relay the decoder's answer."""
         relay = self._relay
         path, body = relay.begin_attempt()
-        body = _with_prompt_encoded(body)
+        if attempt.assignment.peer is not None and not self.generation.is_exact:
+            # A peer's prefix is taken only if each of its tokens is the prompt's.
+            await self._reader.read_exactly(self._request, self.generation, self._shape)
+        if path == RESPONSES_PATH:
+            body = with_response_id(body, self.generation, attempt.assignment.decoder)
         with ExitStack() as cleanup:
             decode_job, transfer_params = self._start_jobs(attempt, path, body, cleanup)
-            monitor = DecoderMonitor(decode_job, attempt, self._stand_in_receipt(attempt))
+            stand_in, is_single = self._stand_in_receipt(attempt), self._shape.is_single
+            monitor = DecoderMonitor(decode_job, attempt, stand_in, is_single=is_single)
             with_params = body | {"kv_transfer_params": transfer_params}
             decoding = self._post(attempt, attempt.assignment.decoder, path, with_params)
             response = cleanup.enter_context(monitor.watch(decoding))
-            response.shortcut = relay.shortcut
+            relay.attach(response)
             try:
                 if await response.wait_for_status() >= 400:
                     check_status(await response.read_all(), attempt.assignment.decoder.info.url)
@@ -75,9 +91,7 @@ class VllmCall:
     async def _check_unstreamed(
         self, attempt: Attempt, monitor: DecoderMonitor, path: str, body: Json
     ) -> None:
-        response = self._post(
-            attempt, attempt.assignment.decoder, path, _one_token_body(path, body)
-        )
+        response = self._post(attempt, attempt.assignment.decoder, path, one_token_body(path, body))
         with monitor.watch(response), contextlib.suppress(HttpError):
             check_status(await response.read_all(), attempt.assignment.decoder.info.url)
 
@@ -89,7 +103,7 @@ class VllmCall:
         """Return the receipt of a beam search, whose steps the decoder cannot tell as this job."""
         if not self._is_beam_search:
             return None
-        prompt_tokens = len(self.generation.prompt.tokens)
+        prompt_tokens = self.generation.prompt_tokens
         return Receipt(decode=attempt.assignment.decoder.info.id, recomputed_tokens=prompt_tokens)
 
     def _start_jobs(
@@ -100,27 +114,31 @@ class VllmCall:
         Returns the decoder's job, and the `kv_transfer_params` for its request.
         """
         assignment = attempt.assignment
-        prompt = self.generation.prompt
-        identity: Json = {"job": attempt.job_id, "scope": prompt.folded_fields()}
+        generation = self.generation
+        identity: Json = {"job": attempt.job_id, "scope": generation.prompt.folded_fields()}
+        if generation.retention is not None:
+            identity["retention"] = generation.retention
         if self._relay.answered_tokens:
             identity["answered"] = self._relay.answered_tokens
         # The worker that computes the prompt is the one that fetches the peer's prefix.
         for_computing = identity | self._lend_prefix(attempt, cleanup)
-        tokens_to_compute = len(prompt.tokens) - assignment.decision.estimate.cached_tokens
+        cached_tokens = assignment.decision.estimate.cached_tokens
+        tokens_to_compute = max(generation.prompt_tokens - cached_tokens, 0)
+        pages = [page.digest for page in generation.prefixes.tokens.pages]
 
         if assignment.prefiller is None:
-            expect = Expect(attempt.job_id, tokens_to_compute, is_prefiller=False)
+            expect = Expect(attempt.job_id, tokens_to_compute, is_prefiller=False, expected=pages)
             transfer_params: Json = {"kvfabric": for_computing}
         else:
             expect_prefill = Expect(attempt.job_id, tokens_to_compute, is_prefiller=True)
             prefill_job = cleanup.enter_context(assignment.prefiller.assign(expect_prefill))
             prefill_params = {"do_remote_decode": True, "kvfabric": for_computing}
-            prefill_body = _one_token_body(path, body) | {"kv_transfer_params": prefill_params}
+            prefill_body = one_token_body(path, body) | {"kv_transfer_params": prefill_params}
             prefill = self._post(attempt, assignment.prefiller, path, prefill_body)
             _follow_prefill(prefill, prefill_job, cleanup)
 
             ticket = assignment.prefiller.info.ticket(attempt.job_id)
-            expect = Expect(attempt.job_id, 0, is_prefiller=False)
+            expect = Expect(attempt.job_id, 0, is_prefiller=False, expected=pages)
             transfer_params = {"do_remote_prefill": True, "kvfabric": identity | {"ticket": ticket}}
         return cleanup.enter_context(assignment.decoder.assign(expect)), transfer_params
 
@@ -129,11 +147,10 @@ class VllmCall:
         assignment = attempt.assignment
         if assignment.peer is None or assignment.decision.peer is None:
             return {}
-        if not self.generation.can_hand_off:  # the decoder would not take a prefix either
+        if not self.generation.is_exact:
             return {}
-        prompt = self.generation.prompt
         length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
-        prefix = msgspec.structs.replace(prompt, tokens=list(prompt.tokens[:length]))
+        prefix = self.generation.prefixes.prompt(min(length, self.generation.prompt_tokens))
         spare_from = assignment.decision.spare_from
         ticket = assignment.peer.lend(f"{attempt.job_id}/prefix", prefix, cleanup, spare_from)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
@@ -160,23 +177,3 @@ def _follow_prefill(response: StreamingResponse, job: JobHandle, cleanup: ExitSt
     cleanup.push(on_exit)
     if response.failure is not None:
         job.cancel()
-
-
-def _with_prompt_encoded(body: Json) -> Json:
-    """Encode the bulk of a request once for both workers."""
-    bulk = (name for name in ("prompt", "messages", "input") if name in body)
-    return body | {name: msgspec.Raw(msgspec.json.encode(body[name])) for name in bulk}
-
-
-def _one_token_body(path: str, body: Json) -> Json:
-    """Turn the client's request into one for the same prompt and a single token."""
-    prefill = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
-    if path == RESPONSES_PATH:
-        prefill |= {"max_output_tokens": 1, "store": False}
-    else:
-        prefill["max_tokens"] = 1
-    for name in _LENGTH_FIELDS:
-        if name in body:
-            prefill[name] = 1
-    prefill["stream"] = False
-    return prefill

@@ -1,15 +1,16 @@
 """Preparing requests for vLLM, and forwarding those that need no handoff."""
 
+import copy
 import secrets
-from collections.abc import Sequence
+from array import array
 
 import msgspec
 
 from kvfabric.control.records import FallbackCause
+from kvfabric.control.routing import Prompt
 from kvfabric.router.api.forms import encode_form, parse_form
 from kvfabric.router.api.schema import (
     AUDIO_PATHS,
-    CHAT_PATH,
     COMPLETION_PATH,
     RESPONSES_PATH,
     Json,
@@ -17,65 +18,103 @@ from kvfabric.router.api.schema import (
 )
 from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.engines.vllm.call import VllmCall
-from kvfabric.router.engines.vllm.fields import (
-    coerce,
-    confine,
-    confine_form,
-    own_response_ids,
-    texts_of,
-)
+from kvfabric.router.engines.vllm.fields import coerce, confine, confine_form, texts_of
 from kvfabric.router.engines.vllm.forwarding import Forwarder, Outgoing
-from kvfabric.router.engines.vllm.messages_api import chat_of_messages
-from kvfabric.router.engines.vllm.responses_api import chat_of_response
+from kvfabric.router.engines.vllm.reading import PromptReader, Shape, expect_turn, plain_prompt
+from kvfabric.router.engines.vllm.renderer import Renderer
 from kvfabric.router.engines.vllm.resumption import is_batch
+from kvfabric.router.engines.vllm.stored_responses import find_holder, own_response_ids
 from kvfabric.router.engines.vllm.unused_prefill import why_prefill_is_unused
-from kvfabric.router.errors import ApiError
-from kvfabric.router.generation import Generation, variant_of
+from kvfabric.router.errors import MEDIA_REFUSAL, bad_request
+from kvfabric.router.generation import Generation, KnownBy
 from kvfabric.router.http.client import HttpClient
 from kvfabric.router.http.exchange import Response
+from kvfabric.router.misses.ledger import Ledger
+from kvfabric.router.sessions.retention import retention_of
 from kvfabric.router.text.prompts import Prompts
-from kvfabric.router.text.rendering import media_in
 from kvfabric.router.workers.cluster import Cluster
 from kvfabric.router.workers.members import Member
+
+_RENDER_S = 120.0
 
 
 class VllmClient:
     """The `EngineClient` of vLLM. It leaves checking a request to vLLM, so every option works."""
 
-    def __init__(self, cluster: Cluster, prompts: Prompts, http: HttpClient) -> None:
+    def __init__(
+        self, cluster: Cluster, prompts: Prompts, http: HttpClient, ledger: Ledger
+    ) -> None:
         self._cluster = cluster
         self._prompts = prompts
         self._http = http
         self._forwarder = Forwarder(http)
+        self._renderer = Renderer(cluster, http)
+        self._reader = PromptReader(cluster, prompts, ledger.turns, self._renderer)
+        self._ledger = ledger
 
     async def prepare(self, request: ApiRequest) -> VllmCall:
         """Scope the request to its tenant, and work out what placement needs to know."""
         fields = request.fields
         coerce(fields)
-        sharing = confine(fields, request.tenant)
-        if request.path == RESPONSES_PATH:
-            own_response_ids(fields, sharing.folded_salt())
-        prompt_fields = self._prompt_fields(request)
-        prompt = msgspec.structs.replace(
-            sharing,
-            tokens=await self._guess_tokens(prompt_fields, request.tenant),
-            adapter=self._cluster.adapter_named(fields.get("model")),
-        )
-
+        found = confine(fields, request.tenant)
+        adapter = self._cluster.adapter_named(fields.get("model"))
         # vLLM knows the answer's limit and refuses one that is too high, so we ask for the least.
         generation = Generation(
-            secrets.token_hex(12), prompt, max_tokens=1, arrival_time=request.arrival_time
+            secrets.token_hex(12),
+            msgspec.structs.replace(found.sharing, adapter=adapter),
+            max_tokens=1,
+            arrival_time=request.arrival_time,
+            retention=retention_of(fields, request.headers, found.markers),
+            choices=_count_choices(fields),
+            known_by=KnownBy.NOTHING,
         )
-        generation.choices = _count_choices(fields)
-        media = media_in(prompt_fields.get("messages"))
-        generation.variant = variant_of(prompt, media)
-        cause = why_prefill_is_unused(request, media)
+        if request.path == RESPONSES_PATH:
+            own_response_ids(fields, generation.prompt.folded_salt())
+            await self._follow_previous_response(request, generation)
+        cause = why_prefill_is_unused(request, found.media)
         if cause is not None:
             generation.can_hand_off = False
             generation.record_fallback(
                 FallbackCause.NOT_HANDED_OVER, f"recomputed, because {cause}"
             )
-        return VllmCall(self._http, request, generation)
+        is_completion = request.path == COMPLETION_PATH
+        shape = Shape(
+            is_single=not (is_completion and (is_batch(fields) or fields.get("prompt_embeds"))),
+            has_media=bool(found.media),
+            is_stored=generation.required_decoder is not None,
+        )
+        call = VllmCall(self._http, self._reader, request, generation, shape)
+        await self._reader.read(request, generation, shape)
+        is_shared = generation.known_by in (KnownBy.EARLIER_TURN, KnownBy.REPEAT)
+        call.held_bytes = request.size + generation.prompt_tokens * (2 if is_shared else 6)
+        return call
+
+    async def _follow_previous_response(self, request: ApiRequest, generation: Generation) -> None:
+        previous = request.fields.get("previous_response_id")
+        if not previous or not isinstance(previous, str):
+            return
+        holder = await find_holder(self._http, self._cluster.workers(), previous, request.headers)
+        generation.required_decoder = holder.info.id
+        earlier = self._ledger.response_named(previous)
+        turn = earlier and self._ledger.turns.of_request(earlier.id)
+        if turn:
+            generation.earlier_id = turn.request_id
+            expect_turn(generation, turn, 0)
+
+    async def tokens_of(
+        self, path: str, fields: Json, sharing: Prompt, headers: dict[str, str]
+    ) -> list[int]:
+        """Have vLLM render the request as it would get it from `prepare`."""
+        plain = plain_prompt(path, fields)
+        if isinstance(plain, list) or (plain is not None and self._prompts.has_tokenizer):
+            return (await self._prompts.tokens_of({"prompt": plain}, sharing)).tolist()
+        info = self._cluster.common_info
+        served = next(iter(info.aliases), info.model) if info else None
+        fields = copy.deepcopy(fields)
+        fields["model"] = sharing.adapter.name if sharing.adapter else served
+        if confine(fields, sharing.tenant).media:
+            raise bad_request(MEDIA_REFUSAL, "messages", "unsupported_parameter")
+        return array("I", await self._renderer.render(path, fields, headers, _RENDER_S)).tolist()
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Ask a decoder, which also knows the model's aliases and adapters."""
@@ -102,40 +141,12 @@ class VllmClient:
             body, content_type = msgspec.json.encode(fields), "application/json"
             pool = self._all_workers  # nothing is generated, so a prefill worker does as well
         headers["content-type"] = content_type
-        outgoing = Outgoing("POST", request.path, headers, body, fields.get("model"))
+        outgoing = Outgoing("POST", request.path, headers, body, str(fields.get("model")))
+        del fields  # They may take many times the body's size.
         return await self._forwarder.send(outgoing, pool)
 
     def _all_workers(self) -> list[Member]:
         return [worker for worker in self._cluster.workers() if not worker.draining]
-
-    def _prompt_fields(self, request: ApiRequest) -> Json:
-        """Return the fields of a completion or a chat that has the request's prompt."""
-        fields = request.fields
-        # vLLM ignores the fields of other routes.
-        if request.path == COMPLETION_PATH:
-            return fields | {"messages": None, "tokens": None}
-        if request.path == CHAT_PATH:
-            return fields | {"prompt": None, "tokens": None}
-        try:
-            if request.path == RESPONSES_PATH:
-                return chat_of_response(fields)
-            return chat_of_messages(fields, takes_late_system=self._prompts.takes_late_system)
-        except msgspec.ValidationError:
-            return {}
-
-    async def _guess_tokens(self, fields: Json, tenant: str | None) -> Sequence[int]:
-        """Tokenize the prompt for placement alone. One that we cannot read is placed as empty.
-
-        The tokens are not a list, which for a long chat would cost more than tokenizing its end.
-        """
-        longest_prompt = self._cluster.longest_context - 1
-        try:
-            tokens = await self._prompts.tokens_of(fields, tenant)
-        except ApiError as error:
-            if error.status == 429:
-                raise
-            return []
-        return tokens if len(tokens) <= longest_prompt else tokens[:longest_prompt]
 
 
 def _count_choices(fields: Json) -> int:

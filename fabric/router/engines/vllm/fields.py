@@ -3,14 +3,14 @@
 vLLM never gets the client's own bytes. It gets these fields, encoded anew, so that no spelling can
 mean one thing to the router and another to the engine.
 
-A vLLM server holds media and responses for all its callers, under names that they choose. Each such
+A vLLM server holds media for all its callers, under names that they choose. Each such
 name is made to depend on the caller's folded salt. No router keeps a table, so all agree.
 """
 
 import contextlib
 import hashlib
 import re
-import secrets
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -18,7 +18,7 @@ import pydantic
 
 from kvfabric.control.routing import SALT_IN_XARGS, Prompt
 from kvfabric.router.api.forms import FormField
-from kvfabric.router.api.schema import Json, parse_json
+from kvfabric.router.api.schema import RESPONSES_PATH, Json, parse_json
 from kvfabric.router.errors import ApiError, bad_request
 
 _FLAG = pydantic.TypeAdapter(bool)
@@ -34,6 +34,9 @@ _NUMBERS = (
     "truncate_prompt_tokens",
 )  # fmt: skip
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
+_SHORT_TEXT = 4096
 
 
 def coerce(fields: Json) -> None:
@@ -72,11 +75,20 @@ def read_flag(value: object, name: str) -> bool:
         raise bad_request(f"{name} must be true or false.", name) from None
 
 
-def confine(fields: Json, tenant: str | None) -> Prompt:
-    """Make the fields reach only the KV and the media of their tenant and salt, or raise ApiError.
+@dataclass
+class Confined:
+    """What was found in a request while it was confined."""
 
-    Returns who may share the request's KV, as a prompt without tokens.
-    """
+    sharing: Prompt
+    """Says who may share the request's KV, and has no tokens."""
+    media: set[str] = field(default_factory=set)
+    """The types of its parts that are neither text nor of tools."""
+    markers: list[object] = field(default_factory=list)
+    """Each `cache_control` of its parts. Those are meant for us, and have been taken out."""
+
+
+def confine(fields: Json, tenant: str | None) -> Confined:
+    """Make the fields reach only the KV and media of their tenant and salt, or raise ApiError."""
     _refuse_transfer_params(fields)
     salt = fields.get("cache_salt")
     if salt is not None and not (isinstance(salt, str) and salt):
@@ -86,8 +98,15 @@ def confine(fields: Json, tenant: str | None) -> Prompt:
     folded_salt = sharing.folded_salt()
     if folded_salt is not None:
         fields["cache_salt"] = folded_salt
-    own_media_ids(fields, folded_salt)
-    return sharing
+    found = Confined(sharing)
+    for name, value in fields.items():
+        if type(value) in (list, dict) and name not in _NOT_CONTENT:
+            _confine_parts([value], folded_salt, found)
+    tools = fields.get("tools")
+    for tool in tools if type(tools) is list else ():
+        if type(tool) is dict and "cache_control" in tool:
+            found.markers.append(tool.pop("cache_control"))
+    return found
 
 
 def _refuse_transfer_params(fields: Json) -> None:
@@ -99,63 +118,70 @@ def _refuse_transfer_params(fields: Json) -> None:
                 raise bad_request(message, name, "unsupported_parameter")
 
 
-_MEDIA = ("image", "audio", "video")
+_MEDIUM = re.compile("image|audio|video|embeds")
+_USUAL_TYPES = frozenset(("text", "input_text", "output_text", "tool_use", "tool_result"))
 _NOT_CONTENT = ("prompt", "tools", "metadata", "chat_template_kwargs")
-_TAG = re.compile(r"(.*)_kv[0-9a-f]{16}", re.DOTALL)
 
 
-def _digest(salt: str | None, name: object) -> str:
+def digest_with_salt(salt: str | None, name: object) -> str:
+    """Return a caller's own version of a name that it has chosen."""
     return hashlib.sha256(msgspec.json.encode([salt, name])).hexdigest()
 
 
-def own_media_ids(fields: Json, salt: str | None) -> None:
-    """Replace each medium's `uuid`, by which vLLM serves it to whoever names it next."""
-    for name, value in fields.items():
-        if type(value) in (list, dict) and name not in _NOT_CONTENT:
-            _own_media_ids([value], salt)
+def _confine_parts(items: list[Any], salt: str | None, found: Confined) -> None:
+    """Replace each medium's `uuid`, by which vLLM serves it to whoever names it next.
 
-
-def _own_media_ids(items: list[Any], salt: str | None) -> None:
-    """Chats, batches of them, a response's items and documents to score all nest in this way."""
+    Chats, batches of them, a response's items and documents to score all nest in this way.
+    """
     if items and type(items[0]) is int:  # These are tokens.
         return
     for item in items:
-        if type(item) is list:
-            _own_media_ids(item, salt)
-        elif type(item) is dict:
-            if item.get("uuid") is not None and _is_medium(item):
-                item["uuid"] = _digest(salt, item["uuid"])
-            for inner in (item.get("content"), item.get("output")):
+        if type(item) is dict:
+            content = item.get("content")
+            if type(content) is str and len(item) == 2 and "role" in item:
+                continue
+            if "cache_control" in item:
+                found.markers.append(item.pop("cache_control"))
+            kind = item.get("type")
+            if "uuid" in item or not (type(kind) is str and kind in _USUAL_TYPES):
+                _confine_medium(item, salt, found)
+            for inner in (content, item.get("output")):
                 if inner is not None and type(inner) is not str:
-                    _own_media_ids([inner], salt)
+                    _confine_parts(inner if type(inner) is list else [inner], salt, found)
+        elif type(item) is list:
+            _confine_parts(item, salt, found)
 
 
-def _is_medium(part: Json) -> bool:
-    """Beside a `uuid`, vLLM goes by a part's fields, such as `image_url`, and not by its type."""
-    return any(medium in name for name in part for medium in _MEDIA)
+def _confine_medium(part: Json, salt: str | None, found: Confined) -> None:
+    """Without a type, or beside a `uuid`, vLLM goes by a part's fields, such as `image_url`."""
+    kind = str(part.get("type"))
+    has_field = any(map(_MEDIUM.search, part))
+    if _MEDIUM.search(kind) or (has_field and "role" not in part):
+        found.media.add(kind)
+    if has_field and part.get("uuid") is not None:
+        part["uuid"] = digest_with_salt(salt, part["uuid"])
 
 
-def own_response_ids(fields: Json, salt: str | None) -> None:
-    """Give a response an id that ends with its owner's tag, and let it continue only such ones.
-
-    vLLM stores a response under the body's `request_id`, in place of any that had that id.
-    """
-    if salt is not None and fields.get("request_id") is None:
-        fields["request_id"] = f"resp_{secrets.token_hex(16)}"
-    for name in ("request_id", "previous_response_id"):
-        if isinstance(fields.get(name), str):
-            fields[name] = _own_response_id(fields[name], salt)
+def encode_bulk(fields: Json) -> None:
+    """Encode what the router reads no more. It then takes only its size, once for all workers."""
+    for name, value in fields.items():
+        is_large = len(value) > _SHORT_TEXT if type(value) is str else type(value) in (list, dict)
+        if is_large and value and name != "stream_options":
+            fields[name] = msgspec.Raw(msgspec.json.encode(value))
 
 
-def _own_response_id(given: str, salt: str | None) -> str:
-    """Another caller's id gets a second tag, and then names nothing. No salt needs no tag."""
-
-    def tagged(stem: str) -> str:
-        return f"{stem}_kv{_digest(salt, stem)[:16]}"
-
-    match = _TAG.fullmatch(given)
-    is_own = given == tagged(match[1]) if match else salt is None
-    return given if is_own else tagged(given)
+def one_token_body(path: str, body: Json) -> Json:
+    """Turn the client's request into one for the same prompt and a single token."""
+    prefill = {name: value for name, value in body.items() if name not in _NOT_FOR_PREFILL}
+    if path == RESPONSES_PATH:
+        prefill |= {"max_output_tokens": 1, "store": False}
+    else:
+        prefill["max_tokens"] = 1
+    for name in _LENGTH_FIELDS:
+        if name in body:
+            prefill[name] = 1
+    prefill["stream"] = False
+    return prefill
 
 
 def texts_of(form: list[FormField]) -> Json:
@@ -171,7 +197,7 @@ def confine_form(form: list[FormField], tenant: str | None) -> list[FormField]:
     """
     fields = texts_of(form)
     xargs = fields["vllm_xargs"] = _read_xargs(fields.get("vllm_xargs"))
-    salt = confine(fields, tenant).folded_salt()
+    salt = confine(fields, tenant).sharing.folded_salt()
     if salt is not None:
         if read_flag(fields.get("use_beam_search") or False, "use_beam_search"):
             message = "vLLM cannot salt a beam search over audio. Leave use_beam_search out."

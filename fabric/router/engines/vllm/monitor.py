@@ -51,9 +51,13 @@ class JobMonitor:
 class DecoderMonitor(JobMonitor):
     """Also passes a decoder's receipt and first token to the attempt."""
 
-    def __init__(self, job: JobHandle, attempt: Attempt, stand_in: Receipt | None = None) -> None:
+    def __init__(
+        self, job: JobHandle, attempt: Attempt, stand_in: Receipt | None, *, is_single: bool
+    ) -> None:
         """`stand_in` is the receipt of a request for which the decoder will send none."""
         super().__init__(job)
+        self._is_single = is_single
+        """Of a batch of prompts, the decoder tells only one."""
         self._attempt = attempt
         self._stand_in = stand_in
         self.has_receipt = False
@@ -76,6 +80,8 @@ class DecoderMonitor(JobMonitor):
 
     def _on_progress(self, event: Loaded | FirstToken) -> None:
         if isinstance(event, Loaded):
+            if event.seen is not None and self._is_single:
+                self._attempt.on_seen(event.seen)
             self._on_receipt(event.receipt)
         else:
             self._attempt.on_token()

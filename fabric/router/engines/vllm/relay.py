@@ -7,7 +7,7 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.router.api.schema import CHAT_PATH, COMPLETION_PATH, Json
 from kvfabric.router.api.usage import output_tokens_of, usage_of
 from kvfabric.router.engines.protocol import AnswerChunk, ApiRequest
-from kvfabric.router.engines.vllm.resumption import Resumption
+from kvfabric.router.engines.vllm.resumption import EchoFilter, Resumption
 from kvfabric.router.engines.vllm.upstream import check_not_aborted, error_of_event, parse_answer
 from kvfabric.router.errors import EngineFailed
 from kvfabric.router.http.client import StreamingResponse
@@ -63,9 +63,8 @@ class Relay(ABC):
                 self._failure = error
         return chunks
 
-    def shortcut(self, data: bytes) -> bool:
-        """Tell whether bytes of the response have been sent straight on, and need no `push`."""
-        return False
+    def attach(self, response: StreamingResponse) -> None:  # noqa: B027
+        """Prepare for an attempt's response, of which nothing has come yet."""
 
     def read(self, response: StreamingResponse) -> Awaitable[list[bytes]]:
         """Wait for the next parts of the response to `push`. There are none after the last."""
@@ -207,7 +206,12 @@ class CompletionStream(Relay):
         options = options | {"include_usage": True}
         return self._request.path, body | {"stream": True, "stream_options": options}
 
-    def shortcut(self, data: bytes) -> bool:
+    def attach(self, response: StreamingResponse) -> None:
+        response.shortcut = self._shortcut
+        if self._resumption.hides_token_ids:
+            response.filter = EchoFilter()
+
+    def _shortcut(self, data: bytes) -> bool:
         """Write a token to the client without waking a task, if the data is one plain event."""
         client = self._request.client
         if client is None or not client.is_streaming or self._finishing_chunk is not None:

@@ -56,6 +56,31 @@ class Transcript:
         yield from self._latest
 
 
+class EchoFilter:
+    """Drops the prompt's ids from the start of a stream, as they arrive and without parsing them.
+
+    vLLM sends them whenever it is asked for the answer's ids. A long prompt's are a megabyte.
+    """
+
+    _OPENING = b'"prompt_token_ids":['
+
+    def __init__(self) -> None:
+        self._is_inside = False
+
+    def __call__(self, part: bytes) -> tuple[bytes, bool]:
+        """Return what is kept of the next part, and whether the one after it is wanted too."""
+        head, start = b"", 0
+        if not self._is_inside:
+            found = part.find(self._OPENING)
+            if found < 0:
+                return part, False
+            start = found + len(self._OPENING)
+            head = part[:start]
+        end = part.find(b"]", start)
+        self._is_inside = end < 0
+        return (head, True) if self._is_inside else (head + part[end:], False)
+
+
 def is_batch(fields: Json) -> bool:
     """Tell whether a completion request has several prompts."""
     prompt = fields.get("prompt")
@@ -168,7 +193,11 @@ class Resumption:
         self._fields = fields = request.fields
         # Asked for the token ids, vLLM would leave the prompt's text out of an echo.
         is_echo = request.path == COMPLETION_PATH and fields.get("echo")
-        self._hides_token_ids = not fields.get("return_token_ids") and not is_echo
+        self.hides_token_ids = not fields.get("return_token_ids") and not is_echo
+        has_one_prompt = not is_batch(fields) and not fields.get("prompt_embeds")
+        # Only the engine that has sampled a token knows the version of its weights.
+        is_one_answer = fields.get("n") in (None, 1) and not fields.get("return_weight_versions")
+        self._may_go_on = has_one_prompt and is_one_answer
         self._identity: Json = {}
         """The fields that name the answer, as the client's first chunk had them."""
         self._transcript = Transcript()
@@ -181,11 +210,7 @@ class Resumption:
     @property
     def answered_tokens(self) -> list[int]:
         """The tokens that a decoder may go on from, without generating them again."""
-        fields = self._fields
-        has_one_prompt = not is_batch(fields) and not fields.get("prompt_embeds")
-        has_one_choice = has_one_prompt and fields.get("n") in (None, 1)
-        # Only the engine that has sampled a token knows the version of its weights.
-        if not self._sent or not has_one_choice or fields.get("return_weight_versions"):
+        if not self._sent or not self._may_go_on:
             return []
         return list(next(iter(self._sent.values())).tokens)
 
@@ -197,7 +222,7 @@ class Resumption:
             for choice in parse_answer(event.removeprefix(b"data: "))["choices"]:
                 self._sent[choice.get("index", 0)].add(choice)
         self._repeats = {index: _Repeat(sent) for index, sent in self._sent.items()}
-        return self._fields | {"return_token_ids": True} if self._hides_token_ids else self._fields
+        return self._fields | {"return_token_ids": True} if self.hides_token_ids else self._fields
 
     def trim(self, chunk: Json) -> bool:
         """Cut what the client has from a decoder's chunk, and tell whether anything is left."""
@@ -220,7 +245,7 @@ class Resumption:
 
         This returns None for one that must be parsed, and then given to `trim` and `record`.
         """
-        for_client = _events.plain(event, self._hides_token_ids) if self._is_plain else None
+        for_client = _events.plain(event, self.hides_token_ids) if self._is_plain else None
         if for_client is not None:
             self._transcript.add(event)
         return for_client
@@ -235,7 +260,7 @@ class Resumption:
             for choice in chunk["choices"]
         ]
         self._transcript.add(msgspec.json.encode({"choices": choices}) + b"\n\n")
-        return not self._hides_token_ids or _hide_token_ids(chunk)
+        return not self.hides_token_ids or _hide_token_ids(chunk)
 
 
 def _hide_token_ids(chunk: Json) -> bool:

@@ -1,11 +1,11 @@
 """The requests for which a vLLM decoder takes no KV from another worker."""
 
-from kvfabric.router.api.schema import CHAT_PATH, COMPLETION_PATH, RESPONSES_PATH, Json
+from kvfabric.router.api.schema import CHAT_PATH, COMPLETION_PATH, RESPONSES_PATH
 from kvfabric.router.engines.protocol import ApiRequest
 from kvfabric.router.engines.vllm.resumption import is_batch
 
 
-def why_prefill_is_unused(request: ApiRequest, media: list[Json]) -> str | None:
+def why_prefill_is_unused(request: ApiRequest, media: set[str]) -> str | None:
     """Return why the decoder must compute the prompt itself, or None if it need not."""
     fields = request.fields
     is_completion = request.path == COMPLETION_PATH
@@ -15,8 +15,7 @@ def why_prefill_is_unused(request: ApiRequest, media: list[Json]) -> str | None:
         return "the prompt's logprobs need all of its logits"
     if is_completion and is_batch(fields):
         return "a batch of prompts is not handed over"
-    has_embedded_part = any(part.get("type") == "prompt_embeds" for part in media)
-    if has_embedded_part or (is_completion and fields.get("prompt_embeds")):
+    if "prompt_embeds" in media or (is_completion and fields.get("prompt_embeds")):
         return "a prompt of embeddings is not handed over"
     if request.path == RESPONSES_PATH and fields.get("previous_response_id"):
         return "only the decoder has the previous response"

@@ -22,7 +22,9 @@ Text = Annotated[str | None, typer.Option()]
 Codec = Annotated[str | None, typer.Option(help="lossless, int8 (lossy) or none.")]
 OlderThan = Annotated[str | None, typer.Option(help="Such as 90s, 30m, 12h or 7d.")]
 Everything = Annotated[bool, typer.Option("--all", help="All that your key may touch.")]
-_ADDRESSING = ("prompt", "messages", "cache_salt", "model")
+_PROMPTS = ("prompt", "messages", "input")
+_ADDRESSING = ("cache_salt", "model", "tool_choice", "prompt_embeds", "previous_response_id")
+_IDS = ("request_id", "session_id")
 
 app = typer.Typer(
     help="Look into the cache, and manage it.", no_args_is_help=True, rich_markup_mode=None
@@ -53,8 +55,8 @@ class _Query(NamedTuple):
 
 
 def _request_in(path: Path) -> Json:
-    """Read the fields that name a prefix from a file with an OpenAI request or chat messages."""
-    from kvfabric.router.text.rendering import UNFOLLOWED_FIELDS, Rendering
+    """Read the fields that name a prefix from a file with a request or chat messages."""
+    from kvfabric.router.admin.cache_request import PROMPT_FIELDS
 
     try:
         content = json.loads(read_text(path, 16 * MIB))
@@ -63,10 +65,10 @@ def _request_in(path: Path) -> Json:
     content = {"messages": content} if isinstance(content, list) else content
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds neither a request nor a list of messages")
-    if content.get("prompt") is None and content.get("messages") is None:
+    if all(content.get(name) is None for name in _PROMPTS):
         raise UsageError(f"{path} has neither a prompt nor messages")
     # The file only names a prefix. What is done with it is for the flags to say.
-    names = (*_ADDRESSING, *Rendering.__struct_fields__, *UNFOLLOWED_FIELDS)
+    names = (*_PROMPTS, *_ADDRESSING, *PROMPT_FIELDS)
     return {name: content[name] for name in names if content.get(name) is not None}
 
 
@@ -80,10 +82,16 @@ def _query_options(
     prompt: Annotated[str | None, typer.Option(help="The prefix, as text.")] = None,
     prompt_file: Annotated[Path | None, typer.Option(help="The same, in a file.")] = None,
     request: Annotated[
-        Path | None, typer.Option(help="A JSON file: an OpenAI request, or chat messages.")
+        Path | None, typer.Option(help="A JSON file: a request to any API, or chat messages.")
     ] = None,
     tokens: Annotated[str | None, typer.Option(help="Token ids, such as 1,2,3.")] = None,
     key: Annotated[str | None, typer.Option(help="From lookup or list; 8 digits will do.")] = None,
+    request_id: Annotated[
+        str | None, typer.Option(help="A past response's id, or its x-request-id header.")
+    ] = None,
+    session_id: Annotated[
+        str | None, typer.Option(help="A session's X-Session-ID or prompt_cache_key.")
+    ] = None,
     as_system: Annotated[
         bool, typer.Option("--as-system", help="The text is a chat's system message.")
     ] = False,
@@ -95,13 +103,19 @@ def _query_options(
     secret_file: options.SecretFile = None,
     config: Config = None,
 ) -> _Query:
-    if sum(each is not None for each in (prompt, prompt_file, request, tokens, key)) > 1:
-        raise UsageError("give only one of --prompt, --prompt-file, --request, --tokens and --key")
+    prefixes = (prompt, prompt_file, request, tokens, key, request_id, session_id)
+    if sum(each is not None for each in prefixes) > 1:
+        raise UsageError(
+            "give only one of --prompt, --prompt-file, --request, --tokens, --key, --request-id "
+            "and --session-id"
+        )
     fields = _request_in(request) if request else {}
     given: Json = {
         "prompt": read_text(prompt_file, 16 * MIB) if prompt_file else prompt,
         "tokens": None if tokens is None else _token_ids(tokens),
         "key": key,
+        "request_id": request_id,
+        "session_id": session_id,
         "as_system": as_system or None,
         "cache_salt": cache_salt,
         "tenant": tenant,
@@ -135,6 +149,23 @@ def list_(
     if answer.get("other_secrets"):
         out.print("\nUnder other secrets, which `clear --other-secrets` removes:")
         print_rows(answer["other_secrets"])
+
+
+@app.command(cls=FlagsOnce)
+@takes(query=_query_options)
+def prefetch(query: _Query) -> None:
+    """Bring a session or a prefix into a pool, or into --tier, before its next request."""
+    answer = query.ask("prefetch")
+    place = f"{answer['worker']}'s {answer['tier']}" if answer["worker"] else answer["tier"]
+    out.print(printable(f"{answer['cached_tokens']} of {answer['tokens']} tokens are in {place}."))
+
+
+@app.command(cls=FlagsOnce)
+@takes(query=_query_options)
+def release(query: _Query) -> None:
+    """End a session's or a prefix's retention and pins. It stays cached until it is evicted."""
+    answer = query.ask("release")
+    out.print(f"It is no longer retained. Pins removed: {len(answer['pins'])}.")
 
 
 @app.command(cls=FlagsOnce)
@@ -208,9 +239,6 @@ def explain(
     query: _Query,
     other_prompt: Annotated[str | None, typer.Option(help="Compare with this text.")] = None,
     other_request: Annotated[Path | None, typer.Option(help="Compare with this file.")] = None,
-    request_id: Annotated[
-        str | None, typer.Option(help="A past response's id, or its x-request-id header.")
-    ] = None,
 ) -> None:
     """Say why a prompt or a past request missed the cache, or where two prompts part."""
     if other_prompt is not None and other_request is not None:
@@ -220,15 +248,16 @@ def explain(
         other = {"prompt": other_prompt, "as_system": query.fields.get("as_system")}
     if other_request is not None:
         other = _request_in(other_request)
-    has_prompt = not query.fields.keys().isdisjoint(("prompt", "messages", "tokens", "key"))
-    if request_id is not None and (has_prompt or other):
-        raise UsageError("give either --request-id or a prompt, and not both")
-    if request_id is None and not has_prompt:
-        raise UsageError("give --request-id, or a prompt with --prompt, --prompt-file or --request")
+    has_id = not query.fields.keys().isdisjoint(_IDS)
+    if has_id and other:
+        raise UsageError("give either an id or two prompts to compare, and not both")
+    if not has_id and query.fields.keys().isdisjoint((*_PROMPTS, "tokens", "key")):
+        raise UsageError("give --request-id, --session-id, --prompt, --prompt-file or --request")
 
-    answer = query.ask("explain", other=other, request_id=request_id)
-    if request_id is not None:
+    answer = query.ask("explain", other=other)
+    if has_id:
         _print_past_request("The request", answer)
+        _print_excerpt(answer)
     else:
         _print_explanation(answer)
 
@@ -237,12 +266,16 @@ def _print_explanation(answer: Json) -> None:
     if "cached_tokens" in answer:
         out.print(f"{answer['cached_tokens']} of {answer['tokens']} tokens are cached.")
     out.print(printable(answer["detail"]), soft_wrap=True)
-    for name in ("before", "this", "other"):
-        if name in answer:
-            out.print(f"  {name + ':':8}{answer[name]!r}", soft_wrap=True)
+    _print_excerpt(answer)
     if answer.get("last_request"):
         out.print()
         _print_past_request("The last request with this prompt", answer["last_request"])
+
+
+def _print_excerpt(answer: Json) -> None:
+    for name in ("before", "this", "other"):
+        if name in answer:
+            out.print(f"  {name + ':':8}{answer[name]!r}", soft_wrap=True)
 
 
 def _print_past_request(subject: str, past: Json) -> None:

@@ -17,6 +17,7 @@ import psutil
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import LOOPBACK, join_address, listen
+from kvfabric.base.sizes import KIB
 from kvfabric.bench.router.stubs import Fleet
 from kvfabric.control.routing import Role
 from kvfabric.launch.children import exit_cause, kill, spawn
@@ -42,6 +43,11 @@ class RouterProcess(NamedTuple):
     def memory_bytes(self) -> int:
         """Return its resident memory."""
         return int(self.process.memory_info().rss)
+
+    def most_memory_bytes(self) -> int:
+        """Return the most resident memory that it has had."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * KIB
 
 
 def vllm_router_program() -> str:

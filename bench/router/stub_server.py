@@ -1,13 +1,19 @@
 """An HTTP server that answers as vLLM does, with tokens that cost nothing."""
 
 import asyncio
+from array import array
 from collections.abc import Callable
 from typing import cast
 
 import httptools
 import msgspec
+import numpy as np
+
+from kvfabric.bench.router.bodies import BYTES_A_TOKEN
+from kvfabric.kv.keys import pack_tokens
 
 TOKEN_GAP_S = 0.02
+_VOCABULARY = 150_001
 
 _START = b'{"id":"cmpl-0123456789abcdef","object":"text_completion","created":1,"model":"m"'
 _USAGE = b'"usage":{"prompt_tokens":1,"total_tokens":%d,"completion_tokens":%d}'
@@ -33,10 +39,24 @@ class Completion(msgspec.Struct):
     """The fields of a request that the stub looks at."""
 
     prompt: msgspec.Raw = msgspec.Raw(b"[]")
+    messages: msgspec.Raw = msgspec.Raw()
     max_tokens: int = 16
     stream: bool = False
     return_token_ids: bool = False
     kv_transfer_params: TransferParams | None = None
+
+    def tokens(self) -> bytes:
+        """Return the packed prompt. A chat's tokens are made of its bytes, as quickly as can be."""
+        if not self.messages:
+            return pack_tokens(msgspec.json.decode(self.prompt))
+        words = np.frombuffer(self.messages, "<u4", (len(self.messages) - 1) // BYTES_A_TOKEN)
+        return bytes((words % _VOCABULARY).data)
+
+    def token_ids(self) -> bytes:
+        """Return the prompt as a list in JSON."""
+        if not self.messages:
+            return bytes(self.prompt)
+        return msgspec.json.encode(array("I", self.tokens()).tolist())
 
 
 class StubServer(asyncio.Protocol):
@@ -47,12 +67,17 @@ class StubServer(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._body: list[bytes] = []
         self._latest_event = b""
+        self._url = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        """The parser calls this."""
+        self._url = url
 
     def on_body(self, part: bytes) -> None:
         """The parser calls this."""
@@ -65,6 +90,9 @@ class StubServer(asyncio.Protocol):
             self._send_json(b'{"data":[]}')
             return
         request = msgspec.json.decode(body, type=Completion)
+        if self._url.endswith(b"/render"):
+            self._send_json(b'{"token_ids":%s}' % request.token_ids())
+            return
         self._on_request(request)
         if request.stream:
             self._transport.write(_STREAM_HEAD)
@@ -95,14 +123,14 @@ class StubServer(asyncio.Protocol):
 
 def _chunk(request: Completion, *, is_first: bool, is_last: bool) -> bytes:
     """Return the start of an answer. Asked for token ids, vLLM first repeats the prompt's."""
-    has_prompt = request.return_token_ids and is_first and bytes(request.prompt).startswith(b"[")
+    has_prompt = request.return_token_ids and is_first
     return (
         b'%s,"choices":[{"index":0,"text":" word","logprobs":null,"finish_reason":%s,'
         b'"stop_reason":null,"prompt_token_ids":%s,"token_ids":%s}]'
     ) % (
         _START,
         b'"length"' if is_last else b"null",
-        bytes(request.prompt) if has_prompt else b"null",
+        request.token_ids() if has_prompt else b"null",
         b"[1000]" if request.return_token_ids else b"null",
     )
 

@@ -6,6 +6,7 @@ import random
 import secrets
 import socket
 import sys
+from array import array
 from collections import OrderedDict, deque
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ import uvloop
 from kvfabric.base.lifecycle import run_until_first_ends, stop_signal, until_cancelled
 from kvfabric.base.net import LOOPBACK, join_address, raise_open_file_limit
 from kvfabric.bench.router.stub_server import Completion, StubServer
+from kvfabric.cache.store.host_store import HOST
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import (
     Change,
@@ -25,8 +27,9 @@ from kvfabric.control.routing import (
     Measured,
     Role,
     WorkerInfo,
+    seen_prompt,
 )
-from kvfabric.kv.keys import Scope
+from kvfabric.kv.keys import Scope, block_hints
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Load
 from kvfabric.worker.adapter import Send
@@ -36,6 +39,7 @@ from kvfabric.worker.routers import Routers
 POOL_BLOCKS = 30_000
 """Llama-3-8B leaves room for about this many blocks on a GPU of 80 GB."""
 BLOCK_TOKENS = 16
+CHUNK_TOKENS = 256
 _HINT_BYTES = 8
 _REMEMBERED_REQUESTS = 10_000
 
@@ -52,13 +56,20 @@ class Fleet(msgspec.Struct):
 
 
 class _StubEvents:
-    """Stands in for a `KVEventBuffer` and its pool, which forgets the oldest prompts."""
+    """Stands in for a `KVEventBuffer`, a pool that forgets the oldest prompts, and a large tier."""
 
     def __init__(self) -> None:
         self._prompts: deque[bytes] = deque()
         self._blocks = 0
         self._added = b""
         self._removed = b""
+        self._stored: set[int] = set()
+        self._newly_stored = array("q")
+
+    def store(self, hints: "array[int]") -> None:
+        new = set(hints) - self._stored
+        self._stored |= new
+        self._newly_stored.extend(new)
 
     def add(self, hints: bytes) -> None:
         self._prompts.append(hints)
@@ -70,12 +81,17 @@ class _StubEvents:
             self._removed += oldest
 
     def everything(self) -> dict[str, Change]:
-        return {POOL: Change(b"".join(self._prompts), b"")}
+        stored = {HOST: Change(array("q", self._stored).tobytes(), b"")} if self._stored else {}
+        return {POOL: Change(b"".join(self._prompts), b"")} | stored
 
     def changes(self) -> dict[str, Change]:
-        change = Change(self._added, self._removed)
+        changes = {
+            POOL: Change(self._added, self._removed),
+            HOST: Change(self._newly_stored.tobytes(), b""),
+        }
         self._added = self._removed = b""
-        return {POOL: change} if change.added else {}
+        self._newly_stored = array("q")
+        return {tier: change for tier, change in changes.items() if change.added}
 
 
 class _NoTiers:
@@ -98,12 +114,12 @@ class Stub:
             pid=os.getpid(),
             model=model,
             scope=Scope(model=model, revision="stub", dtype="bfloat16"),
-            context=1 << 17,
+            context=1 << 20,
             vocabulary=1 << 17,
             handoff_address=address,
             block_tokens=BLOCK_TOKENS,
             token_bytes=1 << 17,
-            chunk_tokens=256,
+            chunk_tokens=CHUNK_TOKENS,
             lends=True,
             url=f"http://{address}",
         )
@@ -113,7 +129,7 @@ class Stub:
         self.changed = asyncio.Event()
         self.adapters: dict[str, str] = {}
         self.send: Send = lambda message: None
-        self._arrivals: OrderedDict[str, asyncio.Event] = OrderedDict()
+        self._arrivals: OrderedDict[str, asyncio.Future[Completion]] = OrderedDict()
 
     def blocks(self) -> BlockCounts:
         """Say that the pool is free."""
@@ -123,19 +139,25 @@ class Stub:
         """Say that nothing waits."""
         return Load(0, POOL_BLOCKS * BLOCK_TOKENS, 10_000.0)
 
-    def _arrival_of(self, job: str) -> asyncio.Event:
+    def _arrival_of(self, job: str) -> "asyncio.Future[Completion]":
         """A job and its HTTP request may come in either order."""
         if len(self._arrivals) > _REMEMBERED_REQUESTS:
             self._arrivals.popitem(last=False)
-        return self._arrivals.setdefault(job, asyncio.Event())
+        return self._arrivals.setdefault(job, asyncio.Future())
 
     def on_request(self, request: Completion) -> None:
-        """Let the request's job go on. A prefill worker reports new blocks for a prompt of ids."""
+        """Let the request's job go on.
+
+        A prefill worker reports new blocks for a prompt of ids, and stores the chunks of a chat.
+        """
         ours = request.kv_transfer_params and request.kv_transfer_params.kvfabric
         if not ours:
             return
-        self._arrival_of(ours.job).set()
-        if self.info.role == "prefill":
+        if not (arrival := self._arrival_of(ours.job)).done():
+            arrival.set_result(request)
+        if self.info.role == "prefill" and request.messages:
+            self.events.store(block_hints(self.info.scope.root(), request.tokens(), CHUNK_TOKENS))
+        elif self.info.role == "prefill":
             blocks = bytes(request.prompt).count(b",") // BLOCK_TOKENS
             self.events.add(random.randbytes(blocks * _HINT_BYTES))
 
@@ -144,14 +166,16 @@ class Stub:
 
     async def serve(self, job: Expect, send: Send) -> None:
         """Run a job as `EngineServer` does."""
-        await self._arrival_of(job.job).wait()
+        request = await self._arrival_of(job.job)
         del self._arrivals[job.job]
         if job.is_prefiller:
             return
+        seen = seen_prompt(job.expected, request.tokens(), ())
+        del request
         receipt = Receipt("prefill-0", self.info.id, "tcp", "tcp", 1 << 24, 127, 1, 1.0)
         receipt.timeline_ms = {"offered": 1.0, "started": 1.0, "prefilled": 2.0, "loaded": 3.0}
         self.send(Measured("prefill-0", receipt.bytes, 0.001))
-        send(Loaded(job.job, receipt))
+        send(Loaded(job.job, receipt, seen))
         send(FirstToken(job.job))
         await until_cancelled()
 

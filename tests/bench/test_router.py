@@ -7,11 +7,12 @@ from tests.support import kvfabric
 
 
 def test_it_measures_our_router_and_the_limit(tiny_model):
-    done = kvfabric("bench", "router", "--model", tiny_model, "--parts=cpu", "--runs=1", "--json")
+    small = "--parts=cpu", "--runs=1", "--sessions=4"
+    done = kvfabric("bench", "router", "--model", tiny_model, *small, "--json")
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["rows"]
     assert [row["name"] for row in rows] == ["kvfabric", "limit"]
-    assert all(row["cpu_ms_per_request"] > 0 and row["cpu_ms_per_chat_turn"] > 0 for row in rows)
+    assert all(row["cpu_ms_per_request"] > 0 and row["cpu_ms_per_agent_turn"] > 0 for row in rows)
 
 
 def test_every_block_of_a_large_fleet_is_indexed(tiny_model, monkeypatch):

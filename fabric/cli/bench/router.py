@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvfabric.base.errors import KVFabricError, check_choice
+from kvfabric.base.errors import check_choice
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.output import err, new_table, out, print_json, print_table, progress_bar
 
 if TYPE_CHECKING:
-    from kvfabric.bench.router.bodies import Chat
     from kvfabric.bench.router.cpu import CpuRow
     from kvfabric.bench.router.fleet import Idle
     from kvfabric.bench.router.overload import Overload
@@ -23,6 +22,7 @@ def router(
     model: Annotated[str, typer.Option(help="Only its tokenizer is loaded.")] = options.SMALL_MODEL,
     parts: Annotated[str, typer.Option(help="What to measure.")] = ",".join(_PARTS),
     runs: Annotated[int, typer.Option(help="Timed runs, after one to warm up.", min=1)] = 3,
+    sessions: Annotated[int, typer.Option(help="Agents' sessions in rotation.", min=1)] = 1000,
     as_json: options.Json = False,
 ) -> None:
     """Measure the router's CPU time, its cost with a large fleet, and its conduct in overload."""
@@ -38,7 +38,7 @@ def router(
     results: dict[str, Any] = {"rows": [], "fleet": None, "overload": None}
     with progress_bar() as on_step:
         if "cpu" in chosen:
-            results["rows"] = cpu.race(model, _chat(model), options.items(peers), runs, on_step)
+            results["rows"] = cpu.race(model, sessions, options.items(peers), runs, on_step)
     with err.status("") as spinner:
         if "fleet" in chosen:
             spinner.update(f"{fleet.WORKERS} idle workers")
@@ -49,39 +49,31 @@ def router(
     if as_json:
         return print_json(results)
     if results["rows"]:
-        _print_rows(results["rows"], runs)
+        _print_rows(results["rows"], runs, sessions)
     if results["fleet"]:
         _print_idle(results["fleet"])
     if results["overload"]:
         _print_overload(results["overload"])
 
 
-def _chat(model: str) -> "Chat | None":
-    from kvfabric.bench.router.bodies import Chat
-
-    try:
-        return Chat(model)
-    except KVFabricError as error:
-        err.print(f"The chat is left out: {error}")
-        return None
-
-
-def _print_rows(rows: list["CpuRow"], runs: int) -> None:
-    table = new_table(
-        ["CPU time of"], ["128 ids, ms", "8,192 ids, ms", "chat turn, ms", "streamed token, us"]
-    )
+def _print_rows(rows: list["CpuRow"], runs: int, sessions: int) -> None:
+    loads = ("128 ids", "8,192 ids", "chat turn", "agent turn")
+    table = new_table(["CPU, ms"], [*loads, "token, us", "memory"])
     for row in rows:
         table.add_row(
             row.name,
             f"{row.cpu_ms_per_request:.2f}",
             f"{row.cpu_ms_per_long_request:.2f}",
-            "" if row.cpu_ms_per_chat_turn is None else f"{row.cpu_ms_per_chat_turn:.2f}",
+            f"{row.cpu_ms_per_chat_turn:.2f}",
+            f"{row.cpu_ms_per_agent_turn:.2f}",
             f"{row.cpu_us_per_token:.1f}",
+            format_size(row.memory_bytes),
         )
     print_table(table)
     out.print(
         f"\nMedians of {runs} runs, in turn. The limit is a relay that only copies bytes. "
-        "A chat turn follows 32,768 tokens of history.\n"
+        "A chat turn follows 32,768 tokens of history. An agent's adds 2,000 to 150,000 and is "
+        f"streamed, with {sessions:,} such sessions in rotation.\n"
     )
 
 

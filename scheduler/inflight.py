@@ -1,7 +1,7 @@
 """Prefixes that workers will hold once the work that is placed on them is done."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -54,9 +54,17 @@ class InflightPrefixes:
         """Raise each worker's count of a prompt's blocks, in `held`, by those that are to come."""
         if not self._by_first:
             return
-        for first in filter(self._by_first.__contains__, hints):
+        for first in self._firsts_in(hints):
             for prefix in self._by_first[first]:
                 count = held.get(prefix.worker, 0)
                 shared = prefix.shared_with(hints) if count >= prefix.start else 0
                 if shared > count:
                     held[prefix.worker] = shared
+
+    def _firsts_in(self, hints: Sequence[int]) -> Iterable[int]:
+        """Return a prompt's hints that some prefix begins at, in order. It walks the fewer."""
+        if len(hints) <= 2 * len(self._by_first):
+            return filter(self._by_first.__contains__, hints)
+        starts = ((prefixes[0].start, first) for first, prefixes in self._by_first.items())
+        found = [(at, first) for at, first in starts if at < len(hints) and hints[at] == first]
+        return [first for _, first in sorted(found)]

@@ -111,7 +111,7 @@ def test_the_command_says_what_it_read_and_that_reuse_is_unknown(write):
         (f"\ufeff{json.dumps(RECORDED)}\n" * 2, r"line 2: JSON is malformed.* '\\ufeff"),
         (AZURE, "holds no valid request"),
         ("when,in,out\n1,2,3", "line 1: .* nor a known header"),
-        ("x" * (5 << 20), "line 1: it is longer than 4 MiB"),
+        (gzip.compress(b"x" * (1 << 20)) * 65, "line 1: it is longer than 64 MiB"),
         ([chat("Hi")], "line 1: it has no time"),
         ([{"created": EPOCH_S, "body": {}}], "line 1: .* neither `messages`"),
         ([{"created": EPOCH_S, "prompt": [1, "a"]}], "line 1: .* neither text nor"),

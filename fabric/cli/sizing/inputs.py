@@ -34,7 +34,7 @@ def trace_options(
         str | None, typer.Option(help="s, ms, us or ns, for times whose unit is ambiguous.")
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="A model whose tokenizer reads a log of OpenAI requests.")
+        str | None, typer.Option(help="A model whose tokenizer counts the prompts of a log.")
     ] = None,
 ) -> ReadTrace:
     """Collect the flags of reading, and return the function that reads a trace with them."""

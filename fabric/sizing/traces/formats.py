@@ -11,6 +11,7 @@ from kvfabric.sizing.traces.times import Timeline
 BLOCK_TOKENS = 512
 """The size of Mooncake's blocks."""
 _BLOCKS_IN_A_MEAN_PROMPT = 128
+_ROUNDING = 1e-6
 
 
 class Arrival(msgspec.Struct, gc=False):
@@ -21,8 +22,9 @@ class Arrival(msgspec.Struct, gc=False):
     """A length is None if the request failed before the length was known."""
     output_length: int | None
     hashes: Sequence[int] = ()
-    """Each names the whole prompt up to the end of one more stretch of `hash_tokens`."""
-    hash_tokens: float = 0
+    """Each names a longer prefix of the prompt."""
+    ends: Sequence[float] = ()
+    """The length of each of those prefixes, in tokens."""
     cached_tokens: int | None = None
     ttft_ms: float | None = None
     gap_ms: float | None = None
@@ -49,8 +51,12 @@ class Format(ABC):
         """Return the size of the trace's blocks, for a user who has named none."""
 
     def count_blocks(self, request: Arrival, input_length: int, block_tokens: int) -> int:
-        """Return how many block ids a request gets. As in an engine, whole blocks have one."""
-        return input_length // block_tokens
+        """Return how many block ids a request gets."""
+        return self.blocks_in(input_length, block_tokens)
+
+    def blocks_in(self, tokens: float, block_tokens: int) -> int:
+        """Return how many block ids a prefix has. As in an engine, whole blocks have one."""
+        return int(tokens / block_tokens + _ROUNDING)
 
 
 def coarsened(block_tokens: int, requests: list[Arrival]) -> int:

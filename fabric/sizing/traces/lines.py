@@ -15,7 +15,8 @@ from kvfabric.base.errors import UsageError, describe
 from kvfabric.base.sizes import MIB
 from kvfabric.router.telemetry.trace_format import OPENING
 
-MAX_LINE_LENGTH = 4 * MIB
+MAX_LINE_LENGTH = 64 * MIB
+"""A logged request may carry its images. Anthropic's API takes 32 MB."""
 _GZIP_MAGIC = b"\x1f\x8b"
 
 

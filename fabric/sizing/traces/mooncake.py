@@ -53,7 +53,7 @@ class MooncakeFormat(Format):
             if time_ms is not None:
                 hashes = _chained(line.hash_ids)
                 lengths = line.input_length, line.output_length
-                yield Arrival(time_ms, *lengths, hashes, self._block_tokens)
+                yield Arrival(time_ms, *lengths, hashes, _ends(hashes, self._block_tokens))
 
     def block_tokens(self, requests: list[Arrival]) -> int:
         return self._block_tokens
@@ -85,6 +85,10 @@ def _chained(hash_ids: list[int]) -> "array[int]":
     return hashes
 
 
+def _ends(hashes: "array[int]", block_tokens: int) -> range:
+    return range(block_tokens, len(hashes) * block_tokens + 1, block_tokens)
+
+
 class RecordedFormat(Format):
     """A router's recording states its units, and also says how each request fared."""
 
@@ -109,7 +113,7 @@ class RecordedFormat(Format):
                 yield _request_of(line, time_ms)
 
     def block_tokens(self, requests: list[Arrival]) -> int:
-        sizes = (int(request.hash_tokens) for request in requests if request.hash_tokens)
+        sizes = (int(request.ends[0]) for request in requests if request.ends)
         return coarsened(min(sizes, default=BLOCK_TOKENS), requests)
 
 
@@ -125,7 +129,7 @@ def _request_of(line: RecordedRequest, time_ms: float) -> Arrival:
         input_length=line.input_length or None,
         output_length=line.output_length if line.status == 200 else None,
         hashes=hashes,
-        hash_tokens=line.block_tokens or 0,
+        ends=_ends(hashes, line.block_tokens or 1),
         cached_tokens=line.cached_tokens,
         ttft_ms=line.ttft_ms,
         gap_ms=line.gap_ms,

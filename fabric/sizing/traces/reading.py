@@ -23,7 +23,7 @@ MAX_BLOCKS = 100_000_000
 _FIRST_SWEEP = 4096
 _MOONCAKE_FIELDS = {"input_length", "output_length", "hash_ids"}
 _RECORDED_FIELDS = {"time_unit", "status", "hash_ids"}
-_OPENAI_FIELDS = {"messages", "prompt", "body", "request"}
+_LOG_FIELDS = {"messages", "prompt", "input", "previous_response_id", "body", "request"}
 
 
 class TraceEntry(msgspec.Struct, frozen=True, gc=False):
@@ -138,10 +138,10 @@ def _format_of(first_line: str, block_tokens: int | None, tokenizer: str | None)
     fields = msgspec.json.decode(first_line)
     if fields.get("format") == "kvfabric" or fields.keys() >= _RECORDED_FIELDS:
         return RecordedFormat()
-    if fields.keys() & _OPENAI_FIELDS and not fields.keys() >= _MOONCAKE_FIELDS:
-        from kvfabric.sizing.traces.openai_log import OpenAILog  # It imports the tokenizers.
+    if fields.keys() & _LOG_FIELDS and not fields.keys() >= _MOONCAKE_FIELDS:
+        from kvfabric.sizing.traces.request_log import RequestLog  # It imports the tokenizers.
 
-        return OpenAILog(tokenizer)
+        return RequestLog(tokenizer)
     return MooncakeFormat(block_tokens)
 
 
@@ -174,7 +174,7 @@ def _entries(
     start = requests[0].time_ms
     mean_input = _mean_length(request.input_length for request in requests)
     mean_output = _mean_length(request.output_length for request in requests)
-    numbering = BlockNumbering(block_tokens)
+    numbering = BlockNumbering(reader, block_tokens)
     no_ids: list[int] = []
     all_blocks = 0
     requests.reverse()
@@ -188,7 +188,7 @@ def _entries(
         all_blocks += blocks * copies
         if all_blocks > MAX_BLOCKS:
             raise ValueError(_too_many(MAX_BLOCKS, "blocks"))
-        ids = numbering.number(request.hashes, request.hash_tokens, blocks) if blocks else no_ids
+        ids = numbering.number(request, blocks) if blocks else no_ids
         yield TraceEntry(request.time_ms - start, input_length, output_length, ids)
 
 

@@ -60,7 +60,7 @@ def size(
     on_step: Callable[[], None],
 ) -> ClusterPlan:
     """Size both layouts, side by side in two processes. `kinds` are workers, smallest first."""
-    reuse = reuse_curve(trace)
+    reuse = reuse_curve(trace, kinds[-1].speeds)  # Its GPUs scale all of a prefill alike.
     most_reuse = reuse.points[-1].cached_token_fraction if reuse else 0.0
     demand = Demand(busiest(trace.entries), trace.block_tokens, *targets, most_reuse)
     longest = max(entry.input_length + entry.output_length for entry in trace.entries)

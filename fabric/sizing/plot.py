@@ -11,7 +11,7 @@ from kvfabric.sizing.reuse import ReuseCurve
 
 
 def plot(answer: ClusterPlan, targets: tuple[float, float], path: Path) -> None:
-    """Draw both latencies against the GPUs, and the hits against the cache, into an image file."""
+    """Draw both latencies against the GPUs, and prefill against the cache, into an image file."""
     figure = Figure((12, 3.8), layout="constrained")
     ttft, itl, reuse = figure.subplots(1, 3)
     for option in answer.options:
@@ -35,12 +35,12 @@ def plot(answer: ClusterPlan, targets: tuple[float, float], path: Path) -> None:
 
 
 def _plot_reuse(panel: Axes, curve: ReuseCurve | None, token_bytes: int) -> None:
-    panel.set_title("Cached tokens, %")
+    panel.set_title("Prefill time, relative to an unbounded cache's")
     if curve is None:
         panel.text(0.5, 0.5, "The trace shows no reuse.", ha="center")
         panel.set_axis_off()
         return
     gigabytes = [point.tokens * token_bytes / 1e9 for point in curve.points]
-    panel.semilogx(gigabytes, [point.cached_token_fraction * 100 for point in curve.points])
+    panel.semilogx(gigabytes, [point.relative_prefill for point in curve.points])
     panel.axvline(curve.knee.tokens * token_bytes / 1e9, color="grey", linestyle="--")
     panel.set(xlabel="Cache, GB", ylim=0)

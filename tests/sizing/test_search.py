@@ -4,15 +4,17 @@ import random
 from collections import OrderedDict
 
 import pytest
+from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
 from kvfabric.router.options import RouterOptions
 from kvfabric.router.rates import read_rates, write_rates
-from kvfabric.sizing import search
+from kvfabric.sizing import answer, search
 from kvfabric.sizing.gpus import GPUS, assumed_rates
 from kvfabric.sizing.models.geometry import geometry_of
 from kvfabric.sizing.reuse import reuse_curve
-from kvfabric.sizing.traces.reading import read_trace
+from kvfabric.sizing.simulator import Scenario, Simulator
+from kvfabric.sizing.traces.reading import Trace, TraceEntry, read_trace
 from tests.model_configs import MODELS, config, save
 from tests.sizing.command import run
 from tests.sizing.test_replay import TEXT
@@ -31,9 +33,9 @@ def trace(tmp_path):
 
 def test_the_reuse_curve_is_that_of_an_lru_cache_of_each_size(trace):
     traffic = read_trace(trace)
-    curve = reuse_curve(traffic)
+    curve = reuse_curve(traffic, RATES.speeds)
     references = sum(len(entry.hash_ids) for entry in traffic.entries)
-    for point in [*curve.points[-12:], curve.knee]:
+    for point in curve.points[-12:]:
         cache, hits = OrderedDict(), 0
         for entry in traffic.entries:
             hits += sum(block in cache for block in entry.hash_ids)
@@ -42,7 +44,78 @@ def test_the_reuse_curve_is_that_of_an_lru_cache_of_each_size(trace):
             while len(cache) > point.tokens // 512:
                 cache.popitem(last=False)
         assert point.cached_token_fraction == pytest.approx(hits / references, abs=0.02)
-    assert curve.knee.cached_token_fraction >= 0.95 * curve.points[-1].cached_token_fraction
+
+
+def agents():
+    """Return sessions of 30 turns, each of which adds 1,000 tokens to at least 60,000."""
+    rng, entries = random.Random(0), []
+    for session in range(12):
+        at = rng.uniform(0, 600)
+        for blocks in range(60, 90):
+            ids = [session * 100 + block for block in range(blocks)]
+            entries.append(TraceEntry(at * 1e3, blocks * 1000, 1, ids))
+            at += 5 + rng.lognormvariate(0.7, 2)  # The median is 2 s, and P90 is 26 s.
+    return Trace(sorted(entries, key=lambda each: each.timestamp), 1000, True, "", None, [])
+
+
+def test_the_simulator_agrees_that_more_cache_buys_little_past_the_knee():
+    traffic = agents()
+    speeds = replace(RATES.speeds, prefill_token_s=1e-5, prefill_pair_s=3e-10)
+    curve = reuse_curve(traffic, speeds)
+
+    def simulated(tokens):
+        rates = replace(RATES, speeds=speeds, pool_tokens=tokens)
+        return Simulator(Scenario(rates, 1000), traffic.entries).run().prefill_seconds
+
+    least = simulated(10**8)
+    assert simulated(curve.knee.tokens) / least == pytest.approx(curve.knee.relative_prefill, 0.01)
+    assert curve.knee.relative_prefill <= 1.05 < simulated(curve.knee.tokens * 3 // 4) / least
+    most_hits = curve.points[-1].cached_token_fraction
+    by_hits = next(each for each in curve.points if each.cached_token_fraction > 0.95 * most_hits)
+    assert simulated(by_hits.tokens) > 1.3 * least
+
+
+def test_a_miss_costs_more_the_later_it_lies_in_its_prompt():
+    long, short = request(0, 2000, prefix=1), request(0, 1000, prefix=1)
+    traffic = Trace([long, request(0, 500, prefix=2), short, long], 100, True, "", None, [])
+    smallest, *_, unbounded = reuse_curve(traffic, RATES.speeds).points
+    # The smallest cache misses the first 1,000 tokens once, in 1.5 s, and the next, in 2.5 s.
+    assert smallest.relative_prefill == pytest.approx(1 + (1.5 + 2.5) / (4 + 0.625))
+    assert unbounded.relative_prefill == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sentences"),
+    [
+        ((16, 16, 8, 8), "Disaggregation needs 8 more GPUs than colocated serving: 16 against 8."),
+        ((2, 2, 1, 1), "Disaggregation needs 1 more GPU than colocated serving: 2 against 1."),
+        ((4, 4, 4, 4), "Disaggregation needs as many GPUs as colocated serving: 4."),
+        ((6, 6, 8, 8), "Disaggregation saves 2 of 8 GPUs."),
+        ((6, 6, 0, 0), "Only disaggregated serving meets these targets."),
+        ((0, 0, 0, 0), "No cluster meets these targets."),
+        (
+            (0, 3, 8, 4),
+            (
+                "Only colocated serving meets these targets. "
+                "With the added cache, disaggregation saves 1 of 4 GPUs."
+            ),
+        ),
+    ],
+)
+def test_a_plan_says_what_disaggregation_saves_or_costs(trace, monkeypatch, gpus, sentences):
+    def size(traffic, *_):
+        one = search.simulate(RATES, search.Demand([request(0, 100)], 100, 1, 1, 0), 1, 1)
+        clusters = [replace(one, gpus=count) if count else None for count in gpus]
+        options = [
+            answer.SizedLayout(layout=answer.LAYOUTS[n // 2], has_knee_cache=n % 2, cluster=each)
+            for n, each in enumerate(clusters)
+        ]
+        return answer.ClusterPlan(options, reuse_curve(traffic, RATES.speeds), RATES, 240)
+
+    monkeypatch.setattr(answer, "size", size)
+    write_rates(RATES, rates := trace.with_name("rates.json"))
+    printed = " ".join(run("plan", "--trace", trace, "--rates", rates, *TARGETS).stdout.split())
+    assert f"in each. {sentences} More cache" in printed
 
 
 def test_no_smaller_cluster_than_the_one_found_meets_the_targets():

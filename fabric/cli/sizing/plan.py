@@ -24,6 +24,7 @@ from kvfabric.cli.sizing.inputs import (
 if TYPE_CHECKING:
     from kvfabric.sizing.answer import ClusterPlan
     from kvfabric.sizing.models.geometry import Geometry
+    from kvfabric.sizing.search import SimulatedCluster
     from kvfabric.sizing.traces.reading import Trace
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}
@@ -273,22 +274,38 @@ def _print_options(answer: "ClusterPlan", trace: "Trace", price: float) -> None:
     out.print("\nA pool is given as its workers x the GPUs in each.")
 
 
+def _verdict(apart: "SimulatedCluster | None", together: "SimulatedCluster | None") -> str:
+    """Say in a clause how the smallest disaggregated cluster compares with the colocated one."""
+    if apart and together:
+        more = apart.gpus - together.gpus
+        if more < 0:
+            return f"disaggregation saves {-more} of {together.gpus} GPUs"
+        if more == 0:
+            return f"disaggregation needs as many GPUs as colocated serving: {apart.gpus}"
+        return (
+            f"disaggregation needs {more} more GPU{'s' if more > 1 else ''} than colocated "
+            f"serving: {apart.gpus} against {together.gpus}"
+        )
+    if apart or together:
+        return f"only {'disaggregated' if apart else 'colocated'} serving meets these targets"
+    return "no cluster meets these targets"
+
+
 def _print_conclusions(answer: "ClusterPlan", trace: "Trace") -> None:
     from kvfabric.sizing.answer import KNEE_BYTES_PER_S
 
-    apart, together = (each.cluster for each in answer.options if not each.has_knee_cache)
-    if apart and together and apart.gpus < together.gpus:
-        out.print(f"Disaggregation saves {together.gpus - apart.gpus} of {together.gpus} GPUs.")
-    elif together:
-        out.print("Disaggregation saves no GPU for this traffic and these targets.")
-    elif apart:
-        out.print("Only disaggregated serving meets these targets.")
+    plain = _verdict(*(each.cluster for each in answer.options if not each.has_knee_cache))
+    out.print(f"{plain[0].upper()}{plain[1:]}.")
     if answer.reuse:
+        cached = _verdict(*(each.cluster for each in answer.options if each.has_knee_cache))
+        if cached != plain:
+            out.print(f"With the added cache, {cached}.")
         knee = answer.reuse.knee
         out.print(
             f"More cache buys little past {format_size(knee.tokens * answer.rates.token_bytes)} "
-            f"({knee.tokens:,} tokens): that hits {knee.cached_token_fraction:.1%} of the tokens, "
-            f"and an unbounded one {answer.reuse.points[-1].cached_token_fraction:.1%}. "
+            f"({knee.tokens:,} tokens): prefill then takes {knee.relative_prefill - 1:.1%} longer "
+            f"than with an unbounded cache. It hits {knee.cached_token_fraction:.1%} of the "
+            f"tokens, of a possible {answer.reuse.points[-1].cached_token_fraction:.1%}. "
             f"The added cache is assumed to load at {KNEE_BYTES_PER_S / 1e9:g} GB/s."
         )
     if answer.simulated_requests < len(trace.entries):

@@ -35,7 +35,7 @@ def plot(answer: ClusterPlan, targets: tuple[float, float], path: Path) -> None:
 
 
 def _plot_reuse(panel: Axes, curve: ReuseCurve | None, token_bytes: int) -> None:
-    panel.set_title("Prefill time, relative to an unbounded cache's")
+    panel.set_title("Prefill time (unbounded cache = 1)")
     if curve is None:
         panel.text(0.5, 0.5, "The trace shows no reuse.", ha="center")
         panel.set_axis_off()

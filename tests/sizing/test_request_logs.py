@@ -314,3 +314,8 @@ def test_no_text_is_tokenized_twice(read, tiny_model, monkeypatch):
 def test_a_bad_request_is_named(read, line, cause):
     with pytest.raises(UsageError, match=f"line 2: .*{cause}"):
         read({"input": "a"}, line)
+
+
+def test_a_truncated_prompt_has_the_length_that_is_kept_and_shares_nothing(read):
+    trace = read(*({"prompt": TEXT, "truncate_prompt_tokens": kept} for kept in (-1, 5000, 160)))
+    assert inputs(trace) == [1000, 1000, 160] and new_tokens(trace) == [1000, 8, 160]

@@ -1,5 +1,6 @@
 """The connector in vLLM's scheduler: it turns vLLM's hooks into the steps of each `KVRequest`."""
 
+from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
@@ -23,9 +24,11 @@ from kvfabric.engines.vllm.identity.weights import EngineScope, Stamp
 from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
+from kvfabric.engines.vllm.patches.continuation import is_continued
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.engines.vllm.step_fence import StepFence
+from kvfabric.kv.keys import pack_tokens
 from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
 
@@ -37,6 +40,7 @@ class _Tracked:
     """One of vLLM's requests, from its arrival to its end."""
 
     request: Any
+    prompt: "array[int]"
     kv: KVRequest
     stamp: Stamp
     ticket: Ticket | None
@@ -116,7 +120,7 @@ class SchedulerSide:
         leader = self._leaders.get(ticket) if ticket else None
         own_fetch = None if leader else fetch
         is_handoff = has_flag(request, "do_remote_prefill")
-        tokens = request.prompt_token_ids or []
+        tokens = array("I", pack_tokens(request.prompt_token_ids or []))
         # vLLM must run the last token to sample. For our own prefills it steps back for that.
         may_load_all = own_prefill_id(request) and self.adapter.steps_back
         kv = KVRequest(
@@ -130,7 +134,7 @@ class SchedulerSide:
             may_recompute=self._settings.recompute,
             handoff_scope=stamp.handoff_scope,
         )
-        tracked = _Tracked(request, kv, stamp, ticket, leader, has_receipt=leader is None)
+        tracked = _Tracked(request, tokens, kv, stamp, ticket, leader, has_receipt=leader is None)
         if ticket and not leader:
             self._leaders[ticket] = tracked
         return tracked
@@ -245,7 +249,10 @@ class SchedulerSide:
             tracked.source = None
             tracked.kv.begin_computing(request.num_computed_tokens)
             if tracked.has_receipt:
-                self._loop.post(server.on_receipt, job_id(request), tracked.kv.receipt)
+                is_as_sent = has_tokens(request) and not is_continued(our_params(request))
+                prompt = tracked.prompt if is_as_sent else None
+                receipt, media = tracked.kv.receipt, tracked.stamp.scope.media
+                self._loop.post(server.on_receipt, job_id(request), receipt, prompt, media)
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
             self._loop.post(server.on_first_token, job_id(request))

@@ -1,15 +1,17 @@
 """Which of the router's jobs make an `EngineServer` expect a request, and its own calls."""
 
 import asyncio
+from array import array
 from types import SimpleNamespace
 
 import pytest
+import xxhash
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.control.records import Receipt
-from kvfabric.control.routing import Expect
+from kvfabric.control.routing import PAGE_TOKENS, Expect, Loaded, SeenPrompt
 from kvfabric.engines.vllm.server.jobs import EngineServer, _call
 from kvfabric.worker.options import WorkerOptions
 from tests.support import free_port
@@ -36,7 +38,7 @@ async def cancel(task):
 async def test_a_job_that_is_cancelled_at_any_step_is_expected_no_more(server, steps_before):
     steps = [
         lambda: server.on_arrival("job"),
-        lambda: server.on_receipt("job", Receipt()),
+        lambda: server.on_receipt("job", Receipt(), None, ()),
         lambda: server.on_first_token("job"),
     ]
     task = await begin(server)
@@ -47,6 +49,21 @@ async def test_a_job_that_is_cancelled_at_any_step_is_expected_no_more(server, s
     for step in steps[steps_before:]:
         step()
     assert (server.expects_requests, server.expected_tokens) == (False, 0)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+async def test_the_receipt_says_where_the_prompt_was_not_as_expected(server, is_known):
+    prompt, sent = array("I", range(2 * PAGE_TOKENS + 5)), []
+    expected = [xxhash.xxh3_64_intdigest(prompt[:PAGE_TOKENS]), 0]
+    task = asyncio.create_task(
+        server.serve(Expect("job", 7, False, expected=expected), sent.append)
+    )
+    await asyncio.sleep(0)
+    server.on_receipt("job", Receipt(), prompt if is_known else None, ("image",))
+    await asyncio.sleep(0)
+    seen = SeenPrompt(1, prompt[PAGE_TOKENS:].tobytes(), ("image",)) if is_known else None
+    assert sent == [Loaded("job", Receipt(), seen)]
+    await cancel(task)
 
 
 async def test_a_request_that_is_passed_on_may_need_no_step(server):

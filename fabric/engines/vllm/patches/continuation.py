@@ -132,6 +132,11 @@ def can_continue(params: Any) -> bool:
     return True
 
 
+def is_continued(ours: dict[str, Any]) -> bool:
+    """Tell from our parameters of a new request whether its prompt ends with an answer."""
+    return _GRAMMAR_BACKLOG in ours
+
+
 def _continuing(original: Callable[..., Any]) -> Callable[..., Any]:
     from vllm.sampling_params import RequestOutputKind
 

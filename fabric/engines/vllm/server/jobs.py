@@ -11,6 +11,7 @@ import logging
 import os
 import signal
 import ssl
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.base.net import join_address
 from kvfabric.base.secret import engine_path
 from kvfabric.control.records import Receipt
-from kvfabric.control.routing import Expect, FirstToken, Job, Loaded
+from kvfabric.control.routing import Expect, FirstToken, Job, Loaded, seen_prompt
 from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.worker.adapter import Send
 from kvfabric.worker.kv_worker import KVWorker
@@ -46,7 +47,7 @@ class _RoutedRequest:
 
     job: Expect | None = None
     has_arrived: bool = False
-    receipt: "asyncio.Future[Receipt]" = field(default_factory=asyncio.Future)
+    loaded: "asyncio.Future[Loaded]" = field(default_factory=asyncio.Future)
     has_token: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -178,7 +179,7 @@ class EngineServer:
             if job.is_prefiller:
                 await self._worker.agent.offer(name=job.job)
             else:
-                send(Loaded(job.job, await request.receipt))
+                send(await request.loaded)
                 await request.has_token.wait()
                 send(FirstToken(job.job))
                 await until_cancelled()
@@ -190,10 +191,21 @@ class EngineServer:
         if job is not None:
             self._request(job).has_arrived = True
 
-    def on_receipt(self, job: str | None, receipt: Receipt) -> None:
-        """Send the router a job's receipt. If a request has several choices, the first's counts."""
-        if job and job in self._requests and not self._requests[job].receipt.done():
-            self._requests[job].receipt.set_result(receipt)
+    def on_receipt(
+        self, job: str | None, receipt: Receipt, prompt: "array[int] | None", media: tuple[str, ...]
+    ) -> None:
+        """Send the router a job's receipt. If a request has several choices, the first's counts.
+
+        The router also learns the `prompt`, if that is what its client's request became.
+        """
+        request = self._requests.get(job) if job else None
+        if not job or request is None or request.loaded.done():
+            return
+        seen = None
+        # No prompt is kept for a job that is late, because it may never come.
+        if prompt is not None and request.job is not None and not request.job.is_prefiller:
+            seen = seen_prompt(request.job.expected, prompt, media)
+        request.loaded.set_result(Loaded(job, receipt, seen))
 
     def on_first_token(self, job: str | None) -> None:
         """Tell the router that a job has its first token. An unstreamed answer hides that."""

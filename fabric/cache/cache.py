@@ -50,7 +50,7 @@ class TierStack:
 class Cache(TierStack):
     """The tiers below one worker's KV pool. They store prompts in whole chunks.
 
-    Requests use `find`, which is in load.py, and `save_behind` and `flush`, which are in save.py.
+    Requests use `find`, which is in load.py, and the `Saver`'s methods, which are in save.py.
     """
 
     def __init__(
@@ -64,7 +64,10 @@ class Cache(TierStack):
         self.slab = Slab(slots, form.chunk_bytes) if tiers else Slab(1, 1)
         self.find = Finder(tiers, self.slab, form, self._loop).find
         saver = Saver(tiers, self.slab, form)
+        self.begin_saving = saver.begin_saving
+        self.save_more = saver.save_more
         self.save_behind = saver.save_behind
+        self.release = saver.release
         self.flush = saver.flush
 
     def rates(self) -> dict[str, float]:

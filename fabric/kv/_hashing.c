@@ -103,6 +103,29 @@ static void choose_fastest(void)
 static void choose_fastest(void) {}
 #endif
 
+/* All of a call's messages are equally long, so they share one buffer, which is padded once. */
+static uint8_t *new_message(size_t size, size_t *padded)
+{
+    *padded = (size + 8) / ROUND_BYTES * ROUND_BYTES + ROUND_BYTES;
+    uint8_t *message = PyMem_Calloc(*padded, 1);
+    if (message) {
+        uint64_t length = __builtin_bswap64(8 * size);
+        message[size] = 0x80;
+        memcpy(message + *padded - sizeof length, &length, sizeof length);
+    }
+    return message;
+}
+
+static void hash(compress_t *compress, const uint8_t *message, size_t padded, char *digest)
+{
+    uint32_t state[8];
+    memcpy(state, FIRST_STATE, sizeof state);
+    compress(state, message, padded);
+    for (int at = 0; at < 8; at++)
+        state[at] = __builtin_bswap32(state[at]);
+    memcpy(digest, state, KEY_BYTES);
+}
+
 static PyObject *chain(PyObject *module, PyObject *args)
 {
     const uint8_t *start, *tokens;
@@ -115,31 +138,48 @@ static PyObject *chain(PyObject *module, PyObject *args)
     if (tokens_size < named)
         return PyBytes_FromString("");
 
-    /* All messages are equally long, so the tag and the padding are written once. */
-    size_t size = start_size + named, padded = (size + 8) / ROUND_BYTES * ROUND_BYTES + ROUND_BYTES;
-    uint8_t *message = PyMem_Calloc(padded, 1);
+    size_t padded;
+    uint8_t *message = new_message(start_size + named, &padded);
     if (!message)
         return PyErr_NoMemory();
-    uint64_t length = __builtin_bswap64(8 * size);
     memcpy(message, start, start_size);
-    message[size] = 0x80;
-    memcpy(message + padded - sizeof length, &length, sizeof length);
 
     Py_ssize_t count = (tokens_size - named) / step + 1;
     PyObject *keys = PyBytes_FromStringAndSize(NULL, count * KEY_BYTES);
     char *key = keys ? PyBytes_AsString(keys) : NULL;
     for (Py_ssize_t block = 0; keys && block < count; block++, key += KEY_BYTES) {
-        uint32_t state[8];
-        memcpy(state, FIRST_STATE, sizeof state);
         memcpy(message + start_size, tokens + block * step, named);
-        (is_plain ? compress_plainly : fastest)(state, message, padded);
-        for (int at = 0; at < 8; at++)
-            state[at] = __builtin_bswap32(state[at]);
-        memcpy(key, state, KEY_BYTES);
-        memcpy(message + start_size - KEY_BYTES, state, KEY_BYTES);
+        hash(is_plain ? compress_plainly : fastest, message, padded, key);
+        memcpy(message + start_size - KEY_BYTES, key, KEY_BYTES);
     }
     PyMem_Free(message);
     return keys;
+}
+
+static PyObject *each(PyObject *module, PyObject *args)
+{
+    const uint8_t *before, *keys, *after;
+    Py_ssize_t before_size, keys_size, after_size;
+    if (!PyArg_ParseTuple(args, "y#y#y#", &before, &before_size, &keys, &keys_size, &after, &after_size))
+        return NULL;
+    if (keys_size % KEY_BYTES)
+        return PyErr_Format(PyExc_ValueError, "a key has %d bytes", KEY_BYTES);
+
+    size_t size = before_size + KEY_BYTES + after_size, padded;
+    uint8_t *message = new_message(size, &padded);
+    if (!message)
+        return PyErr_NoMemory();
+    memcpy(message, before, before_size);
+    memcpy(message + before_size + KEY_BYTES, after, after_size);
+
+    PyObject *digests = PyBytes_FromStringAndSize(NULL, keys_size);
+    char *digest = digests ? PyBytes_AsString(digests) : NULL;
+    for (Py_ssize_t at = 0; digests && at < keys_size; at += KEY_BYTES) {
+        memcpy(message + before_size, keys + at, KEY_BYTES);
+        hash(fastest, message, padded, digest + at);
+    }
+    PyMem_Free(message);
+    return digests;
 }
 
 static PyObject *pack(PyObject *module, PyObject *list)
@@ -160,7 +200,8 @@ static PyObject *pack(PyObject *module, PyObject *list)
     return packed;
 }
 
-static PyMethodDef functions[] = {{"chain", chain, METH_VARARGS, NULL}, {"pack", pack, METH_O, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"chain", chain, METH_VARARGS, NULL}, {"each", each, METH_VARARGS, NULL}, {"pack", pack, METH_O, NULL}, {0}};
 
 PyMODINIT_FUNC PyInit__hashing(void)
 {

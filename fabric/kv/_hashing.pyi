@@ -7,3 +7,6 @@ def chain(start: bytes, tokens: bytes, step: int, named: int, is_plain: bool = F
 
 def pack(tokens: list[int], /) -> bytes:
     """Return the tokens as little-endian 32-bit numbers."""
+
+def each(before: bytes, keys: bytes, after: bytes, /) -> bytes:
+    """Return the SHA-256 of each 32-byte key between `before` and `after`, end to end."""

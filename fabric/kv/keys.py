@@ -93,6 +93,34 @@ def bound_key(key: Key, layout: str) -> Key:
     return _hash(b"layout", key, layout.encode()) if layout else key
 
 
+def bound_keys(keys: Sequence[Key], layout: str) -> list[Key]:
+    """Return the `bound_key` of each key, with no Python for each."""
+    if not layout:
+        return list(keys)
+    bound = _hashing.each(_tagged(b"layout"), b"".join(keys), layout.encode())
+    return list(np.frombuffer(bound, "V32").tolist())
+
+
+def keyed_digests(secret: bytes, start: bytes, keys: Sequence[Key]) -> bytes:
+    """Return the HMAC-SHA256 of `start` and each key, end to end. The secret has 32 bytes."""
+    block = np.frombuffer(secret.ljust(64, b"\0"), np.uint8)
+    inner = _hashing.each((block ^ 0x36).tobytes() + start, b"".join(keys), b"")
+    return _hashing.each((block ^ 0x5C).tobytes(), inner, b"")
+
+
+def hints_of(keys: Sequence[Key]) -> list[int]:
+    """Return the `hint_of` each key, with no Python for each."""
+    return array("q", b"".join(keys))[::4].tolist()
+
+
+def token_range(tokens: Sequence[int], start: int, stop: int) -> "array[int]":
+    """Copy some of the tokens. vLLM's own array would make an object of each in a slice."""
+    if isinstance(tokens, array) and tokens.typecode in "iI":
+        with memoryview(tokens) as view:
+            return array("I", view[start:stop].tobytes())
+    return array("I", pack_tokens(tokens[start:stop]))
+
+
 def checkpoint_key(key: Key) -> Key:
     """Return the key of the checkpoint at the end of a block. Its hint is the block's, xor 1."""
     return Key(bytes([key[0] ^ 1]) + key[1:])

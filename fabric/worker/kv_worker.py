@@ -16,6 +16,7 @@ from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.manage.actions import CacheAdmin
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.save import Ending, Saving
 from kvfabric.cache.store.store import Store
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import Receipt, Ticket
@@ -134,42 +135,43 @@ class KVWorker:
 
     def save(
         self,
-        scope: Scope,
-        tokens: Sequence[int],
-        held: HeldBlocks,
+        saving: Saving,
+        held: HeldBlocks | None,
         start: int = 0,
         checkpoints: Sequence[HeldBlocks] = (),
+        ending: Ending | None = None,
     ) -> None:
         """Write the held tokens from `start` on to the tiers, and then release their blocks.
 
-        `tokens` includes the scope's lookahead. Each of the `checkpoints` holds the windows and
-        states after some whole chunks of the held tokens.
+        `saving` must have named them. Each of the `checkpoints` holds the windows and states after
+        some whole chunks. A request's last save has an `ending`, even if nothing is held for it.
         """
-        named = tokens[: held.tokens + scope.lookahead]
         by_tokens = {each.tokens: each for each in checkpoints}
-        self.loop.post(self._save, scope, named, held, start, by_tokens)
+        self.loop.post(self._save, saving, held, start, by_tokens, ending)
 
     def _save(
         self,
-        scope: Scope,
-        tokens: Sequence[int],
-        held: HeldBlocks,
+        saving: Saving,
+        held: HeldBlocks | None,
         start: int,
         checkpoints: dict[int, HeldBlocks],
+        ending: Ending | None,
     ) -> None:
         async def copy_out(part: Part) -> None:
             blocks = checkpoints[part.piece.checkpoint] if part.piece else held
+            assert blocks is not None
             await self.copy_out(blocks.tables, part)
 
         def on_copied(task: "asyncio.Task[None]") -> None:
-            for each in (held, *checkpoints.values()):
+            for each in filter(None, (held, *checkpoints.values())):
                 each.release()
             error = None if task.cancelled() else task.exception()
             if error is not None:
                 log.warning("a prefix was not saved: %s", describe(error))
 
-        saving = self.cache.save_behind(scope, tokens, copy_out, start, checkpoints=[*checkpoints])
-        saving.add_done_callback(on_copied)
+        tokens = range(start, held.tokens) if held else range(0)
+        copying = self.cache.save_more(saving, tokens, copy_out, [*checkpoints], ending)
+        copying.add_done_callback(on_copied)
 
     # ---- for peers ----
 

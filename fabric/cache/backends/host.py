@@ -45,4 +45,4 @@ class HostTier(Tier):
         return set(self._values)
 
     def holds(self, names: Sequence[str]) -> list[bool]:
-        return [name in self._values for name in names]
+        return list(map(self._values.__contains__, names))

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from kvfabric.control.ranks import Piece
 from kvfabric.handoff.agent import KVAgent
-from kvfabric.kv.keys import Key, Scope, block_keys, bound_key, checkpoint_key
+from kvfabric.kv.keys import Key, Scope, block_keys, bound_key, bound_keys, checkpoint_key
 from kvfabric.kv.layout import Layout
 
 PAGE_ID_BYTES = 16
@@ -68,10 +68,19 @@ class Chain:
         self.scope = scope
         self.tokens = tokens
         self.size = size
+        self._layout = layout
         root = scope.root()
         self.hints = block_keys(root, tokens, size, scope.lookahead)
         self.root = bound_key(root, layout)
-        self.keys = [bound_key(hint, layout) for hint in self.hints]
+        self.keys = bound_keys(self.hints, layout)
+
+    def extend(self) -> None:
+        """Hash the chunks that `tokens` has gained. Other threads may go on reading the earlier."""
+        parent = self.hints[-1] if self.hints else self.scope.root()
+        rest = self.tokens[len(self.hints) * self.size :]
+        hints = block_keys(parent, rest, self.size, self.scope.lookahead)
+        self.hints += hints
+        self.keys += bound_keys(hints, self._layout)
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -299,6 +308,11 @@ class Checkpoint:
 
 def piece_key(chunk: Key, later_pieces: int) -> Key:
     return bound_key(chunk, f"checkpoint {later_pieces}")
+
+
+def last_piece_keys(chunks: Sequence[Key]) -> list[Key]:
+    """Return the key that stands for the checkpoint after each chunk, with no Python for each."""
+    return bound_keys(chunks, "checkpoint 0")
 
 
 def keys_of_prefix(form: Form, chain: Chain) -> list[Key]:

@@ -22,12 +22,14 @@ from kvfabric.cache.backends.tier import Bytes, ReadNext
 from kvfabric.cache.format import codecs
 from kvfabric.cache.format.chunks import Label
 from kvfabric.cache.format.codecs import Codec
+from kvfabric.kv.keys import Key, keyed_digests
 
 VERSION = 1
 MAGIC = b"KVFE"
 MAX_RECORD_BYTES = 64 << 20
 _TAG_BYTES = 16
 _NONCE_BYTES = 12
+_NAME_BYTES = 20
 _PREAMBLE = struct.Struct("<4sHI16s")  # magic, version, the record's length, salt
 _ALIGNMENT = 64
 SHORTEST_RECORD = _ALIGNMENT
@@ -75,7 +77,19 @@ class Seal:
         """Derive a name to store under. It is keyed, so the storage cannot confirm a guess."""
         if not self._master:
             return f"{kind}-{b''.join(parts).hex()}"
-        return f"{kind}-{self._derive(b'name', *parts)[:20].hex()}"
+        return f"{kind}-{self._derive(b'name', *parts)[:_NAME_BYTES].hex()}"
+
+    def names(self, kind: str, keys: Sequence[Key]) -> list[str]:
+        """Derive the `name` of each key, with no Python for each."""
+        if not keys:
+            return []
+        if self._master:
+            start = msgspec.msgpack.encode((b"name", keys[0])).removesuffix(keys[0])
+            digests = np.frombuffer(keyed_digests(self._master, start, keys), np.uint8)
+            text = digests.reshape(len(keys), -1)[:, :_NAME_BYTES].tobytes().hex(" ", _NAME_BYTES)
+        else:
+            text = b"".join(keys).hex(" ", len(keys[0]))
+        return f"{kind}-{text.replace(' ', f' {kind}-')}".split(" ")
 
     def number(self, *parts: bytes) -> int:
         """Derive a 63-bit number, by which an index can find a value that it must not show."""

@@ -1,5 +1,6 @@
 """How a worker answers the router's cache requests: lookup, pin, move, clear and the rest."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Chain, keys_of_prefix
@@ -24,6 +26,7 @@ from kvfabric.cache.manage.views import (
 )
 from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.cache.store.records import Pin
+from kvfabric.cache.store.retention import Wish
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.control.routing import Adapter, Manage, PinRecord, Prompt
@@ -31,6 +34,7 @@ from kvfabric.kv.keys import shared_length
 from kvfabric.scheduler.scheduler import POOL
 
 LOOKUP_TIMEOUT_S = 30.0
+_FLUSH_TIMEOUT_S = 2.0
 _EXCERPT_TOKENS = 32
 _NEED_THE_WHOLE_INDEX = ("resolve", "list", "explain", "clear")
 
@@ -59,6 +63,7 @@ class CacheAdmin:
             "drop": self._drop,
             "clear": self._clear,
             "explain": self._explain,
+            "retain": self._retain,
         }
 
     async def handle(self, job: Manage) -> list[Row]:
@@ -130,7 +135,12 @@ class CacheAdmin:
     async def _lookup(self, job: Manage) -> list[Row]:
         def look(tier: str, view: PrefixTree) -> list[Row]:
             prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
-            return [self._row(tier, **prefix.columns())] if prefix else []
+            if prefix is None:
+                return []
+            row = self._row(tier, **prefix.columns())
+            if isinstance(view, TierView):
+                row["retained_s"] = view.retained_s(prefix)
+            return [row]
 
         return await self._gather(job, look)
 
@@ -243,6 +253,30 @@ class CacheAdmin:
         kept, others = self._matching_pins(job)
         await self.pins.remove(kept + others)
         return self._pin_rows(job, kept, others)
+
+    # ---- retaining ----
+
+    async def _retain(self, job: Manage) -> list[Row]:
+        """Retain what the tiers hold of the prompt, or release a session. The pool has no part."""
+        retention = job.retention
+        if retention is None or not (job.prompt or (retention.session and not retention.seconds)):
+            raise UsageError("retain needs a retention and a prompt, or else a session to release")
+        wish = Wish.of(retention)
+        with contextlib.suppress(TimeoutError):  # A request that has just ended may be unwritten.
+            await asyncio.wait_for(self._cache.flush(), _FLUSH_TIMEOUT_S)
+
+        def retain(tier: str, view: PrefixTree) -> list[Row]:
+            if not isinstance(view, TierView):
+                return []
+            form, scope = self._cache.form, self._pool.scope
+            if job.prompt:
+                view.retain(wish, form.chains(job.prompt.scope(scope), job.prompt.tokens), form)
+            else:
+                view.release(job, scope.model, form)
+            return []
+
+        await self._gather(job, retain)
+        return await self._lookup(job)
 
     # ---- changing ----
 

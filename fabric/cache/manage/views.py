@@ -11,6 +11,7 @@ from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, Label
 from kvfabric.cache.load import stored_checkpoints
 from kvfabric.cache.manage.pool import ManagedPool
 from kvfabric.cache.store.index import Entry, Selection
+from kvfabric.cache.store.retention import Wish
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import HANDLE_BYTES, Store
 from kvfabric.control.routing import Manage
@@ -21,6 +22,8 @@ MAX_LISTED = 10_000
 SWEEP_TIMEOUT_S = 3000.0
 """An action that may go through all of a tier's entries gets this long."""
 BATCH = 1000
+_RETAINED_CHECKPOINTS = 2
+"""Those after the last answer and after its prompt. A session leaves two behind at each turn."""
 
 
 class CachedPrefix(NamedTuple):
@@ -186,6 +189,32 @@ class TierView:
         for checkpoint, pieces in stored_checkpoints(store, form, chain, 0, len(chunks)):
             return self._prefix(pieces + chunks[: checkpoint.chunks])
         return None
+
+    def retained_s(self, prefix: CachedPrefix) -> float | None:
+        """Return how long all of a prefix stays retained, if it is."""
+        left = self._store.index.retained.seconds_left(*self._store.names_of([prefix.last.key]))
+        return left and round(left, 1)
+
+    def retain(self, wish: Wish, chains: list[Chain], form: Form) -> None:
+        """Apply a wish to a prompt's chunks and checkpoints, as far as they are here."""
+        store = self._store
+        chunks: list[str] = []
+        for chain in chains:  # A lossy prompt goes on where its exact chunks end.
+            names = store.names_of(chain.keys)
+            chunks += [entry.name for entry in store.held(names[len(chunks) :])]
+            if not wish.seconds and wish.session is None:
+                store.release_prompt(names)
+        anchors = chunks[-1:]
+        for chain in chains if form.checkpointed else ():
+            stored = stored_checkpoints(store, form, chain, 0, len(chunks))
+            anchors += [pieces[-1].name for _, pieces in islice(stored, _RETAINED_CHECKPOINTS)]
+        store.retain(wish, chains[-1].scope, form.layout, anchors)
+
+    def release(self, job: Manage, model: str, form: Form) -> None:
+        """Release the job's session, in the tenants and salts that the job selects."""
+        assert job.retention and job.retention.session is not None
+        session = job.retention.session
+        self._store.release_sessions(session, model, form.layout, job.tenant, job.salt)
 
     def prefixes(self, job: Manage, limit: int) -> list[CachedPrefix]:
         index = self._store.index

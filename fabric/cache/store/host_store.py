@@ -1,18 +1,20 @@
 """The host tier, whose entries are slots of the slab. Its bookkeeping runs on the event loop."""
 
+import contextlib
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from itertools import accumulate
+from itertools import accumulate, compress, count
+from operator import not_
 from typing import Any
 
 from kvfabric.cache.backends.host import HostTier
-from kvfabric.cache.backends.tier import TierFull
+from kvfabric.cache.backends.tier import TierFailed, TierFull
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Header, Seal
 from kvfabric.cache.slab import Slot
 from kvfabric.cache.store.index import Entry
-from kvfabric.cache.store.runner import Result, TierRunner
+from kvfabric.cache.store.runner import OnHints, Result, TierRunner
 from kvfabric.cache.store.store import Filled, Store
 from kvfabric.kv.keys import Key
 
@@ -34,6 +36,10 @@ class HostStore(Store):
         """Count a whole slot for an entry that lies in one, although a piece may not fill it."""
         size = super().room_for(header)
         return max(size, self._slot_bytes) if size and header.codec == "none" else size
+
+    def lacking(self, names: Sequence[str]) -> list[int]:
+        """The tier's own dictionary answers ten times as fast as the index."""
+        return list(compress(count(), map(not_, self.tier.holds(names))))
 
     def write_slot(
         self, chunk: Filled, layout: str, codec: Codec = "none", spared: set[str] | None = None
@@ -75,6 +81,10 @@ class HostRunner(TierRunner):
     is_shared = False
     is_indexed = True
 
+    def __init__(self, store: Store, chunk_bytes: int, layout: str, on_hints: OnHints) -> None:
+        super().__init__(store, chunk_bytes, layout, on_hints)
+        self._hot.follow(store.index)
+
     @property
     def slab_slots(self) -> int:
         return super().slab_slots + self.budget // self._chunk_bytes
@@ -85,10 +95,9 @@ class HostRunner(TierRunner):
     async def look_up(self, timeout: float, function: Callable[..., Result], *more: Any) -> Result:
         return function(self.store, *more)
 
-    def touch(
-        self, names: list[str], entry_bytes: int, *, hit: bool, earlier: Sequence[Key] = ()
-    ) -> "Future[None]":
-        self.store.touch(self.store.names_of(earlier) + names, entry_bytes, hit=hit)
+    def begin_ranking(self, function: Callable[..., None], *more: Any) -> "Future[None]":
+        function(self.store, *more)
+        self.wake()
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -109,10 +118,21 @@ class HostRunner(TierRunner):
         return []
 
     async def follow(self) -> None:
-        """No other worker changes this tier."""
+        """No other worker changes this tier. Only what is too much for `wake` is left to this."""
+        while True:
+            await self._has_changed.wait()
+            self._has_changed.clear()
+            with contextlib.suppress(TierFailed):
+                await self.catch_up()
 
     def wake(self) -> None:
-        self._publish(self._read_changes(self.store.index))
+        if self._hot.follow_if_brief(self.store.index):
+            self._publish(self.store.index.state())
+        else:
+            super().wake()
 
     async def catch_up(self) -> None:
-        self._publish(self._read_changes(self.store.sync()))
+        self.store.sync()
+        if not self._hot.follow_if_brief(self.store.index):
+            await super().catch_up()
+        self._publish(self.store.index.state())

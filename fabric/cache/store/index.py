@@ -12,7 +12,8 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,14 @@ from kvfabric.base.folders import state_folder
 from kvfabric.cache.backends.tier import Tier, TierFull
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Seal
-from kvfabric.cache.store.schema import FILE_PREFIX, SCHEMA
+from kvfabric.cache.store.retention import (
+    EXPIRED_AT_A_TIME,
+    RETAINED_SHARE,
+    RetainedEntries,
+    Wish,
+    Wisher,
+)
+from kvfabric.cache.store.schema import FILE_PREFIX, RETAINED_RANK, SCHEMA
 from kvfabric.scheduler.eviction import REMEMBERED, Grace
 
 log = logging.getLogger(__name__)
@@ -36,6 +44,8 @@ _LONGEST_LINEAGE = 1 << 20
 """Ends the walk through a damaged index whose entries follow each other in a circle."""
 
 _ENTRY = "name, size, stop, codec, pins, tokens"
+_LINK = "name, parent, hint, layout"
+_IS_EXACT = "codec != 'int8'"
 _LISTED = "(SELECT value FROM json_each(?))"
 _PASSES = """(:tenant IS NULL OR tenant = :tenant) AND (:model IS NULL OR model = :model)
     AND (:before IS NULL OR created <= :before)"""
@@ -80,6 +90,16 @@ class NewEntry(NamedTuple):
         return Entry(self.name, self.size, self.stop, self.codec, pins=0, tokens=self.tokens)
 
 
+class Link(NamedTuple):
+    """An entry's place in its prompt, for the routers' sake. They are told of no lossy entry."""
+
+    name: str | None
+    """None, like `parent`, if the entry has gone or is lossy."""
+    parent: str | None
+    hint: bytes
+    layout: int
+
+
 class Selection(NamedTuple):
     """Selects entries by tenant, model and the time of their creation. None selects all."""
 
@@ -110,6 +130,13 @@ class IndexState(NamedTuple):
     """False until the tier's pins have been looked for. Nothing is evicted until then."""
 
 
+class _Tail(NamedTuple):
+    name: str
+    size: int
+    returned: int
+    rank: int
+
+
 def _rank_by_age(when: float) -> int:
     """Rank what happened before the index began: in order, and below all that it has seen since."""
     return int(when * 1e6) - (1 << 60)
@@ -127,6 +154,7 @@ class Index:
         self._in_memory = None if path else self._connect("file::memory:")
         self._turn = threading.RLock()
         self._grace: Grace | None = None
+        self.retained = RetainedEntries(self._run)
         with self._turn:
             self._db.executescript(f"BEGIN IMMEDIATE; {SCHEMA} COMMIT;")
 
@@ -202,6 +230,12 @@ class Index:
         )
         return {row[0]: Entry._make(row) for row in rows}
 
+    def lacking(self, names: Sequence[str]) -> list[int]:
+        """Return the positions of the named entries that are not here."""
+        query = """SELECT json_group_array(key) FROM json_each(?)
+            WHERE NOT EXISTS (SELECT 1 FROM entries WHERE name = value)"""
+        return sorted(json.loads(self._run(query, [json.dumps(names)])[0][0]))
+
     def sealed_label(self, name: str) -> bytes | None:
         """Return an entry's sealed label."""
         query = "SELECT note FROM entries JOIN notes ON entry = entries.rowid WHERE name = ?"
@@ -269,16 +303,43 @@ class Index:
 
     # ---- following changes ----
 
-    def newest(self, layout: int, limit: int) -> tuple[int, list[bytes]]:
-        """Return the number of the last change, and the hints of a layout's newest entries."""
-        ((last,),) = self._run("SELECT COALESCE(MAX(number), 0) FROM changes")
-        query = """SELECT hint FROM (SELECT * FROM entries ORDER BY rowid DESC LIMIT ?)
-            WHERE layout = ? AND codec != 'int8'"""
-        return last, [hint for (hint,) in self._run(query, [limit, layout])][::-1]
+    def last_change(self) -> int:
+        """Return the number of the last change. An entry's use is a change too."""
+        number: int = self._run("SELECT COALESCE(MAX(number), 0) FROM changes")[0][0]
+        return number
 
-    def changes_after(self, number: int, limit: int) -> list[tuple[int, bytes, int, bool]]:
-        """Return each later change's number, hint and layout, and whether the entry is now held."""
-        return self._run("SELECT * FROM changes WHERE number > ? LIMIT ?", [number, limit])
+    def changes_after(self, number: int, limit: int) -> dict[int, Link]:
+        """Return the entries of the later changes as they are now, by those changes' numbers."""
+        query = f"""SELECT number, name, parent, changes.hint, changes.layout FROM changes
+            LEFT JOIN entries ON (entries.hint, entries.layout) = (changes.hint, changes.layout)
+                AND {_IS_EXACT}
+            WHERE number > ? ORDER BY number LIMIT ?"""
+        return {row[0]: Link._make(row[1:]) for row in self._run(query, [number, limit])}
+
+    def last_used(self, batch: int) -> Iterator[list[Link]]:
+        """Yield the ends of the prefixes that have been used, in batches, the latest first."""
+        return self._descending("time", "uses CROSS JOIN entries USING (name)", batch)
+
+    def last_added(self, batch: int) -> Iterator[list[Link]]:
+        """Yield all entries, in batches, the latest first."""
+        return self._descending("rowid", "entries", batch)
+
+    def _descending(self, column: str, rows: str, batch: int) -> Iterator[list[Link]]:
+        query = f"""SELECT {column}, {_LINK} FROM {rows}
+            WHERE {column} < ? AND {_IS_EXACT} ORDER BY {column} DESC LIMIT ?"""
+        below = 1 << 62
+        while found := self._run(query, [below, batch]):
+            below = found[-1][0]
+            yield [Link._make(row[1:]) for row in found]
+
+    def links_up_from(self, name: str, limit: int) -> list[Link]:
+        """Return an entry and those before it, the last first, as far as there is no gap."""
+        query = f"""WITH RECURSIVE above AS (
+            SELECT {_LINK} FROM entries WHERE name = ? AND {_IS_EXACT}
+            UNION ALL SELECT entries.name, entries.parent, entries.hint, entries.layout
+            FROM above CROSS JOIN entries ON entries.name = above.parent AND {_IS_EXACT} LIMIT ?
+        ) SELECT * FROM above"""
+        return list(map(Link._make, self._run(query, [name, limit])))
 
     # ---- changing ----
 
@@ -336,17 +397,37 @@ class Index:
         self._run(f"DELETE FROM {table} WHERE rowid <= {last} - ?", [kept])
 
     def touch(self, names: Sequence[str], capacity: int, *, hit: bool) -> None:
-        """Mark a prefix as just used. With `hit` it was reused, and so gets the grace."""
-        query = f"""UPDATE entries SET returned = returned OR ?,
-            rank = MAX(rank, (SELECT clock FROM state) + (returned OR ?) * ?)
-            WHERE name IN {_LISTED}"""
-        note_use = (
-            f"REPLACE INTO uses SELECT name, ?, returned FROM entries WHERE name IN {_LISTED}"
-        )
+        """Mark a prefix as just used. With `hit` it was reused, and so gets the grace.
+
+        Only tails are evicted, so it ranks the last entry that is here, and the last of those that
+        have the grace. That takes a few queries, however long the prefix is.
+        """
+        rank = """UPDATE entries SET rank = MAX(rank, (SELECT clock FROM state) + returned * ?)
+            WHERE name = ?"""
+        note_use = "REPLACE INTO uses SELECT name, ?, returned FROM entries WHERE name = ?"
         with self.transaction():
+            last = self._last_with("true", names)
+            if last is None:
+                return
+            if hit:
+                self._mark_returned([last])
             grace = int(self._grace_for(capacity).value)
-            self._run(query, [hit, hit, grace, json.dumps(names)])
-            self._run(note_use, [time.time(), json.dumps(names[-1:])])
+            for name in {last, self._last_with("returned", names) or last}:
+                self._run(rank, [grace, name])
+            self._run(note_use, [time.time(), last])
+            self._trim("changes", _KEPT_CHANGES)
+
+    def _last_with(self, condition: str, names: Sequence[str]) -> str | None:
+        """Return a prefix's last entry for which a condition holds, as it does for those before."""
+
+        def fails(name: str) -> bool:
+            return not self._run(f"SELECT 1 FROM entries WHERE name = ? AND {condition}", [name])
+
+        if names and not fails(names[-1]):
+            return names[-1]
+        if not names or fails(names[0]):
+            return None
+        return names[bisect_left(names, True, key=fails) - 1]
 
     def latest_uses(self, limit: int) -> list[Use]:
         """Return the uses that other hosts should know of."""
@@ -357,10 +438,6 @@ class Index:
         """Rank entries by those of other hosts' uses that are news here."""
         is_news = "name = ?1 AND NOT EXISTS (SELECT 1 FROM uses WHERE name = ?1 AND time >= ?2)"
         rank = f"UPDATE entries SET rank = MAX(rank, ?3) WHERE {is_news}"
-        mark_returned = """WITH RECURSIVE above (name) AS (
-            SELECT value FROM json_each(?)
-            UNION SELECT parent FROM above CROSS JOIN entries USING (name) WHERE NOT returned
-        ) UPDATE entries SET returned = 1 WHERE name IN above AND NOT returned"""
         note = f"REPLACE INTO uses SELECT ?1, ?2, ?3 FROM entries WHERE {is_news}"
         with self.transaction():
             clock, grace = self.state().clock, int(self._grace_for(capacity).value)
@@ -370,13 +447,37 @@ class Index:
             ]
             self._db.executemany(rank, ranked)
             self._db.executemany(note, uses)
-            self._run(mark_returned, [json.dumps([use.name for use in uses if use.returned])])
+            self._mark_returned([use.name for use in uses if use.returned])
+
+    def _mark_returned(self, names: list[str]) -> None:
+        """Mark the prefixes that end with these as reused, each up to the part that is already."""
+        query = """WITH RECURSIVE above (name) AS (
+            SELECT value FROM json_each(?)
+            UNION SELECT parent FROM above CROSS JOIN entries USING (name) WHERE NOT returned
+        ) UPDATE entries SET returned = 1 WHERE name IN above AND NOT returned"""
+        self._run(query, [json.dumps(names)])
+
+    def retain(self, wisher: Wisher, wish: Wish, anchors: Sequence[str]) -> list[str]:
+        """Do what `RetainedEntries.grant` does. The prefix ranks after all retained before it."""
+        with self.transaction():
+            self._run("UPDATE state SET clock = clock + 1")
+            return self.retained.grant(wisher, wish, anchors, self.state().clock)
 
     def remove(self, names: Sequence[str]) -> None:
         """Forget entries."""
         with self.transaction():
             self._run(f"DELETE FROM entries WHERE name IN {_LISTED}", [json.dumps(names)])
+            self.retained.on_removed(names)
             self._trim("changes", _KEPT_CHANGES)
+
+    def remove_tails(self, names: Sequence[str]) -> list[str]:
+        """Forget each entry that is a tail when its turn comes, and return those."""
+        query = "DELETE FROM entries WHERE name = (SELECT name FROM tails WHERE name = ?)"
+        with self.transaction():
+            removed = [name for name in names if self._db.execute(query, [name]).rowcount]
+            self.retained.on_removed(removed)
+            self._trim("changes", _KEPT_CHANGES)
+        return removed
 
     def remove_evicted(self, names: Sequence[str], capacity: int) -> None:
         """Forget entries that another host has evicted. They get the grace if they come back.
@@ -390,35 +491,69 @@ class Index:
             self.remove(names)
 
     def evict(
-        self, size: int, tenant: int | None, spared: set[str], capacity: int
+        self,
+        size: int,
+        tenant: int | None,
+        spared: set[str],
+        capacity: int,
+        on_retained: Callable[[], None] = lambda: None,
     ) -> dict[str, int]:
         """Forget the coldest tails until that many bytes are free, or none is left.
 
         An entry becomes a tail when all that follow it have gone. So a prefix lasts as long as its
-        warmest continuation, whatever its own rank is. It returns each victim's size by its name.
+        warmest continuation, whatever its own rank is. It returns each victim's size by its name,
+        and calls `on_retained` for each that was retained.
         """
-        of_tenant = "" if tenant is None else "WHERE tails.tenant = :tenant"
-        coldest = f"""SELECT name, size, returned FROM tails CROSS JOIN entries USING (name)
-            {of_tenant} ORDER BY tails.rank, tails.stop DESC"""
         victims: dict[str, int] = {}
         ghosts = []
         with self.transaction():
             db = self._db
-            while size > 0:
-                with contextlib.closing(db.execute(coldest, {"tenant": tenant})) as tails:
-                    victim = next((row for row in tails if row[0] not in spared), None)
-                if victim is None:
-                    break
-                name, its_size, had_returned = victim
-                victims[name] = its_size
-                db.execute("DELETE FROM entries WHERE name = ?", [name])
-                ghosts.append((name, had_returned))
-                self._grace_for(capacity).on_eviction(had_returned, capacity)
-                size -= its_size
+            self.retained.end_expired(EXPIRED_AT_A_TIME)
+            share = RETAINED_SHARE * (self.state().used if tenant is None else self.used_by(tenant))
+            while size > 0 and (victim := self._next_victim(tenant, spared, share)):
+                victims[victim.name] = victim.size
+                db.execute("DELETE FROM entries WHERE name = ?", [victim.name])
+                if victim.rank >= RETAINED_RANK:
+                    self.retained.on_removed([victim.name])
+                    on_retained()
+                ghosts.append((victim.name, victim.returned))
+                self._grace_for(capacity).on_eviction(bool(victim.returned), capacity)
+                size -= victim.size
             db.executemany("REPLACE INTO ghosts SELECT ?, ?, clock FROM state", ghosts)
             self._trim("ghosts", min(REMEMBERED * capacity, _KEPT_GHOSTS))
             self._trim("changes", _KEPT_CHANGES)
         return victims
+
+    def _next_victim(self, tenant: int | None, spared: set[str], share: float) -> _Tail | None:
+        """Choose a tail. A retained one goes if no other can, or if they exceed their `share`.
+
+        It is then the one that was renewed longest ago, of the tenant that retains the most. So
+        asking for more time, or for more sessions, takes nothing from anybody else's.
+        """
+        of_tenant = "true" if tenant is None else "tails.tenant = :tenant"
+        while True:
+            plain = self._coldest(f"{of_tenant} AND tails.rank < {RETAINED_RANK}", tenant, spared)
+            if plain and self.retained.bytes_of(tenant) <= share:
+                return plain
+            if not self.retained.end_expired(1):
+                break
+        for each in self.retained.tenants() if tenant is None else [tenant]:
+            is_theirs = "tails.tenant IS NULL" if each is None else "tails.tenant = :tenant"
+            retained = self._coldest(f"{is_theirs} AND tails.rank >= {RETAINED_RANK}", each, spared)
+            if plain:
+                return (
+                    retained if retained and retained.rank - RETAINED_RANK < plain.rank else plain
+                )
+            if retained:
+                return retained
+        return plain
+
+    def _coldest(self, condition: str, tenant: int | None, spared: set[str]) -> _Tail | None:
+        query = f"""SELECT name, size, returned, tails.rank
+            FROM tails CROSS JOIN entries USING (name)
+            WHERE {condition} ORDER BY tails.rank, tails.stop DESC"""
+        with contextlib.closing(self._db.execute(query, {"tenant": tenant})) as tails:
+            return next((_Tail._make(row) for row in tails if row[0] not in spared), None)
 
     # ---- pins ----
 

@@ -8,7 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from itertools import takewhile
+from typing import Any, TypeVar
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import DaemonThreads, EventLoop
@@ -17,6 +18,7 @@ from kvfabric.cache.backends.tier import TierFailed, means_full
 from kvfabric.cache.format.codecs import CodecError
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.slab import Slot
+from kvfabric.cache.store.hot import HotEntries
 from kvfabric.cache.store.index import Entry, Index, IndexState
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
@@ -33,8 +35,6 @@ SLOWEST_BYTES_PER_S = 5e6
 MOST_BYTES_BEING_READ = GIB
 SYNC_S = 2.0
 SYNC_TIMEOUT_S = 30.0
-FIRST_HINTS = 20_000
-"""The router is told of this many of the newest entries that a worker finds at its start."""
 STALE_S = 10.0
 """A tier whose loads are declined is measured again in the background after this long."""
 _CONCLUSIVE_S = 0.5
@@ -44,8 +44,8 @@ _CONTROL_THREADS = 5
 """A scan may keep one of them for long."""
 
 Result = TypeVar("Result")
-OnHints = Callable[[str, list[tuple[int, bool]], bool], None]
-"""Gets a tier's name, hints with whether each is now held, and whether these replace all others."""
+OnHints = Callable[[str, list[int], list[int]], None]
+"""Gets a tier's name, and the hints that its hot part has gained and lost."""
 
 
 class _RecentLoads:
@@ -105,15 +105,6 @@ class LoadSpeed:
         return is_stale
 
 
-class _Changes(NamedTuple):
-    followed: Index
-    state: IndexState
-    last_change: int
-    hints: list[tuple[int, bool]]
-    starts_over: bool
-    """True for a worker that has fallen too far behind the changes, or has just begun."""
-
-
 class TierRunner:
     """Runs a store's blocking calls, so that a slow or dead tier holds nobody up.
 
@@ -138,7 +129,7 @@ class TierRunner:
         self.name = store.name
         self.counters = store.counters
         self._directory = store.directory
-        self._seal = store.seal
+        self.names_of = store.names_of
         parallel = store.tier.parallel_calls
         self._loop = EventLoop(asyncio.get_running_loop())
         self._control = DaemonThreads(f"kvfabric-{self.name}", _CONTROL_THREADS)
@@ -151,10 +142,8 @@ class TierRunner:
         self.speed = LoadSpeed(min(parallel, self.read_slots) * chunk_bytes)
         self._backoff_end = 0.0
         self._state = IndexState(0, 0, 0, 0.0, is_scanning=True, knows_pins=False)
-        self._layout = store.number_of(layout)
+        self._hot = HotEntries(store.seal, store.number_of(layout))
         self._on_hints = on_hints
-        self._followed: Index | None = None
-        self._last_change = 0
         self._following = asyncio.Lock()
         self._has_changed = asyncio.Event()
 
@@ -178,6 +167,15 @@ class TierRunner:
     def slot_of(self, entry: Entry) -> Slot | None:
         """Return the slot in which an entry lies already, if there is one."""
         return None
+
+    def count_known(self, hints: Sequence[int]) -> int:
+        """Count the leading hints whose entries the tier had a moment ago. Any thread may ask."""
+        return len(list(takewhile(self._hot.hints.__contains__, hints)))
+
+    def has_room_after(self, chunks: int, tenant: str | None) -> bool:
+        """Tell whether a prefix of that many chunks leaves room for another. Any thread may ask."""
+        state = self._state
+        return (chunks + 1) * (state.used // max(state.entries, 1)) <= self.store.limit_of(tenant)
 
     def use(self) -> TierUse:
         """Return the budget, the fill and the counters."""
@@ -246,11 +244,17 @@ class TierRunner:
 
         return [begin(chunk) for chunk in chunks]
 
+    def begin_ranking(self, function: Callable[..., None], *more: Any) -> "Future[None]":
+        """Queue a short call that changes the index's order of eviction."""
+        ranking = self.begin_write(function, *more)
+        ranking.add_done_callback(lambda _: self._loop.post(self.wake))
+        return ranking
+
     def touch(
         self, names: list[str], entry_bytes: int, *, hit: bool, earlier: Sequence[Key] = ()
     ) -> "Future[None]":
         """Mark a prefix as just used. Nobody need wait for that, and its failure is harmless."""
-        return self.begin_write(
+        return self.begin_ranking(
             lambda store: store.touch(store.names_of(earlier) + names, entry_bytes, hit=hit)
         )
 
@@ -353,24 +357,13 @@ class TierRunner:
         while not self._state.knows_pins and not self.is_backing_off:
             await asyncio.sleep(_SHORTEST_PAUSE_S)
 
-    def _read_changes(self, index: Index) -> _Changes:
+    def _read_changes(self, index: Index) -> IndexState:
         state = index.state()
-        changes = index.changes_after(self._last_change, FIRST_HINTS)
-        has_gap = bool(changes) and changes[0][0] != self._last_change + 1
-        starts_over = index is not self._followed or has_gap or len(changes) == FIRST_HINTS
-        if not starts_over:
-            last = changes[-1][0] if changes else self._last_change
-            ours = [(hint, held) for _, hint, layout, held in changes if layout == self._layout]
-        else:
-            last, newest = index.newest(self._layout, FIRST_HINTS)
-            ours = [(hint, True) for hint in newest]
-        hints = self._seal.decrypt_hints([hint for hint, _ in ours])
-        are_held = (held for _, held in ours)
-        return _Changes(index, state, last, list(zip(hints, are_held, strict=True)), starts_over)
+        self._hot.follow(index)
+        return state
 
-    def _publish(self, changes: _Changes) -> None:
-        self._on_hints(self.name, changes.hints, changes.starts_over)
-        self._followed = changes.followed
-        self._last_change = changes.last_change
-        self._state = changes.state
-        self.is_indexed |= not changes.state.is_scanning and changes.state.next_scan > time.time()
+    def _publish(self, state: IndexState) -> None:
+        for added, removed in self._hot.take_changes():
+            self._on_hints(self.name, added, removed)
+        self._state = state
+        self.is_indexed |= not state.is_scanning and state.next_scan > time.time()

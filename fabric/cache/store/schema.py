@@ -6,7 +6,10 @@ that does more than add tables and triggers takes another `FILE_PREFIX`.
 
 FILE_PREFIX = "index2-"
 
-SCHEMA = """
+RETAINED_RANK = 1 << 61
+"""A retained tail has this much more than its rank in `retained`, so it comes after all others."""
+
+SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS entries (
     name TEXT NOT NULL UNIQUE, size INTEGER, stop INTEGER, codec TEXT, parent TEXT, created REAL,
     tenant INTEGER, model INTEGER, layout INTEGER, handle INTEGER, hint BLOB, tokens INTEGER,
@@ -95,5 +98,80 @@ CREATE TABLE IF NOT EXISTS uses (name TEXT PRIMARY KEY, time REAL, returned INTE
 CREATE INDEX IF NOT EXISTS by_time ON uses (time);
 CREATE TRIGGER IF NOT EXISTS uses_on_remove AFTER DELETE ON entries BEGIN
     DELETE FROM uses WHERE name = old.name;
+END;
+
+-- Each worker follows the changes, and so learns what the others have used.
+CREATE INDEX IF NOT EXISTS by_hint ON entries (hint);
+CREATE TRIGGER IF NOT EXISTS on_use AFTER INSERT ON uses BEGIN
+    INSERT INTO changes SELECT NULL, hint, layout, codec != 'int8' FROM entries
+        WHERE name = new.name;
+END;
+
+-- A use ranks only the end of its prefix, and each entry hands that rank on when it goes.
+CREATE TRIGGER IF NOT EXISTS rank_on_remove AFTER DELETE ON entries BEGIN
+    UPDATE entries SET rank = old.rank WHERE name = old.parent AND rank < old.rank;
+END;
+
+-- Retention, which retention.py explains. In these tables the tenant 0 is none.
+CREATE TABLE IF NOT EXISTS wishes (
+    id INTEGER PRIMARY KEY, session INTEGER, tenant INTEGER, salt INTEGER, made REAL, expires REAL,
+    UNIQUE (session, tenant, salt)
+);
+CREATE INDEX IF NOT EXISTS by_expiry ON wishes (expires);
+CREATE INDEX IF NOT EXISTS oldest_by_tenant ON wishes (tenant, made);
+CREATE TABLE IF NOT EXISTS anchors (
+    wish INTEGER, name TEXT, PRIMARY KEY (wish, name)
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS by_anchor ON anchors (name);
+-- An entry that has gone from the midst of a prefix keeps its row, without a size.
+CREATE TABLE IF NOT EXISTS retained (
+    name TEXT PRIMARY KEY, parent TEXT, tenant INTEGER, size INTEGER, rank INTEGER
+) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS retained_by_parent ON retained (parent);
+CREATE TABLE IF NOT EXISTS retainers (tenant INTEGER PRIMARY KEY, used INTEGER, wishes INTEGER);
+
+CREATE TRIGGER IF NOT EXISTS on_wish AFTER INSERT ON wishes BEGIN
+    INSERT INTO retainers VALUES (new.tenant, 0, 1)
+        ON CONFLICT (tenant) DO UPDATE SET wishes = wishes + 1;
+END;
+CREATE TRIGGER IF NOT EXISTS on_wish_end AFTER DELETE ON wishes BEGIN
+    UPDATE retainers SET wishes = wishes - 1 WHERE tenant = old.tenant;
+    DELETE FROM retainers WHERE tenant = old.tenant AND wishes = 0;
+END;
+CREATE TRIGGER IF NOT EXISTS on_retain AFTER INSERT ON retained BEGIN
+    UPDATE retainers SET used = used + new.size WHERE tenant = new.tenant;
+    UPDATE tails SET rank = {RETAINED_RANK} + new.rank WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS on_retained_change AFTER UPDATE ON retained BEGIN
+    UPDATE retainers SET used = used + IFNULL(new.size, 0) - IFNULL(old.size, 0)
+        WHERE tenant = new.tenant;
+    UPDATE tails SET rank = {RETAINED_RANK} + new.rank WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS on_release AFTER DELETE ON retained BEGIN
+    UPDATE retainers SET used = used - IFNULL(old.size, 0) WHERE tenant = old.tenant;
+    UPDATE tails SET rank = (SELECT rank FROM entries WHERE name = old.name) WHERE name = old.name;
+END;
+
+CREATE TRIGGER IF NOT EXISTS retained_on_add AFTER INSERT ON entries BEGIN
+    UPDATE retained SET size = new.size WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS retained_on_rewrite AFTER UPDATE OF size ON entries BEGIN
+    UPDATE retained SET size = new.size WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS retained_on_remove AFTER DELETE ON entries
+WHEN EXISTS (SELECT 1 FROM retained WHERE name = old.name) BEGIN
+    UPDATE retained SET size = NULL WHERE name = old.name;
+    UPDATE retained SET rank = MAX(rank, (SELECT rank FROM retained WHERE name = old.name))
+        WHERE name = old.parent;
+END;
+CREATE TRIGGER IF NOT EXISTS retained_on_tail AFTER INSERT ON tails
+WHEN EXISTS (SELECT 1 FROM retained WHERE name = new.name) BEGIN
+    UPDATE tails SET rank = {RETAINED_RANK} + (SELECT rank FROM retained WHERE name = new.name)
+        WHERE name = new.name;
+END;
+CREATE TRIGGER IF NOT EXISTS retained_on_rank AFTER UPDATE OF rank ON tails
+WHEN new.rank < {RETAINED_RANK} AND EXISTS (SELECT 1 FROM retained WHERE name = new.name) BEGIN
+    UPDATE tails SET rank = {RETAINED_RANK} + (SELECT rank FROM retained WHERE name = new.name)
+        WHERE name = new.name;
 END;
 """

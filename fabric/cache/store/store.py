@@ -14,6 +14,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,7 +45,8 @@ from kvfabric.cache.store.index import (
     remove_index,
 )
 from kvfabric.cache.store.records import Budget, Directory, Pin, Records, UseExchange
-from kvfabric.kv.keys import Key
+from kvfabric.cache.store.retention import Effect, Wish, Wisher
+from kvfabric.kv.keys import Key, Scope
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +173,7 @@ class Store:
 
     def names_of(self, keys: Sequence[Key]) -> list[str]:
         """Return the names that those chunks are stored under."""
-        return [self.seal.name("kv", key) for key in keys]
+        return self.seal.names("kv", keys)
 
     def label_of(self, name: str) -> Label | None:
         """Return an entry's label from the index, without asking the tier."""
@@ -280,6 +282,10 @@ class Store:
             probes *= _PROBE_GROWTH
         return found
 
+    def lacking(self, names: Sequence[str]) -> list[int]:
+        """Return the positions of the entries that the index lacks, without asking the tier."""
+        return self.index.lacking(names)
+
     def each_held(self, names: Sequence[str]) -> Iterator[str]:
         """Yield the names that the tier really holds. It asks for few more than are taken."""
         start, probes = 0, 1
@@ -353,6 +359,52 @@ class Store:
         if not self.sees_all_writers and not self.index.state().is_scanning:
             self.uses.count(self.index, self.capacity())
 
+    # ---- retaining ----
+
+    def retain(self, wish: Wish, scope: Scope, layout: str, anchors: Sequence[str]) -> None:
+        """Have the prefixes that end with the anchors evicted last. The first is the last chunk.
+
+        A wish of no seconds releases its session. Any other needs an anchor to change anything, so
+        that a short request on the side costs a session nothing.
+        """
+        if not wish.seconds and wish.session is not None:
+            anchors = []
+        elif not wish.seconds or not anchors:
+            return
+        if wish.session is None:  # The prefix is its own session, which all its users share.
+            session, wish = (
+                ~self.seal.number(anchors[0].encode()),
+                wish._replace(effect=Effect.EXTEND),
+            )
+        else:
+            session = self._session_number(wish.session, scope.model, layout)
+        tenant = 0 if scope.tenant is None else self.number_of(scope.tenant)
+        wisher = Wisher(session, tenant, self.number_of(scope.salt or ""))
+        released = self.index.retain(wisher, wish, anchors)
+        if wish.effect is Effect.DELETE:
+            self.in_parallel(self.tier.delete, self.index.remove_tails(released))
+
+    def release_sessions(
+        self, session: str, model: str, layout: str, tenant: str | None, salt: str | None
+    ) -> None:
+        """Release the sessions of that name. A tenant or a salt that is None selects all."""
+        numbers = (None if text is None else self.number_of(text) for text in (tenant, salt))
+        like = Wisher(self._session_number(session, model, layout), *numbers)
+        self._release(self.index.retained.wishers(like))
+
+    def release_prompt(self, names: Sequence[str]) -> None:
+        """Release what was retained without a session: of a prompt, and of all that continue it."""
+        self._release(self.index.retained.nameless_wishers(names))
+
+    def _release(self, wishers: list[Wisher]) -> None:
+        for wisher in wishers:
+            self.index.retain(wisher, Wish(None, 0, time.time()), [])
+
+    def _session_number(self, session: str, model: str, layout: str) -> int:
+        """An agent may use two models in one session, and neither's KV replaces the other's."""
+        parts = [part.encode(errors="surrogatepass") for part in (session, model, layout)]
+        return self.seal.number(b"session", msgspec.msgpack.encode(parts))
+
     # ---- writing ----
 
     def write(
@@ -411,8 +463,8 @@ class Store:
         return self.write(label, layout, dtype, cut_up(slot.data, layer_bytes), codec, spared)
 
     def _prefix_names(self, label: Label) -> set[str]:
-        name, parent = self.names_of([label.key, label.parent])
-        return {name, *(entry.name for entry in self.index.lineage(parent))}
+        """Only tails are evicted, so sparing a chunk's parent spares all before it."""
+        return set(self.names_of([label.key, label.parent]))
 
     def full(self) -> TierFull:
         """Return the error for a write that no eviction can make room for."""
@@ -471,6 +523,10 @@ class Store:
                 size = max(size - max(self._excess(each, size), 0), freed)
         return size
 
+    def limit_of(self, tenant: str | None) -> int:
+        """Return the bytes that a tenant may fill. This never blocks."""
+        return self._limit(None if tenant is None else self.number_of(tenant))
+
     def _limit(self, tenant: int | None) -> int:
         return self.budget if tenant is None else int(self.quota * self.budget)
 
@@ -515,6 +571,9 @@ class Store:
         def needed() -> int:
             return most if incoming is None else min(most, self._excess(tenant, incoming))
 
+        def count_retained() -> None:
+            self.counters["retained_evictions"] += 1
+
         def delete() -> None:
             if incoming is None:
                 victims.update(dict.fromkeys(self._gone(list(victims), {}), 0))
@@ -529,7 +588,7 @@ class Store:
             # Until a scan has found what follows an entry, that entry looks like a tail.
             may_grow = incoming is not None and state.is_scanning and not self._budget.is_settled
             size = needed() if state.knows_pins and not may_grow else 0
-            victims = index.evict(size, tenant, spared, self.capacity())
+            victims = index.evict(size, tenant, spared, self.capacity(), count_retained)
             if self.sees_all_writers:
                 # Nobody can pin these before they are gone, and a full disk gets room for the
                 # commit. A remote tier is too slow for that.

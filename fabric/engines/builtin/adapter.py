@@ -11,8 +11,10 @@ from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import form_of_one_pool
 from kvfabric.cache.load import PrefillCost
+from kvfabric.cache.save import Ending, Saving
 from kvfabric.cache.slab import SlabCopier, check_room, tables_for
 from kvfabric.cache.store.opening import open_stores
+from kvfabric.cache.store.retention import Wish
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import FallbackCause, Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
@@ -80,7 +82,7 @@ class BuiltinAdapter:
         form = form_of_one_pool("builtin", self.agent, chunk_tokens)
         stores = open_stores(options.cache)
         self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
-        self.engine = Engine(runner, self.worker.index, self._save, self._on_prefilled)
+        self.engine = Engine(runner, self.worker.index, self._on_computed, self._on_prefilled)
         slab = self.worker.cache.slab
         if stores and runner.device.type == "cuda":
             check_room(slab.file)
@@ -107,6 +109,7 @@ class BuiltinAdapter:
         """Compute the prompt under an offer. The job ends when the offer does, even if early."""
         tokens = job.prompt.tokens[:-1]
         sequence = Sequence(tokens, job.prompt.scope(self.worker.scope), len(tokens))
+        sequence.retention = job.retention
         self._computing.add(sequence)
 
         async def compute_in_turn() -> None:
@@ -153,6 +156,7 @@ class BuiltinAdapter:
         self._check(prompt + job.generated, len(prompt) + job.sampling.max_tokens)
         scope = job.prompt.scope(self.worker.scope)
         sequence = Sequence(prompt + job.generated, scope, len(prompt), job.sampling)
+        sequence.retention = job.retention
         stop = len(prompt) - 1
         with self._kv_request(
             job.job, sequence, stop, job.prefill_ticket, job.prefix_ticket
@@ -250,14 +254,26 @@ class BuiltinAdapter:
 
     def _on_prefilled(self, sequence: Sequence) -> None:
         self.worker.changed.set()
-        if sequence.blocks:
-            self._save(sequence, sequence.blocks, sequence.computed, start=sequence.saved)
-
-    def _save(self, sequence: Sequence, blocks: Blocks, computed: int, start: int = 0) -> None:
-        count = self.worker.tokens_to_save(computed)
-        if count > start and sequence.should_save:
-            self.worker.save(sequence.scope, sequence.tokens, _held(blocks.share(), count), start)
+        count = self.worker.tokens_to_save(sequence.computed)
+        if sequence.blocks and sequence.should_save and count > sequence.saved:
+            held = _held(sequence.blocks.share(), count)
+            self.worker.save(self._saving_of(sequence, count), held, sequence.saved)
             sequence.saved = count
+
+    def _on_computed(self, sequence: Sequence, blocks: Blocks, computed: int) -> None:
+        """Save all of it, since a tier that was behind may have skipped earlier chunks."""
+        count = self.worker.tokens_to_save(computed)
+        wishes = [Wish.of(sequence.retention)] if sequence.retention else []
+        if sequence.should_save and (count or wishes):
+            # A turn that is cut short still retains what the tiers hold of its prompt.
+            saving = self._saving_of(sequence, max(count, sequence.prompt_length if wishes else 0))
+            ending = Ending(sequence.prompt_length, wishes)
+            self.worker.save(saving, _held(blocks.share(), count), ending=ending)
+
+    def _saving_of(self, sequence: Sequence, tokens: int) -> Saving:
+        sequence.saving = sequence.saving or self.worker.cache.begin_saving(sequence.scope)
+        sequence.saving.extend(sequence.tokens, tokens)
+        return sequence.saving
 
     # ---- the rest of `EngineAdapter` ----
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from kvfabric.control.routing import Sampling
+from kvfabric.cache.save import Saving
+from kvfabric.control.routing import Retention, Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.kv.keys import Key, Scope, block_keys
 from kvfabric.kv.pool import Blocks
@@ -23,6 +24,7 @@ class Sequence:
     """None for a sequence that is only prefilled."""
     should_save: bool = True
     """Whether its KV is written to the cache's tiers."""
+    retention: Retention | None = None
     on_layer: Callable[[int, int], None] | None = None
     """The model's thread calls this with a layer and a count, once it has queued those writes."""
     on_step: Callable[[int], None] = lambda computed: None
@@ -31,6 +33,7 @@ class Sequence:
     blocks: Blocks | None = None
     computed: int = 0
     """The tokens whose KV is in the blocks."""
+    saving: Saving | None = None
     saved: int = 0
     """The tokens that have been given to the cache's tiers during its prefill."""
     prompt_tokens_run: int = 0

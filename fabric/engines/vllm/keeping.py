@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from kvfabric.cache.save import Ending, Saving
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import has_tokens, our_params
+from kvfabric.engines.vllm.hints import Hints, hints_of_request
+from kvfabric.engines.vllm.identity.scope import has_tokens, our_params, request_scope
 from kvfabric.engines.vllm.listing import Lister
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.engines.vllm.step_fence import StepFence
@@ -21,8 +23,11 @@ class _Kept:
     """Says how far one request's KV has been kept."""
 
     saves: bool
+    hints: Hints
     checkpoints: Checkpoints | None
-    saved_tokens: int = 0
+    saving: Saving | None = None
+    saved_tokens: int | None = None
+    """The tokens from here on have not been given to the tiers. It is set at the first step."""
 
 
 class Keeper:
@@ -41,21 +46,33 @@ class Keeper:
         self._kept: dict[str, _Kept] = {}
 
     def on_new_request(self, request: Any) -> None:
-        """Begin to follow a request."""
+        """Begin to follow a request, and release the sessions that it says are over."""
         has_tiers = bool(self._worker.cache.tiers)
-        saves = has_tiers and has_tokens(request) and not our_params(request).get("unsaved")
+        hints = hints_of_request(request) if has_tiers else Hints()
+        if hints.releases:
+            self._release_sessions(request, hints)
+        is_unsaved = our_params(request).get("unsaved") or hints.is_unsaved
+        saves = has_tiers and has_tokens(request) and not is_unsaved
         checkpoints = None
         if self._holder.windows and self._adapter.shares_prefixes and (saves or self._lists):
             form, config = self._worker.cache.form, self._adapter.config
             checkpoints = Checkpoints(request, self._holder, form, config, saves=saves)
-        self._kept[request.request_id] = _Kept(saves, checkpoints)
+        self._kept[request.request_id] = _Kept(saves, hints, checkpoints)
+
+    def _release_sessions(self, request: Any, hints: Hints) -> None:
+        for kept in self._kept.values():
+            kept.hints.give_way_to(hints)
+        scope = request_scope(request, self._worker.scope, None, ())
+        self._worker.loop.post(self._worker.cache.release, scope, hints.releases)
 
     def on_scheduled(self, request: Any, scope: Scope, written: int, output: Any) -> None:
         """Save what a prefill has written, and prepare for what its next step will."""
         kept = self._kept[request.request_id]
+        if kept.saved_tokens is None:
+            kept.saved_tokens = self._worker.tokens_to_save(request.num_computed_tokens)
         if kept.checkpoints is not None and request.num_computed_tokens < request.num_prompt_tokens:
             kept.checkpoints.on_scheduled(output)
-        self._save(request, kept, scope, self._final_tokens(request, scope, written))
+        self._save(request, kept, scope, self._final_tokens(request, scope, written), None)
 
     def on_preempted(self, request_id: str) -> None:
         """Give up what was taken of a request that will be computed anew."""
@@ -70,14 +87,14 @@ class Keeper:
         self._fence.abandon()
 
     def on_finished(self, request: Any, scope: Scope, written: int) -> None:
-        """Save and list what a request leaves behind, and hold it if the worker asked for it."""
+        """Save, retain and list what a request leaves behind, and hold it if the worker asked."""
         kept = self._kept.pop(request.request_id)
+        final = self._final_tokens(request, scope, written)
+        if written and kept.checkpoints is not None:
+            kept.checkpoints.on_finished(final)
+        wishes = kept.hints.wishes() if has_tokens(request) else []
+        self._save(request, kept, scope, final, Ending(request.num_prompt_tokens, wishes))
         if written:
-            final = self._final_tokens(request, scope, written)
-            if kept.checkpoints is not None:
-                kept.checkpoints.on_finished(final)
-            kept.saved_tokens = 0  # A tier that was behind may have skipped earlier chunks.
-            self._save(request, kept, scope, final)
             self._lister.on_finished(request, scope, final, kept.checkpoints)
         if kept.checkpoints is not None:
             kept.checkpoints.drop()
@@ -87,22 +104,33 @@ class Keeper:
         unchanging = written - self._adapter.reprefillable_tokens
         return max(min(unchanging, int(request.num_tokens) - scope.lookahead), 0)
 
-    def _save(self, request: Any, kept: _Kept, scope: Scope, final: int) -> None:
+    def _save(
+        self, request: Any, kept: _Kept, scope: Scope, final: int, ending: Ending | None
+    ) -> None:
         """Have the whole chunks that have not been saved written to the tiers."""
-        start, stop = kept.saved_tokens, self._worker.tokens_to_save(final)
+        stop = self._worker.tokens_to_save(final) if kept.saves else 0
         checkpoints = []
         if kept.checkpoints is not None:
             stop = min(stop, kept.checkpoints.useful_tokens)
             checkpoints = kept.checkpoints.take_unsaved(stop)
-        if not kept.saves or (stop <= start and not checkpoints):
+        start = kept.saved_tokens or 0
+        is_due = (stop or ending.wishes) if ending else stop > start
+        if not (is_due or checkpoints):
             return
-        held = self._holder.hold_chunks(request, start, stop)
-        tokens = request.all_token_ids[: stop + scope.lookahead]
-        save = partial(self._worker.save, scope, tokens, held, start, checkpoints)
+        is_first = kept.saving is None or kept.saving.scope != scope
+        if is_first or kept.saving is None:
+            kept.saving = self._worker.cache.begin_saving(scope)
+        # A turn that is cut short, or is not saved, retains what the tiers hold of its prompt.
+        named = max(stop, request.num_prompt_tokens if ending and ending.wishes else 0)
+        kept.saving.extend(request._all_token_ids, named)
+        if is_first or ending:  # A tier may lack the prefix hit, or have skipped earlier chunks.
+            start = min(start, kept.saving.stored_tokens())
+        held = self._holder.hold_chunks(request, start, stop) if start < stop else None
+        save = partial(self._worker.save, kept.saving, held, start, checkpoints, ending)
         self._fence.after_steps(save, partial(_release, [held, *checkpoints]))
-        kept.saved_tokens = stop
+        kept.saved_tokens = max(start, stop)
 
 
-def _release(holds: list[HeldBlocks]) -> None:
-    for held in holds:
+def _release(holds: list[HeldBlocks | None]) -> None:
+    for held in filter(None, holds):
         held.release()

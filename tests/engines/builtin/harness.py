@@ -27,15 +27,16 @@ async def service(model, role="both", transport="ucx", device="cpu", name=None, 
             await asyncio.gather(task, return_exceptions=True)
 
 
-async def generate(decoder, tokens, count, prefiller=None, salt=None, **sampling):
+async def generate(decoder, tokens, count, prefiller=None, salt=None, retention=None, **sampling):
     """Returns the tokens, the receipt and the cached token count."""
     name, prompt, outputs = f"job-{next(_numbers)}", Prompt(tokens, salt), []
     ticket = None
     async with asyncio.TaskGroup() as jobs:
         if prefiller:
             ticket = prefiller.worker.info.ticket(name)
-            jobs.create_task(prefiller.serve(Prefill(name, ticket, prompt), outputs.append))
-        job = Decode(name, ticket, prompt, Sampling(count, **sampling))
+            job = Prefill(name, ticket, prompt, retention=retention)
+            jobs.create_task(prefiller.serve(job, outputs.append))
+        job = Decode(name, ticket, prompt, Sampling(count, **sampling), retention=retention)
         jobs.create_task(decoder.serve(job, outputs.append))
     outputs = [each for each in outputs if isinstance(each, Output)]
     receipt = [output.receipt for output in outputs if output.receipt][-1]

@@ -8,11 +8,12 @@ import time
 
 import pytest
 
+from kvfabric.base.errors import UsageError
 from kvfabric.cache import load, save
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store import runner
-from kvfabric.control.routing import Decode, Lend, Manage, Output, Prompt, Sampling
+from kvfabric.control.routing import Decode, Lend, Manage, Output, Prompt, Retention, Sampling
 from tests.cache.entries import SECRET
 from tests.engines.builtin.harness import generate, service
 from tests.models import random_prompt, reference_tokens, save_tiny_model
@@ -304,3 +305,42 @@ async def test_a_pin_comes_back_without_any_lasting_tier(tiny_model, tmp_path, m
     async with worker(tiny_model) as second:
         await until(lambda: len(second.worker.catalog.labels) == second.blocks().in_use == 12)
         assert (await generate(second, PROMPT, 1))[1].hits == {"pool": 192}
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+async def test_a_retained_turn_outlasts_other_traffic_until_it_is_released(
+    tiny_model, tmp_path, handed_over
+):
+    tiers = {"disk_cache": str(tmp_path), "disk_cache_size": 1 << 24}
+    async with (
+        worker(tiny_model, **tiers) as engine,
+        worker(tiny_model, "prefill", **tiers) as prefiller,
+    ):
+        store = engine.worker.cache.tiers["disk"].store
+
+        async def manage(action, tokens, retention=None):
+            job = Manage("", action, tokens and Prompt(tokens), tier="disk", retention=retention)
+            return [
+                (row["tokens"], row["retained_s"] and round(row["retained_s"], -2))
+                for row in await engine.worker.admin.handle(job)
+            ]
+
+        def evict_all_that_is_not_retained():
+            size = store.index.state().used - store.index.retained.bytes_of(None)
+            store._free(size, set())
+
+        hinted = {"retention": Retention(600, "s"), "ignore_eos": True}
+        answer, _, _ = await generate(engine, PROMPT, 60, handed_over and prefiller, **hinted)
+        await prefiller.worker.cache.flush()
+        await ask(tiny_model, engine, other := random_prompt(200, 1))
+        assert await manage("lookup", other) == [(192, None)]
+        evict_all_that_is_not_retained()
+        assert await manage("lookup", other) == []
+        assert await manage("lookup", PROMPT + answer) == [(256, 600)]
+        assert await manage("retain", PROMPT, Retention(10**9, "s")) == [(192, 86_400)]
+        assert await manage("lookup", PROMPT + answer) == [(256, None)]
+        assert await manage("retain", None, Retention(0, "s")) == []
+        assert await manage("retain", PROMPT + answer, Retention(300)) == [(256, 300)]
+        assert await manage("retain", PROMPT, Retention(0)) == [(192, None)]
+        with pytest.raises(UsageError, match="a session to release"):
+            await manage("retain", None, Retention(60, "s"))

@@ -1,0 +1,210 @@
+"""Which of a tier's entries are retained, and for whom. The tables are in `schema.py`.
+
+A wish names only the ends of its prefix, its anchors: the last chunk, and the last piece of each
+checkpoint. An entry is retained while it is an anchor, or a retained entry follows it. So a turn
+that extends a session marks only what it has added, and a shared head is counted once.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+from kvfabric.control.routing import Retention
+
+LONGEST_S = 24 * 3600.0
+RETAINED_SHARE = 7 / 8
+"""Beyond this share of a tier or a quota, retention is no priority. Others need some room too."""
+MOST_WISHES = 200_000
+EXPIRED_AT_A_TIME = 2
+"""Each wish and each eviction ends this many expired wishes, so that no call ends thousands."""
+_REMEMBERED_RELEASE_S = 120.0
+"""An earlier wish may still be waiting for its writes, and must not undo a release."""
+
+_IS_ANCHOR = "EXISTS (SELECT 1 FROM anchors WHERE name = each.name)"
+_BELOW = """WITH RECURSIVE below (name) AS (
+    SELECT name FROM retained WHERE name = ?1
+    UNION SELECT retained.name FROM below CROSS JOIN retained ON parent = below.name
+)"""
+_WISHES = "anchors USING (name) CROSS JOIN wishes ON id = wish"
+_FOLLOWERS = "SELECT 1 FROM retained WHERE parent = each.name"
+
+
+class Effect(Enum):
+    """What a wish does with the KV that its session has retained so far."""
+
+    REPLACE = "replace"
+    EXTEND = "extend"
+    """It stays retained too, and the later of the two expiries counts."""
+    DELETE = "delete"
+    """It is released, and deleted as far as nothing else needs it."""
+
+
+class Wish(NamedTuple):
+    """A request's `Retention`, from the moment when its seconds begin to count."""
+
+    session: str | None
+    seconds: float
+    made: float
+    effect: Effect = Effect.REPLACE
+
+    @classmethod
+    def of(cls, retention: Retention, effect: Effect = Effect.REPLACE) -> "Wish":
+        """Date a retention now."""
+        return cls(retention.session, min(retention.seconds, LONGEST_S), time.time(), effect)
+
+
+class Wisher(NamedTuple):
+    """A session in the index's numbers, where 0 is no tenant. In a search, None selects all."""
+
+    session: int
+    """It is negative for a wish that names no session."""
+    tenant: int | None
+    salt: int | None
+
+
+class RetainedEntries:
+    """The retention in one index. Any thread may use it, and changes need the index's transaction.
+
+    `run` runs a query there, and returns its rows.
+    """
+
+    def __init__(self, run: Callable[[str, Any], list[Any]]) -> None:
+        self._run = run
+
+    # ---- looking ----
+
+    def bytes_of(self, tenant: int | None) -> int:
+        """Count one tenant's retained bytes, or those of all."""
+        query = "SELECT TOTAL(used) FROM retainers"
+        if tenant is None:
+            return int(self._run(query, [])[0][0])
+        return int(self._run(f"{query} WHERE tenant = ?", [tenant])[0][0])
+
+    def tenants(self) -> list[int | None]:
+        """Return the tenants that retain something, the one with the most bytes first."""
+        query = "SELECT tenant FROM retainers WHERE used > 0 ORDER BY used DESC"
+        return [tenant or None for (tenant,) in self._run(query, [])]
+
+    def seconds_left(self, name: str) -> float | None:
+        """Return how long the prefix that ends with an entry stays retained, if it is."""
+        query = f"{_BELOW} SELECT MAX(expires) FROM below CROSS JOIN {_WISHES}"
+        left: float = (self._run(query, [name])[0][0] or 0) - time.time()
+        return left if left > 0 else None
+
+    def wishers(self, like: Wisher) -> list[Wisher]:
+        """Return the selected sessions that have a wish."""
+        query = """SELECT session, tenant, salt FROM wishes WHERE session = ?1
+            AND (?2 IS NULL OR tenant = ?2) AND (?3 IS NULL OR salt = ?3)"""
+        return list(map(Wisher._make, self._run(query, like)))
+
+    def nameless_wishers(self, names: Sequence[str]) -> list[Wisher]:
+        """Return those without a session whose wishes end within a prefix, or continue it."""
+        query = f"""{_BELOW} SELECT DISTINCT session, tenant, salt
+            FROM (SELECT name FROM below UNION SELECT value FROM json_each(?2))
+            CROSS JOIN {_WISHES} WHERE session < 0"""
+        rows = self._run(query, [names[-1], json.dumps(names)]) if names else []
+        return list(map(Wisher._make, rows))
+
+    # ---- changing ----
+
+    def grant(self, wisher: Wisher, wish: Wish, anchors: Sequence[str], rank: int) -> list[str]:
+        """Retain the prefixes that end with the anchors. Without any, this releases the session.
+
+        Those with the lowest `rank` are evicted first. It returns the entries that are no longer
+        retained, each before its parent.
+        """
+        self.end_expired(EXPIRED_AT_A_TIME)
+        number, made, expires = self._wish_of(wisher)
+        earlier = []
+        if not (wish.effect is Effect.EXTEND and expires > wish.made and self._has_anchors(number)):
+            if made > wish.made:  # It has been overtaken while it waited for its writes.
+                return []
+            earlier, expires = self._take_anchors(number), 0.0
+        seconds = wish.seconds if anchors else _REMEMBERED_RELEASE_S
+        dates = max(made, wish.made), max(expires, wish.made + seconds)
+        self._run("UPDATE wishes SET made = ?, expires = ? WHERE id = ?", [*dates, number])
+        for name in anchors:
+            self._run("INSERT OR IGNORE INTO anchors VALUES (?, ?)", [number, name])
+            self._mark(name, rank)
+        released = self._unmark(earlier)
+        self._keep_wishes_bounded()
+        return released
+
+    def _wish_of(self, wisher: Wisher) -> tuple[int, float, float]:
+        """Return a session's id, and when its wish was made and expires. A new one gets zeros."""
+        self._run("INSERT OR IGNORE INTO wishes VALUES (NULL, ?, ?, ?, 0, 0)", wisher)
+        query = "SELECT id, made, expires FROM wishes WHERE (session, tenant, salt) = (?, ?, ?)"
+        found: tuple[int, float, float] = self._run(query, wisher)[0]
+        return found
+
+    def _has_anchors(self, number: int) -> bool:
+        return bool(self._run("SELECT 1 FROM anchors WHERE wish = ? LIMIT 1", [number]))
+
+    def _take_anchors(self, number: int) -> list[str]:
+        rows = self._run("SELECT name FROM anchors WHERE wish = ?", [number])
+        self._run("DELETE FROM anchors WHERE wish = ?", [number])
+        return [name for (name,) in rows]
+
+    def _mark(self, anchor: str, rank: int) -> None:
+        """Retain an entry and those before it, up to the first that is retained already."""
+        query = """WITH RECURSIVE above (name) AS (
+            SELECT ?1 UNION SELECT parent FROM above CROSS JOIN entries USING (name)
+            WHERE NOT EXISTS (SELECT 1 FROM retained WHERE name = entries.parent)
+        ) INSERT INTO retained SELECT name, parent, IFNULL(tenant, 0), size, ?2
+            FROM above CROSS JOIN entries USING (name) WHERE true
+            ON CONFLICT (name) DO UPDATE SET rank = ?2"""
+        self._run(query, [anchor, rank])
+
+    def _unmark(self, former_anchors: list[str]) -> list[str]:
+        """Release each entry and those before it, up to the first that something else retains."""
+        query = f"""WITH RECURSIVE loose (name, parent) AS (
+            SELECT name, parent FROM retained AS each
+            WHERE name = ? AND NOT {_IS_ANCHOR} AND NOT EXISTS ({_FOLLOWERS})
+            UNION SELECT each.name, each.parent
+            FROM loose CROSS JOIN retained AS each ON each.name = loose.parent
+            WHERE NOT {_IS_ANCHOR} AND NOT EXISTS ({_FOLLOWERS} AND name != loose.name)
+        ) SELECT name FROM loose"""
+        delete = "DELETE FROM retained WHERE name IN (SELECT value FROM json_each(?))"
+        released = []
+        for anchor in former_anchors:
+            if names := [name for (name,) in self._run(query, [anchor])]:
+                self._run(delete, [json.dumps(names)])
+                released += names
+        return released
+
+    def _end(self, number: int) -> None:
+        self._unmark(self._take_anchors(number))
+        self._run("DELETE FROM wishes WHERE id = ?", [number])
+
+    def end_expired(self, most: int) -> bool:
+        """End up to that many wishes whose time has run out. Tell whether there were any."""
+        query = "SELECT id FROM wishes WHERE expires <= ? ORDER BY expires LIMIT ?"
+        expired = self._run(query, [time.time(), most])
+        for (number,) in expired:
+            self._end(number)
+        return bool(expired)
+
+    def _keep_wishes_bounded(self) -> None:
+        """End the oldest wish of the tenant that has the most, if there are too many in all."""
+        if self._run("SELECT TOTAL(wishes) FROM retainers", [])[0][0] > MOST_WISHES:
+            query = """SELECT id FROM wishes
+                WHERE tenant = (SELECT tenant FROM retainers ORDER BY wishes DESC LIMIT 1)
+                ORDER BY made LIMIT 1"""
+            self._end(self._run(query, [])[0][0])
+
+    def on_removed(self, names: Sequence[str]) -> None:
+        """Move the anchors of entries that have gone to the last one that is left before them."""
+        gone = f"""SELECT parent FROM retained AS each
+            WHERE name = ? AND size IS NULL AND NOT EXISTS ({_FOLLOWERS})"""
+        move = """UPDATE OR IGNORE anchors SET name = ?2
+            WHERE name = ?1 AND EXISTS (SELECT 1 FROM retained WHERE name = ?2)"""
+        listed = "SELECT name FROM json_each(?) CROSS JOIN retained ON name = value"
+        for (name,) in self._run(listed, [json.dumps(names)]):
+            while rows := self._run(gone, [name]):
+                ((parent,),) = rows
+                self._run(move, [name, parent])
+                self._run("DELETE FROM anchors WHERE name = ?", [name])
+                self._run("DELETE FROM retained WHERE name = ?", [name])
+                name = parent

@@ -1,0 +1,70 @@
+"""What a request asks of the tiers: our router's `retention`, and vLLM's own KV hints.
+
+vLLM's hints name leases, which are our sessions. They mean here what they mean in its CPU tier.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from kvfabric.cache.store.retention import Effect, Wish
+from kvfabric.control.routing import Retention
+from kvfabric.engines.vllm.identity.scope import our_params
+
+try:
+    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+except ImportError:  # A release whose own CPU tier obeys no hints.
+    parse_cpu_actions = None
+
+
+@dataclass
+class Hints:
+    """One request's hints. They belong to vLLM's scheduler thread."""
+
+    retentions: list[Retention] = field(default_factory=list)
+    """These count from the request's end."""
+    effect: Effect = Effect.REPLACE
+    releases: list[Wish] = field(default_factory=list)
+    """These count from its arrival."""
+    is_unsaved: bool = False
+    """vLLM's tier would store the request's KV, and drop it at the end. We never store it."""
+    salt: str | None = None
+    message_id: str | None = None
+
+    def wishes(self) -> list[Wish]:
+        """Date the retentions now."""
+        return [Wish.of(each, self.effect) for each in self.retentions]
+
+    def give_way_to(self, later: "Hints") -> None:
+        """Retain nothing that a later request releases. The `n` choices of one share a message."""
+        if later.salt == self.salt and later.message_id != self.message_id:
+            released = {wish.session for wish in later.releases}
+            self.retentions = [each for each in self.retentions if each.session not in released]
+
+
+def hints_of_request(request: Any) -> Hints:
+    """Read a request's hints, and ignore those that are malformed."""
+    hints = Hints(salt=request.cache_salt)  # Our router has folded the tenant into it.
+    envelope = getattr(request, "kv_hints", None)
+    if envelope is not None and parse_cpu_actions is not None:
+        actions = parse_cpu_actions(envelope, request.session_id)
+        hints.message_id = envelope.message_id
+        hints.is_unsaved = actions.invalidate_request
+        # A lease gathers the KV of all its requests, and is never shortened.
+        hints.effect = Effect.EXTEND
+        hints.retentions = [Retention(ttl, lease) for lease, ttl in actions.retains.items()]
+        invalidated = dict.fromkeys(actions.invalidations, Effect.DELETE)
+        effects = dict.fromkeys(actions.releases, Effect.REPLACE) | invalidated
+        hints.releases = [Wish.of(Retention(0, lease), each) for lease, each in effects.items()]
+    if (retention := _our_retention(request)) is not None:
+        hints.retentions, hints.effect = [retention], Effect.REPLACE
+    return hints
+
+
+def _our_retention(request: Any) -> Retention | None:
+    told = our_params(request).get("retention")
+    try:
+        return None if told is None else msgspec.convert(told, Retention)
+    except msgspec.ValidationError:
+        return None

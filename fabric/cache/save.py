@@ -30,6 +30,7 @@ PATIENCE_S = 2.0
 BATCH_BYTES = 256 * MIB
 """One copy out of the pool takes this much, or one chunk."""
 _MOST_CHUNKS_A_BATCH = 512
+_FEW_TASKS = 16
 _BATCHES = 2
 """This many copies may run at once. Each shared tier may be as many behind."""
 
@@ -152,6 +153,7 @@ class Saver:
         self._slab = slab
         self._form = form
         self._batch = batch_of(form)
+        self._turns = asyncio.Lock()
         self._copies = asyncio.Semaphore(_BATCHES)
         self._backlogs = {
             tier: _Backlog(_BATCHES * self._batch if tier.is_shared else math.inf) for tier in tiers
@@ -213,6 +215,12 @@ class Saver:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    async def _take_turn(self) -> None:
+        """Let the loop serve its timers between the requests that end in a burst."""
+        if len(self._tasks) > _FEW_TASKS:
+            async with self._turns:
+                await asyncio.sleep(0)
+
     def _working(self) -> list[TierRunner]:
         return [tier for tier in self._tiers if not tier.is_backing_off]
 
@@ -225,6 +233,7 @@ class Saver:
         ending: Ending | None,
         patience_s: float,
     ) -> None:
+        await self._take_turn()
         exact, own = saving.chains[0], saving.chains[-1]  # These differ only if the scope is lossy.
         keys = own.keys
         if own is not exact:
@@ -416,6 +425,7 @@ class Saver:
                     await backlog.has_shrunk.wait()
 
     async def _rank(self, tier: TierRunner, function: Callable[..., None], *more: Any) -> None:
+        await self._take_turn()
         with contextlib.suppress(TierFailed):
             await tier.result_of(tier.begin_ranking(function, *more), WRITE_TIMEOUT_S)
 

@@ -116,8 +116,9 @@ def hints_of(keys: Sequence[Key]) -> list[int]:
 def token_range(tokens: Sequence[int], start: int, stop: int) -> "array[int]":
     """Copy some of the tokens. vLLM's own array would make an object of each in a slice."""
     if isinstance(tokens, array) and tokens.typecode in "iI":
-        with memoryview(tokens) as view:
-            return array("I", view[start:stop].tobytes())
+        copy = array("I")
+        copy.frombytes(memoryview(tokens)[start:stop].cast("B"))
+        return copy
     return array("I", pack_tokens(tokens[start:stop]))
 
 

@@ -16,9 +16,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from kvfabric.cache.format.recent import PROBE_CHUNKS, RECENT, Cut, Hashed
 from kvfabric.control.ranks import Piece
 from kvfabric.handoff.agent import KVAgent
-from kvfabric.kv.keys import Key, Scope, block_keys, bound_key, bound_keys, checkpoint_key
+from kvfabric.kv.keys import (
+    Key,
+    Scope,
+    block_keys,
+    bound_key,
+    bound_keys,
+    checkpoint_key,
+    pack_tokens,
+    token_range,
+)
 from kvfabric.kv.layout import Layout
 
 PAGE_ID_BYTES = 16
@@ -69,15 +79,28 @@ class Chain:
         self.tokens = tokens
         self.size = size
         self._layout = layout
-        root = scope.root()
-        self.hints = block_keys(root, tokens, size, scope.lookahead)
-        self.root = bound_key(root, layout)
-        self.keys = bound_keys(self.hints, layout)
+        self._scope_root = scope.root()
+        self.root = bound_key(self._scope_root, layout)
+        self.hints: list[Key] = []
+        self.keys: list[Key] = []
+        self.extend()
 
     def extend(self) -> None:
         """Hash the chunks that `tokens` has gained. Other threads may go on reading the earlier."""
-        parent = self.hints[-1] if self.hints else self.scope.root()
-        rest = self.tokens[len(self.hints) * self.size :]
+        if self.hints or not self._layout or len(self.tokens) < PROBE_CHUNKS * self.size:
+            self._hash_the_rest()
+            return
+        cut = Cut(self._scope_root, self._layout, self.size, self.scope.lookahead)
+        packed = pack_tokens(self.tokens)
+        hints, keys = RECENT.take(cut, packed)
+        self.hints += hints
+        self.keys += keys
+        self._hash_the_rest()
+        RECENT.add(cut, Hashed(packed, self.hints.copy(), self.keys.copy()))
+
+    def _hash_the_rest(self) -> None:
+        parent = self.hints[-1] if self.hints else self._scope_root
+        rest = token_range(self.tokens, len(self.hints) * self.size, len(self.tokens))
         hints = block_keys(parent, rest, self.size, self.scope.lookahead)
         self.hints += hints
         self.keys += bound_keys(hints, self._layout)

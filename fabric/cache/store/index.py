@@ -510,7 +510,14 @@ class Index:
             db = self._db
             self.retained.end_expired(EXPIRED_AT_A_TIME)
             share = RETAINED_SHARE * (self.state().used if tenant is None else self.used_by(tenant))
-            while size > 0 and (victim := self._next_victim(tenant, spared, share)):
+            is_crowded = True
+            while size > 0:
+                is_crowded = is_crowded and self.retained.bytes_of(tenant) > share
+                victim = self._next_victim(tenant, spared, is_crowded=is_crowded)
+                if victim is None:
+                    break
+                if victim.rank >= RETAINED_RANK and self.retained.end_expired(1):
+                    continue
                 victims[victim.name] = victim.size
                 db.execute("DELETE FROM entries WHERE name = ?", [victim.name])
                 if victim.rank >= RETAINED_RANK:
@@ -524,19 +531,18 @@ class Index:
             self._trim("changes", _KEPT_CHANGES)
         return victims
 
-    def _next_victim(self, tenant: int | None, spared: set[str], share: float) -> _Tail | None:
-        """Choose a tail. A retained one goes if no other can, or if they exceed their `share`.
+    def _next_victim(
+        self, tenant: int | None, spared: set[str], *, is_crowded: bool
+    ) -> _Tail | None:
+        """Choose a tail. A retained one goes if no other can, or by age if they crowd out others.
 
         It is then the one that was renewed longest ago, of the tenant that retains the most. So
         asking for more time, or for more sessions, takes nothing from anybody else's.
         """
         of_tenant = "true" if tenant is None else "tails.tenant = :tenant"
-        while True:
-            plain = self._coldest(f"{of_tenant} AND tails.rank < {RETAINED_RANK}", tenant, spared)
-            if plain and self.retained.bytes_of(tenant) <= share:
-                return plain
-            if not self.retained.end_expired(1):
-                break
+        plain = self._coldest(f"{of_tenant} AND tails.rank < {RETAINED_RANK}", tenant, spared)
+        if plain and not is_crowded:
+            return plain
         for each in self.retained.tenants() if tenant is None else [tenant]:
             is_theirs = "tails.tenant IS NULL" if each is None else "tails.tenant = :tenant"
             retained = self._coldest(f"{is_theirs} AND tails.rank >= {RETAINED_RANK}", each, spared)

@@ -9,6 +9,7 @@ import pytest
 from vllm.v1.request import RequestStatus
 
 from kvfabric.control.routing import Manage, Prompt
+from kvfabric.engines.vllm.patches.versions import has_release
 from tests.engines.vllm import stepped, test_hybrid
 from tests.engines.vllm.test_hybrid import computed, empty_pool, settle
 from tests.engines.vllm.test_scheduler import answer_to, finish, prompt_of
@@ -29,7 +30,10 @@ def retained(seconds=600, session="s"):
 
 def hinted(*actions, session="s"):
     """Within this, requests have vLLM's hints. An action is a type, and perhaps a payload."""
-    hints = pytest.importorskip("vllm.v1.kv_hints")
+    if not has_release((0, 36)):
+        pytest.skip("this vLLM may have no hints")
+    from vllm.v1 import kv_hints as hints
+
     pairs = [(each, {}) if isinstance(each, str) else each for each in actions]
     listed = [hints.KvHintAction(str(at), kind, "1", it) for at, (kind, it) in enumerate(pairs)]
     envelope = hints.KvHintsEnvelope("0.1", str(next(_messages)), listed)

@@ -4,6 +4,7 @@ import random
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -87,6 +88,20 @@ def test_a_session_retains_its_last_turn_and_releases_no_shared_head(open_store)
     retain(store, ours, 0, "ours")
     turn_over(store)
     assert [held(store, each) for each in (other, ours)] == [4, 2]
+
+
+def test_a_head_that_many_sessions_share_tells_its_time_without_walking_them_all(monkeypatch):
+    monkeypatch.setattr(retention, "_SMALL_SUBTREE", 5)
+    store, system, steps = HostStore(1 << 30), chain(1, 2), []
+    turn(store, chain(2, 8), DAY, "elsewhere")
+    for sessions in (range(3), range(3, 60)):
+        for name in sessions:
+            turn(store, branch(system, name, 4), 600 if name == 1 else 60, str(name))
+        steps.append(counted := [])
+        store.index._db.set_progress_handler(partial(counted.append, 1), 10)
+        assert seconds_left(store, system) == 600
+        store.index._db.set_progress_handler(None, 0)
+    assert len(steps[1]) < 2 * len(steps[0])
 
 
 @pytest.mark.parametrize("differs", ["tenant", "salt", "model"])

@@ -58,11 +58,12 @@ class HotEntries:
         with self._turn:
             # A first scan adds entries in any order. Only then does it learn of their uses.
             has_scanned = self._began_in_scan and not index.state().is_scanning
-            if has_scanned or not self._follows(index):
+            if has_scanned or index is not self._followed:
                 self._start_over(index)
             last = index.last_change()
-            while self._last_change < last and self._take_in(index):
-                pass
+            while self._last_change < last:
+                if not self._take_in(index):
+                    self._start_over(index)
             self._end_changes()
 
     def follow_if_brief(self, index: Index) -> bool:
@@ -70,23 +71,21 @@ class HotEntries:
         if not self._turn.acquire(blocking=False):
             return False
         try:
-            if index is not self._followed:
-                return False
-            if index.last_change() - self._last_change > _ROWS_A_QUERY:
-                return False
-            self._take_in(index)
+            is_brief = (
+                index is self._followed
+                and index.last_change() - self._last_change <= _ROWS_A_QUERY
+                and self._take_in(index)
+            )
             self._end_changes()
-            return True
+            return is_brief
         finally:
             self._turn.release()
 
-    def _follows(self, index: Index) -> bool:
-        """Tell whether the index still lists every change since the last that was taken in."""
-        changes = index.changes_after(self._last_change, 1)
-        return index is self._followed and set(changes) <= {self._last_change + 1}
-
     def _take_in(self, index: Index) -> bool:
+        """Take in the next changes. Return False if the index no longer lists them."""
         changes = index.changes_after(self._last_change, _ROWS_A_QUERY)
+        if changes and self._last_change + 1 not in changes:
+            return False
         ours = [link for link in changes.values() if link.layout == self._layout]
         for link, hint in self._with_hints(ours):
             if link.name is not None:
@@ -95,7 +94,7 @@ class HotEntries:
                 self._drop(self.hints[hint])
         self._trim()
         self._last_change = max(changes, default=self._last_change)
-        return bool(changes)
+        return True
 
     def _start_over(self, index: Index) -> None:
         self._followed = None

@@ -396,24 +396,24 @@ class Index:
         last = f"(SELECT MAX(rowid) FROM {table})"
         self._run(f"DELETE FROM {table} WHERE rowid <= {last} - ?", [kept])
 
-    def touch(self, names: Sequence[str], capacity: int, *, hit: bool) -> None:
+    def touch(
+        self, names: Sequence[str], capacity: int, *, hit: bool, is_chain: bool = True
+    ) -> None:
         """Mark a prefix as just used. With `hit` it was reused, and so gets the grace.
 
-        Only tails are evicted, so it ranks the last entry that is here, and the last of those that
-        have the grace. That takes a few queries, however long the prefix is.
+        In a chain each entry is the parent of the next, and so outlasts it. It is then enough to
+        rank the last that is here, and the last of those with the grace, however many there are.
         """
         rank = """UPDATE entries SET rank = MAX(rank, (SELECT clock FROM state) + returned * ?)
             WHERE name = ?"""
         note_use = "REPLACE INTO uses SELECT name, ?, returned FROM entries WHERE name = ?"
         with self.transaction():
             last = self._last_with("true", names)
-            if last is None:
-                return
+            ranked = {last, self._last_with("returned", names)} if is_chain else set(names)
             if hit:
-                self._mark_returned([last])
+                self._mark_returned(list(filter(None, ranked)))
             grace = int(self._grace_for(capacity).value)
-            for name in {last, self._last_with("returned", names) or last}:
-                self._run(rank, [grace, name])
+            self._db.executemany(rank, [(grace, name) for name in filter(None, ranked)])
             self._run(note_use, [time.time(), last])
             self._trim("changes", _KEPT_CHANGES)
 

@@ -6,6 +6,7 @@ that extends a session marks only what it has added, and a shared head is counte
 """
 
 import json
+import math
 import time
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -19,15 +20,15 @@ RETAINED_SHARE = 7 / 8
 MOST_WISHES = 200_000
 EXPIRED_AT_A_TIME = 2
 """Each wish and each eviction ends this many expired wishes, so that no call ends thousands."""
+_SMALL_SUBTREE = 1000
 _REMEMBERED_RELEASE_S = 120.0
 """An earlier wish may still be waiting for its writes, and must not undo a release."""
 
 _IS_ANCHOR = "EXISTS (SELECT 1 FROM anchors WHERE name = each.name)"
 _BELOW = """WITH RECURSIVE below (name) AS (
     SELECT name FROM retained WHERE name = ?1
-    UNION SELECT retained.name FROM below CROSS JOIN retained ON parent = below.name
+    UNION SELECT retained.name FROM below CROSS JOIN retained ON parent = below.name LIMIT ?2
 )"""
-_WISHES = "anchors USING (name) CROSS JOIN wishes ON id = wish"
 _FOLLOWERS = "SELECT 1 FROM retained WHERE parent = each.name"
 
 
@@ -89,9 +90,31 @@ class RetainedEntries:
 
     def seconds_left(self, name: str) -> float | None:
         """Return how long the prefix that ends with an entry stays retained, if it is."""
-        query = f"{_BELOW} SELECT MAX(expires) FROM below CROSS JOIN {_WISHES}"
-        left: float = (self._run(query, [name])[0][0] or 0) - time.time()
+        query = f"""{_BELOW} SELECT COUNT(*), MAX((
+            SELECT MAX(expires) FROM anchors CROSS JOIN wishes ON id = wish
+            WHERE anchors.name = below.name
+        )) FROM below"""
+        ((count, expires),) = self._run(query, [name, _SMALL_SUBTREE])
+        if count == _SMALL_SUBTREE:
+            expires = self._last_expiry_under(name)
+        left: float = (expires or 0) - time.time()
         return left if left > 0 else None
+
+    def _last_expiry_under(self, head: str) -> float | None:
+        """Many sessions continue this head, so one of those that expire last probably does."""
+        latest = """SELECT expires, id FROM wishes WHERE (expires, id) < (?2, ?3)
+            AND +tenant = (SELECT tenant FROM retained WHERE name = ?1)
+            ORDER BY expires DESC, id DESC LIMIT 1"""
+        continues = """WITH RECURSIVE above (name) AS (
+            SELECT name FROM anchors WHERE wish = ?
+            UNION SELECT parent FROM above CROSS JOIN retained USING (name)
+        ) SELECT 1 FROM above WHERE name = ? LIMIT 1"""
+        expires, number = math.inf, 0
+        while rows := self._run(latest, [head, expires, number]):
+            ((expires, number),) = rows
+            if self._run(continues, [number, head]):
+                return float(expires)
+        return None
 
     def wishers(self, like: Wisher) -> list[Wisher]:
         """Return the selected sessions that have a wish."""
@@ -102,9 +125,9 @@ class RetainedEntries:
     def nameless_wishers(self, names: Sequence[str]) -> list[Wisher]:
         """Return those without a session whose wishes end within a prefix, or continue it."""
         query = f"""{_BELOW} SELECT DISTINCT session, tenant, salt
-            FROM (SELECT name FROM below UNION SELECT value FROM json_each(?2))
-            CROSS JOIN {_WISHES} WHERE session < 0"""
-        rows = self._run(query, [names[-1], json.dumps(names)]) if names else []
+            FROM (SELECT name FROM below UNION SELECT value FROM json_each(?3))
+            CROSS JOIN anchors USING (name) CROSS JOIN wishes ON id = wish WHERE session < 0"""
+        rows = self._run(query, [names[-1], -1, json.dumps(names)]) if names else []
         return list(map(Wisher._make, rows))
 
     # ---- changing ----

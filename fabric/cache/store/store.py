@@ -350,9 +350,11 @@ class Store:
                 raise
             return header
 
-    def touch(self, names: Sequence[str], chunk_bytes: int, *, hit: bool) -> None:
+    def touch(
+        self, names: Sequence[str], chunk_bytes: int, *, hit: bool, is_chain: bool = True
+    ) -> None:
         """Mark a prefix as just used. With `hit` it was reused, which delays its eviction more."""
-        self.index.touch(names, self.capacity_for(chunk_bytes), hit=hit)
+        self.index.touch(names, self.capacity_for(chunk_bytes), hit=hit, is_chain=is_chain)
         self._keep_up_with_uses()
 
     def _keep_up_with_uses(self) -> None:

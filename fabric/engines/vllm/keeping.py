@@ -1,6 +1,7 @@
 """Keeping the KV that vLLM's requests compute, once it has been written.
 
-The `Keeper` saves it to the tiers, and has a `Lister` list it for the routers.
+The `Keeper` saves it to the tiers, and has a `Lister` list it for the routers. It holds no block of
+a prefix that the tiers have already.
 """
 
 from dataclasses import dataclass

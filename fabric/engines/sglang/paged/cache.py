@@ -102,7 +102,7 @@ class PagedCache(TierStack):
             if loaded:
                 count = loaded[-1].shared.stop
                 tier.counters["hits"] += len(loaded)
-                tier.touch([run.entry.name for run in loaded], pages.form.entry_bytes, hit=True)
+                _touch(tier, [run.entry.name for run in loaded], pages, hit=True)
             if len(loaded) < len(runs):
                 tiers.remove(tier)
         return count
@@ -133,7 +133,7 @@ class PagedCache(TierStack):
         ]
         written = await _count_successes(tier, writes, pages)
         # The engine never loads a prefix that it holds itself, so only this keeps a busy one here.
-        tier.touch(prefix + names, pages.form.entry_bytes, hit=False)
+        _touch(tier, prefix + names, pages, hit=False)
         self._last_saves[place] = _LastSave(pages.ids(len(pages) - 1, len(pages)), spared)
         tier.wake()
         return written == len(writes)
@@ -156,6 +156,12 @@ def remove_scope(store: Store, scope: Scope) -> None:
     for names in store.index.selected(Selection(model=store.number_of(scope.model)), BATCH):
         labels = filter(None, map(store.label_of, names))
         store.delete(store.names_of([label.key for label in labels if label.scope == scope]))
+
+
+def _touch(tier: TierRunner, names: list[str], pages: Pages, *, hit: bool) -> None:
+    """Rank each of a prefix's runs. They may overlap, so one need not be the next one's parent."""
+    size = pages.form.entry_bytes
+    tier.begin_ranking(lambda store: store.touch(names, size, hit=hit, is_chain=False))
 
 
 def _entries_before(store: Store, pages: Pages) -> list[str]:

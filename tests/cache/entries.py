@@ -49,7 +49,9 @@ def indexed(store):
 
 
 def layouts_in(store):
-    return {store.records.read(name, Header)[0].layout for name in store.names_of(indexed(store))}
+    return {
+        store.records.read(name, Header)[0].layout for name in store.names_of([*indexed(store)])
+    }
 
 
 def held(store, prefix):

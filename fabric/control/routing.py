@@ -67,7 +67,7 @@ class Retention(Record, frozen=True, omit_defaults=True):
     seconds: Annotated[float, msgspec.Meta(ge=0)]
     """They count from the request's end. With 0, the session's KV is released."""
     session: str | None = None
-    """A later wish of the same tenant, salt and session replaces this one."""
+    """Under this name, and within its tenant and salt, it can be released."""
 
 
 PAGE_TOKENS = 2048

@@ -67,7 +67,8 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
     return np.asarray(tokens, "<u4").tobytes()
 
 
-def _chain(parent: Key, packed: bytes, block_tokens: int, lookahead: int) -> bytes:
+def chained_keys(parent: Key, packed: bytes, block_tokens: int, lookahead: int) -> bytes:
+    """Return the `block_keys` end to end, given the tokens from `pack_tokens`."""
     start = _tagged(b"block", parent)
     return _hashing.chain(start, packed, 4 * block_tokens, 4 * (block_tokens + lookahead))
 
@@ -79,13 +80,13 @@ def block_keys(
 
     A key also names the `lookahead` tokens after its block, so a block without them has none.
     """
-    keys = _chain(parent, pack_tokens(tokens), block_tokens, lookahead)
+    keys = chained_keys(parent, pack_tokens(tokens), block_tokens, lookahead)
     return list(np.frombuffer(keys, "V32").tolist())
 
 
 def block_hints(parent: Key, packed: bytes, block_tokens: int, lookahead: int = 0) -> "array[int]":
     """Return the hint of each of the `block_keys`, given the tokens from `pack_tokens`."""
-    return array("q", _chain(parent, packed, block_tokens, lookahead))[::4]
+    return array("q", chained_keys(parent, packed, block_tokens, lookahead))[::4]
 
 
 def bound_key(key: Key, layout: str) -> Key:

@@ -38,7 +38,7 @@ def open_store(request, tmp_path):
     return open_store
 
 
-def retain(store, prefix, seconds, session=None, effect=Effect.REPLACE):
+def retain(store, prefix, seconds, session=None, effect=Effect.OWN_TIME):
     wish = Wish.of(Retention(seconds, session), effect)
     store.retain(wish, prefix.scope, LAYOUT, store.names_of(prefix.keys[-1:]))
 
@@ -76,18 +76,39 @@ def test_a_retained_prefix_outlasts_all_others_until_its_time_is_up(open_store, 
     assert (held(store, kept), store.counters["retained_evictions"]) == (0, 0)
 
 
-def test_a_session_retains_its_last_turn_and_releases_no_shared_head(open_store):
+def test_each_branch_of_a_session_has_its_own_time_and_no_shared_head_goes(open_store, clock):
     store, system = open_store(16), chain(1, 2)
-    other = turn(store, branch(system, 2, 2), 300, "other")
-    abandoned = turn(store, branch(system, 3, 2), DAY, "ours")
-    ours = turn(store, branch(system, 4, 2), 60, "ours")
-    store.retain(Wish.of(Retention(60, "ours")), ours.scope, LAYOUT, [])  # It has no whole chunk.
+    other = turn(store, branch(system, 2, 2), 900, "other")
+    main = turn(store, branch(system, 3, 2), 600, "ours")
+    subagent = turn(store, branch(system, 4, 2), 60, "ours")
+    store.retain(Wish.of(Retention(60, "ours")), main.scope, LAYOUT, [])  # It has no whole chunk.
     turn_over(store)
-    assert [held(store, each) for each in (other, abandoned, ours)] == [4, 2, 4]
-    assert [seconds_left(store, each) for each in (system, ours)] == [300, 60]
-    retain(store, ours, 0, "ours")
+    assert [seconds_left(store, each) for each in (system, main, subagent)] == [900, 600, 60]
+    clock[0] += 100
     turn_over(store)
-    assert [held(store, each) for each in (other, ours)] == [4, 2]
+    assert [held(store, each) for each in (other, main, subagent)] == [4, 4, 2]
+    retain(store, subagent, 0, "ours")
+    turn_over(store)
+    assert [held(store, each) for each in (other, main)] == [4, 2]
+
+
+def test_a_turn_takes_the_place_of_the_wish_before_it_unless_that_lasts_longer():
+    store, prefix = HostStore(1 << 20), chain(1, 2)
+    first = turn(store, prefix, DAY, "s")
+    for step in range(20):
+        prefix = turn(store, branch(prefix, step, 2), 60, "s")
+    assert store.index._run("SELECT COUNT(*) FROM wishes") == [(2,)]
+    assert (seconds_left(store, first), seconds_left(store, prefix)) == (DAY, 60)
+
+
+def test_a_prompt_is_released_with_its_later_turns_and_not_with_its_siblings():
+    store, system = HostStore(1 << 20), chain(1, 2)
+    sibling, first = (turn(store, branch(system, seed, 2), 60) for seed in (2, 3))
+    second = turn(store, branch(first, 4, 2), 60)
+    store.release_prompt(store.names_of(system.keys))
+    assert [seconds_left(store, each) for each in (sibling, first, second)] == [60, 60, 60]
+    store.release_prompt(store.names_of(first.keys))
+    assert [seconds_left(store, each) for each in (sibling, first, second)] == [60, None, None]
 
 
 def test_a_head_that_many_sessions_share_tells_its_time_without_walking_them_all(monkeypatch):
@@ -113,11 +134,10 @@ def test_sessions_of_one_name_are_apart(differs):
     assert (seconds_left(store, ours), seconds_left(store, theirs)) == (60, None)
 
 
-@pytest.mark.parametrize("seconds", [0, 60])
-def test_a_wish_that_has_waited_for_its_writes_undoes_no_later_one(seconds):
+def test_a_wish_that_has_waited_for_its_writes_undoes_no_release():
     store, late = HostStore(1 << 20), Wish.of(Retention(300, "s"))
     write(store, earlier := chain(1, 2))
-    turn(store, chain(2), seconds, "s")
+    turn(store, chain(2), 0, "s")
     store.retain(late, earlier.scope, LAYOUT, store.names_of(earlier.keys[-1:]))
     assert seconds_left(store, earlier) is None
 

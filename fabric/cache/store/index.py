@@ -457,11 +457,11 @@ class Index:
         ) UPDATE entries SET returned = 1 WHERE name IN above AND NOT returned"""
         self._run(query, [json.dumps(names)])
 
-    def retain(self, wisher: Wisher, wish: Wish, anchors: Sequence[str]) -> list[str]:
+    def retain(self, wisher: Wisher, prefix: int, wish: Wish, anchors: Sequence[str]) -> None:
         """Do what `RetainedEntries.grant` does. The prefix ranks after all retained before it."""
         with self.transaction():
             self._run("UPDATE state SET clock = clock + 1")
-            return self.retained.grant(wisher, wish, anchors, self.state().clock)
+            self.retained.grant(wisher, prefix, wish, anchors, self.state().clock)
 
     def remove(self, names: Sequence[str]) -> None:
         """Forget entries."""

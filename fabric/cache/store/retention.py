@@ -24,6 +24,10 @@ _SMALL_SUBTREE = 1000
 _REMEMBERED_RELEASE_S = 120.0
 """An earlier wish may still be waiting for its writes, and must not undo a release."""
 
+WHOLE_SESSION, _RELEASE = -1, -2
+"""A wish is for one prefix, which has a number of its own, or else is one of these."""
+
+_OF_WISHER = "(session, tenant, salt) = (?, ?, ?)"
 _IS_ANCHOR = "EXISTS (SELECT 1 FROM anchors WHERE name = each.name)"
 _BELOW = """WITH RECURSIVE below (name) AS (
     SELECT name FROM retained WHERE name = ?1
@@ -35,9 +39,10 @@ _FOLLOWERS = "SELECT 1 FROM retained WHERE parent = each.name"
 class Effect(Enum):
     """What a wish does with the KV that its session has retained so far."""
 
-    REPLACE = "replace"
+    OWN_TIME = "own time"
+    """Nothing. Subagents share a session, and whole applications share a `prompt_cache_key`."""
     EXTEND = "extend"
-    """It stays retained too, and the later of the two expiries counts."""
+    """All of it stays retained together, and the later of the two expiries counts."""
     DELETE = "delete"
     """It is released, and deleted as far as nothing else needs it."""
 
@@ -48,10 +53,10 @@ class Wish(NamedTuple):
     session: str | None
     seconds: float
     made: float
-    effect: Effect = Effect.REPLACE
+    effect: Effect = Effect.OWN_TIME
 
     @classmethod
-    def of(cls, retention: Retention, effect: Effect = Effect.REPLACE) -> "Wish":
+    def of(cls, retention: Retention, effect: Effect = Effect.OWN_TIME) -> "Wish":
         """Date a retention now."""
         return cls(retention.session, min(retention.seconds, LONGEST_S), time.time(), effect)
 
@@ -60,7 +65,7 @@ class Wisher(NamedTuple):
     """A session in the index's numbers, where 0 is no tenant. In a search, None selects all."""
 
     session: int
-    """It is negative for a wish that names no session."""
+    """It is 0 for a wish that names no session."""
     tenant: int | None
     salt: int | None
 
@@ -118,52 +123,80 @@ class RetainedEntries:
 
     def wishers(self, like: Wisher) -> list[Wisher]:
         """Return the selected sessions that have a wish."""
-        query = """SELECT session, tenant, salt FROM wishes WHERE session = ?1
+        query = """SELECT DISTINCT session, tenant, salt FROM wishes WHERE session = ?1
             AND (?2 IS NULL OR tenant = ?2) AND (?3 IS NULL OR salt = ?3)"""
         return list(map(Wisher._make, self._run(query, like)))
 
-    def nameless_wishers(self, names: Sequence[str]) -> list[Wisher]:
-        """Return those without a session whose wishes end within a prefix, or continue it."""
-        query = f"""{_BELOW} SELECT DISTINCT session, tenant, salt
-            FROM (SELECT name FROM below UNION SELECT value FROM json_each(?3))
-            CROSS JOIN anchors USING (name) CROSS JOIN wishes ON id = wish WHERE session < 0"""
-        rows = self._run(query, [names[-1], -1, json.dumps(names)]) if names else []
-        return list(map(Wisher._make, rows))
-
     # ---- changing ----
 
-    def grant(self, wisher: Wisher, wish: Wish, anchors: Sequence[str], rank: int) -> list[str]:
-        """Retain the prefixes that end with the anchors. Without any, this releases the session.
-
-        Those with the lowest `rank` are evicted first. It returns the entries that are no longer
-        retained, each before its parent.
-        """
+    def grant(
+        self, wisher: Wisher, prefix: int, wish: Wish, anchors: Sequence[str], rank: int
+    ) -> None:
+        """Retain the prefixes that end with the anchors. The lowest `rank` is evicted first."""
         self.end_expired(EXPIRED_AT_A_TIME)
-        number, made, expires = self._wish_of(wisher)
-        earlier = []
-        if not (wish.effect is Effect.EXTEND and expires > wish.made and self._has_anchors(number)):
-            if made > wish.made:  # It has been overtaken while it waited for its writes.
-                return []
-            earlier, expires = self._take_anchors(number), 0.0
-        seconds = wish.seconds if anchors else _REMEMBERED_RELEASE_S
-        dates = max(made, wish.made), max(expires, wish.made + seconds)
-        self._run("UPDATE wishes SET made = ?, expires = ? WHERE id = ?", [*dates, number])
+        released = f"SELECT 1 FROM wishes WHERE {_OF_WISHER} AND prefix = ? AND made > ?"
+        if self._run(released, [*wisher, _RELEASE, wish.made]):
+            return
+        expires = wish.made + wish.seconds
+        number, had_expired = self._date(wisher, prefix, wish.made, expires)
+        earlier = self._take_anchors(number) if had_expired else []
+        if wisher.session:
+            earlier += self._drop(self._turns_before(wisher, number, anchors[0], expires))
         for name in anchors:
             self._run("INSERT OR IGNORE INTO anchors VALUES (?, ?)", [number, name])
             self._mark(name, rank)
-        released = self._unmark(earlier)
+        self._unmark(earlier)
+        self._keep_wishes_bounded()
+
+    def release(self, wisher: Wisher, made: float) -> list[str]:
+        """End a session's wishes. It returns the entries that go free, each before its parent."""
+        query = f"SELECT id FROM wishes WHERE {_OF_WISHER} AND made <= ?"
+        released = self._unmark(self._drop(self._run(query, [*wisher, made])))
+        self._date(wisher, _RELEASE, made, made + _REMEMBERED_RELEASE_S)
         self._keep_wishes_bounded()
         return released
 
-    def _wish_of(self, wisher: Wisher) -> tuple[int, float, float]:
-        """Return a session's id, and when its wish was made and expires. A new one gets zeros."""
-        self._run("INSERT OR IGNORE INTO wishes VALUES (NULL, ?, ?, ?, 0, 0)", wisher)
-        query = "SELECT id, made, expires FROM wishes WHERE (session, tenant, salt) = (?, ?, ?)"
-        found: tuple[int, float, float] = self._run(query, wisher)[0]
-        return found
+    def release_prefix(self, names: Sequence[str]) -> None:
+        """End the wishes without a session that end within a prefix, or in its only continuation.
 
-    def _has_anchors(self, number: int) -> bool:
-        return bool(self._run("SELECT 1 FROM anchors WHERE wish = ? LIMIT 1", [number]))
+        Where several continue it, it is a head that they share, and not their earlier turn.
+        """
+        query = """WITH RECURSIVE alone (name) AS (
+            SELECT ?1
+            UNION SELECT retained.name FROM alone CROSS JOIN retained ON parent = alone.name
+            WHERE (SELECT COUNT(*) FROM (
+                SELECT 1 FROM retained WHERE parent = alone.name LIMIT 2
+            )) = 1
+        ) SELECT DISTINCT wish FROM (SELECT name FROM alone UNION SELECT value FROM json_each(?2))
+            CROSS JOIN anchors USING (name) CROSS JOIN wishes ON id = wish WHERE session = 0"""
+        if names:
+            self._unmark(self._drop(self._run(query, [names[-1], json.dumps(names)])))
+
+    def _date(self, wisher: Wisher, prefix: int, made: float, expires: float) -> tuple[int, bool]:
+        """Make or renew a wish. Return its id, and whether its time had run out."""
+        self._run("INSERT OR IGNORE INTO wishes VALUES (NULL, ?, ?, ?, ?, 0, 0)", [*wisher, prefix])
+        query = f"SELECT id, expires FROM wishes WHERE {_OF_WISHER} AND prefix = ?"
+        ((number, expired),) = self._run(query, [*wisher, prefix])
+        renew = "UPDATE wishes SET made = MAX(made, ?), expires = MAX(expires, ?) WHERE id = ?"
+        self._run(renew, [made, expires, number])
+        return number, 0 < expired <= made
+
+    def _turns_before(self, wisher: Wisher, own: int, anchor: str, expires: float) -> list[Any]:
+        """Find the session's wishes that a new one continues and outlasts. It needs no more."""
+        query = f"""WITH RECURSIVE above (name) AS (
+            SELECT ? UNION SELECT parent FROM above CROSS JOIN entries USING (name)
+            WHERE NOT EXISTS (SELECT 1 FROM retained WHERE retained.name = above.name)
+        ) SELECT wish FROM above CROSS JOIN anchors USING (name) CROSS JOIN wishes ON id = wish
+            WHERE {_OF_WISHER} AND prefix >= 0 AND id != ? AND expires <= ?"""
+        return self._run(query, [anchor, *wisher, own, expires])
+
+    def _drop(self, wishes: list[Any]) -> list[str]:
+        """Delete the wishes whose ids are in those rows, and return their anchors."""
+        anchors = []
+        for (number,) in wishes:
+            anchors += self._take_anchors(number)
+            self._run("DELETE FROM wishes WHERE id = ?", [number])
+        return anchors
 
     def _take_anchors(self, number: int) -> list[str]:
         rows = self._run("SELECT name FROM anchors WHERE wish = ?", [number])
@@ -197,16 +230,11 @@ class RetainedEntries:
                 released += names
         return released
 
-    def _end(self, number: int) -> None:
-        self._unmark(self._take_anchors(number))
-        self._run("DELETE FROM wishes WHERE id = ?", [number])
-
     def end_expired(self, most: int) -> bool:
         """End up to that many wishes whose time has run out. Tell whether there were any."""
         query = "SELECT id FROM wishes WHERE expires <= ? ORDER BY expires LIMIT ?"
         expired = self._run(query, [time.time(), most])
-        for (number,) in expired:
-            self._end(number)
+        self._unmark(self._drop(expired))
         return bool(expired)
 
     def _keep_wishes_bounded(self) -> None:
@@ -215,7 +243,7 @@ class RetainedEntries:
             query = """SELECT id FROM wishes
                 WHERE tenant = (SELECT tenant FROM retainers ORDER BY wishes DESC LIMIT 1)
                 ORDER BY made LIMIT 1"""
-            self._end(self._run(query, [])[0][0])
+            self._unmark(self._drop(self._run(query, [])))
 
     def on_removed(self, names: Sequence[str]) -> None:
         """Move the anchors of entries that have gone to the last one that is left before them."""

@@ -114,8 +114,8 @@ END;
 
 -- Retention, which retention.py explains. In these tables the tenant 0 is none.
 CREATE TABLE IF NOT EXISTS wishes (
-    id INTEGER PRIMARY KEY, session INTEGER, tenant INTEGER, salt INTEGER, made REAL, expires REAL,
-    UNIQUE (session, tenant, salt)
+    id INTEGER PRIMARY KEY, session INTEGER, tenant INTEGER, salt INTEGER, prefix INTEGER,
+    made REAL, expires REAL, UNIQUE (session, tenant, salt, prefix)
 );
 CREATE INDEX IF NOT EXISTS by_expiry ON wishes (expires);
 CREATE INDEX IF NOT EXISTS oldest_by_tenant ON wishes (tenant, made);

@@ -45,7 +45,7 @@ from kvfabric.cache.store.index import (
     remove_index,
 )
 from kvfabric.cache.store.records import Budget, Directory, Pin, Records, UseExchange
-from kvfabric.cache.store.retention import Effect, Wish, Wisher
+from kvfabric.cache.store.retention import WHOLE_SESSION, Effect, Wish, Wisher
 from kvfabric.kv.keys import Key, Scope
 
 log = logging.getLogger(__name__)
@@ -366,25 +366,21 @@ class Store:
     def retain(self, wish: Wish, scope: Scope, layout: str, anchors: Sequence[str]) -> None:
         """Have the prefixes that end with the anchors evicted last. The first is the last chunk.
 
-        A wish of no seconds releases its session. Any other needs an anchor to change anything, so
-        that a short request on the side costs a session nothing.
+        A wish of no seconds releases its session. Any other needs an anchor to change anything.
         """
-        if not wish.seconds and wish.session is not None:
-            anchors = []
-        elif not wish.seconds or not anchors:
-            return
-        if wish.session is None:  # The prefix is its own session, which all its users share.
-            session, wish = (
-                ~self.seal.number(anchors[0].encode()),
-                wish._replace(effect=Effect.EXTEND),
-            )
-        else:
-            session = self._session_number(wish.session, scope.model, layout)
+        named = wish.session is not None
+        session = self._session_number(wish.session or "", scope.model, layout) if named else 0
         tenant = 0 if scope.tenant is None else self.number_of(scope.tenant)
         wisher = Wisher(session, tenant, self.number_of(scope.salt or ""))
-        released = self.index.retain(wisher, wish, anchors)
-        if wish.effect is Effect.DELETE:
-            self.in_parallel(self.tier.delete, self.index.remove_tails(released))
+        if wish.seconds and anchors:
+            is_lease = named and wish.effect is Effect.EXTEND
+            prefix = WHOLE_SESSION if is_lease else self.seal.number(anchors[0].encode())
+            self.index.retain(wisher, prefix, wish, anchors)
+        elif named and not wish.seconds:
+            with self.index.transaction():
+                released = self.index.retained.release(wisher, wish.made)
+            if wish.effect is Effect.DELETE:
+                self.in_parallel(self.tier.delete, self.index.remove_tails(released))
 
     def release_sessions(
         self, session: str, model: str, layout: str, tenant: str | None, salt: str | None
@@ -392,18 +388,17 @@ class Store:
         """Release the sessions of that name. A tenant or a salt that is None selects all."""
         numbers = (None if text is None else self.number_of(text) for text in (tenant, salt))
         like = Wisher(self._session_number(session, model, layout), *numbers)
-        self._release(self.index.retained.wishers(like))
+        with self.index.transaction():
+            for wisher in self.index.retained.wishers(like):
+                self.index.retained.release(wisher, time.time())
 
     def release_prompt(self, names: Sequence[str]) -> None:
-        """Release what was retained without a session: of a prompt, and of all that continue it."""
-        self._release(self.index.retained.nameless_wishers(names))
-
-    def _release(self, wishers: list[Wisher]) -> None:
-        for wisher in wishers:
-            self.index.retain(wisher, Wish(None, 0, time.time()), [])
+        """Release what was retained of a prompt without a session, and of its later turns."""
+        with self.index.transaction():
+            self.index.retained.release_prefix(names)
 
     def _session_number(self, session: str, model: str, layout: str) -> int:
-        """An agent may use two models in one session, and neither's KV replaces the other's."""
+        """An agent may use two models in one session, and releases each by itself."""
         parts = [part.encode(errors="surrogatepass") for part in (session, model, layout)]
         return self.seal.number(b"session", msgspec.msgpack.encode(parts))
 

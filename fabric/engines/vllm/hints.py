@@ -24,7 +24,7 @@ class Hints:
 
     retentions: list[Retention] = field(default_factory=list)
     """These count from the request's end."""
-    effect: Effect = Effect.REPLACE
+    effect: Effect = Effect.OWN_TIME
     releases: list[Wish] = field(default_factory=list)
     """These count from its arrival."""
     is_unsaved: bool = False
@@ -55,10 +55,10 @@ def hints_of_request(request: Any) -> Hints:
         hints.effect = Effect.EXTEND
         hints.retentions = [Retention(ttl, lease) for lease, ttl in actions.retains.items()]
         invalidated = dict.fromkeys(actions.invalidations, Effect.DELETE)
-        effects = dict.fromkeys(actions.releases, Effect.REPLACE) | invalidated
+        effects = dict.fromkeys(actions.releases, Effect.OWN_TIME) | invalidated
         hints.releases = [Wish.of(Retention(0, lease), each) for lease, each in effects.items()]
     if (retention := _our_retention(request)) is not None:
-        hints.retentions, hints.effect = [retention], Effect.REPLACE
+        hints.retentions, hints.effect = [retention], Effect.OWN_TIME
     return hints
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvfabric.control.routing import PAGE_TOKENS, Prompt
-from kvfabric.kv.keys import Key, Scope, pack_tokens
-from kvfabric.kv.keys import _chain as chained_keys
+from kvfabric.kv.keys import Key, Scope, chained_keys, pack_tokens
 from kvfabric.router.misses.history import Trail, continue_digests, digest_seed
 from kvfabric.router.sessions.tokens import PagedTokens
 from kvfabric.router.workers.cluster import Revision

@@ -338,7 +338,7 @@ async def test_a_retained_turn_outlasts_other_traffic_until_it_is_released(
         assert await manage("lookup", other) == []
         assert await manage("lookup", PROMPT + answer) == [(256, 600)]
         assert await manage("retain", PROMPT, Retention(10**9, "s")) == [(192, 86_400)]
-        assert await manage("lookup", PROMPT + answer) == [(256, None)]
+        assert await manage("lookup", PROMPT + answer) == [(256, 600)]
         assert await manage("retain", None, Retention(0, "s")) == []
         assert await manage("retain", PROMPT + answer, Retention(300)) == [(256, 300)]
         assert await manage("retain", PROMPT, Retention(0)) == [(192, None)]

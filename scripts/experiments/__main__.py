@@ -14,7 +14,7 @@ MEASUREMENTS = {
 def main(names: list[str]) -> None:
     """Run the named experiments in order."""
     if not names or any(name not in MEASUREMENTS for name in names):
-        sys.exit(f"Name one or more of: {', '.join(MEASUREMENTS)}")
+        sys.exit(f"Name one or more of: {', '.join(MEASUREMENTS)}. Or name agents alone.")
     for name in names:
         print(f"{name}:", flush=True)
         MEASUREMENTS[name]()

@@ -88,6 +88,9 @@ class SteppedEngine:
         mla=False,
         overlap=False,
         step_tokens=64,
+        context=256,
+        most_requests=8,
+        policy="fcfs",
         loras=None,
         **settings,
     ):
@@ -100,8 +103,9 @@ class SteppedEngine:
         self.config = config = EngineArgs(
             model,
             dtype="float32",
-            max_model_len=256,
-            max_num_seqs=8,
+            max_model_len=context,
+            max_num_seqs=most_requests,
+            scheduling_policy=policy,
             max_num_batched_tokens=step_tokens,
             enforce_eager=True,
             kv_transfer_config=transfer,
@@ -180,7 +184,7 @@ class SteppedEngine:
             {divmod(at, self.ranks): half.get_handshake_metadata() for at, half in halves}
         )
 
-    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None):
+    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None, priority=0):
         name = f"request-{next(_numbers)}"
         extra = {"kv_transfer_params": params} if params else xargs
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
@@ -191,6 +195,7 @@ class SteppedEngine:
             None,
             cache_salt=salt,
             lora_request=lora,
+            priority=priority,
             block_hasher=self._hasher,
         )
         self.scheduler.add_request(request)

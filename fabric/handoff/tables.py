@@ -1,6 +1,7 @@
 """Checking the blocks and tokens that a caller names, against the layouts of its pool."""
 
 import operator
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -102,7 +103,7 @@ def _tables_of(blocks: Any, layouts: list[Layout]) -> list[BlockTable]:
 
 
 def _is_sequence(value: object) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, list | tuple | range | array) or getattr(value, "ndim", 0) > 0
 
 
 def _room_in(tables: list[BlockTable], layouts: list[Layout]) -> int | None:

@@ -156,6 +156,13 @@ class KVRequest:
         """True until the load from a prefill worker or a peer has ended."""
         return self._remote is not None
 
+    def awaited_offer(self, cached: int) -> "Future[Any] | None":
+        """Return what `next_source` would wait for with that many tokens cached, and with fewer."""
+        remote = self._remote
+        if remote is None or cached >= remote.tokens.stop or self._finished_prefill is not None:
+            return None
+        return remote.load.offered
+
     def _ask_remote(self, cached: int) -> "RemoteSource | Future[Any] | None":
         remote = self._remote
         if remote is None or cached >= remote.tokens.stop:

@@ -57,6 +57,7 @@ class MeteredEngine(FullSizeEngine):
         for name in HOOKS:
             self._meter(self.scheduler.connector, name)
         self._meter(self.pool, "take_events")
+        self._meter(self.side, "before_step")
 
         async def thread() -> int:
             return threading.get_ident()
@@ -261,7 +262,7 @@ def main(names: list[str]) -> None:
     }
     if not parts.keys() >= set(names):
         sys.exit(f"Name none, or some of: {', '.join(parts)}")
-    logging.getLogger("vllm").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny_model(Path(folder), **SHAPE | {"max_position_embeddings": 1 << 21})
         for name in names or parts:

@@ -22,7 +22,8 @@ class Catalog:
 
     def add(self, label: Label) -> None:
         """Record a block, in place of any earlier label with its key."""
-        self.remove(label.key)
+        if label.key in self.labels:
+            self.remove(label.key)
         self.labels[label.key] = label
         self._children.setdefault(label.parent, set()).add(label.key)
 
@@ -38,6 +39,11 @@ class Catalog:
     def children(self, key: Key) -> list[Label]:
         """Return the blocks that directly follow `key` in some prompt."""
         return [self.labels[child] for child in self._children.get(key, ())]
+
+    def first_child(self, key: Key) -> Label | None:
+        """Return one of the `children`, if there are any."""
+        children = self._children.get(key)
+        return self.labels[next(iter(children))] if children else None
 
     def held(self, keys: Sequence[Key]) -> int:
         """Count a prompt's leading blocks that are here without a gap, and can be resumed after."""

@@ -22,7 +22,7 @@ from kvfabric.cache.store.store import Store
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
-from kvfabric.engines.vllm.identity.scope import engine_kind, job_id
+from kvfabric.engines.vllm.identity.scope import engine_kind
 from kvfabric.engines.vllm.identity.sharing import is_causal, why_not_shared
 from kvfabric.engines.vllm.identity.weights import EngineScope
 from kvfabric.engines.vllm.loads import LoadTracker, PrefillQueue
@@ -189,8 +189,8 @@ class VllmAdapter:
 
     def is_busy(self) -> bool:
         """Tell whether vLLM has work, and so ought to be taking steps."""
-        statuses = {request.status for request in list(self.queue.requests.values())}
-        has_work = bool(statuses - {RequestStatus.WAITING_FOR_STREAMING_REQ})
+        requests = list(self.queue.requests.values())
+        has_work = any(each.status != RequestStatus.WAITING_FOR_STREAMING_REQ for each in requests)
         return not self.is_paused and (has_work or self.server.expects_requests)
 
     def workload(self) -> Load:
@@ -200,7 +200,7 @@ class VllmAdapter:
         room = self.config.model_config.max_model_len  # Without KV, any request fits.
         if self.groups:
             room = (blocks.total - blocks.in_use) * self.groups[0].spec.block_size
-        not_routed = sum(job_id(request) is None for request in list(self.queue.requests.values()))
+        not_routed = len(self.queue.not_routed)
         return Load(queued, room, rate, not_routed, gpu_utilization=gpu_utilization(self._gpu))
 
     async def serve(self, job: Job, send: Send) -> None:

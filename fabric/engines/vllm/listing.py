@@ -7,6 +7,7 @@ from kvfabric.base.errors import KVFabricError
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.identity.scope import own_prefill_id
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
+from kvfabric.engines.vllm.pool.index import Tail
 from kvfabric.engines.vllm.step_fence import StepFence
 from kvfabric.kv.keys import Scope
 
@@ -26,20 +27,24 @@ class Lister:
         result = self._adapter.own_prefills.pop(own_prefill_id(request), None)
         if not (self._lists or result):
             return
-        rows = self._holder.rows_of(request, final)
+        rows_of = partial(self._holder.rows_of, self._holder.blocks_of(request))
+        size = self._holder.block_tokens
+        count = final // size
         checkpoints = own.cached(final) if own else []
         if self._lists:
-            tokens = list(request.all_token_ids[: final + scope.lookahead])
-            add = self._adapter.index.add
-            self._fence.after_steps(
-                partial(self._worker.loop.post, add, scope, tokens, rows, checkpoints)
-            )
+            index = self._adapter.index
+            # A checkpoint is listed under the key of its last row, so that must be looked at too.
+            most = min([count, *(each.tokens // size for each in checkpoints)])
+            first, parent = index.listed_prefix(scope, rows_of, most)
+            tokens = request.all_token_ids[first * size : final + scope.lookahead]
+            tail = Tail(scope, first, parent, tokens, rows_of(first, count), checkpoints)
+            self._fence.after_steps(partial(self._worker.loop.post, index.add, tail))
         if result is None or not result.set_running_or_notify_cancel():
             return
         if self._holder.windows:
-            held = self._holder.hold_prefix(rows, checkpoints)
+            held = self._holder.hold_prefix(rows_of(0, count), checkpoints)
         else:  # These blocks are there even if vLLM caches no prefixes.
-            held = self._holder.hold_chunks(request, 0, len(rows) * self._holder.block_tokens)
+            held = self._holder.hold_chunks(request, 0, count * size)
 
         def fail() -> None:
             held.release()

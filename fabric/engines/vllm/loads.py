@@ -11,7 +11,7 @@ from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.load import PrefillCost
 from kvfabric.cache.ranks import SlabClient, SlabServer, TierTicket
 from kvfabric.control.records import Receipt
-from kvfabric.engines.vllm.identity.scope import has_flag
+from kvfabric.engines.vllm.identity.scope import has_flag, job_id
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.kv.block_table import BlockIds
@@ -24,8 +24,36 @@ class PrefillQueue:
 
     def __init__(self) -> None:
         self.requests: dict[str, Any] = {}
+        self.not_routed: set[str] = set()
+        """These requests did not come from our router."""
+        self._uncomputed: dict[str, int] = {}
+        """The prompt tokens that are left of each request which is prefilled here."""
+        self._queued_tokens = 0
         self._rate = Rate()
         self._last_step = 0, 0.0
+
+    def add(self, request: Any) -> None:
+        """Count a request that has arrived."""
+        self.requests[request.request_id] = request
+        if job_id(request) is None:
+            self.not_routed.add(request.request_id)
+        if not has_flag(request, "do_remote_prefill"):
+            self._uncomputed[request.request_id] = 0
+            self.count(request, 0)
+
+    def count(self, request: Any, computed: int) -> None:
+        """Record how many of a request's tokens are computed, scheduled or being loaded."""
+        before = self._uncomputed.get(request.request_id)
+        if before is not None:
+            left = max(request.num_prompt_tokens - computed, 0)
+            self._uncomputed[request.request_id] = left
+            self._queued_tokens += left - before
+
+    def remove(self, request: Any) -> None:
+        """Stop counting a request that has ended."""
+        del self.requests[request.request_id]
+        self.not_routed.discard(request.request_id)
+        self._queued_tokens -= self._uncomputed.pop(request.request_id, 0)
 
     def on_step(self, scheduled: Iterable[int]) -> bool:
         """Take each request's tokens in a new step. Tell whether the last step gave a new rate."""
@@ -38,12 +66,7 @@ class PrefillQueue:
 
     def cost(self) -> PrefillCost:
         """Count the prompt tokens that wait to be computed here."""
-        queued = sum(
-            max(request.num_prompt_tokens - request.num_computed_tokens, 0)
-            for request in list(self.requests.values())
-            if not has_flag(request, "do_remote_prefill")
-        )
-        return PrefillCost(queued, self._rate.value)
+        return PrefillCost(self._queued_tokens, self._rate.value)
 
 
 class RankLoad(NamedTuple):

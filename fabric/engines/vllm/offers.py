@@ -4,6 +4,7 @@ While a request runs, its blocks are its own, and its offer is cancelled before 
 When the request ends, the offer takes references of its own.
 """
 
+from array import array
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,7 +14,9 @@ from kvfabric.control.records import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.identity.scope import has_flag, has_tokens, job_id
 from kvfabric.engines.vllm.identity.weights import Stamp
+from kvfabric.engines.vllm.pool.blocks import GrowingTable
 from kvfabric.handoff.offer import KVOffer
+from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import prompt_key
 from kvfabric.worker.request import KVRequest
 
@@ -27,6 +30,7 @@ class _OpenOffer(NamedTuple):
     stamp: Stamp
     streams: bool
     """Only our router tells the decoder the ticket before the prefill has ended."""
+    tables: list[GrowingTable]
 
 
 class Offers:
@@ -39,8 +43,8 @@ class Offers:
         self._open_jobs: set[str] = set()
         self._finished: list[bytes] = []
 
-    def on_new_request(self, request: Any, stamp: Stamp) -> None:
-        """Begin the request's offer, if it needs one. That may shorten its prompt."""
+    def on_new_request(self, request: Any, stamp: Stamp, prompt: "array[int]") -> None:
+        """Begin the request's offer, if it needs one. That may shorten it, and its `prompt`."""
         if not has_flag(request, "do_remote_decode"):
             return
         # Two requests that claim one job would cancel each other, so the second gets no name.
@@ -52,10 +56,12 @@ class Offers:
         if not (self._adapter.hands_over and has_tokens(request) and self._shorten(request)):
             offer.cancel("the prompt cannot be handed over", wait=False)
             return
-        key = prompt_key(stamp.handoff_scope.root(), request.prompt_token_ids)
+        del prompt[request.num_prompt_tokens :]
+        key = prompt_key(stamp.handoff_scope.root(), prompt)
         # Which files vLLM has read during a step is known only after that step.
         streams = job is not None and not stamp.may_read_files
-        self._prefills[request.request_id] = _OpenOffer(offer, key, stamp, streams)
+        tables = self._holder.growing_tables()
+        self._prefills[request.request_id] = _OpenOffer(offer, key, stamp, streams, tables)
 
     def _shorten(self, request: Any) -> bool:
         """Cut off the tokens that the decoder must run itself. Return False if none are left."""
@@ -89,9 +95,10 @@ class Offers:
             return {}
         stop = min(start + new_tokens, length)
         # The blocks of a window or a state are freed or overwritten as the prefill goes on.
-        groups = zip(self._adapter.groups, self._holder.blocks_of(request), strict=True)
-        lasting = [blocks if group.kind == "full" else [] for group, blocks in groups]
-        tables = self._holder.tables(lasting, stop)
+        by_group = self._holder.blocks_of(request)
+        tables: list[BlockIds] = [[] for _ in by_group]
+        for number, table in enumerate(prefill.tables):
+            tables[number] = table.of(by_group[number], stop)
         terms = {"tokens": length, "key": prefill.key, "metadata": kv.offer_metadata}
         prefill.offer.update(tables, growing=True, **terms)
         # A prefix hit may be written by this very step, so it is announced only with the step.
@@ -114,7 +121,7 @@ class Offers:
         if not prefill.stamp.is_current():
             prefill.offer.cancel(_WEIGHTS_CHANGED, wait=prefill.streams)
             return None
-        held = self._holder.hold(request, length)
+        held = self._holder.hold(request, length, prefill.tables)
         prefill.offer.add_done_callback(lambda _: held.release())
         prefill.offer.update(
             held.tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata

@@ -2,7 +2,7 @@
 
 from array import array
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -25,6 +25,7 @@ from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
 from kvfabric.engines.vllm.patches.continuation import is_continued
+from kvfabric.engines.vllm.patches.parking import Parking
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.engines.vllm.step_fence import StepFence
@@ -53,6 +54,18 @@ class _Tracked:
     phase: _Phase = _Phase.LOADING
     hit_tokens: int | None = None
     """vLLM found these cached when it last let the request run. It is None while that waits."""
+    done_loading: "Future[None]" = field(default_factory=Future)
+    """Done once the request has been scheduled, or has ended. Its followers wait for that."""
+
+    def awaited_leader(self) -> "Future[None] | None":
+        """Return what the request waits for, if it follows a leader that has yet to load."""
+        leader = self.leader
+        if leader is not None:
+            is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            if is_loading or leader.kv.awaits_another_worker:
+                return leader.done_loading
+            self.leader = None
+        return None
 
     @property
     def written_tokens(self) -> int:
@@ -94,6 +107,8 @@ class SchedulerSide:
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = StepOrders()
+        self.parking = Parking()
+        self._parked_under = weights.scope, self._worker.adapters
         self.adapter.attach_ranks(ranks)
 
     # ---- before a request runs ----
@@ -102,25 +117,31 @@ class SchedulerSide:
         """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
         self._holder.catch_up(is_idle=False)
         stamp = self.weights.stamp(request)
-        self._offers.on_new_request(request, stamp)
+        prompt = array("I", pack_tokens(request.prompt_token_ids or []))
+        self._offers.on_new_request(request, stamp, prompt)
         try:
-            tracked = self._track(request, stamp, self._fetch_of(request))
+            tracked = self._track(request, prompt, stamp, self._fetch_of(request))
         except msgspec.ValidationError:
-            tracked = self._track(request, stamp, None)
+            tracked = self._track(request, prompt, stamp, None)
             tracked.kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
         self._tracked[request.request_id] = tracked
         self._keeper.on_new_request(request)
-        self.adapter.queue.requests[request.request_id] = request
+        self.adapter.queue.add(request)
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
+        # Nothing that vLLM could find in its pool would spare the request these waits.
+        awaited = tracked.awaited_leader() or tracked.kv.awaited_offer(request.num_tokens - 1)
+        if awaited is not None and request.status == RequestStatus.WAITING:
+            self.parking.park(request, awaited)
 
-    def _track(self, request: Any, stamp: Stamp, fetch: Fetch | None) -> _Tracked:
+    def _track(
+        self, request: Any, tokens: "array[int]", stamp: Stamp, fetch: Fetch | None
+    ) -> _Tracked:
         ticket = fetch.ticket if fetch else None
         leader = self._leaders.get(ticket) if ticket else None
         own_fetch = None if leader else fetch
         is_handoff = has_flag(request, "do_remote_prefill")
-        tokens = array("I", pack_tokens(request.prompt_token_ids or []))
         # vLLM must run the last token to sample. For our own prefills it steps back for that.
         may_load_all = own_prefill_id(request) and self.adapter.steps_back
         kv = KVRequest(
@@ -158,20 +179,17 @@ class SchedulerSide:
     def matched_tokens(self, request: Any, computed: int) -> int | None:
         """Count the tokens to load after the `computed` ones, or return None if not known yet."""
         tracked = self._tracked[request.request_id]
+        self.parking.forget(request)
+        self.adapter.queue.count(request, 0)
         if not tracked.stamp.is_current():
             if tracked.kv.is_handoff and tracked.kv.awaits_another_worker:
                 tracked.kv.refuse_handoff("the weights changed, or the cache was reset")
             tracked.kv.stop_loading()
             if tracked.stamp.salt_for_pool():  # The `computed` tokens are of the old weights.
                 return None
-        leader = tracked.leader
-        if leader is not None:
-            is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
-            if is_loading or leader.kv.awaits_another_worker:
-                return None
-            tracked.leader = None
-        source = tracked.kv.next_source(computed)
+        source = tracked.awaited_leader() or tracked.kv.next_source(computed)
         if isinstance(source, Future):
+            self.parking.park(request, source)
             return None
         if not self.adapter.steps_back:
             if source is not None and source.tokens.stop >= request.num_tokens:
@@ -207,7 +225,8 @@ class SchedulerSide:
         if is_all_state and isinstance(source, RemoteSource):
             source = source._replace(tokens=range(source.tokens.stop))  # A state has no parts.
         blocks = self._holder.blocks_of(request, with_uncached=self._is_handoff(tracked))
-        tables = self._holder.tables(blocks, source.tokens.stop)
+        tables = self._holder.tables(blocks, source.tokens)
+        self.adapter.queue.count(request, source.tokens.stop)
         self._step.loads.append(self.adapter.loads.begin(tracked.kv, source, tables))
 
     # ---- at each step ----
@@ -216,6 +235,14 @@ class SchedulerSide:
     def needs_steps(self) -> bool:
         """True if vLLM must keep stepping, even if it has no requests."""
         return self._holder.expects_release or self.fence.is_waiting
+
+    def before_step(self, scheduler: Any) -> None:
+        """Park the requests that wait, and wake those whose wait is over or has lost its point."""
+        under = self.weights.scope, self._worker.adapters
+        if under != self._parked_under:
+            self._parked_under = under
+            self.parking.wake_all()
+        self.parking.before_step(scheduler)
 
     def next_step(self, output: Any) -> StepOrders:
         """Return what the ranks must do in the step that vLLM has just scheduled."""
@@ -227,13 +254,16 @@ class SchedulerSide:
             self._keeper.on_preempted(request_id)
             if request_id in self._tracked:
                 self._tracked[request_id].hit_tokens = None
+                self.adapter.queue.count(self._tracked[request_id].request, 0)
         for request_id, new_tokens in output.num_scheduled_tokens.items():
             tracked = self._tracked[request_id]
             self._advance(tracked)
+            request = tracked.request
+            self.adapter.queue.count(request, request.num_computed_tokens + new_tokens)
             if tracked.phase is _Phase.PREFILLING:
                 scope, written = tracked.stamp.scope, tracked.written_tokens
-                self._keeper.on_scheduled(tracked.request, scope, written, output)
-            step.writes |= self._offers.on_scheduled(tracked.request, tracked.kv, new_tokens)
+                self._keeper.on_scheduled(request, scope, written, output)
+            step.writes |= self._offers.on_scheduled(request, tracked.kv, new_tokens)
         step.mark = self.fence.take_mark()
         if self.adapter.queue.on_step(output.num_scheduled_tokens.values()):
             self._loop.post(self._worker.changed.set)
@@ -247,6 +277,8 @@ class SchedulerSide:
         if tracked.phase is _Phase.LOADING:
             tracked.phase = _Phase.PREFILLING
             tracked.source = None
+            tracked.done_loading.set_result(None)
+            self.parking.forget(request)
             tracked.kv.begin_computing(request.num_computed_tokens)
             if tracked.has_receipt:
                 is_as_sent = has_tokens(request) and not is_continued(our_params(request))
@@ -262,7 +294,10 @@ class SchedulerSide:
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """Keep what is needed of a request's blocks, and return its `kv_transfer_params`."""
         tracked = self._tracked.pop(request.request_id)
-        del self.adapter.queue.requests[request.request_id]
+        self.adapter.queue.remove(request)
+        self.parking.forget(request)
+        if tracked.phase is _Phase.LOADING:
+            tracked.done_loading.set_result(None)
         if tracked.ticket and self._leaders.get(tracked.ticket) is tracked:
             del self._leaders[tracked.ticket]
         if self.adapter.loads.forget(request.request_id):

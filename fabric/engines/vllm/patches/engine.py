@@ -98,6 +98,32 @@ DRAINING = _patch(
     Needs("vllm.v1.engine.core:EngineShutdownState", "REQUESTED"),
     loss="the router goes on sending requests to a server that has had SIGTERM",
 )
+PARKING = _patch(
+    "parking",
+    Needs(_SCHEDULER, calls=["schedule()", "get_request_counts()"]),
+    Needs(_SCHEDULER, "waiting async_kv_waiting deferred_waiting policy scheduler_config"),
+    Needs(_SCHEDULER, "queued_workload_tally", since=(0, 35)),
+    Needs(
+        "vllm.v1.metrics.iteration_workload:QueuedWorkloadTally",
+        calls=["add(queue, request)", "discard(queue, request)"],
+        since=(0, 35),
+    ),
+    Needs(
+        "vllm.v1.core.sched.request_queue:RequestQueue",
+        calls=[
+            "add_request(request)",
+            "prepend_request(request)",
+            "peek_request()",
+            "pop_request()",
+            "remove_requests(requests)",
+        ],
+    ),
+    Needs("vllm.v1.core.sched.request_queue:SchedulingPolicy", "PRIORITY"),
+    Needs("vllm.config:SchedulerConfig", "max_num_inflight_kv_loads"),
+    Needs("vllm.config:SchedulerConfig", "max_async_kv_loads_per_step", since=(0, 35)),
+    Needs("vllm.v1.request:Request", "arrival_time num_preemptions"),
+    loss="each request that waits for its KV slows every step, by a lookup of its whole prefix",
+)
 
 
 def watch_engine(kv_cache_manager: Any, side: "SchedulerSide") -> None:
@@ -173,6 +199,14 @@ class _Hooks:
             adapter = self._side.adapter
             adapter.worker.loop.post(adapter.server.on_shutdown)
         return call()
+
+    def schedule(self, scheduler: Any, call: Call, *_: Any, **__: Any) -> Any:
+        self._side.before_step(scheduler)
+        return call()
+
+    def get_request_counts(self, scheduler: Any, call: Call, *_: Any, **__: Any) -> Any:
+        running, waiting = call()
+        return running, waiting + len(self._side.parking)
 
     def set_pause_state(
         self, scheduler: Any, call: Call, pause_state: Any, *_: Any, **__: Any

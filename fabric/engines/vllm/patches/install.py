@@ -28,6 +28,7 @@ PATCHES = (
     engine.PAUSES,
     engine.FORCED_RESETS,
     engine.DRAINING,
+    engine.PARKING,
     configured.PATCH,
     kv_events.PATCH,
     continuation.PATCH,

@@ -96,7 +96,7 @@ _OF_REQUESTS = (
     ),
     Needs(
         "vllm.v1.request:RequestStatus",
-        """WAITING_FOR_REMOTE_KVS WAITING_FOR_STREAMING_REQ
+        """WAITING WAITING_FOR_REMOTE_KVS WAITING_FOR_STREAMING_REQ
         FINISHED_STOPPED FINISHED_LENGTH_CAPPED FINISHED_ERROR""",
     ),
     Needs("vllm.sampling_params:SamplingParams", "extra_args"),
@@ -126,7 +126,7 @@ _OF_BLOCKS = (
     Needs("vllm.v1.core.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers"),
     Needs(
         "vllm.v1.core.block_pool:BlockPool",
-        "blocks cached_block_hash_to_block",
+        "blocks null_block cached_block_hash_to_block",
         [
             "touch(blocks)",
             "free_blocks(ordered_blocks, evict_first=)",

@@ -2,12 +2,16 @@
 
 import math
 import threading
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain, takewhile
+from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from kvfabric.cache.format.chunks import Window
 from kvfabric.engines.vllm.pool.groups import LayerGroup
@@ -62,21 +66,58 @@ class _BlockRun(NamedTuple):
 
 
 _NO_BLOCKS = _BlockRun(0, [])
+_id_of, _hash_of = attrgetter("block_id"), attrgetter("block_hash")
 
 
-def _table(group: LayerGroup, blocks: list[Any], tokens: int, kernel_block_size: int) -> BlockIds:
+def _kernel_ids(group: LayerGroup, blocks: list[Any], kernel_block_size: int) -> list[int]:
+    """A kernel may take each of the scheduler's blocks as several smaller ones."""
+    ids, parts = list(map(_id_of, blocks)), group.spec.block_size // kernel_block_size
+    if parts > 1:
+        ids = np.add.outer(np.array(ids, np.int64) * parts, np.arange(parts)).ravel().tolist()
+    return ids
+
+
+def _table(group: LayerGroup, run: _BlockRun, tokens: int, kernel_block_size: int) -> BlockIds:
     """Return the kernel's blocks for a sequence's first `tokens`, given the scheduler's."""
-    count = -(-tokens // group.spec.block_size)
+    count = max(-(-tokens // group.spec.block_size) - run.first, 0)
     if group.kind == "state":  # Only the last block holds the state after those tokens.
-        return [None if each.is_null else each.block_id for each in blocks[count - 1 : count]]
-    blocks = blocks[:count]
+        return [None if each.is_null else each.block_id for each in run.blocks[count - 1 : count]]
+    blocks = run.blocks[:count]
     kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
-    # A kernel may take each of the scheduler's blocks as several smaller ones.
-    parts = group.spec.block_size // kernel_block_size
-    ids: list[int | None] = [each.block_id * parts + at for each in kept for at in range(parts)]
+    ids = _kernel_ids(group, kept, kernel_block_size)
     if group.kind == "uncached":
         return ids
-    return [None] * (len(blocks) * parts - len(ids)) + ids
+    left_out = (run.first + len(blocks) - len(kept)) * group.spec.block_size // kernel_block_size
+    table: list[int | None] = [None] * left_out
+    table += ids
+    return table
+
+
+class GrowingTable:
+    """The table of a request's full-attention group. It belongs to vLLM's scheduler thread.
+
+    Only the blocks that were added since the last call are read.
+    """
+
+    def __init__(self, group: LayerGroup, kernel_block_size: int, null_block: Any) -> None:
+        self._group = group
+        self._kernel_block_size = kernel_block_size
+        self._null_id = null_block.block_id * group.spec.block_size // kernel_block_size
+        self._blocks: list[Any] = []
+        self._ids = array("I")
+
+    def of(self, blocks: list[Any], tokens: int) -> BlockIds:
+        """Return the table for the first `tokens` in the blocks that the request has now."""
+        blocks = blocks[: -(-tokens // self._group.spec.block_size)]
+        new = blocks[len(self._blocks) :]
+        if blocks != self._blocks + new:  # vLLM has put another block in the place of one.
+            self._blocks, self._ids, new = [], array("I"), blocks
+        ids = _kernel_ids(self._group, new, self._kernel_block_size)
+        if self._null_id in ids:
+            return _table(self._group, _BlockRun(0, blocks), tokens, self._kernel_block_size)
+        self._blocks = blocks
+        self._ids = self._ids + array("I", ids)
+        return self._ids
 
 
 class BlockHolder:
@@ -136,22 +177,30 @@ class BlockHolder:
             for group, _ in self._groups
         ]
 
-    def tables(self, blocks: list[list[Any]], tokens: int) -> list[BlockIds]:
-        """Return an agent's block tables for the first `tokens` in those blocks."""
-        pairs = zip(self._groups, blocks, strict=True)
-        return [_table(group, each, tokens, kernel_size) for (group, kernel_size), each in pairs]
+    def tables(self, blocks: list[list[Any]], tokens: range) -> list[BlockIds]:
+        """Return an agent's block tables for loading those tokens into a request's blocks."""
+        tables = []
+        for (group, kernel_size), each in zip(self._groups, blocks, strict=True):
+            first = tokens.start // group.spec.block_size if group.kind == "full" else 0
+            tables.append(_table(group, _BlockRun(first, each[first:]), tokens.stop, kernel_size))
+        return tables
+
+    def growing_tables(self) -> list[GrowingTable]:
+        """Return an empty table for each full-attention group. Those are the first groups."""
+        full = self._groups[: len(self._full)]
+        return [GrowingTable(group, size, self._pool.null_block) for group, size in full]
 
     # ---- what the prefix cache has ----
 
-    def rows_of(self, request: Any, tokens: int) -> list[Row]:
-        """Return the full-attention blocks of a request's first `tokens`, key by key."""
+    def rows_of(self, blocks: list[list[Any]], start: int, stop: int) -> list[Row]:
+        """Return the rows with those numbers, given the `blocks_of` a request."""
         columns = []
-        for group, blocks in zip(self._full, self.blocks_of(request), strict=False):
-            cached = [CachedBlock(block, block.block_hash) for block in blocks]
+        for group, of_group in zip(self._full, blocks, strict=False):
             width = self.block_tokens // group.spec.block_size
+            wanted = of_group[start * width : stop * width]
+            cached = list(map(CachedBlock, wanted, map(_hash_of, wanted)))
             columns += [cached[at::width] for at in range(width)]
-        count = tokens // self.block_tokens
-        return list(zip(*columns, strict=False))[:count] if columns else [()] * count
+        return list(zip(*columns, strict=False)) if columns else [()] * (stop - start)
 
     def _runs_in(self, rows: list[Row]) -> list[_BlockRun]:
         runs = []
@@ -212,10 +261,11 @@ class BlockHolder:
 
     # ---- holding ----
 
-    def hold(self, request: Any, tokens: int) -> HeldBlocks:
+    def hold(self, request: Any, tokens: int, growing: list[GrowingTable]) -> HeldBlocks:
         """Keep a request's blocks of its first `tokens`, even after it has freed them."""
         by_group = self.blocks_of(request, with_uncached=True)
-        return self._hold([_BlockRun(0, blocks) for blocks in by_group], tokens)
+        known = [table.of(each, tokens) for table, each in zip(growing, by_group, strict=False)]
+        return self._hold([_BlockRun(0, blocks) for blocks in by_group], tokens, known)
 
     def hold_chunks(self, request: Any, start: int, stop: int) -> HeldBlocks:
         """Keep a request's full-attention blocks between those tokens."""
@@ -263,41 +313,52 @@ class BlockHolder:
                 return self._runs_in(rows) + self._runs_of(last), last.tokens
         return [_NO_BLOCKS] * len(self._groups), 0
 
-    def _hold(self, runs: list[_BlockRun], tokens: int) -> HeldBlocks:
-        held, touch = self._prepare(runs, tokens)
+    def _hold(
+        self, runs: list[_BlockRun], tokens: int, known: Sequence[BlockIds] = ()
+    ) -> HeldBlocks:
+        held, touch = self._prepare(runs, tokens, known)
         touch()
         return held
 
-    def _prepare(self, runs: list[_BlockRun], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
-        """Return a hold on the runs up to that token, and the function that makes it count."""
-        needed: dict[int, Any] = {}
+    def _prepare(
+        self, runs: list[_BlockRun], tokens: int, known: Sequence[BlockIds] = ()
+    ) -> tuple[HeldBlocks, Callable[[], None]]:
+        """Return a hold on the runs up to that token, and the function that makes it count.
+
+        The first groups' tables may be `known` already.
+        """
         runs = runs + [_NO_BLOCKS] * (len(self._groups) - len(runs))  # A prefix has no uncached.
-        tables: list[BlockIds] = []
-        for (group, kernel_size), (first, blocks) in zip(self._groups, runs, strict=True):
-            skipped = first * group.spec.block_size
-            blocks = blocks[: -((skipped - tokens) // group.spec.block_size)]
-            needed.update((block.block_id, block) for block in blocks if not block.is_null)
-            left_out = [] if group.kind == "state" else [None] * (skipped // kernel_size)
-            tables.append([*left_out, *_table(group, blocks, tokens - skipped, kernel_size)])
+        tables = list(known)
+        needed: dict[int, tuple[int, _BlockRun]] = {}  # Layer groups may share a KV cache group.
+        for number, ((group, kernel_size), run) in enumerate(zip(self._groups, runs, strict=True)):
+            size = group.spec.block_size
+            blocks = run.blocks[: max(-(-tokens // size) - run.first, 0)]
+            if blocks:
+                needed[group.group_id] = size, _BlockRun(run.first, blocks)
+            if number >= len(known):
+                tables.append(_table(group, run, tokens, kernel_size))
 
         def touch() -> None:
-            self._pool.touch(list(needed.values()))
+            for _, run in needed.values():
+                self._pool.touch(run.blocks)
             self._holds.add(held)
 
         def free() -> None:
-            if held.spare_from is not None:
-                spare = self._blocks_from(runs, held.spare_from)
-                taken = [needed.pop(each.block_id) for each in spare if each.block_id in needed]
-                self._pool.free_blocks(reversed(taken), evict_first=True)
-            self._pool.free_blocks(reversed(needed.values()))
+            kept: list[Any] = []
+            spare: list[Any] = []
+            for size, (first, blocks) in needed.values():
+                count = len(blocks)
+                if held.spare_from is not None:
+                    count = max(-(-held.spare_from // size) - first, 0)
+                kept += blocks[:count]
+                spare += blocks[count:]
+            if spare:
+                self._pool.free_blocks(reversed(spare), evict_first=True)
+            self._pool.free_blocks(reversed(kept))
             self._holds.remove(held)
 
         held = HeldBlocks(tables, tokens, partial(self._chores.append, free))
         return held, touch
-
-    def _blocks_from(self, runs: list[_BlockRun], token: int) -> Iterator[Any]:
-        for (group, _), (first, blocks) in zip(self._groups, runs, strict=True):
-            yield from blocks[max(-(-token // group.spec.block_size) - first, 0) :]
 
     def evict(self, cached: list[CachedBlock]) -> None:
         """Take those blocks out of vLLM's prefix cache."""

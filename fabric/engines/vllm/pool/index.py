@@ -1,26 +1,56 @@
 """Which of our keys vLLM's prefix cache holds, learned from finished requests and KV events."""
 
-from collections.abc import Callable, Sequence
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from kvfabric.cache.format.chunks import Chain
+from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.vllm.patches import kv_events
 from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.engines.vllm.pool.blocks import CachedBlock, CachedCheckpoint, Row, all_intact
-from kvfabric.kv.keys import Key, Scope
+from kvfabric.kv.keys import Key, Scope, block_keys, pack_tokens
 from kvfabric.worker.kv_worker import KVWorker
+
+ROWS_A_TURN = 512
+"""The loop lists or forgets this many rows, which takes a few milliseconds, and then gives way."""
+
+
+class Tail(NamedTuple):
+    """What a finished request leaves in the pool after its `first` rows, which are listed."""
+
+    scope: Scope
+    first: int
+    parent: Key
+    """The key of the last of those, or the scope's root."""
+    tokens: list[int]
+    rows: list[Row]
+    checkpoints: list[CachedCheckpoint]
+
+
+class _Gap(NamedTuple):
+    """A row that has been lost, although some row after it is still listed."""
+
+    scope: Scope
+    number: int
+    block_hash: bytes
 
 
 class BlockIndex:
-    """Keeps the worker's index in step with vLLM's KV events. It belongs to the worker's loop."""
+    """Keeps the worker's index in step with vLLM's KV events.
+
+    It belongs to the worker's loop. vLLM's thread calls `listed_prefix`, which changes nothing.
+    """
 
     def __init__(self, worker: KVWorker) -> None:
         self._worker = worker
         self._rows: dict[Key, Row] = {}
-        self._keys: dict[object, Key] = {}
-        """Maps the hash by which vLLM's events name a block to our key."""
+        self._keys: dict[object, tuple[Key, ...]] = {}
+        """Maps the hash by which vLLM's events name a block to its key in each of our scopes."""
+        self._gaps: dict[Key, _Gap] = {}
+        """All other rows before a listed one are listed too. The dict is replaced, never changed."""
         self._checkpoints: dict[Key, CachedCheckpoint] = {}
         self._needed_by: dict[object, set[Key]] = {}
         """Maps such a hash to the checkpoints that have a block with it."""
@@ -34,48 +64,153 @@ class BlockIndex:
                 block_pool, partial(post, self._forget), partial(post, self.forget_lost)
             )
 
-    def add(
-        self, scope: Scope, tokens: list[int], rows: list[Row], checkpoints: list[CachedCheckpoint]
-    ) -> None:
+    def listed_prefix(
+        self, scope: Scope, rows_of: Callable[[int, int], list[Row]], most: int
+    ) -> tuple[int, Key]:
+        """Count a request's leading rows that are listed, up to `most`, and return the last's key.
+
+        It looks at only a few of them. `rows_of` returns the rows between two numbers.
+        """
+        keys = {-1: scope.root()}
+
+        def is_unlisted(number: int) -> bool:
+            key = self._key_of(scope, next(iter(rows_of(number, number + 1)), ()))
+            if key is not None:
+                keys[number] = key
+            return key is None
+
+        # Requests that ran side by side have a copy each of their common beginning. The one that
+        # is listed may not be the one that vLLM finds, and would then be evicted for lack of use.
+        if self._event_name is None or not most or is_unlisted(0):
+            return 0, keys[-1]
+        for gap in self._gaps.values():
+            if gap.number < most and gap.scope == scope:
+                rows = rows_of(gap.number, gap.number + 1)
+                if rows and rows[0][0].block_hash == gap.block_hash:
+                    most = gap.number
+        count = bisect_left(range(most), True, key=is_unlisted)
+        return count, keys[count - 1]
+
+    def _key_of(self, scope: Scope, row: Row) -> Key | None:
+        """Return the key under which these very blocks are listed, as they are now."""
+        if not row or not all_intact(row):
+            return None
+        for key in self._keys.get(self._name_of(row[0]), ()):
+            label, listed = self._worker.catalog.labels.get(key), self._rows.get(key, ())
+            is_same = bool(listed) and listed[0].block is row[0].block and all_intact(listed)
+            if is_same and label is not None and label.scope == scope:
+                return key
+        return None
+
+    def add(self, tail: Tail) -> None:
         """List a finished request's blocks. vLLM's own event comes before they are written."""
-        if self._event_name is None:
-            return
-        chain = Chain(scope, tokens, self._worker.block_tokens)
-        checkpoints = [each for each in checkpoints if each.is_intact()]
-        if not any(rows):  # Without full attention, only a checkpoint keeps a prefix listed.
-            rows = rows[: checkpoints[-1].tokens // chain.size] if checkpoints else []
-        for at, (key, row) in enumerate(zip(chain.keys, rows, strict=False)):
-            if all_intact(row):
-                if key not in self._rows:
-                    self._worker.index.add(chain.label(at))
-                self._rows[key] = row
-                for cached in row:
-                    self._keys[self._name_of(cached)] = key
+        if self._event_name is not None:
+            self._run_in_turns(self._add(tail))
+
+    def _run_in_turns(self, work: Iterator[bool]) -> None:
+        if next(work, False):
+            self._worker.loop.loop.call_soon(self._run_in_turns, work)
+
+    def _add(self, tail: Tail) -> Iterator[bool]:
+        size, lookahead = self._worker.block_tokens, tail.scope.lookahead
+        checkpoints = [each for each in tail.checkpoints if each.is_intact()]
+        count = len(tail.rows)
+        if not any(tail.rows):  # Without full attention, only a checkpoint keeps a prefix listed.
+            count = checkpoints[-1].tokens // size - tail.first if checkpoints else 0
+        keys = [tail.parent]
+        for start in range(0, count, ROWS_A_TURN):
+            if start:
+                yield True
+            stop = min(start + ROWS_A_TURN, count)
+            tokens = tail.tokens[start * size : stop * size + lookahead]
+            keys += block_keys(keys[-1], tokens, size, lookahead)
+            self._add_rows(tail, start, keys[start:], pack_tokens(tokens))
         for checkpoint in checkpoints:
-            key = chain.keys[checkpoint.tokens // chain.size - 1]
-            if key in self._checkpoints:
-                self._pop_checkpoint(key)
-            self._checkpoints[key] = checkpoint
-            self._worker.index.note_checkpoint(key, is_held=True)
-            for name in set(map(self._name_of, checkpoint.blocks())):
-                self._needed_by.setdefault(name, set()).add(key)
+            key = keys[checkpoint.tokens // size - tail.first]
+            if checkpoint.is_intact():
+                self._add_checkpoint(key, checkpoint)
+            else:
+                self._evict_empty_rows(key)
+        self._update_gaps([])
         self._worker.changed.set()
+
+    def _add_rows(self, tail: Tail, start: int, keys: list[Key], packed: bytes) -> None:
+        """List the tail's rows from number `start` on. `keys` begins with their parent's."""
+        scope, size, now = tail.scope, self._worker.block_tokens, time.time()
+        rows, add = self._rows, self._worker.index.add
+        for at, row in enumerate(tail.rows[start : start + len(keys) - 1]):
+            parent, key, number = keys[at], keys[at + 1], tail.first + start + at
+            if not all_intact(row):
+                continue
+            if key not in rows:
+                if number and parent not in rows:  # vLLM could not reach it either.
+                    continue
+                end = 4 * size * (at + 1)
+                own, ahead = packed[end - 4 * size : end], packed[end : end + 4 * scope.lookahead]
+                add(Label(key, parent, key, scope, own, (number + 1) * size, now, ahead))
+            rows[key] = row
+            for name in map(self._name_of, row):
+                known = self._keys.get(name, ())
+                if key not in known:
+                    self._keys[name] = *known, key
+
+    def _add_checkpoint(self, key: Key, checkpoint: CachedCheckpoint) -> None:
+        if key in self._checkpoints:
+            self._pop_checkpoint(key)
+        self._checkpoints[key] = checkpoint
+        self._worker.index.note_checkpoint(key, is_held=True)
+        for name in set(map(self._name_of, checkpoint.blocks())):
+            self._needed_by.setdefault(name, set()).add(key)
 
     def forget_lost(self) -> None:
         """Stop listing every block that the pool has lost. An idle engine sends no events."""
         self._forget([*self._keys, *self._needed_by])
 
     def _forget(self, hashes: list[object]) -> None:
+        def work() -> Iterator[bool]:
+            for start in range(0, len(hashes), ROWS_A_TURN):
+                if start:
+                    yield True
+                self._forget_now(hashes[start : start + ROWS_A_TURN])
+
+        self._run_in_turns(work())
+
+    def _forget_now(self, hashes: list[object]) -> None:
         # vLLM may have removed another copy of a block, or one of another KV group.
+        lost = []
         for each in hashes:
-            key = self._keys.get(each)
-            if key is not None and not (key in self._rows and all_intact(self._rows[key])):
-                del self._keys[each]
-                self._evict_row(key)
+            kept = []
+            for key in self._keys.get(each, ()):
+                row = self._rows.get(key)
+                if row and all_intact(row):
+                    kept.append(key)
+                elif row:
+                    lost.append((key, row))
+                    self._evict_row(key)
+            if kept:
+                self._keys[each] = tuple(kept)
+            else:
+                self._keys.pop(each, None)
             for key in list(self._needed_by.get(each, ())):
                 if not self._checkpoints[key].is_intact():
                     self._pop_checkpoint(key)
                     self._evict_empty_rows(key)
+        self._update_gaps(lost)
+
+    def _update_gaps(self, lost: list[tuple[Key, Row]]) -> None:
+        """Record the rows that were just lost, and drop the gaps that are filled or lead nowhere."""
+        first_child = self._worker.catalog.first_child
+        gaps = {
+            key: gap
+            for key, gap in self._gaps.items()
+            if key not in self._rows and first_child(key)
+        }
+        for key, row in lost:
+            child = first_child(key)
+            if child is not None and row:
+                number = child.end // self._worker.block_tokens - 2
+                gaps[key] = _Gap(child.scope, number, row[0].block_hash)
+        self._gaps = gaps
 
     def _evict_row(self, key: Key) -> None:
         self._rows.pop(key, None)
@@ -87,7 +222,7 @@ class BlockIndex:
         """Forget the keys up to this one that have no blocks, and now lead to no checkpoint."""
         catalog = self._worker.catalog
         while self._rows.get(key) == () and key not in self._checkpoints:
-            if catalog.children(key) or key not in catalog.labels:
+            if catalog.first_child(key) or key not in catalog.labels:
                 return
             parent = catalog.labels[key].parent
             self._evict_row(key)
@@ -110,7 +245,9 @@ class BlockIndex:
 
     def pop(self, keys: Sequence[Key]) -> list[CachedBlock]:
         """Stop listing those keys, and return the blocks that nothing else needs."""
-        in_rows = [cached for key in keys for cached in self._rows.pop(key, ())]
+        lost = [(key, self._rows.pop(key, ())) for key in keys]
+        self._update_gaps(lost)
+        in_rows = [cached for _, row in lost for cached in row]
         checkpoints = [self._pop_checkpoint(key) for key in keys if key in self._checkpoints]
         blocks = (cached for checkpoint in checkpoints for cached in checkpoint.blocks())
         return in_rows + [

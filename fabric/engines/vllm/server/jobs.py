@@ -72,6 +72,10 @@ class EngineServer:
         self._is_asleep = False
         self._routers: Routers | None = None
         self._requests: OrderedDict[str, _RoutedRequest] = OrderedDict()
+        self._on_their_way: dict[str, Expect] = {}
+        self._needing_steps = 0
+        self.expected_tokens = 0
+        """The prompt tokens to compute in requests that are still on their way."""
 
     async def join(self, router: str, needed_processes: tuple[str, ...]) -> None:
         """Wait until the server is healthy, and then serve the router until the server exits.
@@ -175,6 +179,8 @@ class EngineServer:
             raise UsageError(f"this engine takes no job of the kind {type(job).__name__}")
         request = self._request(job.job)
         request.job = job
+        if not request.has_arrived:
+            self._expect(job)
         try:
             if job.is_prefiller:
                 await self._worker.agent.offer(name=job.job)
@@ -185,11 +191,13 @@ class EngineServer:
                 await until_cancelled()
         finally:
             self._requests.pop(job.job, None)
+            self._stop_expecting(job.job)
 
     def on_arrival(self, job: str | None) -> None:
         """Record that a job's HTTP request has reached the engine."""
         if job is not None:
             self._request(job).has_arrived = True
+            self._stop_expecting(job)
 
     def on_receipt(
         self, job: str | None, receipt: Receipt, prompt: "array[int] | None", media: tuple[str, ...]
@@ -213,17 +221,21 @@ class EngineServer:
             self._requests[job].has_token.set()
 
     @property
-    def expected_tokens(self) -> int:
-        """The prompt tokens to compute in requests that are still on their way."""
-        return sum(job.tokens for job in self._on_their_way())
-
-    @property
     def expects_requests(self) -> bool:
         """True while one of the router's requests has not reached the engine."""
-        return any(not job.is_passed_on for job in self._on_their_way())
+        return self._needing_steps > 0
 
-    def _on_their_way(self) -> list[Expect]:
-        return [each.job for each in self._requests.values() if each.job and not each.has_arrived]
+    def _expect(self, job: Expect) -> None:
+        self._stop_expecting(job.job)
+        self._on_their_way[job.job] = job
+        self._needing_steps += not job.is_passed_on
+        self.expected_tokens += job.tokens
+
+    def _stop_expecting(self, name: str) -> None:
+        job = self._on_their_way.pop(name, None)
+        if job is not None:
+            self._needing_steps -= not job.is_passed_on
+            self.expected_tokens -= job.tokens
 
     def _request(self, job: str) -> _RoutedRequest:
         if job not in self._requests:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import queue
 import threading
@@ -42,6 +43,8 @@ class EventLoop:
         self._thread: threading.Thread | None = None
         self._has_had_its_turn: threading.Lock | None = None
         self._gives_way_from = 0.0
+        self._in_turn: deque[tuple[float, Callable[[], object]]] = deque()
+        self._is_taking_turns = False
         if loop is None:
             self._thread = threading.Thread(target=self._run, name="kvfabric", daemon=True)
             self._thread.start()
@@ -72,6 +75,33 @@ class EventLoop:
             return
         with contextlib.suppress(RuntimeError):  # The loop has closed, so the work is moot.
             self.loop.call_soon_threadsafe(function, *arguments)
+
+    def post_in_turn(self, share: float, function: Callable[[], object]) -> None:
+        """Call a function on the loop soon, but spread a burst of such calls over several turns.
+
+        The work that it begins takes that `share` of a turn, so timers and sockets are served
+        meanwhile. These calls keep their order, but other work may overtake them.
+        """
+        self._in_turn.append((share, function))
+        if not self._is_taking_turns:
+            self._is_taking_turns = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so the work is moot.
+                self.loop.call_soon_threadsafe(self._take_turn)
+
+    def _take_turn(self) -> None:
+        self._is_taking_turns = False  # This comes first, so that no later call is left behind.
+        try:
+            self._call_in_turn(1.0)
+        finally:
+            if self._in_turn and not self._is_taking_turns:
+                self._is_taking_turns = True
+                self.loop.call_soon(self._take_turn)
+
+    def _call_in_turn(self, turns: float) -> None:
+        while self._in_turn and turns > 0:
+            share, function = self._in_turn.popleft()
+            turns -= share
+            function()
 
     def give_way(self) -> None:
         """Let the loop do what is due, for at most a millisecond. Many calls in a row wait once.
@@ -115,6 +145,7 @@ class EventLoop:
 
     async def cancel_tasks(self) -> None:
         """Cancel the spawned tasks, and wait until they have cleaned up. Await this on the loop."""
+        self._call_in_turn(math.inf)
         await asyncio.sleep(0)  # A task that is cancelled before its first step skips its clean-up.
         for task in self._tasks:
             task.cancel()

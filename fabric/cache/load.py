@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +23,7 @@ from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store.index import Entry
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
 from kvfabric.cache.store.store import Store
+from kvfabric.cache.watching import Premise, Watch, Watcher
 from kvfabric.control.ranks import Part, Piece
 from kvfabric.kv.keys import Key, Scope
 
@@ -66,6 +67,12 @@ class Found:
     """True if a tier has more of the prompt, but computing that is quicker."""
     shared_tokens: int = 0
     """The tiers' chunks reach this far. A model with checkpoints may have none that far on."""
+    watch: Watch | None = None
+
+    @property
+    def is_stale(self) -> bool:
+        """True soon after the tiers have lost some of what was found, or gained more of it."""
+        return self.watch is not None and self.watch.is_stale
 
 
 class Finder:
@@ -76,17 +83,24 @@ class Finder:
         self._slab = slab
         self._form = form
         self._loop = loop
+        self._watcher = Watcher(tiers, loop)
 
     async def find(
-        self, scope: Scope, tokens: Sequence[int], have: int, prefill: PrefillCost = UNMEASURED
+        self,
+        scope: Scope,
+        tokens: Sequence[int],
+        have: int,
+        prefill: PrefillCost = UNMEASURED,
+        without: Collection[str] = (),
     ) -> Found:
         """Find the stored chunks that are worth loading after the pool's `have` tokens.
 
-        A tier that fails counts as a miss.
+        A tier that fails counts as a miss, and so do those named in `without`.
         """
         found = Found()
         size = self._form.chunk_tokens
-        if not self._tiers or have >= scope.named_tokens(len(tokens), size):
+        tiers = [tier for tier in self._tiers if tier.name not in without]
+        if not tiers or have >= scope.named_tokens(len(tokens), size):
             return found
         chains = self._form.chains(scope, tokens)
         timeout = SEARCH_TIMEOUT_S + len(chains[0]) / 100  # 10 ms more for each chunk
@@ -95,27 +109,38 @@ class Finder:
         runs: list[ChunkRun] = []
         first = have // size
         while first < len(chains[0]):
-            run = await self._fastest_run(chains, first, timeout, found, prefill)
+            run = await self._fastest_run(tiers, chains, first, timeout, found, prefill)
             if run is None:
                 break
             runs.append(run)
             first += len(run.entries)
-        if not runs:
-            return found
-        found.shared_tokens = first * size
-        if not self._form.checkpointed:
-            found.loading = Loading(runs, self._slab, self._form)
-            return found
-        checkpoint = await self._last_checkpoint(
-            chains, have // size, first, timeout, found, prefill
+        wanted = (
+            []
+            if found.is_declined
+            else [key for chain in chains for key in chain.keys[first : first + 1]]
         )
-        if checkpoint is not None:
-            runs = _cut_to(runs, checkpoint.entries[-1].stop)
-            found.loading = Loading(runs, self._slab, self._form, checkpoint)
+        used = runs
+        if runs:
+            found.shared_tokens = first * size
+        if runs and not self._form.checkpointed:
+            found.loading = Loading(runs, self._slab, self._form)
+        elif runs:
+            checkpoint = await self._last_checkpoint(
+                tiers, chains, have // size, first, timeout, found, prefill
+            )
+            stop = checkpoint.entries[-1].stop if checkpoint else 0
+            if checkpoint is not None:
+                runs = _cut_to(runs, stop)
+                found.loading = Loading(runs, self._slab, self._form, checkpoint)
+                used = [*runs, checkpoint]
+            if stop < found.shared_tokens and not found.is_declined:
+                wanted += [piece_key(chain.keys[first - 1], 0) for chain in chains]
+        found.watch = self._watcher.watch(_premises(tiers, used, wanted))
         return found
 
     async def _last_checkpoint(
         self,
+        tiers: list[TierRunner],
         chains: list[Chain],
         after: int,
         chunks: int,
@@ -126,7 +151,7 @@ class Finder:
         """Return the last checkpoint that is worth loading, beyond `after` and up to `chunks`."""
         best = None
         reached = after
-        for tier in self._tiers:
+        for tier in tiers:
             if reached == chunks:
                 break
             search = partial(_last_stored, self._form, chains, reached, chunks)
@@ -140,11 +165,17 @@ class Finder:
         return best
 
     async def _fastest_run(
-        self, chains: list[Chain], first: int, timeout: float, found: Found, prefill: PrefillCost
+        self,
+        tiers: list[TierRunner],
+        chains: list[Chain],
+        first: int,
+        timeout: float,
+        found: Found,
+        prefill: PrefillCost,
     ) -> ChunkRun | None:
         """Return consecutive chunks from the first tier that has number `first`, and is quick."""
         found.is_declined = False
-        for tier in self._tiers:
+        for tier in tiers:
             search = partial(_held_run, chains, first)
             run = ChunkRun(tier, await self._search(tier, search, timeout, found.faults))
             if not run.entries:
@@ -203,6 +234,13 @@ class Finder:
         with contextlib.suppress(TierFailed), _RunReader(sample, self._slab, self._form) as reader:
             while reader.unread:
                 await reader.next_slots()
+
+
+def _premises(tiers: list[TierRunner], used: list[ChunkRun], wanted: list[Key]) -> list[Premise]:
+    """Say that the `used` runs keep both their ends, and that no tier has the `wanted` keys."""
+    held = [Premise(tier, entries[end].name, True) for tier, entries in used for end in (0, -1)]
+    lacked = (Premise(tier, name, False) for tier in tiers for name in tier.store.names_of(wanted))
+    return [*held, *lacked]
 
 
 def _cut_to(runs: list[ChunkRun], stop: int) -> list[ChunkRun]:
@@ -279,6 +317,8 @@ class Loading:
         self.stop = runs[-1].entries[-1].stop
         self._slab = slab
         self._chunk_tokens = form.chunk_tokens
+        self.failed_tier: str | None = None
+        """Names the tier whose fault has ended `parts`."""
 
     def tokens_by_tier(self, have: int) -> Counter[str]:
         """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
@@ -300,7 +340,7 @@ class Loading:
             pieces = zip(self._form.pieces(self.stop), entries, strict=True)
             lacking = {piece: entry for piece, entry in pieces if self._lacking(piece, start)}
             unread = deque(lacking)
-            with _RunReader(ChunkRun(tier, [*lacking.values()]), self._slab, self._form) as reader:
+            with self._reader_of(ChunkRun(tier, [*lacking.values()])) as reader:
                 while unread:
                     for slot in await reader.next_slots():
                         piece = unread.popleft()
@@ -309,12 +349,21 @@ class Loading:
             wanted = [entry for entry in entries if entry.stop > start]
             if not wanted:
                 continue
-            with _RunReader(ChunkRun(tier, wanted), self._slab, self._form) as reader:
+            with self._reader_of(ChunkRun(tier, wanted)) as reader:
                 while start < wanted[-1].stop:
                     slots = await reader.next_slots()
                     stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
                     yield Part(start, stop, slots)
                     start = stop
+
+    @contextlib.contextmanager
+    def _reader_of(self, run: ChunkRun) -> Iterator["_RunReader"]:
+        try:
+            with _RunReader(run, self._slab, self._form) as reader:
+                yield reader
+        except TierFailed:
+            self.failed_tier = run.tier.name
+            raise
 
     def _lacking(self, piece: Piece, start: int) -> range:
         """Return a piece's tokens that a pool lacks which has those before `start`."""

@@ -34,6 +34,7 @@ from kvfabric.handoff.tickets import stated_terms
 
 IDLE_TICKS = 1200
 PING_TICKS = 6
+RENEWALS_A_TURN = 128
 
 _ABOUT_A_LEASE = Waiting, Offer, Progress, Refusal, Released
 
@@ -86,15 +87,18 @@ class PeerSession:
         self.peer = await asyncio.shield(task)
         return self.peer
 
-    def tick(self) -> None:
-        """Renew the leases, and check that the producer lives."""
-        for leases in self._leases.values():
-            for lease in leases:
-                lease.tick(producer_is_alive=self._silent_ticks == 0)
+    async def tick(self) -> None:
+        """Renew the leases, and check that the producer lives. Other tasks run meanwhile."""
+        is_alive = self._silent_ticks == 0
         self._idle_ticks += 1
         self._silent_ticks += 1
         if self._leases or self._silent_ticks % PING_TICKS == 0:
             self._socket.send(Ping())
+        for number, ticket in enumerate(list(self._leases), 1):
+            for lease in self._leases.get(ticket, ()):
+                lease.tick(producer_is_alive=is_alive)
+            if number % RENEWALS_A_TURN == 0:
+                await asyncio.sleep(0)
 
     @property
     def is_spent(self) -> bool:
@@ -154,7 +158,7 @@ class KVConsumer:
             while True:
                 await asyncio.sleep(TICK_S)
                 for key, session in list(self._sessions.items()):
-                    session.tick()
+                    await session.tick()
                     if session.is_spent:
                         task = asyncio.create_task(self._sessions.pop(key).close())
                         closing.add(task)

@@ -6,6 +6,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Generator
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from kvfabric.base.errors import TransferCancelled, TransferTimeout, UsageError
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _LONGEST_WAIT_S = threading.TIMEOUT_MAX / 2
+TASKS_A_TURN = 64
+"""A turn of the loop starts or cancels this many, so that a burst delays no heartbeat."""
 
 
 def pending_future() -> "concurrent.futures.Future[Any]":
@@ -137,7 +140,10 @@ class TaskHandle(Handle[Result]):
 
     def __init__(self, loop: EventLoop, work: Coroutine[Any, Any, Result]) -> None:
         super().__init__(loop)
-        loop.post(self._start, work)
+        if loop.is_current:
+            self._start(work)
+        else:
+            loop.post_in_turn(1 / TASKS_A_TURN, partial(self._start, work))
 
     def _start(self, work: Coroutine[Any, Any, Result]) -> None:
         self._task = self._loop.create_task(self._run(work))
@@ -158,8 +164,8 @@ class TaskHandle(Handle[Result]):
     def _request_cancel(self) -> None:
         if not self._is_done:
             # It takes two turns, so that the task has begun. If not, it would skip its clean-up.
-            loop = self._loop.loop
-            loop.call_soon_threadsafe(loop.call_soon, lambda: self._task.cancel())
+            cancel_soon = partial(self._loop.loop.call_soon, lambda: self._task.cancel())
+            self._loop.post_in_turn(1 / TASKS_A_TURN, cancel_soon)
 
     def cancel(self, *, wait: bool = True) -> None:
         """Stop it, and block until nothing writes to its blocks.

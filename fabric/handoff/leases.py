@@ -381,11 +381,15 @@ class RemoteLease:
         self._send(Release(self.ticket.id, lease, self._reader, complete=False, failure=failure))
 
     def tick(self, *, producer_is_alive: bool = False) -> None:
-        """Renew the lease, or fail it if a deadline has passed."""
+        """Renew the lease, or fail it if a deadline has passed.
+
+        A producer that has said anything since the last tick is alive. Our own answer may be
+        queued behind thousands of others.
+        """
         if self.state in (LeaseState.CONFIRMED, LeaseState.FAILED):
             return
         is_resting = self.state is LeaseState.QUEUED and producer_is_alive
-        self._silent_ticks = 1 if is_resting else self._silent_ticks + 1
+        self._silent_ticks = 1 if producer_is_alive else self._silent_ticks + 1
         self._stalled_ticks += 1
         if self.went_silent:
             self._fail(f"it has not answered for {SILENT_TICKS * TICK_S:g} s")

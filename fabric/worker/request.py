@@ -27,6 +27,12 @@ from kvfabric.scheduler.scheduler import PEER, POOL
 
 log = logging.getLogger(__name__)
 
+MOST_STALE_SEARCHES = 4
+"""A prefix that keeps changing in the tiers holds its request back only this many times."""
+SEARCHES_A_TURN = 32
+SEARCHED_TOKENS_A_TURN = 1 << 20
+"""A turn of the loop begins only so many searches, of so many tokens: each takes milliseconds."""
+
 
 class RemoteSource(NamedTuple):
     """Another worker offers these tokens. `load` holds its lease, and has no blocks yet."""
@@ -103,7 +109,11 @@ class KVRequest:
         self._finished_prefill: Terms | None = None
         """Set if the prefiller's ticket states that it has finished this very prompt."""
         self._search: _TierSearch | None = None
+        self._stale_searches = 0
         self._may_use_tiers = bool(services.cache.tiers)
+        self._failed_tiers: frozenset[str] = frozenset()
+        self._tier_failures: list[str] = []
+        """Why loads have failed that another tier may yet make up for."""
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
         self._hits: Counter[str] = Counter()
         self._own = Receipt()
@@ -189,12 +199,16 @@ class KVRequest:
         first_chunk = cached // chunk_tokens
         if not self._may_use_tiers or first_chunk >= self._loadable_tokens // chunk_tokens:
             return None
+        search = self._search
         # The pool may have lost blocks since an earlier search.
-        if self._search is None or first_chunk < self._search.first_chunk:
-            self._search = _TierSearch(first_chunk, self._services.loop.submit(self._find(cached)))
-        if not self._search.result.done():
-            return self._search.result
-        found = self._search.result.result()
+        if search is None or first_chunk < search.first_chunk:
+            return self._begin_search(first_chunk, cached)
+        if not search.result.done():
+            return search.result
+        found = search.result.result()
+        if found.is_stale and self._stale_searches < MOST_STALE_SEARCHES:
+            self._stale_searches += 1
+            return self._begin_search(first_chunk, cached)
         for fault in found.faults:
             self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
         self._miss = "declined" if found.is_declined else None
@@ -204,11 +218,30 @@ class KVRequest:
             return None
         return TierSource(range(cached, loading.stop), loading)
 
+    def _begin_search(self, first_chunk: int, cached: int) -> "Future[Found]":
+        self._drop_search()
+        loop, result = self._services.loop, Future[Found]()
+
+        async def search() -> None:
+            if result.set_running_or_notify_cancel():
+                result.set_result(await self._find(cached))
+
+        share = 1 / SEARCHES_A_TURN + len(self._tokens) / SEARCHED_TOKENS_A_TURN
+        loop.post_in_turn(share, lambda: loop.create_task(search()))
+        self._search = _TierSearch(first_chunk, result)
+        return result
+
+    def _drop_search(self) -> None:
+        if self._search is not None:
+            self._search.result.cancel()  # If it has not begun, it never does.
+            self._search = None
+
     async def _find(self, cached: int) -> Found:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
+            cost = services.prefill_cost()
+            return await services.cache.find(self._scope, tokens, cached, cost, self._failed_tiers)
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
             return Found(faults=[f"the search of the tiers failed: {describe(error)}"])
@@ -218,7 +251,9 @@ class KVRequest:
     def record_loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
         """Record that a source's tokens are in the pool. A remote one has each rank's receipt."""
         if isinstance(source, TierSource):
-            self._may_use_tiers = False
+            while self._tier_failures:
+                self._own.add_fallback(FallbackCause.TIER_FAILED, self._tier_failures.pop(0))
+            self._give_up_on_tiers()
             self._hits += source.loading.tokens_by_tier(source.tokens.start)
             return
         receipt = _sum_of(receipts, source.load.receipt)
@@ -238,10 +273,15 @@ class KVRequest:
         self._settle_remote(receipt, failed=False)
 
     def record_failure(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
-        """Record that a source's tokens did not arrive."""
+        """Record that a source's tokens did not arrive. A tier that fails leaves the others."""
         if isinstance(source, TierSource):
-            self._may_use_tiers = False
-            self._fall_back(self._own, FallbackCause.TIER_FAILED, cause)
+            self._tier_failures.append(cause)
+            self._drop_search()
+            tier = source.loading.failed_tier
+            if tier is not None:
+                self._failed_tiers |= {tier}
+            if tier is None or len(self._failed_tiers) == len(self._services.cache.tiers):
+                self._give_up_on_tiers()
             return
         receipt = _sum_of(receipts, source.load.receipt)
         receipt.transferred_tokens = 0
@@ -281,7 +321,13 @@ class KVRequest:
     def stop_loading(self) -> None:
         """Give up every source that has not been loaded. Every request must come to this."""
         self._release_lease()
+        self._give_up_on_tiers()
+
+    def _give_up_on_tiers(self) -> None:
         self._may_use_tiers = False
+        self._drop_search()
+        while self._tier_failures:
+            self._fall_back(self._own, FallbackCause.TIER_FAILED, self._tier_failures.pop(0))
 
     def begin_computing(self, cached: int) -> None:
         """Record that the engine begins to compute the prompt, from that token on."""

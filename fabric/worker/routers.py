@@ -37,6 +37,8 @@ HEARTBEAT_S = 0.5
 FEW_JOBS = 32
 """With more jobs than this, reports grow long, and so are sent less often."""
 SHORTEST_PAUSE_S = 0.01
+MESSAGES_A_TURN = 64
+"""Each may start or cancel a task, whose work the socket's own limit on a turn does not see."""
 RESOLVE_S = 2.0
 ANSWER_TIMEOUT_S = 1.0
 """Another router gets this long to answer a question."""
@@ -219,6 +221,7 @@ class Routers:
     # ---- obeying ----
 
     async def _listen(self, session: RouterSession) -> None:
+        count = 0
         async for message in session.socket:
             if isinstance(message, Job):
                 self._start(session, message)
@@ -226,6 +229,9 @@ class Routers:
                 session.cancel(message)
             else:
                 self._on_message(session, message)
+            count += 1
+            if count % MESSAGES_A_TURN == 0:
+                await asyncio.sleep(0)
 
     def _start(self, session: RouterSession, job: Job) -> None:
         if self._count_jobs() < MAX_JOBS:

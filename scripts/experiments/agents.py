@@ -1,7 +1,7 @@
 """Measures what agents' long sessions cost a vLLM worker, as CPU time.
 
-It runs vLLM's own scheduler with our connector, a host tier, blocks of 16 tokens and steps of 8,192.
-There is no model. It needs vLLM's environment, so run it as `scripts/measure agents`.
+It runs vLLM's own scheduler with our connector, a host tier, blocks of 16 tokens and steps of
+8,192. There is no model. It needs vLLM's environment, so run it as `scripts/measure agents`.
 """
 
 import asyncio
@@ -216,8 +216,8 @@ def burst(model: str, counts: tuple[int, ...] = (2000, 16_000)) -> None:
                 engine.abort_all()
             time.sleep(1)
         print(
-            f"With {count:,} waiting, the loop is blocked for at most {at_prefiller[0] * 1e3:.0f} ms "
-            f"in a prefiller, and {at_decoder[0] * 1e3:.0f} ms in a decoder"
+            f"With {count:,} waiting, the loop is blocked for at most "
+            f"{at_prefiller[0] * 1e3:.0f} ms in a prefiller, {at_decoder[0] * 1e3:.0f} in a decoder"
         )
 
 
@@ -250,8 +250,8 @@ def prefills(model: str) -> None:
         hooks, loop = (median(each) / length * 1e6 for each in zip(*costs, strict=True))
         per_token.append(hooks + loop)
         print(
-            f"A token of a prefill of {length:,} costs {hooks + loop:.2f} µs: {hooks:.2f} on vLLM's "
-            f"thread, {loop:.2f} on our loop. That is {per_token[-1] / per_token[0]:.2f} times"
+            f"A token of a prefill of {length:,} costs {hooks + loop:.2f} µs: {hooks:.2f} on "
+            f"vLLM's thread, {loop:.2f} on our loop. Ratio: {per_token[-1] / per_token[0]:.2f}"
         )
 
 

@@ -70,7 +70,9 @@ class Offers:
             return True
         if request.num_prompt_tokens <= count or request.skip_reading_external_kv:
             return False
-        request.prompt_token_ids = request.prompt_token_ids[:-count]  # Choices share the old list.
+        # Choices may share the old list. A slice of vLLM's array would box each token.
+        request.prompt_token_ids = type(request.prompt_token_ids)(request.prompt_token_ids)
+        del request.prompt_token_ids[-count:]
         del request._all_token_ids[-count:]
         request.num_prompt_tokens -= count
         request.max_tokens = 1

@@ -1,4 +1,4 @@
-"""A `SteppedEngine` at an agent's sizes. It has no model, so its KV is neither written nor checked."""
+"""A `SteppedEngine` at an agent's sizes. It has no model, so no KV is written or checked."""
 
 import asyncio
 import random

@@ -19,6 +19,7 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, piece_key
 from kvfabric.cache.format.sealing import Damaged
+from kvfabric.cache.shortcuts import STRIDE_CHUNKS, Shortcuts
 from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store.index import Entry
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
@@ -84,6 +85,7 @@ class Finder:
         self._form = form
         self._loop = loop
         self._watcher = Watcher(tiers, loop)
+        self._shortcuts = Shortcuts(form)
 
     async def find(
         self,
@@ -102,12 +104,18 @@ class Finder:
         tiers = [tier for tier in self._tiers if tier.name not in without]
         if not tiers or have >= scope.named_tokens(len(tokens), size):
             return found
-        chains = self._form.chains(scope, tokens)
-        timeout = SEARCH_TIMEOUT_S + len(chains[0]) / 100  # 10 ms more for each chunk
+        timeout = SEARCH_TIMEOUT_S + len(tokens) // size / 100  # 10 ms more for each chunk
         computing = prefill.seconds_for(len(tokens) - have)
         timeout = min(timeout, max(computing or timeout, SHORTEST_SEARCH_TIMEOUT_S))
-        runs: list[ChunkRun] = []
         first = have // size
+        if first >= STRIDE_CHUNKS:  # As a rule, no tier has what a session's turn adds.
+            scopes = (empty.scope for empty in self._form.chains(scope, []))
+            wanted = [self._shortcuts.key_of(each, tokens, first) for each in scopes]
+            if not await self._has_any(tiers, wanted, timeout, found):
+                found.watch = self._watcher.watch(_premises(tiers, [], wanted))
+                return found
+        chains = self._form.chains(scope, tokens)
+        runs: list[ChunkRun] = []
         while first < len(chains[0]):
             run = await self._fastest_run(tiers, chains, first, timeout, found, prefill)
             if run is None:
@@ -137,6 +145,19 @@ class Finder:
                 wanted += [piece_key(chain.keys[first - 1], 0) for chain in chains]
         found.watch = self._watcher.watch(_premises(tiers, used, wanted))
         return found
+
+    async def _has_any(
+        self, tiers: list[TierRunner], keys: list[Key], timeout: float, found: Found
+    ) -> bool:
+        def search(store: Store) -> list[Entry]:
+            return [entry for name in store.names_of(keys) for entry in store.held([name])]
+
+        for tier in tiers:
+            if await self._search(tier, search, timeout, found.faults):
+                return True
+        for tier in tiers:
+            tier.counters["misses"] += not tier.is_backing_off  # The search has counted the others.
+        return False
 
     async def _last_checkpoint(
         self,

@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from vllm import envs
 from vllm.v1.request import RequestStatus
 
 from kvfabric.base.event_loop import EventLoop
@@ -64,7 +65,8 @@ class MeteredEngine(FullSizeEngine):
 
         self._loop_clock = time.pthread_getcpuclockid(self.worker.loop.run(thread()))
         gc.collect()
-        gc.freeze()  # vLLM's engine core does that too.
+        gc.freeze()  # vLLM's engine core does both of these too.
+        envs.enable_envs_cache()
 
     def _meter(self, owner: Any, name: str) -> None:
         hook = getattr(owner, name)
@@ -80,8 +82,14 @@ class MeteredEngine(FullSizeEngine):
 
     def spent(self) -> tuple[float, float]:
         """Return the seconds so far on vLLM's thread, and on the loop."""
-        self.settle()
         return self._in_hooks, time.clock_gettime(self._loop_clock)
+
+    def until_idle(self) -> None:
+        """Wait until the loop has nothing to do. Asking it would cost it time."""
+        before = None
+        while before != self.spent():
+            before = self.spent()
+            time.sleep(0.02)
 
     def abort_all(self) -> None:
         """End every request, as if its client had left."""
@@ -112,6 +120,8 @@ def cost_of_request(pair: list[MeteredEngine], prompt: list[int]) -> list[tuple[
             pair[1].add(prompt, 2, to_decode(pair[0], job)),
         ]
     complete(pair, *requests)
+    for engine in pair:
+        engine.until_idle()
     after = [each.spent() for each in pair]
     return [(new[0] - old[0], new[1] - old[1]) for old, new in zip(before, after, strict=True)]
 

@@ -72,7 +72,7 @@ class FullSizeEngine(SteppedEngine):
 
         async def until_quiet():
             await self.worker.cache.flush()
-            for _ in range(3):
+            for _ in range(20):
                 await asyncio.sleep(0)
 
         self.worker.loop.run(until_quiet())
@@ -88,5 +88,4 @@ def complete(engines, *requests):
         for engine in engines:
             if engine.scheduler.has_requests():
                 engine.step()
-            engine.settle()
-            time.sleep(0.002)
+        time.sleep(0.01)  # This stands for the model's step.

@@ -31,7 +31,7 @@ class CachedBlock(NamedTuple):
 
     def is_intact(self) -> bool:
         """Tell whether it still has that KV. A block that is written anew gets a new object."""
-        return self.block_hash is not None and self.block.block_hash is self.block_hash
+        return all_intact([self])
 
 
 Row = tuple[CachedBlock, ...]
@@ -40,7 +40,10 @@ Row = tuple[CachedBlock, ...]
 
 def all_intact(blocks: Iterable[CachedBlock]) -> bool:
     """Tell whether vLLM's prefix cache still has each of the blocks."""
-    return all(map(CachedBlock.is_intact, blocks))
+    for block, block_hash in blocks:  # This runs for each new row, so it makes no calls.
+        if block_hash is None or block.block_hash is not block_hash:
+            return False
+    return True
 
 
 class CachedCheckpoint(NamedTuple):
@@ -69,12 +72,11 @@ _NO_BLOCKS = _BlockRun(0, [])
 _id_of, _hash_of = attrgetter("block_id"), attrgetter("block_hash")
 
 
-def _kernel_ids(group: LayerGroup, blocks: list[Any], kernel_block_size: int) -> list[int]:
+def _kernel_ids(group: LayerGroup, blocks: list[Any], kernel_block_size: int) -> "array[int]":
     """A kernel may take each of the scheduler's blocks as several smaller ones."""
-    ids, parts = list(map(_id_of, blocks)), group.spec.block_size // kernel_block_size
-    if parts > 1:
-        ids = np.add.outer(np.array(ids, np.int64) * parts, np.arange(parts)).ravel().tolist()
-    return ids
+    parts = group.spec.block_size // kernel_block_size
+    firsts = np.fromiter(map(_id_of, blocks), np.uint32, len(blocks)) * np.uint32(parts)
+    return array("I", np.add.outer(firsts, np.arange(parts, dtype=np.uint32)).tobytes())
 
 
 def _table(group: LayerGroup, run: _BlockRun, tokens: int, kernel_block_size: int) -> BlockIds:
@@ -86,7 +88,7 @@ def _table(group: LayerGroup, run: _BlockRun, tokens: int, kernel_block_size: in
     kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
     ids = _kernel_ids(group, kept, kernel_block_size)
     if group.kind == "uncached":
-        return ids
+        return ids.tolist()
     left_out = (run.first + len(blocks) - len(kept)) * group.spec.block_size // kernel_block_size
     table: list[int | None] = [None] * left_out
     table += ids
@@ -108,16 +110,16 @@ class GrowingTable:
 
     def of(self, blocks: list[Any], tokens: int) -> BlockIds:
         """Return the table for the first `tokens` in the blocks that the request has now."""
-        blocks = blocks[: -(-tokens // self._group.spec.block_size)]
         new = blocks[len(self._blocks) :]
-        if blocks != self._blocks + new:  # vLLM has put another block in the place of one.
-            self._blocks, self._ids, new = [], array("I"), blocks
-        ids = _kernel_ids(self._group, new, self._kernel_block_size)
-        if self._null_id in ids:
+        self._blocks += new
+        if self._blocks != blocks:  # vLLM has put another block in the place of one.
+            self._blocks, self._ids, new = list(blocks), array("I"), blocks
+        self._ids += _kernel_ids(self._group, new, self._kernel_block_size)
+        size = self._group.spec.block_size
+        ids = self._ids[: -(-tokens // size) * size // self._kernel_block_size]
+        if self._null_id in np.asarray(ids):
             return _table(self._group, _BlockRun(0, blocks), tokens, self._kernel_block_size)
-        self._blocks = blocks
-        self._ids = self._ids + array("I", ids)
-        return self._ids
+        return ids
 
 
 class BlockHolder:

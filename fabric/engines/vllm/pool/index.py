@@ -50,7 +50,7 @@ class BlockIndex:
         self._keys: dict[object, tuple[Key, ...]] = {}
         """Maps the hash by which vLLM's events name a block to its key in each of our scopes."""
         self._gaps: dict[Key, _Gap] = {}
-        """All other rows before a listed one are listed too. The dict is replaced, never changed."""
+        """All other rows before a listed one are listed. The dict is replaced, never changed."""
         self._checkpoints: dict[Key, CachedCheckpoint] = {}
         self._needed_by: dict[object, set[Key]] = {}
         """Maps such a hash to the checkpoints that have a block with it."""
@@ -137,7 +137,8 @@ class BlockIndex:
     def _add_rows(self, tail: Tail, start: int, keys: list[Key], packed: bytes) -> None:
         """List the tail's rows from number `start` on. `keys` begins with their parent's."""
         scope, size, now = tail.scope, self._worker.block_tokens, time.time()
-        rows, add = self._rows, self._worker.index.add
+        rows, name_of, add = self._rows, self._event_name, self._worker.index.add
+        assert name_of is not None
         for at, row in enumerate(tail.rows[start : start + len(keys) - 1]):
             parent, key, number = keys[at], keys[at + 1], tail.first + start + at
             if not all_intact(row):
@@ -149,8 +150,8 @@ class BlockIndex:
                 own, ahead = packed[end - 4 * size : end], packed[end : end + 4 * scope.lookahead]
                 add(Label(key, parent, key, scope, own, (number + 1) * size, now, ahead))
             rows[key] = row
-            for name in map(self._name_of, row):
-                known = self._keys.get(name, ())
+            for _, block_hash in row:
+                known = self._keys.setdefault(name := name_of(block_hash), (key,))
                 if key not in known:
                     self._keys[name] = *known, key
 
@@ -198,7 +199,7 @@ class BlockIndex:
         self._update_gaps(lost)
 
     def _update_gaps(self, lost: list[tuple[Key, Row]]) -> None:
-        """Record the rows that were just lost, and drop the gaps that are filled or lead nowhere."""
+        """Record the rows that were just lost, and drop each gap that is filled or ends a path."""
         first_child = self._worker.catalog.first_child
         gaps = {
             key: gap

@@ -140,6 +140,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler_side.next_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler_side.offers.on_freed(connector_output.finished_sending or ())
         outcomes = connector_output.kv_connector_worker_meta
         for outcome in outcomes.each if outcomes else ():
             self._scheduler_side.adapter.loads.on_outcome(outcome)
@@ -147,8 +148,9 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
             self._scheduler_side.fence.on_answer(mark)
 
     def request_finished_all_groups(self, request: Any, block_ids: object) -> tuple[bool, Any]:
-        # vLLM may free the blocks at once, since we take references on those that we still need.
-        return False, self._scheduler_side.on_finished(request)
+        params = self._scheduler_side.on_finished(request)
+        # A save takes references on the few blocks that it needs. An offer needs them all.
+        return self._scheduler_side.offers.keeps_blocks_of(request), params
 
     def request_finished(self, request: Any, block_ids: object) -> tuple[bool, Any]:
         return self.request_finished_all_groups(request, block_ids)

@@ -46,6 +46,8 @@ class StepOrders(KVConnectorMetadata):
     """Maps the ticket of each streamed prefill to the tokens that it has after this step."""
     written: list[bytes] = field(default_factory=list)
     """The tickets of prefills that earlier steps have finished, drafter and all."""
+    sent: list[str] = field(default_factory=list)
+    """The requests whose offers have ended. vLLM frees their blocks once all ranks say so."""
 
 
 @dataclass

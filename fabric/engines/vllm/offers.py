@@ -1,10 +1,12 @@
 """A vLLM prefill worker's offers.
 
 While a request runs, its blocks are its own, and its offer is cancelled before vLLM can reuse them.
-When the request ends, the offer takes references of its own.
+When the request ends, vLLM frees them only once the ranks report that the offer has ended.
 """
 
 from array import array
+from collections import deque
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,7 +16,7 @@ from kvfabric.control.records import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.identity.scope import has_flag, has_tokens, job_id
 from kvfabric.engines.vllm.identity.weights import Stamp
-from kvfabric.engines.vllm.pool.blocks import GrowingTable
+from kvfabric.engines.vllm.pool.tables import GrowingTable
 from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import prompt_key
@@ -42,6 +44,10 @@ class Offers:
         self._prefills: dict[str, _OpenOffer] = {}
         self._open_jobs: set[str] = set()
         self._finished: list[bytes] = []
+        self._unfreed: dict[str, tuple[Any, KVOffer]] = {}
+        """The requests that have ended, and whose blocks vLLM keeps for their offers."""
+        self._ended: deque[str] = deque()
+        """The agent's loop adds each of those whose offer has ended."""
 
     def on_new_request(self, request: Any, stamp: Stamp, prompt: "array[int]") -> None:
         """Begin the request's offer, if it needs one. That may shorten it, and its `prompt`."""
@@ -123,11 +129,11 @@ class Offers:
         if not prefill.stamp.is_current():
             prefill.offer.cancel(_WEIGHTS_CHANGED, wait=prefill.streams)
             return None
-        held = self._holder.hold(request, length, prefill.tables)
-        prefill.offer.add_done_callback(lambda _: held.release())
-        prefill.offer.update(
-            held.tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata
-        )
+        tables = self._holder.last_tables(request, length, prefill.tables)
+        prefill.offer.update(tables, tokens=length, key=prefill.key, metadata=kv.offer_metadata)
+        name = request.request_id
+        self._unfreed[name] = request, prefill.offer
+        prefill.offer.add_done_callback(lambda _: self._ended.append(name))
         if self._adapter.config.speculative_config is None:
             prefill.offer.ready()
         else:  # A step's output comes before its drafter has run. Only the ranks know when it has.
@@ -135,3 +141,26 @@ class Offers:
         # The ticket is read only now, so it states the offer, and the decoder need not wait for it.
         ticket = msgspec.to_builtins(Ticket.decode(prefill.offer.ticket))
         return {"do_remote_prefill": True, "kvfabric": {"ticket": ticket}}
+
+    # ---- the blocks of requests that have ended ----
+
+    def keeps_blocks_of(self, request: Any) -> bool:
+        """Tell whether vLLM must put off freeing the blocks of a request that has just ended."""
+        return request.request_id in self._unfreed
+
+    def take_ended(self) -> list[str]:
+        """Return the requests that the ranks must report as sent, so that vLLM frees them."""
+        return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def on_freed(self, request_ids: Iterable[str]) -> None:
+        """Take in the requests that vLLM has been told to free."""
+        for name in request_ids:
+            self._unfreed.pop(name, None)
+
+    def free_without_a_step(self) -> bool:
+        """Free the blocks whose offers have ended, ahead of vLLM. Tell whether none are left."""
+        for name, (request, offer) in list(self._unfreed.items()):
+            if offer.done() and not request.num_in_flight_tokens:
+                self._holder.free(request)
+                del self._unfreed[name]
+        return not self._unfreed

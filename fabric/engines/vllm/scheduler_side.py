@@ -98,12 +98,12 @@ class SchedulerSide:
         self._worker = self.adapter.worker
         self._worker.on_transfer = lambda receipt, failed: self.stats.record(receipt, failed)
         self._holder = self.adapter.holder
-        self._offers = Offers(self.adapter)
+        self.offers = Offers(self.adapter)
         self.fence = StepFence(len(ranks), is_needed=config.speculative_config is not None)
         self._keeper = Keeper(self.adapter, self.fence)
         self._settings = settings
         self.weights = weights
-        self.sleep = Sleep(self.adapter, self._keeper, ranks)
+        self.sleep = Sleep(self.adapter, self._keeper, self.offers, ranks)
         self._tracked: dict[str, _Tracked] = {}
         self._leaders: dict[Ticket, _Tracked] = {}
         self._step = StepOrders()
@@ -118,7 +118,7 @@ class SchedulerSide:
         self._holder.catch_up(is_idle=False)
         stamp = self.weights.stamp(request)
         prompt = array("I", pack_tokens(request.prompt_token_ids or []))
-        self._offers.on_new_request(request, stamp, prompt)
+        self.offers.on_new_request(request, stamp, prompt)
         try:
             tracked = self._track(request, prompt, stamp, self._fetch_of(request))
         except msgspec.ValidationError:
@@ -248,9 +248,10 @@ class SchedulerSide:
         """Return what the ranks must do in the step that vLLM has just scheduled."""
         self._holder.catch_up(is_idle=not self._tracked)
         step, self._step = self._step, StepOrders()
-        step.written = self._offers.take_finished()
+        step.written = self.offers.take_finished()
+        step.sent = self.offers.take_ended()
         for request_id in output.preempted_req_ids or ():
-            self._offers.on_preempted(request_id)
+            self.offers.on_preempted(request_id)
             self._keeper.on_preempted(request_id)
             if request_id in self._tracked:
                 self._tracked[request_id].hit_tokens = None
@@ -263,7 +264,7 @@ class SchedulerSide:
             if tracked.phase is _Phase.PREFILLING:
                 scope, written = tracked.stamp.scope, tracked.written_tokens
                 self._keeper.on_scheduled(request, scope, written, output)
-            step.writes |= self._offers.on_scheduled(request, tracked.kv, new_tokens)
+            step.writes |= self.offers.on_scheduled(request, tracked.kv, new_tokens)
         step.mark = self.fence.take_mark()
         if self.adapter.queue.on_step(output.num_scheduled_tokens.values()):
             self._loop.post(self._worker.changed.set)
@@ -306,7 +307,7 @@ class SchedulerSide:
                 self.stats.record(Receipt(), failed=True)
         tracked.kv.stop_loading()
         self._keeper.on_finished(request, tracked.stamp.scope, tracked.written_tokens)
-        params = self._offers.on_finished(request, tracked.kv)
+        params = self.offers.on_finished(request, tracked.kv)
         self._holder.catch_up(is_idle=not self._tracked)
         return params
 

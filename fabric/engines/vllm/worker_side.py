@@ -83,6 +83,7 @@ class WorkerSide:
         self._writes: dict[bytes, int] = {}
         self._streamed: list[bytes] = []
         self._reported: list[RankOutcome] = []
+        self._sent: set[str] = set()
         self._marks = RankMarks()
 
     def begin(self, step: StepOrders) -> None:
@@ -101,6 +102,7 @@ class WorkerSide:
             self._loader.cancel(request_id)
         if step.mark is not None:
             self._marks.add(step.mark, self._record_event())
+        self._sent.update(step.sent)
         self._writes = step.writes
         self._streamed = heapq.nlargest(
             MOST_STREAMED_PREFILLS, step.writes, step.writes.__getitem__
@@ -135,15 +137,18 @@ class WorkerSide:
         return event
 
     def take_results(self) -> Any:
-        """Tell vLLM, exactly once, of each load that has ended and so writes no more."""
+        """Tell vLLM, exactly once, of each offer and each load that has ended."""
         ended = self._loader.take_outcomes()
         failed = {outcome.request_id: outcome.failure for outcome in ended if outcome.failure}
         if not self._recomputes:  # vLLM ends the request before the scheduler side sees why.
             for request_id, failure in failed.items():
                 log.error("%s: failed, because %s", request_id, failure)
         self._reported += ended
+        sent, self._sent = self._sent, set()
         return KVConnectorTransferResults(
-            finished_recving={outcome.request_id for outcome in ended}, failed_recving=set(failed)
+            finished_sending=sent,
+            finished_recving={outcome.request_id for outcome in ended},
+            failed_recving=set(failed),
         )
 
     def take_outcomes(self) -> Outcomes | None:

@@ -82,7 +82,7 @@ def complete(engines, *requests):
     """Steps until the requests have ended and every block is back."""
     deadline = time.monotonic() + 600
     while not all(each.is_finished() for each in requests) or any(
-        engine.side.needs_steps for engine in engines
+        engine.scheduler.has_requests() for engine in engines
     ):
         assert time.monotonic() < deadline, "the requests never ended"
         for engine in engines:

@@ -54,6 +54,7 @@ def end_step(half, plan):
     half.wait_for_save()
     results = half.get_transfer_results(plan.finished_req_ids)
     return KVConnectorOutput(
+        finished_sending=results.finished_sending,
         finished_recving=results.finished_recving,
         failed_recving=results.failed_recving,
         kv_connector_worker_meta=half.build_connector_worker_meta(),

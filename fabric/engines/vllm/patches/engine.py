@@ -90,6 +90,8 @@ PAUSES = _patch(
 FORCED_RESETS = _patch(
     "forced resets",
     Needs(_SCHEDULER, calls=["reset_prefix_cache(reset_running_requests=)"]),
+    Needs(_SCHEDULER, "connector"),
+    Needs("vllm.v1.core.kv_cache_manager:KVCacheManager", calls=["free(request)"]),
     loss="a sleep or a forced reset fails while blocks are pinned or lent",
 )
 DRAINING = _patch(
@@ -222,5 +224,6 @@ class _Hooks:
     ) -> Any:
         if not reset_running_requests:
             return call()
-        with self._side.sleep.emptying_pool():
+        is_ours = getattr(scheduler.connector, "_scheduler_side", None) is self._side
+        with self._side.sleep.emptying_pool(is_only_connector=is_ours):
             return call()

@@ -62,7 +62,9 @@ _OF_CONNECTORS = (
     Needs(_BASE, "KVConnectorHandshakeMetadata KVConnectorMetadata"),
     Needs(f"{_BASE}:KVConnectorRole", "SCHEDULER"),
     Needs(f"{_BASE}:KVConnectorWorkerMetadata", calls=["aggregate(other)"], exact=True),
-    Needs(f"{_BASE}:KVConnectorTransferResults", "finished_recving failed_recving"),
+    Needs(
+        f"{_BASE}:KVConnectorTransferResults", "finished_sending finished_recving failed_recving"
+    ),
     Needs(
         f"{_CONNECTORS}.v1.metrics:KVConnectorStats",
         "data",
@@ -78,7 +80,7 @@ _OF_CONNECTORS = (
     Needs("vllm.config.kv_transfer:KVCacheAccess", "REGISTERS LEGACY_IPC EXPORTS_FABRIC"),
     Needs("vllm.v1.metrics.cache_hit_source:CacheHitSource", "P2P HOST DISK"),
     Needs(f"{_BASE}:KVConnectorBase_V1", "has_unordered_loads", since=(0, 36)),
-    Needs("vllm.v1.outputs:KVConnectorOutput", "kv_connector_worker_meta"),
+    Needs("vllm.v1.outputs:KVConnectorOutput", "finished_sending kv_connector_worker_meta"),
     Needs("vllm.v1.core.sched.output:SchedulerOutput", "num_scheduled_tokens preempted_req_ids"),
 )
 

@@ -1,20 +1,18 @@
-"""Holding vLLM's blocks beyond the life of a request, for an offer, a save or a pin."""
+"""Holding vLLM's blocks beyond the life of a request, for a peer, a save or a pin."""
 
 import math
 import threading
-from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain, takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kvfabric.cache.format.chunks import Window
 from kvfabric.engines.vllm.pool.groups import LayerGroup
+from kvfabric.engines.vllm.pool.tables import BlockRun, EarlierTurns, GrowingTable, table_of
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.worker.adapter import HeldBlocks
@@ -61,65 +59,8 @@ class CachedCheckpoint(NamedTuple):
         return all_intact(self.blocks())
 
 
-class _BlockRun(NamedTuple):
-    """One group's blocks of a sequence, from its block number `first` on."""
-
-    first: int
-    blocks: list[Any]
-
-
-_NO_BLOCKS = _BlockRun(0, [])
-_id_of, _hash_of = attrgetter("block_id"), attrgetter("block_hash")
-
-
-def _kernel_ids(group: LayerGroup, blocks: list[Any], kernel_block_size: int) -> "array[int]":
-    """A kernel may take each of the scheduler's blocks as several smaller ones."""
-    parts = group.spec.block_size // kernel_block_size
-    firsts = np.fromiter(map(_id_of, blocks), np.uint32, len(blocks)) * np.uint32(parts)
-    return array("I", np.add.outer(firsts, np.arange(parts, dtype=np.uint32)).tobytes())
-
-
-def _table(group: LayerGroup, run: _BlockRun, tokens: int, kernel_block_size: int) -> BlockIds:
-    """Return the kernel's blocks for a sequence's first `tokens`, given the scheduler's."""
-    count = max(-(-tokens // group.spec.block_size) - run.first, 0)
-    if group.kind == "state":  # Only the last block holds the state after those tokens.
-        return [None if each.is_null else each.block_id for each in run.blocks[count - 1 : count]]
-    blocks = run.blocks[:count]
-    kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
-    ids = _kernel_ids(group, kept, kernel_block_size)
-    if group.kind == "uncached":
-        return ids.tolist()
-    left_out = (run.first + len(blocks) - len(kept)) * group.spec.block_size // kernel_block_size
-    table: list[int | None] = [None] * left_out
-    table += ids
-    return table
-
-
-class GrowingTable:
-    """The table of a request's full-attention group. It belongs to vLLM's scheduler thread.
-
-    Only the blocks that were added since the last call are read.
-    """
-
-    def __init__(self, group: LayerGroup, kernel_block_size: int, null_block: Any) -> None:
-        self._group = group
-        self._kernel_block_size = kernel_block_size
-        self._null_id = null_block.block_id * group.spec.block_size // kernel_block_size
-        self._blocks: list[Any] = []
-        self._ids = array("I")
-
-    def of(self, blocks: list[Any], tokens: int) -> BlockIds:
-        """Return the table for the first `tokens` in the blocks that the request has now."""
-        new = blocks[len(self._blocks) :]
-        self._blocks += new
-        if self._blocks != blocks:  # vLLM has put another block in the place of one.
-            self._blocks, self._ids, new = list(blocks), array("I"), blocks
-        self._ids += _kernel_ids(self._group, new, self._kernel_block_size)
-        size = self._group.spec.block_size
-        ids = self._ids[: -(-tokens // size) * size // self._kernel_block_size]
-        if self._null_id in np.asarray(ids):
-            return _table(self._group, _BlockRun(0, blocks), tokens, self._kernel_block_size)
-        return ids
+_NO_BLOCKS = BlockRun(0, [])
+_hash_of = attrgetter("block_hash")
 
 
 class BlockHolder:
@@ -141,6 +82,7 @@ class BlockHolder:
         cached = *self._full, *self._checkpointed
         self.block_tokens: int = math.lcm(*(group.spec.block_size for group in cached))
         """A prefix that is cached in every group has a multiple of this many tokens."""
+        self._earlier_turns = EarlierTurns(len(self._pool.blocks) * max(len(self._full), 1))
         self._holds: set[HeldBlocks] = set()
         self._chores: deque[Callable[[], None]] = deque()
         self._is_idle = True
@@ -184,13 +126,26 @@ class BlockHolder:
         tables = []
         for (group, kernel_size), each in zip(self._groups, blocks, strict=True):
             first = tokens.start // group.spec.block_size if group.kind == "full" else 0
-            tables.append(_table(group, _BlockRun(first, each[first:]), tokens.stop, kernel_size))
+            tables.append(table_of(group, BlockRun(first, each[first:]), tokens.stop, kernel_size))
         return tables
 
     def growing_tables(self) -> list[GrowingTable]:
         """Return an empty table for each full-attention group. Those are the first groups."""
         full = self._groups[: len(self._full)]
-        return [GrowingTable(group, size, self._pool.null_block) for group, size in full]
+        return [
+            GrowingTable(group, size, self._pool.null_block, self._earlier_turns)
+            for group, size in full
+        ]
+
+    def last_tables(self, request: Any, tokens: int, growing: list[GrowingTable]) -> list[BlockIds]:
+        """Return an agent's block tables for the first `tokens` of a prefill that has ended."""
+        by_group = self.blocks_of(request, with_uncached=True)
+        tables = [table.of(each, tokens) for table, each in zip(growing, by_group, strict=False)]
+        for table in growing:
+            table.leave_to_next_turn()
+        for (group, size), blocks in list(zip(self._groups, by_group, strict=True))[len(tables) :]:
+            tables.append(table_of(group, BlockRun(0, blocks), tokens, size))
+        return tables
 
     # ---- what the prefix cache has ----
 
@@ -204,12 +159,12 @@ class BlockHolder:
             columns += [cached[at::width] for at in range(width)]
         return list(zip(*columns, strict=False)) if columns else [()] * (stop - start)
 
-    def _runs_in(self, rows: list[Row]) -> list[_BlockRun]:
+    def _runs_in(self, rows: list[Row]) -> list[BlockRun]:
         runs = []
         start = 0
         for group in self._full:
             stop = start + self.block_tokens // group.spec.block_size
-            runs.append(_BlockRun(0, [each.block for row in rows for each in row[start:stop]]))
+            runs.append(BlockRun(0, [each.block for row in rows for each in row[start:stop]]))
             start = stop
         return runs
 
@@ -246,9 +201,9 @@ class BlockHolder:
             by_group.append([CachedBlock(block, block.block_hash) for block in blocks])
         return CachedCheckpoint(tokens, by_group)
 
-    def _runs_of(self, checkpoint: CachedCheckpoint) -> list[_BlockRun]:
+    def _runs_of(self, checkpoint: CachedCheckpoint) -> list[BlockRun]:
         return [
-            _BlockRun(
+            BlockRun(
                 checkpoint.tokens // group.spec.block_size - len(cached), [b.block for b in cached]
             )
             for group, cached in zip(self._checkpointed, checkpoint.by_group, strict=True)
@@ -263,18 +218,16 @@ class BlockHolder:
 
     # ---- holding ----
 
-    def hold(self, request: Any, tokens: int, growing: list[GrowingTable]) -> HeldBlocks:
-        """Keep a request's blocks of its first `tokens`, even after it has freed them."""
-        by_group = self.blocks_of(request, with_uncached=True)
-        known = [table.of(each, tokens) for table, each in zip(growing, by_group, strict=False)]
-        return self._hold([_BlockRun(0, blocks) for blocks in by_group], tokens, known)
+    def free(self, request: Any) -> None:
+        """Free an ended request's blocks. vLLM finds none when it does that itself."""
+        self._manager.free(request)
 
     def hold_chunks(self, request: Any, start: int, stop: int) -> HeldBlocks:
         """Keep a request's full-attention blocks between those tokens."""
         runs = [_NO_BLOCKS] * len(self._groups)
         for number, blocks in enumerate(self.blocks_of(request)[: len(self._full)]):
             first = start // self._full[number].spec.block_size
-            runs[number] = _BlockRun(first, blocks[first:])
+            runs[number] = BlockRun(first, blocks[first:])
         return self._hold(runs, stop)
 
     def hold_checkpoint(self, checkpoint: CachedCheckpoint) -> HeldBlocks:
@@ -305,7 +258,7 @@ class BlockHolder:
 
     def _intact_prefix(
         self, rows: list[Row], checkpoints: list[CachedCheckpoint]
-    ) -> tuple[list[_BlockRun], int]:
+    ) -> tuple[list[BlockRun], int]:
         rows = list(takewhile(all_intact, rows))
         tokens = len(rows) * self.block_tokens
         if not self._checkpointed:
@@ -315,30 +268,22 @@ class BlockHolder:
                 return self._runs_in(rows) + self._runs_of(last), last.tokens
         return [_NO_BLOCKS] * len(self._groups), 0
 
-    def _hold(
-        self, runs: list[_BlockRun], tokens: int, known: Sequence[BlockIds] = ()
-    ) -> HeldBlocks:
-        held, touch = self._prepare(runs, tokens, known)
+    def _hold(self, runs: list[BlockRun], tokens: int) -> HeldBlocks:
+        held, touch = self._prepare(runs, tokens)
         touch()
         return held
 
-    def _prepare(
-        self, runs: list[_BlockRun], tokens: int, known: Sequence[BlockIds] = ()
-    ) -> tuple[HeldBlocks, Callable[[], None]]:
-        """Return a hold on the runs up to that token, and the function that makes it count.
-
-        The first groups' tables may be `known` already.
-        """
+    def _prepare(self, runs: list[BlockRun], tokens: int) -> tuple[HeldBlocks, Callable[[], None]]:
+        """Return a hold on the runs up to that token, and the function that makes it count."""
         runs = runs + [_NO_BLOCKS] * (len(self._groups) - len(runs))  # A prefix has no uncached.
-        tables = list(known)
-        needed: dict[int, tuple[int, _BlockRun]] = {}  # Layer groups may share a KV cache group.
-        for number, ((group, kernel_size), run) in enumerate(zip(self._groups, runs, strict=True)):
+        tables = []
+        needed: dict[int, tuple[int, BlockRun]] = {}  # Layer groups may share a KV cache group.
+        for (group, kernel_size), run in zip(self._groups, runs, strict=True):
             size = group.spec.block_size
             blocks = run.blocks[: max(-(-tokens // size) - run.first, 0)]
             if blocks:
-                needed[group.group_id] = size, _BlockRun(run.first, blocks)
-            if number >= len(known):
-                tables.append(_table(group, run, tokens, kernel_size))
+                needed[group.group_id] = size, BlockRun(run.first, blocks)
+            tables.append(table_of(group, run, tokens, kernel_size))
 
         def touch() -> None:
             for _, run in needed.values():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kvfabric.engines.vllm.adapter import VllmAdapter
 from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake
+from kvfabric.engines.vllm.offers import Offers
 
 LENDS_TIMEOUT_S = 5.0
 """A reset waits this long for the peers that have just begun to read a prefix."""
@@ -19,9 +20,12 @@ class Sleep:
     or the pool is taken to be short, and the worker stays, unless its ranks stop answering.
     """
 
-    def __init__(self, adapter: VllmAdapter, keeper: Keeper, ranks: list[RankHandshake]) -> None:
+    def __init__(
+        self, adapter: VllmAdapter, keeper: Keeper, offers: Offers, ranks: list[RankHandshake]
+    ) -> None:
         self._adapter = adapter
         self._keeper = keeper
+        self._offers = offers
         self._loop = adapter.worker.loop
         self._ranks = ranks
         self._is_ending_requests = False
@@ -41,8 +45,11 @@ class Sleep:
         self._loop.post(self._adapter.server.on_wake, [rank.pulse for rank in self._ranks])
 
     @contextlib.contextmanager
-    def emptying_pool(self) -> Iterator[None]:
-        """Wrap a reset that fails unless every block is free. The pins come back by themselves."""
+    def emptying_pool(self, *, is_only_connector: bool) -> Iterator[None]:
+        """Wrap a reset that fails unless every block is free. The pins come back by themselves.
+
+        Beside another connector, which may still read them, a prefill's blocks are left to vLLM.
+        """
         adapter = self._adapter
         if self._is_ending_requests:
             self._loop.post(adapter.server.on_sleep)
@@ -53,10 +60,12 @@ class Sleep:
         self._loop.run(release_pins())
         self._keeper.give_up()
         deadline = time.monotonic() + LENDS_TIMEOUT_S
-        adapter.holder.catch_up(is_idle=False)
-        while adapter.holder.expects_release and time.monotonic() < deadline:
-            time.sleep(0.005)
+        while True:
             adapter.holder.catch_up(is_idle=False)
+            are_read = not is_only_connector or self._offers.free_without_a_step()
+            if (are_read and not adapter.holder.expects_release) or time.monotonic() > deadline:
+                break
+            time.sleep(0.005)
         try:
             yield
         finally:

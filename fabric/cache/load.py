@@ -1,14 +1,16 @@
 """A prefix on its way up from the tiers.
 
 A `Finder` searches them, and decides what is worth loading. Its `Loading` then reads that into the
-slab, and each part goes to the pool while the next are read.
+slab, and each part goes to the pool while the next are read. Until then a `Watcher` notices if the
+search goes stale.
 """
 
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,7 +26,6 @@ from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store.index import Entry
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
 from kvfabric.cache.store.store import Store
-from kvfabric.cache.watching import Premise, Watch, Watcher
 from kvfabric.control.ranks import Part, Piece
 from kvfabric.kv.keys import Key, Scope
 
@@ -34,6 +35,10 @@ SHORTEST_SEARCH_TIMEOUT_S = 1.0
 READ_TIMEOUT_S = 5.0
 MARGIN_S = 0.05
 """A load is declined only if it would lose by more than this. It also spares the device work."""
+WATCH_PAUSE_S = 0.05
+PAUSE_FOR_EACH_WATCH_S = 0.0005
+"""Each watch lengthens the pause between two looks, so that they take little of the loop's time."""
+WATCHES_A_TURN = 256
 
 
 class PrefillCost(NamedTuple):
@@ -56,6 +61,80 @@ class ChunkRun(NamedTuple):
 
     tier: TierRunner
     entries: list[Entry]
+
+
+class Premise(NamedTuple):
+    """A search's result rests on whether a tier has the entry of that name."""
+
+    tier: TierRunner
+    name: str
+    is_held: bool
+
+
+class Watch:
+    """Tells any thread whether a search would now find something else."""
+
+    def __init__(self, premises: list[Premise]) -> None:
+        self.premises = premises
+        self.is_stale = False
+
+
+class Watcher:
+    """Compares the watches with the tiers' indexes. It belongs to the cache's event loop.
+
+    A watch ends when its holder drops it. The tiers themselves are not asked.
+    """
+
+    def __init__(self, tiers: list[TierRunner], loop: EventLoop) -> None:
+        self._tiers = tiers
+        self._loop = loop
+        self._watches: list[weakref.ref[Watch]] = []
+
+    def watch(self, premises: list[Premise]) -> Watch:
+        """Return a watch that turns stale soon after one of the premises has become false."""
+        watch = Watch(premises)
+        if not self._watches:
+            self._loop.spawn(self._keep_looking())
+        self._watches.append(weakref.ref(watch))
+        return watch
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_PAUSE_S + PAUSE_FOR_EACH_WATCH_S * len(self._watches))
+            self._watches = list(filter(_is_fresh, self._watches))
+            if not self._watches:
+                return
+            await self._look()
+
+    async def _look(self) -> None:
+        for start in range(0, len(self._watches), WATCHES_A_TURN):
+            some = self._watches[start : start + WATCHES_A_TURN]
+            watches = [watch for each in some if (watch := each())]
+            for tier in self._tiers:
+                if not tier.is_backing_off:
+                    with contextlib.suppress(TierFailed):
+                        await _look_at(tier, watches)
+                await asyncio.sleep(0)
+
+
+def _is_fresh(reference: "weakref.ref[Watch]") -> bool:
+    watch = reference()
+    return watch is not None and not watch.is_stale
+
+
+async def _look_at(tier: TierRunner, watches: list[Watch]) -> None:
+    asked = [(watch, each) for watch in watches for each in watch.premises if each.tier is tier]
+    if not asked:
+        return
+    answers = await tier.look_up(
+        READ_TIMEOUT_S, _are_indexed, [premise.name for _, premise in asked]
+    )
+    for (watch, premise), is_held in zip(asked, answers, strict=True):
+        watch.is_stale |= is_held != premise.is_held
+
+
+def _are_indexed(store: Store, names: list[str]) -> list[bool]:
+    return list(map(store.index.entries(names).__contains__, names))
 
 
 @dataclass
@@ -88,20 +167,15 @@ class Finder:
         self._shortcuts = Shortcuts(form)
 
     async def find(
-        self,
-        scope: Scope,
-        tokens: Sequence[int],
-        have: int,
-        prefill: PrefillCost = UNMEASURED,
-        without: Collection[str] = (),
+        self, scope: Scope, tokens: Sequence[int], have: int, prefill: PrefillCost = UNMEASURED
     ) -> Found:
         """Find the stored chunks that are worth loading after the pool's `have` tokens.
 
-        A tier that fails counts as a miss, and so do those named in `without`.
+        A tier that fails counts as a miss.
         """
         found = Found()
         size = self._form.chunk_tokens
-        tiers = [tier for tier in self._tiers if tier.name not in without]
+        tiers = self._tiers
         if not tiers or have >= scope.named_tokens(len(tokens), size):
             return found
         timeout = SEARCH_TIMEOUT_S + len(tokens) // size / 100  # 10 ms more for each chunk
@@ -115,23 +189,17 @@ class Finder:
                 found.watch = self._watcher.watch(_premises(tiers, [], wanted))
                 return found
         chains = self._form.chains(scope, tokens)
-        runs: list[ChunkRun] = []
-        while first < len(chains[0]):
-            run = await self._fastest_run(tiers, chains, first, timeout, found, prefill)
-            if run is None:
-                break
-            runs.append(run)
-            first += len(run.entries)
-        wanted = (
-            []
-            if found.is_declined
-            else [key for chain in chains for key in chain.keys[first : first + 1]]
-        )
+        chunks = range(first, len(chains[0]))
+        runs = await self._runs(tiers, chains, chunks, timeout, found, prefill)
+        first += sum(len(run.entries) for run in runs)
+        elsewhere = partial(self._find_elsewhere, chains, timeout, prefill)
+        has_more = first < chunks.stop and not found.is_declined
+        wanted = [chain.keys[first] for chain in chains] if has_more else []
         used = runs
         if runs:
             found.shared_tokens = first * size
         if runs and not self._form.checkpointed:
-            found.loading = Loading(runs, self._slab, self._form)
+            found.loading = Loading(runs, self._slab, self._form, elsewhere)
         elif runs:
             checkpoint = await self._last_checkpoint(
                 tiers, chains, have // size, first, timeout, found, prefill
@@ -139,12 +207,56 @@ class Finder:
             stop = checkpoint.entries[-1].stop if checkpoint else 0
             if checkpoint is not None:
                 runs = _cut_to(runs, stop)
-                found.loading = Loading(runs, self._slab, self._form, checkpoint)
+                found.loading = Loading(runs, self._slab, self._form, elsewhere, checkpoint)
                 used = [*runs, checkpoint]
             if stop < found.shared_tokens and not found.is_declined:
                 wanted += [piece_key(chain.keys[first - 1], 0) for chain in chains]
         found.watch = self._watcher.watch(_premises(tiers, used, wanted))
         return found
+
+    async def _runs(
+        self,
+        tiers: list[TierRunner],
+        chains: list[Chain],
+        chunks: range,
+        timeout: float,
+        found: Found,
+        prefill: PrefillCost,
+    ) -> list[ChunkRun]:
+        """Return runs from the first of the `chunks` on, until one is missing or all are found."""
+        runs = []
+        first = chunks.start
+        while first < chunks.stop:
+            run = await self._fastest_run(tiers, chains, first, timeout, found, prefill)
+            if run is None:
+                break
+            runs.append(run)
+            first += len(run.entries)
+        return runs
+
+    async def _find_elsewhere(
+        self,
+        chains: list[Chain],
+        timeout: float,
+        prefill: PrefillCost,
+        failed: set[TierRunner],
+        tokens: range,
+    ) -> list[ChunkRun]:
+        """Return those tokens from the tiers that have not `failed`, or nothing if they lack any.
+
+        No tokens stand for the checkpoint at their place.
+        """
+        tiers = [tier for tier in self._tiers if tier not in failed]
+        size, found = self._form.chunk_tokens, Found()
+        first, stop = tokens.start // size, tokens.stop // size
+        if not tokens:
+            run = await self._last_checkpoint(
+                tiers, chains, stop - 1, stop, timeout, found, UNMEASURED
+            )
+            return [run] if run else []
+        runs = await self._runs(tiers, chains, range(first, stop), timeout, found, prefill)
+        is_whole = runs and runs[-1].entries[-1].stop >= tokens.stop
+        return _cut_to(runs, tokens.stop) if is_whole else []
 
     async def _has_any(
         self, tiers: list[TierRunner], keys: list[Key], timeout: float, found: Found
@@ -329,7 +441,12 @@ class Loading:
     """
 
     def __init__(
-        self, runs: list[ChunkRun], slab: Slab, form: Form, checkpoint: ChunkRun | None = None
+        self,
+        runs: list[ChunkRun],
+        slab: Slab,
+        form: Form,
+        elsewhere: Callable[[set[TierRunner], range], Awaitable[list[ChunkRun]]],
+        checkpoint: ChunkRun | None = None,
     ) -> None:
         self.runs = runs
         self._checkpoint = checkpoint
@@ -338,8 +455,10 @@ class Loading:
         self.stop = runs[-1].entries[-1].stop
         self._slab = slab
         self._chunk_tokens = form.chunk_tokens
-        self.failed_tier: str | None = None
-        """Names the tier whose fault has ended `parts`."""
+        self._elsewhere = elsewhere
+        self._failed: set[TierRunner] = set()
+        self.faults: list[str] = []
+        """Other tiers have made up for these."""
 
     def tokens_by_tier(self, have: int) -> Counter[str]:
         """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
@@ -354,37 +473,45 @@ class Loading:
     async def parts(self, start: int) -> AsyncGenerator[Part, None]:
         """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
 
-        A part's slots are valid until the next is asked for. It raises TierFailed for any fault.
+        A part's slots are valid until the next is asked for. If a tier fails, the others supply the
+        rest, since vLLM gives a request no second load. If they cannot, this raises TierFailed.
         """
-        if self._checkpoint is not None:
+        pieces = self._form.pieces(self.stop) if self._checkpoint else []
+        unread = deque(at for at, piece in enumerate(pieces) if self._lacking(piece, start))
+        while unread and self._checkpoint:
             tier, entries = self._checkpoint
-            pieces = zip(self._form.pieces(self.stop), entries, strict=True)
-            lacking = {piece: entry for piece, entry in pieces if self._lacking(piece, start)}
-            unread = deque(lacking)
-            with self._reader_of(ChunkRun(tier, [*lacking.values()])) as reader:
-                while unread:
-                    for slot in await reader.next_slots():
-                        piece = unread.popleft()
-                        yield Part(self._lacking(piece, start).start, piece.stop, [slot], piece)
-        for tier, entries in self.runs if self._form.groups else ():
+            try:
+                run = ChunkRun(tier, [entries[at] for at in unread])
+                with _RunReader(run, self._slab, self._form) as reader:
+                    while unread:
+                        for slot in await reader.next_slots():
+                            piece = pieces[unread.popleft()]
+                            yield Part(self._lacking(piece, start).start, piece.stop, [slot], piece)
+            except TierFailed as error:
+                (self._checkpoint,) = await self._replace(tier, error, range(self.stop, self.stop))
+        while start < self.stop and self._form.groups:
+            tier, entries = next(run for run in self.runs if run.entries[-1].stop > start)
             wanted = [entry for entry in entries if entry.stop > start]
-            if not wanted:
-                continue
-            with self._reader_of(ChunkRun(tier, wanted)) as reader:
-                while start < wanted[-1].stop:
-                    slots = await reader.next_slots()
-                    stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
-                    yield Part(start, stop, slots)
-                    start = stop
+            try:
+                with _RunReader(ChunkRun(tier, wanted), self._slab, self._form) as reader:
+                    while start < wanted[-1].stop:
+                        slots = await reader.next_slots()
+                        stop = (start // self._chunk_tokens + len(slots)) * self._chunk_tokens
+                        yield Part(start, stop, slots)
+                        start = stop
+            except TierFailed as error:
+                lost = range(start, wanted[-1].stop)
+                later = [run for run in self.runs if run.entries[-1].stop > lost.stop]
+                replacement = await self._replace(tier, error, lost)
+                self.runs = _cut_to(self.runs, start) + replacement + later
 
-    @contextlib.contextmanager
-    def _reader_of(self, run: ChunkRun) -> Iterator["_RunReader"]:
-        try:
-            with _RunReader(run, self._slab, self._form) as reader:
-                yield reader
-        except TierFailed:
-            self.failed_tier = run.tier.name
-            raise
+    async def _replace(self, tier: TierRunner, error: TierFailed, tokens: range) -> list[ChunkRun]:
+        self._failed.add(tier)
+        runs = await self._elsewhere(self._failed, tokens)
+        if not runs:
+            raise error
+        self.faults.append(str(error))
+        return runs
 
     def _lacking(self, piece: Piece, start: int) -> range:
         """Return a piece's tokens that a pool lacks which has those before `start`."""

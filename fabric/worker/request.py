@@ -111,9 +111,6 @@ class KVRequest:
         self._search: _TierSearch | None = None
         self._stale_searches = 0
         self._may_use_tiers = bool(services.cache.tiers)
-        self._failed_tiers: frozenset[str] = frozenset()
-        self._tier_failures: list[str] = []
-        """Why loads have failed that another tier may yet make up for."""
         self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
         self._hits: Counter[str] = Counter()
         self._own = Receipt()
@@ -240,8 +237,7 @@ class KVRequest:
         services = self._services
         try:
             tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
-            cost = services.prefill_cost()
-            return await services.cache.find(self._scope, tokens, cached, cost, self._failed_tiers)
+            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
             return Found(faults=[f"the search of the tiers failed: {describe(error)}"])
@@ -251,8 +247,8 @@ class KVRequest:
     def record_loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
         """Record that a source's tokens are in the pool. A remote one has each rank's receipt."""
         if isinstance(source, TierSource):
-            while self._tier_failures:
-                self._own.add_fallback(FallbackCause.TIER_FAILED, self._tier_failures.pop(0))
+            for fault in source.loading.faults:
+                self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
             self._give_up_on_tiers()
             self._hits += source.loading.tokens_by_tier(source.tokens.start)
             return
@@ -273,15 +269,10 @@ class KVRequest:
         self._settle_remote(receipt, failed=False)
 
     def record_failure(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
-        """Record that a source's tokens did not arrive. A tier that fails leaves the others."""
+        """Record that a source's tokens did not arrive."""
         if isinstance(source, TierSource):
-            self._tier_failures.append(cause)
-            self._drop_search()
-            tier = source.loading.failed_tier
-            if tier is not None:
-                self._failed_tiers |= {tier}
-            if tier is None or len(self._failed_tiers) == len(self._services.cache.tiers):
-                self._give_up_on_tiers()
+            self._give_up_on_tiers()
+            self._fall_back(self._own, FallbackCause.TIER_FAILED, cause)
             return
         receipt = _sum_of(receipts, source.load.receipt)
         receipt.transferred_tokens = 0
@@ -326,8 +317,6 @@ class KVRequest:
     def _give_up_on_tiers(self) -> None:
         self._may_use_tiers = False
         self._drop_search()
-        while self._tier_failures:
-            self._fall_back(self._own, FallbackCause.TIER_FAILED, self._tier_failures.pop(0))
 
     def begin_computing(self, cached: int) -> None:
         """Record that the engine begins to compute the prompt, from that token on."""

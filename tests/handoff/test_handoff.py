@@ -1,10 +1,15 @@
 import asyncio
+import threading
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.control.handoff import Terms
+from kvfabric.control.records import Ping
+from kvfabric.handoff import consumer
+from kvfabric.handoff.leases import SILENT_TICKS, RemoteLease
 from kvfabric.kv.block_table import BlockTable
 from kvfabric.kv.layout import AXES
 from tests.handoff.pair import KEY, pair_of
@@ -147,6 +152,36 @@ async def test_no_answer_to_the_release_means_not_held():
 
         with pytest.raises(HandoffError, match="has not answered"):
             await pair.load_after(lose_the_producer, case.offer(pair), case.ours, case.tokens)
+
+
+async def test_a_load_outwaits_a_producer_that_is_busy_answering_others(monkeypatch):
+    monkeypatch.setattr(consumer, "TICK_S", 0.02)
+    case, pings, backlog = Case(), [], []
+    async with case.pair() as pair:
+        handle = pair.leases.handle
+
+        def lag(sender, message):
+            (pings if isinstance(message, Ping) else backlog).append(message)
+            if isinstance(message, Ping) or len(pings) > 3 * SILENT_TICKS:
+                handle(sender, message)
+
+        pair.leases.handle = lag
+        await pair.load(case.offer(pair), case.ours, case.tokens)
+        assert len(backlog) > 2 * SILENT_TICKS
+
+
+async def test_thousands_of_loads_start_and_renew_in_many_turns_of_the_loop(monkeypatch):
+    case, turn, asked = Case(), [0], Counter()
+    monkeypatch.setattr(RemoteLease, "ask", lambda lease: asked.update(turn))
+    async with case.pair() as pair:
+        tickets = [pair.producer.ticket(str(number)) for number in range(1000)]
+        burst = threading.Thread(target=lambda: [*map(pair.consumers[0].load, tickets)])
+        burst.start()
+        burst.join()
+        while asked.total() < 2000:
+            turn[0] += 1
+            await asyncio.sleep(0)
+    assert max(asked.values()) <= 250
 
 
 async def test_an_offer_of_a_block_outside_the_pool_is_refused():

@@ -181,6 +181,8 @@ class SchedulerSide:
         tracked = self._tracked[request.request_id]
         self.parking.forget(request)
         self.adapter.queue.count(request, 0)
+        if request.skip_reading_external_kv:  # vLLM allows no second load after one has failed.
+            tracked.kv.stop_loading()
         if not tracked.stamp.is_current():
             if tracked.kv.is_handoff and tracked.kv.awaits_another_worker:
                 tracked.kv.refuse_handoff("the weights changed, or the cache was reset")

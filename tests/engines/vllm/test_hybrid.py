@@ -198,6 +198,30 @@ def test_a_crowded_pool_and_a_small_tier_stay_right_and_leak_nothing(make, layer
     assert not (engine.worker.catalog.labels or engine.worker.catalog.checkpoints)
 
 
+@pytest.mark.parametrize("layers", ["ffff", "fwfw", "ssss"])
+def test_the_disk_makes_up_for_any_entry_that_host_memory_loses_after_the_search(
+    make, layers, tmp_path
+):
+    engine, prompt = make(layers, **HOST, disk_cache=str(tmp_path), recompute=False), prompt_of(129)
+    computed(engine, prompt, 1)
+    empty_pool(engine)
+    expected, find = computed(engine, prompt, 1), engine.worker.cache.find
+
+    async def find_and_lose(*arguments):
+        found = await find(*arguments)
+        found.watch = None
+        runs = [*found.loading.runs, *filter(None, [found.loading._checkpoint])]
+        names = [entry.name for run in runs for entry in run.entries]
+        engine.worker.cache.tiers["host"].store.delete([names[lost]])
+        return found
+
+    engine.worker.cache.find = find_and_lose
+    for lost in 0, 1, -1:  # noqa: B007
+        empty_pool(engine)
+        assert computed(engine, prompt, 1) == expected < 129
+    assert engine.worker.cache.tiers["disk"].counters["hits"]
+
+
 def manage(engine, action, tier=None, prompt=None, **more):
     """Run one of the controller's jobs, and the prefills that the worker posts to its server."""
     posted = []

@@ -21,7 +21,6 @@ from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, piece_key
 from kvfabric.cache.format.sealing import Damaged
-from kvfabric.cache.shortcuts import STRIDE_CHUNKS, Shortcuts
 from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store.index import Entry
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
@@ -164,7 +163,6 @@ class Finder:
         self._form = form
         self._loop = loop
         self._watcher = Watcher(tiers, loop)
-        self._shortcuts = Shortcuts(form)
 
     async def find(
         self, scope: Scope, tokens: Sequence[int], have: int, prefill: PrefillCost = UNMEASURED
@@ -182,12 +180,6 @@ class Finder:
         computing = prefill.seconds_for(len(tokens) - have)
         timeout = min(timeout, max(computing or timeout, SHORTEST_SEARCH_TIMEOUT_S))
         first = have // size
-        if first >= STRIDE_CHUNKS:  # As a rule, no tier has what a session's turn adds.
-            scopes = (empty.scope for empty in self._form.chains(scope, []))
-            wanted = [self._shortcuts.key_of(each, tokens, first) for each in scopes]
-            if not await self._has_any(tiers, wanted, timeout, found):
-                found.watch = self._watcher.watch(_premises(tiers, [], wanted))
-                return found
         chains = self._form.chains(scope, tokens)
         chunks = range(first, len(chains[0]))
         runs = await self._runs(tiers, chains, chunks, timeout, found, prefill)
@@ -257,19 +249,6 @@ class Finder:
         runs = await self._runs(tiers, chains, range(first, stop), timeout, found, prefill)
         is_whole = runs and runs[-1].entries[-1].stop >= tokens.stop
         return _cut_to(runs, tokens.stop) if is_whole else []
-
-    async def _has_any(
-        self, tiers: list[TierRunner], keys: list[Key], timeout: float, found: Found
-    ) -> bool:
-        def search(store: Store) -> list[Entry]:
-            return [entry for name in store.names_of(keys) for entry in store.held([name])]
-
-        for tier in tiers:
-            if await self._search(tier, search, timeout, found.faults):
-                return True
-        for tier in tiers:
-            tier.counters["misses"] += not tier.is_backing_off  # The search has counted the others.
-        return False
 
     async def _last_checkpoint(
         self,

@@ -2,7 +2,7 @@
 
 from kvfabric.cache.format.chunks import Label
 from kvfabric.cache.manage.pool import Catalog
-from kvfabric.kv.keys import Key, checkpoint_key
+from kvfabric.kv.keys import Key, checkpoint_key, hints_of
 from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.prefixes import KVEventBuffer
 
@@ -18,6 +18,12 @@ class PoolIndex:
         """Record a block whose KV has been written, and that later requests can find."""
         self.catalog.add(label)
         self._events.note(POOL, label.key, True)
+
+    def add_all(self, labels: list[Label]) -> None:
+        """Do what `add` does for many blocks, in less time."""
+        for label in labels:
+            self.catalog.add(label)
+        self._events.note_hints(POOL, hints_of([label.key for label in labels]), ())
 
     def remove(self, key: Key) -> bool:
         """Forget a block, and tell whether it was listed."""

@@ -9,7 +9,7 @@ from kvfabric.engines.vllm.identity.scope import own_prefill_id
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.engines.vllm.pool.index import Tail
 from kvfabric.engines.vllm.step_fence import StepFence
-from kvfabric.kv.keys import Scope
+from kvfabric.kv.keys import Scope, token_range
 
 
 class Lister:
@@ -36,7 +36,7 @@ class Lister:
             # A checkpoint is listed under the key of its last row, so that must be looked at too.
             most = min([count, *(each.tokens // size for each in checkpoints)])
             first, parent = index.listed_prefix(scope, rows_of, most)
-            tokens = request.all_token_ids[first * size : final + scope.lookahead]
+            tokens = token_range(request._all_token_ids, first * size, final + scope.lookahead)
             tail = Tail(scope, first, parent, tokens, rows_of(first, count), checkpoints)
             self._fence.after_steps(partial(self._worker.loop.post, index.add, tail))
         if result is None or not result.set_running_or_notify_cancel():

@@ -29,7 +29,7 @@ from kvfabric.engines.vllm.patches.parking import Parking
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.engines.vllm.step_fence import StepFence
-from kvfabric.kv.keys import pack_tokens
+from kvfabric.kv.keys import token_range
 from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.request import KVRequest, RemoteSource, Source
 
@@ -117,7 +117,7 @@ class SchedulerSide:
         """Begin a request's offer or its search for KV. vLLM has given it no blocks yet."""
         self._holder.catch_up(is_idle=False)
         stamp = self.weights.stamp(request)
-        prompt = array("I", pack_tokens(request.prompt_token_ids or []))
+        prompt = token_range(request.prompt_token_ids or [], 0, request.num_prompt_tokens)
         self.offers.on_new_request(request, stamp, prompt)
         try:
             tracked = self._track(request, prompt, stamp, self._fetch_of(request))

@@ -8,7 +8,6 @@ from collections import Counter
 
 import pytest
 
-from kvfabric.cache import load, shortcuts
 from kvfabric.engines.vllm.pool import index, tables
 from kvfabric.kv import keys
 from kvfabric.kv.keys import block_keys
@@ -60,7 +59,9 @@ def test_a_turn_does_no_work_for_each_block_of_its_prefix(tmp_path, monkeypatch,
     model = save_tiny_model(tmp_path, **SHAPE | {"max_position_embeddings": 1 << 21})
     with contextlib.ExitStack() as stack:
         made = (
-            FullSizeEngine(model, role, pool_tokens=140_000, step_tokens=1 << 17, host_cache="1MiB")
+            FullSizeEngine(
+                model, role, pool_tokens=140_000, step_tokens=1 << 17, host_cache="32MiB"
+            )
             for role in roles
         )
         engines = [stack.enter_context(contextlib.closing(each)) for each in made]
@@ -68,9 +69,7 @@ def test_a_turn_does_no_work_for_each_block_of_its_prefix(tmp_path, monkeypatch,
         def turn(prompt):
             job = str(len(prompt))
             sides = to_prefill(job), to_decode(engines[0], job)
-            sides = sides if len(engines) > 1 else [{"kvfabric": {}}]
-            for params in sides:
-                params["kvfabric"]["unsaved"] = True  # Saves have tests of their own.
+            sides = sides if len(engines) > 1 else [None]
             pairs = zip(engines, sides, strict=True)
             complete(engines, *(engine.add(prompt, params=params) for engine, params in pairs))
             for engine in engines:
@@ -205,17 +204,3 @@ def test_a_queued_request_finds_what_another_worker_has_saved_meanwhile(start, t
     other.worker.loop.run(other.worker.cache.flush())
     run([], lambda: found.is_stale)
     finish([engine], request, prompt, computed=8)
-
-
-def test_a_tier_is_found_to_hold_the_rest_of_a_long_prefix_hit(start, monkeypatch):
-    for module in load, shortcuts:
-        monkeypatch.setattr(module, "STRIDE_CHUNKS", 2)
-    engine, prompt = start("kv_both", host_cache="1MiB", chunk_tokens=32), prompt_of(250)
-    finish([engine], engine.add(prompt), prompt, computed=250)
-    engine.worker.loop.run(engine.worker.cache.flush())
-    for kept in 5, 9:
-        hit = engine.scheduler.kv_cache_manager.get_computed_blocks(
-            request := engine.add(prompt, 4)
-        )
-        engine.pool.evict_blocks({block.block_id for block in hit[0].blocks[0][kept:]})
-        finish([engine], request, prompt, computed=26)

@@ -14,6 +14,7 @@ from kvfabric.control.records import Receipt
 from kvfabric.control.routing import PAGE_TOKENS, Expect, Loaded, SeenPrompt
 from kvfabric.engines.vllm.server.jobs import EngineServer, _call
 from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.routers import MESSAGES_A_TURN, Routers
 from tests.support import free_port
 
 
@@ -70,6 +71,20 @@ async def test_a_request_that_is_passed_on_may_need_no_step(server):
     task = await begin(server, is_passed_on=True)
     assert not server.expects_requests
     await cancel(task)
+
+
+async def test_a_burst_of_jobs_starts_in_many_turns_of_the_loop():
+    async def one_frame():
+        for number in range(1000):
+            yield Expect(str(number), 7, False)
+
+    started, counts = [], []
+    session = SimpleNamespace(socket=one_frame(), start=lambda job, _: started.append(job))
+    listening = asyncio.create_task(Routers("127.0.0.1:1", SimpleNamespace())._listen(session))
+    while not listening.done():
+        await asyncio.sleep(0)
+        counts.append(len(started) - sum(counts))
+    assert (sum(counts), max(counts)) == (1000, MESSAGES_A_TURN)
 
 
 async def test_a_call_to_the_server_takes_no_proxy_and_logs_no_secret_path(

@@ -25,7 +25,7 @@ class Tail(NamedTuple):
     first: int
     parent: Key
     """The key of the last of those, or the scope's root."""
-    tokens: list[int]
+    tokens: Sequence[int]
     rows: list[Row]
     checkpoints: list[CachedCheckpoint]
 
@@ -137,23 +137,27 @@ class BlockIndex:
     def _add_rows(self, tail: Tail, start: int, keys: list[Key], packed: bytes) -> None:
         """List the tail's rows from number `start` on. `keys` begins with their parent's."""
         scope, size, now = tail.scope, self._worker.block_tokens, time.time()
-        rows, name_of, add = self._rows, self._event_name, self._worker.index.add
+        rows, name_of, labels = self._rows, self._event_name, []
         assert name_of is not None
-        for at, row in enumerate(tail.rows[start : start + len(keys) - 1]):
-            parent, key, number = keys[at], keys[at + 1], tail.first + start + at
+        width, ahead = 4 * size, 4 * scope.lookahead
+        end, at = (tail.first + start) * size, 0
+        for parent, key, row in zip(
+            keys, keys[1:], tail.rows[start : start + ROWS_A_TURN], strict=False
+        ):
+            end, at = end + size, at + width
             if not all_intact(row):
                 continue
             if key not in rows:
-                if number and parent not in rows:  # vLLM could not reach it either.
+                if end > size and parent not in rows:  # vLLM could not reach it either.
                     continue
-                end = 4 * size * (at + 1)
-                own, ahead = packed[end - 4 * size : end], packed[end : end + 4 * scope.lookahead]
-                add(Label(key, parent, key, scope, own, (number + 1) * size, now, ahead))
+                own, after = packed[at - width : at], packed[at : at + ahead]
+                labels.append(Label(key, parent, key, scope, own, end, now, after))
             rows[key] = row
             for _, block_hash in row:
                 known = self._keys.setdefault(name := name_of(block_hash), (key,))
                 if key not in known:
                     self._keys[name] = *known, key
+        self._worker.index.add_all(labels)
 
     def _add_checkpoint(self, key: Key, checkpoint: CachedCheckpoint) -> None:
         if key in self._checkpoints:

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -157,16 +158,44 @@ def waiting(model: str) -> None:
             )
 
 
+class Collections:
+    """Times Python's garbage collections, which stop every thread, whichever one runs them."""
+
+    def __init__(self) -> None:
+        self.longest = 0.0
+        self._by_thread = defaultdict[int, float](float)
+        self._started = 0.0
+
+    def __enter__(self) -> "Collections":
+        gc.callbacks.append(self._on_phase)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        gc.callbacks.remove(self._on_phase)
+
+    def _on_phase(self, phase: str, _: object) -> None:
+        if phase == "start":
+            self._started = time.thread_time()
+            return
+        spent = time.thread_time() - self._started
+        self.longest = max(self.longest, spent)
+        self._by_thread[threading.get_ident()] += spent
+
+    def other_time(self) -> float:
+        """Return this thread's CPU time, less its collections."""
+        return time.thread_time() - self._by_thread[threading.get_ident()]
+
+
 @contextlib.contextmanager
-def longest_block(loop: EventLoop) -> Iterator[list[float]]:
-    """Yield a list whose one item is the most CPU time that the loop has kept a timer waiting."""
+def longest_block(loop: EventLoop, clock: Callable[[], float]) -> Iterator[list[float]]:
+    """Yield a list whose one item is the longest that the loop's work has kept a timer waiting."""
     longest = [0.0]
 
     async def beat() -> None:
         while True:
-            started = time.thread_time()
+            started = clock()
             await asyncio.sleep(0.002)
-            longest[0] = max(longest[0], time.thread_time() - started)
+            longest[0] = max(longest[0], clock() - started)
 
     beating = loop.submit(beat())
     yield longest
@@ -206,8 +235,9 @@ def burst(model: str, counts: tuple[int, ...] = (2000, 16_000)) -> None:
             engines(model, 100_000, "producer", "consumer") as (prefiller, decoder),
             router_of(prefiller) as tell_prefiller,
             router_of(decoder) as tell_decoder,
-            longest_block(prefiller.worker.loop) as at_prefiller,
-            longest_block(decoder.worker.loop) as at_decoder,
+            Collections() as collections,
+            longest_block(prefiller.worker.loop, collections.other_time) as at_prefiller,
+            longest_block(decoder.worker.loop, collections.other_time) as at_decoder,
         ):
             jobs = [f"job-{number}" for number in range(count)]
             tell_prefiller([Expect(job, 600, True) for job in jobs[:MAX_JOBS]])
@@ -228,6 +258,8 @@ def burst(model: str, counts: tuple[int, ...] = (2000, 16_000)) -> None:
         print(
             f"With {count:,} waiting, the loop is blocked for at most "
             f"{at_prefiller[0] * 1e3:.0f} ms in a prefiller, {at_decoder[0] * 1e3:.0f} in a decoder"
+            f"\n  Apart from that, collecting both engines' garbage stops all threads for at most "
+            f"{collections.longest * 1e3:.0f} ms"
         )
 
 

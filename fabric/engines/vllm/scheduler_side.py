@@ -2,7 +2,7 @@
 
 from array import array
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -54,8 +54,14 @@ class _Tracked:
     phase: _Phase = _Phase.LOADING
     hit_tokens: int | None = None
     """vLLM found these cached when it last let the request run. It is None while that waits."""
-    done_loading: "Future[None]" = field(default_factory=Future)
-    """Done once the request has been scheduled, or has ended. Its followers wait for that."""
+    done_loading: "Future[None] | None" = None
+    """Its followers wait for this, until the request has been scheduled or has ended."""
+
+    def wake_followers(self) -> None:
+        """Let the choices go on that wait for this one's load."""
+        done, self.done_loading = self.done_loading, None
+        if done is not None:
+            done.set_result(None)
 
     def awaited_leader(self) -> "Future[None] | None":
         """Return what the request waits for, if it follows a leader that has yet to load."""
@@ -63,6 +69,7 @@ class _Tracked:
         if leader is not None:
             is_loading = leader.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
             if is_loading or leader.kv.awaits_another_worker:
+                leader.done_loading = leader.done_loading or Future()
                 return leader.done_loading
             self.leader = None
         return None
@@ -280,7 +287,7 @@ class SchedulerSide:
         if tracked.phase is _Phase.LOADING:
             tracked.phase = _Phase.PREFILLING
             tracked.source = None
-            tracked.done_loading.set_result(None)
+            tracked.wake_followers()
             self.parking.forget(request)
             tracked.kv.begin_computing(request.num_computed_tokens)
             if tracked.has_receipt:
@@ -299,8 +306,7 @@ class SchedulerSide:
         tracked = self._tracked.pop(request.request_id)
         self.adapter.queue.remove(request)
         self.parking.forget(request)
-        if tracked.phase is _Phase.LOADING:
-            tracked.done_loading.set_result(None)
+        tracked.wake_followers()
         if tracked.ticket and self._leaders.get(tracked.ticket) is tracked:
             del self._leaders[tracked.ticket]
         if self.adapter.loads.forget(request.request_id):

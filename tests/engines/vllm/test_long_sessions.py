@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from kvfabric.engines.vllm.pool import index, tables
-from kvfabric.kv import keys
+from kvfabric.kv import _hashing
 from kvfabric.kv.keys import block_keys
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.full_size import FullSizeEngine, complete, to_decode, to_prefill, tokens_of
@@ -34,13 +34,13 @@ def counting_work(engines, monkeypatch):
             work["lines"] += 1
             return trace
 
-    def chain(parent, packed, *more):
+    def chain(start, packed, *more):
         work["hashed tokens"] += len(packed) // 4
-        return real_chain(parent, packed, *more)
+        return real_chain(start, packed, *more)
 
-    real_chain, id_of = keys._chain, tables._id_of
+    real_chain, id_of = _hashing.chain, tables._id_of
     with monkeypatch.context() as patch:
-        patch.setattr(keys, "_chain", chain)
+        patch.setattr(_hashing, "chain", chain)
         patch.setattr(tables, "_id_of", lambda block: work.update(["ids"]) or id_of(block))
         for engine in engines:
             engine.worker.loop.post(sys.settrace, trace)

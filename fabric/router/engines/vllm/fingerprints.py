@@ -40,7 +40,7 @@ def bulk_field(path: str) -> str:
 
 
 def lineage_of(path: str, fields: Json, sharing: Prompt) -> Lineage:
-    """Fingerprint a request. Its messages are encoded for that, and so stay encoded in `fields`."""
+    """Fingerprint a request. Messages that are hashed as they came stay encoded in `fields`."""
     name = bulk_field(path)
     bulk = fields.get(name)
     options = {key: fields[key] for key in fields if key != name and key not in _NOT_IN_PROMPT}
@@ -49,12 +49,14 @@ def lineage_of(path: str, fields: Json, sharing: Prompt) -> Lineage:
     head = [_encode(options)]
 
     if isinstance(bulk, list):
-        first = next((at for at, each in enumerate(bulk) if not _is_system(each)), 0)
-        recent = max(len(bulk) - LAST_MESSAGES, first)
-        opening, older = (_inside(part) for part in (bulk[:first], bulk[first:recent]))
-        parts = [*older, *map(_encode, bulk[recent:])]
+        messages = list(map(_unwrapped, bulk))
+        first = next((at for at, each in enumerate(messages) if not _is_system(each)), 0)
+        recent = max(len(messages) - LAST_MESSAGES, first)
+        opening, older = (_inside(part) for part in (messages[:first], messages[first:recent]))
+        parts = [*older, *map(_encode, messages[recent:])]
         head += opening
-        fields[name] = _list_of([*opening, *parts])
+        if messages == bulk:
+            fields[name] = _list_of([*opening, *parts])
     elif isinstance(bulk, str) and path == COMPLETION_PATH:
         ends = range(TEXT_PIECE, len(bulk) + 1, TEXT_PIECE)
         parts = [bulk[end - TEXT_PIECE : end].encode() for end in ends]
@@ -71,6 +73,19 @@ def lineage_of(path: str, fields: Json, sharing: Prompt) -> Lineage:
     preamble = xxhash.xxh3_128_digest(b",".join(head), _SEED)
     size = sum(map(len, head)) + sum(map(len, parts))
     return Lineage(Fingerprint(digests[-1], preamble, size), digests[-2:0:-1])
+
+
+def _unwrapped(message: Any) -> Any:
+    """Return a message whose content is one block of text with just that text.
+
+    Clients wrap their last message's text so, only for as long as it carries `cache_control`.
+    """
+    content = message.get("content") if type(message) is dict else None
+    if type(content) is not list or len(content) != 1:
+        return message
+    (block,) = content
+    is_text = type(block) is dict and len(block) == 2 and block.get("type") == "text"
+    return message | {"content": block["text"]} if is_text and "text" in block else message
 
 
 def _inside(items: list[Any]) -> list[Any]:

@@ -68,8 +68,9 @@ class ResponseRoutes:
         whole = await response.read_all()
         check_status(whole, holder.info.url)
         answer = parse_answer(whole.body)
-        usage = usage_of(answer)
-        # The decoder has stored the tokens that were handed over to it as cached.
+        # The decoder has stored the tokens that were handed over to it as cached. Those of a
+        # background response never are, and its receipt may have come too late for the router.
+        usage = None if answer.get("background") else usage_of(answer)
         past = usage and await self._history.request(response_id, exchange.caller.tenant, None)
         if usage and past:
             correct_usage(usage, CacheUse(past["cached_tokens"], holder.info.block_tokens))

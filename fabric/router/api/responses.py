@@ -6,7 +6,7 @@ from kvfabric.router.api.schema import RESPONSES_PATH
 from kvfabric.router.api.usage import CacheUse, correct_usage, usage_of
 from kvfabric.router.engines.vllm.stored_responses import find_holder, owned_id, url_of
 from kvfabric.router.engines.vllm.upstream import check_status, parse_answer
-from kvfabric.router.errors import ApiError, EngineFailed
+from kvfabric.router.errors import ApiError, EngineFailed, bad_request
 from kvfabric.router.http.access import Access
 from kvfabric.router.http.app import App
 from kvfabric.router.http.callers import Audience
@@ -59,12 +59,7 @@ class ResponseRoutes:
         response.limit(ANSWER_TIMEOUT_S)
         await response.wait_for_status()
         if response.headers.get("content-type", "").startswith(_STREAM_TYPE):
-            response.limit(None)
-            exchange.begin(200, {"content-type": _STREAM_TYPE, "cache-control": "no-cache"})
-            while events := await response.read_events():
-                exchange.write(b"\n\n".join([*events, b""]))
-                await exchange.until_client_reads()
-            return exchange.end(b"")
+            return await _relay_stream(exchange, response, holder)
         whole = await response.read_all()
         check_status(whole, holder.info.url)
         answer = parse_answer(whole.body)
@@ -75,3 +70,22 @@ class ResponseRoutes:
         if usage and past:
             correct_usage(usage, CacheUse(past["cached_tokens"], holder.info.block_tokens))
         exchange.respond(json_response(answer))
+
+
+async def _relay_stream(exchange: Exchange, response: StreamingResponse, holder: Member) -> None:
+    """The headers wait for an event, because vLLM hangs up after its own if it has kept none."""
+    response.limit(None)
+    try:
+        events = await response.read_events()
+    except HttpError:
+        message = (
+            f"{holder.info.id} sent no events. vLLM keeps them only for a response that was "
+            "created with both background and stream. Fetch any other without stream."
+        )
+        raise bad_request(message, "stream") from None
+    exchange.begin(200, {"content-type": _STREAM_TYPE, "cache-control": "no-cache"})
+    while events:
+        exchange.write(b"\n\n".join([*events, b""]))
+        await exchange.until_client_reads()
+        events = await response.read_events()
+    exchange.end(b"")

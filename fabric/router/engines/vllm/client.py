@@ -72,8 +72,9 @@ class VllmClient:
             own_response_ids(fields, generation.prompt.folded_salt())
             await self._follow_previous_response(request, generation)
         cause = why_prefill_is_unused(request, found.media)
-        if cause is not None:
-            generation.can_hand_off = False
+        generation.can_hand_off = cause is None
+        # Where each worker does both jobs, computing the prompt is no slower path.
+        if cause is not None and self._cluster.prefillers():
             generation.record_fallback(
                 FallbackCause.NOT_HANDED_OVER, f"recomputed, because {cause}"
             )

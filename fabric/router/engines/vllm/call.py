@@ -57,7 +57,8 @@ class VllmCall:
         path, body = relay.begin_attempt()
         if attempt.assignment.peer is not None and not self.generation.is_exact:
             # A peer's prefix is taken only if each of its tokens is the prompt's.
-            await self._reader.read_exactly(self._request, self.generation, self._shape)
+            block_tokens = attempt.assignment.decoder.info.block_tokens
+            await self._reader.verify(self._request, self.generation, self._shape, block_tokens)
         if path == RESPONSES_PATH:
             body = with_response_id(body, self.generation, attempt.assignment.decoder)
         with ExitStack() as cleanup:

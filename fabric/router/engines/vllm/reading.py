@@ -10,6 +10,7 @@ import logging
 from typing import NamedTuple
 
 from kvfabric.base.sizes import KIB
+from kvfabric.control.routing import seen_prompt
 from kvfabric.kv.keys import pack_tokens
 from kvfabric.router.api.schema import COMPLETION_PATH, Json
 from kvfabric.router.engines.protocol import ApiRequest
@@ -75,8 +76,8 @@ class PromptReader:
         elif generation.known_by is not KnownBy.REPEAT and not self._may_trust(generation):
             if plain is not None and self._prompts.has_tokenizer:
                 await self._tokenize(plain, generation)
-            else:
-                await self.read_exactly(request, generation, shape)
+            elif (packed := await self._render(request, generation, shape)) is not None:
+                self._expect(generation, packed, KnownBy.RENDERER)
         generation.prompt_tokens = min(generation.prompt_tokens, self._cluster.longest_context - 1)
 
     def _recognise(self, lineage: Lineage, generation: Generation, shape: Shape) -> None:
@@ -118,19 +119,29 @@ class PromptReader:
         else:
             self._expect(generation, tokens.tobytes(), KnownBy.TOKENIZER)
 
-    async def read_exactly(self, request: ApiRequest, generation: Generation, shape: Shape) -> None:
-        """Have the generation expect what vLLM renders. A refusal is left to the real request."""
+    async def verify(
+        self, request: ApiRequest, generation: Generation, shape: Shape, block_tokens: int
+    ) -> None:
+        """Make a placed generation exact, and count how far off its placement's tokens were."""
+        packed = await self._render(request, generation, shape)
+        if packed is not None:
+            expected = [page.digest for page in generation.prefixes.tokens.pages]
+            generation.record_seen(seen_prompt(expected, packed, ()), block_tokens)
+
+    async def _render(
+        self, request: ApiRequest, generation: Generation, shape: Shape
+    ) -> bytes | None:
+        """Return the packed tokens that vLLM renders. A refusal is left to the real request."""
         if shape.has_media or shape.is_stored or not shape.is_single:
-            return
+            return None
         timeout = _RENDER_S + request.size / _RENDERED_BYTES_PER_S
         try:
-            packed = await self._renderer.render(
+            return await self._renderer.render(
                 request.path, request.fields, request.headers, timeout
             )
         except ApiError as error:
             log.debug("%s is placed without its tokens: %s", generation.id, error)
-        else:
-            self._expect(generation, packed, KnownBy.RENDERER)
+            return None
 
     def _expect(self, generation: Generation, packed: bytes, known_by: KnownBy) -> None:
         generation.expect(Prefixes(generation.prompt, PagedTokens.of(packed)), known_by)

@@ -139,7 +139,8 @@ class Session:
         self.messages.append({"role": "assistant", "content": text})
 
     def remind(self):
-        role = self.random.choice(["developer", "system"])
+        is_strict = self.template_name == "qwen3_5_think"  # It refuses a late system message.
+        role = "developer" if is_strict or self.maybe() else "system"
         self.messages.append({"role": role, "content": self.text(100)})
 
 
@@ -174,7 +175,7 @@ class Messages(Session):
     marker = EPHEMERAL
 
     def remind(self):
-        # Qwen refuses it. vLLM would move it to the start, if that were the server's own template.
+        # vLLM would move it to the start for Qwen, if that were the server's own template.
         if self.template_name != "qwen3_5_think":
             self.messages.append({"role": "system", "content": self.text(100)})
 

@@ -180,6 +180,8 @@ def assert_repeat_hits(router, session, first):
 def test_the_router_expects_exactly_the_hit_of_each_short_turn(router, seed, api, template):
     session = api(seed, template)
     for _ in range(6):
+        if len(json.dumps(session.body())) >= RECOGNISED_BYTES:  # The template is part of it.
+            break
         turn = router.send(session, stream=session.maybe())
         assert turn.wrong_tokens == 0 and turn.was_expected, turn
         assert_repeat_hits(router, session, turn)
@@ -190,20 +192,18 @@ def test_the_router_expects_exactly_the_hit_of_each_short_turn(router, seed, api
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_long_turn_hits_as_expected_or_its_disagreement_is_counted(router, seed, api, template):
     session = api(seed, template, opening_bytes=LONG)
-    first = router.send(session)
+    before = first = router.send(session)
     for step in (session.use_tools, session.use_tools, session.converse, session.use_tools):
         step()
         turn = router.send(session, stream=session.maybe())
-        if turn.wrong_tokens:  # A new question has the template drop the thoughts before it.
-            assert turn.known_by == "earlier_turn"
-            assert turn.hit == whole(turn.expected) - turn.wrong_tokens, turn
-            assert step == session.converse or turn.wrong_tokens == BLOCK, turn
-        else:
-            assert turn.was_expected, turn
-        assert turn.hit >= whole(first.tokens) - BLOCK
-        # It is rendered only to be fetched by another worker.
-        assert turn.known_by == "earlier_turn" or "peer" in turn.hits, turn
+        assert turn.known_by == "earlier_turn"
+        # A new question has some templates drop the thoughts before it. Others rewrite only the
+        # generation prompt, which may have ended a block.
+        assert turn.wrong_tokens <= BLOCK or step == session.converse, turn
+        unchanged = whole(before.tokens) - turn.wrong_tokens
+        assert turn.hit == min(turn.expected, unchanged) >= whole(first.tokens) - BLOCK, turn
         assert_repeat_hits(router, session, turn)
+        before = turn
 
 
 def test_a_turn_is_recognised_though_its_marker_has_moved(router, seed):
@@ -213,8 +213,8 @@ def test_a_turn_is_recognised_though_its_marker_has_moved(router, seed):
         session.answer(session.text())
         session.messages.append({"role": "user", "content": session.text()})
         turn = router.send(session)
-        assert (turn.hit, turn.expected) == (whole(before.tokens),) * 2
-        assert turn.known_by == "earlier_turn" or "peer" in turn.hits, turn
+        assert (turn.known_by, turn.hit) == ("earlier_turn", turn.expected)
+        assert router.cache.explain(request_id=turn.id)["previous_request_id"] in before.id
         before = turn
 
 
@@ -239,20 +239,27 @@ def test_an_answer_that_is_sent_back_hits_too(router, seed, size):
     session.ask(session.text())
     eventually(lambda: router.cache.lookup(**session.body())["cached_tokens"] > first.tokens + 200)
     turn = router.send(session)
-    assert (turn.hit, turn.wrong_tokens) == (whole(first.tokens + 399), 0)
+    answered = whole(first.tokens + 399)
     # A long turn is not rendered, and so the router knows only the prompt before.
-    assert turn.expected == (turn.hit if size < LONG else whole(first.tokens))
+    assert (turn.expected, turn.wrong_tokens) == (
+        answered if size < LONG else whole(first.tokens),
+        0,
+    )
+    assert turn.hit == (answered if turn.worker == first.worker else turn.expected)
 
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_long_session_hits_through_either_router(routers, seed, api):
     session = api(seed, opening_bytes=LONG)
-    before = routers[0].send(session)
-    for number in range(1, 5):
+    turns = [routers[0].send(session)]
+    for router in (*routers[::-1], *routers[::-1]):
         session.use_tools()
-        turn = routers[number % 2].send(session)
-        assert turn.hit == whole(before.tokens), (number, turn)
-        before = turn
+        turn = router.send(session)
+        # Each router goes by the last turn that it has seen itself.
+        assert turn.hit >= turn.expected >= whole(turns[-2:][0].tokens) - BLOCK, turn
+        assert turn.wrong_tokens == 0
+        turns.append(turn)
+    assert [each.known_by for each in turns] == ["renderer"] * 2 + ["earlier_turn"] * 3
 
 
 # ---- retention ----

@@ -376,6 +376,10 @@ def test_an_id_is_enough_to_prefetch_pin_and_release(router, other, seed):
     def places(kind):
         return other.places(**{f"{kind}_id": ids[kind]})
 
+    def is_kept(kind):
+        locations = other.cache.lookup(**{f"{kind}_id": ids[kind]})["locations"]
+        return tuple(any(each.get(how) for each in locations) for how in ("pinned", "retained_s"))
+
     router.cache.clear(all=True)
     turns = {
         kind: router.send(Chat(f"{seed} {kind}"), prompt_cache_key=f"by {kind}")
@@ -392,9 +396,9 @@ def test_an_id_is_enough_to_prefetch_pin_and_release(router, other, seed):
     for kind, turn in turns.items():
         (pin,) = pins[kind]
         assert pin["tokens"] == places(kind)[turn.worker, "pool"] == whole(turn.tokens)
+        assert is_kept(kind) == (True, True)
         assert [each["name"] for each in cache("release", kind)["pins"]] == [pin["name"]]
-    turn_over(router)
-    assert [places(kind) for kind in turns] == [{}, {}]
+        assert is_kept(kind) == (False, False)
 
 
 # ---- stored responses ----

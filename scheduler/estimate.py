@@ -57,7 +57,8 @@ def prefill_terms(
     peer = request.peer
     if may_fetch and peer and peer.tokens > cached and peer.id != worker.id:
         size = (peer.tokens - cached) * worker.token_bytes
-        seconds = HANDOFF_S + size / worker.links.get(peer.id, request.untried_link)
+        link = worker.links.get(peer.id, request.untried_link)
+        seconds = request.peer_load_s + HANDOFF_S + size / link
         if seconds < (peer.tokens - cached) / rate:
             cached = peer.tokens
             fetch = seconds

@@ -74,6 +74,8 @@ class Request:
     """Expect this many bytes a second of an unmeasured link. It is high, so the link gets tried."""
     speeds: Speeds | None = None
     """The speeds from `--rates`, if the router has any."""
+    peer_load_s: float = 0.0
+    """The `peer` needs this long to bring its prefix up from a tier, before it can lend it."""
 
 
 class Placement(NamedTuple):

@@ -242,7 +242,7 @@ class Scheduler:
         most = max(prompt_tokens - 1, 0)  # the last token is always computed
         workers = self.workers
         peer: Peer | None = None
-        peer_tokens = 0
+        peer_tokens, peer_load_s = 0, 0.0
 
         pooled: dict[str, int] = {}
         for size, blocks in hints.blocks.items():
@@ -267,6 +267,8 @@ class Scheduler:
                 if tokens > peer_tokens and workers[name].lends:
                     peer_tokens = tokens
                     peer = Peer(name, tokens)
+                    rate = workers[name].tier_rates.get(tier, float("inf"))
+                    peer_load_s = max(tokens - pooled.get(name, 0), 0) / rate
 
         return Request(
             prompt_tokens,
@@ -278,6 +280,7 @@ class Scheduler:
             usual_rate=self.usual_rate,
             untried_link=OPTIMISM * self._fastest_link or float("inf"),
             speeds=self._speeds,
+            peer_load_s=peer_load_s,
         )
 
     def _match(

@@ -63,6 +63,14 @@ def test_a_tier_counts_only_where_it_beats_recomputing(tier_rate, cached):
     assert place(scheduler, avoid=["p0"]).estimate.cached_tokens == cached
 
 
+def test_a_session_in_a_tier_resumes_at_its_holder_since_a_fetch_would_load_it_too():
+    scheduler = cluster()
+    scheduler.hold("p1", "host", PROMPT[15::16], [])
+    scheduler.report("p1", Load(prefill_rate=RATE, tier_rates={"host": 10 * RATE}), ())
+    decision = place(scheduler)
+    assert (decision.prefiller.id, decision.peer) == ("p1", None)
+
+
 def test_a_worker_with_checkpoints_is_expected_to_resume_only_at_one():
     scheduler = Scheduler(policy_named("cost"))
     blocks = [2 * block for block in PROMPT]

@@ -15,7 +15,7 @@ from kvfabric.router.generation import Generation
 from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.workers.cluster import Cluster, Revision
 from kvfabric.router.workers.members import Member
-from kvfabric.scheduler.scheduler import Decision, NoDecoder, Overloaded
+from kvfabric.scheduler.scheduler import Decision, Hints, NoDecoder, Overloaded
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Dispatcher:
                 f"{generation.id}/{generation.retries}",
                 generation.prompt_tokens,
                 generation.max_tokens,
-                hints,
+                _before_last_token(hints, generation.prompt_tokens),
                 avoid=excluded,
                 # A request that was accepted once is not turned away for load later.
                 may_refuse=is_unrestricted and generation.retries == 0,
@@ -146,6 +146,15 @@ class Dispatcher:
         prompt_tokens = decision.request.prompt_tokens
         workers = revision.scheduler.workers.values()
         return not any(each.role == "prefill" and each.context >= prompt_tokens for each in workers)
+
+
+def _before_last_token(hints: Hints, prompt_tokens: int) -> Hints:
+    """Leave out a block or a chunk that ends with the prompt. An engine computes all of it."""
+    if all(prompt_tokens % size for size in (*hints.blocks, hints.chunk_tokens)):
+        return hints
+    most = max(prompt_tokens - 1, 0)
+    blocks = {size: each[: most // size] for size, each in hints.blocks.items()}
+    return Hints(blocks, hints.chunks[: most // hints.chunk_tokens], hints.chunk_tokens)
 
 
 class _RevisionChoice(NamedTuple):

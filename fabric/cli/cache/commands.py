@@ -153,9 +153,12 @@ def list_(
 
 @app.command(cls=FlagsOnce)
 @takes(query=_query_options)
-def prefetch(query: _Query) -> None:
+def prefetch(
+    query: _Query,
+    ttl: Annotated[str | None, typer.Option(help="Also retain it this long, such as 30m.")] = None,
+) -> None:
     """Bring a session or a prefix into a pool, or into --tier, before its next request."""
-    answer = query.ask("prefetch")
+    answer = query.ask("prefetch", ttl=ttl and parse_seconds(ttl))
     place = f"{answer['worker']}'s {answer['tier']}" if answer["worker"] else answer["tier"]
     out.print(printable(f"{answer['cached_tokens']} of {answer['tokens']} tokens are in {place}."))
 

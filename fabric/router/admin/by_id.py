@@ -34,8 +34,7 @@ async def act_by_id(
         # Under this name, the pin of a later turn replaces that of an earlier one.
         name = f"session {past.session}" if request.session_id else f"request {past.request_id}"
         request.name = request.name or name[:_LONGEST_NAME]
-    if action == "release":
-        request.session_id = past.session
+    request.session_id = past.session
     answer = await controller.handle_past(action, request, _prompt_of(past, action))
     return answer | {"request_id": past.request_id, "session_id": past.session}
 

@@ -25,6 +25,7 @@ from kvfabric.router.http.callers import Caller
 from kvfabric.router.misses.explain import explain_difference, explain_miss, within_salt
 from kvfabric.router.misses.history import Finding, Miss
 from kvfabric.router.misses.shared_history import SharedHistory
+from kvfabric.router.sessions.retention import session_of
 from kvfabric.router.workers.members import Member
 from kvfabric.scheduler.scheduler import POOL
 
@@ -187,11 +188,17 @@ class Controller:
 
     async def _prefetch(self, request: ParsedRequest, lookup: Manage) -> Json:
         """Ingest into a pool by default, so that the next turn has nothing to load."""
-        return await self._ingest(replace(request, tier=request.tier or POOL), lookup)
+        retained_s = None if request.pin else request.ttl
+        ttl = request.ttl if request.pin else None
+        answer = await self._ingest(replace(request, tier=request.tier or POOL, ttl=ttl), lookup)
+        if retained_s is not None:
+            wish = Retention(retained_s, request.session_id)
+            await self._caches.ask(replace(lookup, action="retain", tier=None, retention=wish))
+        return answer
 
     async def _release(self, request: ParsedRequest, lookup: Manage) -> Json:
         """End what keeps a prefix: its retention, and its pins. It then ages like any other."""
-        session = request.session_id if request.has_id else None
+        session = request.session_id or session_of(request.body, {})
         release = replace(lookup, action="retain", retention=Retention(0, session))
         places = await self._caches.ask(release, request.worker)
         # A session's pin may be of an earlier turn, and so is found by its name.

@@ -65,8 +65,7 @@ class Served(NamedTuple):
 
     @property
     def was_expected(self):
-        """The scheduler expects all but the last token of whole blocks. vLLM computes a block."""
-        return self.hit in (self.expected, whole(self.expected))
+        return self.hit == self.expected
 
 
 class Router(Client):
@@ -391,6 +390,9 @@ def test_an_id_is_enough_to_prefetch_pin_and_release(router, other, seed):
         assert places(kind) == {(turn.worker, "host"): whole(turn.tokens, CHUNK)}
         fetched = cache("prefetch", kind)["cached_tokens"]
         assert fetched == places(kind)[turn.worker, "pool"] == whole(turn.tokens)
+        other.cache.prefetch(**{f"{kind}_id": ids[kind]}, ttl=5000)
+        locations = other.cache.lookup(**{f"{kind}_id": ids[kind]})["locations"]
+        assert max(each.get("retained_s") or 0 for each in locations) > 4000
     pins = {kind: cache("pin", kind)["pins"] for kind in turns}
     turn_over(router)
     for kind, turn in turns.items():

@@ -84,7 +84,7 @@ class PlayedFleet:
         job, packed = await self._jobs[params["job"]], pack_tokens(tokens)
         root = Prompt([], **params["scope"]).scope(worker.info.scope).root()
         hints, pool = block_hints(root, packed, BLOCK_TOKENS), self._pools[worker]
-        hit = min(BLOCK_TOKENS * len(pool.intersection(hints)), len(tokens) - 1)
+        hit = BLOCK_TOKENS * len(pool.intersection(hints[: (len(tokens) - 1) // BLOCK_TOKENS]))
         pool.update(hints)
         worker.prefixes = {"pool": Change(type(hints)("q", pool).tobytes(), b"")}
         worker.report()

@@ -129,6 +129,12 @@ async def test_a_short_turn_is_rendered_and_its_repeat_is_not(router, fleet):
     assert len(fleet.renders) == 2
 
 
+@pytest.mark.parametrize(("length", "hit"), [(63, 48), (64, 48), (65, 64)])
+async def test_a_prompts_last_block_is_never_expected_to_hit(router, fleet, length, hit):
+    for expected in (0, hit):
+        assert await hit_of(router, RESPONSES, {"input": "x" * length}) == (expected, expected)
+
+
 @pytest.mark.parametrize(
     "change", [{"cache_salt": "s"}, {"tools": [{"name": "f"}]}, {"a_field_of_tomorrow": 1}]
 )

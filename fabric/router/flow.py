@@ -38,7 +38,7 @@ async def generate(
                 async with contextlib.aclosing(call.run(attempt)) as batches:
                     async for chunks in batches:
                         if not generation.has_begun:
-                            misses.record.add_alias(_response_id(chunks[0]))
+                            dispatcher.ledger.add_alias(misses.record, _response_id(chunks[0]))
                             generation.has_begun = True
                         _correct(chunks, generation, assignment)
                         yield chunks
@@ -59,7 +59,7 @@ async def generate(
     final_chunks = call.final_chunks()
     if final_chunks:
         if not generation.has_begun:
-            misses.record.add_alias(_response_id(final_chunks[0]))
+            dispatcher.ledger.add_alias(misses.record, _response_id(final_chunks[0]))
         final_chunks[-1]["kvfabric"] = msgspec.to_builtins(generation.receipt())
         _correct(final_chunks, generation, assignment)
         yield list(final_chunks)

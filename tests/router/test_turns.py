@@ -8,6 +8,7 @@ from kvfabric.control.routing import PAGE_TOKENS, Prompt, seen_prompt
 from kvfabric.kv.keys import Scope, block_hints, pack_tokens, shared_length
 from kvfabric.router.budget import MemoryBudget
 from kvfabric.router.generation import Generation
+from kvfabric.router.misses import ledger
 from kvfabric.router.options import RouterOptions
 from kvfabric.router.sessions.prefixes import Prefixes
 from kvfabric.router.sessions.turns import Fingerprint, Turn, Turns
@@ -49,6 +50,29 @@ def test_turns_share_their_pages_and_give_all_their_memory_back():
         sizes.append(budget.remembered)
     assert sizes[0] < 3 * 150_000 and sizes[2] - sizes[0] < 30_000
     assert list(turns.of_conversation(b"\1").prefixes.tokens) == tokens[:152_000]
+    for number, length in [(2, 154_000), (3, 100)]:  # A request may be tried again.
+        turns.remember(
+            Turn(str(number), Prefixes(Prompt(tokens[:length])), None), None, has_session=False
+        )
+    assert budget.remembered == sizes[-1]
     while budget.forget_one():
         pass
     assert (budget.remembered, turns.of_conversation(b"\1"), turns._pages) == (0, None, {})
+
+
+def test_the_ledger_finds_requests_by_their_names_and_forgets_those_with_them(monkeypatch):
+    monkeypatch.setattr(ledger, "REQUESTS", 3)
+    monkeypatch.setattr(ledger, "SESSIONS", 2)
+    book = ledger.Ledger(MemoryBudget(1 << 20))
+    for number, model in enumerate("mmmnmm"):
+        request = ledger.PastRequest(
+            f"id-{number:012}", "t", 0, model, "s" if number > 1 else str(number)
+        )
+        book.enter(request, None)
+        book.add_alias(request, "same")
+    for name in ("same", "id-000000000005", "000000005/1"):
+        assert book.request_named(name, "t", "") is request
+        assert book.request_named(name, "u", None) is book.request_named(name, None, "x") is None
+    assert book.request_named("id-000000000002", None, None) is None
+    assert [each.model for each in book.requests_in("s", None, None)] == ["n", "m", "m"]
+    assert (len(book._by_name), list(book._by_session)) == (7, ["s"])

@@ -23,7 +23,9 @@ Codec = Annotated[str | None, typer.Option(help="lossless, int8 (lossy) or none.
 OlderThan = Annotated[str | None, typer.Option(help="Such as 90s, 30m, 12h or 7d.")]
 Everything = Annotated[bool, typer.Option("--all", help="All that your key may touch.")]
 _PROMPTS = ("prompt", "messages", "input")
-_ADDRESSING = ("cache_salt", "model", "tool_choice", "prompt_embeds", "previous_response_id")
+_ADDRESSING = (
+    "cache_salt", "model", "api", "tool_choice", "prompt_embeds", "previous_response_id",
+)  # fmt: skip
 _IDS = ("request_id", "session_id")
 
 app = typer.Typer(

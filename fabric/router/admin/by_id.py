@@ -30,12 +30,20 @@ async def act_by_id(
     controller = controller_of(past.model)
     if action == "explain":
         return await _explain(past, request, history, controller)
-    if action in ("pin", "unpin", "release") or request.pin:
-        # Under this name, the pin of a later turn replaces that of an earlier one.
-        name = f"session {past.session}" if request.session_id else f"request {past.request_id}"
-        request.name = request.name or name[:_LONGEST_NAME]
-    request.session_id = past.session
-    answer = await controller.handle_past(action, request, _prompt_of(past, action))
+    # Under a session's name, the pin of a later turn replaces that of an earlier one.
+    names = [f"request {past.request_id}"]
+    if past.session is not None:
+        names.insert(0 if request.session_id else 1, f"session {past.session}"[:_LONGEST_NAME])
+    if action == "pin" or request.pin:
+        request.name = request.name or names[0]
+    request.own_pins, request.session_id = names, past.session
+    is_letting_go = action in ("unpin", "release")
+    request.tenant = past.owner[0]
+    if is_letting_go and past.tokens is None:
+        prompt = None  # Its session's id and its pins' names are enough.
+    else:
+        prompt = _prompt_of(past, needs_keys=not is_letting_go)
+    answer = await controller.handle_past(action, request, prompt)
     return answer | {"request_id": past.request_id, "session_id": past.session}
 
 
@@ -46,7 +54,7 @@ async def _find(request: ParsedRequest, history: SharedHistory) -> PastTurn:
         found = await history.turns(*owner, request_id=name)
     else:
         kind, name, kept = "session", request.session_id[:LONGEST_SESSION_ID], SESSIONS
-        found = await history.turns(*owner, session=name)
+        found = await history.turns(*owner, session=name, model=request.model)
         if len({each.owner for each in found}) > 1:
             message = "Several tenants or salts have that session. Give its tenant and cache_salt."
             raise bad_request(message, "tenant")
@@ -61,8 +69,8 @@ async def _find(request: ParsedRequest, history: SharedHistory) -> PastTurn:
     raise ApiError(404, message, param=f"{kind}_id")
 
 
-def _prompt_of(past: PastTurn, action: str) -> Prompt:
-    if past.has_media and action != "release":
+def _prompt_of(past: PastTurn, *, needs_keys: bool) -> Prompt:
+    if past.has_media and needs_keys:
         raise bad_request(MEDIA_REFUSAL, "request_id", "unsupported_parameter")
     if past.sharing is None or past.tokens is None:
         message = "The router has forgotten that prompt. Send it again, or raise --max-memory."
@@ -97,6 +105,12 @@ async def _turn_before(past: PastTurn, history: SharedHistory) -> PastTurn | Non
         found = await history.turns(*owner, request_id=past.earlier_id)
     if not found and past.session is not None:
         found = await history.turns(
-            *owner, session=past.session, older_than=past.age_s, other_than=past.request_id
+            *owner,
+            session=past.session,
+            model=past.model,
+            older_than=past.age_s,
+            other_than=past.request_id,
         )
+        if not found and past.previous_in_session is not None:
+            found = await history.turns(*owner, request_id=past.previous_in_session)
     return next((each for each in found if each.owner == past.owner), None)

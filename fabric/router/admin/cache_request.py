@@ -73,6 +73,8 @@ class ParsedRequest(CacheRequest, kw_only=True):
     is_admins: bool
     headers: dict[str, str] = {}
     """The headers that an engine may see."""
+    own_pins: list[str] = []
+    """The names that a pin of its id gets by default."""
 
     @property
     def selected_salt(self) -> str | None:
@@ -96,7 +98,7 @@ def parse_cache_request(
     fields = {name: value for name, value in fields.items() if value is not None}
     _check_names(fields)
     request = convert(fields | {"body": fields, "is_admins": caller.is_admin}, ParsedRequest)
-    request.headers = headers
+    request.headers, request.own_pins = headers, []
     _check_prompt(request)
     if action == "clear":
         is_selective = request.has_prompt or request.has_id or request.tenant or request.model

@@ -55,6 +55,8 @@ class CacheRoutes:
         is_warming = (action in ("ingest", "pin", "prefetch") or request.pin) and not request.has_id
         await self._check_tenant(request, is_warming=is_warming)
         if request.has_id:
+            if request.model is not None:
+                request.model = self._models.for_request(request.model).cluster.model
             return await act_by_id(action, request, self._history, self._controller_of)
         if request.key is not None and request.model is None and len(self._models) > 1:
             request.model = await self._model_with(request.key, request.tenant)

@@ -57,14 +57,14 @@ class Controller:
             )
         return await ACTIONS[action](self, request, lookup)
 
-    async def handle_past(self, action: str, request: ParsedRequest, prompt: Prompt) -> Json:
+    async def handle_past(self, action: str, request: ParsedRequest, prompt: Prompt | None) -> Json:
         """Run an action on the prompt of a past request, which the caller may reach."""
         self._check_places(request)
         info = self._cluster.common_info
         model = info.scope.model if info else None
-        salt = prompt.salt or ""
-        job = Manage("", "lookup", prompt, tier=request.tier, tenant=prompt.tenant, model=model)
-        return await ACTIONS[action](self, request, replace(job, salt=salt))
+        salt = (prompt.salt or "") if prompt else request.selected_salt
+        job = Manage("", "lookup", prompt, tier=request.tier, tenant=request.tenant, model=model)
+        return await ACTIONS[action](self, replace(request, model=None), replace(job, salt=salt))
 
     def block_tokens(self) -> int:
         """Return the size of the largest blocks that any worker has."""
@@ -200,13 +200,21 @@ class Controller:
         """End what keeps a prefix: its retention, and its pins. It then ages like any other."""
         session = request.session_id or session_of(request.body, {})
         release = replace(lookup, action="retain", retention=Retention(0, session))
-        places = await self._caches.ask(release, request.worker)
-        # A session's pin may be of an earlier turn, and so is found by its name.
-        selected = replace(lookup, prompt=None) if request.name else lookup
+        places = await self._caches.ask(release, request.worker) if session or lookup.prompt else []
+        return {"locations": places, "pins": await self._remove_pins(request, lookup)}
+
+    async def _remove_pins(self, request: ParsedRequest, lookup: Manage) -> list[Json]:
+        """A session's pin may be of an earlier turn, and so is also looked for by its name."""
+        unpin = replace(lookup, action="unpin", name=request.name)
+        jobs = [unpin]
+        if request.own_pins:
+            names = [request.name] if request.name else request.own_pins
+            jobs = [unpin] if lookup.prompt else []
+            jobs += [replace(unpin, prompt=None, name=name) for name in names]
         pins = []
-        for job in self._parts(request, replace(selected, action="unpin", name=request.name)):
-            pins += await ask_about_pins(self._caches, job, request.worker)
-        return {"locations": places, "pins": pins}
+        for part in (part for job in jobs for part in self._parts(request, job)):
+            pins += await ask_about_pins(self._caches, part, request.worker)
+        return pins
 
     async def _pin(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
@@ -222,11 +230,9 @@ class Controller:
         return {"pins": pins}
 
     async def _unpin(self, request: ParsedRequest, lookup: Manage) -> Json:
-        if not (lookup.prompt or request.name or request.all):
+        if not (lookup.prompt or request.name or request.own_pins or request.all):
             raise bad_request("To unpin, give a name, a prompt, or all.", "name")
-        pins = []
-        for job in self._parts(request, replace(lookup, action="unpin", name=request.name)):
-            pins += await ask_about_pins(self._caches, job, request.worker)
+        pins = await self._remove_pins(request, lookup)
         if not pins and not request.all:
             raise ApiError(404, "There is no such pin.")
         return {"pins": pins}

@@ -41,7 +41,8 @@ class ResponseRoutes:
         method, action = ("POST", "/cancel") if exchange.method == "POST" else ("GET", "")
         given = exchange.path.removeprefix(f"{RESPONSES_PATH}/").removesuffix(action)
         query = dict(parse_qsl(exchange.query))
-        response_id = owned_id(given, exchange.caller.tenant, query.get("cache_salt"))
+        salt = query.get("cache_salt", "")
+        response_id = owned_id(given, exchange.caller.tenant, salt or None)
         headers = self._access.headers_for_engine(exchange)
         exchange.cancel_if_client_leaves()
         holder = await find_holder(self._http, self._membership.workers(), response_id, headers)
@@ -49,12 +50,17 @@ class ResponseRoutes:
         url = f"{url_of(holder, response_id)}{action}?{options}"
         try:
             with self._http.send(method, url, headers=headers) as response:
-                await self._relay(exchange, response, holder, response_id)
+                await self._relay(exchange, response, holder, response_id, salt)
         except (HttpError, EngineFailed) as error:
             raise ApiError(503, f"{holder.info.id} failed: {error}.") from None
 
     async def _relay(
-        self, exchange: Exchange, response: StreamingResponse, holder: Member, response_id: str
+        self,
+        exchange: Exchange,
+        response: StreamingResponse,
+        holder: Member,
+        response_id: str,
+        salt: str,
     ) -> None:
         response.limit(ANSWER_TIMEOUT_S)
         await response.wait_for_status()
@@ -66,7 +72,7 @@ class ResponseRoutes:
         # The decoder has stored the tokens that were handed over to it as cached. Those of a
         # background response never are, and its receipt may have come too late for the router.
         usage = None if answer.get("background") else usage_of(answer)
-        past = usage and await self._history.request(response_id, exchange.caller.tenant, None)
+        past = usage and await self._history.request(response_id, exchange.caller.tenant, salt)
         if usage and past:
             correct_usage(usage, CacheUse(past["cached_tokens"], holder.info.block_tokens))
         exchange.respond(json_response(answer))

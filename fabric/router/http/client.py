@@ -409,11 +409,11 @@ class HttpClient:
 def _encoded(content: object) -> list[Any]:
     """Return JSON in parts. An object's large fields that are encoded already are not copied."""
     fields = content if isinstance(content, dict) else {}
-    large = [
-        name
+    large = {
+        name: value
         for name, value in fields.items()
         if type(value) is msgspec.Raw and len(value) > _COPIED_BYTES
-    ]
+    }
     if not large:
         return [msgspec.json.encode(content)]
     rest = msgspec.json.encode({name: fields[name] for name in fields if name not in large})

@@ -2,9 +2,10 @@
 
 import time
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain
+from operator import attrgetter
+from typing import NamedTuple
 
 import xxhash
 
@@ -17,9 +18,10 @@ from kvfabric.scheduler.scheduler import Decision
 
 SHOWN_DECISIONS = 200
 REQUESTS = 10_000
-SESSIONS = 50_000
+SESSIONS = 20_000
 _LONGEST_ID = 256
 _SHORTEST_ID = 8
+_time_of = attrgetter("time")
 
 
 @dataclass(slots=True)
@@ -46,6 +48,7 @@ class PastRequest:
     session: str | None = None
     earlier_id: str | None = None
     """The request that it was recognised to go on from."""
+    previous_in_session: str | None = None
     blocks: tuple[int, int] | None = None
     """Requests have the same here if their prompts have the same length and whole blocks."""
     tokens: int = 0
@@ -54,16 +57,14 @@ class PastRequest:
     aliases: tuple[str, ...] = ()
     time: float = field(default_factory=time.monotonic)
 
-    def is_of(self, tenant: str | None, salt: str | None) -> bool:
-        """Tell whether it has that tenant and salt. None stands for any."""
-        return tenant in (None, self.tenant) and (
-            salt is None or hash_of_salt(salt) == self.salt_hash
-        )
+    @property
+    def owner(self) -> tuple[str | None, int]:
+        """Its tenant, and the hash of its salt."""
+        return self.tenant, self.salt_hash
 
-    def add_alias(self, name: object) -> None:
-        """Let the request be found by another id, which its client or its engine gave it."""
-        if isinstance(name, str) and len(name) <= _LONGEST_ID:
-            self.aliases += (name,)
+    def names(self) -> tuple[str, ...]:
+        """Return all that it can be looked up by."""
+        return self.id, self.id[-_SHORTEST_ID:], *self.aliases
 
 
 def hash_of_salt(salt: str | None) -> int:
@@ -78,27 +79,65 @@ def last_block_of(trail: Trail) -> tuple[int, int] | None:
     return len(trail.tokens), trail.hints[-1] ^ trail.variant
 
 
+class _SessionKey(NamedTuple):
+    session: str
+    owner: tuple[str | None, int]
+    model: str
+
+
 class Ledger:
     """Holds the history of prefixes, and the latest requests, sessions and placements."""
 
     def __init__(self, budget: MemoryBudget) -> None:
         self.history = History()
         self.turns = Turns(budget)
-        self.requests: deque[PastRequest] = deque(maxlen=REQUESTS)
-        self._sessions: OrderedDict[Hashable, tuple[PastRequest, ...]] = OrderedDict()
+        self.requests: deque[PastRequest] = deque()
+        self._by_name: dict[str, dict[Hashable, PastRequest]] = {}
+        """For each name, this has each owner's latest request."""
+        self._sessions: OrderedDict[_SessionKey, tuple[PastRequest, ...]] = OrderedDict()
         """The last two requests of each session. They outlast a pause in which many others come."""
+        self._by_session: dict[str, set[_SessionKey]] = {}
         self._placed: OrderedDict[str, _PastDecision] = OrderedDict()
 
     def enter(self, request: PastRequest, turn: Turn | None) -> None:
         """Remember a request that has got its KV, and its prompt if that is known."""
         self.requests.append(request)
+        for name in request.names():
+            self._by_name.setdefault(name, {})[request.owner] = request
+        if len(self.requests) > REQUESTS:
+            self._forget_names(self.requests.popleft())
         if request.session is not None:
-            name = request.session, request.tenant, request.salt_hash
-            self._sessions[name] = (*self._sessions.pop(name, ())[-1:], request)
-            if len(self._sessions) > SESSIONS:
-                self._sessions.popitem(last=False)
+            self._enter_in_session(
+                _SessionKey(request.session, request.owner, request.model), request
+            )
         if turn is not None:
             self.turns.remember(turn, request.earlier_id, has_session=request.session is not None)
+
+    def add_alias(self, request: PastRequest, name: object) -> None:
+        """Let a request be found by another id, which its client or its engine gave it."""
+        if isinstance(name, str) and len(name) <= _LONGEST_ID:
+            request.aliases += (name,)
+            if request.id in self._by_name:
+                self._by_name.setdefault(name, {})[request.owner] = request
+
+    def _forget_names(self, request: PastRequest) -> None:
+        for name in request.names():
+            by_owner = self._by_name.get(name, {})
+            if by_owner.get(request.owner) is request:
+                del by_owner[request.owner]
+                if not by_owner:
+                    del self._by_name[name]
+
+    def _enter_in_session(self, key: _SessionKey, request: PastRequest) -> None:
+        last = self._sessions.pop(key, ())[-1:]
+        request.previous_in_session = last[0].id if last else None
+        self._sessions[key] = (*last, request)
+        self._by_session.setdefault(key.session, set()).add(key)
+        if len(self._sessions) > SESSIONS:
+            oldest, _ = self._sessions.popitem(last=False)
+            self._by_session[oldest.session].remove(oldest)
+            if not self._by_session[oldest.session]:
+                del self._by_session[oldest.session]
 
     def note_decision(self, decision: Decision) -> None:
         """Remember a placement that has just been made."""
@@ -131,25 +170,17 @@ class Ledger:
 
         The id may be only its end, as in the dashboard, and have the attempt, as in a decision.
         """
+        found = _selected(self._by_name.get(request_id, {}).values(), tenant, salt)
         end = request_id.partition("/")[0]
-        by_end = None
-        for request in chain(reversed(self.requests), *self._sessions.values()):
-            if request.is_of(tenant, salt):
-                if request_id == request.id or request_id in request.aliases:
-                    return request
-                if by_end is None and len(end) >= _SHORTEST_ID and request.id.endswith(end):
-                    by_end = request
-        return by_end
-
-    def response_named(self, response_id: str) -> PastRequest | None:
-        """Find the latest request whose answer had this id, which is itself its owner's alone."""
-        return next((each for each in reversed(self.requests) if response_id in each.aliases), None)
+        if not found and len(end) >= _SHORTEST_ID:
+            alike = self._by_name.get(end[-_SHORTEST_ID:], {}).values()
+            found = [each for each in _selected(alike, tenant, salt) if each.id.endswith(end)]
+        return found[-1] if found else None
 
     def requests_in(self, session: str, tenant: str | None, salt: str | None) -> list[PastRequest]:
-        """Return what is left of a session's requests, in no order."""
-        lasting = (each for pair in self._sessions.values() for each in pair)
-        known = {each.id: each for each in chain(self.requests, lasting) if each.session == session}
-        return [request for request in known.values() if request.is_of(tenant, salt)]
+        """Return the last two requests of each owner and model that has a session of that id."""
+        keys = self._by_session.get(session, ())
+        return _selected((each for key in keys for each in self._sessions[key]), tenant, salt)
 
     def latest_request_with(self, trail: Trail) -> PastRequest | None:
         """Find the latest request with this prompt, salt and tenant."""
@@ -157,6 +188,15 @@ class Ledger:
         if blocks is None:
             return None
         return next((each for each in reversed(self.requests) if each.blocks == blocks), None)
+
+
+def _selected(
+    requests: Iterable[PastRequest], tenant: str | None, salt: str | None
+) -> list[PastRequest]:
+    """Return those with that tenant and salt, oldest first. None stands for any."""
+    salt_hash = None if salt is None else hash_of_salt(salt)
+    ours = (each for each in requests if tenant in (None, each.tenant))
+    return sorted((each for each in ours if salt_hash in (None, each.salt_hash)), key=_time_of)
 
 
 def _describe(placed: _PastDecision) -> Json:

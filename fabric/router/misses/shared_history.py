@@ -32,6 +32,7 @@ class PastTurn(msgspec.Struct):
     has_media: bool = False
     earlier_id: str | None = None
     """The request that it was recognised to go on from."""
+    previous_in_session: str | None = None
 
 
 class SharedHistory:
@@ -71,7 +72,7 @@ class SharedHistory:
         return rows[0] if rows else None
 
     async def turns(
-        self, tenant: str | None, salt: str | None, **which: str | float
+        self, tenant: str | None, salt: str | None, **which: str | float | None
     ) -> list[PastTurn]:
         """Return each router's answer to `_own_turn`, latest first."""
         rows = await self._others.ask_all("turn", tenant=tenant, salt=salt, **which)
@@ -85,6 +86,7 @@ class SharedHistory:
         session: str = "",
         older_than: float = 0.0,
         other_than: str = "",
+        model: str | None = None,
     ) -> list[Json]:
         """Find a request, or else each owner's latest in a session that is older than another."""
         ledger, now = self._ledger, time.monotonic()
@@ -92,19 +94,20 @@ class SharedHistory:
             named = ledger.request_named(request_id, tenant, salt)
             found = [named] if named else []
         else:
-            by_age = sorted(ledger.requests_in(session, tenant, salt), key=attrgetter("time"))
             latest = {
-                (each.tenant, each.salt_hash): each
-                for each in by_age
-                if now - each.time > older_than and each.id != other_than
+                each.owner: each
+                for each in ledger.requests_in(session, tenant, salt)
+                if now - each.time > older_than
+                and each.id != other_than
+                and model in (None, each.model)
             }
             found = list(latest.values())[:2]  # A second owner is enough to show a doubt.
         return [msgspec.to_builtins(self._turn_of(each), builtin_types=[bytes]) for each in found]
 
     def _turn_of(self, past: PastRequest) -> PastTurn:
-        age, owner = time.monotonic() - past.time, (past.tenant, past.salt_hash)
-        known = PastTurn(past.id, past.model, past.session, owner, age, explain_request(past))
-        known.earlier_id = past.earlier_id
+        age = time.monotonic() - past.time
+        known = PastTurn(past.id, past.model, past.session, past.owner, age, explain_request(past))
+        known.earlier_id, known.previous_in_session = past.earlier_id, past.previous_in_session
         turn = self._ledger.turns.of_request(past.id)
         if turn is not None:
             known.sharing, known.tokens = turn.prefixes.sharing, turn.prefixes.tokens.packed()

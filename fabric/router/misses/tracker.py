@@ -31,7 +31,7 @@ class MissTracker:
             session=retention.session if retention else None,
             earlier_id=generation.earlier_id,
         )
-        self.record.add_alias(generation.client_id)
+        self._ledger.add_alias(self.record, generation.client_id)
 
     def _known_blocks(self) -> KnownBlocks:
         """Return what the history knew of the prompt when the router learned what that is."""

@@ -15,9 +15,9 @@ BRIEF_TOKENS = 8192
 BRIEF_BYTES = 32 * MIB
 SHARE = 0.75
 """All turns may take this much of the budget."""
-_TURN_BYTES = 1500
-_PAGE_BYTES = 350
-"""These two are what Python's objects add."""
+_TURN_OVERHEAD = 1500
+_PAGE_OVERHEAD = 350
+"""These two are the bytes that Python's objects add."""
 
 
 class Fingerprint(NamedTuple):
@@ -28,7 +28,7 @@ class Fingerprint(NamedTuple):
     preamble: bytes
     """A digest of all else that shapes the prompt: those system messages, tools and options."""
     size: int
-    """Together they had this many bytes."""
+    """Together they had this many bytes, apart from media."""
 
 
 @dataclass(eq=False, slots=True)
@@ -65,6 +65,8 @@ class Turns:
 
     def remember(self, turn: Turn, earlier_id: str | None, *, has_session: bool) -> None:
         """Add a turn. The earlier one that it goes on from then keeps only its tokens."""
+        if self.of_request(turn.request_id) is not None:  # It was tried again, on other weights.
+            self._forget(turn.request_id)
         prefixes = turn.prefixes
         tokens, length = prefixes.tokens, len(prefixes.tokens)
         if has_session or length > BRIEF_TOKENS:
@@ -72,14 +74,14 @@ class Turns:
             tokens = self._keep_pages(prefixes)
         else:
             self._brief[turn.request_id] = turn
-            turn._size = 4 * length + _PAGE_BYTES * len(tokens.pages)
+            turn._size = 4 * length + _PAGE_OVERHEAD * len(tokens.pages)
         if turn.fingerprint is not None:
             self._by_conversation[turn.fingerprint.conversation] = turn
         if turn.fingerprint is not None and length > BRIEF_TOKENS:
             turn.prefixes = prefixes.followed_by(tokens, length, prefixes.media)
         else:
             turn.prefixes = Prefixes(prefixes.sharing, tokens, prefixes.media)
-        turn._size += _TURN_BYTES + 8 * len(tokens.pages) + len(prefixes.sharing.salt or "")
+        turn._size += _TURN_OVERHEAD + 8 * len(tokens.pages) + len(prefixes.sharing.salt or "")
         self._budget.remembered += turn._size + turn.prefixes.hash_bytes
         if turn.request_id in self._brief:
             self._brief_bytes += turn._size
@@ -105,26 +107,29 @@ class Turns:
             kept, uses = self._pages.get((owner, page.digest)) or (page.compressed(), 0)
             self._pages[owner, page.digest] = kept, uses + 1
             if not uses:
-                self._budget.remembered += len(kept.data) + _PAGE_BYTES
+                self._budget.remembered += len(kept.data) + _PAGE_OVERHEAD
             pages.append(kept)
         return PagedTokens(pages, len(prefixes.tokens))
 
     def _forget_one(self) -> bool:
         # Brief turns have a small share of their own, in which long sessions do not displace them.
         is_brief = self._brief_bytes > min(BRIEF_BYTES, self._budget.remembered // 8)
-        if is_brief:
-            _, turn = self._brief.popitem(last=False)
+        oldest = next(iter(self._brief if is_brief else self._lasting), None)
+        if oldest is not None:
+            self._forget(oldest)
+        return oldest is not None
+
+    def _forget(self, request_id: str) -> None:
+        if request_id in self._brief:
+            turn = self._brief.pop(request_id)
             self._brief_bytes -= turn._size
-        elif self._lasting:
-            _, turn = self._lasting.popitem(last=False)
-            self._release_pages(turn.prefixes)
         else:
-            return False
+            turn = self._lasting.pop(request_id)
+            self._release_pages(turn.prefixes)
         self._budget.remembered -= turn._size + turn.prefixes.hash_bytes
         fingerprint = turn.fingerprint
         if fingerprint is not None and self.of_conversation(fingerprint.conversation) is turn:
             del self._by_conversation[fingerprint.conversation]
-        return True
 
     def _release_pages(self, prefixes: Prefixes) -> None:
         owner = _owner_of(prefixes)
@@ -133,7 +138,7 @@ class Turns:
             if uses > 1:
                 self._pages[owner, page.digest] = kept, uses - 1
             else:
-                self._budget.remembered -= len(kept.data) + _PAGE_BYTES
+                self._budget.remembered -= len(kept.data) + _PAGE_OVERHEAD
 
 
 def _owner_of(prefixes: Prefixes) -> int:

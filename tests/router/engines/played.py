@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import re
 from collections import defaultdict
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import Change, Expect, Loaded, Managed, Prompt, seen_prompt
@@ -17,7 +19,8 @@ def plain_template(body):
     """Like vLLM, it leaves out Claude Code's billing header."""
     system = [block for block in body.get("system", ()) if "billing" not in block["text"]]
     items = body.get("messages") or body.get("input") or body["prompt"]
-    return items if isinstance(items, str) else "".join(map(json.dumps, [*system, *items]))
+    text = items if isinstance(items, str) else "".join(map(json.dumps, [*system, *items]))
+    return re.sub(r"data:,\w+", "<image>", text)
 
 
 class PlayedFleet:
@@ -61,6 +64,8 @@ class PlayedFleet:
         if path.endswith(("render", "tokenize")):
             self.renders.append(path)
             status = self.render_status if path.endswith("render") else 200
+            if body.get("thinking", {}).get("budget_tokens", 0) >= body.get("max_tokens", 1):
+                status = 400  # as vLLM answers
             field = "token_ids" if path.endswith("render") else "tokens"
             return web.json_response({field: self.tokens_of(body)}, status=status)
         self.bodies.append(body)
@@ -71,7 +76,8 @@ class PlayedFleet:
                 return web.json_response({"error": {"message": "not here"}}, status=404)
             tokens = self.stored[name][body["previous_response_id"]] + tokens
         self.stored[name][body.get("request_id")] = tokens
-        await self._run(self.workers[name], body["kv_transfer_params"]["kvfabric"], tokens)
+        media = tuple(re.findall(r"data:,(\w{1,9})", json.dumps(body)))
+        await self._run(self.workers[name], body["kv_transfer_params"]["kvfabric"], tokens, media)
         return web.json_response(self._answer(path, body.get("request_id"), tokens))
 
     def _answer(self, path, response_id, tokens):
@@ -80,16 +86,16 @@ class PlayedFleet:
             usage["input_tokens_details"] = {"cached_tokens": len(tokens)}
         return {"id": response_id or f"answer-{len(self.bodies)}", "usage": usage}
 
-    async def _run(self, worker, params, tokens):
+    async def _run(self, worker, params, tokens, media):
         job, packed = await self._jobs[params["job"]], pack_tokens(tokens)
-        root = Prompt([], **params["scope"]).scope(worker.info.scope).root()
+        root = Prompt([], **params["scope"]).scope(replace(worker.info.scope, media=media)).root()
         hints, pool = block_hints(root, packed, BLOCK_TOKENS), self._pools[worker]
         hit = BLOCK_TOKENS * len(pool.intersection(hints[: (len(tokens) - 1) // BLOCK_TOKENS]))
         pool.update(hints)
         worker.prefixes = {"pool": Change(type(hints)("q", pool).tobytes(), b"")}
         worker.report()
         receipt = Receipt(decode=worker.info.id, hits={"pool": hit} if hit else {})
-        worker.send(Loaded(job.job, receipt, seen_prompt(job.expected, packed, ())))
+        worker.send(Loaded(job.job, receipt, seen_prompt(job.expected, packed, media)))
 
     async def _fetch(self, request):
         name, response_id = request.match_info.values()

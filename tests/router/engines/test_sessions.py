@@ -42,8 +42,8 @@ async def callers(router_with, tmp_path):
     router = await router_with(api_keys=str(tmp_path / "keys.toml"))
 
     def caller(name):
-        async def call(path, method="POST", **fields):
-            headers = {"x-api-key": KEYS[name]}
+        async def call(path, method="POST", headers=(), **fields):
+            headers = dict(headers) | {"x-api-key": KEYS[name]}
             return await router.request(method, path, json=fields or None, headers=headers)
 
         return call
@@ -169,6 +169,32 @@ async def test_without_vllms_render_routes_repeats_still_hit(router, fleet, path
         expected, hit = await hit_of(router, path, body)
         assert expected == hit > 500
     assert ("tokenize" in fleet.renders) == ((path, status) == (CHAT, 403))
+
+
+async def test_a_request_that_thinks_is_rendered_with_room_for_its_thoughts(router, fleet):
+    thinking = {"thinking": {"type": "enabled", "budget_tokens": 2000}}
+    body = {"messages": conversation(0, first=500)} | thinking
+    assert (await router.post("/cache/lookup", json=body)).json()["tokens"] > 500
+    await router.post(MESSAGES, json=body | {"max_tokens": 4000, "media_io_kwargs": {"video": {}}})
+    assert 'prompts_total{known_by="renderer"} 1.0' in (await router.get("/metrics")).text
+
+
+async def test_a_chat_with_media_counts_its_text_and_hits_only_with_the_same_media(router, fleet):
+    def about(image):
+        part = {"type": "image_url", "image_url": {"url": f"data:,{image * 100_000}"}}
+        return {"messages": [say("user", 40_000), {"role": "user", "content": [part]}]}
+
+    fleet.thawed.clear()
+    first = asyncio.create_task(router.post(CHAT, json=about("a")))
+    await until(lambda: fleet.bodies)
+    assert (
+        10_000 <= (await router.get("/decisions")).json()["decisions"][0]["prompt_tokens"] < 11_000
+    )
+    fleet.thawed.set()
+    await first
+    expected, hit = await hit_of(router, CHAT, about("a"))
+    assert expected == hit > 40_000 and fleet.renders == []
+    assert (await router.post(CHAT, json=about("b"))).json()["kvfabric"]["miss"] == "new"
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])
@@ -304,9 +330,30 @@ async def test_an_id_names_its_prompt_for_its_owner_alone(callers, fleet):
     assert "Several tenants" in (await root("/cache/lookup", session_id="s")).text
     fleet.managed.clear()
     (await root("/cache/release", session_id="s", tenant="acme")).raise_for_status()
-    released, *_, unpinned = fleet.managed
+    released, *unpins = fleet.managed
     assert (released.retention, released.tenant) == (Retention(0, "s"), "acme")
-    assert (unpinned.action, unpinned.name, unpinned.salt) == ("unpin", "session s", "x")
+    unpinned = {(job.name, job.prompt is None, job.salt) for job in unpins if job.action == "unpin"}
+    assert {("session s", True, "x"), (None, False, "x")} < unpinned
+
+
+async def test_a_session_is_released_even_when_its_prompt_is_forgotten(router_with, fleet):
+    router = await router_with(max_memory=MIB)
+    for session in range(20):
+        body = {"messages": conversation(0, session, 50 * KIB), "session_id": str(session)}
+        (await router.post(CHAT, json=body)).raise_for_status()
+    assert (await router.post("/cache/pin", json={"session_id": "0"})).status_code == 410
+    (await router.post("/cache/release", json={"session_id": "0"})).raise_for_status()
+    assert (fleet.managed[0].retention, fleet.managed[0].prompt) == (Retention(0, "0"), None)
+    assert all(job.name for job in fleet.managed if job.action == "unpin")
+
+
+async def test_nobody_lends_a_continued_response_their_scope_by_taking_its_id(callers, fleet):
+    acme, other, _ = callers.values()
+    first = (await acme(RESPONSES, input=text(200))).json()["id"]
+    await other(CHAT, headers={"x-request-id": first}, messages=conversation(0), cache_salt="s")
+    second = (await acme(RESPONSES, input=text(100), previous_response_id=first)).json()["id"]
+    assert (await acme("/cache/lookup", request_id=second)).json()["tokens"] == 300
+    assert (fleet.managed[-1].prompt.tenant, fleet.managed[-1].prompt.salt) == ("acme", None)
 
 
 @pytest.mark.parametrize("session", [{"session_id": "s"}, {}])

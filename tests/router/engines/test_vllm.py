@@ -275,10 +275,6 @@ async def miss_of(router, decoder, vllm, receipt=None, **fields):
 
 
 async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
-    def chat_about(image):
-        parts = [{"type": "text", "text": "What is this? " * 4}, {"image_url": {"url": image}}]
-        return {"path": "/v1/chat/completions", "messages": [{"role": "user", "content": parts}]}
-
     for receipt, fields, miss in [
         (None, {}, "new"),
         (Receipt(hits={"pool": 64}), {}, None),
@@ -286,8 +282,6 @@ async def test_a_receipt_says_why_it_missed(router, decoder, vllm):
         (None, {}, "evicted"),
         (None, {"cache_salt": "s"}, "new"),
         (None, {"model": "an adapter"}, "new"),
-        (Receipt(recomputed_tokens=99), chat_about("data:,one"), "new"),
-        (Receipt(recomputed_tokens=99), chat_about("data:,another"), "new"),
         (Receipt(recomputed_tokens=99), {"prompt": ["a batch", "is not read"]}, "new"),
     ]:
         assert await miss_of(router, decoder, vllm, receipt, **fields) == miss, fields

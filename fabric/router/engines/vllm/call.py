@@ -58,7 +58,7 @@ class VllmCall:
         if attempt.assignment.peer is not None and not self.generation.is_exact:
             # A peer's prefix is taken only if each of its tokens is the prompt's.
             block_tokens = attempt.assignment.decoder.info.block_tokens
-            await self._reader.verify(self._request, self.generation, self._shape, block_tokens)
+            await self._reader.make_exact(self._request, self.generation, self._shape, block_tokens)
         if path == RESPONSES_PATH:
             body = with_response_id(body, self.generation, attempt.assignment.decoder)
         with ExitStack() as cleanup:

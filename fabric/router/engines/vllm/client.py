@@ -12,13 +12,20 @@ from kvfabric.router.api.forms import encode_form, parse_form
 from kvfabric.router.api.schema import (
     AUDIO_PATHS,
     COMPLETION_PATH,
+    MESSAGES_PATH,
     RESPONSES_PATH,
     Json,
     parse_json,
 )
 from kvfabric.router.engines.protocol import ApiRequest, ForwardedRequest
 from kvfabric.router.engines.vllm.call import VllmCall
-from kvfabric.router.engines.vllm.fields import coerce, confine, confine_form, texts_of
+from kvfabric.router.engines.vllm.fields import (
+    coerce,
+    confine,
+    confine_form,
+    one_token_body,
+    texts_of,
+)
 from kvfabric.router.engines.vllm.forwarding import Forwarder, Outgoing
 from kvfabric.router.engines.vllm.reading import PromptReader, Shape, expect_turn, plain_prompt
 from kvfabric.router.engines.vllm.renderer import Renderer
@@ -35,7 +42,9 @@ from kvfabric.router.text.prompts import Prompts
 from kvfabric.router.workers.cluster import Cluster
 from kvfabric.router.workers.members import Member
 
-_RENDER_S = 120.0
+_CONTROLLERS_RENDER_S = 120.0
+_FIELD_BYTES = 200
+_LENGTH_IS_NEEDED_BY = ("thinking", "truncation", "truncate_prompt_tokens")
 
 
 class VllmClient:
@@ -82,12 +91,15 @@ class VllmClient:
         shape = Shape(
             is_single=not (is_completion and (is_batch(fields) or fields.get("prompt_embeds"))),
             has_media=bool(found.media),
+            media_bytes=found.media_bytes,
             is_stored=generation.required_decoder is not None,
         )
         call = VllmCall(self._http, self._reader, request, generation, shape)
         await self._reader.read(request, generation, shape)
         is_shared = generation.known_by in (KnownBy.EARLIER_TURN, KnownBy.REPEAT)
-        call.held_bytes = request.size + generation.prompt_tokens * (2 if is_shared else 6)
+        for_tokens = generation.prompt_tokens * (2 if is_shared else 6)
+        for_fields = _FIELD_BYTES * (len(fields) + len(fields.get("stream_options") or ()))
+        call.held_bytes = request.size + for_tokens + for_fields
         return call
 
     async def _follow_previous_response(self, request: ApiRequest, generation: Generation) -> None:
@@ -96,9 +108,15 @@ class VllmClient:
             return
         holder = await find_holder(self._http, self._cluster.workers(), previous, request.headers)
         generation.required_decoder = holder.info.id
-        earlier = self._ledger.response_named(previous)
+        prompt = generation.prompt
+        earlier = self._ledger.request_named(previous, prompt.tenant, prompt.salt or "")
         turn = earlier and self._ledger.turns.of_request(earlier.id)
-        if turn:
+        if (
+            earlier
+            and earlier.model == self._cluster.model
+            and turn
+            and turn.prefixes.sharing == prompt
+        ):
             generation.earlier_id = turn.request_id
             expect_turn(generation, turn, 0)
 
@@ -112,10 +130,18 @@ class VllmClient:
         info = self._cluster.common_info
         served = next(iter(info.aliases), info.model) if info else None
         fields = copy.deepcopy(fields)
+        if not any(fields.get(name) for name in _LENGTH_IS_NEEDED_BY):
+            fields = one_token_body(path, fields)
+        thinking = fields.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        if path == MESSAGES_PATH:  # It refuses an answer that has no room for its thoughts.
+            fields.setdefault("max_tokens", budget + 1 if isinstance(budget, int) else 1)
         fields["model"] = sharing.adapter.name if sharing.adapter else served
         if confine(fields, sharing.tenant).media:
             raise bad_request(MEDIA_REFUSAL, "messages", "unsupported_parameter")
-        return array("I", await self._renderer.render(path, fields, headers, _RENDER_S)).tolist()
+        return array(
+            "I", await self._renderer.render(path, fields, headers, _CONTROLLERS_RENDER_S)
+        ).tolist()
 
     async def list_models(self, headers: dict[str, str]) -> list[Json]:
         """Ask a decoder, which also knows the model's aliases and adapters."""

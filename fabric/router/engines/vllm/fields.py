@@ -83,6 +83,7 @@ class Confined:
     """Says who may share the request's KV, and has no tokens."""
     media: set[str] = field(default_factory=set)
     """The types of its parts that are neither text nor of tools."""
+    media_bytes: int = 0
     markers: list[object] = field(default_factory=list)
     """Each `cache_control` of its parts. Those are meant for us, and have been taken out."""
 
@@ -101,7 +102,8 @@ def confine(fields: Json, tenant: str | None) -> Confined:
     found = Confined(sharing)
     for name, value in fields.items():
         if type(value) in (list, dict) and name not in _NOT_CONTENT:
-            _confine_parts([value], folded_salt, found)
+            # Options, too, may be named after media.
+            _confine_parts([value], folded_salt, found if name in _PROMPTS else Confined(sharing))
     tools = fields.get("tools")
     for tool in tools if type(tools) is list else ():
         if type(tool) is dict and "cache_control" in tool:
@@ -120,6 +122,7 @@ def _refuse_transfer_params(fields: Json) -> None:
 
 _MEDIUM = re.compile("image|audio|video|embeds")
 _USUAL_TYPES = frozenset(("text", "input_text", "output_text", "tool_use", "tool_result"))
+_PROMPTS = ("messages", "input", "system")
 _NOT_CONTENT = ("prompt", "tools", "metadata", "chat_template_kwargs")
 
 
@@ -158,15 +161,24 @@ def _confine_medium(part: Json, salt: str | None, found: Confined) -> None:
     has_field = any(map(_MEDIUM.search, part))
     if _MEDIUM.search(kind) or (has_field and "role" not in part):
         found.media.add(kind)
+        found.media_bytes += _characters_in(part)
     if has_field and part.get("uuid") is not None:
         part["uuid"] = digest_with_salt(salt, part["uuid"])
+
+
+def _characters_in(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters_in, value.values()))
+    return len(value) if isinstance(value, str) else 0
 
 
 def encode_bulk(fields: Json) -> None:
     """Encode what the router reads no more. It then takes only its size, once for all workers."""
     for name, value in fields.items():
         is_large = len(value) > _SHORT_TEXT if type(value) is str else type(value) in (list, dict)
-        if is_large and value and name != "stream_options":
+        if name == "stream_options" and type(value) is dict:
+            encode_bulk(value)
+        elif is_large and value:
             fields[name] = msgspec.Raw(msgspec.json.encode(value))
 
 

@@ -39,7 +39,7 @@ def bulk_field(path: str) -> str:
     return {COMPLETION_PATH: "prompt", RESPONSES_PATH: "input"}.get(path, "messages")
 
 
-def lineage_of(path: str, fields: Json, sharing: Prompt) -> Lineage:
+def lineage_of(path: str, fields: Json, model: str, sharing: Prompt) -> Lineage:
     """Fingerprint a request. Messages that are hashed as they came stay encoded in `fields`."""
     name = bulk_field(path)
     bulk = fields.get(name)
@@ -63,7 +63,7 @@ def lineage_of(path: str, fields: Json, sharing: Prompt) -> Lineage:
     else:
         parts = [_encode(bulk)]
 
-    owner = _encode((path, sharing, fields.get("previous_response_id")))
+    owner = _encode((path, model, sharing, fields.get("previous_response_id")))
     running = xxhash.xxh3_128(owner, _SEED)
     digests = [running.digest()]
     for part in parts:

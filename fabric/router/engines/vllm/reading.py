@@ -43,7 +43,8 @@ class Shape(NamedTuple):
     is_single: bool
     """False for a batch of prompts, and for a prompt of embeddings."""
     has_media: bool
-    """Rendering would then process them, for nothing."""
+    """Such a request is not rendered, since a worker would fetch and process each medium."""
+    media_bytes: int
     is_stored: bool
     """True if it goes on from a response that only one decoder has."""
 
@@ -66,8 +67,10 @@ class PromptReader:
         is_long_text = isinstance(plain, str) and len(plain) >= RECOGNISED_BYTES
         is_chat = request.path != COMPLETION_PATH
         if is_long_text or is_chat:
-            self._recognise(lineage_of(request.path, fields, generation.prompt), generation, shape)
-            if is_long_text and generation.known_by is KnownBy.REPEAT:  # Its end was left out.
+            lineage = lineage_of(request.path, fields, self._cluster.model, generation.prompt)
+            self._recognise(lineage, generation, shape)
+            # A text's fingerprint leaves out its last, partial piece, which may differ.
+            if is_long_text and generation.known_by is KnownBy.REPEAT:
                 generation.expect(generation.prefixes, KnownBy.EARLIER_TURN)
         encode_bulk(fields)
         if isinstance(plain, list):
@@ -81,10 +84,9 @@ class PromptReader:
         generation.prompt_tokens = min(generation.prompt_tokens, self._cluster.longest_context - 1)
 
     def _recognise(self, lineage: Lineage, generation: Generation, shape: Shape) -> None:
-        ours = generation.fingerprint = lineage.fingerprint
-        is_text = not shape.has_media
-        if is_text:
-            generation.prompt_tokens += ours.size // _BYTES_A_TOKEN
+        text_bytes = max(lineage.fingerprint.size - shape.media_bytes, 0)
+        ours = generation.fingerprint = lineage.fingerprint._replace(size=text_bytes)
+        generation.prompt_tokens += ours.size // _BYTES_A_TOKEN
         for digest in (ours.conversation, *lineage.earlier):
             turn = self._turns.of_conversation(digest)
             if turn is None or turn.fingerprint is None:
@@ -94,7 +96,7 @@ class PromptReader:
                 generation.earlier_id = generation.earlier_id or turn.request_id
             if turn.fingerprint.preamble == ours.preamble:
                 generation.earlier_id = turn.request_id
-                added = (ours.size - turn.fingerprint.size) // _BYTES_A_TOKEN if is_text else 0
+                added = (ours.size - turn.fingerprint.size) // _BYTES_A_TOKEN
                 expect_turn(generation, turn, None if is_whole else added)
                 return
 
@@ -119,10 +121,10 @@ class PromptReader:
         else:
             self._expect(generation, tokens.tobytes(), KnownBy.TOKENIZER)
 
-    async def verify(
+    async def make_exact(
         self, request: ApiRequest, generation: Generation, shape: Shape, block_tokens: int
     ) -> None:
-        """Make a placed generation exact, and count how far off its placement's tokens were."""
+        """Render a request that has been placed, and count how far off its placement's tokens were."""
         packed = await self._render(request, generation, shape)
         if packed is not None:
             expected = [page.digest for page in generation.prefixes.tokens.pages]

@@ -8,7 +8,6 @@ import msgspec
 
 from kvfabric.kv.keys import pack_tokens
 from kvfabric.router.api.schema import CHAT_PATH, COMPLETION_PATH, Json
-from kvfabric.router.engines.vllm.fields import one_token_body
 from kvfabric.router.engines.vllm.upstream import check_status
 from kvfabric.router.errors import ApiError, EngineFailed
 from kvfabric.router.http.client import HttpClient, HttpError, WholeResponse
@@ -17,6 +16,9 @@ from kvfabric.router.workers.members import Member
 
 log = logging.getLogger(__name__)
 
+MOST_RENDERS = 256
+"""One worker is asked for so many at a time. A flood must not keep it from its real requests."""
+_NOT_FOR_RENDERING = ("stream", "stream_options", "use_beam_search", "n", "best_of", "background")
 _NEEDS_FLAG = (
     "vLLM renders a request to /v1/messages or /v1/responses only with --enable-scale-out, "
     "and a chat only then with all its options."
@@ -43,7 +45,7 @@ class Renderer:
         self._http = http
         self._asked: Counter[Member] = Counter()
         """Counts the requests that each worker is rendering."""
-        self._turn = 0
+        self._next = 0
         self._without_routes: set[str] = set()
         """These lives of workers were started without the flag for the routes that render."""
 
@@ -52,8 +54,9 @@ class Renderer:
     ) -> bytes:
         """Return the packed tokens of a request to that route. Raises ApiError."""
         worker = self._choose(fields.get("model"))
-        body = one_token_body(path, fields)
-        body.pop("use_beam_search", None)
+        if self._asked[worker] >= MOST_RENDERS:
+            raise ApiError(429, f"{worker.info.id} has {MOST_RENDERS} prompts to render already.")
+        body = {name: value for name, value in fields.items() if name not in _NOT_FOR_RENDERING}
         self._asked[worker] += 1
         try:
             return pack_tokens(await self._ask(worker, path, body, headers, timeout))
@@ -73,8 +76,8 @@ class Renderer:
             workers = [each for each in everyone if str(model) in each.report.adapters] or workers
         if not workers:
             raise ApiError(503, "No worker is there to render the prompt.")
-        self._turn += 1
-        one, other = workers[self._turn % len(workers)], workers[(self._turn + 1) % len(workers)]
+        self._next += 1
+        one, other = workers[self._next % len(workers)], workers[(self._next + 1) % len(workers)]
         return one if self._asked[one] <= self._asked[other] else other
 
     async def _ask(

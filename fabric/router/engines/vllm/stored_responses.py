@@ -85,12 +85,14 @@ async def find_holder(
         url = url_of(worker, response_id)
         with http.send("GET", url, headers=headers, timeout=_SEARCH_S) as response:
             try:
-                return await response.wait_for_status() == 200
+                return await response.wait_for_status() in (200, 401)  # It then says why.
             except HttpError:
                 return False
 
     # An id that the client has chosen says nothing of its place.
     decoders = [each for each in workers if each.info.url and each.info.role != "prefill"]
+    if len(decoders) == 1:
+        return decoders[0]
     for worker, found in zip(decoders, await asyncio.gather(*map(has_it, decoders)), strict=True):
         if found:
             return worker

@@ -1,21 +1,28 @@
 """A session's turn costs what it adds, and what is skipped of its prefix is right all the same."""
 
 import contextlib
+import dataclasses
 import random
 import sys
 import threading
 from collections import Counter
+from functools import partial
+from unittest import mock
 
 import pytest
 
 from kvfabric.engines.vllm.pool import index, tables
 from kvfabric.kv import _hashing
 from kvfabric.kv.keys import block_keys
+from tests.engines.vllm import stepped
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.full_size import FullSizeEngine, complete, to_decode, to_prefill, tokens_of
+from tests.engines.vllm.hybrid import WINDOW, HybridEngine
+from tests.engines.vllm.layers import attention_layer
 from tests.engines.vllm.stepped import run
 from tests.engines.vllm.test_deployment import start  # noqa: F401
-from tests.engines.vllm.test_scheduler import finish, prefilled, prompt_of, streamed
+from tests.engines.vllm.test_hybrid import computed, settle
+from tests.engines.vllm.test_scheduler import fetching, finish, prefilled, prompt_of, streamed
 from tests.models import save_tiny_model
 
 # ruff: noqa: F811
@@ -204,3 +211,39 @@ def test_a_queued_request_finds_what_another_worker_has_saved_meanwhile(start, t
     other.worker.loop.run(other.worker.cache.flush())
     run([], lambda: found.is_stale)
     finish([engine], request, prompt, computed=8)
+
+
+class WideRowEngine(HybridEngine):
+    """Its window layers have half the page, so vLLM gives them blocks of 32 tokens, and not 16."""
+
+    def _layers(self, spec):
+        small = dataclasses.replace(spec, head_size=2, head_size_v=2)
+        window = partial(attention_layer, "SlidingWindow", small, sliding_window=WINDOW)
+        windows = {name: window() for name, kind in self.kinds.items() if kind == "w"}
+        return super()._layers(spec) | windows
+
+    def _start(self, order, overlap):
+        for plan in (self.cache_config, *self._plans):
+            plan.cache_hit_alignment_tokens = 32
+        scheduler = stepped.Scheduler
+        with mock.patch.object(stepped, "Scheduler", lambda *given: scheduler(*given[:3], 32, 16)):
+            super()._start(order, overlap)
+
+    def _attend(self, rank, layer, tokens, new, tables):
+        in_sixteens = []
+        for group, table in zip(self.cache_config.kv_cache_groups, tables, strict=True):
+            parts = 2 if self.kinds[group.layer_names[0]] == "w" else 1
+            in_sixteens.append([block * parts + at for block in table for at in range(parts)])
+        super()._attend(rank, layer, tokens, new, in_sixteens)
+
+
+def test_prompts_that_part_within_a_row_of_several_blocks_are_never_lent_for_each_other(model):
+    make = partial(WideRowEngine, model, "kv_both", "fwfw", step_tokens=256)
+    with contextlib.closing(make()) as peer, contextlib.closing(make()) as reader:
+        head, tail = prompt_of(80), prompt_of(70, 9)
+        one, other = (head + prompt_of(16, seed) + tail for seed in (1, 2))
+        for prompt in (head[:70], one, other[:100], other):
+            computed(peer, prompt)
+        settle(peer)
+        # This also checks each of the reader's blocks against what it would have computed.
+        assert computed(reader, one, params=fetching(peer, one), peers=[peer]) < 32

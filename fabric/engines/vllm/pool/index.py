@@ -81,6 +81,7 @@ class BlockIndex:
 
         # Requests that ran side by side have a copy each of their common beginning. The one that
         # is listed may not be the one that vLLM finds, and would then be evicted for lack of use.
+        # So if the first row is another copy, all are listed anew.
         if self._event_name is None or not most or is_unlisted(0):
             return 0, keys[-1]
         for gap in self._gaps.values():
@@ -97,7 +98,9 @@ class BlockIndex:
             return None
         for key in self._keys.get(self._name_of(row[0]), ()):
             label, listed = self._worker.catalog.labels.get(key), self._rows.get(key, ())
-            is_same = bool(listed) and listed[0].block is row[0].block and all_intact(listed)
+            # Prompts that part within a row have its first blocks in common, but not its last.
+            blocks = [cached.block.block_id for cached in listed]
+            is_same = blocks == [cached.block.block_id for cached in row] and all_intact(listed)
             if is_same and label is not None and label.scope == scope:
                 return key
         return None

@@ -21,6 +21,7 @@ MOST_WISHES = 200_000
 EXPIRED_AT_A_TIME = 2
 """Each wish and each eviction ends this many expired wishes, so that no call ends thousands."""
 _SMALL_SUBTREE = 1000
+_WISHES_TRIED = 16
 _REMEMBERED_RELEASE_S = 120.0
 """An earlier wish may still be waiting for its writes, and must not undo a release."""
 
@@ -94,14 +95,14 @@ class RetainedEntries:
         return [tenant or None for (tenant,) in self._run(query, [])]
 
     def seconds_left(self, name: str) -> float | None:
-        """Return how long the prefix that ends with an entry stays retained, if it is."""
+        """Return how long the prefix that ends with an entry stays retained, at the least."""
         query = f"""{_BELOW} SELECT COUNT(*), MAX((
             SELECT MAX(expires) FROM anchors CROSS JOIN wishes ON id = wish
             WHERE anchors.name = below.name
         )) FROM below"""
         ((count, expires),) = self._run(query, [name, _SMALL_SUBTREE])
         if count == _SMALL_SUBTREE:
-            expires = self._last_expiry_under(name)
+            expires = self._last_expiry_under(name) or expires
         left: float = (expires or 0) - time.time()
         return left if left > 0 else None
 
@@ -115,7 +116,10 @@ class RetainedEntries:
             UNION SELECT parent FROM above CROSS JOIN retained USING (name)
         ) SELECT 1 FROM above WHERE name = ? LIMIT 1"""
         expires, number = math.inf, 0
-        while rows := self._run(latest, [head, expires, number]):
+        for _ in range(_WISHES_TRIED):
+            rows = self._run(latest, [head, expires, number])
+            if not rows:
+                break
             ((expires, number),) = rows
             if self._run(continues, [number, head]):
                 return float(expires)

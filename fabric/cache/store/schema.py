@@ -28,6 +28,7 @@ CREATE TABLE IF NOT EXISTS state (
 INSERT INTO state SELECT 0, 0, 0, 0, 1, 0 WHERE NOT EXISTS (SELECT 1 FROM state);
 CREATE TABLE IF NOT EXISTS tenants (tenant INTEGER PRIMARY KEY, used INTEGER);
 CREATE TABLE IF NOT EXISTS ghosts (name TEXT UNIQUE, returned INTEGER, clock INTEGER);
+-- Only workers of the last release, which may share this index, read `is_held`.
 CREATE TABLE IF NOT EXISTS changes (
     number INTEGER PRIMARY KEY, hint BLOB, layout INTEGER, is_held INTEGER
 );

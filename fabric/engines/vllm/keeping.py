@@ -10,8 +10,8 @@ from typing import Any
 
 from kvfabric.cache.save import Ending, Saving
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.hints import Hints, hints_of_request
-from kvfabric.engines.vllm.identity.scope import has_tokens, our_params, request_scope
+from kvfabric.engines.vllm.identity.scope import has_tokens, our_params
+from kvfabric.engines.vllm.kv_hints import Asked, asked_by
 from kvfabric.engines.vllm.listing import Lister
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.engines.vllm.step_fence import StepFence
@@ -24,7 +24,7 @@ class _Kept:
     """Says how far one request's KV has been kept."""
 
     saves: bool
-    hints: Hints
+    asked: Asked
     checkpoints: Checkpoints | None
     saving: Saving | None = None
     saved_tokens: int | None = None
@@ -46,25 +46,24 @@ class Keeper:
         self._lister = Lister(adapter, fence)
         self._kept: dict[str, _Kept] = {}
 
-    def on_new_request(self, request: Any) -> None:
+    def on_new_request(self, request: Any, scope: Scope) -> None:
         """Begin to follow a request, and release the sessions that it says are over."""
         has_tiers = bool(self._worker.cache.tiers)
-        hints = hints_of_request(request) if has_tiers else Hints()
-        if hints.releases:
-            self._release_sessions(request, hints)
-        is_unsaved = our_params(request).get("unsaved") or hints.is_unsaved
+        asked = asked_by(request, scope) if has_tiers else Asked()
+        if asked.releases:
+            self._release_sessions(scope, asked)
+        is_unsaved = our_params(request).get("unsaved") or asked.is_unsaved
         saves = has_tiers and has_tokens(request) and not is_unsaved
         checkpoints = None
         if self._holder.windows and self._adapter.shares_prefixes and (saves or self._lists):
             form, config = self._worker.cache.form, self._adapter.config
             checkpoints = Checkpoints(request, self._holder, form, config, saves=saves)
-        self._kept[request.request_id] = _Kept(saves, hints, checkpoints)
+        self._kept[request.request_id] = _Kept(saves, asked, checkpoints)
 
-    def _release_sessions(self, request: Any, hints: Hints) -> None:
+    def _release_sessions(self, scope: Scope, asked: Asked) -> None:
         for kept in self._kept.values():
-            kept.hints.give_way_to(hints)
-        scope = request_scope(request, self._worker.scope, None, ())
-        self._worker.loop.post(self._worker.cache.release, scope, hints.releases)
+            kept.asked.give_way_to(asked)
+        self._worker.loop.post(self._worker.cache.release, scope, asked.releases)
 
     def on_scheduled(self, request: Any, scope: Scope, written: int, output: Any) -> None:
         """Save what a prefill has written, and prepare for what its next step will."""
@@ -93,7 +92,7 @@ class Keeper:
         final = self._final_tokens(request, scope, written)
         if written and kept.checkpoints is not None:
             kept.checkpoints.on_finished(final)
-        wishes = kept.hints.wishes() if has_tokens(request) else []
+        wishes = kept.asked.wishes() if has_tokens(request) else []
         self._save(request, kept, scope, final, Ending(request.num_prompt_tokens, wishes))
         if written:
             self._lister.on_finished(request, scope, final, kept.checkpoints)
@@ -118,8 +117,8 @@ class Keeper:
         is_due = (stop or ending.wishes) if ending else stop > start
         if not (is_due or checkpoints):
             return
-        is_first = kept.saving is None or kept.saving.scope != scope
-        if is_first or kept.saving is None:
+        is_first = kept.saving is None
+        if kept.saving is None:
             kept.saving = self._worker.cache.begin_saving(scope)
         # A turn that is cut short, or is not saved, retains what the tiers hold of its prompt.
         named = max(stop, request.num_prompt_tokens if ending and ending.wishes else 0)

@@ -11,6 +11,7 @@ import msgspec
 from kvfabric.cache.store.retention import Effect, Wish
 from kvfabric.control.routing import Retention
 from kvfabric.engines.vllm.identity.scope import our_params
+from kvfabric.kv.keys import Scope
 
 try:
     from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
@@ -19,8 +20,8 @@ except ImportError:  # A release whose own CPU tier obeys no hints.
 
 
 @dataclass
-class Hints:
-    """One request's hints. They belong to vLLM's scheduler thread."""
+class Asked:
+    """What one request asks for. It belongs to vLLM's scheduler thread."""
 
     retentions: list[Retention] = field(default_factory=list)
     """These count from the request's end."""
@@ -29,37 +30,38 @@ class Hints:
     """These count from its arrival."""
     is_unsaved: bool = False
     """vLLM's tier would store the request's KV, and drop it at the end. We never store it."""
-    salt: str | None = None
+    owner: tuple[str | None, str | None] = None, None
+    """Its tenant and its salt."""
     message_id: str | None = None
 
     def wishes(self) -> list[Wish]:
         """Date the retentions now."""
         return [Wish.of(each, self.effect) for each in self.retentions]
 
-    def give_way_to(self, later: "Hints") -> None:
+    def give_way_to(self, later: "Asked") -> None:
         """Retain nothing that a later request releases. The `n` choices of one share a message."""
-        if later.salt == self.salt and later.message_id != self.message_id:
+        if later.owner == self.owner and later.message_id != self.message_id:
             released = {wish.session for wish in later.releases}
             self.retentions = [each for each in self.retentions if each.session not in released]
 
 
-def hints_of_request(request: Any) -> Hints:
+def asked_by(request: Any, scope: Scope) -> Asked:
     """Read a request's hints, and ignore those that are malformed."""
-    hints = Hints(salt=request.cache_salt)  # Our router has folded the tenant into it.
+    asked = Asked(owner=(scope.tenant, scope.salt))
     envelope = getattr(request, "kv_hints", None)
     if envelope is not None and parse_cpu_actions is not None:
         actions = parse_cpu_actions(envelope, request.session_id)
-        hints.message_id = envelope.message_id
-        hints.is_unsaved = actions.invalidate_request
+        asked.message_id = envelope.message_id
+        asked.is_unsaved = actions.invalidate_request
         # A lease gathers the KV of all its requests, and is never shortened.
-        hints.effect = Effect.EXTEND
-        hints.retentions = [Retention(ttl, lease) for lease, ttl in actions.retains.items()]
+        asked.effect = Effect.EXTEND
+        asked.retentions = [Retention(ttl, lease) for lease, ttl in actions.retains.items()]
         invalidated = dict.fromkeys(actions.invalidations, Effect.DELETE)
         effects = dict.fromkeys(actions.releases, Effect.OWN_TIME) | invalidated
-        hints.releases = [Wish.of(Retention(0, lease), each) for lease, each in effects.items()]
+        asked.releases = [Wish.of(Retention(0, lease), each) for lease, each in effects.items()]
     if (retention := _our_retention(request)) is not None:
-        hints.retentions, hints.effect = [retention], Effect.OWN_TIME
-    return hints
+        asked.retentions, asked.effect = [retention], Effect.OWN_TIME
+    return asked
 
 
 def _our_retention(request: Any) -> Retention | None:

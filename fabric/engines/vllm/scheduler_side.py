@@ -134,7 +134,7 @@ class SchedulerSide:
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
         self._tracked[request.request_id] = tracked
-        self._keeper.on_new_request(request)
+        self._keeper.on_new_request(request, stamp.scope)
         self.adapter.queue.add(request)
         self._loop.post(self.adapter.server.on_arrival, job_id(request))
         # Nothing that vLLM could find in its pool would spare the request these waits.

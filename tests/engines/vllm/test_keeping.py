@@ -147,6 +147,16 @@ def test_vllms_hints_retain_with_its_defaults_and_limits_unless_our_router_says(
     assert [stored(engine, each)[1] for each in (first, second, third)] == [None, None, 600]
 
 
+def test_a_release_reaches_its_session_after_the_weights_have_changed(engine):
+    engine.side.weights.on_update("a test")
+    with hinted("cpu.retain"):
+        computed(engine, prompt := prompt_of(100))
+    assert stored(engine, prompt) == (96, 300)
+    with hinted("cpu.release"):
+        computed(engine, [1, 2])
+    assert stored(engine, prompt) == (96, None)
+
+
 def test_a_release_also_ends_what_a_running_request_would_retain(engine):
     with hinted("cpu.retain"):
         running = engine.add(prompt := prompt_of(100), 20)

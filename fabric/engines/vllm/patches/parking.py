@@ -3,6 +3,7 @@
 A connector can only answer "not known yet", and vLLM then repeats the request's prefix lookup at
 every step. So the request is parked until the answer is known. vLLM still counts it as waiting,
 and ends it as any other. The patch `engine.PARKING` calls this, and checks what it relies on.
+vLLM's own source says "parked" of something else: a request whose load has begun.
 """
 
 from collections import deque

@@ -1,9 +1,12 @@
 """Where an engine stands in its `vllm serve`: among data-parallel ranks, hosts and processes."""
 
 import argparse
+import logging
 import os
 import sys
 from typing import Any
+
+from vllm import envs
 
 from kvfabric.base import net, settings
 from kvfabric.base.errors import UsageError, suggestion
@@ -13,6 +16,8 @@ from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches import failure_policy
 from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.worker.options import WorkerOptions
+
+log = logging.getLogger(__name__)
 
 # These are NixlConnector's. They are ignored, so that changing the connector's name is enough.
 _FOR_NIXL = {
@@ -123,6 +128,12 @@ def check_deployment(
         raise UsageError(
             "this data-parallel rank has no HTTP server of its own for the router to reach. "
             "Set KVFabricConnector's `url` to that of the server which leads it."
+        )
+    are_ids_as_given = getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
+    if are_ids_as_given and config.kv_transfer_config.is_kv_producer:
+        log.warning(
+            "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION is set. vLLM fails if a request's id comes "
+            "again while the blocks of its finished prefill still await their decoder."
         )
     if all(rank.place == place for rank in ranks):
         return

@@ -124,7 +124,7 @@ class PromptReader:
     async def make_exact(
         self, request: ApiRequest, generation: Generation, shape: Shape, block_tokens: int
     ) -> None:
-        """Render a request that has been placed, and count how far off its placement's tokens were."""
+        """Render a request that has been placed, and count how far off its expected tokens were."""
         packed = await self._render(request, generation, shape)
         if packed is not None:
             expected = [page.digest for page in generation.prefixes.tokens.pages]

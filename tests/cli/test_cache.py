@@ -22,7 +22,7 @@ PIN = {"worker": None, "tier": "disk", "name": "manual", "tokens": 512, "expires
         ("unpin --name a --name b", "--name is given 2 times"),
         ("clear --tenant a --tenant b", "--tenant is given 2 times"),
         ("explain --prompt a --other-prompt b --other-request c", "only one of"),
-        ("explain --prompt a --request-id b", "not both"),
+        ("explain --prompt a --request-id b", "only one of"),
         ("clear --request body.json", "neither a prompt nor messages"),
         ("ingest body.json --ttl 1h", "needs --pin"),
         ("ingest nowhere", "no file or folder nowhere"),

@@ -35,7 +35,7 @@ ROUTES = {
 }
 """Whom each route is for. `test_every_route_is_classified` holds the router to this."""
 
-OPEN_TO_LINKS = ["SCRAPERS", "GET /v1/models", "GET /v1/models/*"]
+OPEN_TO_LINKS = ["SCRAPERS", "GET /v1/models", "GET /v1/models/*", "GET /v1/responses/*"]
 OPENING = "Every prompt here begins in this way. "
 
 

@@ -17,7 +17,7 @@ from tests.support import eventually, free_port
 # It is healthy once a file with its port's name exists, as vLLM is once it has all its memory.
 SERVER = """
 import http.server, os, sys
-flags = dict(each[2:].split("=", 1) for each in sys.argv if each.startswith("--"))
+flags = dict(each[2:].split("=", 1) for each in sys.argv if each.startswith("--") and "=" in each)
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200 if os.path.exists(f"{sys.argv[1]}/{flags['port']}") else 503)

@@ -69,6 +69,7 @@ class Decision:
     estimate: Estimate
     _inflight: InflightPrefix | None = None
     _inbound_bytes: int = 0
+    _is_prefilled: bool = False
 
     @property
     def spare_from(self) -> int:
@@ -93,6 +94,23 @@ class _WorkerState:
     """The prompts of the requests that it decodes for this router have this many tokens."""
     unreported: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each job that `load` lacks, this gives the tokens to compute and to make room for."""
+    unreported_tokens: int = 0
+    unreported_room: int = 0
+    """These two are the sums of those."""
+
+    def expect(self, job: str, tokens: int, room: int) -> None:
+        """Count a job until `settle`."""
+        self.settle(job)
+        self.unreported[job] = tokens, room
+        self.unreported_tokens += tokens
+        self.unreported_room += room
+
+    def settle(self, job: str) -> None:
+        """Stop counting a job, if it is counted."""
+        if job in self.unreported:
+            tokens, room = self.unreported.pop(job)
+            self.unreported_tokens -= tokens
+            self.unreported_room -= room
 
 
 class Scheduler:
@@ -166,7 +184,7 @@ class Scheduler:
         has_new_rate = load.prefill_rate != state.load.prefill_rate
         state.load = load
         for job in [job for job in state.unreported if job in jobs]:
-            del state.unreported[job]
+            state.settle(job)
         self._update_load(self.workers[name])
         if has_new_rate and load.prefill_rate:
             self.workers[name].prefill_rate = load.prefill_rate
@@ -178,11 +196,8 @@ class Scheduler:
         """Set the load that policies see: the last report, plus the jobs that it lacks."""
         state = self._states[worker.id]
         load = state.load
-        worker.queued_tokens = load.queued_tokens
-        worker.free_tokens = load.free_tokens
-        for tokens, room in state.unreported.values():
-            worker.queued_tokens += tokens
-            worker.free_tokens -= room
+        worker.queued_tokens = load.queued_tokens + state.unreported_tokens
+        worker.free_tokens = load.free_tokens - state.unreported_room
         worker.decoding = load.other_requests + state.decoding
         worker.tier_rates = load.tier_rates
         self._update_step(worker)
@@ -358,8 +373,8 @@ class Scheduler:
         self._states[decoder.id].decoding += 1
         self._states[decoder.id].context_tokens += request.prompt_tokens
         self._usual_prompt.add(request.prompt_tokens, 1)
-        self._states[decoder.id].unreported[decision.job] = 0, missing
-        self._states[computer.id].unreported[decision.job] = work, missing
+        self._states[decoder.id].expect(decision.job, 0, missing)
+        self._states[computer.id].expect(decision.job, work, missing)
         if decision.prefiller:
             decision._inbound_bytes = missing * decoder.token_bytes
             decoder.inbound_bytes += decision._inbound_bytes
@@ -383,19 +398,21 @@ class Scheduler:
         if decision._inflight:
             self._inflight.remove(decision._inflight)
         if self._is_member(computer):
-            self._states[computer.id].unreported.pop(decision.job, None)
+            self._states[computer.id].settle(decision.job)
             self._update_load(computer)
         decision._inflight = None
         decision._inbound_bytes = 0
+        decision._is_prefilled = True
 
     def finish(self, decision: Decision) -> None:
         """Record that a request has ended, however it did. Call it once for each decision."""
-        self.prefilled(decision)
+        if not decision._is_prefilled:
+            self.prefilled(decision)
         decoder = decision.decoder
         if self._is_member(decoder):
             self._states[decoder.id].decoding -= 1
             self._states[decoder.id].context_tokens -= decision.request.prompt_tokens
-            self._states[decoder.id].unreported.pop(decision.job, None)
+            self._states[decoder.id].settle(decision.job)
             self._update_load(decoder)
 
 

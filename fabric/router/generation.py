@@ -30,6 +30,9 @@ class KnownBy(enum.StrEnum):
     NOTHING = "nothing"
 
 
+_PARTIAL = (KnownBy.EARLIER_TURN, KnownBy.NOTHING)
+
+
 @dataclass
 class Generation:
     """What placement needs to know of a request, and what has happened over all its attempts."""
@@ -58,6 +61,8 @@ class Generation:
     prompt_tokens: int = field(init=False)
     """This is an estimate unless the prompt `is_exact`."""
     known_by: KnownBy = KnownBy.TOKENIZER
+    is_exact: bool = field(init=False)
+    """True if `prefixes` are those of the whole prompt."""
     fingerprint: Fingerprint | None = None
     earlier_id: str | None = None
     """The request that this one was recognised to go on from."""
@@ -99,12 +104,7 @@ class Generation:
         """Note what the prompt is thought to be, or to begin with."""
         self.prefixes, self.known_by = prefixes, known_by
         self.prompt_tokens = len(prefixes.tokens)
-
-    @property
-    def is_exact(self) -> bool:
-        """True if `prefixes` are those of the whole prompt."""
-        is_partial = self.known_by in (KnownBy.EARLIER_TURN, KnownBy.NOTHING)
-        return self.wrong_tokens is not None or not is_partial
+        self.is_exact = known_by not in _PARTIAL
 
     def record_seen(self, seen: SeenPrompt, block_tokens: int) -> None:
         """Take on the prompt as a decoder has it, and count how far off the router was."""
@@ -120,6 +120,7 @@ class Generation:
         else:  # Only whole blocks were expected to be found again.
             wrong = (length // block_tokens - shared // block_tokens) * block_tokens
         self.wrong_tokens = (self.wrong_tokens or 0) + wrong
+        self.is_exact = True
 
     @property
     def retries(self) -> int:
@@ -174,11 +175,11 @@ class Generation:
     def receipt(self) -> Receipt:
         """Return the decoder's receipt, with the router's own retries, fallbacks and miss."""
         theirs = self.decoder_receipt
-        return msgspec.structs.replace(
-            theirs,
-            transfer_ms=round(theirs.transfer_ms, 3),
-            retries=theirs.retries + self.retries,
-            fallbacks=self.fallbacks + theirs.fallbacks,
-            fallback_causes=self.fallback_causes + theirs.padded_causes(),
-            miss=self.miss,
+        receipt = msgspec.structs.replace(
+            theirs, transfer_ms=round(theirs.transfer_ms, 3), miss=self.miss
         )
+        if self.fallbacks or theirs.fallbacks:  # Each of the router's retries is one too.
+            receipt.retries += self.retries
+            receipt.fallbacks = self.fallbacks + theirs.fallbacks
+            receipt.fallback_causes = self.fallback_causes + theirs.padded_causes()
+        return receipt

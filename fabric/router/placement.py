@@ -150,10 +150,10 @@ class Dispatcher:
 
 def _before_last_token(hints: Hints, prompt_tokens: int) -> Hints:
     """Leave out a block or a chunk that ends with the prompt. An engine computes all of it."""
-    if all(prompt_tokens % size for size in (*hints.blocks, hints.chunk_tokens)):
-        return hints
     most = max(prompt_tokens - 1, 0)
-    blocks = {size: each[: most // size] for size, each in hints.blocks.items()}
+    blocks = {}
+    for size, each in hints.blocks.items():
+        blocks[size] = each if prompt_tokens % size else each[: most // size]
     return Hints(blocks, hints.chunks[: most // hints.chunk_tokens], hints.chunk_tokens)
 
 

@@ -145,7 +145,8 @@ class Access:
             raise ApiError(403, "A request from another site's page is refused.")
         if self._path is not None and time.monotonic() >= self._next_look:
             self._reload_if_changed(self._path)
-        caller = self._callers.get(_digest(_key_of(exchange)))
+        key = _key_of(exchange)
+        caller = self._callers.get(_digest(key)) if key else None
         if caller is None:
             return self._admit_without_key(exchange, is_open=is_open)
         if caller.role not in roles:

@@ -8,7 +8,6 @@ keeps no cookie, because either could carry one caller's credentials somewhere e
 import asyncio
 import base64
 import contextlib
-import re
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -30,8 +29,6 @@ KEEP_ALIVE_S = 2.0
 _COPIED_BYTES = 4 * KIB
 
 Headers = Mapping[str, str]
-
-_LINE_BREAK = re.compile("[\r\n]")
 
 
 class HttpError(KVFabricError):
@@ -327,23 +324,25 @@ class HttpClient:
         `timeout` covers the whole exchange. Without it, only connecting has a deadline.
         """
         response = StreamingResponse()
-        fields = {**self._headers, **(headers or {})}
+        fields = {**self._headers, **headers} if headers else dict(self._headers)
         parts: list[Any] = [body] if body else []  # Since 3.12, asyncio spins on an empty buffer.
-        if json is not None:
-            parts = _encoded(json)
-            fields.pop("Content-Type", None)
-            fields["content-type"] = "application/json"
-        if method != "GET":
-            fields["content-length"] = str(sum(map(len, parts)))
         try:
             server, head = _target(method, url)
         except ValueError:
             response.abort("that is not a valid address")
             return response
-        if _LINE_BREAK.search("".join(fields.values())):
-            response.abort("a header has a line break")
-            return response
-        head += "".join([f"{name}: {value}\r\n" for name, value in fields.items()])
+        if json is not None:
+            parts = _encoded(json)
+            fields.pop("Content-Type", None)
+            fields.pop("content-type", None)
+            head += "content-type: application/json\r\n"
+        for name, value in fields.items():
+            if "\r" in value or "\n" in value:
+                response.abort("a header has a line break")
+                return response
+            head += f"{name}: {value}\r\n"
+        if method != "GET":
+            head += f"content-length: {sum(map(len, parts))}\r\n"
         request = [f"{head}\r\n".encode("latin-1", "replace"), *parts]
         connection = self._take_idle(server)
         if connection is None:
@@ -409,11 +408,10 @@ class HttpClient:
 def _encoded(content: object) -> list[Any]:
     """Return JSON in parts. An object's large fields that are encoded already are not copied."""
     fields = content if isinstance(content, dict) else {}
-    large = {
-        name: value
-        for name, value in fields.items()
-        if type(value) is msgspec.Raw and len(value) > _COPIED_BYTES
-    }
+    large = {}
+    for name, value in fields.items():
+        if type(value) is msgspec.Raw and len(value) > _COPIED_BYTES:
+            large[name] = value
     if not large:
         return [msgspec.json.encode(content)]
     rest = msgspec.json.encode({name: fields[name] for name in fields if name not in large})

@@ -40,7 +40,8 @@ def continue_digests(
 ) -> "array[int]":
     """Return the digests of a prompt's `earlier` blocks, and of those whose tokens are `packed`."""
     before, position = earlier[-1] if earlier else seed, len(earlier) * block_tokens
-    return earlier + array("q", _history.digests(packed, block_tokens, seed, before, position))
+    added = array("q", _history.digests(packed, block_tokens, seed, before, position))
+    return earlier + added if earlier else added
 
 
 BLOCKS = 1 << 20

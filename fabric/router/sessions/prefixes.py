@@ -2,12 +2,11 @@
 
 from array import array
 from functools import lru_cache
-from typing import NamedTuple
 
-import numpy as np
+import msgspec
 from msgspec.structs import replace
 
-from kvfabric.control.routing import PAGE_TOKENS, Prompt
+from kvfabric.control.routing import PAGE_TOKENS, Adapter, Prompt
 from kvfabric.kv.keys import Key, Scope, chained_keys, pack_tokens
 from kvfabric.router.misses.history import Trail, continue_digests, digest_seed
 from kvfabric.router.sessions.tokens import PagedTokens
@@ -15,10 +14,14 @@ from kvfabric.router.workers.cluster import Revision
 from kvfabric.scheduler.scheduler import Hints
 
 _KEY_BYTES = 32
-_remembered_root = lru_cache(maxsize=1024)(Scope.root)
 
 
-class _Cut(NamedTuple):
+@lru_cache(maxsize=1024)
+def _usual_root(base: Scope, tenant: str | None, lossy: bool, adapter: Adapter | None) -> Key:
+    return Prompt([], None, tenant, lossy, adapter).scope(base).root()
+
+
+class _Cut(msgspec.Struct, frozen=True, gc=False):
     """One way to name a prompt's blocks."""
 
     root: Key
@@ -34,26 +37,27 @@ class _Cut(NamedTuple):
         return max(tokens - self.lookahead, 0) // self.block_tokens
 
 
-class _Hashed(NamedTuple):
-    """The hints of a prompt's first blocks, and the keys from which they can be continued."""
+_Hashed = tuple["array[int]", bytes]
+"""The hints of a prompt's first blocks, and the keys from which they can be continued."""
 
-    hints: "array[int]"
-    anchors: bytes
-
-
+_NO_TOKENS = PagedTokens()
 _NO_NUMBERS = array("q")
-_NOTHING = _Hashed(_NO_NUMBERS, b"")
+_NOTHING = _NO_NUMBERS, b""
 
 
 class Prefixes:
     """Gives one prompt's hints. They depend on the weights, so each revision has its own."""
 
+    __slots__ = ("_by_revision", "_digests", "_hashed", "media", "sharing", "tokens")
+
     def __init__(
         self, prompt: Prompt, tokens: PagedTokens | None = None, media: tuple[str, ...] = ()
     ) -> None:
-        """Given `tokens`, the `prompt` only says who may share their KV."""
-        self.tokens = PagedTokens.of(pack_tokens(prompt.tokens)) if tokens is None else tokens
-        self.sharing = replace(prompt, tokens=[])
+        """Beside `tokens`, the `prompt` has none, and only says who may share their KV."""
+        if prompt.tokens:
+            tokens, prompt = PagedTokens.of(pack_tokens(prompt.tokens)), replace(prompt, tokens=[])
+        self.tokens = _NO_TOKENS if tokens is None else tokens
+        self.sharing = prompt
         self.media = media
         """The engine's names for the prompt's images, audio and video."""
         self._hashed: dict[_Cut, _Hashed] = {}
@@ -72,9 +76,7 @@ class Prefixes:
         elif media == self.media:
             for cut, (hints, anchors) in self._hashed.items():
                 blocks = cut.blocks_in(shared)
-                later._hashed[cut] = _Hashed(
-                    hints[:blocks], anchors[: blocks // cut.stride * _KEY_BYTES]
-                )
+                later._hashed[cut] = hints[:blocks], anchors[: blocks // cut.stride * _KEY_BYTES]
             for (seed, size), digests in self._digests.items():
                 later._digests[seed, size] = digests[: shared // size]
         return later
@@ -92,15 +94,14 @@ class Prefixes:
         return self._by_revision[revision]
 
     def _hints_for(self, revision: Revision) -> Hints:
-        scope = self.sharing.scope(revision.scope)
-        if self.media:
-            scope = replace(scope, media=self.media)
-        # A salt may be very long, and so is not kept.
-        root = scope.root() if scope.salt or scope.media else _remembered_root(scope)
-        scheduler = revision.scheduler
-        blocks = {
-            size: self._hints(_Cut(root, size, scope.lookahead)) for size in scheduler.block_sizes
-        }
+        sharing, scope, scheduler = self.sharing, revision.scope, revision.scheduler
+        if sharing.salt or self.media:  # These may be very long, and so are not kept.
+            root = replace(sharing.scope(scope), media=self.media).root()
+        else:
+            root = _usual_root(scope, sharing.tenant, sharing.lossy, sharing.adapter)
+        blocks = {}
+        for size in scheduler.block_sizes:
+            blocks[size] = self._hints(_Cut(root, size, scope.lookahead))
         if len(scheduler.indexes) == 1:  # No worker has a tier.
             return Hints(blocks, (), revision.chunk_tokens)
         chunks = self._hints(_Cut(root, revision.chunk_tokens, scope.lookahead))
@@ -109,14 +110,16 @@ class Prefixes:
     def _hints(self, cut: _Cut) -> "array[int]":
         hints, anchors = self._hashed.get(cut, _NOTHING)
         if len(hints) < cut.blocks_in(len(self.tokens)):
-            first = len(anchors) // _KEY_BYTES * cut.stride
+            stride = cut.stride
+            first = len(anchors) // _KEY_BYTES * stride
             parent = Key(anchors[-_KEY_BYTES:]) or cut.root
             rest = self.tokens.packed(first * cut.block_tokens)
             keys = chained_keys(parent, rest, cut.block_tokens, cut.lookahead)
-            hints = hints[:first] + array("q", keys)[::4]
-            if len(keys) >= cut.stride * _KEY_BYTES:
-                anchors += np.frombuffer(keys, "V32")[cut.stride - 1 :: cut.stride].tobytes()
-            self._hashed[cut] = _Hashed(hints, anchors)
+            added = array("q", keys)[::4]
+            hints = hints[:first] + added if first else added
+            for end in range(stride * _KEY_BYTES, len(keys) + 1, stride * _KEY_BYTES):
+                anchors += keys[end - _KEY_BYTES : end]
+            self._hashed[cut] = hints, anchors
         return hints
 
     def trail(self, revision: Revision | None) -> Trail:

@@ -6,13 +6,13 @@ ask for the default, and is never a reason to refuse a request.
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from kvfabric.control.routing import Retention
-from kvfabric.router.api.schema import Json
+from kvfabric.router.api.schema import RETENTION_FIELDS, Json
 
 DEFAULT_S = 300.0
 """This is the default of Anthropic's API and of vLLM's hints, and the least of OpenAI's."""
@@ -20,6 +20,7 @@ LONGEST_S = 86_400.0
 LONGEST_HINTED_S = 3600.0
 """vLLM's own tier grants a `cpu.retain` no more."""
 LONGEST_SESSION_ID = 256
+_FIELDS = RETENTION_FIELDS | {"vllm_xargs"}
 _DURATION = re.compile(r"([0-9]{1,6})([smh])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -41,9 +42,11 @@ class _HintEnvelope(msgspec.Struct):
 
 
 def retention_of(
-    fields: Json, headers: Mapping[str, str], markers: Iterable[object] = ()
+    fields: Json, headers: Mapping[str, str], markers: Sequence[object] = ()
 ) -> Retention | None:
     """Return what a request wishes, if anything. `markers` are its parts' `cache_control`."""
+    if not markers and "x-session-id" not in headers and _FIELDS.isdisjoint(fields):
+        return None
     session = session_of(fields, headers)
     wishes = [*markers, fields.get("cache_control"), fields.get("prompt_cache_options")]
     durations = [_ttl_of(each) for each in wishes if each is not None]

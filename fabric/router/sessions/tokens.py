@@ -2,8 +2,9 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, Self, overload
+from typing import Self, overload
 
+import msgspec
 import numpy as np
 import xxhash
 import zstandard
@@ -15,7 +16,7 @@ _compressor = zstandard.ZstdCompressor(level=1)
 _decompressor = zstandard.ZstdDecompressor()
 
 
-class TokenPage(NamedTuple):
+class TokenPage(msgspec.Struct, frozen=True, gc=False):
     """Holds `PAGE_TOKENS` packed tokens, or fewer at a prompt's end."""
 
     digest: int
@@ -34,8 +35,18 @@ class TokenPage(NamedTuple):
         return _decompressor.decompress(self.data) if self.is_compressed else self.data
 
 
+def _pages_of(packed: bytes) -> list[TokenPage]:
+    pages = []
+    for start in range(0, len(packed), _PAGE_BYTES):
+        part = packed[start : start + _PAGE_BYTES]
+        pages.append(TokenPage(xxhash.xxh3_64_intdigest(part), part))
+    return pages
+
+
 class PagedTokens(Sequence[int]):
     """An immutable sequence of tokens. A slice of it reads only the pages that it touches."""
+
+    __slots__ = ("_length", "pages")
 
     def __init__(self, pages: Iterable[TokenPage] = (), length: int = 0) -> None:
         self.pages = tuple(pages)
@@ -44,17 +55,17 @@ class PagedTokens(Sequence[int]):
     @classmethod
     def of(cls, packed: bytes) -> Self:
         """Cut packed tokens into pages."""
-        return cls().with_rest(0, packed)
+        return cls(_pages_of(packed), len(packed) // 4)
 
     def with_rest(self, pages: int, packed: bytes) -> Self:
         """Return the tokens of so many of these pages, and then the packed ones."""
-        parts = (packed[at : at + _PAGE_BYTES] for at in range(0, len(packed), _PAGE_BYTES))
-        new = [TokenPage(xxhash.xxh3_64_intdigest(part), part) for part in parts]
         kept = min(pages * PAGE_TOKENS, self._length)
-        return type(self)((*self.pages[:pages], *new), kept + len(packed) // 4)
+        return type(self)((*self.pages[:pages], *_pages_of(packed)), kept + len(packed) // 4)
 
     def packed(self, start: int = 0, stop: int | None = None) -> bytes:
         """Return those tokens as `pack_tokens` would."""
+        if len(self.pages) == 1:
+            return self.pages[0].packed()[4 * start : None if stop is None else 4 * stop]
         stop = self._length if stop is None else stop
         first, skipped = divmod(start, PAGE_TOKENS)
         whole = b"".join([page.packed() for page in self.pages[first : -(-stop // PAGE_TOKENS)]])

@@ -39,6 +39,7 @@ class Turn:
     prefixes: Prefixes
     fingerprint: Fingerprint | None
     _size: int = 0
+    _hash_bytes: int = 0
 
 
 class Turns:
@@ -79,10 +80,11 @@ class Turns:
             self._by_conversation[turn.fingerprint.conversation] = turn
         if turn.fingerprint is not None and length > BRIEF_TOKENS:
             turn.prefixes = prefixes.followed_by(tokens, length, prefixes.media)
+            turn._hash_bytes = turn.prefixes.hash_bytes
         else:
             turn.prefixes = Prefixes(prefixes.sharing, tokens, prefixes.media)
         turn._size += _TURN_OVERHEAD + 8 * len(tokens.pages) + len(prefixes.sharing.salt or "")
-        self._budget.remembered += turn._size + turn.prefixes.hash_bytes
+        self._budget.remembered += turn._size + turn._hash_bytes
         if turn.request_id in self._brief:
             self._brief_bytes += turn._size
         if earlier_id is not None and earlier_id in self._lasting:
@@ -97,7 +99,8 @@ class Turns:
 
     def _drop_hashes(self, turn: Turn) -> None:
         whole = turn.prefixes
-        self._budget.remembered -= whole.hash_bytes
+        self._budget.remembered -= turn._hash_bytes
+        turn._hash_bytes = 0
         turn.prefixes = Prefixes(whole.sharing, whole.tokens, whole.media)
 
     def _keep_pages(self, prefixes: Prefixes) -> PagedTokens:
@@ -126,7 +129,7 @@ class Turns:
         else:
             turn = self._lasting.pop(request_id)
             self._release_pages(turn.prefixes)
-        self._budget.remembered -= turn._size + turn.prefixes.hash_bytes
+        self._budget.remembered -= turn._size + turn._hash_bytes
         fingerprint = turn.fingerprint
         if fingerprint is not None and self.of_conversation(fingerprint.conversation) is turn:
             del self._by_conversation[fingerprint.conversation]

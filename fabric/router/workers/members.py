@@ -157,6 +157,10 @@ class JobHandle:
         if self._worker.jobs.pop(self._id, None) is not None:
             self._worker.send(Cancel(self._id))
 
+    def forget(self) -> None:
+        """Let go of a job that has ended by itself. Should it not have, it is an orphan."""
+        self._worker.jobs.pop(self._id, None)
+
     def _leave_to_reader(self) -> None:
         """Let the reader end the job, which it does by releasing its lease when it is cancelled.
 

@@ -136,7 +136,7 @@ class VllmCall:
             prefill_params = {"do_remote_decode": True, "kvfabric": for_computing}
             prefill_body = one_token_body(path, body) | {"kv_transfer_params": prefill_params}
             prefill = self._post(attempt, assignment.prefiller, path, prefill_body)
-            _follow_prefill(prefill, prefill_job, cleanup)
+            cleanup.enter_context(_PrefillFollower(prefill, prefill_job, generation))
 
             ticket = assignment.prefiller.info.ticket(attempt.job_id)
             expect = Expect(attempt.job_id, 0, is_prefiller=False, expected=pages)
@@ -157,24 +157,30 @@ class VllmCall:
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 
 
-def _follow_prefill(response: StreamingResponse, job: JobHandle, cleanup: ExitStack) -> None:
+class _PrefillFollower:
     """Nobody reads the prefiller's answer.
 
     If its request fails, cancelling the job revokes its lease, so the decoder recomputes at once.
     """
 
-    def on_end() -> None:
-        if response.failure is not None or response.status >= 400:
-            job.cancel()
+    def __init__(self, response: StreamingResponse, job: JobHandle, generation: Generation) -> None:
+        self._response = response
+        self._job = job
+        self._generation = generation
 
-    def on_exit(_type: object, error: BaseException | None, _traceback: object) -> None:
-        response.on_end = None
-        if error is None:
-            response.limit(_PREFILL_ANSWER_S)
-        else:
-            response.abort()
+    def __enter__(self) -> None:
+        self._response.on_end = self._cancel_if_failed
+        self._cancel_if_failed()
 
-    response.on_end = on_end
-    cleanup.push(on_exit)
-    if response.failure is not None:
-        job.cancel()
+    def _cancel_if_failed(self) -> None:
+        if self._response.failure is not None or self._response.status >= 400:
+            self._job.cancel()
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self._response.on_end = None
+        if error is not None:
+            self._response.abort()
+            return
+        self._response.limit(_PREFILL_ANSWER_S)
+        if self._generation.decoder_receipt.transferred_tokens:  # Reading the offer has ended it.
+            self._job.forget()

@@ -21,8 +21,9 @@ from kvfabric.router.api.forms import FormField
 from kvfabric.router.api.schema import RESPONSES_PATH, Json, parse_json
 from kvfabric.router.errors import ApiError, bad_request
 
-_FLAG = pydantic.TypeAdapter(bool)
-_NUMBER = pydantic.TypeAdapter(int)
+_ADAPTERS: dict[type, pydantic.TypeAdapter[Any]] = {
+    kind: pydantic.TypeAdapter(kind) for kind in (bool, int)
+}
 
 _FLAGS = (
     "echo", "use_beam_search", "ignore_eos", "return_token_ids", "add_special_tokens",
@@ -33,6 +34,7 @@ _NUMBERS = (
     "n", "max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens",
     "truncate_prompt_tokens",
 )  # fmt: skip
+_KINDS: dict[str, type] = dict.fromkeys(_FLAGS, bool) | dict.fromkeys(_NUMBERS, int)
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NOT_FOR_PREFILL = ("stream_options", "min_tokens", "best_of", "n", "background", "store")
@@ -45,8 +47,10 @@ def coerce(fields: Json) -> None:
     To vLLM, "true" and 1 are true, and "8" and 8.0 are 8. It refuses a value of the wrong kind
     itself, unless the router would replace that value.
     """
-    _coerce_each(fields, _FLAGS, _FLAG)
-    _coerce_each(fields, _NUMBERS, _NUMBER)
+    for name in _KINDS.keys() & fields.keys():
+        if type(fields[name]) is not _KINDS[name]:
+            with contextlib.suppress(pydantic.ValidationError):
+                fields[name] = _ADAPTERS[_KINDS[name]].validate_python(fields[name])
     # A false one stays as it is spelled, because some of vLLM's checks take "false" for true.
     if fields.get("stream") is not None and read_flag(fields["stream"], "stream"):
         fields["stream"] = True
@@ -60,17 +64,10 @@ def coerce(fields: Json) -> None:
             options[name] = read_flag(options[name], name)
 
 
-def _coerce_each(fields: Json, names: tuple[str, ...], kind: pydantic.TypeAdapter[Any]) -> None:
-    for name in names:
-        if fields.get(name) is not None:
-            with contextlib.suppress(pydantic.ValidationError):
-                fields[name] = kind.validate_python(fields[name])
-
-
 def read_flag(value: object, name: str) -> bool:
     """Return the truth of the field `name`. Raises ApiError if vLLM would see none in it."""
     try:
-        return _FLAG.validate_python(value)
+        return bool(_ADAPTERS[bool].validate_python(value))
     except pydantic.ValidationError:
         raise bad_request(f"{name} must be true or false.", name) from None
 

@@ -21,7 +21,7 @@ from kvfabric.cache.store.retention import Wish
 from kvfabric.cache.store.runner import SLOWEST_BYTES_PER_S, TierRunner
 from kvfabric.cache.store.store import Filled, Store
 from kvfabric.control.ranks import Part, Piece
-from kvfabric.kv.keys import Key, Scope, hints_of, token_range
+from kvfabric.kv.keys import Key, Scope, hints_of, packed_range
 
 WRITE_TIMEOUT_S = 60.0
 LOOKUP_TIMEOUT_S = 2.0
@@ -125,7 +125,7 @@ class Saving:
 
     def extend(self, tokens: Sequence[int], stop: int) -> None:
         """Name the chunks within the request's first `stop` tokens. It has their lookahead too."""
-        self._tokens += token_range(tokens, len(self._tokens), stop + self.scope.lookahead)
+        self._tokens.frombytes(packed_range(tokens, len(self._tokens), stop + self.scope.lookahead))
         for chain in self.chains:
             chain.extend()
 

@@ -67,6 +67,13 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
     return np.asarray(tokens, "<u4").tobytes()
 
 
+def packed_range(tokens: Sequence[int], start: int, stop: int | None) -> memoryview:
+    """Pack some of the tokens. An array is not copied, and cannot grow while the view lasts."""
+    if isinstance(tokens, array) and tokens.typecode in "iI":
+        return memoryview(tokens)[start:stop].cast("B")
+    return memoryview(pack_tokens(tokens[start:stop]))
+
+
 def chained_keys(parent: Key, packed: bytes, block_tokens: int, lookahead: int) -> bytes:
     """Return the `block_keys` end to end, given the tokens from `pack_tokens`."""
     start = _tagged(b"block", parent)
@@ -116,11 +123,9 @@ def hints_of(keys: Sequence[Key]) -> list[int]:
 
 def token_range(tokens: Sequence[int], start: int, stop: int) -> "array[int]":
     """Copy some of the tokens. vLLM's own array would make an object of each in a slice."""
-    if isinstance(tokens, array) and tokens.typecode in "iI":
-        copy = array("I")
-        copy.frombytes(memoryview(tokens)[start:stop].cast("B"))
-        return copy
-    return array("I", pack_tokens(tokens[start:stop]))
+    copy = array("I")
+    copy.frombytes(packed_range(tokens, start, stop))
+    return copy
 
 
 def checkpoint_key(key: Key) -> Key:
@@ -133,9 +138,11 @@ def hint_of(key: Key) -> int:
     return int.from_bytes(key[:8], "little", signed=True)
 
 
-def prompt_key(root: Key, tokens: Sequence[int]) -> Key:
-    """Return a key that names exactly these tokens, whatever the block size."""
-    return _hash(b"prompt", root, pack_tokens(tokens))
+def prompt_key(root: Key, tokens: Sequence[int], stop: int | None = None) -> Key:
+    """Return a key that names exactly these tokens, up to `stop`, whatever the block size."""
+    digest = sha256(_tagged(b"prompt", root))
+    digest.update(packed_range(tokens, 0, stop))
+    return Key(digest.digest())
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -123,7 +123,7 @@ class KVRequest:
         if fetch is not None:
             ticket = fetch.ticket.encode()
             offered_scope = handoff_scope if prefiller and handoff_scope else scope
-            key = prompt_key(offered_scope.root(), tokens[: fetch.tokens])
+            key = prompt_key(offered_scope.root(), tokens, fetch.tokens)
             load = services.agent.load(ticket, key=key)
             self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
             stated = stated_terms(fetch.ticket, key)
@@ -236,7 +236,10 @@ class KVRequest:
     async def _find(self, cached: int) -> Found:
         services = self._services
         try:
-            tokens = self._tokens[: self._loadable_tokens + self._scope.lookahead]
+            tokens, loadable = self._tokens, self._loadable_tokens
+            # A long prompt is copied only if the cut takes a chunk off it.
+            if self._scope.named_tokens(len(tokens), services.cache.form.chunk_tokens) > loadable:
+                tokens = tokens[: loadable + self._scope.lookahead]
             return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)

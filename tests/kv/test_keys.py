@@ -2,6 +2,7 @@ import hashlib
 import os
 import subprocess
 import sys
+from array import array
 
 import msgspec
 import pytest
@@ -68,6 +69,13 @@ def test_hints_are_those_of_the_keys_and_a_wrong_token_is_refused():
 
 def test_a_prompt_key_is_no_block_key():
     assert prompt_key(BASE.root(), TOKENS[:16]) not in keys()
+
+
+@pytest.mark.parametrize("tokens", [TOKENS, range(40), array("i", TOKENS), array("I", TOKENS)])
+@pytest.mark.parametrize("stop", [None, 0, 17, 41])
+def test_a_prompt_key_names_the_tokens_up_to_its_stop_in_any_container(tokens, stop):
+    named = b"kvfabric/1/prompt\0" + BASE.root() + pack_tokens(TOKENS[:stop])
+    assert prompt_key(BASE.root(), tokens, stop) == hashlib.sha256(named).digest()
 
 
 def test_keys_are_the_same_in_every_process():

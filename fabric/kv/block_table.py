@@ -1,6 +1,7 @@
 """A sequence's block table, in the packed form that is checked once and sent to peers."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 
@@ -40,6 +41,10 @@ class BlockTable(msgspec.Struct, frozen=True):
             kept: Any = blocks[skipped:]
             if min(kept) >= 0 and max(kept) < pool_blocks:
                 return cls(skipped, struct.pack(f"<{len(kept)}I", *kept))
+        if isinstance(blocks, array) and blocks.typecode == "I":  # It is packed already.
+            packed = blocks.tobytes()
+            if np.frombuffer(packed, "<u4").max(initial=0) < pool_blocks:
+                return cls(0, packed)
         try:
             ids = np.asarray(blocks[skipped:])
         except ValueError:  # The list has lists in it.

@@ -16,6 +16,7 @@ STRIDE_BLOCKS = 128
 MOST_STRIDES_A_TURN = 16
 
 _id_of = attrgetter("block_id")
+_is_null = attrgetter("is_null")
 
 
 class BlockRun(NamedTuple):
@@ -28,6 +29,8 @@ class BlockRun(NamedTuple):
 def _kernel_ids(group: LayerGroup, blocks: list[Any], kernel_block_size: int) -> "array[int]":
     """A kernel may take each of the scheduler's blocks as several smaller ones."""
     parts = group.spec.block_size // kernel_block_size
+    if parts == 1:
+        return array("I", list(map(_id_of, blocks)))
     firsts = np.fromiter(map(_id_of, blocks), np.uint32, len(blocks)) * np.uint32(parts)
     return array("I", np.add.outer(firsts, np.arange(parts, dtype=np.uint32)).tobytes())
 
@@ -38,7 +41,9 @@ def table_of(group: LayerGroup, run: BlockRun, tokens: int, kernel_block_size: i
     if group.kind == "state":  # Only the last block holds the state after those tokens.
         return [None if each.is_null else each.block_id for each in run.blocks[count - 1 : count]]
     blocks = run.blocks[:count]
-    kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
+    kept = blocks
+    if any(map(_is_null, blocks)):
+        kept = list(takewhile(lambda block: not block.is_null, reversed(blocks)))[::-1]
     ids = _kernel_ids(group, kept, kernel_block_size)
     if group.kind == "uncached":
         return ids.tolist()

@@ -34,7 +34,7 @@ from kvfabric.kv.layout import Layout
 PAGE_ID_BYTES = 16
 
 
-class Label(msgspec.Struct, frozen=True):
+class Label(msgspec.Struct, frozen=True, gc=False):
     """Identifies a chunk or a block. It is stored with each entry, so its fields are fixed."""
 
     key: Key
@@ -99,8 +99,11 @@ class Chain:
         RECENT.add(cut, Hashed(packed, self.hints.copy(), self.keys.copy()))
 
     def _hash_the_rest(self) -> None:
+        start = len(self.hints) * self.size
+        if len(self.tokens) < start + self.size:
+            return
         parent = self.hints[-1] if self.hints else self._scope_root
-        rest = token_range(self.tokens, len(self.hints) * self.size, len(self.tokens))
+        rest = token_range(self.tokens, start, len(self.tokens))
         hints = block_keys(parent, rest, self.size, self.scope.lookahead)
         self.hints += hints
         self.keys += bound_keys(hints, self._layout)
@@ -115,8 +118,7 @@ class Chain:
     def label(self, index: int) -> Label:
         """Make the label to store with chunk number `index`, dated now."""
         end = (index + 1) * self.size
-        named = self.tokens[end - self.size : end + self.scope.lookahead]
-        packed = np.asarray(named, "<u4").tobytes()
+        packed = pack_tokens(self.tokens[end - self.size : end + self.scope.lookahead])
         own, ahead = packed[: 4 * self.size], packed[4 * self.size :]
         key, hint = self.keys[index], self.hints[index]
         return Label(key, self.parent(index), hint, self.scope, own, end, time.time(), ahead)

@@ -18,20 +18,21 @@ class Catalog:
         self.checkpoints: set[Key] = set()
         """If the model has checkpoints, it can resume only after one of these blocks."""
         self._has_checkpoints = has_checkpoints
-        self._children: dict[Key, set[Key]] = {}
+        self._children: dict[Key, dict[Key, None]] = {}
+        """Unlike sets, dicts of bytes are not walked by the garbage collector."""
 
     def add(self, label: Label) -> None:
         """Record a block, in place of any earlier label with its key."""
         if label.key in self.labels:
             self.remove(label.key)
         self.labels[label.key] = label
-        self._children.setdefault(label.parent, set()).add(label.key)
+        self._children.setdefault(label.parent, {})[label.key] = None
 
     def remove(self, key: Key) -> Label | None:
         """Forget one block and return its label, if it was here. Its children stay."""
         label = self.labels.pop(key, None)
         if label is not None:
-            self._children[label.parent].remove(key)
+            del self._children[label.parent][key]
             if not self._children[label.parent]:
                 del self._children[label.parent]
         return label

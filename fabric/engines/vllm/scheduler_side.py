@@ -1,6 +1,7 @@
 """The connector in vLLM's scheduler: it turns vLLM's hooks into the steps of each `KVRequest`."""
 
 from array import array
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
@@ -136,7 +137,7 @@ class SchedulerSide:
         self._tracked[request.request_id] = tracked
         self._keeper.on_new_request(request, stamp.scope)
         self.adapter.queue.add(request)
-        self._loop.post(self.adapter.server.on_arrival, job_id(request))
+        self._tell_job(self.adapter.server.on_arrival, request)
         # Nothing that vLLM could find in its pool would spare the request these waits.
         awaited = tracked.awaited_leader() or tracked.kv.awaited_offer(request.num_tokens - 1)
         if awaited is not None and request.status == RequestStatus.WAITING:
@@ -294,10 +295,15 @@ class SchedulerSide:
                 is_as_sent = has_tokens(request) and not is_continued(our_params(request))
                 prompt = tracked.prompt if is_as_sent else None
                 receipt, media = tracked.kv.receipt, tracked.stamp.scope.media
-                self._loop.post(server.on_receipt, job_id(request), receipt, prompt, media)
+                self._tell_job(server.on_receipt, request, receipt, prompt, media)
         elif tracked.phase is _Phase.PREFILLING and request.num_output_tokens:
             tracked.phase = _Phase.DECODING
-            self._loop.post(server.on_first_token, job_id(request))
+            self._tell_job(server.on_first_token, request)
+
+    def _tell_job(self, tell: Callable[..., None], request: Any, *news: object) -> None:
+        """Pass news of a request to its job. The loop is not woken for a request that has none."""
+        if (job := job_id(request)) is not None:
+            self._loop.post(tell, job, *news)
 
     # ---- when a request ends ----
 

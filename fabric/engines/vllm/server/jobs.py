@@ -193,21 +193,20 @@ class EngineServer:
             self._requests.pop(job.job, None)
             self._stop_expecting(job.job)
 
-    def on_arrival(self, job: str | None) -> None:
+    def on_arrival(self, job: str) -> None:
         """Record that a job's HTTP request has reached the engine."""
-        if job is not None:
-            self._request(job).has_arrived = True
-            self._stop_expecting(job)
+        self._request(job).has_arrived = True
+        self._stop_expecting(job)
 
     def on_receipt(
-        self, job: str | None, receipt: Receipt, prompt: "array[int] | None", media: tuple[str, ...]
+        self, job: str, receipt: Receipt, prompt: "array[int] | None", media: tuple[str, ...]
     ) -> None:
         """Send the router a job's receipt. If a request has several choices, the first's counts.
 
         The router also learns the `prompt`, if that is what its client's request became.
         """
-        request = self._requests.get(job) if job else None
-        if not job or request is None or request.loaded.done():
+        request = self._requests.get(job)
+        if request is None or request.loaded.done():
             return
         seen = None
         # No prompt is kept for a job that is late, because it may never come.
@@ -215,9 +214,9 @@ class EngineServer:
             seen = seen_prompt(request.job.expected, prompt, media)
         request.loaded.set_result(Loaded(job, receipt, seen))
 
-    def on_first_token(self, job: str | None) -> None:
+    def on_first_token(self, job: str) -> None:
         """Tell the router that a job has its first token. An unstreamed answer hides that."""
-        if job and job in self._requests:  # The router may have cancelled it.
+        if job in self._requests:  # The router may have cancelled it.
             self._requests[job].has_token.set()
 
     @property

@@ -13,6 +13,9 @@ from kvfabric.bench.router.bodies import BYTES_A_TOKEN
 from kvfabric.kv.keys import pack_tokens
 
 TOKEN_GAP_S = 0.02
+OUR_PATH = "/ours"
+"""Only below this are prompts rendered. vllm-router costs far less where vLLM refuses to."""
+_NO_RENDERING = b"HTTP/1.1 403 Forbidden\r\ncontent-length: 0\r\n\r\n"
 _VOCABULARY = 150_001
 
 _START = b'{"id":"cmpl-0123456789abcdef","object":"text_completion","created":1,"model":"m"'
@@ -89,8 +92,12 @@ class StubServer(asyncio.Protocol):
         if not body:
             self._send_json(b'{"data":[]}')
             return
+        is_render = self._url.endswith(b"/render")
+        if is_render and not self._url.startswith(OUR_PATH.encode()):
+            self._transport.write(_NO_RENDERING)
+            return
         request = msgspec.json.decode(body, type=Completion)
-        if self._url.endswith(b"/render"):
+        if is_render:
             self._send_json(b'{"token_ids":%s}' % request.token_ids())
             return
         self._on_request(request)

@@ -15,7 +15,7 @@ import uvloop
 
 from kvfabric.base.lifecycle import run_until_first_ends, stop_signal, until_cancelled
 from kvfabric.base.net import LOOPBACK, join_address, raise_open_file_limit
-from kvfabric.bench.router.stub_server import Completion, StubServer
+from kvfabric.bench.router.stub_server import OUR_PATH, Completion, StubServer
 from kvfabric.cache.store.host_store import HOST
 from kvfabric.control.records import Receipt
 from kvfabric.control.routing import (
@@ -121,7 +121,7 @@ class Stub:
             token_bytes=1 << 17,
             chunk_tokens=CHUNK_TOKENS,
             lends=True,
-            url=f"http://{address}",
+            url=f"http://{address}{OUR_PATH}",
         )
         self.engine = self
         self.cache = _NoTiers()

@@ -54,8 +54,8 @@ class _RoutedRequest:
 class EngineServer:
     """Stands for the engine's HTTP server, which is this process's parent.
 
-    It belongs to the worker's event loop. The engine's thread posts the `on_` methods, with None
-    for the job of a request that did not come from our router.
+    It belongs to the worker's event loop. The engine's thread posts the `on_` methods; those
+    about a request only if it came from our router.
     """
 
     def __init__(

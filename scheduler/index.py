@@ -18,6 +18,7 @@ class PrefixIndex:
 
     Each 32 holders share a native table, in which a hint has one entry with a bit for each of them.
     So one walk along a prompt matches them all, and a tier that they share takes its room once.
+    The workers of one host's cache share even the bit.
     """
 
     def __init__(self, max_entries: int = MAX_ENTRIES) -> None:
@@ -26,8 +27,9 @@ class PrefixIndex:
         """Counts the hints that were left out because the index was full."""
         self._tables: list[_hint_table.HintTable] = []
         self._slots: dict[str, int] = {}
-        self._holders: list[str | None] = []
-        """The holder of each bit of all the tables, or None where the bit is free."""
+        self._holders: list[list[str]] = []
+        """The holders of each bit of all the tables. A free bit has none."""
+        self._owners: dict[str, str] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._tables))
@@ -35,13 +37,24 @@ class PrefixIndex:
     def _place_of(self, holder: str) -> tuple[_hint_table.HintTable, int]:
         """Return the holder's table and its bit there. A new holder gets the first free one."""
         if holder not in self._slots:
-            if None not in self._holders:
-                self._holders += [None] * _TABLE_HOLDERS
+            if all(self._holders):
+                self._holders += [[] for _ in range(_TABLE_HOLDERS)]
                 self._tables.append(_hint_table.HintTable())
-            self._slots[holder] = self._holders.index(None)
-            self._holders[self._slots[holder]] = holder
+            self._slots[holder] = self._holders.index([])
+            self._holders[self._slots[holder]].append(holder)
         number, position = divmod(self._slots[holder], _TABLE_HOLDERS)
         return self._tables[number], 1 << position
+
+    def set_owner(self, holder: str, owner: str | None) -> None:
+        """Drop a holder, which from now on shares its hints with all others of that owner."""
+        self.drop(holder)
+        sibling = next((name for name, its in self._owners.items() if its == owner), None)
+        if sibling is not None:
+            self._slots[holder] = self._slots[sibling]
+            self._holders[self._slots[holder]].append(holder)
+        if owner is not None:
+            self._owners[holder] = owner
+            self._place_of(holder)
 
     def add(self, holder: str, hints: Iterable[int]) -> None:
         """Record that the holder has these hints. A full index leaves new ones out."""
@@ -54,12 +67,21 @@ class PrefixIndex:
             table, bit = self._place_of(holder)
             table.remove(bit, _packed(hints))
 
-    def drop(self, holder: str) -> None:
-        """Forget a holder and all its hints, and free its bit for another."""
+    def clear(self, holder: str) -> None:
+        """Forget all of a holder's hints, also for those that share them."""
         if holder in self._slots:
             table, bit = self._place_of(holder)
             table.drop(bit)
-            self._holders[self._slots.pop(holder)] = None
+
+    def drop(self, holder: str) -> None:
+        """Forget a holder. Unless another shares them, its hints and its bit go too."""
+        if holder in self._slots:
+            sharing = self._holders[self._slots[holder]]
+            if sharing == [holder]:
+                self.clear(holder)
+            sharing.remove(holder)
+            del self._slots[holder]
+            self._owners.pop(holder, None)
 
     def match(self, hints: Sequence[int]) -> dict[str, int]:
         """Count the leading hints that each holder has without a gap, leaving out those with none.
@@ -79,7 +101,8 @@ class PrefixIndex:
             while mask:
                 position = mask.bit_length() - 1
                 mask ^= 1 << position
-                found[holders[first_slot + position]] = count  # type: ignore[index]
+                for holder in holders[first_slot + position]:
+                    found[holder] = count
         return found
 
     def last_checkpoints(self, hints: Sequence[int], limits: dict[str, int]) -> dict[str, int]:

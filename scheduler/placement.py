@@ -75,7 +75,9 @@ class Request:
     speeds: Speeds | None = None
     """The speeds from `--rates`, if the router has any."""
     peer_load_s: float = 0.0
-    """The `peer` needs this long to bring its prefix up from a tier, before it can lend it."""
+    """The `peer` would need this long for its prefix itself. No reader gets it sooner."""
+    peer_tier: str | None = None
+    """The tier in which the `peer` has its prefix, or None if its pool has as much."""
 
 
 class Placement(NamedTuple):

@@ -44,6 +44,8 @@ class Load(msgspec.Struct, frozen=True):
     """Counts the requests that it decodes for another router, or for none."""
     tier_rates: dict[str, float] = {}
     gpu_utilization: float | None = None
+    lends_tiers: bool = True
+    """Whether peers can borrow from its tiers, and not only from its pool."""
 
 
 class Hints(NamedTuple):
@@ -87,6 +89,7 @@ class _WorkerState:
     """What the scheduler knows of a worker and does not show to policies."""
 
     load: Load = field(default_factory=Load)
+    owners: Mapping[str, str] = field(default_factory=dict)
     measured_at: float = 0.0
     """When the worker last reported a new prefill rate."""
     decoding: int = 0
@@ -166,7 +169,8 @@ class Scheduler:
         """Remove a worker, with its prefixes and links. Its decisions must still be finished."""
         del self.workers[name]
         del self._states[name]
-        self.forget_prefixes(name)
+        for index in self.indexes.values():
+            index.drop(name)
         self._forget_links([link for link in self._links if name in link])
         self._regroup()
 
@@ -212,15 +216,31 @@ class Scheduler:
 
     def hold(self, name: str, tier: str, added: Iterable[int], removed: Iterable[int]) -> None:
         """Record the hints that a worker's pool, or one of its tiers, has gained and lost."""
+        index = self._index_of(tier)
+        index.remove(name, removed)
+        index.add(name, added)
+
+    def _index_of(self, tier: str) -> PrefixIndex:
         if tier not in self.indexes:
             self.indexes[tier] = PrefixIndex()
-        self.indexes[tier].remove(name, removed)
-        self.indexes[tier].add(name, added)
+        return self.indexes[tier]
+
+    def set_owners(self, name: str, owners: Mapping[str, str]) -> bool:
+        """Say whose each of a worker's tiers is. Workers with the same owner hold the same.
+
+        Return True if that is news. What the worker held in those tiers is then forgotten.
+        """
+        state = self._states[name]
+        earlier, state.owners = state.owners, owners
+        for tier in {*owners, *earlier}:
+            if owners.get(tier) != earlier.get(tier):
+                self._index_of(tier).set_owner(name, owners.get(tier))
+        return owners != earlier
 
     def forget_prefixes(self, name: str) -> None:
         """Forget all that a worker holds, in its pool and in its tiers."""
         for index in self.indexes.values():
-            index.drop(name)
+            index.clear(name)
 
     def measure_link(self, source: str, reader: str, size: int, seconds: float) -> None:
         """Record that `reader` read `size` bytes from `source` in `seconds`."""
@@ -257,7 +277,7 @@ class Scheduler:
         most = max(prompt_tokens - 1, 0)  # the last token is always computed
         workers = self.workers
         peer: Peer | None = None
-        peer_tokens, peer_load_s = 0, 0.0
+        peer_tokens, peer_tier, peer_load_s = 0, None, 0.0
 
         pooled: dict[str, int] = {}
         for size, blocks in hints.blocks.items():
@@ -279,11 +299,12 @@ class Scheduler:
             for name, count in self._match(index, hints.chunks, hints.chunk_tokens, most).items():
                 tokens = min(count * hints.chunk_tokens, most)
                 stored.setdefault(name, {})[tier] = tokens
-                if tokens > peer_tokens and workers[name].lends:
-                    peer_tokens = tokens
+                lends = workers[name].lends and self._states[name].load.lends_tiers
+                if tokens > peer_tokens and lends:
+                    peer_tokens, peer_tier = tokens, tier
                     peer = Peer(name, tokens)
                     rate = workers[name].tier_rates.get(tier, float("inf"))
-                    peer_load_s = max(tokens - pooled.get(name, 0), 0) / rate
+                    peer_load_s = tokens / rate
 
         return Request(
             prompt_tokens,
@@ -295,6 +316,7 @@ class Scheduler:
             usual_rate=self.usual_rate,
             untried_link=OPTIMISM * self._fastest_link or float("inf"),
             speeds=self._speeds,
+            peer_tier=peer_tier,
             peer_load_s=peer_load_s,
         )
 

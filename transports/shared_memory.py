@@ -98,6 +98,15 @@ def fault_in(address: int, size: int) -> None:
     _libc.madvise(address, size, _MADV_POPULATE_READ)
 
 
+def give_pages(memory: NDArray[np.uint8]) -> None:
+    """Give pages to a part of a mapped file. It begins at a huge page's boundary."""
+    # The kernel makes a huge page of any range that has one small page, and on that page's node.
+    # That takes a seventh of the time that it needs to merge a range which has them all.
+    memory[::HUGE_PAGE].max()
+    fault_in(memory.ctypes.data, memory.size)
+    memory[:: mmap.PAGESIZE].max()  # An older kernel has ignored those hints.
+
+
 def use_huge_pages(memory: Memory) -> None:
     """Ask the kernel to move resident host memory onto huge pages. It may refuse.
 

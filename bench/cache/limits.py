@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvfabric.bench.cache.pool import BenchPool
 from kvfabric.cache.backends.tier import Tier
+from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.format.sealing import cut_up
-from kvfabric.cache.slab import SlabCopier, tables_for
 from kvfabric.control.ranks import Part
 from kvfabric.transports import Endpoint, allocate
 

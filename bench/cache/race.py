@@ -24,10 +24,10 @@ from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.cache import Cache
+from kvfabric.cache.copier import SlabCopier, tables_for
 from kvfabric.cache.format.chunks import Form, form_of_ranks
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.slab import SlabCopier, tables_for
 from kvfabric.cache.store.host_store import HOST, HostStore
 from kvfabric.cache.store.index import IndexPlace
 from kvfabric.cache.store.scan import scan

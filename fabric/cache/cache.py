@@ -1,6 +1,8 @@
-"""A worker's tiers together, with the slab that joins them to its pool."""
+"""The tiers together, with the slab that joins them to a pool."""
 
 import asyncio
+import copy
+from typing import Self
 
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.lifecycle import until_cancelled
@@ -8,7 +10,7 @@ from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import Finder
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.save import Saver, slots_for_saves
-from kvfabric.cache.slab import Slab
+from kvfabric.cache.slab import Slab, room_for
 from kvfabric.cache.store.host_store import HostRunner, HostStore
 from kvfabric.cache.store.runner import OnHints, TierRunner
 from kvfabric.cache.store.store import Store
@@ -48,27 +50,42 @@ class TierStack:
 
 
 class Cache(TierStack):
-    """The tiers below one worker's KV pool. They store prompts in whole chunks.
+    """The tiers below the KV pools of one form. They store prompts in whole chunks.
 
     Requests use `find`, which is in load.py, and the `Saver`'s methods, which are in save.py.
+    Unless it is given a `slab`, it makes one with room for all that its tiers may take.
     """
 
     def __init__(
-        self, options: CacheOptions, stores: list[Store], form: Form, on_hints: OnHints
+        self,
+        options: CacheOptions,
+        stores: list[Store],
+        form: Form,
+        on_hints: OnHints,
+        slab: Slab | None = None,
     ) -> None:
         super().__init__(stores, form.chunk_bytes, form.layout, on_hints)
         self.options = options
         self.form = form
         tiers = list(self.tiers.values())
         slots = sum(tier.slab_slots for tier in tiers) + slots_for_saves(form, tiers)
-        self.slab = Slab(slots, form.chunk_bytes) if tiers else Slab(1, 1)
+        self.slab = slab or Slab(slots * room_for(form.chunk_bytes) if tiers else 1)
         self.find = Finder(tiers, self.slab, form, self._loop).find
-        saver = Saver(tiers, self.slab, form)
+        self._make_saver()
+
+    def _make_saver(self) -> None:
+        saver = Saver(list(self.tiers.values()), self.slab, self.form)
         self.begin_saving = saver.begin_saving
         self.save_more = saver.save_more
         self.save_behind = saver.save_behind
         self.release = saver.release
         self.flush = saver.flush
+
+    def for_another_engine(self) -> Self:
+        """Return the same tiers with a saver of their own, which no frozen engine can hold up."""
+        twin = copy.copy(self)
+        twin._make_saver()
+        return twin
 
     def rates(self) -> dict[str, float]:
         """Return how many tokens a second each tier loads, for those that have been measured."""

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.cache.backends.tier import TierFailed
+from kvfabric.cache.copier import FarSlab
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, piece_key
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.slab import Slab, Slot
@@ -76,6 +78,7 @@ class Watch:
     def __init__(self, premises: list[Premise]) -> None:
         self.premises = premises
         self.is_stale = False
+        self.on_stale: Callable[[], None] = lambda: None
 
 
 class Watcher:
@@ -129,18 +132,60 @@ async def _look_at(tier: TierRunner, watches: list[Watch]) -> None:
         READ_TIMEOUT_S, _are_indexed, [premise.name for _, premise in asked]
     )
     for (watch, premise), is_held in zip(asked, answers, strict=True):
-        watch.is_stale |= is_held != premise.is_held
+        if is_held != premise.is_held and not watch.is_stale:
+            watch.is_stale = True
+            watch.on_stale()
 
 
 def _are_indexed(store: Store, names: list[str]) -> list[bool]:
     return list(map(store.index.entries(names).__contains__, names))
 
 
+class Reach(NamedTuple):
+    """Says that one tier supplies these tokens of a load."""
+
+    tier: str
+    start: int
+    stop: int
+
+
+class Loading(ABC):
+    """The chunks that some cache holds of a prompt, up to token `stop`. It holds no memory yet.
+
+    Any thread may read it. Only the worker's event loop may call `parts`, and only once.
+    """
+
+    stop: int
+    faults: list[str]
+    """Other tiers have made up for these."""
+    far: FarSlab | None = None
+    """Set if the parts lie in the slab of another host."""
+
+    @abstractmethod
+    def reaches(self) -> list[Reach]:
+        """Say which tier supplies which tokens."""
+
+    def tokens_by_tier(self, have: int) -> Counter[str]:
+        """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
+        counts: Counter[str] = Counter()
+        for tier, start, stop in self.reaches():
+            counts[tier] += max(stop - max(start, have), 0)
+        return counts
+
+    @abstractmethod
+    def parts(self, start: int) -> AsyncGenerator[Part, None]:
+        """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
+
+        A part's slots are held until the next is asked for. What was copied from them is right
+        only if this ends without an error. That is TierFailed.
+        """
+
+
 @dataclass
 class Found:
     """What a search of the tiers has come to."""
 
-    loading: "Loading | None" = None
+    loading: Loading | None = None
     faults: list[str] = field(default_factory=list)
     is_declined: bool = False
     """True if a tier has more of the prompt, but computing that is quicker."""
@@ -191,7 +236,7 @@ class Finder:
         if runs:
             found.shared_tokens = first * size
         if runs and not self._form.checkpointed:
-            found.loading = Loading(runs, self._slab, self._form, elsewhere)
+            found.loading = _TierLoading(runs, self._slab, self._form, elsewhere)
         elif runs:
             checkpoint = await self._last_checkpoint(
                 tiers, chains, have // size, first, timeout, found, prefill
@@ -199,7 +244,7 @@ class Finder:
             stop = checkpoint.entries[-1].stop if checkpoint else 0
             if checkpoint is not None:
                 runs = _cut_to(runs, stop)
-                found.loading = Loading(runs, self._slab, self._form, elsewhere, checkpoint)
+                found.loading = _TierLoading(runs, self._slab, self._form, elsewhere, checkpoint)
                 used = [*runs, checkpoint]
             if stop < found.shared_tokens and not found.is_declined:
                 wanted += [piece_key(chain.keys[first - 1], 0) for chain in chains]
@@ -413,10 +458,10 @@ class _SlotRead(NamedTuple):
         return self.future is None or (self.future.done() and self.future.exception() is None)
 
 
-class Loading:
-    """The chunks that the tiers hold of a prompt, up to token `stop`. It holds no memory yet.
+class _TierLoading(Loading):
+    """A load from the tiers of this process.
 
-    Any thread may read it. Only the cache's event loop may call `parts`.
+    If one fails, the others supply the rest, since vLLM gives a request no second load.
     """
 
     def __init__(
@@ -436,25 +481,17 @@ class Loading:
         self._chunk_tokens = form.chunk_tokens
         self._elsewhere = elsewhere
         self._failed: set[TierRunner] = set()
-        self.faults: list[str] = []
-        """Other tiers have made up for these."""
+        self.faults = []
 
-    def tokens_by_tier(self, have: int) -> Counter[str]:
-        """Count the tokens that each tier supplies beyond the first `have`, which the pool held."""
+    def reaches(self) -> list[Reach]:
         if self._checkpoint is not None and not self._form.groups:  # Its chunks are empty.
-            return Counter({self._checkpoint.tier.name: max(self.stop - have, 0)})
-        counts: Counter[str] = Counter()
-        for tier, entries in self.runs:
-            beyond = max(entries[-1].stop - have, 0)
-            counts[tier.name] += min(beyond, len(entries) * self._chunk_tokens)
-        return counts
+            return [Reach(self._checkpoint.tier.name, 0, self.stop)]
+        return [
+            Reach(tier.name, entries[0].stop - self._chunk_tokens, entries[-1].stop)
+            for tier, entries in self.runs
+        ]
 
     async def parts(self, start: int) -> AsyncGenerator[Part, None]:
-        """Yield the tokens from `start` on, in order, as soon as they are in the slab and right.
-
-        A part's slots are valid until the next is asked for. If a tier fails, the others supply the
-        rest, since vLLM gives a request no second load. If they cannot, this raises TierFailed.
-        """
         pieces = self._form.pieces(self.stop) if self._checkpoint else []
         unread = deque(at for at, piece in enumerate(pieces) if self._lacking(piece, start))
         while unread and self._checkpoint:
@@ -531,7 +568,7 @@ class _RunReader:
             if slot is None:
                 await tier.read_permits.acquire()
                 try:
-                    (slot,) = await self._slab.take(1)
+                    (slot,) = await self._slab.take(1, self._chunk_bytes)
                 except BaseException:
                     tier.read_permits.release()
                     raise

@@ -1,11 +1,18 @@
 """Which tiers a worker has. `store/opening.py` opens them."""
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
+from kvfabric.base.net import LOOPBACK
 from kvfabric.base.settings import flag
 from kvfabric.base.sizes import GIB
+
+if TYPE_CHECKING:
+    from kvfabric.transports import Endpoint
+
+AUTO, OFF = "auto", "off"
 
 
 def _budget() -> Any:
@@ -22,6 +29,9 @@ class CacheOptions:
     host_cache: int = flag(
         GIB, "Each worker's cache in host memory; 0 for none.", is_size=True, least=0
     )
+    cache_service: str | None = flag(
+        None, "The host's cache: auto (any that runs), off, or a name.", metavar="NAME"
+    )
     disk_cache: str | None = flag(None, "A folder to cache in.", metavar="DIR")
     disk_cache_size: int | None = _budget()
     redis: str | None = flag(None, "A Redis or Valkey to cache in.", metavar="URL", is_secret=True)
@@ -36,5 +46,38 @@ class CacheOptions:
     def __post_init__(self) -> None:
         if self.chunk_tokens < 16 or self.chunk_tokens % 16:
             raise UsageError(f"--chunk-tokens must be a multiple of 16, not {self.chunk_tokens}")
+        if not re.fullmatch(r"[\w.-]{1,32}", self.service, re.ASCII):
+            raise UsageError(
+                "--cache-service takes auto, off, or a name of up to 32 letters, digits, dots "
+                f"and dashes, not {self.service[:100]!r}"
+            )
         if not 0 < self.tenant_quota <= 1:
             raise UsageError(f"--tenant-quota is a share from 0 to 1, not {self.tenant_quota}")
+
+    @property
+    def shared_tiers(self) -> list[str]:
+        """The names of the tiers below host memory."""
+        places = {"disk": self.disk_cache, "redis": self.redis, "s3": self.s3}
+        plugged_in = [self.plugin_cache.partition(":")[0]] if self.plugin_cache else []
+        return [name for name, place in places.items() if place] + plugged_in
+
+    @property
+    def service(self) -> str:
+        """The `cache_service`. By default, a worker that is to have no tier looks for none."""
+        return self.cache_service or (AUTO if self.host_cache or self.shared_tiers else OFF)
+
+
+class Lanes(NamedTuple):
+    """Says how other hosts reach a slab. These are the settings of an `Endpoint`."""
+
+    host: str = LOOPBACK
+    transport: str = "auto"
+    require_lane: str | None = None
+    encrypt: bool = False
+    verify: bool = False
+
+    def endpoint(self) -> "Endpoint":
+        """Make an endpoint with these settings."""
+        from kvfabric.transports import Endpoint  # Late, so that --help is quick.
+
+        return Endpoint(**self._asdict())

@@ -125,9 +125,18 @@ class Saving:
 
     def extend(self, tokens: Sequence[int], stop: int) -> None:
         """Name the chunks within the request's first `stop` tokens. It has their lookahead too."""
-        self._tokens.frombytes(packed_range(tokens, len(self._tokens), stop + self.scope.lookahead))
+        self.append(packed_range(tokens, len(self._tokens), stop + self.scope.lookahead))
+
+    def append(self, packed: bytes | memoryview) -> None:
+        """Name the chunks that the request's next tokens complete."""
+        self._tokens.frombytes(packed)
         for chain in self.chains:
             chain.extend()
+
+    @property
+    def token_count(self) -> int:
+        """The tokens that it has been given."""
+        return len(self._tokens)
 
     def stored_tokens(self) -> int:
         """Count the leading tokens that no tier seems to want, so that no block need be held.
@@ -322,13 +331,16 @@ class Saver:
     ) -> None:
         labels = {at: each.label for at, each in batch.items()}
         claims: dict[_Target, list[int]] = {}
+        slots: dict[int, Slot] = {}
+        spared = next((each.progress.spared for each in targets if not each.tier.is_shared), None)
         try:
             for target in targets:
                 claims[target] = await self._claim(target, labels)
             if not any(claims.values()):
                 return
             async with self._copies:
-                slots = dict(zip(labels, await self._slab.take(len(labels)), strict=True))
+                taking = self._slab.take(len(labels), self._form.chunk_bytes, spared)
+                slots.update(zip(labels, await taking, strict=True))
                 for part in self._parts(batch, slots):
                     await copy_out(part)
             while claims:
@@ -338,6 +350,7 @@ class Saver:
                 if filled:
                     asyncio.get_running_loop().call_soon(self._store, target, filled)
         finally:
+            slots.clear()  # An error's traceback would keep them.
             for target, chunks in claims.items():
                 self._backlogs[target.tier].remove([labels[at].key for at in chunks])
 

@@ -1,42 +1,29 @@
-"""The host memory that all KV passes through between a pool and the tiers.
-
-A `SlabCopier` copies between it and one rank's pool. On a GPU a kernel does that.
-"""
+"""The host memory that all KV passes through between a pool and the tiers."""
 
 import asyncio
 import contextlib
 import gc
+import heapq
+import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import numpy as np
-from msgspec.structs import replace
-from numpy.typing import NDArray
-
-from kvfabric.base.errors import TransferError, UsageError
+from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.base.host_memory import available_memory
 from kvfabric.base.sizes import format_size
-from kvfabric.cache.backends.tier import TierFailed
-from kvfabric.cache.format.chunks import Form
-from kvfabric.control.ranks import Part
-from kvfabric.handoff.agent import KVAgent
-from kvfabric.handoff.pools import read_all
-from kvfabric.kv.block_table import BlockIds, BlockTable
-from kvfabric.kv.layout import Layout
-from kvfabric.kv.mapping import SequenceInPool, spans_between
-from kvfabric.transports import Spans
-from kvfabric.transports.events import Fence, fence_now
-from kvfabric.transports.gpu.numa import fault_in_near
-from kvfabric.transports.memory import memory_of
-from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in, map_file, sparse_file
+from kvfabric.transports.gpu.numa import fault_in_near_gpus
+from kvfabric.transports.shared_memory import HUGE_PAGE, give_pages, map_file, sparse_file
 
 TAKE_TIMEOUT_S = 30.0
 _ALIGNMENT = 64
 _STARVED_S = 1.0
-_WRITTEN = fence_now(None, None)
+
+MakeRoom = Callable[[int, set[str]], Awaitable[bool]]
+"""Works towards a hole of that size, and spares the named entries. False if it can do nothing."""
 
 
 class Slot(NamedTuple):
@@ -47,6 +34,22 @@ class Slot(NamedTuple):
 
     offset: int
     data: memoryview
+
+
+class SharedSlab(NamedTuple):
+    """The open files by which an engine's processes reach a slab."""
+
+    file: int
+    lifeline: int | None = None
+    """A host's cache reuses no slot that it has given an engine to fill, until it is told that the
+    copy has ended, or every process has closed this. Whoever may write must keep it open."""
+    is_filled: bool = False
+    """True if all of it has pages already."""
+
+
+def room_for(slot_bytes: int) -> int:
+    """Count the bytes of a slab that one slot takes."""
+    return slot_bytes + -slot_bytes % _ALIGNMENT
 
 
 def check_room(file: int) -> None:
@@ -62,18 +65,60 @@ def check_room(file: int) -> None:
         )
 
 
-class Slab:
-    """One file in memory, cut into slots. It belongs to the event loop that made it.
+class Holes:
+    """The free ranges of a slab. Neighbours merge."""
 
-    Each of the engine's ranks maps `file`, and pins it if its pool is on a GPU. Otherwise a slot
-    takes no memory until its first use.
+    def __init__(self) -> None:
+        self.total = 0
+        self._stop_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+        self._starts_by_size: dict[int, dict[int, None]] = {}
+
+    def add(self, start: int, stop: int) -> None:
+        """Mark a range as free."""
+        if start in self._start_of:
+            start = self._remove(self._start_of[start]).start
+        if stop in self._stop_of:
+            stop = self._remove(stop).stop
+        self._stop_of[start], self._start_of[stop] = stop, start
+        self._starts_by_size.setdefault(stop - start, {})[start] = None
+        self.total += stop - start
+
+    def _remove(self, start: int) -> range:
+        hole = range(start, self._stop_of.pop(start))
+        del self._start_of[hole.stop], self._starts_by_size[len(hole)][start]
+        if not self._starts_by_size[len(hole)]:
+            del self._starts_by_size[len(hole)]
+        self.total -= len(hole)
+        return hole
+
+    def take(self, size: int, beside: range | None = None) -> int | None:
+        """Cut from the smallest hole that fits. It must be another than `beside`, and no larger."""
+        largest = math.inf if beside is None else len(beside)
+        for each in sorted(each for each in self._starts_by_size if size <= each <= largest):
+            for start in reversed(self._starts_by_size[each]):
+                if beside is None or start != beside.start:
+                    self._remove(start)
+                    if each > size:
+                        self.add(start + size, start + each)
+                    return start
+        return None
+
+    def largest(self, count: int) -> list[range]:
+        """Return the largest holes, in order."""
+        return heapq.nlargest(count, map(range, self._stop_of, self._stop_of.values()), key=len)
+
+
+class Slab:
+    """One file in memory, cut into slots of any size. It belongs to the event loop that made it.
+
+    Each of an engine's ranks maps the file, and pins it if its pool is on a GPU. Otherwise, and
+    unless the slab is filled, a slot takes no memory until its first use.
     """
 
-    def __init__(self, slots: int, slot_bytes: int) -> None:
-        self._slot_bytes = slot_bytes
-        self._stride = slot_bytes + -slot_bytes % _ALIGNMENT
-        self._end = slots * self._stride
-        self.file, size = sparse_file(self._end)
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.file, size = sparse_file(size)
         weakref.finalize(self, os.close, self.file).atexit = False
         try:
             self.memory = map_file(self.file, size, writable=True, lazily=True)
@@ -83,131 +128,83 @@ class Slab:
                 f"({error.strerror}): {format_size(available_memory())} of memory is available. "
                 "Make --host-cache smaller."
             ) from None
+        self.make_room: MakeRoom | None = None
+        """Set this unless the slab has room for all that its users may take at once."""
         self._loop = asyncio.get_running_loop()
-        self._free: list[int] = []
+        self._holes = Holes()
+        self._given_back: deque[tuple[int, int]] = deque()
         self._first_unused = 0
         self._backed_bytes = 0
         self._returned = asyncio.Event()
         self._taking = asyncio.Lock()
         self._has_waiter = False
 
-    async def take(self, count: int) -> list[Slot]:
-        """Wait until that many slots are free, and take them. It may raise TimeoutError."""
+    async def fill(self) -> None:
+        """Give all of it huge pages near the host's GPUs, so that no save pays for a page fault."""
+        check_room(self.file)
+        await in_new_thread(fault_in_near_gpus, self.memory)
+        self._backed_bytes = len(self.memory)
+        await self._grow_to(self.size)
+
+    @property
+    def holes(self) -> Holes:
+        """The ranges that have been used, or filled, and are free now."""
+        while self._given_back:
+            self._holes.add(*self._given_back.popleft())
+        return self._holes
+
+    @property
+    def taken_bytes(self) -> int:
+        """The room of all slots that exist."""
+        return self._first_unused - self.holes.total
+
+    async def take(self, count: int, slot_bytes: int, spared: set[str] | None = None) -> list[Slot]:
+        """Wait until there is room for that many slots, and take it. It may raise TimeoutError."""
+        room = room_for(slot_bytes)
+        slots: list[Slot] = []
         async with asyncio.timeout(TAKE_TIMEOUT_S), self._taking:
-            while len(self._free) < count:
-                lacking = (count - len(self._free)) * self._stride
-                if self._first_unused < self._end:
-                    await self._grow_to(min(self._first_unused + lacking, self._end))
-                else:
-                    await self._wait_for_a_slot(count)
-            return [self._slot_at(self._free.pop()) for _ in range(count)]
+            while len(slots) < count:
+                if slot := self.take_now(slot_bytes):
+                    slots.append(slot)
+                elif self._first_unused < self.size:
+                    lacking = (count - len(slots)) * room
+                    await self._grow_to(min(self._first_unused + lacking, self.size))
+                elif not (self.make_room and await self.make_room(room, spared or set())):
+                    await self._wait_for_a_slot()
+        return slots
+
+    def take_now(self, slot_bytes: int, beside: range | None = None) -> Slot | None:
+        """Return a slot from a hole, as `Holes.take` chooses it, if there is one."""
+        room = room_for(slot_bytes)
+        offset = self.holes.take(room, beside)
+        if offset is None:
+            return None
+        view = self.memory[offset : offset + slot_bytes]
+        weakref.finalize(view, self._give_back, offset, offset + room).atexit = False
+        return Slot(offset, view.data)
 
     async def _grow_to(self, end: int) -> None:
         if end > self._backed_bytes:
             stop = min(end + -end % HUGE_PAGE, len(self.memory))
-            await in_new_thread(self._back, self._backed_bytes, stop)
+            await in_new_thread(give_pages, self.memory[self._backed_bytes : stop])
             self._backed_bytes = stop
-        self._free += reversed(range(self._first_unused, end, self._stride))
+        self._holes.add(self._first_unused, end)
         self._first_unused = end
 
-    def _back(self, start: int, stop: int) -> None:
-        os.posix_fallocate(self.file, start, stop - start)
-        fault_in(self.memory.ctypes.data + start, stop - start)
-
-    async def _wait_for_a_slot(self, count: int) -> None:
+    async def _wait_for_a_slot(self) -> None:
         self._returned.clear()
         self._has_waiter = True
         try:
-            if len(self._free) < count:
+            if not self._given_back:
                 await asyncio.wait_for(self._returned.wait(), _STARVED_S)
         except TimeoutError:
             gc.collect()  # The tracebacks of failed reads and writes may hold slots in cycles.
         finally:
             self._has_waiter = False
 
-    def _slot_at(self, offset: int) -> Slot:
-        view = self.memory[offset : offset + self._slot_bytes]
-        weakref.finalize(view, self._give_back, offset).atexit = False
-        return Slot(offset, view.data)
-
-    def _give_back(self, offset: int) -> None:
+    def _give_back(self, start: int, stop: int) -> None:
         """Free a slot, on whichever thread has dropped it last."""
-        self._free.append(offset)
+        self._given_back.append((start, stop))
         if self._has_waiter:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._returned.set)
-
-
-def tables_for(part: Part, blocks: Sequence[BlockIds], form: Form) -> list[BlockTable]:
-    """Cut a sequence's block ids in each KV group down to those of one part."""
-    tables = [BlockTable(0, b"")] * len(blocks)
-    for group, layout in _groups_in(part, form).items():
-        first, stop = part.start // layout.block_tokens, part.stop // layout.block_tokens
-        tables[group] = BlockTable(first, np.array(blocks[group][first:stop], "<u4").tobytes())
-    return tables
-
-
-def _groups_in(part: Part, form: Form) -> dict[int, Layout]:
-    """Return how each KV group that a part has lies in one of its slots."""
-    if part.piece is None:
-        return dict(enumerate(form.groups))
-    return {part.piece.group: form.layout_of(part.piece)}
-
-
-class SlabCopier:
-    """Moves its agent's heads of whole runs of chunks, each run as one grid of spans.
-
-    For a pool on a GPU, making one blocks while the slab is faulted in and pinned. Any event loop
-    may then use it, until the agent closes. No copy outlives the call that began it.
-    """
-
-    def __init__(self, agent: KVAgent, form: Form, slab: NDArray[np.uint8]) -> None:
-        pool = agent._own_pool()
-        self._layouts = pool.layouts
-        self._form = form
-        if pool.region.memory.gpu is not None:
-            fault_in_near(slab, pool.region.memory.gpu)
-        host = memory_of(slab)
-        self._upwards = pool.endpoint._connect_within(host, pool.region.memory)
-        self._downwards = pool.endpoint._connect_within(pool.region.memory, host)
-
-    async def load(self, part: Part, tables: Sequence[BlockTable], after: Fence) -> None:
-        """Fill a sequence's blocks with a part's tokens, once `after` has passed."""
-        spans = self.spans(part, tables, to_pool=True)
-        try:
-            await read_all([(self._upwards, each) for each in spans], after)
-        except TransferError as error:
-            raise TierFailed(f"the copy from the cache's host memory failed: {error}") from error
-
-    async def save(self, part: Part, tables: Sequence[BlockTable]) -> None:
-        """Copy a part's tokens out of a sequence's blocks, whose KV has been written."""
-        spans = self.spans(part, tables, to_pool=False)
-        await read_all([(self._downwards, each) for each in spans], _WRITTEN)
-
-    def spans(self, part: Part, tables: Sequence[BlockTable], *, to_pool: bool) -> list[Spans]:
-        """Return the spans of each KV group."""
-        spans = []
-        for slab, pool in self._places(part, tables):
-            source, target = (slab, pool) if to_pool else (pool, slab)
-            layers, heads = pool.layout.layer_range, pool.layout.head_range
-            spans.append(spans_between(source, target, layers, heads, part.tokens))
-        return spans
-
-    def _places(
-        self, part: Part, tables: Sequence[BlockTable]
-    ) -> list[tuple[SequenceInPool, SequenceInPool]]:
-        """Return where the part lies in the slab and in the pool, for each KV group."""
-        first = (
-            part.piece.start if part.piece else part.start - part.start % self._form.chunk_tokens
-        )
-        places = []
-        for group, layout in _groups_in(part, self._form).items():
-            # Slots lie anywhere, so the slab's "blocks" are named by their offsets in bytes.
-            in_slot = np.arange(layout.blocks) * layout.block_stride
-            offsets = np.add.outer(np.array(part.slots), in_slot).ravel()
-            in_slab = SequenceInPool(
-                replace(layout, block_stride=1), offsets, first // layout.block_tokens
-            )
-            table = tables[group]
-            places.append((in_slab, SequenceInPool(self._layouts[group], table.ids, table.skipped)))
-        return places

@@ -39,9 +39,12 @@ class _BaseSocket:
 
     It waits on the socket's descriptor itself, which takes a third less CPU than zmq.asyncio. Its
     owner either iterates over the messages, or has them handed to a function by `serve`.
+
+    One that `is_lossless` queues without limit, and keeps its connection to a frozen peer. That is
+    for the processes of one engine, which end together.
     """
 
-    def __init__(self, kind: int, host: str, context: Context | None) -> None:
+    def __init__(self, kind: int, host: str, context: Context | None, is_lossless: bool) -> None:
         context = context or Context.instance()
         self._socket: zmq.Socket[bytes] = context.socket(kind)
         self._descriptor = self._socket.fileno()
@@ -57,12 +60,12 @@ class _BaseSocket:
         self._socket.setsockopt(zmq.LINGER, 0)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
-        self._socket.setsockopt(zmq.SNDHWM, MAX_QUEUED_FRAMES)
+        self._socket.setsockopt(zmq.SNDHWM, 0 if is_lossless else MAX_QUEUED_FRAMES)
         # With a full queue libzmq stops reading. It then misses the peer's heartbeats, and if that
         # peer dies, it aborts the process. What peers send is bounded by the jobs that they have.
         self._socket.setsockopt(zmq.RCVHWM, 0)
         # TCP alone takes many minutes to give up a connection that a partition has cut.
-        self._socket.setsockopt(zmq.HEARTBEAT_IVL, 5_000)
+        self._socket.setsockopt(zmq.HEARTBEAT_IVL, 0 if is_lossless else 5_000)
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, 7_000)
         secret = control_secret()
         if secret:
@@ -193,10 +196,12 @@ class _BaseSocket:
 class RouterSocket(_BaseSocket):
     """The side that listens. It takes over `listening`, whose errors the caller has explained."""
 
-    def __init__(self, listening: socket.socket, context: Context | None = None) -> None:
+    def __init__(
+        self, listening: socket.socket, context: Context | None = None, *, is_lossless: bool = False
+    ) -> None:
         host, port = listening.getsockname()[:2]
         check_may_listen(host)
-        super().__init__(zmq.ROUTER, host, context)
+        super().__init__(zmq.ROUTER, host, context, is_lossless)
         self.address = join_address(host, port)
         listening.setblocking(False)
         self._socket.setsockopt(zmq.USE_FD, listening.detach())
@@ -224,22 +229,20 @@ class DealerSocket(_BaseSocket):
         name: str,
         context: Context | None = None,
         *,
-        may_drop: bool = True,
+        is_lossless: bool = False,
         waits_for_peer: bool = True,
     ) -> None:
         """Unless it `waits_for_peer`, it drops what is sent while there is no connection."""
         host, port = split_address(address)
         host = resolve(host)
-        super().__init__(zmq.DEALER, host, context)
-        if not may_drop:
-            self._socket.setsockopt(zmq.SNDHWM, 0)
+        super().__init__(zmq.DEALER, host, context, is_lossless)
         self._socket.setsockopt(zmq.IMMEDIATE, not waits_for_peer)
         # With a name of its own it is the same sender after a reconnection.
         self._socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._socket.connect(f"tcp://{join_address(host, port)}")
 
     def send(self, message: Message) -> None:
-        """Queue a message. It is dropped if the queue is full, and the socket `may_drop`."""
+        """Queue a message. It is dropped if the queue is full."""
         self._send(None, message)
 
     def send_soon(self, message: Message) -> None:

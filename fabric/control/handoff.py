@@ -109,4 +109,14 @@ class Written(Tagged, frozen=True):
     tokens: Count | None
 
 
-HandoffMessage = Want | Waiting | Offer | Progress | Refusal | Release | Released | Written
+class Borrowing(Tagged, frozen=True):
+    """Carries a frame between a cache and its borrower, who hangs up with an empty one."""
+
+    incarnation: str
+    """The lender's."""
+    frame: bytes
+
+
+HandoffMessage = (
+    Want | Waiting | Offer | Progress | Refusal | Release | Released | Written | Borrowing
+)

@@ -39,6 +39,8 @@ class LoadPart(Tagged, frozen=True):
 
     name: str
     part: Part | None
+    far: bytes = b""
+    """If the part lies in a slab that the rank has not mapped, this is that `FarSlab`."""
 
 
 class SavePart(Tagged, frozen=True):
@@ -47,6 +49,13 @@ class SavePart(Tagged, frozen=True):
     name: str
     part: Part
     blocks: list[BlockTable]
+
+
+class Attach(Tagged, frozen=True):
+    """Has a rank take one step in exchanging its slab for another."""
+
+    name: str
+    step: bytes
 
 
 class Copied(Tagged, frozen=True):
@@ -63,4 +72,4 @@ class Pulse(Tagged, frozen=True):
     progress: int
 
 
-RankMessage = LoadPart | SavePart | Copied | Pulse
+RankMessage = Attach | LoadPart | SavePart | Copied | Pulse

@@ -29,6 +29,8 @@ class Ticket(Record, frozen=True, omit_defaults=True):
     terms: bytes = b""
     """The encrypted `Terms`, if the offer was complete when the ticket was issued. They
     list the blocks only if those had all been written, and the lease is then `stated_lease`."""
+    is_of_a_cache: bool = False
+    """If this is set, it names no offer, but the producer's tiers. Any reader may search those."""
 
     @property
     def stated_lease(self) -> str:

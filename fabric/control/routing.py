@@ -124,7 +124,7 @@ class Prefill(Tagged, frozen=True):
 
 
 class Lend(Tagged, frozen=True):
-    """Has a worker offer what it has cached of this prompt."""
+    """Has a worker offer what its pool holds of this prompt."""
 
     job: str
     ticket: Ticket
@@ -259,6 +259,8 @@ class WorkerInfo(Record, frozen=True):
     """Its release of kvfabric."""
     tells_folders_apart: bool = False
     """Without this, a `Manage` that names one folder's entries selects nothing."""
+    layout: str = ""
+    """Workers with the same layout see the same entries in a tier that has the same owner."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -285,6 +287,8 @@ class TierUse(Record, frozen=True):
     used: int
     entries: int
     counters: dict[str, int]
+    owner: str = ""
+    """Names the host's cache that has the tier. It is empty if the worker has it alone."""
 
 
 class Report(Tagged, frozen=True):
@@ -304,6 +308,8 @@ class Report(Tagged, frozen=True):
     """The content of each LoRA adapter that the engine has, by name."""
     other_jobs: Count = 0
     """`jobs` are this router's. This counts those of the others."""
+    cache_ticket: Ticket | None = None
+    """With this, a peer borrows from the worker's tiers without a `Lend`."""
 
 
 class Output(Tagged, frozen=True):

@@ -97,16 +97,7 @@ class PeerPool:
         batch: list[tuple[Connection, Spans]] = []
         for copy in copies:
             batch += self._spans_for(copy)
-        reads: list[Read] = []
-        started = time.perf_counter()
-        try:
-            receipt.bytes += await read_all(batch, after, reads.append)
-        finally:
-            for read in reads:
-                receipt.retries += read.retried
-        receipt.transfer_ms += (time.perf_counter() - started) * 1e3
-        receipt.transport = reads[-1].transport
-        receipt.lane = reads[-1].lane
+        await read_counted(batch, after, receipt)
 
     def _spans_for(self, copy: Copy) -> Iterator[tuple[Connection, Spans]]:
         their_ids, our_ids = copy.theirs.ids, copy.ours.ids
@@ -180,6 +171,22 @@ def _plan_shares(theirs: list[Layout], ours: Layout, our_rank: int) -> list[_Sha
 
 def _overlap(one: range, other: range) -> range:
     return range(max(one.start, other.start), min(one.stop, other.stop))
+
+
+async def read_counted(
+    batch: list[tuple[Connection, Spans]], after: Fence | None, receipt: Receipt
+) -> None:
+    """Do what `read_all` does, and count the reads on the receipt."""
+    reads: list[Read] = []
+    started = time.perf_counter()
+    try:
+        receipt.bytes += await read_all(batch, after, reads.append)
+    finally:
+        for read in reads:
+            receipt.retries += read.retried
+    receipt.transfer_ms += (time.perf_counter() - started) * 1e3
+    receipt.transport = reads[-1].transport
+    receipt.lane = reads[-1].lane
 
 
 async def read_all(

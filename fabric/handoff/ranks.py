@@ -73,7 +73,7 @@ class LeaderSockets:
         if ticket.address not in self._sockets:
             # An announcement is sent only once, so its reader would wait in vain for a lost one.
             self._sockets[ticket.address] = DealerSocket(
-                ticket.address, secrets.token_hex(8), self._context, may_drop=False
+                ticket.address, secrets.token_hex(8), self._context, is_lossless=True
             )
         self._sockets[ticket.address].send(Written(ticket.id, self._rank, layer, tokens))
 

@@ -1,4 +1,4 @@
-"""The command and environment that start a router or a worker."""
+"""The command and environment that start a router, a worker or a host's cache."""
 
 import dataclasses
 import json
@@ -112,6 +112,16 @@ class Workers:
             return Command(arguments, variables | for_vllm)
         flags = f"--id={name}", f"--role={role}", f"--router={router}", f"--slot={slot}"
         return Command([*_KVFABRIC, "worker", *flags], variables)
+
+    def with_cache_named(self, name: str) -> "Workers":
+        """Return the same workers, which attach to their host's cache of that name."""
+        cache = dataclasses.replace(self.options.cache, cache_service=name)
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, cache=cache))
+
+    def cache_command(self, workers: int, host: str) -> Command:
+        """Make the command of the cache for a host with that many workers."""
+        variables = as_variables(self.options) | {"KVFABRIC_HOST": host}
+        return Command([*_KVFABRIC, "cache", "serve", f"--workers={workers}"], variables)
 
     def _vllm(
         self,

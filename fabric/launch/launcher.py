@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import logging
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from kvfabric.base.errors import KVFabricError
@@ -63,6 +64,16 @@ class Launcher(ABC):
         """Start the router and return its HTTP port. Whatever must be undone goes on `_exit`."""
 
     @abstractmethod
+    def _start_caches(self) -> None:
+        """See to it that each host's workers share a cache, unless their settings say otherwise."""
+
+    def _name_own_caches(self) -> Workers:
+        """Have the workers wait for caches of this deployment's own, which no others attach to."""
+        workers = self.deployment.workers.with_cache_named(f"up-{secrets.token_hex(6)}")
+        self.deployment = replace(self.deployment, workers=workers)
+        return workers
+
+    @abstractmethod
     def _start_worker(self, name: str, role: str) -> None:
         """Start a worker, without waiting for it to load or to join the router."""
 
@@ -103,6 +114,7 @@ class Launcher(ABC):
             port = self._start_router()
             self.url = local_url(plan.host, port)
             self._router = RouterClient(self.url, admin_key(cluster_secret() or run_secret()))
+            self._start_caches()
             self._scale(plan.pool_sizes)
         except BaseException:
             self._exit.close()

@@ -1,4 +1,4 @@
-"""A router and its pools, as processes on this machine."""
+"""A router, its pools and their cache, as processes on this machine."""
 
 import itertools
 import math
@@ -12,6 +12,8 @@ from functools import partial
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.base.net import LOOPBACK, join_address, listen
 from kvfabric.base.secret import check_may_listen
+from kvfabric.cache.options import AUTO
+from kvfabric.cache.service.opening import host_has_service
 from kvfabric.launch.children import kill, stop
 from kvfabric.launch.commands import GpuShare, pool_of, router_command, thread_limits
 from kvfabric.launch.launcher import Deployment, Launcher
@@ -59,6 +61,15 @@ class LocalLauncher(Launcher):
             "router", lambda: command, thread_limits(1) | self._own_secret, self._on_line, files
         )
         return int(http.getsockname()[1])
+
+    def _start_caches(self) -> None:
+        options = self.deployment.workers.options
+        if options.cache.service != AUTO or host_has_service(options.cache, options.lanes):
+            return
+        workers = self._name_own_caches()
+        command = workers.cache_command(self._planned_workers, LOOPBACK)
+        environment = thread_limits(1) | self._own_secret
+        self._children["cache"] = Child("cache", lambda: command, environment, self._on_line)
 
     def _start_worker(self, name: str, role: str) -> None:
         workers = self.deployment.workers

@@ -187,6 +187,9 @@ class RayLauncher(Launcher):
         )
         self._actors[name] = actor_class.remote(name, command, variables, needs["CPU"])
 
+    def _start_caches(self) -> None:
+        pass
+
     def _start_worker(self, name: str, role: str) -> None:
         workers, needs = self.deployment.workers, self._needs(pool_of(role))
         command = partial(_worker_command, workers, name, role, self._address, needs["GPU"])

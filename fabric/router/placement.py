@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from kvfabric.base.errors import describe
-from kvfabric.control.records import FallbackCause
-from kvfabric.control.routing import Adapter
+from kvfabric.control.records import FallbackCause, Ticket
+from kvfabric.control.routing import Adapter, Prompt
 from kvfabric.router.errors import ApiError, no_decoder
 from kvfabric.router.generation import Generation
 from kvfabric.router.misses.ledger import Ledger
@@ -35,6 +35,12 @@ class Assignment(NamedTuple):
     decoder: Member
     peer: Member | None
     """A worker that has a prefix of the prompt which is worth fetching."""
+
+    def lend(self, job_id: str, prefix: Prompt, cleanup: contextlib.ExitStack) -> Ticket:
+        """Return the ticket for the peer's prefix, which is on offer until `cleanup` closes."""
+        assert self.peer is not None
+        tier, spare_from = self.decision.request.peer_tier, self.decision.spare_from
+        return self.peer.lend(f"{job_id}/prefix", prefix, tier, cleanup, spare_from)
 
 
 class Dispatcher:

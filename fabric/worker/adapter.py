@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from kvfabric.cache.load import PrefillCost
+from kvfabric.cache.slab import SharedSlab
 from kvfabric.control.frames import Message
+from kvfabric.control.ranks import Part
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Job, Prompt
 from kvfabric.kv.block_table import BlockIds
@@ -40,7 +42,7 @@ class EngineAdapter(Protocol):
     """What a `KVWorker` needs of an engine. The worker calls each method on its event loop.
 
     In turn the adapter asks a `KVRequest` where each prompt's KV comes from, keeps
-    `KVWorker.index` up to date, sets `KVWorker.copy_out`, and gives computed sequences to `save`.
+    `KVWorker.index` up to date, and gives computed sequences to `save`.
     """
 
     def blocks(self) -> BlockCounts:
@@ -58,11 +60,17 @@ class EngineAdapter(Protocol):
     async def hold(self, keys: Sequence[Key]) -> HeldBlocks:
         """Take references on as many of these leading blocks as are cached. Compute nothing."""
 
-    async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+    async def prefill(self, prompt: Prompt, fetch: Ticket | None) -> HeldBlocks:
         """Run a prompt as any request would be run, and hold its whole blocks afterwards.
 
-        `fetch` names a peer's prefix to load. Only if it `saves` is the KV written to the tiers.
+        `fetch` names a peer's prefix to load.
         """
+
+    async def use_slab(self, slab: SharedSlab | None) -> None:
+        """End all copies of any earlier slab, let go of it, and get ready to copy with this one."""
+
+    async def copy_out(self, tables: list[BlockIds], part: Part) -> None:
+        """Copy a part of a sequence to the slab. Unless it is cancelled, no write outlives this."""
 
     def evict(self, keys: Sequence[Key]) -> None:
         """Take those blocks out of the engine's prefix cache."""

@@ -4,28 +4,34 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 
-from kvfabric.base.errors import KVFabricError, describe
+from kvfabric.base.errors import describe
 from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.base.version import version
-from kvfabric.cache.cache import Cache
-from kvfabric.cache.format.chunks import Form
-from kvfabric.cache.manage.actions import CacheAdmin
-from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.save import Ending, Saving
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.format.chunks import Chain, Form
+from kvfabric.cache.manage.pool import PoolFacts
+from kvfabric.cache.manage.tree_actions import Row, TreeActions
+from kvfabric.cache.manage.views import PoolView
+from kvfabric.cache.save import Ending
+from kvfabric.cache.service.opening import open_cache
+from kvfabric.cache.service.peers import Borrower
+from kvfabric.cache.service.worker_cache import RequestSaving
+from kvfabric.cache.slab import SharedSlab
 from kvfabric.control.ranks import Part
 from kvfabric.control.records import Receipt, Ticket
-from kvfabric.control.routing import Lend, Measured, Prompt, WorkerInfo
+from kvfabric.control.routing import Lend, Manage, Measured, Prompt, WorkerInfo
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import OfferOutcome
-from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
+from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
+from kvfabric.worker.options import WorkerOptions
 from kvfabric.worker.pool_index import PoolIndex
 from kvfabric.worker.prefixes import KVEventBuffer
 from kvfabric.worker.request import Services
@@ -33,8 +39,6 @@ from kvfabric.worker.request import Services
 log = logging.getLogger(__name__)
 
 LAST_SAVES_TIMEOUT_S = 3.0
-RESTORE_TIMEOUT_S = 10.0
-"""If a prefix does not come up from a tier in this time, only its pooled part is lent."""
 
 _WRITTEN = threading.Event()
 """Held blocks have been written already, so their announcement need not wait for the GPU."""
@@ -57,7 +61,7 @@ def describe_worker(agent: KVAgent, **fields: Any) -> WorkerInfo:
 class KVWorker:
     """Does all of a worker's KV work that does not depend on its engine.
 
-    It belongs to the event loop that made it, where `cache.run` must be running. The engine's own
+    It belongs to the event loop that made it, where `run` must be running. The engine's own
     thread may call `set_scope` and `save`, and make a `KVRequest` of its `services`.
     """
 
@@ -66,18 +70,18 @@ class KVWorker:
         engine: EngineAdapter,
         agent: KVAgent,
         info: WorkerInfo,
-        blocks: int,
-        options: CacheOptions,
-        stores: list[Store],
+        pool: PoolFacts,
+        options: WorkerOptions,
         form: Form,
     ) -> None:
         self.engine = engine
         self.agent = agent
-        self.info = info
+        self.info = msgspec.structs.replace(info, layout=form.layout_id)
+        self.facts = pool
         self.loop = EventLoop(asyncio.get_running_loop())
         self.events = KVEventBuffer()
         self.index = PoolIndex(self.events, has_checkpoints=info.has_checkpoints)
-        self.cache = Cache(options, stores, form, self.events.note_hints)
+        self.catalog = self.index.catalog
         self.changed = asyncio.Event()
         """Set this to have a report sent to the router soon."""
         self.send: Send = lambda message: None
@@ -86,21 +90,28 @@ class KVWorker:
         """Called for each load from another worker, on the thread of its request."""
         self.adapters: dict[str, str] = {}
         """The engine puts the content of its LoRA adapters here, by name. It replaces the whole."""
-        self.copy_out: Callable[[list[BlockIds], Part], Awaitable[None]]
-        """An engine with tiers puts its copy from block tables to the cache's slab here."""
-        self.services = Services(
-            info.id, self.loop, agent, self.cache, engine.prefill_cost, self._on_transfer
-        )
         self._pinned: dict[str, HeldBlocks] = {}
-        # These make it the `Pool` that the cache's controller works on.
-        self.scope = info.scope
-        self.catalog = self.index.catalog
-        self.block_tokens = info.block_tokens
-        self.token_bytes = info.token_bytes
-        self.total_tokens = blocks * info.block_tokens
-        self.spare_tokens = self.total_tokens - info.context
-        self.checkpoint_tokens = 0
-        self.admin = CacheAdmin(info.id, info.role, self.cache, self)
+        self.cache = open_cache(options.cache, self, form, options.lanes)
+        self.admin = self.cache.admin
+        self._borrower = Borrower(form)
+        self.services = Services(
+            info.id,
+            self.loop,
+            agent,
+            self.cache,
+            self._borrower,
+            engine.prefill_cost,
+            self._on_transfer,
+        )
+
+    @property
+    def scope(self) -> Scope:
+        """That of the engine's present weights."""
+        return self.facts.scope
+
+    async def run(self) -> None:
+        """Run the cache, and the loans from other hosts' caches, until cancelled."""
+        await run_until_first_ends(self.cache.run(), self._borrower.run())
 
     async def stop(self) -> None:
         """Give the saves under way a few seconds, and cancel what `loop.spawn` has started."""
@@ -113,7 +124,7 @@ class KVWorker:
 
     def set_scope(self, scope: Scope, handoff_scope: Scope) -> None:
         """Take on new weights, or an emptied cache. Routers pair workers by `handoff_scope`."""
-        self.scope = scope
+        self.facts = msgspec.structs.replace(self.facts, scope=scope)
 
         def tell_routers() -> None:
             self.info = msgspec.structs.replace(self.info, scope=handoff_scope)
@@ -135,7 +146,7 @@ class KVWorker:
 
     def save(
         self,
-        saving: Saving,
+        saving: RequestSaving,
         held: HeldBlocks | None,
         start: int = 0,
         checkpoints: Sequence[HeldBlocks] = (),
@@ -151,7 +162,7 @@ class KVWorker:
 
     def _save(
         self,
-        saving: Saving,
+        saving: RequestSaving,
         held: HeldBlocks | None,
         start: int,
         checkpoints: dict[int, HeldBlocks],
@@ -160,7 +171,7 @@ class KVWorker:
         async def copy_out(part: Part) -> None:
             blocks = checkpoints[part.piece.checkpoint] if part.piece else held
             assert blocks is not None
-            await self.copy_out(blocks.tables, part)
+            await self.engine.copy_out(blocks.tables, part)
 
         def on_copied(task: "asyncio.Task[None]") -> None:
             for each in filter(None, (held, *checkpoints.values())):
@@ -176,10 +187,12 @@ class KVWorker:
     # ---- for peers ----
 
     async def lend(self, job: Lend) -> None:
-        """Offer a peer what is cached here of a prompt, and return when the offer has ended."""
+        """Offer a peer what the pool holds of a prompt, and return when the offer has ended."""
         scope = job.prompt.scope(self.scope)
         with self.agent.offer(name=job.ticket.id) as offer:
-            held = await self._hold_prefix(job.prompt, scope)
+            tokens = job.prompt.tokens[: self.info.context - 1]
+            keys = block_keys(scope.root(), tokens, self.info.block_tokens, scope.lookahead)
+            held = await self.engine.hold(keys)
 
             def release(_: object) -> None:
                 if offer.wait() is OfferOutcome.READ:
@@ -195,28 +208,31 @@ class KVWorker:
             offer.ready(after=_WRITTEN)
             await offer
 
-    async def _hold_prefix(self, prompt: Prompt, scope: Scope) -> HeldBlocks:
-        """Hold the prompt's longest cached prefix. If a tier has more than the pool, load it."""
-        tokens = prompt.tokens[: self.info.context - 1]
-        keys = block_keys(scope.root(), tokens, self.block_tokens, scope.lookahead)
-        pooled = self.catalog.held(keys)
-        found = await self.cache.find(scope, tokens, pooled * self.block_tokens)
-        stored = found.loading
-        if stored is not None and stored.stop > pooled * self.block_tokens:
-            prefix = msgspec.structs.replace(prompt, tokens=tokens[: stored.stop + scope.lookahead])
-            try:
-                async with asyncio.timeout(RESTORE_TIMEOUT_S):
-                    # Saving it anew would undo a move out of one of the tiers.
-                    return await self.engine.prefill(prefix, None, saves=False)
-            except (TimeoutError, KVFabricError) as error:
-                log.warning("lending only what is in the pool: %s", describe(error))
-        return await self.engine.hold(keys)
+    # ---- for the cache ----
+
+    async def use_slab(self, slab: SharedSlab | None) -> None:
+        """Have the engine let go of any earlier slab, and copy to and from this one."""
+        await self.engine.use_slab(slab)
+
+    def on_hints(self, tier: str, added: Collection[int], removed: Collection[int]) -> None:
+        """Note a tier's changes for the next report."""
+        self.events.note_hints(tier, added, removed)
+
+    def on_tiers_changed(self) -> None:
+        """Tell the routers soon."""
+        self.changed.set()
+
+    def on_tiers_lost(self) -> None:
+        """Forget what the tiers held. The pins come back with them."""
+        self.events.forget_tiers()
+        self.release_all()
+        self.changed.set()
 
     # ---- for the cache's controller ----
 
     async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
         """Get a prompt's KV into the pool. With `hold`, it stays until `release` gets that name."""
-        held = await self.engine.prefill(prompt, fetch, saves=True)
+        held = await self.engine.prefill(prompt, fetch)
         if hold is None:
             held.release()
         else:
@@ -232,6 +248,16 @@ class KVWorker:
         """Let the pool reuse all that `warm` has held. A pin that loses its blocks is restored."""
         for hold in list(self._pinned):
             self.release(hold)
+
+    async def held(self, keys: list[Key]) -> int:
+        """Count a prompt's leading blocks that the pool holds, and can resume after."""
+        return self.catalog.held(keys)
+
+    async def act(self, job: Manage, pinned: list[Key]) -> list[Row]:
+        """Run one of the controller's actions on the pool, in which pins keep those blocks."""
+        view = PoolView(self.catalog, self.info, set(pinned), self.evict)
+        cut = partial(Chain, size=self.info.block_tokens)
+        return TreeActions(view, {"worker": self.info.id, "tier": POOL}, self.scope, cut).run(job)
 
     def evict(self, keys: Iterable[Key]) -> None:
         """Take those blocks out of the pool's prefix cache."""

@@ -9,7 +9,7 @@ from kvfabric.base import net
 from kvfabric.base.errors import check_choice
 from kvfabric.base.secret import check_may_listen
 from kvfabric.base.settings import flag
-from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.options import CacheOptions, Lanes
 
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -54,3 +54,8 @@ class WorkerOptions:
         net.parse_ports(self.data_ports)  # raises for a bad range
         routes_for(self.transport, self.require_lane, self.encrypt)
         check_may_listen(net.reachable_address(self.host), insists=self.encrypt)
+
+    @property
+    def lanes(self) -> Lanes:
+        """How other hosts reach the worker's memory."""
+        return Lanes(self.host, self.transport, self.require_lane, self.encrypt, self.verify)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvfabric.control.routing import Change
 from kvfabric.kv.keys import Key, hint_of
+from kvfabric.scheduler.scheduler import POOL
 
 
 class KVEventBuffer:
@@ -32,6 +33,11 @@ class KVEventBuffer:
         self._held[tier].difference_update(removed)
         self._held[tier].update(added)
         self._changed[tier].update(added, removed)
+
+    def forget_tiers(self) -> None:
+        """Record that every tier below the pool has lost all that it held."""
+        for tier in self._held.keys() - {POOL}:
+            self._changed[tier].update(self._held.pop(tier))
 
     def everything(self) -> dict[str, Change]:
         """Return all that each tier holds."""

@@ -8,14 +8,16 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.base.event_loop import EventLoop, until_done
-from kvfabric.cache.cache import Cache
 from kvfabric.cache.load import Found, Loading, PrefillCost
+from kvfabric.cache.service.peers import Borrower
+from kvfabric.cache.service.worker_cache import WorkerCache
 from kvfabric.control.handoff import Terms
 from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Fetch
@@ -46,7 +48,7 @@ class RemoteSource(NamedTuple):
 
 
 class TierSource(NamedTuple):
-    """The cache's tiers hold these tokens."""
+    """A cache holds these tokens: this host's, or one that lends them."""
 
     tokens: range
     loading: Loading
@@ -61,7 +63,8 @@ class Services(NamedTuple):
     worker_id: str
     loop: EventLoop
     agent: KVAgent
-    cache: Cache
+    cache: WorkerCache
+    borrower: Borrower
     prefill_cost: Callable[[], PrefillCost]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
@@ -79,10 +82,11 @@ class KVRequest:
     The engine calls `next_source`, loads what it is given, and answers with `record_loaded` or
     `record_failure`, until there is no source left. Then it calls `begin_computing`.
 
-    Making a request already asks the `prefiller` or the `peer` for its lease. Tiers are asked for
-    the first `loadable_tokens`. Unless it `may_recompute`, a handoff that has failed stays the
-    request's source, so that the engine's own policy ends the request. A prefiller's offer is
-    checked against `handoff_scope`, if that differs from the `scope` of what is cached.
+    Making a request already asks the `prefiller`, or a `peer` that lends from its pool, for its
+    lease. Tiers, and a peer's, are asked for the first `loadable_tokens`. Unless it
+    `may_recompute`, a handoff that has failed stays the request's source, so that the engine's own
+    policy ends the request. A prefiller's offer is checked against `handoff_scope`, if that differs
+    from the `scope` of what is cached.
     """
 
     def __init__(
@@ -119,7 +123,9 @@ class KVRequest:
         self._miss: str | None = None
         self.shared_tokens = 0
         """The tiers' chunks of the prompt reach this far, with or without a checkpoint there."""
-        fetch = prefiller or peer
+        self._lender = peer if peer and peer.ticket.is_of_a_cache else None
+        """A peer whose tiers are still to be searched or loaded."""
+        fetch = prefiller or (None if self._lender else peer)
         if fetch is not None:
             ticket = fetch.ticket.encode()
             offered_scope = handoff_scope if prefiller and handoff_scope else scope
@@ -156,12 +162,12 @@ class KVRequest:
     def may_load(self) -> bool:
         """True if `next_source` might yet give a source."""
         has_whole_chunk = self._loadable_tokens >= self._services.cache.form.chunk_tokens
-        return self._remote is not None or (self._may_use_tiers and has_whole_chunk)
+        return self.awaits_another_worker or (self._may_use_tiers and has_whole_chunk)
 
     @property
     def awaits_another_worker(self) -> bool:
         """True until the load from a prefill worker or a peer has ended."""
-        return self._remote is not None
+        return self._remote is not None or self._lender is not None
 
     def awaited_offer(self, cached: int) -> "Future[Any] | None":
         """Return what `next_source` would wait for with that many tokens cached, and with fewer."""
@@ -194,7 +200,8 @@ class KVRequest:
     def _ask_tiers(self, cached: int) -> "TierSource | Future[Any] | None":
         chunk_tokens = self._services.cache.form.chunk_tokens
         first_chunk = cached // chunk_tokens
-        if not self._may_use_tiers or first_chunk >= self._loadable_tokens // chunk_tokens:
+        has_more = first_chunk < self._loadable_tokens // chunk_tokens
+        if not (has_more and (self._may_use_tiers or self._lender)):
             return None
         search = self._search
         # The pool may have lost blocks since an earlier search.
@@ -206,6 +213,10 @@ class KVRequest:
         if found.is_stale and self._stale_searches < MOST_STALE_SEARCHES:
             self._stale_searches += 1
             return self._begin_search(first_chunk, cached)
+        if self._lender and found.loading is None:
+            cause = next(iter(found.faults), "it no longer holds the prefix")
+            self._settle_loan(Receipt(), None if found.is_declined else cause)
+            return self._ask_tiers(cached)
         for fault in found.faults:
             self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
         self._miss = "declined" if found.is_declined else None
@@ -218,10 +229,13 @@ class KVRequest:
     def _begin_search(self, first_chunk: int, cached: int) -> "Future[Found]":
         self._drop_search()
         loop, result = self._services.loop, Future[Found]()
+        if self._lender and cached >= self._lender.tokens:  # The pool has gained as much.
+            self._lender = None
+        lender = self._lender
 
         async def search() -> None:
             if result.set_running_or_notify_cancel():
-                result.set_result(await self._find(cached))
+                result.set_result(await self._find(cached, lender))
 
         share = 1 / SEARCHES_A_TURN + len(self._tokens) / SEARCHED_TOKENS_A_TURN
         loop.post_in_turn(share, lambda: loop.create_task(search()))
@@ -233,14 +247,15 @@ class KVRequest:
             self._search.result.cancel()  # If it has not begun, it never does.
             self._search = None
 
-    async def _find(self, cached: int) -> Found:
+    async def _find(self, cached: int, lender: Fetch | None) -> Found:
         services = self._services
         try:
             tokens, loadable = self._tokens, self._loadable_tokens
             # A long prompt is copied only if the cut takes a chunk off it.
             if self._scope.named_tokens(len(tokens), services.cache.form.chunk_tokens) > loadable:
                 tokens = tokens[: loadable + self._scope.lookahead]
-            return await services.cache.find(self._scope, tokens, cached, services.prefill_cost())
+            find = partial(services.borrower.find, lender.ticket) if lender else services.cache.find
+            return await find(self._scope, tokens, cached, services.prefill_cost())
         except Exception as error:  # On the engine's thread it would end every request.
             log.exception("%s: the search of the tiers failed", self.name)
             return Found(faults=[f"the search of the tiers failed: {describe(error)}"])
@@ -252,7 +267,12 @@ class KVRequest:
         if isinstance(source, TierSource):
             for fault in source.loading.faults:
                 self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
-            self._give_up_on_tiers()
+            if self._lender is None:
+                self._give_up_on_tiers()
+            else:
+                receipt = _sum_of(receipts, Receipt())
+                receipt.transferred_tokens = len(source.tokens)
+                self._settle_loan(receipt, None)
             self._hits += source.loading.tokens_by_tier(source.tokens.start)
             return
         receipt = _sum_of(receipts, source.load.receipt)
@@ -273,6 +293,8 @@ class KVRequest:
 
     def record_failure(self, source: Source, cause: str, receipts: Sequence[Receipt] = ()) -> None:
         """Record that a source's tokens did not arrive."""
+        if isinstance(source, TierSource) and self._lender is not None:
+            return self._settle_loan(_sum_of(receipts, Receipt()), cause)
         if isinstance(source, TierSource):
             self._give_up_on_tiers()
             self._fall_back(self._own, FallbackCause.TIER_FAILED, cause)
@@ -307,6 +329,18 @@ class KVRequest:
             self._handoff = receipt
         self._services.on_transfer(receipt, failed)
 
+    def _settle_loan(self, receipt: Receipt, cause: str | None) -> None:
+        """End a loan from a peer's tiers, which has failed if there is a `cause`."""
+        assert self._lender is not None
+        receipt.prefill = self._lender.ticket.producer
+        self._lender = None
+        self._drop_search()
+        if cause is not None:
+            cause = f"{self._services.worker_id} cannot read from {receipt.prefill}: {cause}"
+            self._fall_back(receipt, FallbackCause.PEER_FAILED, cause)
+        if cause is not None or receipt.bytes:
+            self._settle_remote(receipt, failed=cause is not None)
+
     def _release_lease(self) -> None:
         if self._remote is not None:
             self._remote.load.cancel(wait=False)
@@ -315,6 +349,7 @@ class KVRequest:
     def stop_loading(self) -> None:
         """Give up every source that has not been loaded. Every request must come to this."""
         self._release_lease()
+        self._lender = None
         self._give_up_on_tiers()
 
     def _give_up_on_tiers(self) -> None:

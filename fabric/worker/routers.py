@@ -174,11 +174,17 @@ class Routers:
         for session in self._sessions.values():
             session.check_connection()
         connected = [session for session in self._sessions.values() if session.is_connected]
+        cache_ticket = worker.cache.ticket()
+        load = msgspec.structs.replace(
+            worker.engine.workload(),
+            tier_rates=worker.cache.rates(),
+            lends_tiers=cache_ticket is not None,
+        )
         common = Report(
             info=worker.info,
             blocks=worker.engine.blocks(),
             jobs=[],
-            load=msgspec.structs.replace(worker.engine.workload(), tier_rates=worker.cache.rates()),
+            load=load,
             tiers=worker.cache.use(),
             number=0,
             prefixes=worker.events.changes(),
@@ -186,6 +192,7 @@ class Routers:
             draining=self._is_draining,
             adapters=dict(worker.adapters),
             other_jobs=self._count_jobs(),
+            cache_ticket=cache_ticket,
         )
         is_any_behind = any(session.is_behind for session in connected)
         everything = worker.events.everything() if is_any_behind else {}

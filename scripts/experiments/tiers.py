@@ -88,11 +88,8 @@ async def sleeping_worker(**tiers: Any) -> AsyncIterator[BuiltinAdapter]:
     """Run a real worker around a `SleepingRunner`."""
     options = WorkerOptions("sleeping", cache=CacheOptions(**{"host_cache": 0} | tiers))
     adapter = BuiltinAdapter("worker", "both", options, SleepingRunner())
-    async with adapter.agent:
-        task = asyncio.create_task(adapter.run())
+    async with adapter.agent, adapter.running():
         yield adapter
-        task.cancel()
-        await asyncio.wait([task])
 
 
 def throttle(tier: Any) -> None:

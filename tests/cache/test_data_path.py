@@ -16,8 +16,9 @@ from kvfabric import KVAgent
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import form_of_ranks
-from kvfabric.cache.options import CacheOptions
-from kvfabric.cache.ranks import SlabClient, SlabServer, attach_ranks
+from kvfabric.cache.options import CacheOptions, Lanes
+from kvfabric.cache.ranks import SlabClient, SlabServer
+from kvfabric.cache.slab import SharedSlab
 from kvfabric.kv.keys import Scope
 from tests.cache.entries import disk
 
@@ -32,7 +33,8 @@ async def one_rank(folder):
     async with KVAgent([pool], block_axis=0, token_axis=1) as agent:
         form = form_of_ranks("test", agent, chunk_tokens=16)
         cache = Cache(CacheOptions(), [disk(folder)], form, lambda *hints: None)
-        server, client = SlabServer(cache.slab, form, ranks=1), SlabClient(agent)
+        client = SlabClient(agent)
+        server = SlabServer(form, [client.address], Lanes())
         running = asyncio.create_task(server.run())
 
         async def save():
@@ -44,7 +46,7 @@ async def one_rank(folder):
             await client.load(server.begin(found.loading, 0), [[2, 3]], after=None)
 
         try:
-            await asyncio.to_thread(attach_ranks, server.address, [client.address])
+            await server.attach(SharedSlab(cache.slab.file))
             yield SimpleNamespace(pool=pool, save=save, load=load)
         finally:
             running.cancel()
@@ -68,13 +70,13 @@ def files_run():
     threading.setprofile(None)
 
 
-async def test_a_save_and_a_load_each_cross_at_most_nine_files(tmp_path, files_run):
+async def test_a_save_and_a_load_each_cross_at_most_ten_files(tmp_path, files_run):
     async with one_rank(tmp_path) as rank:
         for step in (rank.save, rank.load):
             files_run.clear()
             await step()
             assert {"/ranks.py", "/backends/disk.py"} <= files_run
-            assert len(files_run) <= 9, sorted(files_run)
+            assert len(files_run) <= 10, sorted(files_run)
         assert np.array_equal(rank.pool[:2], rank.pool[2:])
 
 

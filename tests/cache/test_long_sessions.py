@@ -79,6 +79,7 @@ async def serve(cache, tokens, hit=0, step=8):
     await cache.save_more(saving, rest, copy_nothing, (), ending)
     await cache.flush()
     await cache.reported()
+    _ = cache.slab.holes  # This merges its freed slots, which is this turn's work.
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import ctypes
 import os
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,7 @@ from kvfabric.base.sizes import MIB
 from kvfabric.transports.gpu.device import device
 from kvfabric.transports.lanes import nics
 from kvfabric.transports.native_link import reader_threads
-from kvfabric.transports.shared_memory import HUGE_PAGE, fault_in
+from kvfabric.transports.shared_memory import give_pages
 
 STRIPE_BYTES = 64 * MIB
 """Processes that share memory take its stripes in turn. A long prompt's KV covers many stripes."""
@@ -25,28 +27,54 @@ STRIPE_BYTES = 64 * MIB
 # glibc wraps neither call, and libnuma is often missing.
 _GET_AND_SET_MEMPOLICY = {"x86_64": (239, 238), "aarch64": (236, 237)}
 _MPOL_DEFAULT, _MPOL_PREFERRED = 0, 1
+_NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"
 _libc = ctypes.CDLL(None)
 
 
 def fault_in_near(memory: NDArray[np.uint8], gpu: int, share: int = 0, shares: int = 1) -> None:
     """Give pages to one share of a mapped file's stripes. Pages that exist stay as they are."""
+    with _threads_on(node_of(gpu)) as pool:
+        list(pool.map(give_pages, _stripes(memory, share, shares)))
+
+
+def fault_in_near_gpus(memory: NDArray[np.uint8]) -> None:
+    """Give pages to a mapped file, on each node that has a GPU in turn. It needs no CUDA."""
+    nodes = _nodes_with_gpus()
+    with contextlib.ExitStack() as pools:
+        results = []
+        for share, node in enumerate(nodes):
+            pool = pools.enter_context(_threads_on(node))
+            results.append(pool.map(give_pages, _stripes(memory, share, len(nodes))))
+        list(chain(*results))
+
+
+def _threads_on(node: int | None) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(reader_threads(), "kvfabric-fault", move_to, (node,))
+
+
+def _stripes(memory: NDArray[np.uint8], share: int, shares: int) -> list[NDArray[np.uint8]]:
     starts = range(share * STRIPE_BYTES, len(memory), shares * STRIPE_BYTES)
-    with ThreadPoolExecutor(reader_threads(), "kvfabric-fault", move_to, (node_of(gpu),)) as pool:
-        list(pool.map(_fault_in, (memory[start : start + STRIPE_BYTES] for start in starts)))
-
-
-def _fault_in(stripe: NDArray[np.uint8]) -> None:
-    # The kernel makes a huge page of any range that has one small page, and on that page's node.
-    stripe[::HUGE_PAGE].max()
-    fault_in(stripe.ctypes.data, stripe.size)
-    stripe[:: os.sysconf("SC_PAGESIZE")].max()  # An older kernel has ignored those hints.
+    return [memory[start : start + STRIPE_BYTES] for start in starts]
 
 
 def node_of(gpu: int) -> int | None:
     """Return the GPU's NUMA node, or None if the host does not tell, as many VMs do not."""
-    path = nics.SYSFS / "bus/pci/devices" / device(gpu).pci_address() / "numa_node"
+    return _node_at(nics.SYSFS / "bus/pci/devices" / device(gpu).pci_address())
+
+
+def _nodes_with_gpus() -> list[int | None]:
+    nodes = set()
+    for folder in (nics.SYSFS / "bus/pci/devices").glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, kind = ((folder / name).read_text() for name in ("vendor", "class"))
+            if vendor.strip() == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER):
+                nodes.add(_node_at(folder))
+    return list(nodes) or [None]
+
+
+def _node_at(pci_device: Path) -> int | None:
     try:
-        node = int(path.read_text())
+        node = int((pci_device / "numa_node").read_text())
     except (OSError, ValueError):
         return None
     return node if node >= 0 else None

@@ -1,5 +1,6 @@
-"""A tier in the worker's own host memory."""
+"""A tier in host memory."""
 
+import threading
 from collections.abc import Sequence
 
 from kvfabric.cache.backends.tier import Bytes, Tier
@@ -12,10 +13,39 @@ class HostTier(Tier):
     def __init__(self) -> None:
         super().__init__("", "")
         self._values: dict[str, tuple[bytes, Slot | None]] = {}
+        self._by_offset: dict[int, str] = {}
+        self._lock = threading.Lock()
 
     def keep(self, name: str, record: bytes, slot: Slot | None) -> None:
         """Store an entry whose layers lie in a slot, without copying them. It may have none."""
-        self._values[name] = record, slot
+        with self._lock:
+            self._set(name, (record, slot))
+
+    def _set(self, name: str, value: tuple[bytes, Slot | None] | None) -> None:
+        if earlier := self.slot_of(name):
+            del self._by_offset[earlier.offset]
+        if value is None:
+            self._values.pop(name, None)
+            return
+        self._values[name] = value
+        if value[1] is not None:
+            self._by_offset[value[1].offset] = name
+
+    def slot_at(self, offset: int) -> Slot | None:
+        """Return the slot that begins there, if an entry lies in it."""
+        with self._lock:
+            return self.slot_of(self._by_offset.get(offset, ""))
+
+    def move(self, old: Slot, copy: Slot) -> None:
+        """Have the entry that lies in a slot, if any still does, lie in its copy."""
+        with self._lock:
+            if name := self._by_offset.get(old.offset):
+                self._set(name, (self._values[name][0], copy))
+
+    def slots(self) -> list[Slot]:
+        """Return the slots of all entries."""
+        with self._lock:
+            return [slot for _, slot in self._values.values() if slot]
 
     def slot_of(self, name: str) -> Slot | None:
         """Return the slot of an entry that has one. It does not change while it is referred to."""
@@ -23,7 +53,7 @@ class HostTier(Tier):
 
     def put(self, name: str, parts: Sequence[Bytes]) -> None:
         """Copy the parts to the heap."""
-        self._values[name] = b"".join(parts), None
+        self.keep(name, b"".join(parts), None)
 
     def get(self, name: str, start: int, length: int) -> Bytes | None:
         """Return a range of a value."""
@@ -38,10 +68,11 @@ class HostTier(Tier):
 
     def delete(self, name: str) -> None:
         """Drop a value. Its slot is free once nothing reads it any more."""
-        self._values.pop(name, None)
+        with self._lock:
+            self._set(name, None)
 
     def names(self) -> set[str]:
-        """List this worker's own values, since no other can write here."""
+        """List the values. No other process can write here."""
         return set(self._values)
 
     def holds(self, names: Sequence[str]) -> list[bool]:

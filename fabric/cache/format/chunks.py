@@ -9,6 +9,7 @@ as chunks follow each other. So they are evicted with it, and the last piece sta
 
 import time
 from collections.abc import Sequence
+from hashlib import sha256
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -168,6 +169,11 @@ class Form(NamedTuple):
     """Each describes a full-attention KV group's part of a chunk, with the heads of all ranks."""
     checkpointed: Sequence[Checkpointed] = ()
     """The engine's other KV groups, whose numbers follow those of `groups`."""
+
+    @property
+    def layout_id(self) -> str:
+        """A short name for `layout`, by which processes speak of it."""
+        return sha256(self.layout.encode()).hexdigest()[:16]
 
     @property
     def chunk_bytes(self) -> int:

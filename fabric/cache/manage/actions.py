@@ -4,42 +4,30 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec.structs import replace
 
 from kvfabric.base.errors import UsageError
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
-from kvfabric.cache.format.chunks import Chain, keys_of_prefix
+from kvfabric.cache.format.chunks import keys_of_prefix
 from kvfabric.cache.manage.copying import copy_chunk, ensure_stored, tier_named
 from kvfabric.cache.manage.pins import Pins, record_id
 from kvfabric.cache.manage.pool import ManagedPool
-from kvfabric.cache.manage.views import (
-    MAX_LISTED,
-    SWEEP_TIMEOUT_S,
-    PoolView,
-    PrefixTree,
-    TierView,
-    codecs_of,
-)
+from kvfabric.cache.manage.tree_actions import Row, TreeActions
+from kvfabric.cache.manage.views import MAX_LISTED, SWEEP_TIMEOUT_S, TierView, codecs_of
 from kvfabric.cache.store.opening import OWN_TIERS
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.retention import Wish
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
-from kvfabric.control.routing import Adapter, Manage, PinRecord, Prompt
-from kvfabric.kv.keys import shared_length
+from kvfabric.control.routing import Manage, PinRecord, Prompt
 from kvfabric.scheduler.scheduler import POOL
 
 LOOKUP_TIMEOUT_S = 30.0
 _FLUSH_TIMEOUT_S = 2.0
-_EXCERPT_TOKENS = 32
 _NEED_THE_WHOLE_INDEX = ("resolve", "list", "explain", "clear")
-
-Row = dict[str, Any]
-Result = TypeVar("Result")
 
 
 class CacheAdmin:
@@ -51,6 +39,7 @@ class CacheAdmin:
         self._pool = pool
         self._started = time.time()
         self.pins = Pins(worker, role, cache, pool)
+        self.keep_pins = self.pins.run
         self._actions: dict[str, Callable[[Manage], Awaitable[list[Row]]]] = {
             "lookup": self._lookup,
             "resolve": self._resolve,
@@ -60,7 +49,7 @@ class CacheAdmin:
             "unpin": self._unpin,
             "compress": self._compress,
             "copy": self._copy,
-            "drop": self._drop,
+            "drop": self._remove,
             "clear": self._clear,
             "explain": self._explain,
             "retain": self._retain,
@@ -87,39 +76,28 @@ class CacheAdmin:
     def _tiers(self, job: Manage) -> list[str]:
         return [tier for tier in (POOL, *self._cache.tiers) if job.tier in (None, tier)]
 
-    def _chain(self, tier: str, prompt: Prompt) -> Chain:
-        """Cut a prompt into the pool's blocks, or into a tier's chunks."""
-        scope = prompt.scope(self._pool.scope)
+    async def _on_tree(self, tier: str, job: Manage, timeout: float) -> list[Row]:
         if tier == POOL:
-            return Chain(scope, prompt.tokens, self._pool.block_tokens)
-        return self._cache.form.chain(scope, prompt.tokens)
+            return await self._pool.act(job, list(self.pins.pool_keys()))
+        form, scope = self._cache.form, self._pool.scope
 
-    async def _on_view(
-        self, tier: str, work: Callable[[PrefixTree], Result], timeout: float
-    ) -> Result:
-        if tier == POOL:
-            return work(PoolView(self._pool, self.pins.pool_keys()))
-        form = self._cache.form
-        return await self._cache.tiers[tier].call(
-            timeout, lambda store: work(TierView(store, form))
-        )
+        def act(store: Store) -> list[Row]:
+            tree = TreeActions(TierView(store, form), self._row(tier), scope, form.chain)
+            return tree.run(job)
 
-    async def _gather(
-        self,
-        job: Manage,
-        look: Callable[[str, PrefixTree], list[Row]],
-        timeout: float = LOOKUP_TIMEOUT_S,
-    ) -> list[Row]:
+        return await self._cache.tiers[tier].call(timeout, act)
+
+    async def _gather(self, job: Manage, timeout: float = LOOKUP_TIMEOUT_S) -> list[Row]:
         """Collect rows from the job's tiers. One that is down holds nothing for now."""
         rows = []
         for tier in self._tiers(job):
             if tier == POOL or not self._cache.tiers[tier].is_backing_off:
                 with contextlib.suppress(TierFailed):
-                    rows += await self._on_view(tier, partial(look, tier), timeout)
+                    rows += await self._on_tree(tier, job, timeout)
         return rows
 
     def _unit_tokens(self, tier: str) -> int:
-        return self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
+        return self._pool.facts.block_tokens if tier == POOL else self._cache.form.chunk_tokens
 
     def _row(self, tier: str, **columns: Any) -> Row:
         """Make a row about a tier. A shared tier belongs to no worker, so its row names none."""
@@ -133,63 +111,16 @@ class CacheAdmin:
     # ---- looking ----
 
     async def _lookup(self, job: Manage) -> list[Row]:
-        def look(tier: str, view: PrefixTree) -> list[Row]:
-            prefix = view.longest_prefix(self._chain(tier, job.prompt)) if job.prompt else None
-            if prefix is None:
-                return []
-            row = self._row(tier, **prefix.columns())
-            if isinstance(view, TierView):
-                row["retained_s"] = view.retained_s(prefix)
-            return [row]
-
-        return await self._gather(job, look)
+        return await self._gather(replace(job, action="lookup"))
 
     async def _resolve(self, job: Manage) -> list[Row]:
-        """Find the prompt whose key begins with the job's hex digits, if all of it is here."""
-
-        def look(tier: str, view: PrefixTree) -> list[Row]:
-            for labels in view.lineages(job.key, job) if job.key else ():
-                tokens = [token for label in labels for token in label.token_list()]
-                if len(tokens) == labels[-1].end:
-                    scope = labels[-1].scope
-                    tokens += labels[-1].lookahead_list()
-                    adapter = Adapter("", scope.adapter) if scope.adapter else None
-                    prompt = Prompt(tokens, scope.salt, scope.tenant, scope.lossy, adapter)
-                    return [{"prompt": prompt}]
-            return []
-
-        return (await self._gather(job, look))[:1]
+        return (await self._gather(job))[:1]
 
     async def _list(self, job: Manage) -> list[Row]:
-        def look(tier: str, view: PrefixTree) -> list[Row]:
-            return [self._row(tier, **each.listed()) for each in view.prefixes(job, MAX_LISTED)]
-
-        return (await self._gather(job, look, SWEEP_TIMEOUT_S))[:MAX_LISTED]
+        return (await self._gather(job, SWEEP_TIMEOUT_S))[:MAX_LISTED]
 
     async def _explain(self, job: Manage) -> list[Row]:
-        """Say how much of the prompt each tier holds, and where its nearest prefix diverges."""
-
-        def look(tier: str, view: PrefixTree) -> list[Row]:
-            assert job.prompt is not None
-            chain = self._chain(tier, job.prompt)
-            prefix = view.longest_prefix(chain)
-            held_tokens = prefix.last.end if prefix else 0
-            held = held_tokens // chain.size
-            rest = chain.tokens[held_tokens:]
-            others = (label.token_list() for label in view.children(chain.parent(held)))
-            matches = ((shared_length(rest, other), other) for other in others)
-            shared, nearest = max(matches, default=(0, []))
-            row = self._row(
-                tier,
-                tokens=held_tokens,
-                piece_tokens=chain.size,
-                evicted=False,  # A router of the last release reads this.
-                shared_tokens=held_tokens + shared,
-                their_tokens=nearest[shared : shared + _EXCERPT_TOKENS],
-            )
-            return [row]
-
-        return await self._gather(job, look, SWEEP_TIMEOUT_S)
+        return await self._gather(job, SWEEP_TIMEOUT_S)
 
     # ---- pinning ----
 
@@ -265,17 +196,18 @@ class CacheAdmin:
         with contextlib.suppress(TimeoutError):  # A request that has just ended may be unwritten.
             await asyncio.wait_for(self._cache.flush(), _FLUSH_TIMEOUT_S)
 
-        def retain(tier: str, view: PrefixTree) -> list[Row]:
-            if not isinstance(view, TierView):
-                return []
+        def retain(store: Store) -> None:
             form, scope = self._cache.form, self._pool.scope
+            view = TierView(store, form)
             if job.prompt:
                 view.retain(wish, form.chains(job.prompt.scope(scope), job.prompt.tokens), form)
             else:
                 view.release(job, scope.model, form)
-            return []
 
-        await self._gather(job, retain)
+        for tier in map(self._cache.tiers.get, self._tiers(job)):
+            if tier is not None and not tier.is_backing_off:
+                with contextlib.suppress(TierFailed):
+                    await tier.call(LOOKUP_TIMEOUT_S, retain)
         return await self._lookup(job)
 
     # ---- changing ----
@@ -291,7 +223,8 @@ class CacheAdmin:
             length = before["tokens"] + self._pool.scope.lookahead
             prefix = replace(job.prompt, tokens=job.prompt.tokens[:length])
             entries = []
-            for key in keys_of_prefix(self._cache.form, self._chain(tier.name, prefix)):
+            chain = self._cache.form.chain(prefix.scope(self._pool.scope), prefix.tokens)
+            for key in keys_of_prefix(self._cache.form, chain):
                 entry = await copy_chunk(self._cache, [tier], tier, key, job.codec)
                 if entry is not None:
                     entries.append(entry)
@@ -309,39 +242,18 @@ class CacheAdmin:
             )
         return await self._lookup(job)
 
-    async def _drop(self, job: Manage) -> list[Row]:
-        """Remove a prefix that has been moved elsewhere. Longer prompts that begin with it stay."""
-        return await self._remove(job, [job.prompt], with_longer=False)
-
     async def _clear(self, job: Manage) -> list[Row]:
-        """Remove a prefix, both exact and lossy, with every longer prompt that begins with it."""
-        prompts = [job.prompt]
-        if job.prompt:
-            prompts.append(replace(job.prompt, lossy=not job.prompt.lossy))
         for tier in set(self._tiers(job)).difference(OWN_TIERS):
             if not job.prompt:
                 await self._cache.tiers[tier].call(SWEEP_TIMEOUT_S, _scan_if_local)
-        return await self._remove(job, prompts, with_longer=True)
+        return await self._remove(job)
 
-    async def _remove(
-        self, job: Manage, prompts: list[Prompt | None], *, with_longer: bool
-    ) -> list[Row]:
-        """Remove what the job selects of each prompt and no pin keeps. None is every prompt."""
-
-        def remove(tier: str, view: PrefixTree) -> Row:
-            chains = [self._chain(tier, prompt) if prompt else None for prompt in prompts]
-            removed = [view.remove(job, chain, with_longer=with_longer) for chain in chains]
-            return self._row(
-                tier,
-                tokens=sum(each.tokens for each in removed),
-                pinned_tokens=sum(each.pinned_tokens for each in removed),
-            )
-
+    async def _remove(self, job: Manage) -> list[Row]:
         await self._cache.flush()
-        return [
-            await self._on_view(tier, partial(remove, tier), SWEEP_TIMEOUT_S)
-            for tier in self._tiers(job)
-        ]
+        rows = []
+        for tier in self._tiers(job):
+            rows += await self._on_tree(tier, job, SWEEP_TIMEOUT_S)
+        return rows
 
 
 def _scan_if_local(store: Store) -> None:

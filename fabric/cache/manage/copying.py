@@ -45,7 +45,7 @@ async def _slot_for(cache: Cache, source: TierRunner) -> AsyncIterator[Slot]:
         try:
             async with asyncio.timeout(WRITE_TIMEOUT_S):
                 await permit.enter_async_context(source.read_permits)
-            (slot,) = await cache.slab.take(1)
+            (slot,) = await cache.slab.take(1, cache.form.chunk_bytes)
         except OSError as error:  # That includes a timeout, and a lack of memory.
             raise source.failure(error) from error
         yield slot

@@ -82,6 +82,7 @@ class Pins:
         self._models = {self._model}
         """The names of all the weights that the engine has had since its start."""
         self._changing = asyncio.Lock()
+        self._name_in_host = secrets.token_hex(8)
         self._unchecked: deque[Pin] = deque()
         self._turn = random.randrange(1 << 20)
         """Each worker begins its round of checks at another pin."""
@@ -144,7 +145,7 @@ class Pins:
         return len(pin.prompt.tokens) - self._pool.scope.lookahead
 
     def _blocks(self, prompt: Prompt) -> Chain:
-        return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.block_tokens)
+        return Chain(prompt.scope(self._pool.scope), prompt.tokens, self._pool.facts.block_tokens)
 
     async def catch_up(self) -> None:
         """Learn of the pins that other workers have made or removed, if their tiers answer."""
@@ -161,7 +162,7 @@ class Pins:
 
     async def _held_tokens(self, pin: Pin, *, asks_tier: bool) -> int:
         if pin.tier == POOL:
-            return self._pool.catalog.held(self._keys_of(pin)) * self._pool.block_tokens
+            return await self._pool.held(self._keys_of(pin)) * self._pool.facts.block_tokens
 
         def count(store: Store) -> int:
             names = store.names_of(pin.keys)
@@ -195,7 +196,7 @@ class Pins:
         one. If it fails, the pins stay as they were. `fetch` names a peer to copy the KV from.
         `orphans` are the ids of records that no worker keeps, which it may replace too.
         """
-        size = self._pool.block_tokens if tier == POOL else self._cache.form.chunk_tokens
+        size = self._pool.facts.block_tokens if tier == POOL else self._cache.form.chunk_tokens
         units = "blocks" if tier == POOL else "chunks"
         length = self._pool.scope.named_tokens(len(prompt.tokens), size)
         if not length:
@@ -228,9 +229,12 @@ class Pins:
             except BaseException:
                 is_overwritten = replaced is not None and replaced.identity == pin.identity
                 await (self._record(replaced) if replaced and is_overwritten else self._erase(pin))
+                if (kept := self._own.get(_identity(pin))) is not None:
+                    self._spare_in_host(kept.pin, is_spared=True)
                 raise
             if replaced is not None and replaced.identity != pin.identity:
                 await self._erase(replaced)
+                self._spare_in_host(pin, is_spared=True)  # The host tier knows both as one.
         return pin, replaced is not None
 
     async def remove(self, pins: list[Pin]) -> None:
@@ -244,11 +248,13 @@ class Pins:
 
     def _check_room(self, pin: Pin) -> None:
         """Refuse a pin that would take its tier's pins, or its tenant's, past their limit."""
-        pool = self._pool
+        pool = self._pool.facts
         if pin.tier != POOL:
             tier_named(self._cache, pin.tier)
         # Other models' pins take a shared tier's room too.
         known = self.all() if pin.worker else self._registry_for(pin.tier).live_pins()
+        if pin.tier == HOST:  # And so do other workers' in the memory that they share.
+            known = self._cache.tiers[HOST].live_pins() + known
         by_version = {(_identity(each), each.model): each for each in known}
         by_version[_identity(pin), pin.model] = pin
         pins = [each for each in by_version.values() if each.tier == pin.tier]
@@ -278,25 +284,29 @@ class Pins:
         size = len(set(pin.keys).union(*copies)) * self._cache.form.chunk_bytes
         return size <= registry.budget * COPIES_SHARE
 
-    def _stores_that_spare(self, pin: Pin) -> list[TierRunner]:
-        host = self._cache.tiers.get(HOST) if pin.tier == HOST else None
-        return [self._registry_for(pin.tier), *filter(None, [host])]
+    def _spare_in_host(self, pin: Pin, *, is_spared: bool) -> None:
+        """Tell the host tier of a pin there. Another of its workers may be keeping the same."""
+        if pin.tier == HOST and self._cache.host:
+            change = self._cache.host.add_pin if is_spared else self._cache.host.remove_pin
+            change(msgspec.structs.replace(pin, worker=self._name_in_host))
 
     async def _record(self, pin: Pin) -> None:
         self._seen.add(_identity(pin))
-        for tier in self._stores_that_spare(pin):
-            is_copy = tier.name != pin.tier
-            if is_copy and is_private(self._pool.scope.revision):
-                continue  # After a restart the weights have another name.
+        registry = self._registry_for(pin.tier)
+        is_copy = registry.name != pin.tier
+        # After a restart, weights without a name have another one.
+        if not (is_copy and is_private(self._pool.scope.revision)):
             record = pin
-            if is_copy and not self._has_room_for_copy(pin, tier):
+            if is_copy and not self._has_room_for_copy(pin, registry):
                 record = msgspec.structs.replace(pin, keys=[])
-            await tier.call(SYNC_TIMEOUT_S, Store.add_pin, record)
+            await registry.call(SYNC_TIMEOUT_S, Store.add_pin, record)
+        self._spare_in_host(pin, is_spared=True)
 
     async def _erase(self, pin: Pin) -> None:
         others = [each for each in self._registries if each.has_pin(pin)]
-        for tier in dict.fromkeys([*self._stores_that_spare(pin), *others]):
+        for tier in dict.fromkeys([self._registry_for(pin.tier), *others]):
             await tier.call(SYNC_TIMEOUT_S, Store.remove_pin, pin)
+        self._spare_in_host(pin, is_spared=False)
 
     async def _fill(self, pin: Pin, fetch: Ticket | None) -> None:
         """Get the pin's KV into its tier. Only then does an own pin replace its predecessor."""
@@ -342,9 +352,15 @@ class Pins:
 
     def _let_go(self, pin: Pin) -> None:
         """Stop keeping a pin, and leave its record alone."""
-        if pin.tier == HOST and self._cache.host:
-            self._cache.host.remove_pin(pin)
+        self._spare_in_host(pin, is_spared=False)
         self._release(_identity(pin))
+
+    def close(self) -> None:
+        """Let go of the worker's own pins, since it has gone. Their records wait for its return."""
+        for own in list(self._own.values()):
+            self._let_go(own.pin)
+        if self._own_registry is not None and not self._shared:
+            self._own_registry.close()
 
     # ---- keeping them whole ----
 
@@ -430,8 +446,7 @@ class Pins:
             message = "the %s has only %d of the %d tokens of the pin %r"
             log.warning(message, pin.tier, held, self.tokens_of(pin), pin.name)
         self._check_room(pin)
-        if pin.tier == HOST and self._cache.host:
-            self._cache.host.add_pin(pin)
+        self._spare_in_host(pin, is_spared=True)
         await self._fill(pin, None)
         log.info("restored the pin %r in the %s", pin.name, pin.tier)
 

@@ -1,12 +1,14 @@
 """What the cache's controller needs of a worker's pool."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import Protocol
+from typing import Any, Protocol
+
+import msgspec
 
 from kvfabric.cache.format.chunks import Chain, Label
 from kvfabric.control.records import Ticket
-from kvfabric.control.routing import Prompt
+from kvfabric.control.routing import Manage, Prompt
 from kvfabric.kv.keys import Key, Scope
 
 
@@ -78,18 +80,32 @@ class Catalog:
         return (label for key, label in self.labels.items() if key not in self._children)
 
 
-class ManagedPool(Protocol):
-    """An engine's own KV cache, as the top tier. `KVWorker` is the one class that provides it."""
+class PoolFacts(msgspec.Struct, frozen=True):
+    """Describes an engine's pool. Only the scope changes, with the weights."""
 
     scope: Scope
-    catalog: Catalog
     block_tokens: int
-    token_bytes: int
     total_tokens: int
     spare_tokens: int
     """Pins may hold at most this many, so that any request that fits the context can still run."""
-    checkpoint_tokens: int
+    checkpoint_tokens: int = 0
     """A prefix's checkpoint takes as much of the pool as this many of its tokens do."""
+
+
+class ManagedPool(Protocol):
+    """An engine's own KV cache, as the top tier: a `KVWorker`, or a service's handle on one."""
+
+    facts: PoolFacts
+
+    @property
+    def scope(self) -> Scope:
+        """That of its `facts`."""
+
+    async def held(self, keys: list[Key]) -> int:
+        """Do what `Catalog.held` does."""
+
+    async def act(self, job: Manage, pinned: list[Key]) -> list[dict[str, Any]]:
+        """Run one of the `TREE_ACTIONS` on the pool, in which pins keep those blocks."""
 
     async def warm(self, prompt: Prompt, fetch: Ticket | None, hold: str | None) -> None:
         """Get the prompt's KV into the pool from wherever is cheapest, and begin to save it.
@@ -99,6 +115,3 @@ class ManagedPool(Protocol):
 
     def release(self, hold: str) -> None:
         """Let the pool reuse the blocks that were held under that name."""
-
-    def evict(self, keys: Iterable[Key]) -> None:
-        """Forget those blocks, so that no later request finds them."""

@@ -1,7 +1,7 @@
 """The pool and each tier as the controller sees them: as trees of cached prefixes."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from kvfabric.cache.format.chunks import Chain, Checkpoint, Form, Label
 from kvfabric.cache.load import stored_checkpoints
-from kvfabric.cache.manage.pool import ManagedPool
+from kvfabric.cache.manage.pool import Catalog
 from kvfabric.cache.store.index import Entry, Selection
 from kvfabric.cache.store.retention import Wish
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import HANDLE_BYTES, Store
-from kvfabric.control.routing import Manage
+from kvfabric.control.routing import Manage, WorkerInfo
 from kvfabric.kv.identity.weights import name_in_keys
 from kvfabric.kv.keys import Key
 
@@ -93,13 +93,20 @@ def _continuations(view: PrefixTree, chain: Chain) -> list[Key]:
 class PoolView:
     """The `PrefixTree` of an engine's pool. It belongs to the worker's event loop."""
 
-    def __init__(self, pool: ManagedPool, pinned: set[Key]) -> None:
-        self._pool = pool
-        self._catalog = pool.catalog
+    def __init__(
+        self,
+        catalog: Catalog,
+        info: WorkerInfo,
+        pinned: set[Key],
+        evict: Callable[[list[Key]], None],
+    ) -> None:
+        self._catalog = catalog
+        self._info = info
         self._pinned = pinned
+        self._evict = evict
 
     def _prefix(self, last: Label, blocks: int) -> CachedPrefix:
-        size = blocks * self._pool.block_tokens * self._pool.token_bytes
+        size = blocks * self._info.block_tokens * self._info.token_bytes
         return CachedPrefix(last, size, "none", last.key in self._pinned)
 
     def longest_prefix(self, chain: Chain) -> CachedPrefix | None:
@@ -126,8 +133,8 @@ class PoolView:
                 keys = self._catalog.subtree(key) + keys
         selected = [key for key in keys if _selects(job, labels[key])]
         unpinned = [key for key in selected if key not in self._pinned]
-        self._pool.evict(unpinned)
-        size = self._pool.block_tokens
+        self._evict(unpinned)
+        size = self._info.block_tokens
         return Removed(size * len(unpinned), size * (len(selected) - len(unpinned)))
 
 

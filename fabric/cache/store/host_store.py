@@ -8,17 +8,21 @@ from itertools import accumulate, compress, count
 from operator import not_
 from typing import Any
 
+import numpy as np
+
+from kvfabric.base.event_loop import in_new_thread
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.backends.tier import TierFailed, TierFull
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Header, Seal
-from kvfabric.cache.slab import Slot
+from kvfabric.cache.slab import Slab, Slot
 from kvfabric.cache.store.index import Entry
 from kvfabric.cache.store.runner import OnHints, Result, TierRunner
 from kvfabric.cache.store.store import Filled, Store
 from kvfabric.kv.keys import Key
 
 HOST = "host"
+_HOLES_TRIED = 8
 
 
 class HostStore(Store):
@@ -30,12 +34,15 @@ class HostStore(Store):
         super().__init__(HOST, HostTier(), Seal(None), budget, quota)
         self.index.set_knows_pins()
         self.sees_all_writers = True
-        self._slot_bytes = 0
+        self.runners: list[HostRunner] = []
+        """There is one for each layout. An entry of any may evict those of the others."""
+        self._slot_bytes: dict[str, int] = {}
 
     def room_for(self, header: Header) -> int:
         """Count a whole slot for an entry that lies in one, although a piece may not fill it."""
         size = super().room_for(header)
-        return max(size, self._slot_bytes) if size and header.codec == "none" else size
+        is_in_a_slot = size and header.codec == "none"
+        return max(size, self._slot_bytes.get(header.layout, 0)) if is_in_a_slot else size
 
     def lacking(self, names: Sequence[str]) -> list[int]:
         """The tier's own dictionary answers ten times as fast as the index."""
@@ -54,7 +61,7 @@ class HostStore(Store):
         rows = []
         values = []
         for label, (dtype, sizes), slot in chunks:
-            self._slot_bytes = len(slot.data)
+            self._slot_bytes[layout] = len(slot.data)
             name = self.seal.name("kv", label.key)
             header = Header(label, layout, dtype, "none", sizes, sizes, salt=b"")
             record = self.seal.pack_record(name, header)
@@ -73,6 +80,31 @@ class HostStore(Store):
             raise self.full()
         return [row.as_entry() for row in rows]
 
+    async def make_room_in(self, slab: Slab, size: int, spared: set[str]) -> bool:
+        """Take one step towards a hole of that size, in a slab that several engines share.
+
+        The budget leaves some of it for copies that are under way. If those take more, entries are
+        evicted early. If the room is there but lies scattered between slots of other sizes, they
+        are moved together.
+        """
+        if slab.holes.total >= size and await self._widen_a_hole(slab):
+            return True
+        has_evicted = self._free(size, spared) > 0
+        for runner in self.runners[:1]:
+            runner.wake()
+        return has_evicted
+
+    async def _widen_a_hole(self, slab: Slab) -> bool:
+        """Move the entry behind a large hole into a smaller one. Its readers keep the old slot."""
+        for hole in slab.holes.largest(_HOLES_TRIED):
+            old = self.tier.slot_at(hole.stop)
+            new = old and slab.take_now(len(old.data), beside=hole)
+            if old and new:
+                await in_new_thread(np.copyto, np.asarray(new.data), np.asarray(old.data))
+                self.tier.move(old, new)
+                return True
+        return False
+
 
 class HostRunner(TierRunner):
     """Runs lookups, saves and following inline. Codecs and the controller's work use threads."""
@@ -84,6 +116,7 @@ class HostRunner(TierRunner):
     def __init__(self, store: Store, chunk_bytes: int, layout: str, on_hints: OnHints) -> None:
         super().__init__(store, chunk_bytes, layout, on_hints)
         self._hot.follow(store.index)
+        self.store.runners.append(self)
 
     @property
     def slab_slots(self) -> int:
@@ -126,6 +159,10 @@ class HostRunner(TierRunner):
                 await self.catch_up()
 
     def wake(self) -> None:
+        for runner in self.store.runners:
+            runner._follow_soon()
+
+    def _follow_soon(self) -> None:
         if self._hot.follow_if_brief(self.store.index):
             self._publish(self.store.index.state())
         else:
@@ -136,3 +173,6 @@ class HostRunner(TierRunner):
         if not self._hot.follow_if_brief(self.store.index):
             await super().catch_up()
         self._publish(self.store.index.state())
+        for runner in self.store.runners:
+            if runner is not self and runner._hot.is_behind(self.store.index):
+                runner._follow_soon()

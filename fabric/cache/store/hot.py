@@ -66,6 +66,10 @@ class HotEntries:
                     self._start_over(index)
             self._end_changes()
 
+    def is_behind(self, index: Index) -> bool:
+        """Tell whether the index has changes that have not been taken in."""
+        return self._last_change < index.last_change()
+
     def follow_if_brief(self, index: Index) -> bool:
         """Do what `follow` does if that takes a few milliseconds at most, and tell whether."""
         if not self._turn.acquire(blocking=False):

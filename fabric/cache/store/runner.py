@@ -172,6 +172,10 @@ class TierRunner:
         """Count the leading hints whose entries the tier had a moment ago. Any thread may ask."""
         return len(list(takewhile(self._hot.hints.__contains__, hints)))
 
+    def known_hints(self) -> list[int]:
+        """Return all hints that `on_hints` has heard of, or is about to."""
+        return list(self._hot.hints)
+
     def has_room_after(self, chunks: int, tenant: str | None) -> bool:
         """Tell whether a prefix of that many chunks leaves room for another. Any thread may ask."""
         state = self._state

@@ -1,4 +1,4 @@
-"""`kvfabric cache`, whose subcommands call the router's cache controller."""
+"""`kvfabric cache`, whose subcommands, but for `serve`, call the router's cache controller."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from kvfabric.base.sizes import MIB, parse_seconds
 from kvfabric.cli import options
 from kvfabric.cli.cache.direct import ask_tiers, direct_options
 from kvfabric.cli.cache.ingest import ingest
+from kvfabric.cli.cache.serve import serve
 from kvfabric.cli.cache.table import print_pins, print_rows
 from kvfabric.cli.config import Config
 from kvfabric.cli.options import FlagsOnce, takes
@@ -31,6 +32,7 @@ _IDS = ("request_id", "session_id")
 app = typer.Typer(
     help="Look into the cache, and manage it.", no_args_is_help=True, rich_markup_mode=None
 )
+app.command(cls=FlagsOnce)(serve)
 app.command(cls=FlagsOnce)(ingest)
 
 

@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from collections.abc import Sequence as SequenceOf
 
 from kvfabric.base.errors import HandoffError, UsageError
+from kvfabric.base.event_loop import in_new_thread
 from kvfabric.base.lifecycle import run_until_first_ends, until_cancelled
 from kvfabric.cache.backends.tier import TierFailed
+from kvfabric.cache.copier import FarReader, SlabCopier, map_near, tables_for
 from kvfabric.cache.format.chunks import form_of_one_pool
 from kvfabric.cache.load import PrefillCost
-from kvfabric.cache.save import Ending, Saving
-from kvfabric.cache.slab import SlabCopier, check_room, tables_for
-from kvfabric.cache.store.opening import open_stores
+from kvfabric.cache.manage.pool import PoolFacts
+from kvfabric.cache.save import Ending
+from kvfabric.cache.service.worker_cache import RequestSaving
+from kvfabric.cache.slab import SharedSlab
 from kvfabric.cache.store.retention import Wish
 from kvfabric.control.ranks import Part
-from kvfabric.control.records import FallbackCause, Ticket
+from kvfabric.control.records import FallbackCause, Receipt, Ticket
 from kvfabric.control.routing import Decode, Fetch, Job, Output, Prefill, Prompt, Role
 from kvfabric.engines.builtin.engine import Engine
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS, Runner
@@ -24,7 +27,7 @@ from kvfabric.engines.builtin.sequence import Sequence
 from kvfabric.engines.gpu import gpu_utilization
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.offer import KVOffer
-from kvfabric.kv.block_table import BlockIds
+from kvfabric.kv.block_table import BlockIds, BlockTable
 from kvfabric.kv.keys import Key, Scope, prompt_key
 from kvfabric.kv.pool import BlockCounts, Blocks
 from kvfabric.scheduler.scheduler import Load
@@ -80,19 +83,38 @@ class BuiltinAdapter:
             lends=True,
         )
         form = form_of_one_pool("builtin", self.agent, chunk_tokens)
-        stores = open_stores(options.cache)
-        self.worker = KVWorker(self, self.agent, info, layout.blocks, options.cache, stores, form)
+        total_tokens = layout.blocks * BLOCK_TOKENS
+        pool = PoolFacts(info.scope, BLOCK_TOKENS, total_tokens, total_tokens - runner.context)
+        self.worker = KVWorker(self, self.agent, info, pool, options, form)
         self.engine = Engine(runner, self.worker.index, self._on_computed, self._on_prefilled)
-        slab = self.worker.cache.slab
-        if stores and runner.device.type == "cuda":
-            check_room(slab.file)
-        self._copier = SlabCopier(self.agent, form, slab.memory) if stores else None
-        self.worker.copy_out = self._copy_out
+        self._copier: SlabCopier | None = None
+        self._far_reader = FarReader(self.agent)
 
-    async def run(self) -> None:
-        """Run the engine and its cache until cancelled. The caller closes `agent` afterwards."""
-        worker = self.worker
-        await run_until_first_ends(self.engine.run(), worker.cache.run(), worker.admin.pins.run())
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["asyncio.Task[None]"]:
+        """Run the engine and its cache within the block, in a task that ends only if they fail.
+
+        The block begins once the cache is ready. The caller closes `agent` afterwards.
+        """
+        is_ready = asyncio.Event()
+
+        async def keep_pins() -> None:
+            await self.worker.cache.until_ready()
+            is_ready.set()
+            await self.worker.admin.keep_pins()
+
+        parts = self.engine.run(), self.worker.run(), keep_pins()
+        task = asyncio.create_task(run_until_first_ends(*parts))
+        task.add_done_callback(lambda _: is_ready.set())
+        try:
+            await is_ready.wait()
+            if task.done():
+                task.result()
+            yield task
+        finally:
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+            await self.use_slab(None)
 
     # ---- the router's requests ----
 
@@ -238,24 +260,27 @@ class BuiltinAdapter:
         self, sequence: Sequence, request: KVRequest, source: TierSource
     ) -> None:
         """Load while the model's thread goes on with other sequences, however slow a tier is."""
-        assert sequence.blocks and self._copier
-        form = self.worker.cache.form
+        assert sequence.blocks
+        tables = [BlockTable.of(sequence.blocks.ids, self._runner.layout.blocks)]
         last_step = fence_now(self._runner.progress.last_step, self._runner.device.index)
+        far, receipt = source.loading.far, Receipt()
         try:
             async with contextlib.aclosing(source.loading.parts(source.tokens.start)) as parts:
                 async for part in parts:
-                    tables = tables_for(part, [sequence.blocks.ids], form)
-                    await self._copier.load(part, tables, last_step)
+                    if far is None:
+                        await self._attached_copier().load(part, tables, last_step)
+                    else:
+                        await self._far_reader.load(far, part, tables, last_step, receipt)
         except TierFailed as error:
-            request.record_failure(source, str(error))
+            request.record_failure(source, str(error), [receipt])
         else:
             self.engine.mark_computed(sequence, source.tokens.stop, reused=True)
-            request.record_loaded(source)
+            request.record_loaded(source, [receipt])
 
     def _on_prefilled(self, sequence: Sequence) -> None:
         self.worker.changed.set()
         count = self.worker.tokens_to_save(sequence.computed)
-        if sequence.blocks and sequence.should_save and count > sequence.saved:
+        if sequence.blocks and count > sequence.saved:
             held = _held(sequence.blocks.share(), count)
             self.worker.save(self._saving_of(sequence, count), held, sequence.saved)
             sequence.saved = count
@@ -264,13 +289,13 @@ class BuiltinAdapter:
         """Save all of it, since a tier that was behind may have skipped earlier chunks."""
         count = self.worker.tokens_to_save(computed)
         wishes = [Wish.of(sequence.retention)] if sequence.retention else []
-        if sequence.should_save and (count or wishes):
+        if count or wishes:
             # A turn that is cut short still retains what the tiers hold of its prompt.
             saving = self._saving_of(sequence, max(count, sequence.prompt_length if wishes else 0))
             ending = Ending(sequence.prompt_length, wishes)
             self.worker.save(saving, _held(blocks.share(), count), ending=ending)
 
-    def _saving_of(self, sequence: Sequence, tokens: int) -> Saving:
+    def _saving_of(self, sequence: Sequence, tokens: int) -> RequestSaving:
         sequence.saving = sequence.saving or self.worker.cache.begin_saving(sequence.scope)
         sequence.saving.extend(sequence.tokens, tokens)
         return sequence.saving
@@ -295,11 +320,10 @@ class BuiltinAdapter:
         blocks = self.engine.pool.lend(keys)
         return _held(blocks, len(blocks.ids) * BLOCK_TOKENS)
 
-    async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+    async def prefill(self, prompt: Prompt, fetch: Ticket | None) -> HeldBlocks:
         count = len(prompt.tokens)
         self._check(prompt.tokens, count)
         sequence = Sequence(list(prompt.tokens), prompt.scope(self.worker.scope), count)
-        sequence.should_save = saves
         with self._kv_request("the cache's prefill", sequence, count, peer=fetch) as request:
             await self._admit_and_load(sequence, request)
             assert sequence.blocks
@@ -307,9 +331,24 @@ class BuiltinAdapter:
                 await self.engine.complete(sequence)
                 return await self.hold(sequence.keys(count))
 
-    async def _copy_out(self, tables: list[BlockIds], part: Part) -> None:
-        assert self._copier  # Without tiers, nothing is saved.
-        await self._copier.save(part, tables_for(part, tables, self.worker.cache.form))
+    async def use_slab(self, slab: SharedSlab | None) -> None:
+        earlier, self._copier = self._copier, None
+        if earlier is not None:
+            await in_new_thread(earlier.close)
+        if slab is not None:
+            self._copier = await in_new_thread(self._copier_for, slab)
+
+    def _copier_for(self, slab: SharedSlab) -> SlabCopier:
+        memory = map_near(slab, self._runner.device.index, share=0, shares=1)
+        return SlabCopier(self.agent, self.worker.cache.form, memory, slab.lifeline)
+
+    def _attached_copier(self) -> SlabCopier:
+        if self._copier is None:
+            raise TierFailed("the host's cache has gone")
+        return self._copier
+
+    async def copy_out(self, tables: list[BlockIds], part: Part) -> None:
+        await self._attached_copier().save(part, tables_for(part, tables, self.worker.cache.form))
 
     def evict(self, keys: SequenceOf[Key]) -> None:
         for key in keys:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from kvfabric.cache.save import Saving
+from kvfabric.cache.service.worker_cache import RequestSaving
 from kvfabric.control.routing import Retention, Sampling
 from kvfabric.engines.builtin.runner import BLOCK_TOKENS
 from kvfabric.kv.keys import Key, Scope, block_keys
@@ -22,7 +22,6 @@ class Sequence:
     prompt_length: int
     sampling: Sampling | None = None
     """None for a sequence that is only prefilled."""
-    should_save: bool = True
     """Whether its KV is written to the cache's tiers."""
     retention: Retention | None = None
     on_layer: Callable[[int, int], None] | None = None
@@ -33,7 +32,7 @@ class Sequence:
     blocks: Blocks | None = None
     computed: int = 0
     """The tokens whose KV is in the blocks."""
-    saving: Saving | None = None
+    saving: RequestSaving | None = None
     saved: int = 0
     """The tokens that have been given to the cache's tiers during its prefill."""
     prompt_tokens_run: int = 0

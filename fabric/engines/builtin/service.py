@@ -21,9 +21,13 @@ def serve(name: str, role: Role, router: str, options: WorkerOptions, slot: int)
         adapter = BuiltinAdapter(name, role, options, runner)
         log.info("prefilling up to %d tokens a step", runner.prefill_step_tokens)
         log.info("serving %d tokens of context; joining the router at %s", runner.context, router)
-        async with adapter.agent:
+        async with adapter.agent, adapter.running() as engine:
+
+            async def engine_fails() -> None:
+                await engine
+
             routers = Routers(router, adapter.worker)
-            await run_until_first_ends(routers.run(), adapter.run(), stop_signal(routers.drain))
+            await run_until_first_ends(routers.run(), engine_fails(), stop_signal(routers.drain))
 
     log.info("loading %s", options.model)
     asyncio.run(main(Runner(options, pick_device(options.device, slot))))

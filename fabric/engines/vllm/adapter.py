@@ -8,6 +8,7 @@ import secrets
 import socket
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -15,10 +16,11 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.base.errors import KVFabricError, UsageError
 from kvfabric.cache.format.chunks import form_of_ranks
-from kvfabric.cache.ranks import SlabServer, attach_ranks
-from kvfabric.cache.store.host_store import HOST
-from kvfabric.cache.store.opening import open_stores
-from kvfabric.cache.store.store import Store
+from kvfabric.cache.manage.pool import PoolFacts
+from kvfabric.cache.options import OFF
+from kvfabric.cache.ranks import RankAddress, SlabServer
+from kvfabric.cache.slab import SharedSlab
+from kvfabric.control.ranks import Part
 from kvfabric.control.records import Ticket
 from kvfabric.control.routing import Adapter, Fetch, Job, Prompt, Role
 from kvfabric.engines.gpu import gpu_utilization
@@ -38,6 +40,7 @@ from kvfabric.engines.vllm.server.deployment import (
 from kvfabric.engines.vllm.server.health import EngineHealth
 from kvfabric.engines.vllm.server.jobs import EngineServer
 from kvfabric.handoff.agent import KVAgent
+from kvfabric.kv.block_table import BlockIds
 from kvfabric.kv.keys import Key
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import Load
@@ -99,9 +102,8 @@ class VllmAdapter:
             self.index.subscribe(manager.block_pool)
         health = EngineHealth([rank.pulse for rank in ranks], self.is_busy, settings.stall_timeout)
         self.server = EngineServer(worker, health, settings, server_arguments().api_key[0])
-        worker.loop.spawn(worker.cache.run())
-        if self.slab_server is not None:
-            worker.loop.spawn(self.slab_server.run())
+        worker.loop.spawn(worker.run())
+        worker.loop.spawn(self.slab_server.run())
         if settings.router is not None:
             worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))
 
@@ -111,7 +113,7 @@ class VllmAdapter:
         config, model, windows = self.config, self.config.model_config, self.holder.windows
         role = _ROLES.get(config.kv_transfer_config.kv_role, "both")
         kind = engine_kind(config, settings.weights_revision)
-        stores = self._open_tiers(settings)
+        settings = self._with_usable_tiers(settings)
         self.agent = KVAgent.for_ranks(
             [rank.agent for rank in ranks],
             name=settings.id or f"{role}-{socket.gethostname()}-{os.getpid()}",
@@ -142,45 +144,28 @@ class VllmAdapter:
             data_parallel_rank=rank_in_server(config),
             lends=self.shares_prefixes,
         )
-        blocks = self.blocks().total
-        worker = self.worker = KVWorker(
-            self, self.agent, info, blocks, settings.cache, stores, form
-        )
-        room = self.holder.room_for_pins(model.max_model_len)
-        worker.total_tokens, worker.spare_tokens, worker.checkpoint_tokens = room
+        pool = PoolFacts(weights.scope, unit, *self.holder.room_for_pins(model.max_model_len))
+        self.slab_server = SlabServer(form, _addresses_of(ranks), settings.lanes)
+        worker = self.worker = KVWorker(self, self.agent, info, pool, settings, form)
         weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
         weights.loras.on_change = lambda adapters: setattr(worker, "adapters", adapters)
-        self.slab_server = SlabServer(worker.cache.slab, form, len(ranks)) if stores else None
-        if self.slab_server is not None:
-            worker.copy_out = self.slab_server.copy_out
 
-    def _open_tiers(self, settings: WorkerOptions) -> list[Store]:
-        """Open the tiers, or refuse them. Host memory is only left out: `up` gives it unasked."""
-        stores = open_stores(settings.cache)
+    def _with_usable_tiers(self, settings: WorkerOptions) -> WorkerOptions:
+        """Refuse tiers that must not be used. Host memory, which comes unasked, is left out."""
         if self.shares_prefixes:
-            return stores
-        for store in stores:
-            if store.name != HOST:
-                raise UsageError(f"cannot use the {store.name} tier: {self._not_shared}.")
+            return settings
+        for tier in settings.cache.shared_tiers:
+            raise UsageError(f"cannot use the {tier} tier: {self._not_shared}.")
+        if settings.cache.host_cache:
             log.warning("the host tier is off: %s.", self._not_shared)
-        return []
-
-    def attach_ranks(self, ranks: list[RankHandshake]) -> None:
-        """Block until the ranks have pinned the cache's slab.
-
-        Call this off the loop, before vLLM reports ready or awake, which it does only once it has
-        handed us the ranks' handshakes.
-        """
-        if self.slab_server is not None:
-            attach_ranks(self.slab_server.address, [rank.slab_client_address for rank in ranks])
+        return replace(settings, cache=replace(settings.cache, host_cache=0, cache_service=OFF))
 
     async def renew(self, ranks: list[RankHandshake]) -> None:
         """Begin a new incarnation, for ranks that have registered their memory anew."""
         self.agent._renew([rank.agent for rank in ranks])
         incarnation = Ticket.decode(self.agent.ticket("any")).incarnation
         self.worker.info = msgspec.structs.replace(self.worker.info, incarnation=incarnation)
-        if self.slab_server is not None:
-            self.slab_server.forget_ranks()
+        await self.slab_server.renew(_addresses_of(ranks))
 
     # ---- the worker's `EngineAdapter` ----
 
@@ -211,11 +196,11 @@ class VllmAdapter:
             self.holder.hold_cached(*self.index.find(keys), held)
             return await asyncio.wrap_future(held)
 
-    async def prefill(self, prompt: Prompt, fetch: Ticket | None, *, saves: bool) -> HeldBlocks:
+    async def prefill(self, prompt: Prompt, fetch: Ticket | None) -> HeldBlocks:
         if not self.shares_prefixes:
             raise UsageError(f"it keeps no prefixes: {self._not_shared}")
         name = secrets.token_hex(12)
-        params = {"hold": name, "scope": prompt.folded_fields(), "unsaved": not saves}
+        params: dict[str, Any] = {"hold": name, "scope": prompt.folded_fields()}
         if fetch is not None:
             params["fetch"] = msgspec.to_builtins(Fetch(fetch, len(prompt.tokens)))
         tokens = prompt.tokens
@@ -242,5 +227,15 @@ class VllmAdapter:
         if not adapter.content or self.worker.adapters.get(adapter.name) != adapter.content:
             raise UsageError(f"it does not have those weights for the adapter {adapter.name!r}")
 
+    async def use_slab(self, slab: SharedSlab | None) -> None:
+        await self.slab_server.attach(slab)
+
+    async def copy_out(self, tables: list[BlockIds], part: Part) -> None:
+        await self.slab_server.copy_out(tables, part)
+
     def evict(self, keys: Sequence[Key]) -> None:
         self.holder.evict(self.index.pop(keys))
+
+
+def _addresses_of(ranks: list[RankHandshake]) -> list[RankAddress]:
+    return [rank.slab_client_address for rank in ranks]

@@ -123,7 +123,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_external_cache_hit_sources(self, request: Any, count: int) -> dict[Any, int]:
         source = self._scheduler_side.source_of(request)
-        if not isinstance(source, TierSource):
+        if not isinstance(source, TierSource) or source.loading.far is not None:
             return {CacheHitSource.P2P: count}
         sources = Counter[Any]()
         for tier, tokens in source.loading.tokens_by_tier(source.tokens.start).items():

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kvfabric.cache.save import Ending, Saving
+from kvfabric.cache.save import Ending
+from kvfabric.cache.service.worker_cache import RequestSaving
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import has_tokens, our_params
+from kvfabric.engines.vllm.identity.scope import has_tokens
 from kvfabric.engines.vllm.kv_hints import Asked, asked_by
 from kvfabric.engines.vllm.listing import Lister
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
@@ -26,7 +27,8 @@ class _Kept:
     saves: bool
     asked: Asked
     checkpoints: Checkpoints | None
-    saving: Saving | None = None
+    saving: RequestSaving | None = None
+    has_saved: bool = False
     saved_tokens: int | None = None
     """The tokens from here on have not been given to the tiers. It is set at the first step."""
 
@@ -52,8 +54,7 @@ class Keeper:
         asked = asked_by(request, scope) if has_tiers else Asked()
         if asked.releases:
             self._release_sessions(scope, asked)
-        is_unsaved = our_params(request).get("unsaved") or asked.is_unsaved
-        saves = has_tiers and has_tokens(request) and not is_unsaved
+        saves = has_tiers and has_tokens(request) and not asked.is_unsaved
         checkpoints = None
         if self._holder.windows and self._adapter.shares_prefixes and (saves or self._lists):
             form, config = self._worker.cache.form, self._adapter.config
@@ -70,6 +71,10 @@ class Keeper:
         kept = self._kept[request.request_id]
         if kept.saved_tokens is None:
             kept.saved_tokens = self._worker.tokens_to_save(request.num_computed_tokens)
+            if kept.saves and kept.saved_tokens:
+                # A cache in another process then knows, by this step's end, if it has the hit.
+                kept.saving = self._worker.cache.begin_saving(scope)
+                kept.saving.extend(request._all_token_ids, kept.saved_tokens)
         if kept.checkpoints is not None and request.num_computed_tokens < request.num_prompt_tokens:
             kept.checkpoints.on_scheduled(output)
         self._save(request, kept, scope, self._final_tokens(request, scope, written), None)
@@ -117,7 +122,7 @@ class Keeper:
         is_due = (stop or ending.wishes) if ending else stop > start
         if not (is_due or checkpoints):
             return
-        is_first = kept.saving is None
+        is_first, kept.has_saved = not kept.has_saved, True
         if kept.saving is None:
             kept.saving = self._worker.cache.begin_saving(scope)
         # A turn that is cut short, or is not saved, retains what the tiers hold of its prompt.

@@ -99,7 +99,7 @@ class _Running(NamedTuple):
 class LoadTracker:
     """Hands loads to the ranks, and reports their ends. It belongs to the scheduler's thread."""
 
-    def __init__(self, ranks: int, slab_server: SlabServer | None) -> None:
+    def __init__(self, ranks: int, slab_server: SlabServer) -> None:
         self._ranks = ranks
         self._slab_server = slab_server
         self._running: dict[str, _Running] = {}
@@ -110,7 +110,6 @@ class LoadTracker:
         if isinstance(source, RemoteSource):
             load = RankLoad(name, source.ticket, blocks, tokens, source.key, source.failure)
         else:
-            assert self._slab_server is not None
             load = RankLoad(
                 name, self._slab_server.begin(source.loading, tokens.start), blocks, tokens
             )
@@ -143,18 +142,18 @@ class LoadTracker:
         return running is not None
 
     def _free_slots(self, running: _Running) -> None:
-        if self._slab_server is not None and isinstance(running.ticket, TierTicket):
+        if isinstance(running.ticket, TierTicket):
             self._slab_server.end(running.ticket)
 
 
 class RankLoader:
     """Runs loads on one rank's agent. It belongs to the thread that runs that rank's model."""
 
-    def __init__(self, agent: KVAgent) -> None:
+    def __init__(self, agent: KVAgent, host: str | None) -> None:
         self._agent = agent
-        self._slab_client = SlabClient(agent)
+        self._slab_client = SlabClient(agent, host)
         self.slab_client_address = self._slab_client.address
-        """The engine carries this to its scheduler, for `VllmAdapter.attach_ranks`."""
+        """The engine carries this to its scheduler."""
         self._running: dict[str, TaskHandle[Receipt]] = {}
         self._refused: list[RankOutcome] = []
 

@@ -8,9 +8,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvfabric.cache.ranks import RankAddress
 from kvfabric.engines.vllm.loads import RankLoad, RankOutcome
 from kvfabric.engines.vllm.pool.groups import LayerGroup
-from kvfabric.transports.lanes import tcp
 
 
 @dataclass
@@ -28,10 +28,8 @@ class RankHandshake(KVConnectorHandshakeMetadata):
     gpu: int | None
     pulse: str
     """The address of its `RankPulse`."""
-    place: str
-    """Names its host and network namespace."""
-    slab_client_address: tcp.TcpAddress
-    """It is given the cache's slab here."""
+    slab_client_address: RankAddress
+    """It is told here what to copy to and from the cache."""
 
 
 @dataclass

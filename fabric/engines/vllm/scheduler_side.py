@@ -117,7 +117,8 @@ class SchedulerSide:
         self._step = StepOrders()
         self.parking = Parking()
         self._parked_under = weights.scope, self._worker.adapters
-        self.adapter.attach_ranks(ranks)
+        # vLLM reports ready only after this, so no request waits while the ranks pin the slab.
+        self._loop.run(self._worker.cache.until_ready())
 
     # ---- before a request runs ----
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
-from kvfabric.base.net import network_namespace
 from kvfabric.engines.vllm.loads import RankLoader, RankOutcome
 from kvfabric.engines.vllm.metadata import Outcomes, RankHandshake, StepOrders
 from kvfabric.engines.vllm.patches.versions import has_release
@@ -57,7 +56,7 @@ class WorkerSide:
         )
         self._device = views[0].device if views else torch.device("cpu")
         self._pulse = RankPulse(self._agent._loop, settings.host)
-        self._loader = RankLoader(self._agent)
+        self._loader = RankLoader(self._agent, settings.host if _may_span_hosts(config) else None)
         self.handshake = RankHandshake(
             agent=self._agent.handshake,
             groups=groups,
@@ -67,7 +66,6 @@ class WorkerSide:
             token_bytes=token_bytes,
             gpu=self._device.index,
             pulse=self._pulse.address,
-            place=network_namespace(),
             slab_client_address=self._loader.slab_client_address,
         )
         self._has_drafter = config.speculative_config is not None
@@ -185,6 +183,11 @@ def _agent_for(ours: RankCache, config: Any, cache_config: Any, settings: Worker
         encrypt=settings.encrypt,
         verify=settings.verify,
     )
+
+
+def _may_span_hosts(config: Any) -> bool:
+    parallel = config.parallel_config
+    return bool(parallel.nnodes > 1 or parallel.distributed_executor_backend not in ("uni", "mp"))
 
 
 def _defers_frees(config: Any) -> bool:

@@ -175,7 +175,7 @@ class Controller:
             part = replace(job, action="list", model=model)
             entries += await self._caches.ask(part, request.worker)
             pins += await ask_about_pins(self._caches, replace(part, action="pins"), request.worker)
-        return {"entries": entries, "pins": pins}
+        return {"entries": self._caches.once_for_each_host(entries), "pins": pins}
 
     async def _ingest(self, request: ParsedRequest, lookup: Manage) -> Json:
         assert lookup.prompt is not None
@@ -259,6 +259,10 @@ class Controller:
         places = await self._caches.ask(lookup, request.worker)
         target = self._caches.choose_worker(request.to_worker, tier, lookup.prompt, places)
         sources = _sources_of_move(request, places, target, tier)
+        # The target may see a source's entries as its own, and would lose them too.
+        sources = [
+            it for it in sources if it["tier"] != tier or not self._caches.is_own(it, target)
+        ]
         for place in sources:
             if place["pinned"]:
                 raise ApiError(409, f"It is pinned in the {place['tier']}. Unpin it first.")

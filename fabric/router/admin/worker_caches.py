@@ -99,12 +99,31 @@ class WorkerCaches:
         self, worker: Member, job: Manage, prompt: Prompt, places: list[Json]
     ) -> list[Json]:
         """Run the job on one worker, while a peer that holds more of the prompt offers it."""
-        peer = self._peer_with_more(worker, places)
+        peer, tier = self._peer_with_more(worker, places)
         with contextlib.ExitStack() as cleanup:
             if peer is not None:
-                ticket = peer.lend(secrets.token_hex(8), prompt, cleanup)
+                ticket = peer.lend(secrets.token_hex(8), prompt, tier, cleanup)
                 job = replace(job, prefix_ticket=ticket)
             return await self._ask_one(worker, job)
+
+    def is_own(self, place: Json, worker: Member) -> bool:
+        """Tell whether a place is that worker's. The workers of a host share its memory."""
+        return self._keeper_of(place) == _keeper(worker, place["tier"])
+
+    def _keeper_of(self, place: Json) -> str | None:
+        worker = next((each for each in self.workers() if each.info.id == place["worker"]), None)
+        return _keeper(worker, place["tier"]) if worker else place["worker"]
+
+    def once_for_each_host(self, places: list[Json]) -> list[Json]:
+        """Leave out the places that an earlier worker of the same host has named already."""
+        keepers = {
+            (each.info.id, HOST): _keeper(each, HOST, by_layout=False) for each in self.workers()
+        }
+        firsts: dict[object, Json] = {}
+        for place in places:
+            keeper = keepers.get((place["worker"], place["tier"]), place["worker"])
+            firsts.setdefault((keeper, place["tier"], place["key"], place["bytes"]), place)
+        return list(firsts.values())
 
     def _everyone(self) -> list[Member]:
         workers = self.workers()
@@ -127,16 +146,16 @@ class WorkerCaches:
             raise ApiError(errors[0].status, causes + rest)
         return answers
 
-    def _peer_with_more(self, worker: Member, places: list[Json]) -> Member | None:
+    def _peer_with_more(self, worker: Member, places: list[Json]) -> tuple[Member | None, str]:
         def is_within_reach(place: Json) -> bool:
-            return place["worker"] in (None, worker.info.id)
+            return place["worker"] is None or self.is_own(place, worker)
 
         best = max(places, key=lambda each: (each["tokens"], is_within_reach(each)), default=None)
         if best is None or is_within_reach(best):
-            return None
+            return None, POOL
         alike = (each for each in self.workers() if each.info.scope == worker.info.scope)
         lenders = {each.info.id: each for each in alike if each.info.lends}
-        return lenders.get(best["worker"])  # it may have left since it was asked
+        return lenders.get(best["worker"]), best["tier"]  # it may have left since it was asked
 
     async def _ask_one(self, worker: Member, job: Manage) -> list[Json]:
         name = worker.info.id
@@ -152,6 +171,14 @@ class WorkerCaches:
         if event.refusal:
             raise ApiError(409, f"{name} refused: {event.refusal.rstrip('.')}.")
         return event.rows
+
+
+def _keeper(worker: Member, tier: str, *, by_layout: bool = True) -> str:
+    """Name whoever keeps the entries that a worker sees in its pool or its host memory."""
+    use = worker.report.tiers.get(tier)
+    if use is None or not use.owner:
+        return worker.info.id
+    return use.owner + (worker.info.layout if by_layout else "")
 
 
 def most_tokens(places: list[Json]) -> int:

@@ -185,9 +185,10 @@ class Cluster:
 
 
 def _update_prefixes(scheduler: Scheduler, worker: Member, report: Report) -> None:
+    has_moved = scheduler.set_owners(worker.info.id, _owners_in(report))
     if report.complete:
         scheduler.forget_prefixes(worker.info.id)
-    elif report.number != worker.next_report:
+    elif has_moved or report.number != worker.next_report:
         worker.next_report = None
         worker.send(Resync())
         return
@@ -203,6 +204,12 @@ def _update_prefixes(scheduler: Scheduler, worker: Member, report: Report) -> No
                 tier,
                 len(index),
             )
+
+
+def _owners_in(report: Report) -> dict[str, str]:
+    """A host's cache has entries of its own for each layout."""
+    layout = report.info.layout
+    return {tier: f"{use.owner} {layout}" for tier, use in report.tiers.items() if use.owner}
 
 
 def _hints_in(packed: bytes) -> "array[int]":

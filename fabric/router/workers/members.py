@@ -25,6 +25,7 @@ from kvfabric.control.routing import (
     Report,
     WorkerInfo,
 )
+from kvfabric.scheduler.scheduler import POOL
 
 TICK_S = 0.25
 SILENT_TICKS = 10
@@ -79,9 +80,19 @@ class Member:
         return JobHandle(self, job)
 
     def lend(
-        self, job_id: str, prompt: Prompt, cleanup: ExitStack, spare_from: int | None = None
+        self,
+        job_id: str,
+        prompt: Prompt,
+        tier: str | None,
+        cleanup: ExitStack,
+        spare_from: int | None = None,
     ) -> Ticket:
-        """Have the worker offer what it holds of the prompt, until `cleanup` closes."""
+        """Return the ticket for what the worker holds of the prompt in a tier, or else its pool.
+
+        A reader searches the tiers by itself. The pool makes an offer, until `cleanup` closes.
+        """
+        if tier not in (None, POOL) and self.report.cache_ticket is not None:
+            return self.report.cache_ticket
         ticket = self.info.ticket(job_id)
         cleanup.enter_context(self.assign(Lend(job_id, ticket, prompt, spare_from)))
         return ticket

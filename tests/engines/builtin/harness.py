@@ -18,13 +18,8 @@ async def service(model, role="both", transport="ucx", device="cpu", name=None, 
     chosen = WorkerOptions(model, transport=transport, **options)
     runner = Runner(chosen, pick_device(device, 0))
     adapter = BuiltinAdapter(name or role, role, chosen, runner)
-    async with adapter.agent:
-        task = asyncio.create_task(adapter.run())
-        try:
-            yield adapter
-        finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+    async with adapter.agent, adapter.running():
+        yield adapter
 
 
 async def generate(decoder, tokens, count, prefiller=None, salt=None, retention=None, **sampling):

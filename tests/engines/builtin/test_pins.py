@@ -138,9 +138,8 @@ async def test_pins_of_earlier_weights_end_or_can_be_removed(tiny_model, tmp_pat
         engine, prompt = cluster.workers["a"], Prompt(random_prompt(TOKENS, 0))
         for tier in ("pool", "host", "disk"):
             await cluster.ask("a", "pin", prompt=prompt, tier=tier, name=tier)
-        engine.worker.scope = msgspec.structs.replace(
-            engine.worker.scope, revision=private_revision()
-        )
+        scope = msgspec.structs.replace(engine.worker.scope, revision=private_revision())
+        engine.worker.set_scope(scope, scope)
         await until(lambda: len(engine.worker.admin.pins.all()) == 1)
         assert [row["name"] for row in await cluster.ask("a", "unpin")] == ["disk"]
         assert not any(row["pinned_tokens"] for row in await cluster.ask("a", "clear"))

@@ -107,14 +107,15 @@ async def test_a_prefix_that_has_moved_is_the_first_that_its_source_evicts(tiny_
         assert (await ask(tiny_model, peer)).hits == {"pool": 64}
 
 
-async def test_a_peer_lends_from_its_host_memory(tiny_model):
-    async with worker(tiny_model, host_cache=1 << 24) as peer, worker(tiny_model) as engine:
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_a_peer_lends_from_its_tiers_and_takes_no_block_for_that(tiny_model, tmp_path, tier):
+    tiers = {"host_cache": 1 << 24} if tier == "host" else {"disk_cache": str(tmp_path)}
+    async with worker(tiny_model, **tiers) as peer, worker(tiny_model) as engine:
         await ask(tiny_model, peer)
-        ticket, sent = peer.worker.info.ticket("prefix"), []
-        await asyncio.gather(
-            peer.worker.lend(Lend("prefix", ticket, Prompt(PROMPT[:-1]))),
-            engine.serve(Decode("j", None, Prompt(PROMPT), Sampling(6), [], ticket), sent.append),
-        )
+        ticket, sent = peer.worker.cache.ticket(), []
+        with peer.engine.pool.reserve(peer.blocks().total):
+            job = Decode("j", None, Prompt(PROMPT), Sampling(6), [], ticket)
+            await engine.serve(job, sent.append)
     outputs = [each for each in sent if isinstance(each, Output)]
     assert [each.token for each in outputs] == reference_tokens(tiny_model, PROMPT, 6)
     assert (outputs[0].receipt.hits, outputs[0].receipt.recomputed_tokens) == ({"peer": 192}, 8)
@@ -176,13 +177,13 @@ async def test_a_dead_or_slow_redis_is_a_counted_miss_until_it_is_back(
 
 async def test_a_request_that_ends_keeps_its_blocks_until_they_are_saved(tiny_model):
     async with worker(tiny_model, host_cache=1 << 24) as engine:
-        may_save, copy_out = asyncio.Event(), engine.worker.copy_out
+        may_save, copy_out = asyncio.Event(), engine.copy_out
 
         async def copy_late(*arguments):
             await may_save.wait()
             await copy_out(*arguments)
 
-        engine.worker.copy_out = copy_late
+        engine.copy_out = copy_late
         await generate(engine, PROMPT, 1)
         with engine.engine.pool.reserve(engine.blocks().total - engine.blocks().in_use) as others:
             engine.engine.runner.kv_group().kv_caches[:, others.ids] = 0

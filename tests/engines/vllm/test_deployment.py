@@ -306,8 +306,7 @@ def test_what_cannot_work_across_hosts_is_refused(start, monkeypatch):
         deployment.check_deployment(config, settings, ranks, "elsewhere")
     monkeypatch.setenv("KVFABRIC_INSECURE", "1")  # Nothing listens at these addresses.
     ranks[0].pulse, settings = "192.0.2.2:1", dataclasses.replace(settings, host="192.0.2.1")
-    with pytest.raises(UsageError, match="tiers need all of an engine's ranks"):
-        deployment.check_deployment(config, settings, ranks, "elsewhere")
+    deployment.check_deployment(config, settings, ranks, "elsewhere")
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", "--headless"])
     with pytest.raises(UsageError, match="Set KVFabricConnector's `url`"):
         deployment.check_deployment(config, dataclasses.replace(settings, url=None), ranks, "")

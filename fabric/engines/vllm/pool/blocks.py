@@ -322,7 +322,7 @@ class BlockHolder:
         return BlockCounts(total, spare - cached, cached, in_use)
 
     def room_for_pins(self, context: int) -> tuple[int, int, int]:
-        """Return a `Pool`'s `total_tokens`, `spare_tokens` and `checkpoint_tokens`."""
+        """Return the `total_tokens`, `spare_tokens` and `checkpoint_tokens` of `PoolFacts`."""
         sizes = {group.group_id: group.spec.block_size for group in self._full}
         blocks_a_token = sum(1 / size for size in sizes.values()) or 1 / self.block_tokens
         pairs = zip(self._checkpointed, self.windows, strict=True)

@@ -115,7 +115,7 @@ class BlockIndex:
             self._worker.loop.loop.call_soon(self._run_in_turns, work)
 
     def _add(self, tail: Tail) -> Iterator[bool]:
-        size, lookahead = self._worker.block_tokens, tail.scope.lookahead
+        size, lookahead = self._worker.info.block_tokens, tail.scope.lookahead
         checkpoints = [each for each in tail.checkpoints if each.is_intact()]
         count = len(tail.rows)
         if not any(tail.rows):  # Without full attention, only a checkpoint keeps a prefix listed.
@@ -139,7 +139,7 @@ class BlockIndex:
 
     def _add_rows(self, tail: Tail, start: int, keys: list[Key], packed: bytes) -> None:
         """List the tail's rows from number `start` on. `keys` begins with their parent's."""
-        scope, size, now = tail.scope, self._worker.block_tokens, time.time()
+        scope, size, now = tail.scope, self._worker.info.block_tokens, time.time()
         rows, name_of, labels = self._rows, self._event_name, []
         assert name_of is not None
         width, ahead = 4 * size, 4 * scope.lookahead
@@ -216,7 +216,7 @@ class BlockIndex:
         for key, row in lost:
             child = first_child(key)
             if child is not None and row:
-                number = child.end // self._worker.block_tokens - 2
+                number = child.end // self._worker.info.block_tokens - 2
                 gaps[key] = _Gap(child.scope, number, row[0].block_hash)
         self._gaps = gaps
 

@@ -10,7 +10,7 @@ from vllm import envs
 
 from kvfabric.base import net, settings
 from kvfabric.base.errors import UsageError, suggestion
-from kvfabric.cache.store.opening import open_stores
+from kvfabric.cache.options import AUTO
 from kvfabric.engines.vllm.flags import read_flags
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches import failure_policy
@@ -67,6 +67,8 @@ def settings_for(config: Any, *, is_scheduler: bool) -> WorkerOptions:
     if "recompute" in (transfer.kv_load_failure_policy, outermost.kv_load_failure_policy):
         values["recompute"] = True
     defaults = {"model": config.model_config.model, "host_cache": 0}
+    if "host_cache" not in values:  # It has no tier of its own, but has not declined its host's.
+        defaults["cache_service"] = AUTO
     options = settings.build(WorkerOptions, defaults | values)
     settings.export(data_ports=options.data_ports)
     if options.recompute and is_scheduler:
@@ -135,15 +137,11 @@ def check_deployment(
             "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION is set. vLLM fails if a request's id comes "
             "again while the blocks of its finished prefill still await their decoder."
         )
-    if all(rank.place == place for rank in ranks):
+    if all(rank.slab_client_address.place == place for rank in ranks):
         return
     hosts = [options.host, *(net.split_address(rank.pulse)[0] for rank in ranks)]
     if any(map(net.is_loopback, hosts)):
         raise UsageError(
             "the engine's ranks are on several hosts, and so cannot listen on loopback. "
             "Set KVFABRIC_HOST on each, or `host` to the address of the first."
-        )
-    if open_stores(options.cache):
-        raise UsageError(
-            "KVFabricConnector's tiers need all of an engine's ranks on its scheduler's host."
         )

@@ -92,7 +92,7 @@ class EngineServer:
         await run_until_first_ends(
             self._attend(router),
             self._health.run(self._url, processes),
-            worker.admin.pins.run(),
+            worker.admin.keep_pins(),
             _parent_exit(),
         )
 

@@ -80,4 +80,3 @@ class Sleep:
         self._loop.run(self._adapter.renew(ranks))
         if not self._adapter.is_paused:  # The patch that reports pauses may be off.
             self.on_resume()
-        self._adapter.attach_ranks(ranks)

@@ -84,8 +84,7 @@ class BuiltinCall:
         if assignment.peer is not None:
             # The last token is always computed, for its logits.
             prefix = msgspec.structs.replace(prompt, tokens=prompt.tokens[:-1])
-            spare_from = assignment.decision.spare_from
-            prefix_ticket = assignment.peer.lend(f"{job_id}/prefix", prefix, cleanup, spare_from)
+            prefix_ticket = assignment.lend(job_id, prefix, cleanup)
 
         # The worker that computes the prompt is the one that fetches the peer's prefix.
         if assignment.prefiller is None:

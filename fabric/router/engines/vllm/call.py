@@ -152,8 +152,7 @@ class VllmCall:
             return {}
         length = assignment.decision.peer.tokens + assignment.peer.info.scope.lookahead
         prefix = self.generation.prefixes.prompt(min(length, self.generation.prompt_tokens))
-        spare_from = assignment.decision.spare_from
-        ticket = assignment.peer.lend(f"{attempt.job_id}/prefix", prefix, cleanup, spare_from)
+        ticket = assignment.lend(attempt.job_id, prefix, cleanup)
         return {"fetch": Fetch(ticket, len(prefix.tokens))}
 
 

@@ -96,7 +96,7 @@ def is_lent(peer, engine):
     prompt = prompt_for(peer, engine)
     peer.serve(prompt)
     peer.settle()
-    prefix = prompt[: len(prompt) - len(prompt) % peer.worker.block_tokens]
+    prefix = prompt[: len(prompt) - len(prompt) % peer.worker.info.block_tokens]
     ticket = peer.worker.info.ticket(f"prefix-{next(_seeds)}")
     peer.worker.loop.spawn(peer.worker.lend(Lend("prefix", ticket, Prompt(prefix, None), None)))
     peer.worker.loop.run(asyncio.sleep(0))

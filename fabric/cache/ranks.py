@@ -255,6 +255,7 @@ class SlabServer:
     def begin(self, loading: Loading, start: int) -> TierTicket:
         """Get ready to load the tokens from `start` on. Each rank needs the returned ticket."""
         name = secrets.token_hex(12)
+        self._answers[name] = asyncio.Queue()  # A rank may ask before the loop has begun it.
         self._loop.post(self._begin, name, loading, start)
         return TierTicket(name)
 
@@ -263,7 +264,6 @@ class SlabServer:
         self._loop.post(self._end, ticket.name)
 
     def _begin(self, name: str, loading: Loading, start: int) -> None:
-        self._answers[name] = asyncio.Queue()
         self._loads[name] = self._loop.create_task(self._load(name, loading, start))
 
     def _end(self, name: str) -> None:

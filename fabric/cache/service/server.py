@@ -31,6 +31,7 @@ from kvfabric.cache.slab import Slab, room_for
 from kvfabric.cache.store.host_store import HostStore
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.store import Store
+from kvfabric.transports.registry import routes_for
 
 log = logging.getLogger(__name__)
 
@@ -189,6 +190,7 @@ def serve(options: CacheOptions, lanes: Lanes, workers: int) -> None:
     stores = open_stores(options)
     if not stores or options.service == OFF:
         raise UsageError("there is nothing to serve. Give --host-cache or another tier a size.")
+    routes_for(lanes.transport, None, lanes.encrypt)  # raises for a wrong name
     check_may_listen(reachable_address(lanes.host), insists=lanes.encrypt)
     raise_open_file_limit()
 

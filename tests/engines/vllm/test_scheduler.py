@@ -15,7 +15,6 @@ from kvfabric.control.routing import Lend, Prompt
 from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.kv.pool import BlockCounts
 from tests.engines.vllm.stepped import SteppedEngine, next_token, run
-from tests.support import until
 
 PREFILL = {"do_remote_decode": True}
 
@@ -368,24 +367,20 @@ def test_the_index_follows_vllms_evictions_and_resets(pair):
     assert listed_tokens(engine) == 0
 
 
-def test_a_peer_lends_what_only_its_host_memory_holds(pair):
-    engines = peer, engine = pair({"host_cache": "1MiB", "chunk_tokens": 32})
-    store, posted = peer.worker.cache.tiers["host"].store, []
+@pytest.mark.parametrize(("their_ranks", "our_ranks"), [(1, 1), (2, 1), (1, 2)])
+def test_a_peer_lends_what_only_its_host_memory_holds_without_a_step(start, their_ranks, our_ranks):
+    peer = start("kv_both", ranks=their_ranks, host_cache="1MiB", chunk_tokens=32)
+    engine = start("kv_both", ranks=our_ranks)
+    store = peer.worker.cache.tiers["host"].store
     peer.add(prompt := prompt_of(100))
     run([peer], lambda: store.index.state().entries == 3 and not peer.blocks_in_use)
     assert peer.scheduler.reset_prefix_cache()
-    run([peer], peer.add(prompt_of(1)).is_finished)
 
-    async def complete(body):
-        posted.append(body)
-        await until(lambda: len(peer.replies) == 3)
+    async def ticket():
+        return msgspec.to_builtins(peer.worker.cache.ticket())
 
-    peer.side.adapter.server.complete = complete
-    params = fetching(peer, prompt)
-    run([], lambda: posted)
-    peer.add(posted[0]["prompt"], 1, posted[0]["kv_transfer_params"])
-    finish(engines, engine.add(prompt, 4, params), prompt, computed=4)
-    assert sum(peer.computed.values()) == 100 + 1 + 1
+    params = {"kvfabric": {"fetch": {"ticket": peer.worker.loop.run(ticket()), "tokens": 96}}}
+    finish([engine], engine.add(prompt, 4, params), prompt, computed=4)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

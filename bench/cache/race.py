@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import os
 import secrets
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from kvfabric.base.errors import KVFabricError
+from kvfabric.base.folders import folders_named, join_folders
 from kvfabric.base.sizes import GIB
 from kvfabric.bench.cache import limits
 from kvfabric.bench.cache.pool import BenchPool, Shape
@@ -52,7 +52,7 @@ class CachePlan(NamedTuple):
     device: str
     runs: int
     places: dict[str, str | None]
-    """Gives each tier's folder or URL. The disk's is None for a temporary folder."""
+    """Gives each tier's folders or URL. The disk's is None for a temporary folder."""
 
 
 class TierRow(msgspec.Struct):
@@ -99,14 +99,16 @@ async def _runs_in(
     pool: BenchPool, plan: CachePlan, tier: str, place: str | None
 ) -> AsyncIterator["_TierRuns"]:
     async with contextlib.AsyncExitStack() as cleanup:
-        parent = place if tier == "disk" else None
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=parent)))
+        parents = folders_named(place) if place and tier == "disk" else [tempfile.gettempdir()]
+        folders = [
+            Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=each))) for each in parents
+        ]
         agent = KVAgent(pool.layers, block_axis=0, token_axis=1, loop=asyncio.get_running_loop())
         await cleanup.enter_async_context(agent)
         form = form_of_ranks("bench", agent, CHUNK_TOKENS)
         # The budget has room for one prompt, so each save evicts the one before it.
         budget = plan.shape.size + plan.shape.tokens // CHUNK_TOKENS * _HEADER_BYTES
-        store = _open_store(tier, place, folder, budget)
+        store = _open_store(tier, place, folders, budget)
         cleanup.callback(_empty, store.tier)
         scan(store)
         cache = Cache(CacheOptions(), [store], form, lambda *_: None)
@@ -120,30 +122,27 @@ async def _runs_in(
                 pool, form, copier, cleanup.enter_context(Endpoint("shm:mapped"))
             )
         elif tier == "disk":
-            limit = limits.FilesAndCipher(_host_buffer(pool), form, store.tier)
+            limit = limits.DrivesOrCipher(form, pool.shape.size, folders)
         else:
-            limit = limits.StoreClient(_host_buffer(pool), form, store.tier)
-        yield _TierRuns(pool, cache, copier, limit, folder if tier == "disk" else None)
+            limit = limits.StoreClient(form, pool.shape.size, store.tier)
+        yield _TierRuns(pool, cache, copier, limit, folders)
 
 
-def _open_store(tier: str, place: str | None, folder: Path, budget: int) -> Store:
+def _open_store(tier: str, place: str | None, folders: list[Path], budget: int) -> Store:
     if tier == HOST:
         return HostStore(budget)
     seal = Seal(secrets.token_hex(32))  # A secret of its own gives it a namespace of its own.
     if place is not None and tier in _REMOTE_TIERS:
         values = _REMOTE_TIERS[tier](place, seal.namespace)
-        return Store(tier, values, seal, budget, place=IndexPlace(folder))
-    index_place = IndexPlace(folder, sees_all_writers=True)
-    return Store(tier, FolderTier(str(folder), seal.namespace), seal, budget, place=index_place)
+        return Store(tier, values, seal, budget, place=IndexPlace(folders[0]))
+    disk = FolderTier(join_folders(list(map(str, folders))), seal.namespace)
+    index_place = IndexPlace(folders[0], sees_all_writers=len(folders) == 1)
+    return Store(tier, disk, seal, budget, place=index_place)
 
 
 def _empty(tier: Tier) -> None:
     for name in set(tier.names()):
         tier.delete(name)
-
-
-def _host_buffer(pool: BenchPool) -> memoryview:
-    return np.ones(pool.shape.size, np.uint8).data
 
 
 class _TierRuns:
@@ -155,14 +154,14 @@ class _TierRuns:
         cache: Cache,
         copier: SlabCopier,
         limit: limits.TierLimit,
-        folder: Path | None,
+        folders: list[Path],
     ) -> None:
         self._pool = pool
         self._cache = cache
         self._form: Form = cache.form
         self._copier = copier
         self._limit = limit
-        self._folder = folder
+        self._folders = folders
         (self._tier,) = cache.tiers
         self._tokens = list(range(pool.shape.tokens))
         self._scope = Scope(model="bench", revision="", dtype=cache.form.content().dtype)
@@ -173,28 +172,27 @@ class _TierRuns:
         self._scope = msgspec.structs.replace(self._scope, revision=str(number))
         self._pool.fill()
         await self._time(self._tier, "save", self._save, self._limit.save)
-        for tier in (self._tier, _COLD) if self._folder else (self._tier,):
+        self._pool.wipe()
+        await self._time(self._tier, "load", self._load, self._limit.load)
+        if isinstance(self._limit, limits.DrivesOrCipher):
             self._pool.wipe()
-            if tier == _COLD:
-                self._drop_page_cache()
-            await self._time(tier, "load", self._load, self._limit.load)
+            for folder in self._folders:
+                limits.drop_from_page_cache(folder.rglob("kv-*"))
+            await self._time(_COLD, "load", self._load, partial(self._limit.load, cold=True))
 
     async def _time(
         self,
         tier: str,
         direction: str,
         ours: Callable[[], Awaitable[None]],
-        limit: Callable[[], None],
+        limit: Callable[[], float],
     ) -> None:
         started, cpu_before = time.perf_counter(), time.thread_time()
         await ours()
         seconds, loop_seconds = time.perf_counter() - started, time.thread_time() - cpu_before
         if direction == "load":
             self._is_verified &= self._pool.holds_prompt()
-        started = time.perf_counter()
-        limit()
-        sample = _Sample(seconds, loop_seconds, time.perf_counter() - started)
-        self._samples[tier, direction].append(sample)
+        self._samples[tier, direction].append(_Sample(seconds, loop_seconds, limit()))
 
     async def _save(self) -> None:
         async def copy_out(part: Part) -> None:
@@ -210,13 +208,6 @@ class _TierRuns:
         async for part in found.loading.parts(0):
             tables = tables_for(part, [self._pool.table], self._form)
             await self._copier.load(part, tables, fence_now(None, None))
-
-    def _drop_page_cache(self) -> None:
-        assert self._folder is not None
-        for path in (*self._folder.rglob("kv-*"), *self._folder.glob("limit-*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def rows(self) -> list[TierRow]:
         size = self._pool.shape.size

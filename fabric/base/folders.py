@@ -2,12 +2,19 @@
 
 import contextlib
 import os
+import re
 import stat
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from urllib.parse import unquote
 
 from kvfabric.base.errors import UsageError
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+_FILE_URL = re.compile(r"file:(?://(?P<host>[^/]*)|(?=/))(?P<path>.*)", re.IGNORECASE)
+_BETWEEN_FOLDERS = re.compile(r",\s*(?=/|~|\.\.?/|file:/|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 
 
 def expand_home(path: str) -> str:
@@ -16,6 +23,47 @@ def expand_home(path: str) -> str:
     if expanded.startswith("~"):
         raise UsageError(f"{path} begins with a home folder that is unknown. Give the full path.")
     return expanded
+
+
+def folder_named(place: str) -> str:
+    """Return the folder that a path or a file URL names. Other URLs raise UsageError."""
+    file_url = _FILE_URL.fullmatch(place)
+    if file_url is not None:
+        if file_url["host"] not in (None, "", "localhost") or not file_url["path"]:
+            raise UsageError("--disk-cache takes a file URL only in the form file:///FULL/PATH")
+        return unquote(file_url["path"], errors="surrogateescape")
+    scheme = _SCHEME.match(place)
+    if scheme is not None:  # The rest of the URL is not shown, because it may hold a password.
+        raise UsageError(
+            f"--disk-cache takes a folder, and {scheme[0]} is not one. "
+            "Use --s3 for a bucket, or --redis for a Redis server."
+        )
+    return expand_home(place)
+
+
+def split_folders(text: str, start: str | Path = "") -> list[str]:
+    """Cut a list of folders at each comma before a `/`, `./`, `../`, `~` or a URL.
+
+    Any other comma is part of a name. So are all, if the whole text names a folder from `start`.
+    """
+    places = _BETWEEN_FOLDERS.split(text)
+    if len(places) == 1 or (places[0] and os.path.isdir(Path(start, folder_named(text)))):
+        return [text]
+    if any(not place or place.endswith(",") for place in places):
+        raise UsageError("--disk-cache has a comma too many. Give folders as in /mnt/a,/mnt/b")
+    return places
+
+
+def folders_named(text: str) -> list[str]:
+    """Return the folders that a list of paths and file URLs names."""
+    return [folder_named(place) for place in split_folders(text)]
+
+
+def join_folders(folders: Sequence[str]) -> str:
+    """Undo `folders_named`. The text is the same for any order, and from any working folder."""
+    if len(folders) == 1:
+        return folders[0]
+    return ",".join(sorted(Path(folder).absolute().as_uri() for folder in folders))
 
 
 def user_folder(variable: str, in_home: str) -> Path | None:

@@ -22,7 +22,9 @@ class CacheOptions:
     host_cache: int = flag(
         GIB, "Each worker's cache in host memory; 0 for none.", is_size=True, least=0
     )
-    disk_cache: str | None = flag(None, "A folder to cache in.", metavar="DIR")
+    disk_cache: str | None = flag(
+        None, "A folder to cache in, or one for each drive.", metavar="DIR[,DIR...]"
+    )
     disk_cache_size: int | None = _budget()
     redis: str | None = flag(None, "A Redis or Valkey to cache in.", metavar="URL", is_secret=True)
     redis_size: int | None = _budget()

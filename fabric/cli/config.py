@@ -10,7 +10,7 @@ import typer
 
 from kvfabric.base.errors import UsageError, suggestion
 from kvfabric.base.files import read_toml
-from kvfabric.base.folders import expand_home
+from kvfabric.base.folders import expand_home, split_folders
 from kvfabric.base.net import LOOPBACK, local_url
 
 _PATHS = ("disk-cache", "api-keys", "secret-file", "record-trace", "rates")
@@ -55,10 +55,15 @@ def _read(context: typer.Context, path: Path) -> dict[str, str]:
             continue
         if not isinstance(value, str | int | float) or value == "":
             raise UsageError(f"in {path}, {key} must be text, a number, true or false")
-        if _is_path(flag, str(value), path.parent):
-            value = path.parent / expand_home(str(value))
-        values[flag] = str(value)
+        parts = split_folders(str(value), path.parent) if flag == "disk-cache" else [str(value)]
+        values[flag] = ",".join(_from_folder(flag, part, path.parent) for part in parts)
     return values
+
+
+def _from_folder(flag: str, value: str, folder: Path) -> str:
+    if flag == "disk-cache":  # After a comma, a bare name would be taken for part of the last.
+        folder = folder.absolute()
+    return str(folder / expand_home(value)) if _is_path(flag, value, folder) else value
 
 
 def _is_path(flag: str, value: str, folder: Path) -> bool:

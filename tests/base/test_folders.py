@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kvfabric.base.errors import UsageError
-from kvfabric.cache.backends.disk import folder_named
+from kvfabric.base.folders import folder_named
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store.opening import open_stores
 

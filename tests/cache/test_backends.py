@@ -20,9 +20,10 @@ import pytest
 import redis
 
 from kvfabric.base.errors import KVFabricError, UsageError
+from kvfabric.base.folders import folder_named
 from kvfabric.cache import TierFull
 from kvfabric.cache.backends import disk, s3
-from kvfabric.cache.backends.disk import FolderTier, folder_named
+from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.format.sealing import Seal
@@ -71,10 +72,11 @@ def namespace():
     return f"v1-{secrets.token_hex(8)}"
 
 
-@pytest.fixture(params=["folder", *SERVERS])
+@pytest.fixture(params=["folder", "buffered folder", "folders", *SERVERS])
 def tier(request, tmp_path, namespace):
-    if request.param == "folder":
-        return FolderTier(str(tmp_path), namespace)
+    if request.param not in SERVERS:
+        place = f"{tmp_path}/a,{tmp_path}/b" if request.param == "folders" else str(tmp_path)
+        return FolderTier(place, namespace, direct=request.param != "buffered folder")
     server = request.getfixturevalue(f"{request.param}_server")
     return SERVERS[request.param](server.url, namespace)
 

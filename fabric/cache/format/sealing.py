@@ -3,9 +3,8 @@
 import hmac
 import secrets
 import struct
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate, pairwise
 from typing import TypeVar
 
@@ -16,6 +15,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from kvfabric.base.direct_io import aligned_buffer
 from kvfabric.base.errors import KVFabricError
 from kvfabric.base.secret import derive_key
 from kvfabric.cache.backends.tier import Bytes, ReadNext
@@ -181,15 +181,24 @@ class Seal:
         tenant_key = self._derive(b"tenant", msgspec.msgpack.encode(label.scope.tenant))
         return AESGCM(self._derive(header.salt, label.key, header.layout.encode(), key=tenant_key))
 
-    def pack_layers(self, header: Header, layers: Sequence[Bytes]) -> Sequence[Bytes]:
-        """Encrypt each layer by itself. The result lasts until this thread's next call."""
+    @contextmanager
+    def packed(
+        self, record: bytes, header: Header, layers: Sequence[Bytes]
+    ) -> Iterator[Sequence[Bytes]]:
+        """Encrypt each layer by itself, and lend the entry's stored form, in parts.
+
+        An encrypted entry is one part, which a drive can take straight from where it lies.
+        """
         if not self._master:
-            return layers
+            yield [record, *layers]
+            return
         cipher = self._cipher(header)
-        sealed = cut_up(_scratch(sum(header.stored_bytes)), header.stored_bytes)
-        for index, (layer, target) in enumerate(zip(layers, sealed, strict=True)):
-            cipher.encrypt_into(index.to_bytes(_NONCE_BYTES), layer, None, target)
-        return sealed
+        with aligned_buffer(len(record) + sum(header.stored_bytes)) as entry:
+            entry[: len(record)] = record
+            sealed = cut_up(entry[len(record) :], header.stored_bytes)
+            for index, (layer, target) in enumerate(zip(layers, sealed, strict=True)):
+                cipher.encrypt_into(index.to_bytes(_NONCE_BYTES), layer, None, target)
+            yield [entry]
 
     def unpack_layers(self, header: Header, read_next: ReadNext, fill: Fill) -> None:
         """Read, authenticate and decode an entry's layers. Or else raise Damaged.
@@ -233,14 +242,3 @@ def end_to_end(into: memoryview, header: Header) -> Fill:
 def cut_up(data: memoryview, sizes: Sequence[int]) -> list[memoryview]:
     """Return views of consecutive ranges of those sizes."""
     return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
-
-
-_per_thread = threading.local()
-
-
-def _scratch(size: int) -> memoryview:
-    """Return this thread's buffer. A new one would cost a page fault for each 4 KiB."""
-    if not hasattr(_per_thread, "scratch") or len(_per_thread.scratch) < size:
-        _per_thread.scratch = np.empty(size, np.uint8).data
-    buffer: memoryview = _per_thread.scratch
-    return buffer[:size]

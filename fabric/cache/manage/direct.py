@@ -1,6 +1,7 @@
 """Listing, clearing and unpinning in the shared tiers themselves, for a site with no router."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
@@ -10,13 +11,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
-from kvfabric.base.folders import expand_home
+from kvfabric.base.folders import expand_home, folders_named
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.settings import read
-from kvfabric.cache.backends.disk import KEY_FILE, folder_named
+from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.backends.tier import Tier
 from kvfabric.cache.manage.views import MAX_LISTED, TierView
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.disk_folders import KEY_FILE
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
@@ -58,12 +60,13 @@ def _open(settings: Mapping[str, Any], tier: str | None) -> list[Store]:
         **read(CacheOptions, "the cache", {**settings, **sizes, "host_cache": 0})
     )
     if options.disk_cache:
-        folder = Path(folder_named(options.disk_cache))
-        if not folder.is_dir():
-            raise UsageError(f"there is no folder {folder}")
-        if not (cluster_secret() or (folder / KEY_FILE).exists()):
+        folders = folders_named(options.disk_cache)
+        for folder in folders:
+            if not os.path.isdir(folder):
+                raise UsageError(f"there is no folder {folder}")
+        if not (cluster_secret() or any(os.path.exists(Path(each, KEY_FILE)) for each in folders)):
             raise UsageError(
-                f"{folder} has no key of its own. If it is a cache, set KVFABRIC_SECRET or "
+                f"{folders[0]} has no key of its own. If it is a cache, set KVFABRIC_SECRET or "
                 "KVFABRIC_SECRET_FILE as its servers do."
             )
     stores = [store for store in open_stores(options) if tier in (None, store.name)]
@@ -179,7 +182,6 @@ def remove_others(store: Store) -> list[dict[str, Any]]:
         set(tier.names())  # A bucket's listing also deletes the versions that were hidden earlier.
         if tier.why_deleted_values_stay is not None:
             raise KVFabricError(tier.why_deleted_values_stay)
-        if tier.index_folder is not None:
-            with contextlib.suppress(OSError):  # Somebody else's file may lie in it.
-                tier.index_folder.rmdir()
+        if isinstance(tier, FolderTier):
+            tier.remove_empty_folders()
     return list(rows.values())

@@ -1,19 +1,21 @@
 """Opening the tiers that a worker's settings name."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
-from kvfabric.base.folders import state_folder
+from kvfabric.base.folders import folders_named, join_folders, state_folder
 from kvfabric.base.host_memory import total_memory
 from kvfabric.base.secret import cluster_secret
 from kvfabric.base.sizes import GIB, format_size, parse_size
-from kvfabric.cache.backends.disk import FolderTier, check_writable, folder_named, folder_secret
+from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.backends.redis import RedisTier
 from kvfabric.cache.backends.s3 import S3Tier
 from kvfabric.cache.backends.tier import Tier, plugged_in_tier
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
+from kvfabric.cache.store.disk_folders import common_secret, folder_secret, usable_folders
 from kvfabric.cache.store.host_store import HOST, HostStore
 from kvfabric.cache.store.index import place_for_index
 from kvfabric.cache.store.store import Store
@@ -35,14 +37,7 @@ def open_stores(options: CacheOptions) -> list[Store]:
     if options.host_cache:
         stores.append(HostStore(options.host_cache, options.tenant_quota))
     if options.disk_cache:
-        folder = folder_named(options.disk_cache)
-        check_writable(folder)
-        disk_secret = secret or folder_secret(folder)
-        stores.append(
-            _sealed(options, "disk", FolderTier, folder, disk_secret, options.disk_cache_size)
-        )
-        if not secret:  # If the folder is removed, the next start must find the same key.
-            stores[-1].on_emptied = partial(folder_secret, folder, disk_secret)
+        stores.append(_disk_store(options, options.disk_cache, secret))
     if options.redis:
         stores.append(
             _sealed(options, "redis", RedisTier, options.redis, secret, options.redis_size)
@@ -57,10 +52,23 @@ def open_stores(options: CacheOptions) -> list[Store]:
     return stores
 
 
+def _disk_store(options: CacheOptions, place: str, secret: str | None) -> Store:
+    folders = folders_named(place)
+    usable = usable_folders(folders)
+    disk_secret = secret or common_secret(usable)
+    # Without a host tier, only the page cache keeps a repeated hit in memory.
+    kind = partial(FolderTier, direct=options.host_cache > 0)
+    size = options.disk_cache_size
+    store = _sealed(options, "disk", kind, join_folders(folders), disk_secret, size)
+    if not secret:  # If the folders are removed, the next start must find the same key.
+        store.on_emptied = partial(common_secret, folders, disk_secret)
+    return store
+
+
 def _sealed(
     options: CacheOptions,
     name: str,
-    kind: type[Tier],
+    kind: Callable[[str, str], Tier],
     place: str,
     secret: str | None,
     size: int | None,
@@ -78,7 +86,9 @@ def _sealed(
     except Exception as error:
         raise UsageError(f"the {name} tier cannot be opened: {describe(error)}") from error
     index_place = place_for_index(tier, place, seal)
-    return Store(name, tier, seal, size, options.tenant_quota, index_place, _default_size(kind))
+    return Store(
+        name, tier, seal, size, options.tenant_quota, index_place, _default_size(type(tier))
+    )
 
 
 def _default_size(kind: type[Tier]) -> int:

@@ -439,9 +439,9 @@ class Store:
                 raise self.full()
             self._bytes_on_their_way += growth
         try:
-            parts = [record, *self.seal.pack_layers(header, encoded)]
-            before_put()
-            self._put(row, parts, spared)
+            with self.seal.packed(record, header, encoded) as parts:
+                before_put()
+                self._put(row, parts, spared)
         except BaseException:
             with self._making_room:
                 self._bytes_on_their_way -= growth

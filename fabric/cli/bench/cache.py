@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvfabric.base.errors import KVFabricError, UsageError, check_choice
+from kvfabric.base.folders import folders_named
 from kvfabric.base.sizes import format_size
 from kvfabric.cli import options
 from kvfabric.cli.output import new_table, out, print_json, print_table, progress_bar
@@ -27,7 +28,7 @@ def cache(
     device: Annotated[str, typer.Option(help="Where the pool is: cpu or cuda.")] = "cpu",
     tier: Annotated[str, typer.Option(help="Measure only these, as in host,disk.")] = "",
     disk_cache: Annotated[
-        str | None, typer.Option(help="Measure this folder's disk.", metavar="DIR")
+        str | None, typer.Option(help="Measure these folders' drives.", metavar="DIR[,DIR...]")
     ] = None,
     redis: Annotated[
         str | None, typer.Option(help="Measure this Redis too.", metavar="URL")
@@ -40,16 +41,15 @@ def cache(
 ) -> None:
     """Measure each tier's loads and saves beside their limits."""
     from kvfabric.bench.cache.race import CachePlan, race
-    from kvfabric.cache.backends.disk import check_writable, folder_named
+    from kvfabric.cache.store.disk_folders import check_writable
     from kvfabric.transports.gpu.driver import has_gpu
 
     check_choice("device", device, ("cpu", "cuda"))
     if device == "cuda" and not has_gpu():
         raise UsageError("--device cuda needs an NVIDIA GPU, and this host has none")
-    folder = disk_cache and folder_named(disk_cache)
-    if folder:
+    for folder in folders_named(disk_cache) if disk_cache else []:
         check_writable(folder)
-    places = {"host": None, "disk": folder or None}
+    places = {"host": None, "disk": disk_cache or None}
     places |= {name: url for name, url in (("redis", redis), ("s3", s3)) if url}
     for name in options.items(tier):
         check_choice("tier", name, list(places))

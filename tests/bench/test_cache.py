@@ -1,9 +1,12 @@
 """`kvfabric bench cache` on a tiny model's shape. That shows that it runs, and nothing of speed."""
 
 import json
+from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 
+from kvfabric.bench.cache import limits
 from kvfabric.bench.cache.pool import BenchPool, Shape
 from scripts.experiments import hardware_figures
 from tests.bench.test_transfer_on_gpu import run
@@ -26,6 +29,26 @@ def test_every_tier_gets_verified_rows_and_is_left_as_it_was(tiny_model, tmp_pat
     assert {(row["tier"], row["direction"]) for row in rows} == {*both, ("disk-cold", "load")}
     assert all(row["verified"] and row["gb_per_s"] and row["limit_gb_per_s"] for row in rows)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_several_folders_are_measured_as_one_tier_and_left_empty(tiny_model, tmp_path):
+    flags = "--model", tiny_model, "--tokens=768", "--runs=1", "--tier=disk", "--json"
+    done = kvfabric("bench", "cache", *flags, "--disk-cache", f"{tmp_path}/a,{tmp_path}/b")
+    assert [row["verified"] for row in json.loads(done.stdout)["rows"]] == [True] * 3
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("cipher_s", "limit_s"), [(1, 3), (5, 5)])
+def test_the_disks_limit_is_the_slower_of_the_best_reads_and_the_cipher(
+    tmp_path, monkeypatch, cipher_s, limit_s
+):
+    content = SimpleNamespace(layer_bytes=[4096])
+    form = SimpleNamespace(chunk_bytes=4096, content=lambda: content)
+    limit = limits.DrivesOrCipher(form, 8192, [tmp_path])
+    limit.save()
+    seconds = chain([9, 3, 4, 7], repeat(cipher_s))
+    monkeypatch.setattr(limits, "_on_threads", lambda *_: next(seconds))
+    assert limit.load() == limit_s
 
 
 def test_on_the_stand_in_for_a_gpu_the_host_tier_is_judged_by_a_pinned_copy(tiny_model):

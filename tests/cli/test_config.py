@@ -73,6 +73,11 @@ def test_a_file_saved_on_windows_and_any_spelling_of_a_size(deployment_from, tmp
     assert options.cache.disk_cache == str(tmp_path / "kv")
 
 
+def test_each_of_several_cache_folders_starts_at_the_files_folder(deployment_from, tmp_path):
+    options = deployment_from(b'model = "m"\ndisk-cache = "a,./b,file:///c"').workers.options
+    assert options.cache.disk_cache == f"{tmp_path}/a,{tmp_path}/b,file:///c"
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

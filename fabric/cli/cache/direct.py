@@ -14,7 +14,9 @@ def direct_options(
     direct: Annotated[
         bool, typer.Option("--direct", help="Ask no router. Open the tiers that KVFABRIC_* name.")
     ] = False,
-    disk_cache: Place = None,
+    disk_cache: Annotated[
+        str | None, typer.Option(help="Open these folders here.", metavar="DIR[,DIR...]")
+    ] = None,
     redis: Place = None,
     s3: Place = None,
 ) -> Json | None:

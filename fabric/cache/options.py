@@ -32,7 +32,9 @@ class CacheOptions:
     cache_service: str | None = flag(
         None, "The host's cache: auto (any that runs), off, or a name.", metavar="NAME"
     )
-    disk_cache: str | None = flag(None, "A folder to cache in.", metavar="DIR")
+    disk_cache: str | None = flag(
+        None, "A folder to cache in, or one for each drive.", metavar="DIR[,DIR...]"
+    )
     disk_cache_size: int | None = _budget()
     redis: str | None = flag(None, "A Redis or Valkey to cache in.", metavar="URL", is_secret=True)
     redis_size: int | None = _budget()

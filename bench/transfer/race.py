@@ -137,11 +137,17 @@ def _entries(plan: Plan, results: Results) -> list[Entrant]:
     if plan.limits:
         for lane in dict.fromkeys(entry.lane for entry in entries):
             entries += limit_entries(lane, plan.device)
+    are_on_host = {entry.lane in SAME_HOST_LANES for entry in entries}
+
+    def has_rival(peer: Entrant) -> bool:
+        """On a GPU, TCP takes a peer minutes, and is no measure of a lane within the host."""
+        return plan.device == "cpu" or (peer.lane == "same-host") in are_on_host
+
     for name in plan.peers:
         if name not in peers.ENTRIES:
             raise UsageError(f"unknown peer {name!r}. Choose from: {', '.join(peers.ENTRIES)}.")
         if find_spec(name):
-            entries += peers.ENTRIES[name]
+            entries += filter(has_rival, peers.ENTRIES[name])
         else:
             missing = f"it is not installed: pip install {peers.PACKAGES[name]}"
             results.skipped[Entrant(name, "")] = missing

@@ -1,9 +1,10 @@
 """Sets KVFabricConnector beside vLLM's own connectors, in real servers.
 
 `handoff` compares a prefill and a decode server with NixlConnector's, behind the stock vllm-router.
-`host` compares the host tier with that of OffloadingConnector. Only one contender runs at a time,
-and they take turns. Every request is checked against vLLM's metrics, because one whose KV is
-recomputed gives the right text too. Run it as `scripts/test-gpu --vllm`.
+`host` compares the host tier, embedded and as the host's service, with that of OffloadingConnector.
+Only one contender runs at a time, and they take turns. Every request is checked against vLLM's
+metrics, because one whose KV is recomputed gives the right text too, and the KV that was loaded
+must give the same answer as the KV that was computed. Run it as `scripts/test-gpu --vllm`.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,16 +22,20 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from kvfabric.base.sizes import parse_size
+from tests.cache.engines import Service
+from tests.e2e.processes import Command
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.servers import Http, greedy, metric
 from tests.models import random_prompt, save_tiny_model
 from tests.support import eventually, free_port
 
 OURS = "KVFabricConnector"
-PEERS = {"handoff": "NixlConnector", "host": "OffloadingConnector"}
+SERVICE = "cache-serve"
+CONTENDERS = {"handoff": [OURS, "NixlConnector"], "host": [OURS, SERVICE, "OffloadingConnector"]}
+CROWD = 6
 CHUNK_TOKENS = 256
 ANSWER_TOKENS = 64
 LLAMA_1B = {
@@ -42,6 +48,8 @@ LLAMA_1B = {
 }
 
 Figures = dict[str, float]
+WRONG = "wrong_answers"
+"""This figure is a sum over the runs. The others are medians."""
 
 
 @dataclass
@@ -115,7 +123,14 @@ def loading(server: Http, tokens: int) -> Iterator[None]:
     assert loaded >= tokens, f"only {loaded:.0f} of {tokens} tokens were loaded, the rest computed"
 
 
-Contender = tuple[list[Http], Callable[[int], Figures]]
+def answer_of(server: Http, prompt: list[int]) -> list[float]:
+    """Return the log-probabilities of a greedy answer, which any wrong KV would change."""
+    body = {"model": server.model, "prompt": prompt, "max_tokens": 4, "temperature": 0}
+    response = server.http.post("/v1/completions", json=body | {"logprobs": 0, "ignore_eos": True})
+    return list(response.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"])
+
+
+Contender = tuple[list[Command], Callable[[int], Figures]]
 """A connector's processes, and the function that measures one run on them."""
 
 
@@ -134,43 +149,67 @@ def handoff(setup: Setup, connector: str, running: contextlib.ExitStack) -> Cont
         greedy(router, [1, 2])  # This wakes all that was suspended.
         with loading(decoder, setup.prompt_tokens):
             ttft, between = timed_stream(router, setup.prompt(run))
-        return {"ttft_ms": ttft, "between_tokens_ms": between}
+        # Each now has the prompt in its pool, and computes only the last token.
+        loaded, computed = (answer_of(each, setup.prompt(run)) for each in (decoder, prefiller))
+        return {"ttft_ms": ttft, "between_tokens_ms": between, WRONG: loaded != computed}
 
     return [prefiller, decoder, router], measure
 
 
 def host(setup: Setup, connector: str, running: contextlib.ExitStack) -> Contender:
     """Start one server, with twice as much host memory for KV as it has on its device."""
-    budget = {"host_cache" if connector == OURS else "cpu_bytes_to_use": 2 * setup.kv_memory}
-    server = running.enter_context(setup.server(connector, "kv_both", **budget))
+    size, processes = 2 * setup.kv_memory, []
+    settings: dict[str, Any] = {"host_cache" if connector == OURS else "cpu_bytes_to_use": size}
+    if connector == SERVICE:
+        service = running.enter_context(Service(f"--host-cache={size}"))
+        connector, settings, processes = OURS, {"cache_service": service.name}, [service.command]
+    server = running.enter_context(setup.server(connector, "kv_both", **settings))
     server.wait_until_healthy()
+    crowd = [setup.prompt(1000 + number) for number in range(CROWD)]
 
     def has_forgotten() -> bool:
         greedy(server, [1, 2])  # A connector's saves begin and end with the engine's steps.
-        time.sleep(1)
+        time.sleep(0.3)
         return bool(server.http.post("/reset_prefix_cache").json()["success"])
+
+    def forget() -> None:
+        eventually(has_forgotten, 60)
+        greedy(server, [1, 2])
+
+    def serve_crowd() -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(CROWD) as clients:
+            list(clients.map(partial(timed_stream, server), crowd))
+        return (time.perf_counter() - started) * 1e3
 
     def measure(run: int) -> Figures:
         prompt = setup.prompt(run)
         greedy(server, [1, 2])  # This wakes all that was suspended.
         miss_ttft, while_saving = timed_stream(server, prompt)
-        eventually(has_forgotten, 60)
-        greedy(server, [1, 2])
+        pool_ttft, _ = timed_stream(server, prompt)
+        computed = answer_of(server, prompt)
+        if run == 0:
+            serve_crowd()
+        forget()
         with loading(server, setup.prompt_tokens):
             ttft, between = timed_stream(server, prompt)
-        figures = {"ttft_ms": ttft, "between_tokens_ms": between}
+        figures = {"ttft_ms": ttft, "pool_ttft_ms": pool_ttft, "between_tokens_ms": between}
+        figures[WRONG] = answer_of(server, prompt) != computed
+        forget()
+        with loading(server, CROWD * setup.prompt_tokens):
+            figures["crowd_ms"] = serve_crowd()
         return figures | {"miss_ttft_ms": miss_ttft, "miss_between_tokens_ms": while_saving}
 
-    return [server], measure
+    return [server, *processes], measure
 
 
-def processes_of(servers: list[Http]) -> list[psutil.Process]:
+def processes_of(servers: list[Command]) -> list[psutil.Process]:
     """List the servers' processes and all their children."""
     parents = [psutil.Process(each.process.pid) for each in servers]
     return [process for parent in parents for process in (parent, *parent.children(True))]
 
 
-def signal_all(servers: list[Http], what: str) -> None:
+def signal_all(servers: list[Command], what: str) -> None:
     """Call `suspend` or `resume` on all the servers' processes."""
     for process in processes_of(servers):
         getattr(process, what)()
@@ -195,18 +234,19 @@ def compare(
                 signal_all(servers, "suspend")
     return {
         connector: {name: median(row[name] for row in rows[1:]) for name in rows[0]}
+        | {WRONG: sum(row.get(WRONG, 0) for row in rows)}
         for connector, rows in samples.items()
     }
 
 
 def random_model(folder: str, shape: dict[str, Any], prompt_tokens: int) -> str:
-    """Save a configuration and a tokenizer, for which vLLM makes up the weights."""
+    """Save a model of that shape with random weights. vLLM's dummy ones would ignore their KV."""
     save_tiny_model(folder)
-    Path(folder, "model.safetensors").unlink()
     config = AutoConfig.from_pretrained(folder)
     config.update(shape | {"max_position_embeddings": prompt_tokens + CHUNK_TOKENS})
-    config.dtype = "bfloat16"
-    config.save_pretrained(folder)
+    config.initializer_range = config.hidden_size**-0.5
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
 
 
@@ -218,7 +258,9 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--prompt-tokens", type=int, default=8192)
     parser.add_argument("--kv-memory", type=parse_size, default="2GiB", help="Each server's.")
     parser.add_argument("--runs", type=int, default=7)
-    parser.add_argument("--only", choices=[*PEERS, OURS, *PEERS.values()], action="append")
+    parser.add_argument(
+        "--only", choices=sorted(set(CONTENDERS).union(*CONTENDERS.values())), action="append"
+    )
     parser.add_argument(
         "--cpu", action="store_true", help="Use vLLM's CPU build, and a tiny model."
     )
@@ -245,19 +287,20 @@ def main() -> None:
         model = options.model
         if model is None:
             model = random_model(folder, SHAPE if options.cpu else LLAMA_1B, options.prompt_tokens)
-            for_vllm = ["--load-format=dummy", *for_vllm]
         setup = Setup(model, options.prompt_tokens, options.kv_memory, options.cpu, for_vllm)
-        for name in chosen(list(PEERS), options.only):
-            connectors = chosen([OURS, PEERS[name]], options.only)
+        for name in chosen(list(CONTENDERS), options.only):
+            connectors = chosen(CONTENDERS[name], options.only)
             if options.cpu and name == "host":
                 print("result: OffloadingConnector is left out, because it needs a GPU.")
-                connectors = [OURS]
+                connectors = [each for each in connectors if each != "OffloadingConnector"]
             start = partial({"handoff": handoff, "host": host}[name], setup)
             for connector, figures in compare(start, connectors, options.runs).items():
                 report["rows"].append({"comparison": name, "connector": connector, **figures})
                 shown = ", ".join(f"{figure} {value:.2f}" for figure, value in figures.items())
                 print(f"result: {name} with {connector} on {device}: {shown}", flush=True)
             (options.out / "vllm.json").write_text(json.dumps(report, indent=2))
+    if any(row[WRONG] for row in report["rows"]):
+        raise SystemExit("KV that was loaded gave another answer than the KV that was computed")
 
 
 if __name__ == "__main__":

@@ -224,9 +224,7 @@ async def test_its_death_is_a_miss_and_engines_attach_to_the_next(tmp_path):
             assert await engine.load(PROMPT) == {}
 
             await asyncio.to_thread(service.start)
-            await until(
-                lambda: print(reported(engine)) or reported(engine) == {"disk": 8, "host": 8}, 3
-            )
+            await until(lambda: reported(engine) == {"disk": 8, "host": 8})
             assert engine.cache.use()["host"].owner != first
             assert await engine.load(PROMPT) == {"host": 8}
             assert await borrower.load(PROMPT, engine) == {"peer": 8}

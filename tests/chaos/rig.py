@@ -10,12 +10,14 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from kvfabric import KVFabricError
 from kvfabric.base.net import join_address
+from kvfabric.cache.service import meeting
 from kvfabric.cli.main import main
 from kvfabric.engines.builtin import service
 from kvfabric.router.admin.client import RouterClient
@@ -25,9 +27,15 @@ from tests.chaos.network import GATEWAY, enter
 from tests.e2e.processes import Client
 from tests.support import eventually, free_port
 
+CACHE = "rig"
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    [__name__, "kvfabric.router.server", "transformers.models.auto.tokenization_auto"]
+    [
+        __name__,
+        "kvfabric.router.server",
+        "kvfabric.cache.service.server",
+        "transformers.models.auto.tokenization_auto",
+    ]
 )
 
 
@@ -79,7 +87,7 @@ class Rig(Client):
         self._network, self._env, self._checkable = network, env, checkable
         self._folder, self.nodes = tempfile.TemporaryDirectory(), {}
         self._log = Path(self._folder.name, "log")
-        self._router_flags, self.routers = router_flags, []
+        self._router_flags, self.routers, self.caches = router_flags, [], []
         self.router = self.add_router(gateway, port=port)
 
     def add_router(self, address=GATEWAY, control_port=None, port=None):
@@ -110,6 +118,28 @@ class Rig(Client):
         self.nodes[name] = self._node(name, host or self._network.host(), "worker", *flags)
         return self.nodes[name]
 
+    def add_cache(self, host, *flags):
+        """It is for the workers on that host that name `CACHE`."""
+        arguments = ["cache", "serve", f"--host={host.address}", f"--cache-service={CACHE}", *flags]
+        cache = Node(
+            f"cache of {host.name}", host, arguments, host.name, self._log, self._env, False
+        )
+        self.caches.append(cache)
+        return cache
+
+    def look_at(self, cache):
+        """Returns None unless it answers."""
+
+        def look():
+            with open(f"/run/netns/{cache.host.name}") as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+            with contextlib.suppress(KVFabricError, OSError):
+                return meeting.look_at(CACHE)
+
+        os.environ["KVFABRIC_SECRET"] = SECRET
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(look).result()
+
     def start(self, *names, flags=()):
         for name in names:
             self.add(name, *flags)
@@ -132,7 +162,7 @@ class Rig(Client):
         return self
 
     def __exit__(self, failure, *_):
-        for node in (*self.nodes.values(), *self.routers):
+        for node in (*self.nodes.values(), *self.routers, *self.caches):
             if failure and node.process.exitcode is not None:
                 print(f"{node.name} had ended with {node.process.exitcode}")
             node.kill()

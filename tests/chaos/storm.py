@@ -1,5 +1,6 @@
 """Requests under seeded kills, freezes, partitions and cancels, through two routers.
 
+With `--caches`, two hosts each have a cache that their workers share, and that is struck too.
 It exits 1 unless all is well.
 """
 
@@ -18,7 +19,7 @@ import aiohttp
 from kvfabric.scheduler import Placement
 from tests.chaos.checkable import CONTEXT, expected_tokens
 from tests.chaos.network import Network
-from tests.chaos.rig import Rig
+from tests.chaos.rig import CACHE, Rig
 from tests.models import SMOLLM, reference_tokens, save_tiny_model
 
 HANG_S, SETTLE_S = 90, 12
@@ -34,6 +35,14 @@ class SameHost:
         decoder = min(decoders, key=lambda each: each.decoding)
         near = (each.id for each in prefillers if each.id[-1] == decoder.id[-1])
         return Placement(next(near, None), decoder.id)
+
+
+class Borrowing:
+    """Pays no heed to where a prefix is, so that it is often on the other host."""
+
+    def place(self, request, prefillers, decoders):
+        prefiller = random.choice(prefillers).id if prefillers else None
+        return Placement(prefiller, random.choice(decoders).id, fetch=True)
 
 
 class Storm:
@@ -76,6 +85,8 @@ class Storm:
         receipt = chunks[-1]["kvfabric"]
         self.tally["handoffs"] += receipt["transferred_tokens"] > 0
         self.tally["recovered"] += bool(receipt["fallbacks"] or receipt["retries"])
+        self.tally.update(f"hits: {place}" for place in receipt["hits"])
+        self.tally.update(f"fell back: {cause}" for cause in receipt["fallback_causes"])
         self.answers.append((prompt, count, tokens))
 
     async def keep_asking(self, http):
@@ -132,6 +143,22 @@ class Storm:
                 await asyncio.sleep(rng.uniform(0.1, 4))
                 router.thaw()
 
+    async def keep_striking_a_cache(self, cache):
+        """With so many requests under way, that falls into the middle of loads and saves."""
+        rng = random.Random(f"{self.options.seed} {cache.name}")
+        while not self.is_over:
+            await asyncio.sleep(rng.uniform(1, 5))
+            kind, begin, end = rng.choice(
+                [("kills", cache.kill, cache.start), ("freezes", cache.freeze, cache.thaw)]
+            )
+            begin()
+            await asyncio.sleep(rng.choice([rng.uniform(0.05, 0.6), rng.uniform(2, 4)]))
+            end()
+            self.tally[f"cache {kind}"] += 1
+            async with asyncio.timeout(HANG_S):
+                while not getattr(await asyncio.to_thread(self.rig.look_at, cache), "engines", 0):
+                    await asyncio.sleep(0.1)
+
     def enough(self, faults):
         """A few faults can all be too brief to harm a request, and such a run proves nothing."""
         return faults if self.tally["recovered"] else faults + MOST_EXTRA_FAULTS
@@ -154,13 +181,15 @@ class Storm:
             for _ in range(4 if self.options.real_model else 24):
                 tasks.create_task(self.keep_asking(http))
             tasks.create_task(self.keep_striking_a_router())
+            for cache in self.rig.caches:
+                tasks.create_task(self.keep_striking_a_cache(cache))
             await asyncio.gather(
                 *(self.keep_striking(role, *goals) for role in ("prefill", "decode"))
             )
             self.is_over = True
         self.rig.wait_until_whole()
         for _ in range(SETTLE_S):  # until the leases and the lines of the dead have run out
-            if self.is_long or self.blocks_in_use():
+            if self.is_long or self.blocks_in_use() or self.slab_in_use():
                 await asyncio.sleep(1)
         self.open_every_line()
         await asyncio.sleep(1)
@@ -178,6 +207,9 @@ class Storm:
     def blocks_in_use(self):
         return sum(worker["blocks"]["in_use"] for worker in self.rig.workers().values())
 
+    def slab_in_use(self):
+        return sum(self.rig.look_at(cache).busy_bytes for cache in self.rig.caches)
+
     def is_wrong(self, prompt, count, tokens):
         if self.options.real_model:
             return tokens != reference_tokens(SMOLLM, prompt, count)
@@ -190,6 +222,7 @@ class Storm:
         harm = {
             "wrong answers": sum(itertools.starmap(self.is_wrong, self.answers)),
             "leaked blocks": self.blocks_in_use(),
+            "leaked bytes of slots": self.slab_in_use(),
             "hangs": self.tally["hangs"],
             "client errors": self.tally["client errors"],
             "tracebacks": self.rig.output().count("Traceback"),
@@ -201,6 +234,12 @@ class Storm:
         )
         lost, freezes = self.tally["lost with their router"], self.tally["router freezes"]
         print(f"  a router had {freezes} freezes and {self.router_kills} kills, which cost {lost}")
+        if self.rig.caches:
+            kinds = "cache", "hits", "fell back"
+            print(
+                " ", {what: n for what, n in sorted(self.tally.items()) if what.startswith(kinds)}
+            )
+            assert self.tally["hits: host"] and self.tally["hits: peer"]
         print(f"  {harm}")
         assert not any(harm.values()) and self.tally["recovered"]
         for name, *footprints in zip(("router", *SURVIVORS), *stages, strict=False):
@@ -220,6 +259,7 @@ def main():
     parser.add_argument("--stages", type=int, default=2, help="after each, memory is measured")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--real-model", action="store_true")
+    parser.add_argument("--caches", action="store_true")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -228,6 +268,8 @@ def main():
             print(transport)
             shares_hosts = transport.endswith(("mapped", "cma"))
             policy = "tests.chaos.storm:SameHost" if shares_hosts else "cost"
+            if options.caches:
+                shares_hosts, policy = True, "tests.chaos.storm:Borrowing"
             with (
                 Network() as network,
                 Rig(network, model, f"--policy={policy}", checkable=not options.real_model) as rig,
@@ -235,9 +277,13 @@ def main():
                 flags = [f"--transport={transport}", "--host-cache=16MiB", "--kv-memory=128MiB"]
                 # Pins may only take what the pool has beyond one whole context.
                 flags.append(f"--max-model-len={CONTEXT}")
+                flags += ["--chunk-tokens=32", f"--cache-service={CACHE}"] * options.caches
                 rig.add_router()
                 for number in range(2):
-                    host = rig.add(f"prefill-{number}", *flags).host
+                    host = network.host()
+                    if options.caches:
+                        rig.add_cache(host, f"--transport={transport}", "--host-cache=32MiB")
+                    rig.add(f"prefill-{number}", *flags, host=host)
                     rig.add(f"decode-{number}", *flags, host=host if shares_hosts else None)
                 rig.start().wait_until_whole()
                 Storm(rig, options, shares_hosts).run()

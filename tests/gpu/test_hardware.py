@@ -1,5 +1,7 @@
 """What needs a real GPU, beyond the conformance suite. scripts/test-gpu runs this."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,9 @@ from kvfabric.transports.gpu.numa import fault_in_near
 from kvfabric.transports.gpu.pinning import SEGMENT_BYTES
 from kvfabric.transports.memory import memory_of
 from kvfabric.transports.shared_memory import map_file, sparse_file
+from tests.cache.engines import Engine, FarEngine, Service, prompt_of
 from tests.e2e.processes import Up
+from tests.support import until
 from tests.transports.peer import Peer
 from tests.transports.test_endpoint import in_child
 
@@ -102,3 +106,27 @@ def test_a_handoff_between_gpu_pools_gives_the_models_own_tokens(tiny_model, tra
         tokens, receipt, _ = cluster.complete(prompt)
     assert tokens == reference_tokens(tiny_model, prompt, 8)
     assert (receipt["lane"], receipt["transferred_tokens"], receipt["fallbacks"]) == (lane, 99, [])
+
+
+async def test_gpu_pools_share_their_hosts_cache_and_follow_it_through_its_death():
+    prompt, on_gpu = prompt_of(32), {"device": "cuda", "words": 512}
+    with Service("--host-cache=256MiB") as service:
+        attached = on_gpu | {"cache_service": service.name}
+        async with (
+            Engine("a", **attached) as a,
+            Engine("b", **attached) as b,
+            FarEngine("spanning", transport="tcp", **attached) as spanning,
+            Engine("another host", transport="tcp", host_cache=0, **on_gpu) as borrower,
+        ):
+            for life in range(2):
+                await a.save(prompt)
+                assert await b.load(prompt) == await spanning.load(prompt) == {"host": 32}
+                assert await borrower.load(prompt, a) == {"peer": 32}
+                await spanning.save(other := prompt_of(32, 1))
+                assert await a.load(other) == {"host": 32}
+                if life == 0:
+                    service.kill()
+                    await until(lambda: not any(each.rank._copier for each in (a, b)))
+                    assert await b.load(prompt) == {}
+                    await asyncio.to_thread(service.start)
+                    await until(lambda: all(each.cache.tiers for each in (a, b, spanning)))

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+from tempfile import TemporaryDirectory
 
 import pytest
 
+from tests.cache.engines import Service
 from tests.cache.entries import SECRET
 from tests.e2e.processes import Client, Command
 from tests.models import random_prompt, reference_tokens
@@ -19,7 +21,7 @@ PINNED = random_prompt(256, 100)
     "order", [("router", "prefill", "decode"), ("decode", "prefill", "router")], ids=str
 )
 def test_a_cluster_serves_and_keeps_its_cache_through_each_step(
-    tiny_model, tmp_path, order, secret
+    tiny_model, tmp_path, order, secret, monkeypatch
 ):
     port, control = free_port(), free_port()
     client, running = Client(port, tiny_model), {}
@@ -53,9 +55,15 @@ def test_a_cluster_serves_and_keeps_its_cache_through_each_step(
         check(0)
         for tier in ("pool", "disk"):
             client.cache.pin(tokens=PINNED, tier=tier, name=tier)
+        # Today's workers find this, and so read through it what the release has stored.
+        monkeypatch.setenv("KVFABRIC_SECRET", secret)
+        monkeypatch.setenv("KVFABRIC_SOCKET_FOLDER", stack.enter_context(TemporaryDirectory()))
+        service = stack.enter_context(Service("--disk-cache", tmp_path, name="auto"))
         for seed, name in enumerate(order, 1):
             start(name)
             check(seed)
             assert client.cache.lookup(tokens=random_prompt(600, 0))["cached_tokens"] >= 512
         eventually(lambda: held_pins() == {"pool": 256, "disk": 256})
         assert len(client.cache.list()["pins"]) == 2
+        assert len(service.look().engines) == 2
+        assert client.complete(random_prompt(600, 0))[1]["hits"] == {"disk": 512}

@@ -46,13 +46,14 @@ def bounds_for(path: CopyPath, multiprocessors: int) -> Bounds:
     """Choose the bounds of a launch on that path.
 
     A thread block that waits on a slow link keeps its multiprocessor from the engine, so each path
-    gets only as many blocks as fill its link. On an H100, four blocks fill PCIe.
+    gets only as many blocks as fill its link. On an H100, four blocks fill PCIe towards the host,
+    and eight from it.
     """
     if path is CopyPath.SAME_GPU:
         return Bounds(2 * multiprocessors, GIB)
     if path is CopyPath.NVLINK_PEER:
         return Bounds(multiprocessors // 2 or 1, 256 * MIB)
-    return Bounds(8, 32 * MIB)
+    return Bounds(4 if path is CopyPath.TO_HOST else 8, 32 * MIB)
 
 
 def compile_kernel(architecture: str) -> bytes:

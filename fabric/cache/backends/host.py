@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 
 from kvfabric.cache.backends.tier import Bytes, Tier
-from kvfabric.cache.slab import Slot
+from kvfabric.cache.slab import Slot, room_for
 
 
 class HostTier(Tier):
@@ -15,6 +15,8 @@ class HostTier(Tier):
         self._values: dict[str, tuple[bytes, Slot | None]] = {}
         self._by_offset: dict[int, str] = {}
         self._lock = threading.Lock()
+        self.slot_bytes = 0
+        """The entries take this much of the slab."""
 
     def keep(self, name: str, record: bytes, slot: Slot | None) -> None:
         """Store an entry whose layers lie in a slot, without copying them. It may have none."""
@@ -24,12 +26,14 @@ class HostTier(Tier):
     def _set(self, name: str, value: tuple[bytes, Slot | None] | None) -> None:
         if earlier := self.slot_of(name):
             del self._by_offset[earlier.offset]
+            self.slot_bytes -= room_for(len(earlier.data))
         if value is None:
             self._values.pop(name, None)
             return
         self._values[name] = value
         if value[1] is not None:
             self._by_offset[value[1].offset] = name
+            self.slot_bytes += room_for(len(value[1].data))
 
     def slot_at(self, offset: int) -> Slot | None:
         """Return the slot that begins there, if an entry lies in it."""
@@ -41,11 +45,6 @@ class HostTier(Tier):
         with self._lock:
             if name := self._by_offset.get(old.offset):
                 self._set(name, (self._values[name][0], copy))
-
-    def slots(self) -> list[Slot]:
-        """Return the slots of all entries."""
-        with self._lock:
-            return [slot for _, slot in self._values.values() if slot]
 
     def slot_of(self, name: str) -> Slot | None:
         """Return the slot of an entry that has one. It does not change while it is referred to."""

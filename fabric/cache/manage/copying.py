@@ -124,3 +124,4 @@ async def ensure_stored(
                 f"the {tier} tier did not take the whole prefix. The worker's log says why."
             )
         stored += more
+    target.wake()

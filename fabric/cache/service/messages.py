@@ -44,6 +44,10 @@ class Service(msgspec.Struct, frozen=True):
     slab_bytes: int
     encrypts: bool
     engines: list[str]
+    tickets: list[Ticket]
+    """Other hosts borrow by these. There is one for each layout."""
+    held_bytes: int
+    """The host tier's entries take this much of the slab."""
     busy_bytes: int
     """The slots that no entry lies in take this much. It is 0 when nothing is under way."""
 

@@ -27,7 +27,7 @@ from kvfabric.cache.service.calls import TICK_S
 from kvfabric.cache.service.messages import Engine, Service
 from kvfabric.cache.service.peers import Lender, can_lend
 from kvfabric.cache.service.session import Session
-from kvfabric.cache.slab import Slab, room_for
+from kvfabric.cache.slab import Slab
 from kvfabric.cache.store.host_store import HostStore
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.store import Store
@@ -106,7 +106,8 @@ class CacheService:
             await asyncio.sleep(1)
 
     def _describe(self) -> Service:
-        entries = self._host.tier.slots() if self._host else []
+        held_bytes = self._host.tier.slot_bytes if self._host else 0
+        forms = [cache.form for cache in self._lender.caches.values()]
         return Service(
             name=self._name,
             pid=os.getpid(),
@@ -114,7 +115,9 @@ class CacheService:
             slab_bytes=self._slab.size,
             encrypts=self._lanes.encrypt,
             engines=sorted(session.engine.id for session in self._sessions),
-            busy_bytes=self._slab.taken_bytes - sum(room_for(len(each.data)) for each in entries),
+            tickets=[self._lender.ticket(form, self._name) for form in forms],
+            held_bytes=held_bytes,
+            busy_bytes=self._slab.taken_bytes - held_bytes,
         )
 
     async def _accept(self, listening: socket.socket) -> None:

@@ -46,7 +46,7 @@ def test_a_grid_of_any_size_takes_the_same_few_calls_on_the_callers_thread(probe
         (emulated.Array, emulated.Array, 2 * MULTIPROCESSORS),
         (lambda size: emulated.Array(size, "file", gpu=1), emulated.Array, MULTIPROCESSORS // 2),
         (allocate, emulated.Array, 8),
-        (emulated.Array, allocate, 8),
+        (emulated.Array, allocate, 4),
     ],
     ids=["same GPU", "peer GPU", "from the host", "to the host"],
 )

@@ -66,6 +66,8 @@ class Cache:
     daemons: list[Command] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     program: str = "vllm.entrypoints.cli.main"
+    module: str | None = None
+    """The connector's, if it is not the one that vLLM knows by that name."""
 
 
 class Bed:
@@ -114,7 +116,8 @@ class Bed:
         settings = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port}
         env = {"LMCACHE_MP_TRANSFER_MODE": "engine_driven"}
         program = "scripts.experiments.beside.vllm_for_lmcache"
-        return Cache("LMCacheMPConnector", settings, [daemon], env, program)
+        module = "lmcache.integration.vllm.lmcache_mp_connector"  # vLLM's needs a later release.
+        return Cache("LMCacheMPConnector", settings, [daemon], env, program, module)
 
     def mooncake(self, running: contextlib.ExitStack, *, has_own_process: bool) -> Cache:
         """Start Mooncake's master, and perhaps a process that holds its memory."""
@@ -148,6 +151,7 @@ class Bed:
         if cache.connector:
             transfer = {"kv_connector": cache.connector, "kv_role": "kv_both"}
             transfer["kv_connector_extra_config"] = cache.settings
+            transfer["kv_connector_module_path"] = cache.module
             flags.append(f"--kv-transfer-config={json.dumps(transfer)}")
         env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"} | QUIET
         env["VLLM_RPC_BASE_PATH"] = tempfile.mkdtemp(dir=self.folder)

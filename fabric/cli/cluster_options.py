@@ -9,6 +9,7 @@ import typer
 from kvfabric.base import settings
 from kvfabric.base.errors import UsageError
 from kvfabric.base.secret import cluster_secret
+from kvfabric.cache.options import AUTO, OFF
 from kvfabric.cli import options
 from kvfabric.cli.config import Config
 from kvfabric.cli.options import option
@@ -30,7 +31,8 @@ def worker_options(**values: Any) -> WorkerOptions:
 
     worker = settings.build(WorkerOptions, values)
     settings.export(data_ports=worker.data_ports)
-    open_stores(worker.cache)
+    if worker.cache.service in (AUTO, OFF):  # One that names its host's cache opens no tier.
+        open_stores(worker.cache)
     return worker
 
 

@@ -307,7 +307,7 @@ async def test_a_named_service_that_does_not_fit_stops_the_start(service):
     [
         ("--host-cache=0", "nothing to serve"),
         ("--cache-service=a/b", "--cache-service takes auto, off, or a name"),
-        ("--workers=1000000", "--host-cache is"),
+        ("--workers=1000000", "--host-cache for 1000000 workers is"),
         ("--transport=pigeon", "pigeon"),
     ],
 )

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import socket
+import time
 import weakref
 from array import array
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import UNMEASURED, Found, PrefillCost
 from kvfabric.cache.manage.tree_actions import TREE_ACTIONS
 from kvfabric.cache.options import Lanes
+from kvfabric.cache.ranks import ATTACH_TIMEOUT_S
 from kvfabric.cache.save import CopyOut, Ending, batch_of
 from kvfabric.cache.service import meeting
 from kvfabric.cache.service import messages as m
@@ -125,11 +127,12 @@ class AttachedCache:
 
     async def until_ready(self) -> None:
         """Wait for the first attachment, but not for long if no service is getting ready."""
+        deadline = time.monotonic() + ATTACH_TIMEOUT_S
         while not self._is_ready.is_set():
             try:
                 await asyncio.wait_for(self._is_ready.wait(), START_TIMEOUT_S)
             except TimeoutError:
-                if not self._is_filling:
+                if not self._is_filling or time.monotonic() > deadline:
                     log.warning("going on without %s %r, until it answers", _NAME, self._name)
                     return
         if self._refusal is not None:

@@ -15,6 +15,7 @@ import uvloop
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.base.event_loop import EventLoop, in_new_thread
+from kvfabric.base.host_memory import total_memory
 from kvfabric.base.lifecycle import run_until_first_ends, stop_signal
 from kvfabric.base.net import raise_open_file_limit, reachable_address
 from kvfabric.base.secret import check_may_listen
@@ -190,6 +191,11 @@ class CacheService:
 def serve(options: CacheOptions, lanes: Lanes, workers: int) -> None:
     """Run a host's cache until it is stopped. Its host tier has room for that many workers."""
     options = replace(options, host_cache=options.host_cache * workers)
+    if workers > 1 and options.host_cache > total_memory():
+        raise UsageError(
+            f"--host-cache for {workers} workers is {format_size(options.host_cache)}, but there "
+            f"is only {format_size(total_memory())} of memory. Lower it, or give a container more."
+        )
     stores = open_stores(options)
     if not stores or options.service == OFF:
         raise UsageError("there is nothing to serve. Give --host-cache or another tier a size.")

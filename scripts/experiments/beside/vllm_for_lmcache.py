@@ -10,6 +10,8 @@ from vllm.v1.core.sched.output import CachedRequestData
 if __name__ == "__main__":
     full_attention = kv_cache_interface.KVCacheSpecKind.FULL_ATTENTION
     kv_cache_interface.get_kv_cache_spec_kind = lambda _: full_attention
-    kv_cache_interface.KVCacheGroup.kv_cache_spec = property(lambda it: it.distinct_specs[0])
+    kv_cache_interface.KVCacheGroup.kv_cache_spec = property(
+        lambda group: next(iter(group.kv_cache_specs.values()))
+    )
     CachedRequestData.resumed_req_ids = frozenset()
     main()

@@ -77,7 +77,7 @@ def launch(monkeypatch):
 
 
 def gpus_of(cluster):
-    servers = {name: each for name, each in cluster._children.items() if name != "router"}
+    servers = {name: each for name, each in cluster._children.items() if "-" in name}
     return {
         name: each.command.environment["CUDA_VISIBLE_DEVICES"] for name, each in servers.items()
     }

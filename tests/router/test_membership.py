@@ -7,7 +7,17 @@ import msgspec
 import pytest
 
 from kvfabric.control.channel import DealerSocket
-from kvfabric.control.routing import Cancel, Prefill, Prompt, Report, Resync, Welcome, WorkerInfo
+from kvfabric.control.routing import (
+    Cancel,
+    Leaving,
+    Prefill,
+    Prompt,
+    Report,
+    Resync,
+    TierUse,
+    Welcome,
+    WorkerInfo,
+)
 from kvfabric.kv.keys import Scope, block_keys, hint_of
 from kvfabric.kv.pool import BlockCounts
 from kvfabric.scheduler.scheduler import POOL, Hints, Load
@@ -86,3 +96,35 @@ async def test_only_a_worker_with_the_secret_joins(membership, cluster, monkeypa
     assert [worker.info.id for worker in cluster.workers()] == ["d"]
     stranger.close()
     member.close()
+
+
+async def test_a_hosts_entries_count_once_and_for_each_of_its_workers(membership, cluster):
+    def stored():
+        hints = Hints({}, [hint_of(key) for key in KEYS], 16)
+        return cluster.revisions and scheduler_of(cluster).survey(100, 1, hints).stored
+
+    def send(name, owner, number, prefixes=None):
+        tiers = {"host": TierUse(1, 0, 0, {}, owner)}
+        one = report(number, prefixes or {}, complete=number == 0, name=name)
+        info = msgspec.structs.replace(one.info, incarnation=name)
+        spokes[name].send(msgspec.structs.replace(one, info=info, tiers=tiers))
+
+    spokes, holdings = (
+        {name: DealerSocket(membership.address, name) for name in "abc"},
+        KVEventBuffer(),
+    )
+    for name, owner in zip("abc", ("one host", "one host", "another"), strict=True):
+        send(name, owner, 0)
+    await until(lambda: len(cluster.workers()) == 3)
+    holdings.note_hints("host", [hint_of(key) for key in KEYS], [])
+    send("a", "one host", 1, holdings.changes())
+    await until(lambda: stored() == {"a": {"host": 64}, "b": {"host": 64}})
+    assert len(scheduler_of(cluster).indexes["host"]) == len(KEYS)
+
+    spokes["a"].send(Leaving())
+    await until(lambda: stored() == {"b": {"host": 64}})
+    send("b", "its next life", 1)
+    await until(lambda: stored() == {})
+    assert not len(scheduler_of(cluster).indexes["host"])
+    for spoke in spokes.values():
+        spoke.close()

@@ -1,5 +1,7 @@
 """The cache's controller, which carries out the actions of the `/cache/*` routes."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import msgspec
@@ -258,11 +260,7 @@ class Controller:
 
         places = await self._caches.ask(lookup, request.worker)
         target = self._caches.choose_worker(request.to_worker, tier, lookup.prompt, places)
-        sources = _sources_of_move(request, places, target, tier)
-        # The target may see a source's entries as its own, and would lose them too.
-        sources = [
-            it for it in sources if it["tier"] != tier or not self._caches.is_own(it, target)
-        ]
+        sources = _sources_of_move(request, places, tier, partial(self._caches.is_own, target))
         for place in sources:
             if place["pinned"]:
                 raise ApiError(409, f"It is pinned in the {place['tier']}. Unpin it first.")
@@ -348,18 +346,17 @@ ACTIONS = {
 
 
 def _sources_of_move(
-    request: ParsedRequest, places: list[Json], target: Member, tier: str
+    request: ParsedRequest, places: list[Json], tier: str, is_the_targets: Callable[[Json], bool]
 ) -> list[Json]:
     """Return the places that give the prompt up once the target has it."""
-    target_owner = target.info.id if tier in OWN_TIERS else None
     names_only_the_target = request.to_worker and not request.worker and not request.to_tier
     sources = []
     for place in places:
-        if (place["worker"], place["tier"]) == (target_owner, tier):
+        if place["tier"] == tier and (place["worker"] is None or is_the_targets(place)):
             continue
         if place["worker"] is None and not request.tier:
             continue  # unless it is named, a shared tier is no one's to give up
-        if names_only_the_target and place["worker"] == request.to_worker:
+        if names_only_the_target and is_the_targets(place):
             continue  # the target keeps what it has in its other tiers
         sources.append(place)
     return sources

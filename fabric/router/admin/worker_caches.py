@@ -106,7 +106,7 @@ class WorkerCaches:
                 job = replace(job, prefix_ticket=ticket)
             return await self._ask_one(worker, job)
 
-    def is_own(self, place: Json, worker: Member) -> bool:
+    def is_own(self, worker: Member, place: Json) -> bool:
         """Tell whether a place is that worker's. The workers of a host share its memory."""
         return self._keeper_of(place) == _keeper(worker, place["tier"])
 
@@ -148,7 +148,7 @@ class WorkerCaches:
 
     def _peer_with_more(self, worker: Member, places: list[Json]) -> tuple[Member | None, str]:
         def is_within_reach(place: Json) -> bool:
-            return place["worker"] is None or self.is_own(place, worker)
+            return place["worker"] is None or self.is_own(worker, place)
 
         best = max(places, key=lambda each: (each["tokens"], is_within_reach(each)), default=None)
         if best is None or is_within_reach(best):

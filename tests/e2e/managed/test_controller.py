@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from kvfabric import KVFabricError
@@ -34,7 +35,8 @@ def keep_only(cluster, tier, worker=None):
     cluster.cache.unpin(all=True)
     if worker:
         cluster.cache.clear(tokens=PREFIX, tier="disk")  # the pin's copy for a restart
-    assert places(cluster) == {(worker, tier): 256}
+    sharing = cluster.workers() if tier == "host" else [worker]
+    assert places(cluster) == {(each, tier): 256 for each in sharing}
 
 
 def test_a_served_prompt_is_found_in_every_tier_by_text_tokens_or_key(cluster):
@@ -76,6 +78,31 @@ def test_a_pin_outlasts_a_flood_and_a_restart(cluster):
     assert [pin["name"] for pin in cluster.cache.unpin(name="system")["pins"]] == ["system"]
     with pytest.raises(KVFabricError, match="no such pin"):
         cluster.cache.unpin(name="system")
+
+
+def test_the_workers_share_their_hosts_memory_so_it_is_listed_once_and_no_move_empties_it(cluster):
+    keep_only(cluster, "host", "prefill-1")
+    assert [entry["tier"] for entry in cluster.cache.list()["entries"]] == ["host"]
+    cluster.cache.move(tokens=PREFIX, worker="prefill-1", to_worker="prefill-0", tier="host")
+    cluster.cache.move(tokens=PREFIX, to_worker="prefill-0")
+    assert places(cluster)["prefill-0", "pool"] == places(cluster)["prefill-1", "host"] == 256
+    assert cluster.workers()["decode-0"]["tiers"]["host"]["budget"] == 3 << 30
+
+
+def test_up_starts_a_killed_cache_again_and_its_pins_come_back(cluster):
+    for tier in ("pool", "host"):
+        cluster.cache.pin(tokens=PREFIX, name=tier, tier=tier, worker="prefill-0")
+    children = psutil.Process(cluster.process.pid).children()
+    (cache,) = (each for each in children if "serve" in each.cmdline())
+    cache.kill()
+    prompt = random_prompt(200, 50)
+    assert cluster.complete(prompt)[0] == reference_tokens(cluster.model, prompt, 8)
+
+    def held():
+        pins = cluster.cache.list()["pins"]
+        return {pin["name"]: pin["held_tokens"] for pin in pins} == {"pool": 256, "host": 256}
+
+    eventually(lambda: all(each["tiers"] for each in cluster.workers().values()) and held(), 90)
 
 
 def test_a_pin_ends_with_its_ttl(cluster):

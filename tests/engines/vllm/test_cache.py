@@ -60,7 +60,7 @@ def test_the_controller_pins_compresses_moves_and_clears(model, tmp_path):
         assert (tokens, receipt["hits"], receipt["fallbacks"]) == (expected, {"disk": 768}, [])
         cluster.wait_until_idle()
         decoder = cluster.workers()["decode-0"]["url"]
-        for worker, tier in ((None, "disk"), ("decode-0", "pool"), ("decode-0", "host")):
+        for worker, tier in ((None, "disk"), ("decode-0", "pool"), (None, "host")):
             cluster.cache.clear(worker=worker, tier=tier, all=True)
         with counting(decoder, transferred=768, computed=0):
             cluster.cache.move(

@@ -285,6 +285,8 @@ class TierUse(Record, frozen=True):
     used: int
     entries: int
     counters: dict[str, int]
+    owner: str = ""
+    """Names the host's cache that has the tier. It is empty if the worker has it alone."""
 
 
 class Report(Tagged, frozen=True):

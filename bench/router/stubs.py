@@ -26,6 +26,7 @@ from kvfabric.control.routing import (
     Loaded,
     Measured,
     Role,
+    TierUse,
     WorkerInfo,
     seen_prompt,
 )
@@ -94,10 +95,14 @@ class _StubEvents:
         return {tier: change for tier, change in changes.items() if change.added}
 
 
-class _NoTiers:
+class _StubCache:
     """Stands in for a `Cache`."""
 
-    rates = use = dict
+    rates = dict
+
+    def use(self) -> dict[str, TierUse]:
+        """Show a host tier so small that the router's forecast samples all that it ever does."""
+        return {HOST: TierUse(budget=16 << 30, used=16 << 30, entries=512, counters={})}
 
     async def flush(self) -> None:
         """There is nothing to write."""
@@ -124,7 +129,7 @@ class Stub:
             url=f"http://{address}{OUR_PATH}",
         )
         self.engine = self
-        self.cache = _NoTiers()
+        self.cache = _StubCache()
         self.events = _StubEvents()
         self.changed = asyncio.Event()
         self.adapters: dict[str, str] = {}

@@ -77,16 +77,34 @@ def _workers(cluster: Json) -> Group:
     weights = _told_apart({each["weights"] for each in workers}) if "weights" in varying else {}
     for worker in workers:
         blocks = [worker["blocks"][name] for name in ("total", "free", "cached", "in_use")]
-        tiers = ", ".join(
-            f"{name} {format_size(use['used'])}" for name, use in worker["tiers"].items()
-        )
+        tiers = ", ".join(_tier(name, use) for name, use in worker["tiers"].items())
         role = "draining" if worker["draining"] else worker["role"]
         numbers = map(str, [worker["pid"], worker["requests"], *blocks])
         shown = worker | {"weights": weights.get(worker["weights"])}
         texts = [printable(shown[name]) for name in varying]
         table.add_row(printable(worker["id"]), role, *texts, *numbers, printable(tiers))
     models = ", ".join(cluster["models"])
-    return Group(Text(printable(f"{models}; workers join at {cluster['router']}")), table)
+    heading = Text(printable(f"{models}; workers join at {cluster['router']}"))
+    return Group(heading, table, *_hosts(workers))
+
+
+def _tier(name: str, use: Json) -> str:
+    return f"{name} in {use['owner']}" if use.get("owner") else f"{name} {format_size(use['used'])}"
+
+
+def _hosts(workers: list[Json]) -> list[Table]:
+    """Draw the hosts' caches, if there are any. Each comes once, though many report it."""
+    uses = {
+        (use["owner"], name): use
+        for worker in workers
+        for name, use in worker["tiers"].items()
+        if use.get("owner")
+    }
+    table = new_table(["cache", "tier"], ["entries", "used", "budget"])
+    for (owner, name), use in sorted(uses.items()):
+        sizes = format_size(use["used"]), format_size(use["budget"])
+        table.add_row(printable(owner), printable(name), str(use["entries"]), *sizes)
+    return [table] if uses else []
 
 
 def _told_apart(revisions: set[str]) -> dict[str, str]:

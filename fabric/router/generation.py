@@ -13,6 +13,7 @@ from kvfabric.control.routing import Prompt, Retention, SeenPrompt, WorkerInfo
 from kvfabric.kv.keys import Scope
 from kvfabric.router.sessions.prefixes import Prefixes
 from kvfabric.router.sessions.turns import Fingerprint
+from kvfabric.scheduler.scheduler import Hints
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,8 @@ class Generation:
     """Names the weights of its latest attempt."""
     block_hints: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """The prompt's hints for each block size, once placement has been tried."""
+    hints: Hints | None = None
+    """Those of the prompt as its decoder has it, once that has sent a receipt."""
     prefill_rate: float = 0.0
     """The usual rate of the workers with those weights, in tokens a second."""
     placement_time: float | None = None
@@ -92,6 +95,8 @@ class Generation:
     """This is known once the answer's usage has come."""
     miss: str | None = None
     """Why the rest of the prompt was not served from a cache."""
+    miss_tokens: int = 0
+    """`miss` explains this many tokens. Any that follow them are new."""
     was_served: bool = False
     """Whether a decoder has made a token for it."""
     ttft: float | None = None
@@ -169,7 +174,7 @@ class Generation:
         if self.decoder_receipt.decode is not None:
             self.earlier_hits = self.decoder_receipt.hits
         self.decoder_receipt = Receipt()
-        self.miss = None
+        self.miss, self.miss_tokens = None, 0
         self.record_fallback(FallbackCause.DECODER_FAILED, f"{decoder.id} failed: {reason}")
 
     def receipt(self) -> Receipt:

@@ -31,6 +31,7 @@ from kvfabric.router.misses.ledger import Ledger
 from kvfabric.router.misses.shared_history import SharedHistory
 from kvfabric.router.options import RouterOptions, Siblings
 from kvfabric.router.placement import Dispatcher
+from kvfabric.router.telemetry.forecasting import Forecaster
 from kvfabric.router.telemetry.metrics import Metrics
 from kvfabric.router.telemetry.recording import Recorder
 from kvfabric.router.telemetry.scraping import Scraper
@@ -136,8 +137,9 @@ def build_app(
         clients = ClientSelector(cluster, prompts, http_client, ledger, options.engine)
         models.append(Model(cluster, prompts, clients, Dispatcher(cluster, ledger)))
     access = Access(options.api_keys)
-    metrics = Metrics(admission, budget, recorder.writer if recorder else None)
     others = OtherRouters(membership)
+    forecaster = Forecaster(membership, others)
+    metrics = Metrics(admission, budget, forecaster, recorder.writer if recorder else None)
     scraper = Scraper(membership, metrics, others, siblings)
 
     app = App(access.admit)

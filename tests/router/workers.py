@@ -47,6 +47,8 @@ class FakeWorker:
         )
         self.adapters = {}
         self.prefixes = {}
+        self.tiers = {}
+        self.questions = []
         self.load = Load()
         self.cancelled = []
         self.orders = []
@@ -74,8 +76,8 @@ class FakeWorker:
 
     def report(self):
         blocks, jobs, held = BlockCounts(9, 9, 0, 0), list(self._running), self.prefixes
-        report = Report(self.info, blocks, jobs, self.load, {}, 0, held, True, False, self.adapters)
-        self.send(report)
+        load, tiers = self.load, self.tiers
+        self.send(Report(self.info, blocks, jobs, load, tiers, 0, held, True, False, self.adapters))
 
     async def _report(self):
         while True:
@@ -88,6 +90,7 @@ class FakeWorker:
                 self._running.discard(message.job)
                 self.cancelled.append(message.job)
             elif isinstance(message, AskRouters):
+                self.questions.append(message)
                 self.send(Managed(message.job, []))
             elif isinstance(message, Rejected):
                 self.rejection = message.reason

@@ -59,6 +59,8 @@ class MissTracker:
         elif cached < cacheable:
             finding = self._why_missed(cached, decision)
         generation.miss = None if finding is None else finding.within_salt().miss.value
+        generation.miss_tokens = self._tokens_explained_by(finding, cached, cacheable)
+        generation.hints = generation.prefixes.hints(self._revision)
         self.record.tokens = tokens
         self.record.hits = receipt.hits
         self.record.finding = finding
@@ -71,6 +73,14 @@ class MissTracker:
             self._ledger.history.note_cached(trail, cacheable, reused=cached)
             turn = Turn(generation.id, generation.prefixes, generation.fingerprint)
             self._ledger.enter(self.record, turn if generation.is_exact else None)
+
+    def _tokens_explained_by(self, finding: Finding | None, cached: int, cacheable: int) -> int:
+        if finding is None:
+            return 0
+        until = finding.until
+        if finding.miss is Miss.DECLINED and until is None:  # A worker does not say how much.
+            until = self._ledger.history.why_missed(self._known_blocks(), cached).until
+        return max(min(until or cacheable, cacheable) - cached, 0)
 
     def _why_missed(self, cached: int, decision: Decision) -> Finding:
         known = self._known_blocks()

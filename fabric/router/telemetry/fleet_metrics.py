@@ -1,11 +1,13 @@
 """The metrics that are read from the workers' latest reports, and so are the same at any router."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client.core import Metric
 
+from kvfabric.control.routing import TierUse
 from kvfabric.router.telemetry.instruments import gauge, total
+from kvfabric.router.workers.members import Member
 from kvfabric.router.workers.membership import Membership
 
 
@@ -15,6 +17,22 @@ def fleet_metrics(membership: Membership) -> Iterator[Metric]:
     yield from _indexes(membership)
     yield from _pools(membership)
     yield from _tiers(membership)
+
+
+def tier_uses(workers: Iterable[Member]) -> dict[tuple[str, str], TierUse]:
+    """Return each tier's use, by who has the tier and by its name. A host's cache comes once."""
+    uses: dict[tuple[str, str], TierUse] = {}
+    for worker in workers:
+        for tier, use in worker.report.tiers.items():
+            key = use.owner or worker.info.id, tier
+            # The reports differ in age, and a counter that fell would look like a restart.
+            if key not in uses or _events(use) > _events(uses[key]):
+                uses[key] = use
+    return uses
+
+
+def _events(use: TierUse) -> int:
+    return sum(use.counters.values())
 
 
 def _workers(membership: Membership) -> Metric:
@@ -57,13 +75,12 @@ def _pools(membership: Membership) -> list[Metric]:
 
 def _tiers(membership: Membership) -> list[Metric]:
     labels = ("worker", "tier")
-    used = gauge("tier_used_bytes", "As that worker sees the tier.", *labels)
+    used = gauge("tier_used_bytes", "As that worker, or host's cache, sees the tier.", *labels)
     budget = gauge("tier_budget_bytes", "The tier's budget.", *labels)
     events = total("tier_events", "Hits, misses, writes and faults.", *labels, "event")
-    for worker in membership.workers():
-        for tier, use in worker.report.tiers.items():
-            used.add_metric([worker.info.id, tier], use.used)
-            budget.add_metric([worker.info.id, tier], use.budget)
-            for event, count in use.counters.items():
-                events.add_metric([worker.info.id, tier, event], count)
+    for (holder, tier), use in tier_uses(membership.workers()).items():
+        used.add_metric([holder, tier], use.used)
+        budget.add_metric([holder, tier], use.budget)
+        for event, count in use.counters.items():
+            events.add_metric([holder, tier, event], count)
     return [used, budget, events]

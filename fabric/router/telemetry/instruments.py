@@ -36,6 +36,10 @@ class Counter:
         """Raise one total."""
         self._totals[labels] = self._totals.get(labels, 0) + amount
 
+    def rows(self) -> list[tuple[_Labels, float]]:
+        """Return each total after its labels."""
+        return list(self._totals.items())
+
     def collect(self) -> Metric:
         """Return the totals as they are now."""
         family = total(*self._description)

@@ -13,11 +13,17 @@ from kvfabric.router.api.overload import Admission
 from kvfabric.router.api.schema import Json
 from kvfabric.router.budget import MemoryBudget
 from kvfabric.router.generation import Generation, KnownBy
+from kvfabric.router.misses.forecast import FACTORS
+from kvfabric.router.misses.history import Miss
+from kvfabric.router.telemetry.forecasting import Forecaster
 from kvfabric.router.telemetry.instruments import Counter, Histogram, gauge, total
 from kvfabric.router.telemetry.line_writer import LineWriter
 
 RECENT_REQUESTS = 40
 MAX_LINKS = 4096
+MAX_TENANTS = 1000
+OTHER_TENANTS = "(others)"
+"""The tenants that come after the first `MAX_TENANTS` share this label."""
 _SECONDS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 _LONGER_SECONDS = [*_SECONDS, 120, 300, 600, 1800]
 
@@ -42,11 +48,17 @@ class Metrics:
     """Counts the requests that have ended."""
 
     def __init__(
-        self, admission: Admission, budget: MemoryBudget, trace_writer: LineWriter | None = None
+        self,
+        admission: Admission,
+        budget: MemoryBudget,
+        forecaster: Forecaster,
+        trace_writer: LineWriter | None = None,
     ) -> None:
         self._admission = admission
         self._budget = budget
+        self._forecaster = forecaster
         self._trace_writer = trace_writer
+        self._tenants: set[str] = set()
         self._recent: deque[tuple[Json, Receipt]] = deque(maxlen=RECENT_REQUESTS)
         self.links: dict[WorkerLink, LinkTotals] = {}
         """The link that was used last comes last."""
@@ -57,6 +69,11 @@ class Metrics:
         self._prompt = self._counter("prompt_tokens", "Their prompt tokens.", "tenant")
         self._cached = self._counter("cached_tokens", "Those not computed.", "tenant", "tier")
         self._saved = self._counter("prefill_saved_seconds", "Cached tokens at the prefill rate.")
+        self._saved_by = self._counter("tier_saved_seconds", "Those, by source.", "tenant", "tier")
+        self._missed = self._counter("missed_tokens", "Computed prompt tokens.", "tenant", "cause")
+        self._forecast = self._counter(
+            "forecast_cached_tokens", "Cached tokens, given more host memory.", "memory"
+        )
         self._transferred = self._counter("transferred_tokens", "Prompt tokens that were moved.")
         self._recomputed = self._counter("recomputed_tokens", "Prompt tokens run on decoders.")
         self._retries = self._counter("retries", "Reads and requests that were tried again.")
@@ -79,6 +96,8 @@ class Metrics:
             self._causes.add(0, cause)
         for known_by in KnownBy:
             self._misread.add(0, known_by)
+        for factor in FACTORS:
+            self._forecast.add(0, f"{factor}x")
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         counter = Counter(name, meaning, labels)
@@ -113,6 +132,13 @@ class Metrics:
             self._count_served(generation, receipt)
             self._count_phases(receipt.timeline_ms)
 
+    def _tenant_of(self, generation: Generation) -> str:
+        """Return a request's label. Tenants come from the file of keys, which may keep changing."""
+        tenant = generation.prompt.tenant or ""
+        if len(self._tenants) < MAX_TENANTS:
+            self._tenants.add(tenant)
+        return tenant if tenant in self._tenants else OTHER_TENANTS
+
     def _count_trouble(self, receipt: Receipt) -> None:
         self._retries.add(receipt.retries)
         self._fallbacks.add(len(receipt.fallbacks))
@@ -122,7 +148,7 @@ class Metrics:
     def _count_answer(self, generation: Generation) -> None:
         now = time.monotonic()
         self._latency.observe(now - generation.arrival_time)
-        self._output.add(generation.output_tokens, generation.prompt.tenant or "")
+        self._output.add(generation.output_tokens, self._tenant_of(generation))
         gap = generation.mean_gap(now)
         if gap is not None:
             self._gaps.observe(gap)
@@ -139,7 +165,7 @@ class Metrics:
             del self.links[longest_unused]
 
     def _count_served(self, generation: Generation, receipt: Receipt) -> None:
-        tenant = generation.prompt.tenant or ""
+        tenant = self._tenant_of(generation)
         cached_tokens = generation.cached_tokens
         prompt_tokens = generation.prompt_tokens
         self._read.add(1, generation.known_by)
@@ -151,8 +177,10 @@ class Metrics:
         for tier, tokens in receipt.hits.items():
             self._hits.add(1, tenant, tier)
             self._cached.add(tokens, tenant, tier)
+            self._saved_by.add(tokens / generation.prefill_rate, tenant, tier)
         self._hits.add(1 if cached_tokens else 0, tenant, "any")
         self._saved.add(cached_tokens / generation.prefill_rate)
+        self._count_misses(generation, tenant)
         if generation.ttft is not None:
             self._ttft.observe(generation.ttft, "hit" if cached_tokens else "miss")
         request = {
@@ -164,6 +192,27 @@ class Metrics:
             "ttft_ms": None if generation.ttft is None else generation.ttft * 1e3,
         }
         self._recent.append((request, receipt))
+
+    def _count_misses(self, generation: Generation, tenant: str) -> None:
+        cached = generation.cached_tokens
+        missed = max(generation.prompt_tokens - cached, 0)
+        explained = min(generation.miss_tokens, missed)
+        if generation.miss and explained:
+            self._missed.add(explained, tenant, generation.miss)
+        self._missed.add(missed - explained, tenant, Miss.NEW.value)
+        gains = self._forecaster.gains(generation)
+        for factor in FACTORS:
+            self._forecast.add(cached + gains.get(factor, 0), f"{factor}x")
+
+    def cache_totals(self) -> Json:
+        """Return the counters from which the dashboard tells what the cache is worth."""
+        return {
+            "prompt_tokens": self._prompt.rows(),
+            "cached_tokens": self._cached.rows(),
+            "saved_seconds": self._saved_by.rows(),
+            "missed_tokens": self._missed.rows(),
+            "forecast_tokens": self._forecast.rows(),
+        }
 
     def recent_requests(self) -> list[Json]:
         """Describe the latest requests that were served."""

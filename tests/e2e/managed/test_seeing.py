@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 
@@ -32,6 +33,7 @@ def test_the_metrics_count_hits_by_tier_and_tenant_and_pass_promtool(cluster):
     expected = [
         ("cached_tokens_total", {"tenant": "alice", "tier": "redis"}, 128),
         ("prompt_tokens_total", {"tenant": "alice"}, 300),
+        ("missed_tokens_total", {"tenant": "alice"}, 172),
         ("cache_hit_requests_total", {"tenant": "alice", "tier": "any"}, 1),
         ("ttft_seconds_count", {"cache": "hit"}, 1),
         ("ttft_seconds_count", {"cache": "miss"}, 1),
@@ -48,6 +50,7 @@ def test_the_metrics_count_hits_by_tier_and_tenant_and_pass_promtool(cluster):
     for (name, labels, growth), then in zip(expected, before, strict=True):
         assert value(name, **labels) - then == growth, name
     assert value("prefill_saved_seconds_total") > 0 and value("pool_blocks") == 3 * 256
+    assert value("tier_saved_seconds_total", tenant="alice", tier="redis") > 0
     text = cluster.http.get("/metrics").content
     subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
 
@@ -88,6 +91,14 @@ def test_the_dashboard_obeys_the_keys_and_shows_text_as_text(cluster, page):
     )
     assert transfer["left"] < prefill["right"]
     assert page.evaluate("heldOf({tokens: 64, held_tokens: 0}).textContent") == "only 0"
+    expect(page.locator("#tenants")).to_contain_text("<i>bob</i>")
+    expect(page.locator("#hits")).to_contain_text("all beyond the pool")
+    expect(page.locator("#misses")).to_contain_text("new")
+    expect(page.locator("#forecast")).to_contain_text(re.compile(r"2x[\d.]+%4x[\d.]+%"))
+    assert page.evaluate("beyondPool({pool: 1, host: 2, peer: 4})") == 6
+    worker = {"tiers": {"host": {"used": 1024, "budget": 2048, "owner": MARKUP}}}
+    show = "workers => (showHosts(workers), byId('hosts').textContent)"
+    assert page.evaluate(show, [worker, worker]) == f"{MARKUP}host: 1 KiB of 2 KiB"
     assert (page.locator("img").count(), errors) == (0, [])
     assert all(url.startswith(cluster.url) for url in fetched)
 

@@ -101,8 +101,8 @@ class _StubCache:
     rates = dict
 
     def use(self) -> dict[str, TierUse]:
-        """Show a host tier so small that the router's forecast samples all that it ever does."""
-        return {HOST: TierUse(budget=16 << 30, used=16 << 30, entries=512, counters={})}
+        """Show a full host tier of 1 TiB, so that the router makes its forecast."""
+        return {HOST: TierUse(budget=1 << 40, used=1 << 40, entries=1 << 15, counters={})}
 
     async def flush(self) -> None:
         """There is nothing to write."""

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from scripts.experiments import cache, gets, grids, links, load, placement, tiers
+from scripts.experiments import cache, gets, grids, links, load, more_memory, placement, tiers
 
 
 def agents() -> None:
@@ -13,7 +13,7 @@ def agents() -> None:
 
 MEASUREMENTS = {
     each.__name__: each
-    for module in (links, gets, grids, placement, cache, tiers, load)
+    for module in (links, gets, grids, placement, cache, tiers, load, more_memory)
     for each in module.MEASUREMENTS
 } | {"agents": agents}
 

@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-from scripts.experiments import cache, gets, grids, links, load, placement, service, tiers
+from scripts.experiments import (
+    cache,
+    gets,
+    grids,
+    links,
+    load,
+    more_memory,
+    placement,
+    service,
+    tiers,
+)
 
 
 def agents() -> None:
@@ -13,7 +23,7 @@ def agents() -> None:
 
 MEASUREMENTS = {
     each.__name__: each
-    for module in (links, gets, grids, placement, cache, service, tiers, load)
+    for module in (links, gets, grids, placement, cache, service, tiers, load, more_memory)
     for each in module.MEASUREMENTS
 } | {"agents": agents}
 

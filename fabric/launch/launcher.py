@@ -40,6 +40,11 @@ class Deployment:
         return {"prefill": self.prefill, "decode": self.decode}
 
 
+def new_cache_name() -> str:
+    """Return a `--cache-service` that no other deployment has."""
+    return f"up-{secrets.token_hex(6)}"
+
+
 class Launcher(ABC):
     """Runs a deployment: entering starts the router and the pools, and leaving stops them.
 
@@ -69,13 +74,16 @@ class Launcher(ABC):
 
     def _name_own_caches(self) -> Workers:
         """Have the workers wait for caches of this deployment's own, which no others attach to."""
-        workers = self.deployment.workers.with_cache_named(f"up-{secrets.token_hex(6)}")
+        workers = self.deployment.workers.with_cache_named(new_cache_name())
         self.deployment = replace(self.deployment, workers=workers)
         return workers
 
     @abstractmethod
     def _start_worker(self, name: str, role: str) -> None:
         """Start a worker, without waiting for it to load or to join the router."""
+
+    def _follow_workers(self) -> None:  # noqa: B027
+        """Catch up with workers that something else places. This is called at every poll."""
 
     @abstractmethod
     def _drain(self, name: str) -> None:
@@ -142,6 +150,7 @@ class Launcher(ABC):
         while loading:
             on_progress(loading)
             time.sleep(0.2)
+            self._follow_workers()
             failure = self._failure()
             if failure is not None:
                 raise failure
@@ -155,6 +164,7 @@ class Launcher(ABC):
         """Keep the processes running, and the pools at the sizes asked for, until interrupted."""
         while True:
             time.sleep(POLL_S)
+            self._follow_workers()
             for pool in self._pools.values():
                 for name in list(filter(self._has_left, pool)):
                     pool.remove(name)

@@ -93,7 +93,7 @@ def test_rays_actors_with_parts_of_one_gpu_split_its_memory_and_take_turns(monke
     router = f"127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
         for name in ("a", "b"):
-            command = ray._worker_command(WORKERS, name, "decode", router, 0.5)
+            command = ray._worker_command(WORKERS, name, "decode", router, 0.5, None)
             child = Child(name, lambda command=command: command, {}, servers.lines.append)
             stack.callback(stop, [child.process])
         servers.wait_for(loads=1, waits=1)

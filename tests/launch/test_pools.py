@@ -77,7 +77,7 @@ def launch(monkeypatch):
 
 
 def gpus_of(cluster):
-    servers = {name: each for name, each in cluster._children.items() if name != "router"}
+    servers = {n: each for n, each in cluster._children.items() if n not in ("router", "cache")}
     return {
         name: each.command.environment["CUDA_VISIBLE_DEVICES"] for name, each in servers.items()
     }

@@ -13,6 +13,7 @@ from kvfabric.launch.launcher import Deployment
 from kvfabric.launch.node_caches import IDLE_S, SETTLE_S, Node
 from kvfabric.router.options import RouterOptions
 from kvfabric.worker.options import WorkerOptions
+from tests.support import eventually
 
 FIRST, SECOND = Node("a" * 56, "192.0.2.1"), Node("b" * 56, "192.0.2.2")
 
@@ -114,3 +115,18 @@ def test_no_cache_starts_for_workers_that_would_not_use_it(launch, arguments, ca
     cluster = launch(arguments, **cache)
     assert cluster.place(EVERYONE) == {}
     assert {each.cache for each in cluster._standings.values()} == {cache.get("cache_service")}
+
+
+@pytest.mark.parametrize(
+    ("status", "may_leave", "starts"), [(3, True, 2), (0, False, 2), (0, True, 1)]
+)
+def test_a_process_is_restarted_on_its_node_once_before_ray_takes_over(
+    monkeypatch, status, may_leave, starts
+):
+    command = mock.Mock(return_value=commands.Command(["sh", "-c", f"exit {status}"], {}))
+    monkeypatch.setattr(ray, "_this_node", lambda: FIRST)
+    monkeypatch.setattr(ray, "RESTART_PAUSE_S", 0)
+    monkeypatch.setattr(ray, "os", actors_os := mock.Mock(environ={}))
+    actor = ray.ProcessActor("it", command, {}, 1, may_leave)
+    eventually(lambda: actors_os._exit.called or actor.standing().has_left)
+    assert (command.call_count, actors_os._exit.called) == (starts, starts == 2)

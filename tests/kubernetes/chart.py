@@ -23,6 +23,11 @@ def render(*files, **values):
     return [each for each in yaml.safe_load_all(done.stdout) if each]
 
 
+def template_of(objects, component):
+    kind = "DaemonSet" if component == "cache" else "Deployment"
+    return named(objects, kind, f"kvfabric-{component}")["spec"]["template"]
+
+
 def named(objects, kind, name):
     (found,) = (
         each for each in objects if (each["kind"], each["metadata"]["name"]) == (kind, name)

@@ -20,7 +20,7 @@ import psutil
 
 from tests.chaos.network import GATEWAY, run
 from tests.e2e.processes import Command
-from tests.kubernetes.chart import named
+from tests.kubernetes.chart import named, template_of
 from tests.support import eventually, kvfabric
 
 START_S = 600
@@ -36,9 +36,9 @@ def expand(text, variables):
 
 
 class Pod(Command):
-    def __init__(self, cluster, component, name):
-        template = named(cluster.objects, "Deployment", f"kvfabric-{component}")["spec"]["template"]
-        self.name, self.host = name, cluster.network.host()
+    def __init__(self, cluster, component, name, node):
+        template = template_of(cluster.objects, component)
+        self.name, self.node, self.host = name, node, cluster.network.host()
         self.labels, self._spec = template["metadata"]["labels"], template["spec"]
         (self._container,) = self._spec["containers"]
 
@@ -56,14 +56,16 @@ class Pod(Command):
         script = " && ".join([*self._mounts(cluster), 'exec "$@"'])
         program = [*self.host.prefix, "unshare", *apart, "sh", "-c", script, "sh"]
         super().__init__(*command, program=program, env=variables)
+        self._variables = variables
 
     def _mounts(self, cluster):
         yield f"mount --bind {cluster.hosts} /etc/hosts"
         yield "mount -t tmpfs none /run && mount -t tmpfs none /var/cache"
         volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
         for mount in self._container["volumeMounts"]:
-            source = shlex.quote(str(cluster.folder_of(volumes[mount["name"]], self.name)))
-            yield f"mkdir -p {mount['mountPath']} && mount --bind {source} {mount['mountPath']}"
+            source = shlex.quote(str(cluster.folder_of(volumes[mount["name"]], self)))
+            path, mode = mount["mountPath"], "ro" if mount.get("readOnly") else "rw"
+            yield f"mkdir -p {path} && mount --bind -o {mode} {source} {path}"
 
     @property
     def main_process(self):
@@ -73,7 +75,11 @@ class Pod(Command):
     def passes(self, kind):
         """Run the startup, liveness or readiness probe once."""
         assert self.process.poll() is None, self.output()
-        probe = self._container[f"{kind}Probe"]
+        probe = self._container.get(f"{kind}Probe")
+        if probe is None:
+            return True
+        if "exec" in probe:
+            return self._execute(probe["exec"]["command"])
         action = probe.get("httpGet") or probe["tcpSocket"]
         ports = {port["name"]: port["containerPort"] for port in self._container["ports"]}
         address = self.host.address, ports[action["port"]]
@@ -84,6 +90,13 @@ class Pod(Command):
             url = "http://{}:{}{}".format(*address, action["path"])
             return httpx.get(url, trust_env=False).is_success
         return False
+
+    def _execute(self, command):
+        inside = ["nsenter", f"--target={self.main_process.pid}", "--mount", "--net"]
+        variables = os.environ | self._variables
+        return not subprocess.run(
+            [*inside, *command], env=variables, capture_output=True
+        ).returncode
 
     def open_ports(self):
         """List the TCP ports at which another pod could try to reach this one."""
@@ -117,9 +130,10 @@ class Cluster(contextlib.ExitStack):
             variables[f"{prefix}_SERVICE_HOST"] = "10.96.0.7"
         return variables
 
-    def folder_of(self, volume, pod_name):
-        """All pods are on one node."""
-        folder = self._folder / (pod_name if "emptyDir" in volume else "") / volume["name"]
+    def folder_of(self, volume, pod):
+        folder = self._folder / (pod.name if "emptyDir" in volume else "") / volume["name"]
+        if "hostPath" in volume:
+            folder = self._folder / pod.node / volume["hostPath"]["path"].lstrip("/")
         folder.mkdir(parents=True, exist_ok=True)
         if "secret" in volume:
             secret = named(self.objects, "Secret", volume["secret"]["secretName"])
@@ -135,10 +149,10 @@ class Cluster(contextlib.ExitStack):
         done = kvfabric("key", env={"KVFABRIC_SECRET": base64.b64decode(value).decode()})
         return done.stdout.strip()
 
-    def start(self, component):
-        pod = self.enter_context(
-            Pod(self, component, f"kvfabric-{component}-{next(self._numbers)}")
-        )
+    def start(self, component, node="node-0"):
+        """Nodes differ only in their hostPath volumes."""
+        name = f"kvfabric-{component}-{next(self._numbers)}"
+        pod = self.enter_context(Pod(self, component, name, node))
         self.callback(pod.process.kill)
         self.pods.append(pod)
         self._reconcile()

@@ -2,15 +2,18 @@
 
 import contextlib
 import json
+import re
 import subprocess
 
 import pytest
 import yaml
 
 from kvfabric.base.lifecycle import DRAIN_S
+from kvfabric.base.sizes import MIB, parse_size
+from kvfabric.cache.service.server import BUFFER_BYTES
 from kvfabric.launch.commands import GUARD
 from tests.e2e.processes import Command
-from tests.kubernetes.chart import CHART, EXAMPLES, named, render, run
+from tests.kubernetes.chart import CHART, EXAMPLES, render, run, template_of
 from tests.support import eventually
 
 SERVER = {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True}
@@ -41,7 +44,7 @@ def access(tmp_path_factory):
         "service-account-issuer": "test",
         "token-auth-file": folder / "tokens.csv",
         "service-cluster-ip-range": "10.96.0.0/24",
-        "disable-admission-plugins": "ServiceAccount",
+        "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
         "allow-privileged": "true",
     }
     access = f"--kubeconfig={folder / 'access'}"
@@ -74,11 +77,11 @@ def test_each_example_is_accepted_under_strict_validation(access, example):
             "metadata": each["metadata"],
         }
         for each in objects
-        if each["kind"] == "Deployment"
+        if each["kind"] in ("Deployment", "DaemonSet")
     ]
     done = validate(access, objects + pods)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("(server dry run)") == len(objects) + 3
+    assert done.stdout.count("(server dry run)") == len(objects) + 4
 
 
 def test_the_server_would_refuse_a_misspelled_field(access):
@@ -127,6 +130,12 @@ def test_an_upgrade_keeps_the_secret(access):
         ("model=m,image.tag=20261229", "tag"),
         ("model=m,cache.host=4294967296", "host"),
         ("model=m,workers.firstDataPort=9500", "firstDataPort"),
+        ("model=m,cache.host=lots", "cache.host is"),
+        ("model=m,cache.service.workersPerNode=0", "workersPerNode"),
+        ("model=m,prefill.securityContext.runAsUser=1000", "prefill runs as user 1000"),
+        ("model=m,decode.args={--host-cache=8GiB}", "decode.args sets --host-cache"),
+        ("model=m,decode.args={--redis,redis://cache}", "decode.args sets --redis"),
+        ("model=m,prefill.args[0].kv_connector_extra_config.s3=x", "prefill.args sets s3"),
     ],
 )
 def test_wrong_values_are_refused_by_name(settings, cause):
@@ -135,8 +144,7 @@ def test_wrong_values_are_refused_by_name(settings, cause):
 
 
 def container_of(objects, component):
-    deployment = named(objects, "Deployment", f"kvfabric-{component}")
-    return deployment["spec"]["template"]["spec"]["containers"][0]
+    return template_of(objects, component)["spec"]["containers"][0]
 
 
 def test_the_users_text_and_numbers_reach_the_command_as_they_are():
@@ -148,7 +156,7 @@ def test_the_users_text_and_numbers_reach_the_command_as_they_are():
 def test_a_worker_asks_for_its_gpus_and_rdma_beside_the_users_own_resources():
     worker = container_of(render(CHART / "examples/vllm-rdma.yaml"), "prefill")
     assert worker["resources"] == {
-        "requests": {"memory": "192Gi"},
+        "requests": {"memory": "128Gi"},
         "limits": {"nvidia.com/gpu": 4, "rdma/hca_shared_devices_a": 1},
     }
 
@@ -156,12 +164,16 @@ def test_a_worker_asks_for_its_gpus_and_rdma_beside_the_users_own_resources():
 def test_a_containers_security_context_is_the_users_with_what_rdma_needs(access):
     theirs = {"runAsUser": 1000, "capabilities": {"drop": ["ALL"], "add": ["SYS_NICE"]}}
     given = {name: {"securityContext": theirs} for name in ("router", "decode")}
+    given["prefill"] = {"pod": {"securityContext": {"runAsUser": 1000}}}
     objects = render(model="m", rdma={"enabled": True}, **given)
     assert not validate(access, objects).returncode
     assert container_of(objects, "router")["securityContext"] == theirs
-    assert container_of(objects, "decode")["securityContext"] == theirs | {
-        "capabilities": {"drop": ["ALL"], "add": ["SYS_NICE", "IPC_LOCK"]}
-    }
+    for component in ("decode", "cache"):
+        assert container_of(objects, component)["securityContext"] == theirs | {
+            "capabilities": {"drop": ["ALL"], "add": ["SYS_NICE", "IPC_LOCK"]}
+        }
+    (first,) = template_of(objects, "cache")["spec"]["initContainers"]
+    assert first["command"][:3] == ["chown", "-hR", "1000"]
     assert list(container_of(objects, "prefill")["securityContext"]) == ["capabilities"]
 
 
@@ -177,10 +189,15 @@ def test_without_prefillers_the_decoders_do_both_jobs():
     assert "kv_both" in str(container_of(render(model="m", prefill={"replicas": 0}), "decode"))
 
 
-@pytest.mark.parametrize("budget", ["", "1TiB"])
-def test_only_a_budget_that_the_user_sets_reaches_the_workers_as_a_size(budget):
-    objects = render(model="m", cache={"volume": {"enabled": True, "budget": budget}})
-    variables = {each["name"]: each.get("value") for each in container_of(objects, "decode")["env"]}
+@pytest.mark.parametrize(
+    ("budget", "owner"), [("", "cache"), ("1TiB", "cache"), ("1TiB", "decode")]
+)
+def test_only_a_budget_that_the_user_sets_reaches_the_disk_tier_as_a_size(budget, owner):
+    volume, service = {"enabled": True, "budget": budget}, {"enabled": owner == "cache"}
+    objects = render(model="m", cache={"volume": volume, "service": service})
+    assert ("claimName" in str(template_of(objects, "decode"))) == (owner == "decode")
+    assert "claimName" in str(template_of(objects, owner))
+    variables = {each["name"]: each.get("value") for each in container_of(objects, owner)["env"]}
     assert variables.get("KVFABRIC_DISK_CACHE_SIZE") == (budget or None)
     assert variables["KVFABRIC_DISK_CACHE_DEFAULT_SIZE"] == "450GiB"
 
@@ -189,3 +206,102 @@ def test_a_variable_of_the_users_replaces_ours():
     theirs = {"name": "KVFABRIC_HOST_CACHE", "value": "2GiB"}
     variables = container_of(render(model="m", env=[theirs]), "decode")["env"]
     assert [each for each in variables if each["name"] == theirs["name"]] == [theirs]
+
+
+# ---- each node's cache ----
+
+
+@pytest.mark.parametrize(
+    ("host", "shared"), [("1.5 GiB", 0), ("3GB", 1), ("512Mi", 2), ("4096 bytes", 0), (0, 1)]
+)
+def test_the_cache_requests_the_memory_that_it_fills(host, shared):
+    redis = {"name": "KVFABRIC_REDIS", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
+    cache = {"host": host, "service": {"workersPerNode": 3}, "volume": {"enabled": shared == 2}}
+    service = container_of(render(model="m", cache=cache, env=[redis] * bool(shared)), "cache")
+    slab = 3 * parse_size(str(host), 0) + BUFFER_BYTES * (1 + 2 * shared)
+    beyond = parse_size(service["resources"]["requests"]["memory"]) - slab
+    assert service["args"] == ["--workers=3"] and 512 * MIB <= beyond < 513 * MIB
+
+
+def test_the_cache_lends_over_the_workers_rdma_network_and_takes_no_gpu():
+    objects = render(CHART / "examples/vllm-rdma.yaml")
+    assert container_of(objects, "cache")["resources"]["limits"] == {"rdma/hca_shared_devices_a": 1}
+    cache, decode = (template_of(objects, name)["metadata"] for name in ("cache", "decode"))
+    assert cache["annotations"] == decode["annotations"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"cache": {"service": {"enabled": False}}},
+        {"cache": {"host": 0}},
+        {"env": [{"name": "KVFABRIC_CACHE_SERVICE", "value": "off"}]},
+    ],
+)
+def test_a_release_without_the_service_needs_nothing_of_its_nodes(values):
+    text = str(render(model="m", **values))
+    assert "DaemonSet" not in text and "hostPath" not in text
+
+
+def test_a_rollout_of_the_workers_leaves_the_cache_as_it_is():
+    cache = {"service": {"imageTag": "1"}}
+    pool = {"replicas": 5, "args": ["--max-num-seqs=8"], "resources": {"limits": {"cpu": 8}}}
+    before = render(model="m", cache=cache)
+    after = render(model="other", cache=cache, image={"tag": "2"}, prefill=pool, decode=pool)
+    assert template_of(before, "cache") == template_of(after, "cache")
+    assert container_of(after, "decode")["image"] == "kvfabric:2"
+
+
+def test_two_releases_share_no_folder_of_a_node():
+    def folders(release, namespace):
+        done = run("helm", "template", release, CHART, "--set=model=m", f"--namespace={namespace}")
+        return set(re.findall(r"hostPath: {path: (\S+),", done.stdout))
+
+    each = [folders("a", "one"), folders("b", "one"), folders("a", "two")]
+    assert len(set().union(*each)) == sum(map(len, each)) == 6
+
+
+def test_a_real_scheduler_puts_a_cache_on_each_node_that_has_workers_and_on_no_other(access):
+    def node(name, pool, *taints):
+        room = {"cpu": "8", "memory": "64Gi", "pods": "20", "nvidia.com/gpu": "1"}
+        return {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, "pool": pool}},
+            "spec": {"taints": [{"key": key, "effect": "NoSchedule"} for key in taints]},
+            "status": {"capacity": room, "allocatable": room},
+        }
+
+    def kubectl(*arguments, objects=()):
+        done = run("kubectl", access, "-n=placed", *arguments, text=yaml.safe_dump_all(objects))
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def nodes_of(components):
+        selector = f"--selector=app.kubernetes.io/component in ({components})"
+        pods = json.loads(kubectl("get", "pods", selector, "-o=json"))["items"]
+        return sorted(pod["spec"].get("nodeName", "") for pod in pods)
+
+    term = {"matchExpressions": [{"key": "pool", "operator": "In", "values": ["decode"]}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    objects = render(
+        model="m",
+        prefill={"pod": {"nodeSelector": {"pool": "prefill"}, "tolerations": [{"key": "p"}]}},
+        decode={"pod": {"affinity": {"nodeAffinity": required}, "tolerations": [{"key": "d"}]}},
+    )
+    # The taints also keep other tests' releases off these GPUs.
+    nodes = [node("a", "prefill", "p"), node("b", "decode", "d"), node("c", "decode", "d")]
+    nodes.append(node("other", "web"))
+    kubectl("create", "namespace", "placed")
+    kubectl("create", "--filename=-", objects=[*nodes, *objects])
+    with contextlib.ExitStack() as running:
+        for program, *arguments in (
+            ["kube-scheduler"],
+            ["kube-controller-manager", "--controllers=daemonset,deployment,replicaset"],
+        ):
+            arguments += [access, "--secure-port=0", "--leader-elect=false"]
+            running.enter_context(Command(*arguments, program=[program])).is_quiet = True
+        eventually(lambda: nodes_of("cache") in (["", "a", "b"], ["", "a", "c"]), 60)
+        assert nodes_of("cache")[1:] == nodes_of("prefill, decode")
+        kubectl("scale", "deployment/kvfabric-decode", "--replicas=2")
+        eventually(lambda: nodes_of("cache") == ["a", "b", "c"], 60)

@@ -50,6 +50,8 @@ def running(model, folder, routers, **values):
         # The workers come first, while the routers' name has no address.
         cluster.prefiller, cluster.decoder = cluster.start("prefill"), cluster.start("decode")
         cluster.routers = [cluster.start("router") for _ in range(routers)]
+        if any(each["kind"] == "DaemonSet" for each in objects):
+            cluster.service = cluster.start("cache")
         cluster.wait_until_ready()
         cluster.key = cluster.admin_key()
         for router in cluster.routers:
@@ -60,7 +62,8 @@ def running(model, folder, routers, **values):
 @pytest.fixture(scope="class")
 def cluster(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("node")
-    values = {"router": {"processes": 2}, "cache": {"volume": {"enabled": True}}}
+    cache = {"host": "64MiB", "service": {"workersPerNode": 2}, "volume": {"enabled": True}}
+    values = {"router": {"processes": 2}, "cache": cache}
     with running(model, folder, 1, **values) as cluster:
         cluster.cache = folder / "cache"
         yield cluster
@@ -90,6 +93,18 @@ def hand_off(router, model, seed, moved=299):
     return answer["kvfabric"]
 
 
+def host_tiers(cluster):
+    with client_of(cluster.routers[0], cluster.key) as admin:
+        workers = admin.get("/status").json()["workers"]
+    return [worker["tiers"].get("host") for worker in workers]
+
+
+def wait_until_cached(cluster, seed):
+    query = {"tokens": random_prompt(300, seed), "tier": "host"}
+    with client_of(cluster.routers[0], cluster.key) as admin:
+        eventually(lambda: admin.post("/cache/lookup", json=query).json()["cached_tokens"], 60)
+
+
 class TestOneRelease:
     def test_two_pods_on_one_node_hand_off_over_tcp_without_a_warning(self, cluster, model):
         receipt = hand_off(cluster.routers[0], model, 0)
@@ -97,13 +112,35 @@ class TestOneRelease:
         assert "falling back" not in cluster.decoder.output()
         eventually(lambda: list(cluster.cache.rglob("kv-*")))
 
+    def test_the_workers_of_a_node_share_one_cache_that_outlives_them(self, cluster, model):
+        hand_off(cluster.routers[0], model, 4)
+        wait_until_cached(cluster, 4)
+        ((owner, budget),) = {(tier["owner"], tier["budget"]) for tier in host_tiers(cluster)}
+        assert owner and budget == 128 << 20
+
+        assert cluster.delete(cluster.prefiller) == cluster.delete(cluster.decoder) == 0
+        cluster.prefiller, cluster.decoder = cluster.start("prefill"), cluster.start("decode")
+        cluster.wait_until_ready()
+        wait_for_workers(cluster.routers[0], cluster.key)
+        assert hand_off(cluster.routers[0], model, 4, moved=0)["hits"] == {"host": 256}
+        assert {tier["owner"] for tier in host_tiers(cluster)} == {owner}
+
+    def test_the_workers_attach_to_the_next_pod_of_their_cache(self, cluster):
+        owner = host_tiers(cluster)[0]["owner"]
+        cluster.service.main_process.kill()
+        cluster.service.process.wait()
+        cluster.pods.remove(cluster.service)
+        cluster.service = cluster.start("cache")
+        cluster.wait_until_ready()
+        eventually(lambda: all(tier and tier["owner"] != owner for tier in host_tiers(cluster)), 60)
+
     def test_every_open_port_is_declared_and_a_stranger_reaches_only_the_api(self, cluster, model):
         hand_off(cluster.routers[0], model, 1)
         stranger = cluster.network.host()
 
-        def is_reached(pod, port):
+        def is_reached(pod, port, source=stranger):
             code = f"import socket; socket.create_connection({(pod.host.address, port)}, 0.3)"
-            command = [*stranger.prefix, sys.executable, "-S", "-c", code]
+            command = [*source.prefix, sys.executable, "-S", "-c", code]
             return subprocess.run(command, capture_output=True).returncode == 0
 
         for pod in cluster.pods:
@@ -112,6 +149,8 @@ class TestOneRelease:
             assert ours and ours <= declared
             reached = [port for port in sorted(ours)[:3] if is_reached(pod, port)]
             assert reached == ([8000] if pod in cluster.routers else [])
+        for port in cluster.service.open_ports():  # Other nodes' workers borrow at these.
+            assert is_reached(cluster.service, port, cluster.decoder.host)
 
     def test_another_pod_sees_and_changes_no_prompt_whatever_it_claims(self, cluster):
         with client_of(cluster.routers[0], cluster.key) as admin:
@@ -149,7 +188,9 @@ class TestOneRelease:
 
 
 def test_pods_that_share_their_nodes_namespaces_use_a_same_host_lane_and_drain(model, tmp_path):
-    with running(model, tmp_path, 2, nvlink={"enabled": True}) as cluster:
+    values = {"nvlink": {"enabled": True}, "cache": {"service": {"enabled": False}}}
+    with running(model, tmp_path, 2, **values) as cluster:
+        assert [tier["owner"] for tier in host_tiers(cluster)] == ["", ""]
         for seed, router in enumerate(cluster.routers):
             assert hand_off(router, model, seed)["lane"] in ("mapped", "cma")
         assert cluster.delete(cluster.decoder) == 0

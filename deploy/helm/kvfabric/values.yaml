@@ -78,9 +78,25 @@ workers:
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 
 cache:
-  # Each worker's cache in host memory. Leave room for it in the pools' resources.
+  # The cache in host memory, for each worker.
   host: 1GiB
-  # One volume that all workers share, so its class must offer ReadWriteMany.
+  # One cache on each node, which its workers share and which outlives them. It needs hostPath
+  # volumes. Without it each worker has its own, so leave room for `host` in the pools' resources.
+  service:
+    enabled: true
+    # A node's cache has `host` for this many workers, however many it has.
+    workersPerNode: 1
+    # Its pod stays Pending, and takes nothing, until its node has a worker. With false it starts on
+    # every node that the pools may use, as `helm --wait` needs where some of those have no worker.
+    waitsForWorkers: true
+    # The default is image.tag. Name one, and a new image for the workers leaves the cache running.
+    imageTag: ""
+    # By default it requests the memory that it fills, and has no limit.
+    resources: {}
+    # These go over what it takes from `decode`.
+    securityContext: {}
+    pod: {}
+  # One volume that all nodes share, so its class must offer ReadWriteMany.
   volume:
     enabled: false
     existingClaim: ""

@@ -9,6 +9,8 @@ prefill:
 decode:
   replicas: 4
   pod: *one-node
+cache:
+  service: {workersPerNode: 8}
 # No GPU is spare.
 workers:
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}

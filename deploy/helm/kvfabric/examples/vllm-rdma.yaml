@@ -14,18 +14,20 @@ prefill:
   gpus: 4
   args: [--tensor-parallel-size, 4]
   resources:
-    requests: {memory: 192Gi}
+    requests: {memory: 128Gi}
   autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 16}
 decode:
   gpus: 4
   args: [--tensor-parallel-size, 4]
   resources:
-    requests: {memory: 192Gi}
+    requests: {memory: 128Gi}
   pod:
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   autoscaling: {enabled: true, minReplicas: 2}
 cache:
   host: 64GiB
+  # A node has eight GPUs.
+  service: {workersPerNode: 2}
   volume: {enabled: true, storageClass: shared-nvme, size: 4Ti, budget: 3.5TiB}
 rdma:
   enabled: true

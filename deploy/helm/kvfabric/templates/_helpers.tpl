@@ -19,6 +19,19 @@ matchExpressions:
   - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
 {{- end }}
 
+{{/* Selects the pods that KV moves between. */}}
+{{- define "kvfabric.peers" -}}
+matchLabels: {{- include "kvfabric.labels" . | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode, cache]}
+{{- end }}
+
+{{/* Adds IPC_LOCK to a security context, so that the memlock limit does not bound what RDMA pins. */}}
+{{- define "kvfabric.mayPin" -}}
+{{- $added := append (. | dig "capabilities" "add" list) "IPC_LOCK" | uniq }}
+{{- $_ := mergeOverwrite . (dict "capabilities" (dict "add" $added)) }}
+{{- end }}
+
 {{/* Tells whether this release has made a live object. Helm would delete one that it lacks now, unless it is marked to be kept. */}}
 {{- define "kvfabric.hasMade" -}}
 {{- if eq (last . | dig "metadata" "annotations" "meta.helm.sh/release-name" "") (first .).Release.Name }}yes{{ end }}

@@ -31,11 +31,27 @@ spec:
   ingress:
     - ports: [{port: {{ .Values.workers.firstDataPort }}, endPort: {{ .Values.workers.lastDataPort }}}]
       from:
-        - podSelector: {{- include "kvfabric.workers" . | nindent 12 }}
+        - podSelector: {{- include "kvfabric.peers" . | nindent 12 }}
     {{- if eq .Values.engine "vllm" }}
     - ports: [{port: 8100}]
       from:
         - podSelector:
             matchLabels: {{- $routers | nindent 14 }}
     {{- end }}
+{{- if include "kvfabric.slabMiB" . }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}-cache
+  labels: {{- include "kvfabric.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kvfabric.selector" (list . "cache") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: {{ .Values.workers.firstDataPort }}, endPort: {{ .Values.workers.lastDataPort }}}]
+      from:
+        - podSelector: {{- include "kvfabric.workers" . | nindent 12 }}
+{{- end }}
 {{- end }}

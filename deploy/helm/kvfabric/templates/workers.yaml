@@ -5,17 +5,10 @@
 {{- if gt (int $workers.firstDataPort) (int $workers.lastDataPort) }}
 {{- fail "workers.firstDataPort is above workers.lastDataPort." }}
 {{- end }}
-{{- $env := dict "KVFABRIC_HOST" "$(POD_IP)" "KVFABRIC_HOST_CACHE" $values.cache.host }}
+{{- $hasService := include "kvfabric.slabMiB" . }}
+{{- $env := include "kvfabric.cacheEnv" . | fromYaml }}
+{{- $_ := merge $env (include (ternary "kvfabric.diskEnv" "kvfabric.meetingEnv" (not $hasService)) . | fromYaml) }}
 {{- $_ := set $env "KVFABRIC_ROUTER" (printf "%s-control.%s.svc:8001" $name .Release.Namespace) }}
-{{- $_ := set $env "KVFABRIC_DATA_PORTS" (printf "%v-%v" $workers.firstDataPort $workers.lastDataPort) }}
-{{- $_ := set $env "XDG_STATE_HOME" "/run/kvfabric/state" }}
-{{- if $values.cache.volume.enabled }}
-{{- $_ := set $env "KVFABRIC_DISK_CACHE" "/var/cache/kvfabric" }}
-{{- $_ := set $env "KVFABRIC_DISK_CACHE_DEFAULT_SIZE" "450GiB" }}
-{{- with $values.cache.volume.budget }}
-{{- $_ := set $env "KVFABRIC_DISK_CACHE_SIZE" . }}
-{{- end }}
-{{- end }}
 {{- if $values.nvlink.enabled }}
 {{- $_ := set $env "KVFABRIC_SOCKET_FOLDER" "/run/kvfabric/sockets" }}
 {{- end }}
@@ -119,9 +112,7 @@ spec:
           {{- if $values.nvlink.enabled }}
           {{- $_ := set $security "privileged" true }}
           {{- else if $values.rdma.enabled }}
-          {{- /* With this, the memlock limit does not bound the pools that RDMA pins. */}}
-          {{- $added := append ($security | dig "capabilities" "add" list) "IPC_LOCK" | uniq }}
-          {{- $_ := mergeOverwrite $security (dict "capabilities" (dict "add" $added)) }}
+          {{- include "kvfabric.mayPin" $security }}
           {{- end }}
           {{- with $security }}
           securityContext: {{- toYaml . | nindent 12 }}
@@ -133,26 +124,27 @@ spec:
             - {name: sockets, mountPath: /run/kvfabric/sockets}
             {{- else }}
             - {name: shm, mountPath: /dev/shm}
+            {{- if $hasService }}
+            - {name: sockets, mountPath: /run/kvfabric/sockets, readOnly: true}
             {{- end }}
-            {{- if $values.cache.volume.enabled }}
-            - {name: cache, mountPath: /var/cache/kvfabric}
+            {{- end }}
+            {{- if not $hasService }}
+            {{- include "kvfabric.diskMount" $ | nindent 12 }}
             {{- end }}
       volumes:
         {{- include "kvfabric.volumes" $ | nindent 8 }}
         # Indexes, and pins that no shared tier records, then outlast a container's restart.
         - name: state
           emptyDir: {}
-        {{- if $values.nvlink.enabled }}
-        - name: sockets
-          hostPath: {path: /run/kvfabric/{{ $.Release.Namespace }}/{{ $name }}, type: DirectoryOrCreate}
-        {{- else }}
+        {{- if or $values.nvlink.enabled $hasService }}
+        {{- include "kvfabric.socketsVolume" $ | nindent 8 }}
+        {{- end }}
+        {{- if not $values.nvlink.enabled }}
         # A container's own /dev/shm has only 64 MiB.
         - name: shm
           emptyDir: {medium: Memory}
         {{- end }}
-        {{- if $values.cache.volume.enabled }}
-        - name: cache
-          persistentVolumeClaim:
-            claimName: {{ $values.cache.volume.existingClaim | default (printf "%s-cache" $name) | quote }}
+        {{- if not $hasService }}
+        {{- include "kvfabric.diskVolume" $ | nindent 8 }}
         {{- end }}
 {{- end }}

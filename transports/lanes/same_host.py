@@ -19,7 +19,6 @@ from kvfabric.transports.lanes.sockets import Listener, greet
 from kvfabric.transports.registry import Route
 
 SOCKET_FOLDER = "KVFABRIC_SOCKET_FOLDER"
-CACHE_SOCKET_FOLDER = "KVFABRIC_CACHE_SOCKET_FOLDER"
 
 # Our own lanes meet at a Unix socket. UCX's meet in shared memory, which they open through /proc.
 _NEEDS = {
@@ -37,15 +36,6 @@ _APART = {
 
 
 def socket_folder() -> str | None:
-    """Return the folder in which engines meet their host's cache, if one is named.
-
-    It may be another than the lanes', for containers that share a cache but not their GPUs.
-    """
-    folder = os.environ.get(CACHE_SOCKET_FOLDER)
-    return os.path.abspath(folder) if folder else _lanes_folder()
-
-
-def _lanes_folder() -> str | None:
     """Return the folder in which containers with networks of their own meet, if one is named."""
     folder = os.environ.get(SOCKET_FOLDER)
     return os.path.abspath(folder) if folder else None
@@ -54,7 +44,7 @@ def _lanes_folder() -> str | None:
 def own_namespaces() -> dict[str, str]:
     """Name what a peer on this host must share with us, for one lane or another."""
     paths = {name: f"/proc/thread-self/ns/{name}" for name in ("net", "pid", "ipc")}
-    folder = _lanes_folder()
+    folder = socket_folder()
     identities = {name: _identity(path) for name, path in paths.items()}
     return identities | ({"folder": _identity(folder)} if folder else {})
 
@@ -96,13 +86,13 @@ def _serve(connection: socket.socket, files: Sequence[int]) -> None:
 class LocalServer:
     """A local server hands a region's files to each reader that presents the region's token.
 
-    It listens in the abstract namespace, which leaves no file behind, unless `SOCKET_FOLDER` is
+    It listens in the abstract namespace, which leaves no file behind, unless a `socket_folder` is
     named. Its transport calls it under the endpoint's lock.
     """
 
     def __init__(self) -> None:
         listening = socket.socket(socket.AF_UNIX)
-        name, folder = f"kvfabric-{secrets.token_hex(16)}", _lanes_folder()
+        name, folder = f"kvfabric-{secrets.token_hex(16)}", socket_folder()
         self._path = folder and os.path.join(folder, name)
         try:
             listening.bind(self._path or f"\0{name}")

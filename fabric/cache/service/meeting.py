@@ -42,6 +42,12 @@ class NoService(KVFabricError):
     """No service of that name, and of our secret or user, listens on this host."""
 
 
+def _folder() -> str | None:
+    """It may be another than the lanes', for containers that share a cache but not their GPUs."""
+    folder = os.environ.get("KVFABRIC_CACHE_SOCKET_FOLDER")
+    return os.path.abspath(folder) if folder else socket_folder()
+
+
 def _key() -> bytes | None:
     secret = cluster_secret()
     return derive_key(secret, "cache service") if secret else None
@@ -51,7 +57,7 @@ def address_of(name: str) -> str:
     """Return the socket's path. Clusters with other secrets, and other users, have other ones."""
     key = _key()
     owner = hmac.digest(key, b"address", "sha256")[:6].hex() if key else os.geteuid()
-    file, folder = f"kvfabric-cache{VERSION}-{owner}-{name}", socket_folder()
+    file, folder = f"kvfabric-cache{VERSION}-{owner}-{name}", _folder()
     return os.path.join(folder, file) if folder else f"\0{file}"
 
 
@@ -62,7 +68,7 @@ def listening(name: str) -> Iterator[socket.socket]:
     with contextlib.ExitStack() as resources:
         server = resources.enter_context(socket.socket(socket.AF_UNIX))
         try:
-            if socket_folder():  # A file outlives its process, and a lock does not.
+            if _folder():  # A file outlives its process, and a lock does not.
                 lock = resources.enter_context(open(f"{address}.lock", "a"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 with contextlib.suppress(FileNotFoundError):
@@ -74,8 +80,8 @@ def listening(name: str) -> Iterator[socket.socket]:
                     f"this host has a cache of the name {name!r} already. "
                     "Give another --cache-service."
                 ) from None
-            raise UsageError(f"cannot listen in {socket_folder()}: {describe(error)}") from None
-        if socket_folder():
+            raise UsageError(f"cannot listen in {_folder()}: {describe(error)}") from None
+        if _folder():
             resources.callback(Path(address).unlink, missing_ok=True)
         server.listen(128)
         server.setblocking(False)

@@ -104,6 +104,9 @@ class _StubCache:
         """Show a full host tier of 1 TiB, so that the router makes its forecast."""
         return {HOST: TierUse(budget=1 << 40, used=1 << 40, entries=1 << 15, counters={})}
 
+    def ticket(self) -> None:
+        """There is nothing to borrow."""
+
     async def flush(self) -> None:
         """There is nothing to write."""
 

@@ -215,8 +215,8 @@ class Pins:
         name = name or self._blocks(prompt).hints[-1].hex()[:16]
         worker = self._worker if tier in OWN_TIERS else ""
         expires = ttl and time.time() + ttl
-        about = {"role": self._role, "model_name": self._pool.scope.model_name}
-        pin = Pin(name, tier, worker, self._model, prompt, keys, expires, 0.0, **about)
+        about = self._role, self._pool.scope.model_name, self._cache.form.chunk_bytes
+        pin = Pin(name, tier, worker, self._model, prompt, keys, expires, 0.0, *about)
         async with self._changing:
             self._check_room(pin)
             records = filter(self.can_stand_in, self.other_records() if orphans else [])
@@ -265,13 +265,13 @@ class Pins:
         quota = self._cache.options.tenant_quota if tenant else 1.0
         limits = ("pins", pins, 1.0), ("the tenant's pins", tenants_pins, quota)
         for subject, some, share in limits:
-            units = len(set().union(*map(self._keys_of, some)))
             if pin.tier == POOL:
-                needed = units * pool.block_tokens + len(some) * pool.checkpoint_tokens
+                blocks = len(set().union(*map(self._keys_of, some)))
+                needed = blocks * pool.block_tokens + len(some) * pool.checkpoint_tokens
                 limit = min(pool.total_tokens * PINNED_SHARE * share, pool.spare_tokens)
                 sizes = f"{needed} tokens, and may have {max(int(limit), 0)}"
             else:
-                needed = units * self._cache.form.chunk_bytes
+                needed = self._bytes_of(some)
                 limit = self._cache.tiers[pin.tier].budget * PINNED_SHARE * share
                 sizes = f"{format_size(needed)}, and may have {format_size(limit)}"
             if needed > limit:
@@ -280,9 +280,15 @@ class Pins:
 
     def _has_room_for_copy(self, pin: Pin, registry: TierRunner) -> bool:
         """Tell whether the tier that records a worker's own pin may also spare a copy of its KV."""
-        copies = [each.keys for each in registry.live_pins() if each.worker]
-        size = len(set(pin.keys).union(*copies)) * self._cache.form.chunk_bytes
-        return size <= registry.budget * COPIES_SHARE
+        copies = [each for each in registry.live_pins() if each.worker]
+        return self._bytes_of([*copies, pin]) <= registry.budget * COPIES_SHARE
+
+    def _bytes_of(self, pins: list[Pin]) -> int:
+        """Count the chunks that those pins keep, each once, and at its own model's size."""
+        sizes: dict[Key, int] = {}
+        for pin in pins:
+            sizes |= dict.fromkeys(pin.keys, pin.chunk_bytes or self._cache.form.chunk_bytes)
+        return sum(sizes.values())
 
     def _spare_in_host(self, pin: Pin, *, is_spared: bool) -> None:
         """Tell the host tier of a pin there. Another of its workers may be keeping the same."""
@@ -405,7 +411,8 @@ class Pins:
     def _adopt(self, record: Pin) -> None:
         if _identity(record) in self._own:  # Its own pin goes before one that it stands in for.
             self._let_go(self._own[_identity(record)].pin)
-        pin = msgspec.structs.replace(record, keys=self._chunk_keys(record.prompt))
+        keys, chunk_bytes = self._chunk_keys(record.prompt), self._cache.form.chunk_bytes
+        pin = msgspec.structs.replace(record, keys=keys, chunk_bytes=chunk_bytes)
         self._own[_identity(pin)] = _OwnPin(pin, "", self._keys_of(pin))
         self._unchecked.append(pin)
 

@@ -103,6 +103,8 @@ class Pin(msgspec.Struct, frozen=True):
     role: str = ""
     """Its worker's role, which one that stands in for it must have too."""
     model_name: str = ""
+    chunk_bytes: int = 0
+    """What each of its keys stands for, or 0 if its record does not say."""
 
     @property
     def identity(self) -> bytes:

@@ -251,8 +251,10 @@ class KVRequest:
         services = self._services
         try:
             tokens, loadable = self._tokens, self._loadable_tokens
-            # A long prompt is copied only if the cut takes a chunk off it.
-            if self._scope.named_tokens(len(tokens), services.cache.form.chunk_tokens) > loadable:
+            # A long prompt is copied only if the cut may take a chunk off it. A lender's may be
+            # smaller than ours.
+            size = 1 if lender else services.cache.form.chunk_tokens
+            if self._scope.named_tokens(len(tokens), size) > loadable:
                 tokens = tokens[: loadable + self._scope.lookahead]
             find = partial(services.borrower.find, lender.ticket) if lender else services.cache.find
             return await find(self._scope, tokens, cached, services.prefill_cost())
@@ -315,6 +317,8 @@ class KVRequest:
         """Let a peer have back a prefix that the engine has not begun to load."""
         if self._remote is not None and not self.is_handoff:
             self.record_failure(self._remote, cause)
+        elif self._lender is not None:
+            self._settle_loan(Receipt(), cause)
 
     def _fall_back(self, receipt: Receipt, kind: FallbackCause, cause: str) -> None:
         what = "recomputed a peer's prefix" if kind is FallbackCause.PEER_FAILED else "recomputed"

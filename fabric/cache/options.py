@@ -57,11 +57,12 @@ class CacheOptions:
             raise UsageError(f"--tenant-quota is a share from 0 to 1, not {self.tenant_quota}")
 
     @property
-    def shared_tiers(self) -> list[str]:
-        """The names of the tiers below host memory."""
+    def shared_tiers(self) -> dict[str, str]:
+        """Where each tier below host memory is, by its name."""
         places = {"disk": self.disk_cache, "redis": self.redis, "s3": self.s3}
-        plugged_in = [self.plugin_cache.partition(":")[0]] if self.plugin_cache else []
-        return [name for name, place in places.items() if place] + plugged_in
+        if self.plugin_cache:
+            places[self.plugin_cache.partition(":")[0]] = self.plugin_cache
+        return {name: place for name, place in places.items() if place}
 
     @property
     def service(self) -> str:

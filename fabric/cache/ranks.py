@@ -185,8 +185,8 @@ class SlabServer:
     async def attach(self, slab: SharedSlab | None) -> None:
         """Have the ranks let go of their slab, and return once each has pinned this one.
 
-        A rank that cannot use the slab logs why, and fails its loads and saves. One that has died,
-        or takes longer than `ATTACH_TIMEOUT_S`, makes this raise TimeoutError.
+        A rank that cannot use the slab logs why, and fails its loads and saves. This raises
+        TimeoutError if one is dead, asleep or slow to let go, or pins for `ATTACH_TIMEOUT_S`.
         """
         async with self._attaching:
             await self._attach(slab)
@@ -200,9 +200,8 @@ class SlabServer:
     async def _attach(self, slab: SharedSlab | None) -> None:
         self._slab = slab
         await self._close_far_ranks()
-        # With a slab to follow, the ranks hold none, and so this step shows quickly that they live.
-        everyone = dict.fromkeys([*self._near, *self._far])
-        await self._take_step(everyone, DIAL_TIMEOUT_S if slab else ATTACH_TIMEOUT_S)
+        # Ranks that sleep never answer, and those that take their place wait for this step to end.
+        await self._take_step(dict.fromkeys([*self._near, *self._far]), DIAL_TIMEOUT_S)
         if slab is None:
             return
         with contextlib.closing(LocalServer()) as server:

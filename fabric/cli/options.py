@@ -124,7 +124,7 @@ Command = Callable[..., None]
 Group = TypeVar("Group", bound=Callable[..., object])
 
 
-def with_flags_of(record: type) -> Callable[[Group], Group]:
+def with_flags_of(record: type, *, but: str = "") -> Callable[[Group], Group]:
     """Decorate a group for `takes`, so that its `**values` are the flags of a record's fields."""
 
     def parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -144,7 +144,8 @@ def with_flags_of(record: type) -> Callable[[Group], Group]:
         )
 
     def decorate(group: Group) -> Group:
-        flagged = (field for field in settings.fields_of(record) if "flag" in field.metadata)
+        fields = settings.fields_of(record)
+        flagged = (field for field in fields if "flag" in field.metadata and field.name != but)
         group.__signature__ = inspect.Signature(list(map(parameter, flagged)))  # type: ignore[attr-defined]
         return group
 

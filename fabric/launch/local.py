@@ -116,8 +116,8 @@ class LocalLauncher(Launcher):
         return self._children[name].process.poll() == 0
 
     def _maintain(self) -> None:
-        for child in self._children.values():
-            child.restart_if_crashed()
+        for name, child in self._children.items():
+            child.restart_if_crashed(or_stopped=name == "cache")
         for child in [child for child in self._draining if child.process.poll() is not None]:
             self._draining.remove(child)
             del self._gpus[child.name]

@@ -93,7 +93,7 @@ class Engine:
                 list(self.pool), name=self._name, transport=transport, loop=loop, **axes
             )
             await stack.enter_async_context(self.agent)
-            form = form_of_ranks("bare", self.agent, CHUNK_TOKENS)
+            form = form_of_ranks("bare", self.agent, self._options.cache.chunk_tokens)
             self.rank = SlabClient(self.agent)
             self.ranks = SlabServer(form, [self.address()], self._options.lanes)
             self.use_slab, self.copy_out = self.ranks.attach, self.ranks.copy_out

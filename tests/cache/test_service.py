@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import socket
+from unittest.mock import Mock
 
 import pytest
 
 from kvfabric.base.errors import UsageError
+from kvfabric.cache import ranks
 from kvfabric.cache.backends.tier import TierFailed
-from kvfabric.cache.service import attached, meeting
+from kvfabric.cache.options import CacheOptions, Lanes
+from kvfabric.cache.service import attached, fit, meeting
 from kvfabric.cache.service.attached import AttachedCache
 from kvfabric.cache.service.embedded import EmbeddedCache
-from kvfabric.control.routing import Manage, Prompt
+from kvfabric.control.routing import Fetch, Manage, Prompt
+from kvfabric.worker.request import KVRequest
 from tests.cache.engines import Engine, FarEngine, Service, prompt_of
 from tests.cache.entries import SECRET
 from tests.support import kvfabric, until
@@ -222,6 +226,8 @@ async def test_its_death_is_a_miss_and_engines_attach_to_the_next(tmp_path):
             assert found.is_stale and not engine.cache.tiers and not reported(engine)
             await engine.save(prompt_of(8, "lost"))
             assert await engine.load(PROMPT) == {}
+            (row,) = await engine.cache.admin.handle(Manage("", "clear", tier="pool"))
+            assert row["tier"] == "pool"
 
             await asyncio.to_thread(service.start)
             await until(lambda: reported(engine) == {"disk": 8, "host": 8})
@@ -249,7 +255,73 @@ async def test_a_pin_in_host_memory_is_its_engines_and_pins_together_leave_room(
         assert (row["tokens"], row["pinned_tokens"]) == (12 * 32, 0)
 
 
+async def test_pins_of_two_layouts_count_at_their_own_sizes(service):
+    async def pin(engine, chunks):
+        await engine.save(prompt := prompt_of(chunks, "sized"))
+        job = Manage("", "pin", Prompt(prompt), tier="host", name=engine.worker.info.id)
+        await engine.cache.admin.handle(job)
+
+    large, small = engine_of(service, "a", words=256), engine_of(service, "b", words=32)
+    async with large, small:
+        await pin(large, 6)  # This is 768 of the 1,024 KiB that pins may have.
+        with pytest.raises(UsageError, match=r"pins would hold 1\.2 MiB"):
+            await pin(small, 30)
+        await pin(small, 8)
+        await pin(large, 7)
+
+
+async def test_ranks_that_slept_through_its_death_wake_and_attach_to_the_next(monkeypatch):
+    monkeypatch.setattr(ranks, "DIAL_TIMEOUT_S", 0.5)
+    with Service("--host-cache=1MiB") as service:
+        async with engine_of(service) as engine, Engine("woken", host_cache=0) as woken:
+            await engine.agent.__aexit__(None, None, None)
+            service.kill()
+            await asyncio.to_thread(service.start)
+            assert not service.look().engines
+            engine.rank, engine.pool = woken.rank, woken.pool
+            await asyncio.wait_for(engine.ranks.renew([woken.address()]), 10)
+            await until(lambda: engine.cache.tiers)
+            await engine.save(PROMPT)
+            assert await engine.load(PROMPT) == {"host": 8}
+
+
+@pytest.mark.parametrize("chunk_tokens", [16, 32, 64])
+async def test_a_loan_leaves_the_last_token_to_compute_whatever_the_chunks(service, chunk_tokens):
+    prompt = prompt_of(3, "cut")
+    async with engine_of(service) as lender, Engine(host_cache=0, chunk_tokens=chunk_tokens) as far:
+        await lender.save(prompt)
+        peer = Fetch(lender.cache.ticket(), 95)
+        request = KVRequest(far.worker.services, "r", far.scope, prompt, 95, peer=peer)
+        assert (await request.wait_for_source(0)).tokens == range(64)
+        request.give_up_on_peer("of no reason")
+        assert request.next_source(0) is None
+        request.stop_loading()
+
+
 # ---- finding it ----
+
+
+async def test_an_engine_says_which_of_its_settings_the_service_lacks(service, tmp_path, caplog):
+    async with engine_of(service, disk_cache=str(tmp_path), tenant_quota=0.1) as engine:
+        assert "it has no disk tier, and its --tenant-quota is 0.25" in caplog.text
+        assert engine.cache.ticket() is not None
+
+
+def test_a_folder_is_the_same_however_it_is_spelt(tmp_path):
+    def unmet(folder):
+        settings = fit.settings_of(CacheOptions(disk_cache=f"{tmp_path}/kv"), Lanes())
+        return fit.unmet_options(Mock(settings=settings), CacheOptions(disk_cache=folder))
+
+    assert unmet(f"{tmp_path}/./kv/") == ""
+    assert unmet(f"{tmp_path}/other") == "its disk tier is elsewhere"
+
+
+async def test_a_service_that_peers_could_not_read_is_not_offered(service, monkeypatch, caplog):
+    assert "--host" in fit.obstacle_to_lending(service.look(), Lanes(host="192.0.2.1"))
+    assert "--verify" in fit.obstacle_to_lending(service.look(), Lanes(verify=True))
+    monkeypatch.setenv("KVFABRIC_LAUNCH_SECRET", SECRET)
+    async with engine_of(service) as engine:
+        assert engine.cache.ticket() is None and "Give both a secret" in caplog.text
 
 
 async def test_an_engine_finds_the_hosts_cache_if_it_has_the_secret(tmp_path, monkeypatch, caplog):
@@ -266,6 +338,7 @@ async def test_an_engine_finds_the_hosts_cache_if_it_has_the_secret(tmp_path, mo
         assert await kind_with(cache_service="off") is EmbeddedCache
         assert await kind_with(host_cache=0) is EmbeddedCache
         assert await kind_with(disk_cache=str(tmp_path / "kv")) is EmbeddedCache
+        assert await kind_with(tenant_quota=0.5) is EmbeddedCache
         assert await kind_with(encrypt=True) is EmbeddedCache
         assert "has no disk tier" in caplog.text and "would lend KV unencrypted" in caplog.text
         second = kvfabric("cache", "serve")
@@ -306,6 +379,8 @@ async def test_a_named_service_that_does_not_fit_stops_the_start(service):
     ("flag", "message"),
     [
         ("--host-cache=0", "nothing to serve"),
+        ("--cache-service=off", "--cache-service off is for engines"),
+        ("--chunk-tokens=64", "chunk-tokens"),
         ("--cache-service=a/b", "--cache-service takes auto, off, or a name"),
         ("--workers=1000000", "--host-cache for 1000000 workers is"),
         ("--transport=pigeon", "pigeon"),

@@ -16,16 +16,14 @@ from typing import Any
 from kvfabric.base.errors import KVFabricError, ProtocolError, UsageError, describe
 from kvfabric.base.event_loop import EventLoop, in_new_thread
 from kvfabric.base.lifecycle import run_until_first_ends
-from kvfabric.base.net import is_loopback, split_address
-from kvfabric.base.sizes import format_size
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import UNMEASURED, Found, PrefillCost
 from kvfabric.cache.manage.tree_actions import TREE_ACTIONS
-from kvfabric.cache.options import Lanes
+from kvfabric.cache.options import CacheOptions, Lanes
 from kvfabric.cache.ranks import ATTACH_TIMEOUT_S
-from kvfabric.cache.save import CopyOut, Ending, batch_of
-from kvfabric.cache.service import meeting
+from kvfabric.cache.save import CopyOut, Ending
+from kvfabric.cache.service import fit, meeting
 from kvfabric.cache.service import messages as m
 from kvfabric.cache.service.calls import TICK_S, Calls, Unanswered
 from kvfabric.cache.service.searches import SearchClient
@@ -44,18 +42,6 @@ START_TIMEOUT_S = 60.0
 """An engine's start waits this long for a service that is absent or silent."""
 _NAME = "the host's cache"
 _DETACHED = m.Status({}, {}, None)
-
-
-def check_fit(service: m.Service, form: Form | None, lanes: Lanes) -> None:
-    """Raise UsageError unless an engine can use that service."""
-    if lanes.encrypt and not service.encrypts:
-        raise UsageError(f"{_NAME} would lend KV unencrypted. Start it with --encrypt too.")
-    needed = 2 * batch_of(form) * form.chunk_bytes if form else 0
-    if needed > service.slab_bytes:
-        raise UsageError(
-            f"{_NAME} has {format_size(service.slab_bytes)}, and this model's saves need "
-            f"{format_size(needed)}. Give it a larger --host-cache."
-        )
 
 
 class _Attachment:
@@ -101,16 +87,17 @@ class RemoteSaving:
 
 
 class AttachedCache:
-    """The `WorkerCache` of an engine whose host has a service of that `name`.
+    """The `WorkerCache` of an engine whose host has the service that its `options` name.
 
     It attaches again whenever the service is back. Its methods never wait long for one that is
     frozen: the tiers then have nothing, and take nothing.
     """
 
-    def __init__(self, name: str, user: CacheUser, form: Form, lanes: Lanes) -> None:
+    def __init__(self, options: CacheOptions, user: CacheUser, form: Form, lanes: Lanes) -> None:
         self.form = form
         self.admin = self
-        self._name = name
+        self._name = options.service
+        self._options = options
         self._user = user
         self._lanes = lanes
         self._loop = EventLoop(asyncio.get_running_loop())
@@ -121,6 +108,9 @@ class AttachedCache:
         self._keeps_pins = False
         self._is_ready = asyncio.Event()
         self._is_filling = False
+        self._has_had_slab = False
+        self._ranks_may_have_slab = False
+        self._may_lend = False
         self._refusal: UsageError | None = None
 
     # ---- attaching ----
@@ -159,22 +149,35 @@ class AttachedCache:
             await self._loop.cancel_tasks()
 
     async def _attach_once(self) -> None:
+        await self._let_go()
         connection, service = await in_new_thread(meeting.dial, self._name)
         with connection, contextlib.ExitStack() as files:
-            check_fit(service, self.form, self._lanes)
+            fit.check(service, self.form, self._lanes)
             self._facts = self._user.facts
             info = self._user.info
             meeting.send(connection, m.Engine(info.id, info.role, self.form, self._facts))
-            self._is_filling = True
+            self._is_filling = not self._has_had_slab
             try:
                 slab = await self._receive_slab(connection, files)
                 stream = await meeting.Stream.over(connection.dup())
                 connection.close()
+                self._has_had_slab = self._ranks_may_have_slab = True
                 await self._converse(stream, slab, service)
+            except (KVFabricError, OSError):
+                await self._let_go()
+                raise
             finally:
                 self._is_filling = False
-            # The service frees our unfinished saves' slots once every process has let go.
-            await self._user.use_slab(None)
+            await self._let_go()
+
+    async def _let_go(self) -> None:
+        """The service frees our unfinished saves' slots once every process has done so."""
+        if self._ranks_may_have_slab:
+            try:
+                await self._user.use_slab(None)
+            except TimeoutError:
+                raise TierFailed("this engine's ranks are asleep or do not answer") from None
+            self._ranks_may_have_slab = False
 
     async def _receive_slab(
         self, connection: socket.socket, files: contextlib.ExitStack
@@ -208,6 +211,7 @@ class AttachedCache:
         async def begin_to_use() -> None:
             await asyncio.shield(mapping)
             await attachment.calls.ask(m.Flush())  # Its status and its hints come first.
+            self._compare_with(service)
             self._attachment = attachment
             if self._keeps_pins:
                 attachment.calls.tell(m.KeepPins())
@@ -218,8 +222,6 @@ class AttachedCache:
 
         try:
             await run_until_first_ends(stream.feed(attachment.calls), keep_up(), begin_to_use())
-        except (KVFabricError, OSError) as error:
-            log.warning("cannot use %s: %s", _NAME, describe(error))
         finally:
             stream.close()
             self._attachment = None
@@ -228,6 +230,14 @@ class AttachedCache:
             attachment.searches.mark_all_stale()
             self._user.on_tiers_lost()
         await asyncio.gather(mapping, return_exceptions=True)
+
+    def _compare_with(self, service: m.Service) -> None:
+        if unmet := fit.unmet_options(service, self._options):
+            log.warning("%s has other settings, which count instead: %s", _NAME, unmet)
+        obstacle = fit.obstacle_to_lending(service, self._lanes)
+        self._may_lend = obstacle is None
+        if obstacle is not None:
+            log.warning("other workers cannot borrow from %s: %s", _NAME, obstacle)
 
     def _send_facts(self, attachment: _Attachment) -> None:
         if self._facts is not self._user.facts:
@@ -270,10 +280,7 @@ class AttachedCache:
         return self._status.rates
 
     def ticket(self) -> Ticket | None:
-        """The peers of a worker that listens beyond loopback cannot reach a service there."""
-        ticket = self._status.ticket
-        is_hidden = ticket is not None and is_loopback(split_address(ticket.address)[0])
-        return None if is_hidden and not is_loopback(self._lanes.host) else ticket
+        return self._status.ticket if self._may_lend else None
 
     # ---- loading and saving ----
 
@@ -332,14 +339,16 @@ class AttachedCache:
     # ---- the controller ----
 
     async def handle(self, job: Manage) -> list[dict[str, Any]]:
-        """Have the service run a job. Without it, the pool is all that there is to look at."""
+        """Have the service run a job. Without it, the pool is all that there is to act on."""
         await asyncio.sleep(0)  # The saves that have just begun go first.
         attachment = self._attachment
         if attachment is not None and not attachment.calls.is_silent:
             self._send_facts(attachment)
             return await attachment.calls.ask(m.Act(job), list)
-        only_looks = job.action in ("pins", *TREE_ACTIONS) and job.action not in ("clear", "drop")
-        if not only_looks:
+        # One that is only silent still keeps pins in the pool, and we do not know which.
+        may_remove = attachment is None and job.tier == POOL
+        removes = job.action in ("clear", "drop")
+        if job.action not in ("pins", *TREE_ACTIONS) or (removes and not may_remove):
             raise TierFailed(f"{_NAME} does not answer")
         has_pool = job.tier in (None, POOL) and job.action in TREE_ACTIONS
         return await self._user.act(job, []) if has_pool else []

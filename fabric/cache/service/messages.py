@@ -34,6 +34,19 @@ class Engine(msgspec.Struct, frozen=True):
     pool: PoolFacts
 
 
+class Settings(msgspec.Struct, frozen=True):
+    """An engine compares these of a service's settings with its own."""
+
+    places: dict[str, bytes]
+    """Has a digest of where each shared tier is."""
+    tenant_quota: float
+    is_on_loopback: bool
+    encrypts: bool
+    verifies: bool
+    control_secret: bytes
+    """A digest, or empty for none."""
+
+
 class Service(msgspec.Struct, frozen=True):
     """A service describes itself with this, to any holder of the secret."""
 
@@ -42,7 +55,7 @@ class Service(msgspec.Struct, frozen=True):
     pid: int
     tiers: list[str]
     slab_bytes: int
-    encrypts: bool
+    settings: Settings
     engines: list[str]
     tickets: list[Ticket]
     """Other hosts borrow by these. There is one for each layout."""

@@ -5,10 +5,9 @@ import logging
 from kvfabric.base.errors import KVFabricError, UsageError, describe
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.options import AUTO, OFF, CacheOptions, Lanes
-from kvfabric.cache.service import meeting
-from kvfabric.cache.service.attached import AttachedCache, check_fit
+from kvfabric.cache.service import fit, meeting
+from kvfabric.cache.service.attached import AttachedCache
 from kvfabric.cache.service.embedded import EmbeddedCache
-from kvfabric.cache.service.messages import Service
 from kvfabric.cache.service.worker_cache import CacheUser, WorkerCache
 
 log = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ def open_cache(options: CacheOptions, user: CacheUser, form: Form, lanes: Lanes)
     """Return a worker's cache. One that names its service has no other, even while that is away."""
     name = options.service
     if name != OFF and (name != AUTO or host_has_service(options, lanes, form)):
-        return AttachedCache(name, user, form, lanes)
+        return AttachedCache(options, user, form, lanes)
     return EmbeddedCache(options, user, form, lanes)
 
 
@@ -26,17 +25,12 @@ def host_has_service(options: CacheOptions, lanes: Lanes, form: Form | None = No
     """Tell whether this host has a cache without a name that can stand for a worker's own tiers."""
     try:
         service = meeting.look_at(AUTO)
-        _check_tiers(service, options)
-        check_fit(service, form, lanes)
+        if unmet := fit.unmet_options(service, options):
+            raise UsageError(unmet)
+        fit.check(service, form, lanes)
     except meeting.NoService:
         return False
     except (KVFabricError, OSError) as error:
         log.warning("not using this host's cache: %s", describe(error))
         return False
     return True
-
-
-def _check_tiers(service: Service, options: CacheOptions) -> None:
-    for tier in options.shared_tiers:
-        if tier not in service.tiers:
-            raise UsageError(f"it has no {tier} tier, which this worker is to use")

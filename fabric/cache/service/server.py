@@ -23,7 +23,7 @@ from kvfabric.base.sizes import MIB, format_size
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.options import OFF, CacheOptions, Lanes
-from kvfabric.cache.service import meeting
+from kvfabric.cache.service import fit, meeting
 from kvfabric.cache.service.calls import TICK_S
 from kvfabric.cache.service.messages import Engine, Service
 from kvfabric.cache.service.peers import Lender, can_lend
@@ -51,6 +51,7 @@ class CacheService:
         self._options = options
         self._stores = stores
         self._lanes = lanes
+        self._settings = fit.settings_of(options, lanes)
         self._name = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._loop = EventLoop(asyncio.get_running_loop())
         self._slab = Slab(options.host_cache + BUFFER_BYTES * (1 + 2 * len(options.shared_tiers)))
@@ -114,7 +115,7 @@ class CacheService:
             pid=os.getpid(),
             tiers=[store.name for store in self._stores],
             slab_bytes=self._slab.size,
-            encrypts=self._lanes.encrypt,
+            settings=self._settings,
             engines=sorted(session.engine.id for session in self._sessions),
             tickets=[self._lender.ticket(form, self._name) for form in forms],
             held_bytes=held_bytes,
@@ -196,8 +197,10 @@ def serve(options: CacheOptions, lanes: Lanes, workers: int) -> None:
             f"--host-cache for {workers} workers is {format_size(options.host_cache)}, but there "
             f"is only {format_size(total_memory())} of memory. Lower it, or give a container more."
         )
+    if options.cache_service == OFF:
+        raise UsageError("--cache-service off is for engines. Leave it out, or give a name.")
     stores = open_stores(options)
-    if not stores or options.service == OFF:
+    if not stores:
         raise UsageError("there is nothing to serve. Give --host-cache or another tier a size.")
     routes_for(lanes.transport, None, lanes.encrypt)  # raises for a wrong name
     check_may_listen(reachable_address(lanes.host), insists=lanes.encrypt)

@@ -22,7 +22,7 @@ from kvfabric.cache.store.store import Store
 from kvfabric.scheduler.scheduler import POOL
 
 OWN_TIERS = (POOL, HOST)
-"""These tiers belong to one worker and end with it. All others are shared, and persistent."""
+"""These tiers are memory of one worker or its host. All others are shared, and persistent."""
 
 
 def open_stores(options: CacheOptions) -> list[Store]:

@@ -11,7 +11,7 @@ from kvfabric.cli.cluster_options import access_options
 from kvfabric.cli.options import option, takes
 
 
-@options.with_flags_of(CacheOptions)
+@options.with_flags_of(CacheOptions, but="chunk_tokens")
 def _cache_options(**values: Any) -> CacheOptions:
     return CacheOptions(**values)
 

@@ -22,7 +22,6 @@ class Sequence:
     prompt_length: int
     sampling: Sampling | None = None
     """None for a sequence that is only prefilled."""
-    """Whether its KV is written to the cache's tiers."""
     retention: Retention | None = None
     on_layer: Callable[[int, int], None] | None = None
     """The model's thread calls this with a layer and a count, once it has queued those writes."""

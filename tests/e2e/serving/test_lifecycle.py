@@ -92,7 +92,7 @@ def test_up_leaves_nothing_behind(tiny_model, ending):
         receipt = cluster.complete("hello")[1]
         assert (receipt["transport"], receipt["lane"]) == ("shm", "mapped")
         children = psutil.Process(cluster.process.pid).children(recursive=True)
-        assert len(children) == 3
+        assert len(children) == 4
         cluster.process.send_signal(ending)
         assert cluster.process.wait(30) == (0 if ending == signal.SIGINT else -ending)
         eventually(lambda: all(map(is_gone, children)))

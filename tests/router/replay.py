@@ -17,7 +17,7 @@ from kvfabric.router.misses.forecast import FACTORS, Forecast
 from kvfabric.sizing.caches import SimulatedCache
 
 CHUNK_BYTES = 1 << 20
-SLOT = Slot(0, memoryview(bytes(CHUNK_BYTES)))
+SLOTS = map(Slot, itertools.count(), itertools.repeat(memoryview(bytes(CHUNK_BYTES))))
 SCOPE = Scope(model="m", revision="r", dtype="uint8")
 REQUESTS_A_REPORT = 10
 
@@ -100,7 +100,11 @@ class Host:
         parents = [SCOPE.root(), *keys]
         content = Content("uint8", [CHUNK_BYTES])
         chunks = [
-            Filled(Label(keys[at], parents[at], keys[at], SCOPE, b"", at + 1, 0.0), content, SLOT)
+            Filled(
+                Label(keys[at], parents[at], keys[at], SCOPE, b"", at + 1, 0.0),
+                content,
+                next(SLOTS),
+            )
             for at in self.store.lacking(names)
         ]
         if chunks:

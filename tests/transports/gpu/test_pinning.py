@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -92,7 +93,7 @@ def test_pages_are_touched_on_the_gpus_node(
         (gpu / "numa_node").write_text(f"{node}\n")
     (tmp_path / f"devices/system/node/node0/cpu{near}").mkdir(parents=True)
     monkeypatch.setattr(nics, "SYSFS", tmp_path)
-    monkeypatch.setattr(numa, "fault_in", lambda *_: seen.append(where_this_thread_allocates()))
+    monkeypatch.setattr(numa, "give_pages", lambda *_: seen.append(where_this_thread_allocates()))
 
     def fault_in():
         if is_forbidden:
@@ -112,3 +113,18 @@ def may_set_a_policy():
     number = numa._GET_AND_SET_MEMPOLICY[os.uname().machine][1]
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(numa._libc.syscall, number, 0, None, None).result() == 0
+
+
+def test_a_hosts_slab_is_striped_over_the_nodes_that_have_gpus(tmp_path, monkeypatch):
+    gpu, switch, nic = ("0x10de", "0x030200"), ("0x10de", "0x068000"), ("0x15b3", "0x020700")
+    for at, (kind, node) in enumerate([(gpu, 0), (gpu, 0), (gpu, 2), (switch, 1), (nic, 3)]):
+        (folder := tmp_path / f"bus/pci/devices/0000:0{at}:00.0").mkdir(parents=True)
+        for name, value in zip(("vendor", "class", "numa_node"), (*kind, node), strict=True):
+            (folder / name).write_text(f"{value}\n")
+    here, nodes = threading.local(), {}
+    monkeypatch.setattr(nics, "SYSFS", tmp_path)
+    monkeypatch.setattr(numa, "STRIPE_BYTES", 4096)
+    monkeypatch.setattr(numa, "move_to", lambda node: setattr(here, "node", node))
+    monkeypatch.setattr(numa, "give_pages", lambda it: nodes.update({it.ctypes.data: here.node}))
+    numa.fault_in_near_gpus(allocate(4 * 4096))
+    assert [nodes[at] for at in sorted(nodes)] in ([0, 2, 0, 2], [2, 0, 2, 0])

@@ -12,6 +12,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -190,8 +191,8 @@ class Bed:
 
         def measure(run: int) -> Figures:
             if cache.connector is None:
-                return {WRONG: run == 0 and self.is_wrong(server), "miss_cpu_ms": miss(run)}
-            figures = {"miss_cpu_ms": miss(run)}
+                return {WRONG: run == 0 and self.is_wrong(server), **miss(run)}
+            figures = miss(run)
             _forget(server)
             with loading(server, HIT_TOKENS):
                 hit_ms, hit_cpu_ms = cost_of(PROMPT, **fetch)
@@ -199,16 +200,18 @@ class Bed:
             figures |= {"hit_ms": hit_ms - pool_ms, "hit_cpu_ms": hit_cpu_ms - pool_cpu_ms}
             return figures | {"pool_ms": pool_ms, WRONG: self.is_wrong(server)}
 
-        def miss(run: int) -> float:
+        def miss(run: int) -> Figures:
             """This also overwrites blocks, so that a load which copied nothing would show."""
             prompt = random_prompt(SAVED_TOKENS + 1, 1 + run)
             _forget(server)
+            before = _cpu_by_thread(server)
             _, cpu_ms = cost_of(prompt)
+            model_ms = max((_cpu_by_thread(server) - before).values()) / 1e6
             if cache.connector is not None and name != FAR:  # A dropped save would look cheap.
                 _forget(server)
                 with loading(server, SAVED_TOKENS):
                     greedy(server, prompt, 1)
-            return cpu_ms
+            return {"miss_cpu_ms": cpu_ms, "beside_model_cpu_ms": cpu_ms - model_ms}
 
         return everyone, measure
 
@@ -273,15 +276,25 @@ def _settle(commands: list[Command]) -> float:
     return readings[-1]
 
 
+def _cpu_by_thread(server: Http) -> Counter[str]:
+    """Return nanoseconds. In a prefill, the model's thread is the busiest by far."""
+    spent = Counter[str]()
+    for process in processes_of([server]):
+        for thread in Path(f"/proc/{process.pid}/task").iterdir():
+            with contextlib.suppress(OSError):  # It has just ended.
+                spent[thread.name] = int((thread / "schedstat").read_text().split()[0])
+    return spent
+
+
 def main(names: list[str]) -> None:
     """Print each contender's medians. A hit's are beyond those of a hit in vLLM's own pool."""
     with tempfile.TemporaryDirectory() as folder:
         bed = Bed(Path(folder))
         chosen = [name for name in bed.caches if not names or name in ("plain", *names)]
         medians = compare(bed.contender, chosen, RUNS)
-        plain = medians.pop("plain")
+        plain_beside_model = medians["plain"]["beside_model_cpu_ms"]
         for name, figures in medians.items():
-            figures["save_cpu_ms"] = figures.pop("miss_cpu_ms") - plain["miss_cpu_ms"]
+            figures["save_cpu_ms"] = figures.pop("beside_model_cpu_ms") - plain_beside_model
             print(f"result: {name}:", ", ".join(f"{key} {it:.1f}" for key, it in figures.items()))
         assert not any(figures[WRONG] for figures in medians.values())
         if not names or "outlast" in names:

@@ -39,11 +39,11 @@ async def _fill_and_idle(service: Service) -> None:
         assert await engine.load(prompt_of(CHUNKS_A_PROMPT, 0)) == {"host": CHUNKS_A_PROMPT}
 
 
-def idle() -> None:
+def idle_cache() -> None:
     """Attach eight engines without a model, and have them save a million tiny entries."""
     with Service(f"--host-cache={2 * GIB}") as service:
         service.command.is_quiet = True
         asyncio.run(_fill_and_idle(service))
 
 
-MEASUREMENTS = (idle,)
+MEASUREMENTS = (idle_cache,)

@@ -156,6 +156,17 @@ def listen_for_peers(host: str, preferred: Iterable[int] = ()) -> socket.socket:
     raise UsageError(f"all of --data-ports {ports[0]}-{ports[-1]} are in use. Give a wider range.")
 
 
+def reserve_port(listening: socket.socket) -> int:
+    """Close a socket, and return its port for a server that will bind it with SO_REUSEADDR.
+
+    The port stays in TIME_WAIT for a minute, in which the kernel gives it to nobody who asks for
+    any. Without that, two of 16 servers that start together would now and then be told the same.
+    """
+    with listening, socket.create_connection(listening.getsockname()[:2]):
+        listening.accept()[0].close()  # The side that closes first is the one that waits.
+        return int(listening.getsockname()[1])
+
+
 def check_free_ports(host: str, count: int) -> None:
     """Raise UsageError unless that many of `data_ports` are free, for a library that takes them."""
     with contextlib.ExitStack() as taken:

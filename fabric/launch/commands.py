@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.lifecycle import DRAIN_S
-from kvfabric.base.net import data_ports, listen_for_peers
+from kvfabric.base.net import data_ports, listen_for_peers, reserve_port
 from kvfabric.base.secret import RUN_SECRET, run_secret
 from kvfabric.base.settings import as_variables
 from kvfabric.launch.vllm_servers import Parallelism, check_leaves_ours, parallelism_of
@@ -134,8 +134,7 @@ class Workers:
     ) -> Command:
         # The server binds this later. Meanwhile other workers take theirs from the range's start.
         from_the_end = (data_ports() or range(0))[::-1][slot:]
-        with listen_for_peers(options.host, from_the_end) as probe:
-            port = probe.getsockname()[1]
+        port = reserve_port(listen_for_peers(options.host, from_the_end))
         connector = {
             "kv_connector": "KVFabricConnector",
             "kv_role": _KV_ROLES[role],

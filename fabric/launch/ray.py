@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from kvfabric.base.errors import KVFabricError, UsageError, describe
-from kvfabric.base.net import address_towards, join_address, listen, split_address
+from kvfabric.base.net import address_towards, join_address, listen, reserve_port, split_address
 from kvfabric.base.secret import check_may_listen, for_children
 from kvfabric.base.settings import variable_of
 from kvfabric.cache.options import AUTO
@@ -165,8 +165,7 @@ def _cache_command(workers: Workers, count: int, router: str) -> Command:
 def _usable_port(host: str, port: int) -> int:
     """Check that the router may listen there, and return the port, which is chosen if it is 0."""
     check_may_listen(host)
-    with listen(host, port) as probe:
-        return int(probe.getsockname()[1])
+    return reserve_port(listen(host, port))
 
 
 class RayLauncher(Launcher):

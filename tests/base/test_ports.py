@@ -7,7 +7,7 @@ import pytest
 
 from kvfabric import KVAgent, KVFabricError
 from kvfabric.base.errors import UsageError
-from kvfabric.base.net import data_ports, listen_for_peers
+from kvfabric.base.net import data_ports, listen, listen_for_peers, reserve_port
 from kvfabric.transports import Endpoint
 from tests.support import free_port, kvfabric
 from tests.transports.peer import listening
@@ -57,3 +57,9 @@ def test_ucx_is_refused_a_range_that_is_too_narrow_for_it(monkeypatch):
         region = endpoint.register(np.zeros(64))
         for _ in range(40):
             endpoint.connect(region.descriptor, region)
+
+
+def test_servers_that_bind_later_are_never_told_the_same_port():
+    ports = [reserve_port(listen("127.0.0.1", 0)) for _ in range(500)]
+    assert len(set(ports)) == len(ports)
+    listen("127.0.0.1", ports[0]).close()

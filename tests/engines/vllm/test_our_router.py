@@ -107,7 +107,7 @@ def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):
     assert cluster.last_decision()["cached_tokens"] == 640
 
 
-def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
+def test_what_a_decoder_generated_is_in_the_hosts_cache_for_the_next_turn(cluster, plain):
     answer = cluster.complete(prompt := random_prompt(100, 5), 700, ignore_eos=True)[0]
     cluster.wait_until_idle()
     turn = [*prompt, *answer, *random_prompt(300, 6)]
@@ -116,8 +116,8 @@ def test_what_a_decoder_generated_is_fetched_for_the_next_turn(cluster, plain):
     with counting(cluster.workers()["prefill-0"]["url"], transferred=768, computed=1100 - 768):
         tokens, receipt, cached = cluster.complete(turn)
     cluster.wait_until_idle()
-    assert eventually(lambda: requests_at_decoders(cluster) - before) == 1  # Lending took none.
-    assert (cached, receipt["hits"]["peer"], receipt["fallbacks"]) == (768, 768, [])
+    assert eventually(lambda: requests_at_decoders(cluster) - before) == 1
+    assert (cached, receipt["hits"]["host"], receipt["fallbacks"]) == (768, 768, [])
     assert tokens == greedy(plain, turn)
 
 

@@ -368,9 +368,9 @@ def test_the_index_follows_vllms_evictions_and_resets(pair):
 
 
 @pytest.mark.parametrize(("their_ranks", "our_ranks"), [(1, 1), (2, 1), (1, 2)])
-def test_a_peer_lends_what_only_its_host_memory_holds_without_a_step(start, their_ranks, our_ranks):
-    peer = start("kv_both", ranks=their_ranks, host_cache="1MiB", chunk_tokens=32)
-    engine = start("kv_both", ranks=our_ranks)
+def test_a_peer_lends_what_only_its_host_memory_holds_without_a_step(pair, their_ranks, our_ranks):
+    theirs = {"ranks": their_ranks, "host_cache": "1MiB"}
+    peer, engine = pair(theirs, {"ranks": our_ranks}, chunk_tokens=32)
     store = peer.worker.cache.tiers["host"].store
     peer.add(prompt := prompt_of(100))
     run([peer], lambda: store.index.state().entries == 3 and not peer.blocks_in_use)

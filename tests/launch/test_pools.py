@@ -60,7 +60,7 @@ def launch(monkeypatch):
 
     def child(name, command, *_):
         return SimpleNamespace(
-            name=name, command=command(), process=mock.Mock(), restart_if_crashed=lambda: None
+            name=name, command=command(), process=mock.Mock(), restart_if_crashed=mock.Mock()
         )
 
     def launch(prefill_args, decode_args, prefill=1, decode=1):

@@ -273,3 +273,13 @@ def _log_error(task: "asyncio.Task[Any]") -> None:
     error = None if task.cancelled() else task.exception()
     if error is not None:
         log.error("%s", error, exc_info=error)
+
+
+async def until_readable(file: int) -> None:
+    """Wait until a descriptor has something to read, or its other end has closed."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(file, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(file)

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from kvfabric.base.errors import KVFabricError, ProtocolError, UsageError, describe
-from kvfabric.base.event_loop import EventLoop, in_new_thread
+from kvfabric.base.event_loop import EventLoop, in_new_thread, until_readable
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Form
@@ -183,12 +183,7 @@ class AttachedCache:
         self, connection: socket.socket, files: contextlib.ExitStack
     ) -> SharedSlab:
         """Wait for as long as the service needs to fill its slab."""
-        has_come = asyncio.Event()
-        self._loop.loop.add_reader(connection.fileno(), has_come.set)
-        try:
-            await has_come.wait()
-        finally:
-            self._loop.loop.remove_reader(connection.fileno())
+        await until_readable(connection.fileno())
         _, received, _, _ = socket.recv_fds(connection, 1, 2)
         for file in received:
             os.set_inheritable(file, False)

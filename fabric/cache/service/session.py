@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from kvfabric.base.errors import ProtocolError
-from kvfabric.base.event_loop import EventLoop
+from kvfabric.base.event_loop import EventLoop, until_readable
 from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.manage.actions import CacheAdmin
@@ -104,12 +104,7 @@ class Session:
 
     async def outlast_ranks(self) -> None:
         """Keep the slots of an engine's unfinished saves until none of its processes is left."""
-        has_closed = asyncio.Event()
-        self._loop.loop.add_reader(self._lifeline, has_closed.set)
-        try:
-            await has_closed.wait()
-        finally:
-            self._loop.loop.remove_reader(self._lifeline)
+        await until_readable(self._lifeline)
         await asyncio.sleep(LAST_COPIES_S)
         self._writes_no_more.set()
         await self.flush()

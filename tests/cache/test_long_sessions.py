@@ -271,3 +271,24 @@ async def test_many_changes_of_the_host_tier_are_followed_off_the_loop(monkeypat
 
         assert (await work(wake()))["lines"] < 100
         assert await cache.reported() == set(hints_of(prefix.hints))
+
+
+@pytest.mark.parametrize("requests", [1, 2])
+async def test_a_full_tier_keeps_a_prompts_first_chunks_although_their_copy_is_slower(
+    requests, monkeypatch
+):
+    async def copy_slowly(part):
+        await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(save, "BATCH_BYTES", 32 * FORM.chunk_bytes)
+    store, tokens = HostStore(10_000), tokens_of(64)
+    async with cache_of(store) as cache:
+        savings = [cache.begin_saving(SCOPE) for _ in range(requests)]
+        for saving in savings:
+            saving.extend(tokens, len(tokens))
+        cache.save_more(savings[0], range(16 * 32 * requests), copy_slowly)
+        cache.save_more(savings[-1], range(16 * 32, 16 * 64), copy_nothing, (), Ending(len(tokens)))
+        await cache.flush()
+        kept = store.index.state().entries
+        assert 0 < kept < 32
+        assert store.lacking(store.names_of(saving.chains[0].keys)) == [*range(kept, 64)]

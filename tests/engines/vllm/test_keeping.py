@@ -88,7 +88,7 @@ def test_a_prefix_that_the_tier_has_lost_is_saved_again_from_the_pool(engine):
 def test_a_session_that_overflows_the_tier_is_not_held_again(make):
     engine = make("ffff", host_cache=30_000)
     computed(engine, history := prompt_of(200))
-    assert 0 < stored(engine, history)[0] < 160
+    assert stored(engine, history) == (96, None)
     holds = holds_of(engine)
     computed(engine, history + prompt_of(40, 1))
     assert holds == [(192, 224)]

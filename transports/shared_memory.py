@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 
 from kvfabric.base.errors import UsageError
 from kvfabric.base.host_memory import available_memory
-from kvfabric.base.sizes import MIB, format_size
+from kvfabric.base.sizes import HUGE_PAGE, format_size
 from kvfabric.transports.memory import Memory
 
-HUGE_PAGE = 2 * MIB
 # Python's mmap module lacks these constants of Linux.
 _MAP_FIXED = 0x10
 _MADV_POPULATE_READ = 22

@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, wait
 
-from kvfabric.base.sizes import MIB
+from kvfabric.base.sizes import HUGE_PAGE, MIB
 
 BLOCK = 4096
 """Direct I/O takes addresses, offsets and lengths that are multiples of this."""
 REQUEST_BYTES = 4 * MIB
-_HUGE_PAGE = 2 * MIB
 
 _spare_buffers: deque[memoryview] = deque()
 
@@ -30,7 +29,7 @@ def aligned_buffer(size: int) -> Iterator[memoryview]:
     except IndexError:
         buffer = memoryview(b"")
     if len(buffer) <= size:
-        memory = mmap.mmap(-1, (size // _HUGE_PAGE + 1) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, (size // HUGE_PAGE + 1) * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         buffer = memoryview(memory)

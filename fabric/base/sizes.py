@@ -6,6 +6,7 @@ from fractions import Fraction
 from kvfabric.base.errors import UsageError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+HUGE_PAGE = 2 * MIB
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 _DURATION = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)\s*([smhd]?)")

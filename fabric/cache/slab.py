@@ -14,9 +14,9 @@ from typing import NamedTuple
 from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import in_new_thread
 from kvfabric.base.host_memory import available_memory
-from kvfabric.base.sizes import format_size
+from kvfabric.base.sizes import HUGE_PAGE, format_size
 from kvfabric.transports.gpu.numa import fault_in_near_gpus
-from kvfabric.transports.shared_memory import HUGE_PAGE, give_pages, map_file, sparse_file
+from kvfabric.transports.shared_memory import give_pages, map_file, sparse_file
 
 TAKE_TIMEOUT_S = 30.0
 _ALIGNMENT = 64

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import psutil
 
+from kvfabric.base.sizes import HUGE_PAGE
 from kvfabric.kv.layout import AXES, dense_layout
 from kvfabric.kv.mapping import SequenceInPool, spans_between
 from kvfabric.transports import Endpoint, Read, Spans, allocate
-from kvfabric.transports.shared_memory import HUGE_PAGE
 from scripts.experiments.timing import interleaved
 from tests.transports.gpu import emulated
 from tests.transports.peer import contents_of, pattern

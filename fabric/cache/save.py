@@ -76,8 +76,6 @@ class _Progress:
     names: list[str] = field(default_factory=list)
     """Those of its chunks."""
     spared: set[str] = field(default_factory=set)
-    """Its writes evict none of these. A chunk that was lacking joins them only with its batch, so
-    one that another request has stored out of turn gives way to those before it."""
     has_failed: bool = False
     """Later chunks could never be reached then, so only the last save tries again."""
 
@@ -90,8 +88,6 @@ class _Target:
     progress: _Progress
     lacking: set[int]
     """What the tier is still to get, by number: the prompt's chunks, then checkpoints' pieces."""
-    names: dict[int, str]
-    """The names of all that was lacking."""
     patience_s: float
     has_failed: bool = False
     writes: list["asyncio.Task[None]"] = field(default_factory=list)
@@ -122,10 +118,10 @@ class Saving:
         self.chains = form.chains(scope, self._tokens)
         self._tiers = tiers
         self.lossy_keys: list[Key] = []
+        self.choosing_keys = asyncio.Lock()
         self.progress: defaultdict[TierRunner, _Progress] = defaultdict(_Progress)
         self.checkpoints: list[Checkpoint] = []
-        self.turn = asyncio.Lock()
-        """Its saves run in order. A full tier would else keep chunks without their parents."""
+        self.copies: set[asyncio.Task[None]] = set()
 
     def extend(self, tokens: Sequence[int], stop: int) -> None:
         """Name the chunks within the request's first `stop` tokens. It has their lookahead too."""
@@ -195,14 +191,10 @@ class Saver:
         size = self._form.chunk_tokens
         chunks = range(tokens.start // size, tokens.stop // size)
         counts = [each // size for each in checkpoints]
-        deadline = time.monotonic() + patience_s
-
-        async def in_turn() -> None:
-            async with saving.turn:
-                left_s = deadline - time.monotonic()
-                await self._save(saving, chunks, counts, copy_out, ending, left_s)
-
-        return self._spawn(in_turn())
+        copying = self._spawn(self._save(saving, chunks, counts, copy_out, ending, patience_s))
+        saving.copies.add(copying)
+        copying.add_done_callback(saving.copies.discard)
+        return copying
 
     def save_behind(
         self, scope: Scope, tokens: Sequence[int], copy_out: CopyOut, *, is_patient: bool = False
@@ -283,19 +275,20 @@ class Saver:
     async def _lossy_keys(self, saving: Saving, count: int, ending: Ending | None) -> list[Key]:
         """A lossy prompt builds on the exact chunks that are stored already."""
         exact, own = saving.chains
-        if ending:  # Some of those may have been evicted meanwhile.
-            saving.lossy_keys, saving.progress = [], defaultdict(_Progress)
-        keys = saving.lossy_keys
-        first = len(keys)
-        lacking = set(range(count - first))
-        for tier in self._working():
-            names = tier.names_of(exact.keys[first:count])
-            with contextlib.suppress(TierFailed):
-                lacking &= set(await tier.look_up(LOOKUP_TIMEOUT_S, _lacking, names))
-        keys += exact.keys[first:count]
-        for at in lacking:
-            keys[first + at] = own.keys[first + at]
-        return keys
+        async with saving.choosing_keys:
+            if ending:  # Some of those may have been evicted meanwhile.
+                saving.lossy_keys, saving.progress = [], defaultdict(_Progress)
+            keys = saving.lossy_keys
+            first = len(keys)
+            lacking = set(range(count - first))
+            for tier in self._working():
+                names = tier.names_of(exact.keys[first:count])
+                with contextlib.suppress(TierFailed):
+                    lacking &= set(await tier.look_up(LOOKUP_TIMEOUT_S, _lacking, names))
+            keys += exact.keys[first:count]
+            for at in lacking:
+                keys[first + at] = own.keys[first + at]
+            return keys
 
     async def _targets(
         self,
@@ -318,9 +311,8 @@ class Saver:
             names = progress.names[chunks.start : chunks.stop] + pieces
             with contextlib.suppress(TierFailed):
                 found = await tier.look_up(LOOKUP_TIMEOUT_S, _lacking, names) if names else []
-                lacking = {chunks.start + at: names[at] for at in found}
-                progress.spared.difference_update(lacking.values())
-                targets.append(_Target(tier, progress, set(lacking), lacking, patience_s))
+                lacking = {chunks.start + at for at in found}
+                targets.append(_Target(tier, progress, lacking, patience_s))
         return targets
 
     def _batches(self, chunks: set[int]) -> Iterator[list[int]]:
@@ -338,14 +330,11 @@ class Saver:
         self, batch: dict[int, _Unsaved], targets: list[_Target], copy_out: CopyOut
     ) -> None:
         labels = {at: each.label for at, each in batch.items()}
-        soon = asyncio.get_running_loop().call_soon
         claims: dict[_Target, list[int]] = {}
         slots: dict[int, Slot] = {}
         spared = next((each.progress.spared for each in targets if not each.tier.is_shared), None)
         try:
             for target in targets:
-                names = [target.names[at] for at in batch if at in target.names]
-                soon(target.progress.spared.update, names)  # The batch before is stored first.
                 claims[target] = await self._claim(target, labels)
             if not any(claims.values()):
                 return
@@ -359,7 +348,7 @@ class Saver:
                 # Storing waits for the loop's next turn, so that it overlaps the next copy.
                 filled = [Filled(labels[at], batch[at].content, slots[at]) for at in chunks]
                 if filled:
-                    soon(self._store, target, filled)
+                    asyncio.get_running_loop().call_soon(self._store, target, filled)
         finally:
             slots.clear()  # An error's traceback would keep them.
             for target, chunks in claims.items():
@@ -428,6 +417,8 @@ class Saver:
             await asyncio.wait(target.writes)
         if ending is None:
             return tier.wake()
+        if saving.copies:
+            await asyncio.wait(saving.copies)
         await self._until_written(tier, keys, saving.checkpoints)
         if not tier.is_backing_off:
             await self._rank(tier, self._leave_behind, saving, target.progress.names, ending)

@@ -15,7 +15,7 @@ from kvfabric.cache.backends.tier import Room
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store import scan as scanning
-from kvfabric.cache.store.index import Index, NewEntry
+from kvfabric.cache.store.index import Index, NewEntry, Spared
 from kvfabric.cache.store.opening import open_stores
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
@@ -96,7 +96,7 @@ def test_what_hangs_off_a_chain_goes_before_it_wherever_it_ends(tmp_path):
     for at, parent in enumerate([prefix.keys[1], pieces.keys[0]]):
         label = replace(pieces.label(at), parent=parent, end=16)
         store.write(label, LAYOUT, "bfloat16", layers_of(label.key))
-    victims = store.index.evict(5 * ENTRY_BYTES, None, set(), 5)
+    victims = store.index.evict(5 * ENTRY_BYTES, None, Spared(set()), 5)
     expected = [prefix.keys[2], *pieces.keys[::-1], prefix.keys[1], prefix.keys[0]]
     assert list(victims) == store.names_of(expected)
 
@@ -117,7 +117,7 @@ def test_an_eviction_takes_no_more_steps_in_a_larger_index():
     def steps_for(index):
         steps = []
         index._db.set_progress_handler(lambda: steps.append(1), 10)
-        assert len(index.evict(2, None, set(), 1000)) == 2
+        assert len(index.evict(2, None, Spared(set()), 1000)) == 2
         return len(steps)
 
     assert steps_for(index_of_chains(None, 10)) < 1.5 * steps_for(index_of_chains(None, 2, 2))
@@ -128,7 +128,11 @@ def test_an_index_that_has_no_table_of_tails_gets_one(tmp_path):
     index_of_chains(tmp_path / "index", 2, 3)
     with closing(sqlite3.connect(tmp_path / "index")) as db:
         db.execute("DROP TABLE tails")
-    assert list(Index(tmp_path / "index").evict(3, None, {"1-2"}, 10)) == ["0-2", "0-1", "0-0"]
+    assert list(Index(tmp_path / "index").evict(3, None, Spared({"1-2"}), 10)) == [
+        "0-2",
+        "0-1",
+        "0-0",
+    ]
 
 
 # ---- storage that is full below the budget ----

@@ -30,6 +30,7 @@ from kvfabric.kv.keys import Scope, block_keys, bound_key, hint_of, hints_of
 from kvfabric.kv.layout import dense_layout
 from kvfabric.worker.prefixes import KVEventBuffer
 from tests.cache.entries import ENTRY_BYTES, LAYOUT, SECRET, branch, chain, disk, write
+from tests.support import until
 
 PACKAGE = str(Path(kvfabric.cache.__file__).parents[1])
 SCOPE = Scope(model="m", revision="r", dtype="bfloat16")
@@ -273,22 +274,49 @@ async def test_many_changes_of_the_host_tier_are_followed_off_the_loop(monkeypat
         assert await cache.reported() == set(hints_of(prefix.hints))
 
 
-@pytest.mark.parametrize("requests", [1, 2])
-async def test_a_full_tier_keeps_a_prompts_first_chunks_although_their_copy_is_slower(
-    requests, monkeypatch
-):
-    async def copy_slowly(part):
-        await asyncio.sleep(0.05)
+@pytest.fixture(params=["host", "disk"])
+def small_store(request, tmp_path):
+    """It has room for less than 32 chunks. One writer makes its order certain."""
+    if request.param == "host":
+        return HostStore(10_000)
+    store = disk(tmp_path, disk_cache_size=10_000)
+    store.tier.parallel_calls = 1
+    return store
 
-    monkeypatch.setattr(save, "BATCH_BYTES", 32 * FORM.chunk_bytes)
-    store, tokens = HostStore(10_000), tokens_of(64)
-    async with cache_of(store) as cache:
+
+def holds_only_the_beginning(store, tokens):
+    kept, keys = store.index.state().entries, FORM.chain(SCOPE, tokens).keys
+    return 8 < kept < 32 and store.lacking(store.names_of(keys)) == [*range(kept, len(keys))]
+
+
+@pytest.mark.parametrize("requests", [1, 2])
+@pytest.mark.parametrize("slow", [range(32), range(4, 32)])
+async def test_a_full_tier_keeps_a_prompts_first_chunks_although_their_copy_is_slower(
+    small_store, requests, slow
+):
+    may_copy, tokens = asyncio.Event(), tokens_of(64)
+    async with cache_of(small_store) as cache:
         savings = [cache.begin_saving(SCOPE) for _ in range(requests)]
         for saving in savings:
             saving.extend(tokens, len(tokens))
-        cache.save_more(savings[0], range(16 * 32 * requests), copy_slowly)
-        cache.save_more(savings[-1], range(16 * 32, 16 * 64), copy_nothing, (), Ending(len(tokens)))
+        first = range(16 * slow.start, 16 * slow.stop)
+        cache.save_more(savings[0], first, lambda part: may_copy.wait())
+        await cache.save_more(savings[-1], range(len(tokens)), copy_nothing)
+        await until(lambda: small_store.counters["full"])
+        may_copy.set()
         await cache.flush()
-        kept = store.index.state().entries
-        assert 0 < kept < 32
-        assert store.lacking(store.names_of(saving.chains[0].keys)) == [*range(kept, 64)]
+        assert holds_only_the_beginning(small_store, tokens)
+
+
+@pytest.mark.parametrize("gap", [range(32), range(3, 5), range(2, 20)])
+async def test_the_next_request_fills_a_gap_in_a_full_tier(small_store, gap):
+    async with cache_of(small_store) as cache:
+        saving = cache.begin_saving(SCOPE)
+        saving.extend(tokens := tokens_of(64), len(tokens))
+        for some in (range(16 * gap.start), range(16 * gap.stop, len(tokens))):
+            await cache.save_more(saving, some, copy_nothing)
+            await cache.flush()
+        await cache.reported()
+        assert not holds_only_the_beginning(small_store, tokens)
+        await serve(cache, tokens, hit=len(tokens))
+        assert holds_only_the_beginning(small_store, tokens)

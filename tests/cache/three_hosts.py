@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvfabric.cache.backends.host import HostTier
 from kvfabric.cache.format.chunks import Chain
 from kvfabric.cache.format.sealing import Seal
-from kvfabric.cache.store.index import IndexPlace
+from kvfabric.cache.store.index import IndexPlace, Spared
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Store
 from kvfabric.kv.keys import Scope
@@ -89,7 +89,7 @@ def serve(store, chunks):
         store.touch(names[:hits], ENTRY_BYTES, hit=True)
     lacking = [at for at in range(hits, len(chain)) if not store.held([names[at]])]
     for at in lacking:
-        store.write(chain.label(at), "layout", "bfloat16", [bytes(560)], spared=set(names))
+        store.write(chain.label(at), "layout", "bfloat16", [bytes(560)], spared=Spared(set(names)))
     store.touch(names, ENTRY_BYTES, hit=False)
     return hits, len(lacking)
 

@@ -16,7 +16,7 @@ from kvfabric.cache.backends.tier import TierFailed, TierFull
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Header, Seal
 from kvfabric.cache.slab import Slab, Slot
-from kvfabric.cache.store.index import Entry
+from kvfabric.cache.store.index import Entry, Spared
 from kvfabric.cache.store.runner import OnHints, Result, TierRunner
 from kvfabric.cache.store.store import Filled, Store
 from kvfabric.kv.keys import Key
@@ -49,14 +49,14 @@ class HostStore(Store):
         return list(compress(count(), map(not_, self.tier.holds(names))))
 
     def write_slot(
-        self, chunk: Filled, layout: str, codec: Codec = "none", spared: set[str] | None = None
+        self, chunk: Filled, layout: str, codec: Codec = "none", spared: Spared | None = None
     ) -> Entry:
         """Keep the slot itself, unless its bytes are to be encoded."""
         if codec != "none":
             return super().write_slot(chunk, layout, codec, spared)
-        return self.keep([chunk], layout, spared or self._prefix_names(chunk.label))[0]
+        return self.keep([chunk], layout, spared or self._prefix_of(chunk.label))[0]
 
-    def keep(self, chunks: Sequence[Filled], layout: str, spared: set[str]) -> list[Entry]:
+    def keep(self, chunks: Sequence[Filled], layout: str, spared: Spared) -> list[Entry]:
         """Make slots into entries, without copying them. If not all fit, it raises TierFull."""
         rows = []
         values = []
@@ -89,7 +89,7 @@ class HostStore(Store):
         """
         if slab.holes.total >= size and await self._widen_a_hole(slab):
             return True
-        has_evicted = self._free(size, spared) > 0
+        has_evicted = self._free(size, Spared(spared)) > 0
         for runner in self.runners[:1]:
             runner.wake()
         return has_evicted
@@ -143,9 +143,12 @@ class HostRunner(TierRunner):
         is_wanted: Callable[[], bool],
         on_done: Callable[[list[Key]], None],
     ) -> list["Future[None]"]:
-        on_done([chunk.label.key for chunk in chunks])
+        keys = [chunk.label.key for chunk in chunks]
+        on_done(keys)
+        lacking = self.store.lacking(self.names_of(keys))  # Another request may be quicker.
         try:
-            self.store.keep(chunks, layout, spared)
+            for run in _runs_of([chunks[at] for at in lacking]):
+                self.store.keep(run, layout, Spared(spared, run[-1].label.end))
         except TierFull as error:
             raise self.failure(error) from None
         return []
@@ -176,3 +179,13 @@ class HostRunner(TierRunner):
         for runner in self.store.runners:
             if runner is not self and runner._hot.is_behind(self.store.index):
                 runner._follow_soon()
+
+
+def _runs_of(chunks: list[Filled]) -> list[list[Filled]]:
+    """Cut the chunks wherever one does not follow the one before."""
+    runs: list[list[Filled]] = []
+    for chunk in chunks:
+        if not runs or chunk.label.parent != runs[-1][-1].label.key:
+            runs.append([])
+        runs[-1].append(chunk)
+    return runs

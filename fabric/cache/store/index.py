@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import json
 import logging
+import math
 import os
 import sqlite3
 import threading
@@ -88,6 +89,15 @@ class NewEntry(NamedTuple):
     def as_entry(self) -> Entry:
         """Return the columns that readers need."""
         return Entry(self.name, self.size, self.stop, self.codec, pins=0, tokens=self.tokens)
+
+
+class Spared(NamedTuple):
+    """The entries that a write does not evict, which are those of its own prompt."""
+
+    names: set[str]
+    up_to: float = math.inf
+    """Those that end beyond this token do go, when nothing else can. Writes overtake each other,
+    and a chunk is of no use without those before it."""
 
 
 class Link(NamedTuple):
@@ -494,7 +504,7 @@ class Index:
         self,
         size: int,
         tenant: int | None,
-        spared: set[str],
+        spared: Spared,
         capacity: int,
         on_retained: Callable[[], None] = lambda: None,
     ) -> dict[str, int]:
@@ -513,7 +523,8 @@ class Index:
             is_crowded = True
             while size > 0:
                 is_crowded = is_crowded and self.retained.bytes_of(tenant) > share
-                victim = self._next_victim(tenant, spared, is_crowded=is_crowded)
+                victim = self._next_victim(tenant, spared.names, is_crowded=is_crowded)
+                victim = victim or self._farthest(tenant, spared.up_to)
                 if victim is None:
                     break
                 if victim.rank >= RETAINED_RANK and self.retained.end_expired(1):
@@ -560,6 +571,13 @@ class Index:
             WHERE {condition} ORDER BY tails.rank, tails.stop DESC"""
         with contextlib.closing(self._db.execute(query, {"tenant": tenant})) as tails:
             return next((_Tail._make(row) for row in tails if row[0] not in spared), None)
+
+    def _farthest(self, tenant: int | None, beyond: float) -> _Tail | None:
+        query = """SELECT name, size, returned, tails.rank
+            FROM tails CROSS JOIN entries USING (name)
+            WHERE tails.stop > ?1 AND (?2 IS NULL OR tails.tenant = ?2)
+            ORDER BY tails.stop DESC LIMIT 1"""
+        return next(map(_Tail._make, self._run(query, [beyond, tenant])), None)
 
     # ---- pins ----
 

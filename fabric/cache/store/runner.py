@@ -19,7 +19,7 @@ from kvfabric.cache.format.codecs import CodecError
 from kvfabric.cache.format.sealing import Damaged
 from kvfabric.cache.slab import Slot
 from kvfabric.cache.store.hot import HotEntries
-from kvfabric.cache.store.index import Entry, Index, IndexState
+from kvfabric.cache.store.index import Entry, Index, IndexState, Spared
 from kvfabric.cache.store.records import Pin
 from kvfabric.cache.store.scan import scan
 from kvfabric.cache.store.store import Filled, Store
@@ -239,7 +239,7 @@ class TierRunner:
             if not is_wanted() or self.is_backing_off:
                 return
             if not store.held(store.names_of([chunk.label.key])):  # Another worker may be quicker.
-                store.write_slot(chunk, layout, spared=spared)
+                store.write_slot(chunk, layout, spared=Spared(spared, chunk.label.end))
 
         def begin(chunk: Filled) -> "Future[None]":
             writing, keys = self.begin_write(write, chunk), [chunk.label.key]

@@ -41,6 +41,7 @@ from kvfabric.cache.store.index import (
     IndexPlace,
     NewEntry,
     Selection,
+    Spared,
     open_index,
     remove_index,
 )
@@ -411,7 +412,7 @@ class Store:
         dtype: str,
         layers: Sequence[Bytes],
         codec: Codec = "none",
-        spared: set[str] | None = None,
+        spared: Spared | None = None,
         before_put: Callable[[], None] = lambda: None,
     ) -> Entry:
         """Encode, seal and store one chunk, evicting others for room. It may raise TierFull.
@@ -430,7 +431,7 @@ class Store:
         record = self.seal.pack_record(name, header)
         row = self.describe(name, header, len(record))
         if spared is None:
-            spared = self._prefix_names(label)
+            spared = self._prefix_of(label)
         growth = row.size - sum(entry.size for entry in self.index.entries([name]).values())
         if row.size > self._limit(row.tenant):
             raise self.full()
@@ -453,21 +454,21 @@ class Store:
         return row.as_entry()
 
     def write_slot(
-        self, chunk: Filled, layout: str, codec: Codec = "none", spared: set[str] | None = None
+        self, chunk: Filled, layout: str, codec: Codec = "none", spared: Spared | None = None
     ) -> Entry:
         """Store a chunk that lies in the slab, as `write` does."""
         label, (dtype, layer_bytes), slot = chunk
         return self.write(label, layout, dtype, cut_up(slot.data, layer_bytes), codec, spared)
 
-    def _prefix_names(self, label: Label) -> set[str]:
+    def _prefix_of(self, label: Label) -> Spared:
         """Only tails are evicted, so sparing a chunk's parent spares all before it."""
-        return set(self.names_of([label.key, label.parent]))
+        return Spared(set(self.names_of([label.key, label.parent])))
 
     def full(self) -> TierFull:
         """Return the error for a write that no eviction can make room for."""
         return TierFull(f"the {self.name} tier has no room beside what is pinned or in use")
 
-    def _put(self, row: NewEntry, parts: Sequence[Bytes], spared: set[str]) -> None:
+    def _put(self, row: NewEntry, parts: Sequence[Bytes], spared: Spared) -> None:
         """Store an entry in storage that may be full before the budget is."""
         self._make_room_in_storage(row, spared)
         for refusals in count():
@@ -485,7 +486,7 @@ class Store:
         cause = f"its storage is full, and eviction makes no room for {format_size(row.size)}"
         return TierFull(f"{cause}: {describe(refusal)}" if refusal else cause)
 
-    def _make_room_in_storage(self, row: NewEntry, spared: set[str]) -> None:
+    def _make_room_in_storage(self, row: NewEntry, spared: Spared) -> None:
         """Evict before the storage is full. In its reserve, a write frees more than it takes."""
         room = self.tier.free_room(row.name)
         if room is None:
@@ -508,7 +509,7 @@ class Store:
 
     # ---- evicting ----
 
-    def make_room(self, tenant: int | None, size: int, spared: set[str]) -> int:
+    def make_room(self, tenant: int | None, size: int, spared: Spared) -> int:
         """Evict for `size` more bytes of a tenant, and return how many of them may be written.
 
         It frees no more than they take. Whatever else is over the budget is left to `trim`.
@@ -543,13 +544,13 @@ class Store:
         step = _ENTRIES_A_TRIM * self.budget // self.capacity() or 1
         trimmed = 0
         for tenant in [*index.tenants_above(int(self.quota * self.budget)), None]:
-            while victims := self._evict(step, tenant, set(), incoming=0):
+            while victims := self._evict(step, tenant, Spared(set()), incoming=0):
                 trimmed += sum(victims.values())
         if trimmed:
             sizes = format_size(trimmed), format_size(self.budget)
             log.info("evicted %s to keep the %s tier within %s", sizes[0], self.name, sizes[1])
 
-    def _free(self, size: int, spared: set[str]) -> int:
+    def _free(self, size: int, spared: Spared) -> int:
         """Evict until that many bytes of the storage are free, or nothing is left. Count them."""
         freed = 0
         while victims := self._evict(size - freed, None, spared, incoming=None):
@@ -557,7 +558,7 @@ class Store:
         return freed
 
     def _evict(
-        self, most: int, tenant: int | None, spared: set[str], *, incoming: int | None
+        self, most: int, tenant: int | None, spared: Spared, *, incoming: int | None
     ) -> dict[str, int]:
         """Evict up to `most` bytes, and return each victim's size by its name.
 

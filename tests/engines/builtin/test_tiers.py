@@ -13,6 +13,7 @@ from kvfabric.cache import load, save
 from kvfabric.cache.backends.disk import FolderTier
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.store import runner
+from kvfabric.cache.store.index import Spared
 from kvfabric.control.routing import Decode, Lend, Manage, Output, Prompt, Retention, Sampling
 from tests.cache.entries import SECRET
 from tests.engines.builtin.harness import generate, service
@@ -328,7 +329,7 @@ async def test_a_retained_turn_outlasts_other_traffic_until_it_is_released(
 
         def evict_all_that_is_not_retained():
             size = store.index.state().used - store.index.retained.bytes_of(None)
-            store._free(size, set())
+            store._free(size, Spared(set()))
 
         hinted = {"retention": Retention(600, "s"), "ignore_eos": True}
         answer, _, _ = await generate(engine, PROMPT, 60, handed_over and prefiller, **hinted)

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from vllm.v1.request import RequestStatus
 
+from kvfabric.cache.store.index import Spared
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.engines.vllm.patches.versions import has_release
 from tests.engines.vllm import stepped, test_hybrid
@@ -50,7 +51,7 @@ def stored(engine, prompt, tier="host"):
 
 def evict_all_that_is_not_retained(engine, tier="host"):
     store = engine.worker.cache.tiers[tier].store
-    store._free(store.index.state().used - store.index.retained.bytes_of(None), set())
+    store._free(store.index.state().used - store.index.retained.bytes_of(None), Spared(set()))
     assert not store.counters["retained_evictions"]
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from kvfabric.cache.format.chunks import PAGE_ID_BYTES, Label
 from kvfabric.cache.format.sealing import Damaged, Fill, Header
-from kvfabric.cache.store.index import Entry
+from kvfabric.cache.store.index import Entry, Spared
 from kvfabric.cache.store.store import Store
 from kvfabric.engines.sglang.paged.planes import PagesLent, Plane
 from kvfabric.kv.keys import Key, Scope, bound_key
@@ -186,4 +186,5 @@ def write_run(
     """Encrypt those pages from the pool, and store them. It may raise TierFull."""
     lent.check()
     layers = lent.layers(run)
-    store.write(label, form.layout, form.dtype, layers, spared=spared, before_put=lent.check)
+    # All of them stay, since a label's `end` counts from the prompt's start only if SGLang says.
+    store.write(label, form.layout, form.dtype, layers, "none", Spared(spared), lent.check)

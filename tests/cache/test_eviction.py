@@ -123,16 +123,23 @@ def test_an_eviction_takes_no_more_steps_in_a_larger_index():
     assert steps_for(index_of_chains(None, 10)) < 1.5 * steps_for(index_of_chains(None, 2, 2))
 
 
+def test_a_tenant_with_nothing_to_evict_is_refused_in_no_more_steps_in_a_larger_index():
+    def steps_for(index):
+        steps = []
+        index._db.set_progress_handler(lambda: steps.append(1), 10)
+        assert not index.evict(2, 12345, Spared(set(), chain(1).label(0)), 1000)
+        return len(steps)
+
+    assert steps_for(index_of_chains(None, 500, 2)) < 1.5 * steps_for(index_of_chains(None, 2, 2))
+
+
 def test_an_index_that_has_no_table_of_tails_gets_one(tmp_path):
     (tmp_path / "index").touch()
     index_of_chains(tmp_path / "index", 2, 3)
     with closing(sqlite3.connect(tmp_path / "index")) as db:
         db.execute("DROP TABLE tails")
-    assert list(Index(tmp_path / "index").evict(3, None, Spared({"1-2"}), 10)) == [
-        "0-2",
-        "0-1",
-        "0-0",
-    ]
+    victims = Index(tmp_path / "index").evict(3, None, Spared({"1-2"}), 10)
+    assert list(victims) == ["0-2", "0-1", "0-0"]
 
 
 # ---- storage that is full below the budget ----

@@ -16,7 +16,15 @@ import kvfabric.cache
 from kvfabric.cache import save
 from kvfabric.cache.cache import Cache
 from kvfabric.cache.format import recent
-from kvfabric.cache.format.chunks import Chain, Form, last_piece_keys, piece_key
+from kvfabric.cache.format.chunks import (
+    Chain,
+    Checkpoint,
+    Checkpointed,
+    Form,
+    Window,
+    last_piece_keys,
+    piece_key,
+)
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.save import Ending
@@ -49,9 +57,9 @@ async def copy_nothing(part):
 
 
 @contextlib.asynccontextmanager
-async def cache_of(store):
+async def cache_of(store, form=FORM):
     events = KVEventBuffer()
-    cache = Cache(CacheOptions(), [store], FORM, events.note_hints)
+    cache = Cache(CacheOptions(), [store], form, events.note_hints)
     (tier,) = cache.tiers.values()
 
     async def reported():
@@ -294,13 +302,17 @@ def holds_only_the_beginning(store, tokens):
 async def test_a_full_tier_keeps_a_prompts_first_chunks_although_their_copy_is_slower(
     small_store, requests, slow
 ):
-    may_copy, tokens = asyncio.Event(), tokens_of(64)
+    async def copy_slowly(part):
+        has_begun.set()
+        await may_copy.wait()
+
+    has_begun, may_copy, tokens = asyncio.Event(), asyncio.Event(), tokens_of(64)
     async with cache_of(small_store) as cache:
         savings = [cache.begin_saving(SCOPE) for _ in range(requests)]
         for saving in savings:
             saving.extend(tokens, len(tokens))
-        first = range(16 * slow.start, 16 * slow.stop)
-        cache.save_more(savings[0], first, lambda part: may_copy.wait())
+        cache.save_more(savings[0], range(16 * slow.start, 16 * slow.stop), copy_slowly)
+        await has_begun.wait()
         await cache.save_more(savings[-1], range(len(tokens)), copy_nothing)
         await until(lambda: small_store.counters["full"])
         may_copy.set()
@@ -320,3 +332,22 @@ async def test_the_next_request_fills_a_gap_in_a_full_tier(small_store, gap):
         assert not holds_only_the_beginning(small_store, tokens)
         await serve(cache, tokens, hit=len(tokens))
         assert holds_only_the_beginning(small_store, tokens)
+
+
+@pytest.mark.parametrize(("first", "kept"), [([128], [8]), ([], [4])])
+async def test_a_checkpoint_takes_the_room_of_later_chunks_but_of_no_later_checkpoint(
+    small_store, first, kept
+):
+    form = Form(LAYOUT, 16, [CHUNK], [Checkpointed(CHUNK, Window(48, 16))])
+    tokens = tokens_of(8)
+    async with cache_of(small_store, form) as cache:
+        for ends in (first, [64, *first]):
+            saving = cache.begin_saving(SCOPE)
+            saving.extend(tokens, len(tokens))
+            await cache.save_more(saving, range(len(tokens)), copy_nothing, ends)
+            await cache.flush()
+            full = small_store.index.state().used + 50
+            small_store._limit = lambda tenant, full=full: full
+        pieces = {count: Checkpoint(form, saving.chains[0], count).keys for count in (4, 8)}
+        lacking = {n: small_store.lacking(small_store.names_of(it)) for n, it in pieces.items()}
+        assert [count for count in lacking if not lacking[count]] == kept

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kvfabric.cache.format.chunks import Chain, Content
 from kvfabric.cache.slab import Holes, Slab
 from kvfabric.cache.store.host_store import HostStore
+from kvfabric.cache.store.index import Spared
 from kvfabric.cache.store.store import Filled
 from kvfabric.kv.keys import Scope
 from kvfabric.transports.gpu import numa
@@ -47,7 +48,8 @@ async def test_large_slots_displace_only_the_coldest_of_the_small_ones_that_lie_
         label = Chain(SCOPE, [number], 1).label(0)
         (slot,) = await slab.take(1, size)
         np.asarray(slot.data)[:] = number % 251
-        return store.keep([Filled(label, Content("uint8", [size]), slot)], str(size), set())[0].name
+        chunk = Filled(label, Content("uint8", [size]), slot)
+        return store.keep([chunk], str(size), Spared(set()))[0].name
 
     small = {await save(number, 16 * KIB): number for number in range(256)}
     by_use = random.Random(0).sample(list(small), len(small))

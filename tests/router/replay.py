@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvfabric.cache.format.chunks import Content, Label
 from kvfabric.cache.slab import Slot
 from kvfabric.cache.store.host_store import HostStore
+from kvfabric.cache.store.index import Spared
 from kvfabric.cache.store.store import Filled
 from kvfabric.control.routing import TierUse
 from kvfabric.kv.keys import Scope, hints_of
@@ -108,7 +109,7 @@ class Host:
             for at in self.store.lacking(names)
         ]
         if chunks:
-            self.store.keep(chunks, "layout", set(names))
+            self.store.keep(chunks, "layout", Spared(set(names)))
         self.store.touch(names, CHUNK_BYTES, hit=False)
 
     def use(self):

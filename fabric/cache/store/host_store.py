@@ -148,7 +148,7 @@ class HostRunner(TierRunner):
         lacking = self.store.lacking(self.names_of(keys))  # Another request may be quicker.
         try:
             for run in _runs_of([chunks[at] for at in lacking]):
-                self.store.keep(run, layout, Spared(spared, run[-1].label.end))
+                self.store.keep(run, layout, Spared(spared, run[0].label))
         except TierFull as error:
             raise self.failure(error) from None
         return []

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import json
 import logging
-import math
 import os
 import sqlite3
 import threading
@@ -23,6 +22,7 @@ import psutil
 from kvfabric.base.errors import describe
 from kvfabric.base.folders import state_folder
 from kvfabric.cache.backends.tier import Tier, TierFull
+from kvfabric.cache.format.chunks import Label
 from kvfabric.cache.format.codecs import Codec
 from kvfabric.cache.format.sealing import Seal
 from kvfabric.cache.store.retention import (
@@ -95,9 +95,9 @@ class Spared(NamedTuple):
     """The entries that a write does not evict, which are those of its own prompt."""
 
     names: set[str]
-    up_to: float = math.inf
-    """Those that end beyond this token do go, when nothing else can. Writes overtake each other,
-    and a chunk is of no use without those before it."""
+    written: Label | None = None
+    """If it is given, those that end beyond this do go, when nothing else can. Writes overtake each
+    other, and a chunk is of no use without those before it. No checkpoint goes for another."""
 
 
 class Link(NamedTuple):
@@ -524,7 +524,8 @@ class Index:
             while size > 0:
                 is_crowded = is_crowded and self.retained.bytes_of(tenant) > share
                 victim = self._next_victim(tenant, spared.names, is_crowded=is_crowded)
-                victim = victim or self._farthest(tenant, spared.up_to)
+                if victim is None and spared.written is not None:
+                    victim = self._farthest(tenant, spared.written)
                 if victim is None:
                     break
                 if victim.rank >= RETAINED_RANK and self.retained.end_expired(1):
@@ -550,7 +551,7 @@ class Index:
         It is then the one that was renewed longest ago, of the tenant that retains the most. So
         asking for more time, or for more sessions, takes nothing from anybody else's.
         """
-        of_tenant = "true" if tenant is None else "tails.tenant = :tenant"
+        of_tenant = _tails_of(tenant)
         plain = self._coldest(f"{of_tenant} AND tails.rank < {RETAINED_RANK}", tenant, spared)
         if plain and not is_crowded:
             return plain
@@ -572,12 +573,13 @@ class Index:
         with contextlib.closing(self._db.execute(query, {"tenant": tenant})) as tails:
             return next((_Tail._make(row) for row in tails if row[0] not in spared), None)
 
-    def _farthest(self, tenant: int | None, beyond: float) -> _Tail | None:
-        query = """SELECT name, size, returned, tails.rank
+    def _farthest(self, tenant: int | None, written: Label) -> _Tail | None:
+        query = f"""SELECT name, size, returned, tails.rank
             FROM tails CROSS JOIN entries USING (name)
-            WHERE tails.stop > ?1 AND (?2 IS NULL OR tails.tenant = ?2)
+            WHERE {_tails_of(tenant)} AND tails.stop > :end AND (:is_chunk OR tokens)
             ORDER BY tails.stop DESC LIMIT 1"""
-        return next(map(_Tail._make, self._run(query, [beyond, tenant])), None)
+        values = {"tenant": tenant, "end": written.end, "is_chunk": written.token_count > 0}
+        return next(map(_Tail._make, self._db.execute(query, values).fetchall()), None)
 
     # ---- pins ----
 
@@ -710,3 +712,7 @@ def remove_index(place: IndexPlace, epoch: str) -> None:
         for suffix in ("", "-wal", "-shm"):
             with contextlib.suppress(OSError):
                 (place.folder / f"{FILE_PREFIX}{epoch}{suffix}").unlink()
+
+
+def _tails_of(tenant: int | None) -> str:
+    return "true" if tenant is None else "tails.tenant = :tenant"

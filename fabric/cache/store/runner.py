@@ -239,7 +239,7 @@ class TierRunner:
             if not is_wanted() or self.is_backing_off:
                 return
             if not store.held(store.names_of([chunk.label.key])):  # Another worker may be quicker.
-                store.write_slot(chunk, layout, spared=Spared(spared, chunk.label.end))
+                store.write_slot(chunk, layout, spared=Spared(spared, chunk.label))
 
         def begin(chunk: Filled) -> "Future[None]":
             writing, keys = self.begin_write(write, chunk), [chunk.label.key]

@@ -417,7 +417,7 @@ class Store:
     ) -> Entry:
         """Encode, seal and store one chunk, evicting others for room. It may raise TierFull.
 
-        The `spared` entries are not evicted for it. By default they are the chunks before it.
+        By default, the chunks before it are `spared`.
         `before_put` is called once the layers have been read, and may raise.
         """
         encoded = layers

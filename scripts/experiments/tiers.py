@@ -163,7 +163,7 @@ def fill(folder: str) -> None:
 
 
 def measure(model: str, folder: str, entries: int, what: str) -> None:
-    """Start a cluster on the folder, and print what its prefill worker takes."""
+    """Start a cluster on the folder, and print what its host's cache takes."""
     seconds, cluster = timed(Up, model, "--disk-cache", folder, "--host-cache=0")
     cluster.is_quiet = True
     with cluster:
@@ -175,11 +175,13 @@ def measure(model: str, folder: str, entries: int, what: str) -> None:
         while cluster.workers()["prefill-0"]["tiers"]["disk"]["entries"] < entries:
             time.sleep(0.5)
         indexed = time.perf_counter() - started
-        pids = [worker["pid"] for worker in cluster.workers().values()]
-        memory = max(psutil.Process(pid).memory_info().rss for pid in pids) >> 20
+        children = psutil.Process(cluster.process.pid).children()
+        (service,) = (each for each in children if "serve" in each.cmdline())
+        memory = service.memory_info()  # What it shares is its slab and its libraries.
         listing, _ = timed(cluster.cache.list)
     print(
-        f"  {what}: ready in {seconds:.1f} s, all counted {indexed:.1f} s later, {memory} MiB, "
+        f"  {what}: ready in {seconds:.1f} s, all counted {indexed:.1f} s later, "
+        f"{(memory.rss - memory.shared) >> 20} MiB, "
         f"lookup {median(lookups) * 1e3:.1f} ms, list {listing:.1f} s",
         flush=True,
     )

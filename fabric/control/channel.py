@@ -172,8 +172,11 @@ class _BaseSocket:
 
     def _receive_frame(self) -> tuple[Sender, list[Message]]:
         receive = self._socket.recv
-        sender = Sender(receive(_AT_ONCE) if self._has_senders else b"")
-        frame = receive(_AT_ONCE)
+        try:
+            sender = Sender(receive(_AT_ONCE) if self._has_senders else b"")
+            frame = receive(_AT_ONCE)
+        except zmq.Again:  # A dealer that waits for no peer loses unread frames with a connection.
+            return Sender(b""), []
         while self._socket.get(_HAS_MORE):
             frame = receive(_AT_ONCE)
         try:

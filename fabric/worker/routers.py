@@ -228,6 +228,15 @@ class Routers:
     # ---- obeying ----
 
     async def _listen(self, session: RouterSession) -> None:
+        """A worker that reports to a router gets its jobs, so it must never stop listening."""
+        while True:
+            try:
+                return await self._obey(session)
+            except Exception:
+                log.exception("a message from the router at %s is lost", session.address)
+                await asyncio.sleep(SHORTEST_PAUSE_S)
+
+    async def _obey(self, session: RouterSession) -> None:
         count = 0
         async for message in session.socket:
             if isinstance(message, Job):

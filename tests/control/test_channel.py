@@ -12,12 +12,12 @@ import zmq
 import zmq.asyncio
 from zmq.utils import z85
 
-from kvfabric.base.net import listen
+from kvfabric.base.net import listen, split_address
 from kvfabric.base.secret import derive_key
 from kvfabric.control import channel
 from kvfabric.control.channel import DealerSocket, RouterSocket
 from kvfabric.control.routing import Cancel
-from tests.support import until
+from tests.support import eventually, until
 
 BACKLOG = 60_000
 FLOOD = f"""
@@ -108,3 +108,26 @@ async def test_a_served_socket_outlives_a_failing_handler_and_shares_its_loop(ro
     dealer.close()
     assert jobs == list(map(str, range(20)))
     assert turns[:10] == list(range(1, 11))
+
+
+async def test_a_frame_that_goes_with_its_connection_ends_nobodys_listening():
+    first = RouterSocket(listen("127.0.0.1", 0))
+    dealer = DealerSocket(first.address, "name", waits_for_peer=False)
+    listening = asyncio.ensure_future(anext(aiter(dealer)))
+
+    async def greet(router, job):
+        await until(dealer.takes_messages)
+        dealer.send(Cancel("here"))
+        sender, _ = await anext(aiter(router))
+        router.send(sender, Cancel(job))
+
+    await greet(first, "lost")
+    eventually(dealer._is_readable)  # This blocks the loop, so the listener cannot read it.
+    dealer.takes_messages()
+    first.close()
+    eventually(lambda: not dealer.takes_messages())
+    second = RouterSocket(listen(*split_address(first.address)))
+    await greet(second, "heard")
+    assert await listening == Cancel("heard")
+    dealer.close()
+    second.close()

@@ -87,6 +87,20 @@ async def test_a_burst_of_jobs_starts_in_many_turns_of_the_loop():
     assert (sum(counts), max(counts)) == (1000, MESSAGES_A_TURN)
 
 
+async def test_a_message_that_raises_is_logged_and_the_next_is_obeyed(caplog):
+    async def one_frame():
+        yield Expect("bad", 7, False)
+        yield Expect("good", 7, False)
+
+    def start(job, _):
+        assert job.job == "good"
+        started.append(job.job)
+
+    started, session = [], SimpleNamespace(socket=one_frame(), start=start, address="there")
+    await Routers("127.0.0.1:1", SimpleNamespace())._listen(session)
+    assert started == ["good"] and "from the router at there is lost" in caplog.text
+
+
 async def test_a_call_to_the_server_takes_no_proxy_and_logs_no_secret_path(
     server, monkeypatch, caplog
 ):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from kvfabric.control.routing import (
     Leaving,
     Prefill,
     Prompt,
+    Rejected,
     Report,
     Resync,
     TierUse,
@@ -128,3 +130,71 @@ async def test_a_hosts_entries_count_once_and_for_each_of_its_workers(membership
     assert not len(scheduler_of(cluster).indexes["host"])
     for spoke in spokes.values():
         spoke.close()
+
+
+class Life:
+    """One life of the worker `d`, whose reports arrive when the test says so."""
+
+    def __init__(self, membership, name):
+        self._membership, self._name = membership, name
+        self._socket = DealerSocket(membership.address, name)
+        self.rejections = []
+        self._socket.serve(
+            lambda _, heard: isinstance(heard, Rejected) and self.rejections.append(heard.reason)
+        )
+
+    def report(self):
+        info = msgspec.structs.replace(PROFILE, incarnation=self._name)
+        self._socket.send(msgspec.structs.replace(report(0, {}, True), info=info))
+
+    def is_member(self):
+        return [each.info.incarnation for each in self._membership.workers()] == [self._name]
+
+    async def join(self):
+        await until(lambda: self.report() or self.is_member())
+
+    async def leave(self):
+        self._socket.send(Leaving(None))
+        await until(lambda: not self.is_member())
+
+
+@pytest.fixture
+async def lives(membership):
+    lives = Life(membership, "older"), Life(membership, "newer")
+    yield lives
+    for life in lives:
+        life._socket.close()
+
+
+@pytest.mark.parametrize("had_departed", [False, True])
+async def test_of_two_living_workers_with_one_id_the_older_is_turned_away(
+    lives, monkeypatch, had_departed
+):
+    monkeypatch.setattr("kvfabric.router.workers.membership.PROOF_OF_LIFE_TICKS", 1)
+    older, newer = lives
+    await older.join()
+    if had_departed:
+        await older.leave()
+    await newer.join()
+    await until(lambda: older.report() or newer.report() or older.rejections)
+    assert older.rejections[0].startswith("a newer worker took the id d.")
+    assert newer.is_member() and not newer.rejections
+
+
+async def test_a_dead_worker_that_was_heard_last_keeps_its_id_only_until_it_is_missed(lives):
+    living, dead = lives
+    await living.join()
+    await dead.join()
+    time.sleep(3)  # A stall of the router proves nobody alive.
+    await living.join()
+    assert not living.rejections
+
+
+async def test_the_newer_worker_takes_its_id_back_when_it_returns(lives):
+    older, newer = lives
+    for life in lives:
+        await life.join()
+    await newer.leave()
+    await older.join()
+    await until(lambda: older.report() or newer.report() or newer.is_member())
+    assert not newer.rejections

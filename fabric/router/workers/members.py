@@ -62,6 +62,8 @@ class Member:
     """Those of this router's jobs that its last report listed."""
     grace_ticks: dict[str, int] = field(default_factory=dict)
     """The ticks that are left to each job which has outlived its client."""
+    ticks: int = 0
+    """For how long it has been a member."""
     silent_ticks: int = 0
     next_report: int | None = None
     """The number of the report that is due, or None while our view of its prefixes has a gap."""

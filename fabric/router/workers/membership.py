@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 import socket
 import time
@@ -32,6 +33,8 @@ from kvfabric.scheduler.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 _REMEMBERED = 1024
+PROOF_OF_LIFE_TICKS = 2 * SILENT_TICKS
+"""A member that has lasted this long is alive. A dead one's last reports may come late."""
 
 
 class _Seat(NamedTuple):
@@ -40,6 +43,8 @@ class _Seat(NamedTuple):
     sender: Sender
     worker: Member
     cluster: Cluster
+    rank: int
+    """Counts the lives by their first join. Of two with one id, the higher is the newer."""
 
 
 class Membership:
@@ -61,7 +66,9 @@ class Membership:
         self._welcome = Welcome(list(sibling_ports))
         self._by_sender: dict[Sender, _Seat] = {}
         self._by_id: dict[str, _Seat] = {}
-        self._replaced_lives: deque[str] = deque(maxlen=_REMEMBERED)
+        self._ranks = itertools.count()
+        self._departed: dict[str, int] = {}
+        """The ranks of the lives that have departed last."""
         self._rejected_lives: deque[str] = deque(maxlen=_REMEMBERED)
 
     def workers(self) -> list[Member]:
@@ -111,35 +118,39 @@ class Membership:
 
     def _admit(self, sender: Sender, report: Report) -> _Seat | None:
         info = report.info
-        predecessor = self._by_id.get(info.id)
-        is_member = predecessor and predecessor.worker.info.incarnation == info.incarnation
+        holder = self._by_id.get(info.id)
+        is_member = holder and holder.worker.info.incarnation == info.incarnation
         # When a worker connects anew, ZeroMQ renames its old connection, beginning with a zero. A
         # worker may also reach us by two of our addresses.
         if is_member or sender.startswith(b"\0"):
             return None
+        rank = self._departed.get(info.incarnation, next(self._ranks))
         names = (info.model, *info.aliases)
         cluster = next((each for each in self.clusters if each.model in names), None)
-        reason = self._reason_to_reject(info, cluster)
+        if holder is None or holder.rank < rank:
+            reason = self._reason_to_reject(info, cluster)
+        elif holder.worker.ticks > PROOF_OF_LIFE_TICKS:
+            reason = f"a newer worker took the id {info.id}. Give each worker its own --id."
+        else:  # This one asks again, and gets the id if its holder turns out to be dead.
+            return None
         if cluster is None or reason is not None:
             if info.incarnation not in self._rejected_lives:
                 self._rejected_lives.append(info.incarnation)
                 log.warning("turned %s away: %s", info.id, reason)
             self._control.send_soon(sender, Rejected(str(reason)))
             return None
-        if predecessor is not None:
-            self._replaced_lives.append(predecessor.worker.info.incarnation)
-            self._remove(predecessor, Departure.REPLACED)
+        if holder is not None:
+            self._remove(holder, Departure.REPLACED)
 
         log.info("%s joined as %s", info.id, info.role)
+        self._departed.pop(info.incarnation, None)
         worker = Member(info, report, functools.partial(self._control.send_soon, sender))
-        seat = self._by_sender[sender] = self._by_id[info.id] = _Seat(sender, worker, cluster)
+        seat = self._by_sender[sender] = self._by_id[info.id] = _Seat(sender, worker, cluster, rank)
         cluster.add(worker)
         worker.send(self._welcome)
         return seat
 
     def _reason_to_reject(self, info: WorkerInfo, cluster: Cluster | None) -> str | None:
-        if info.incarnation in self._replaced_lives:
-            return f"a newer worker took the id {info.id}. Give each worker its own --id."
         if cluster is None:
             served = ", ".join(each.model for each in self.clusters)
             return (
@@ -152,6 +163,9 @@ class Membership:
         log.log(level, "%s %s", seat.worker.info.id, departure.value)
         del self._by_sender[seat.sender]
         del self._by_id[seat.worker.info.id]
+        self._departed[seat.worker.info.incarnation] = seat.rank
+        if len(self._departed) > _REMEMBERED:
+            del self._departed[next(iter(self._departed))]
         seat.cluster.remove(seat.worker, departure)
         seat.worker.depart(departure)
 
@@ -173,6 +187,7 @@ class Membership:
                     revision.scheduler.tick(time.monotonic() - started)
             for seat in list(self._by_id.values()):
                 worker = seat.worker
+                worker.ticks += 1
                 worker.silent_ticks += 1
                 if worker.silent_ticks > SILENT_TICKS:
                     self._remove(seat, Departure.SILENT)

@@ -4,6 +4,7 @@ that has done the imports, so that one starts in a moment."""
 import contextlib
 import ctypes
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -25,7 +26,7 @@ from tests.cache.entries import SECRET
 from tests.chaos.checkable import CheckableRunner
 from tests.chaos.network import GATEWAY, enter
 from tests.e2e.processes import Client
-from tests.support import eventually, free_port
+from tests.support import free_port
 
 CACHE = "rig"
 _forks = multiprocessing.get_context("forkserver")
@@ -147,13 +148,22 @@ class Rig(Client):
             router.client.wait_for(*self.nodes)
         return self
 
-    def answers(self, name):
+    def trouble_of(self, name, router):
         """Being listed is not enough: the router may be about to notice a fault that is over."""
-        with contextlib.suppress(KVFabricError):
-            return RouterClient(self.url).ask("/cache/lookup", {"worker": name, "tokens": [0]}, 1)
+        try:
+            RouterClient(router.client.url).ask("/cache/lookup", {"worker": name, "tokens": [0]}, 1)
+        except KVFabricError as error:
+            return f"{name} at {router.name}: {error}"
+
+    def answers(self, name):
+        return not self.trouble_of(name, self.router)
 
     def wait_until_whole(self):
-        eventually(lambda: all(map(self.answers, self.nodes)), 60)
+        """Until every worker answers through every router."""
+        deadline, pairs = time.monotonic() + 60, list(itertools.product(self.nodes, self.routers))
+        while troubles := list(filter(None, itertools.starmap(self.trouble_of, pairs))):
+            assert time.monotonic() < deadline, troubles
+            time.sleep(0.03)
 
     def output(self):
         return self._log.read_text()
@@ -162,10 +172,11 @@ class Rig(Client):
         return self
 
     def __exit__(self, failure, *_):
-        for node in (*self.nodes.values(), *self.routers, *self.caches):
-            if failure and node.process.exitcode is not None:
-                print(f"{node.name} had ended with {node.process.exitcode}")
+        nodes = (*self.nodes.values(), *self.routers, *self.caches)
+        if failure:  # What says most comes last, since a long log is cut from its beginning.
+            warnings = [line for line in self.output().splitlines() if " INFO " not in line]
+            print(self.output()[-5_000:], "The last warnings:", *warnings[-20:], sep="\n")
+            print("Exit codes:", {node.name: node.process.exitcode for node in nodes})
+        for node in nodes:
             node.kill()
-        if failure:
-            print(self.output()[-5_000:])
         self._folder.cleanup()

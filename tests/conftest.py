@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import HubCache
 
+pytest_plugins = ["tests.stuck_teardown"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def state_folder(tmp_path_factory):

@@ -1,0 +1,36 @@
+"""Ends a run whose teardown hangs after a failure, and says what failed and where it hangs.
+
+pytest-timeout stops its timer at a test's failure, and pytest prints failures only at the end.
+"""
+
+import faulthandler
+import os
+import sys
+import threading
+
+import pytest
+
+_FAILURE = pytest.StashKey()
+
+
+def pytest_exception_interact(node, report):
+    node.stash[_FAILURE] = report.longreprtext
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    if _FAILURE not in item.stash:
+        return (yield)
+    timer = threading.Timer(float(item.config.getini("timeout")), _give_up, [item])
+    timer.start()
+    try:
+        return (yield)
+    finally:
+        timer.cancel()
+
+
+def _give_up(item):
+    item.config.pluginmanager.getplugin("capturemanager").suspend(in_=True)
+    print(f"\n{item.stash[_FAILURE]}\n{item.nodeid} failed, and its teardown hangs:", flush=True)
+    faulthandler.dump_traceback(sys.__stdout__)
+    os._exit(1)

@@ -1,6 +1,8 @@
 """What only real verbs can show. scripts/test-rdma runs this."""
 
+import ctypes
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -73,6 +75,19 @@ def test_auto_reads_a_stopped_source_over_every_nic_whatever_the_spans(linked):
             assert read.lane == "rdma"
         assert np.array_equal(pool, peer.contents)
         assert_shared_by_the_nics(before)
+
+
+def test_the_nic_writes_pages_straight_into_the_pool(monkeypatch, capfd):
+    monkeypatch.setenv("UCX_PROTO_INFO", "y")  # UCX then prints its protocol for each size of get.
+    with Endpoint("ucx:rdma", host=HOST) as theirs, Endpoint("ucx:rdma", host=HOST) as ours:
+        source = theirs.register(np.zeros(SIZE, np.uint8))
+        ours.connect(source.descriptor, ours.register(np.zeros(SIZE, np.uint8)), timeout=60)
+    ctypes.CDLL(None).fflush(None)
+    printed = capfd.readouterr().out
+    ranges = re.findall(r"by ucp_get.*?(\w+)\.\.inf *\| ([\w-]+)", printed, re.DOTALL)
+    assert ranges, printed
+    for smallest, protocol in ranges:
+        assert protocol == "zero-copy" and int(smallest) <= 256
 
 
 def test_a_read_from_a_dead_peer_ends_soon_after_it_is_cancelled(linked):

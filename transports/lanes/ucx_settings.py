@@ -115,8 +115,12 @@ def _rdma(host: str, gpu: int | None, load: Callable[[], Library]) -> dict[str, 
         **_ONE_SIDED,
         "TLS": "ib" if gpu is None else "ib,cuda_copy",
         "NET_DEVICES": ",".join(ports),
-        # A whole window of gets (see native/ucx_gets.c) fits in the NIC's queue.
+        # UCX counts a registration into the cost of each get, though ours are registered already.
+        # It would then copy through its own buffers, and take a place in the queue for each 8 KiB.
+        "ZCOPY_THRESH": "0",
+        # native/ucx_gets.c keeps within these.
         "RC_TX_QUEUE_LEN": "1024",
+        "RC_TX_CQ_LEN": "4096",
     }
 
 

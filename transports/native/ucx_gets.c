@@ -11,6 +11,11 @@
 #define FLIGHTS (WINDOW + 2) /* the spare ones keep a small read from waiting for the window */
 #define GET_BYTES (512 * KIB)
 #define GET_SPANS 64
+/* UCX cancels gets with a flush, which needs a place in the link's send queue and one in the completion
+   queue that a client's links share. Gets to a dead peer never give theirs back, so we fill neither. */
+#define LINK_GETS 992 /* of the 1,024 places that lanes/ucx_settings.py asks for */
+#define COMMON_GETS 2816 /* of its 4,096 completions, for whichever links come first */
+#define RESERVED_GETS 1024 /* of the rest, in even shares, so that no link waits for another's peer */
 /* A NIC tries a silent peer for about half a minute. A read waits only this long for any get to land,
    so that it still has time for another lane. Congestion never stops a link for as long. */
 #define SILENCE_NS 10000000000
@@ -22,7 +27,8 @@ typedef struct link link_t;
 typedef struct {
     link_t *link;
     slice_t slice; /* the flight is free while slice.job is NULL */
-    int operations; /* gets that UCX or the NIC may still write for */
+    walk_t unissued;
+    int operations; /* gets that UCX or the NIC may still write for, and one more while any are unissued */
 } flight_t;
 
 /* One client's connection to the peer. */
@@ -35,7 +41,7 @@ struct link {
     int lifeline;
     queue_t queue;
     fault_t broken;
-    int in_flight;
+    int in_flight, gets;
     int64_t last_news; /* when a flight last landed, or the first took off */
     int sharers; /* the number of the peer's links */
     bool is_eventless;
@@ -75,41 +81,67 @@ static void land(flight_t *flight)
     job_return(&flight->slice, link->broken.outcome == OK ? NULL : &link->broken);
 }
 
+static void count_gets(flight_t *flight, int change)
+{
+    flight->operations += change;
+    flight->link->gets += change;
+    flight->link->client->gets += change;
+}
+
 static void on_get_done(void *request, ucs_status_t status, void *argument)
 {
     flight_t *flight = argument;
     note(flight->link, status);
     ucx.ucp_request_free(request);
-    if (--flight->operations == 0)
+    count_gets(flight, -1);
+    if (!flight->operations)
         land(flight);
 }
 
+static bool has_room(const link_t *link, const job_t *job)
+{
+    const driver_t *client = link->client;
+    return link->gets < LINK_GETS - (job_is_small(job) ? 0 : GET_SPANS) &&
+           (client->gets < COMMON_GETS || link->gets * client->link_count < RESERVED_GETS);
+}
+
+/* Issues as many of the flight's gets as there is room for. A broken link gives up the rest. */
 static void issue_gets(link_t *link, flight_t *flight)
 {
+    walk_t *walk = &flight->unissued;
     ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMH,
         .cb.send = on_get_done,
         .user_data = flight,
     };
-    flight->operations = 1; /* ours, so that the flight cannot land while we still issue */
-    for (walk_t walk = walk_start(flight->slice.grid); walk.rest.length && link->broken.outcome == OK;) {
-        const buffer_t *theirs = memory_find(link->remote, walk.rest.remote);
-        const buffer_t *ours = memory_find(flight->slice.job->local, walk.rest.local);
-        uint64_t length = walk.rest.length;
-        char *from = buffer_at(theirs, walk.rest.remote, &length), *to = buffer_at(ours, walk.rest.local, &length);
-        walk_advance(&walk, length);
+    while (walk->rest.length && link->broken.outcome == OK) {
+        if (!has_room(link, flight->slice.job))
+            return;
+        const buffer_t *theirs = memory_find(link->remote, walk->rest.remote);
+        const buffer_t *ours = memory_find(flight->slice.job->local, walk->rest.local);
+        uint64_t length = walk->rest.length;
+        char *from = buffer_at(theirs, walk->rest.remote, &length), *to = buffer_at(ours, walk->rest.local, &length);
+        walk_advance(walk, length);
         params.memh = ((const mapping_t *)ours->handle)[link->client->rail].handle;
-        flight->operations++;
+        count_gets(flight, 1);
         ucs_status_ptr_t request = ucx.ucp_get_nbx(link->endpoint, to, length, (uint64_t)from,
                                                    link->keys[theirs - link->remote->buffers], &params);
         if (!UCS_PTR_IS_PTR(request)) {
-            flight->operations--;
+            count_gets(flight, -1);
             note(link, UCS_PTR_STATUS(request));
         }
     }
+    walk->rest.length = 0;
     if (--flight->operations == 0)
         land(flight);
+}
+
+static void resume_flights(link_t *link)
+{
+    for (flight_t *flight = link->flights; flight < link->flights + FLIGHTS; flight++)
+        if (flight->unissued.rest.length)
+            issue_gets(link, flight);
 }
 
 /* Otherwise the first link to wake would take all of a read that fits its window. */
@@ -126,6 +158,7 @@ static bool has_its_share(const link_t *link, const job_t *job)
 static void fill_window(link_t *link)
 {
     const job_t *first_passed = NULL;
+    resume_flights(link);
     for (int i = 0; i < FLIGHTS && link->queue.head && link->broken.outcome == OK;) {
         flight_t *flight = &link->flights[i];
         const job_t *next = link->queue.head->job;
@@ -133,7 +166,7 @@ static void fill_window(link_t *link)
             i++;
             continue;
         }
-        if (next == first_passed || (link->in_flight >= WINDOW && !job_is_small(next)))
+        if (next == first_passed || (link->in_flight >= WINDOW && !job_is_small(next)) || !has_room(link, next))
             return;
         if (has_its_share(link, next)) {
             first_passed = first_passed ? first_passed : next;
@@ -145,6 +178,8 @@ static void fill_window(link_t *link)
             return;
         if (!link->in_flight++)
             link->last_news = now_ns();
+        flight->unissued = walk_start(flight->slice.grid);
+        flight->operations = 1;
         issue_gets(link, flight);
     }
 }
@@ -153,6 +188,7 @@ static void fill_window(link_t *link)
 static void tear_down(link_t *link)
 {
     queue_stop(&link->queue, &link->broken);
+    resume_flights(link);
     if (link->endpoint) {
         link->closing = ucx_hang_up(link->endpoint);
         link->endpoint = NULL;
@@ -232,6 +268,7 @@ static void close_locked(link_t *link)
         if (!ucx.ucp_worker_progress(client->worker))
             sched_yield();
     *place = link->next;
+    client->link_count--;
     driver_wake(client);
 }
 
@@ -314,6 +351,7 @@ static bool open_link(link_t *link, const source_t *source, const char *eventles
     driver_lock(client);
     link->next = client->links;
     client->links = link;
+    client->link_count++;
     bool ok = false;
     int rail = 0;
     for (int tried = 0; !ok && tried < source->rails; tried++) {

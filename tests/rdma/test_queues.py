@@ -67,7 +67,7 @@ def test_links_to_dead_peers_leave_room_in_the_completion_queue():
         time.sleep(0.5)  # Their gets take all the room that they may.
         backwards = np.arange(0, SIZE // 2, 4096)[::-1]
         link.read(Spans(backwards, backwards, 4096), timeout=60).wait(SOONER_THAN_THE_NIC_S)
-        assert not all(read.done() for read in stuck)
+        assert not any(read.done() for read in stuck)
         assert np.array_equal(pool[: SIZE // 2], pattern(SIZE // 2))
         for read in stuck:
             assert_ends_at_its_deadline(read)

@@ -10,18 +10,19 @@ import threading
 
 import pytest
 
-_FAILURE = pytest.StashKey()
+_failures = {}
 
 
 def pytest_exception_interact(node, report):
-    node.stash[_FAILURE] = report.longreprtext
+    _failures[node.nodeid] = report.longreprtext
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
-    if _FAILURE not in item.stash:
+    seconds = float(item.config.getini("timeout") or 0)
+    if item.nodeid not in _failures or not seconds:
         return (yield)
-    timer = threading.Timer(float(item.config.getini("timeout")), _give_up, [item])
+    timer = threading.Timer(seconds, _give_up, [item])
     timer.start()
     try:
         return (yield)
@@ -31,6 +32,7 @@ def pytest_runtest_teardown(item):
 
 def _give_up(item):
     item.config.pluginmanager.getplugin("capturemanager").suspend(in_=True)
-    print(f"\n{item.stash[_FAILURE]}\n{item.nodeid} failed, and its teardown hangs:", flush=True)
+    print("", *_failures.values(), sep="\n\n")
+    print(f"{item.nodeid} failed, and its teardown hangs:", flush=True)
     faulthandler.dump_traceback(sys.__stdout__)
     os._exit(1)

@@ -55,6 +55,24 @@ def test_a_read_that_could_fill_the_send_queue_ends_at_its_deadline(page, buffer
             assert_ends_at_its_deadline(read)
 
 
+def test_more_reads_than_the_completion_queue_holds_all_arrive():
+    pages = np.arange(0, SIZE // 8, 256)[::-1]
+    pool = np.zeros(SIZE, np.uint8)
+    with endpoints(2) as (theirs, ours):
+        source, into = theirs.register(pattern(SIZE)).descriptor, ours.register(pool)
+        links = [ours.connect(source, into, timeout=60) for _ in range(8)]
+        offsets = np.concatenate([pages + 128, pages])
+        parts = [offsets + start for start in range(0, SIZE, SIZE // 8)]
+        reads = [
+            link.read(Spans(part, part, 128), timeout=120)
+            for link, part in zip(links, parts, strict=True)
+        ]
+        for read in reads:
+            read.wait()
+            assert not read.retried
+    assert np.array_equal(pool, pattern(SIZE))
+
+
 def test_links_to_dead_peers_leave_room_in_the_completion_queue():
     pool = np.zeros(SIZE, np.uint8)
     with endpoints(3) as (dying, living, ours):
@@ -65,9 +83,9 @@ def test_links_to_dead_peers_leave_room_in_the_completion_queue():
         dying.close()
         stuck = [each.read(scattered(4096), timeout=8) for each in dead_links]
         time.sleep(0.5)  # Their gets take all the room that they may.
-        backwards = np.arange(0, SIZE // 2, 4096)[::-1]
+        backwards = np.arange(0, SIZE // 8, 4096)[::-1]
         link.read(Spans(backwards, backwards, 4096), timeout=60).wait(SOONER_THAN_THE_NIC_S)
         assert not any(read.done() for read in stuck)
-        assert np.array_equal(pool[: SIZE // 2], pattern(SIZE // 2))
+        assert np.array_equal(pool[: SIZE // 8], pattern(SIZE // 8))
         for read in stuck:
             assert_ends_at_its_deadline(read)

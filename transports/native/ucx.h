@@ -65,7 +65,8 @@ typedef struct driver {
     bool (*pump)(struct driver *);
     bool must_poll; /* the pump sets this while it waits for a transport that has no events */
     struct link *links;
-    int link_count, gets; /* the gets of all links that UCX has not completed */
+    int link_count;
+    int gets; /* those of all its links that UCX has not completed */
 } driver_t;
 
 /* Sleeps until the armed worker has news, `wake_fd` is readable, or the time is up. Either may be

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* With pages of 8 KiB or more, a full window lasts a rail of 400 Gbit/s for 170 us. */
+/* With pages of 8 KiB or more, a full window lasts a rail of 400 Gbit/s for 150 us. */
 #define WINDOW 16
 #define FLIGHTS (WINDOW + 2) /* the spare ones keep a small read from waiting for the window */
 #define GET_BYTES (512 * KIB)
@@ -14,7 +14,7 @@
 /* UCX cancels gets with a flush, which needs a place in the link's send queue and one in the completion
    queue that a client's links share. Gets to a dead peer never give theirs back, so we fill neither. */
 #define LINK_GETS 992 /* of the 1,024 places that lanes/ucx_settings.py asks for */
-#define COMMON_GETS 2816 /* of its 4,096 completions, for whichever links come first */
+#define COMMON_GETS 2816 /* of its 4,096 completions, for any link */
 #define RESERVED_GETS 1024 /* of the rest, in even shares, so that no link waits for another's peer */
 /* A NIC tries a silent peer for about half a minute. A read waits only this long for any get to land,
    so that it still has time for another lane. Congestion never stops a link for as long. */
@@ -101,8 +101,12 @@ static void on_get_done(void *request, ucs_status_t status, void *argument)
 static bool has_room(const link_t *link, const job_t *job)
 {
     const driver_t *client = link->client;
-    return link->gets < LINK_GETS - (job_is_small(job) ? 0 : GET_SPANS) &&
-           (client->gets < COMMON_GETS || link->gets * client->link_count < RESERVED_GETS);
+    if (link->gets >= LINK_GETS - (job_is_small(job) ? 0 : GET_SPANS))
+        return false;
+    if (client->gets < COMMON_GETS || !link->gets) /* only a link with a get in flight is woken */
+        return true;
+    /* Shares shrink as links are added, so some links may hold more than theirs. */
+    return link->gets * client->link_count < RESERVED_GETS && client->gets < COMMON_GETS + RESERVED_GETS;
 }
 
 /* Issues as many of the flight's gets as there is room for. A broken link gives up the rest. */
@@ -139,9 +143,9 @@ static void issue_gets(link_t *link, flight_t *flight)
 
 static void resume_flights(link_t *link)
 {
-    for (flight_t *flight = link->flights; flight < link->flights + FLIGHTS; flight++)
-        if (flight->unissued.rest.length)
-            issue_gets(link, flight);
+    for (int i = 0; i < FLIGHTS && link->in_flight; i++)
+        if (link->flights[i].unissued.rest.length)
+            issue_gets(link, &link->flights[i]);
 }
 
 /* Otherwise the first link to wake would take all of a read that fits its window. */
@@ -220,6 +224,17 @@ static bool pump_link(link_t *link)
     return link->in_flight || link->closing;
 }
 
+/* The first link to be pumped takes the room that has come free, so links take turns at being first. */
+static void rotate_links(driver_t *client)
+{
+    link_t *first = client->links, **end = &first->next;
+    while (*end)
+        end = &(*end)->next;
+    *end = first;
+    client->links = first->next;
+    first->next = NULL;
+}
+
 static bool pump(driver_t *client)
 {
     bool expecting = false;
@@ -229,6 +244,8 @@ static bool pump(driver_t *client)
         expecting |= is_busy;
         client->must_poll |= is_busy && link->is_eventless;
     }
+    if (client->gets >= COMMON_GETS)
+        rotate_links(client);
     return expecting;
 }
 

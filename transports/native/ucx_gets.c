@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* With pages of 8 KiB or more, a full window lasts a rail of 400 Gbit/s for 150 us. */
 #define WINDOW 16
@@ -98,46 +99,50 @@ static void on_get_done(void *request, ucs_status_t status, void *argument)
         land(flight);
 }
 
-static bool has_room(const link_t *link, const job_t *job)
+/* How many more gets of this job the link may issue. It can be negative. */
+static int room_for(const link_t *link, const job_t *job)
 {
     const driver_t *client = link->client;
-    if (link->gets >= LINK_GETS - (job_is_small(job) ? 0 : GET_SPANS))
-        return false;
-    if (client->gets < COMMON_GETS || !link->gets) /* only a link with a get in flight is woken */
-        return true;
-    /* Shares shrink as links are added, so some links may hold more than theirs. */
-    return link->gets * client->link_count < RESERVED_GETS && client->gets < COMMON_GETS + RESERVED_GETS;
+    int own = LINK_GETS - (job_is_small(job) ? 0 : GET_SPANS) - link->gets;
+    int common = COMMON_GETS - client->gets;
+    if (common >= own)
+        return own;
+    /* Shares shrink as links are added, so the reserve can run out before a link has its share. */
+    int share = MIN(RESERVED_GETS / client->link_count - link->gets, common + RESERVED_GETS);
+    /* Only a link with a get in flight is woken, so each may have one. */
+    return MIN(own, MAX(MAX(common, share), 1 - link->gets));
 }
 
 /* Issues as many of the flight's gets as there is room for. A broken link gives up the rest. */
 static void issue_gets(link_t *link, flight_t *flight)
 {
-    walk_t *walk = &flight->unissued;
     ucp_request_param_t params = {
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMH,
         .cb.send = on_get_done,
         .user_data = flight,
     };
-    while (walk->rest.length && link->broken.outcome == OK) {
-        if (!has_room(link, flight->slice.job))
-            return;
-        const buffer_t *theirs = memory_find(link->remote, walk->rest.remote);
-        const buffer_t *ours = memory_find(flight->slice.job->local, walk->rest.local);
-        uint64_t length = walk->rest.length;
-        char *from = buffer_at(theirs, walk->rest.remote, &length), *to = buffer_at(ours, walk->rest.local, &length);
-        walk_advance(walk, length);
+    walk_t walk = flight->unissued;
+    int room = room_for(link, flight->slice.job), issued = 0;
+    while (walk.rest.length && issued < room && link->broken.outcome == OK) {
+        const buffer_t *theirs = memory_find(link->remote, walk.rest.remote);
+        const buffer_t *ours = memory_find(flight->slice.job->local, walk.rest.local);
+        uint64_t length = walk.rest.length;
+        char *from = buffer_at(theirs, walk.rest.remote, &length), *to = buffer_at(ours, walk.rest.local, &length);
+        walk_advance(&walk, length);
         params.memh = ((const mapping_t *)ours->handle)[link->client->rail].handle;
-        count_gets(flight, 1);
         ucs_status_ptr_t request = ucx.ucp_get_nbx(link->endpoint, to, length, (uint64_t)from,
                                                    link->keys[theirs - link->remote->buffers], &params);
-        if (!UCS_PTR_IS_PTR(request)) {
-            count_gets(flight, -1);
+        if (UCS_PTR_IS_PTR(request))
+            issued++;
+        else
             note(link, UCS_PTR_STATUS(request));
-        }
     }
-    walk->rest.length = 0;
-    if (--flight->operations == 0)
+    count_gets(flight, issued); /* their callbacks run only in UCX's progress */
+    if (link->broken.outcome != OK)
+        walk.rest.length = 0;
+    flight->unissued = walk;
+    if (!walk.rest.length && --flight->operations == 0)
         land(flight);
 }
 
@@ -170,7 +175,7 @@ static void fill_window(link_t *link)
             i++;
             continue;
         }
-        if (next == first_passed || (link->in_flight >= WINDOW && !job_is_small(next)) || !has_room(link, next))
+        if (next == first_passed || (link->in_flight >= WINDOW && !job_is_small(next)) || room_for(link, next) <= 0)
             return;
         if (has_its_share(link, next)) {
             first_passed = first_passed ? first_passed : next;

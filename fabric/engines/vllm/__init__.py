@@ -1,6 +1,7 @@
 """KVFabricConnector, for vLLM. Start at `connector.py`. The manual's page is docs/vllm.md."""
 
 import contextlib
+import sys
 
 
 def register() -> None:
@@ -15,3 +16,8 @@ def register() -> None:
         KVConnectorFactory.register_connector(
             "KVFabricConnector", "kvfabric.engines.vllm.connector", "KVFabricConnector"
         )
+    if "dynamo.vllm.kv_connector_protocols" in sys.modules:  # Dynamo has a table of names too.
+        from kvfabric.engines.dynamo.patches import BY_NAME
+
+        if not BY_NAME.misfits():
+            BY_NAME.apply()

@@ -1,0 +1,1 @@
+"""KVFabricConnector in NVIDIA Dynamo's vLLM worker. The manual's page is docs/dynamo-llm-d.md."""

@@ -8,6 +8,7 @@ import msgspec
 
 from kvfabric.base.errors import ProtocolError
 from kvfabric.control.handoff import HandoffMessage
+from kvfabric.control.peers import PeerMessage
 from kvfabric.control.ranks import RankMessage
 from kvfabric.control.records import Ping, Tagged
 from kvfabric.control.routing import RoutingMessage
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 VERSION = 3
 """This stays as it is, because messages change only in ways that older peers can read."""
 
-Message = RoutingMessage | HandoffMessage | RankMessage | Ping
+Message = RoutingMessage | HandoffMessage | PeerMessage | RankMessage | Ping
 assert set(get_args(Message)) == set(Tagged.__subclasses__())
 
 _MALFORMED = "got a malformed message: %s"

@@ -32,6 +32,7 @@ from kvfabric.kv.keys import Key, Scope, block_keys, prompt_key
 from kvfabric.scheduler.scheduler import POOL
 from kvfabric.worker.adapter import EngineAdapter, HeldBlocks, Send
 from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.peer_port import PeerPorts
 from kvfabric.worker.pool_index import PoolIndex
 from kvfabric.worker.prefixes import KVEventBuffer
 from kvfabric.worker.request import Services
@@ -94,12 +95,14 @@ class KVWorker:
         self.cache = open_cache(options.cache, self, form, options.lanes)
         self.admin = self.cache.admin
         self._borrower = Borrower(form)
+        self._peer_ports = PeerPorts()
         self.services = Services(
             info.id,
             self.loop,
             agent,
             self.cache,
             self._borrower,
+            self._peer_ports,
             engine.prefill_cost,
             self._on_transfer,
         )
@@ -111,7 +114,7 @@ class KVWorker:
 
     async def run(self) -> None:
         """Run the cache, and the loans from other hosts' caches, until cancelled."""
-        await run_until_first_ends(self.cache.run(), self._borrower.run())
+        await run_until_first_ends(self.cache.run(), self._borrower.run(), self._peer_ports.run())
 
     async def stop(self) -> None:
         """Give the saves under way a few seconds, and cancel what `loop.spawn` has started."""
@@ -187,23 +190,29 @@ class KVWorker:
     # ---- for peers ----
 
     async def lend(self, job: Lend) -> None:
-        """Offer a peer what the pool holds of a prompt, and return when the offer has ended."""
+        """Run a router's job of lending a prefix."""
         scope = job.prompt.scope(self.scope)
-        with self.agent.offer(name=job.ticket.id) as offer:
-            tokens = job.prompt.tokens[: self.info.context - 1]
-            keys = block_keys(scope.root(), tokens, self.info.block_tokens, scope.lookahead)
+        await self.lend_prefix(job.ticket.id, scope, job.prompt.tokens, job.spare_from)
+
+    async def lend_prefix(
+        self, name: str, scope: Scope, tokens: Sequence[int], spare_from: int | None = None
+    ) -> None:
+        """Offer a peer what the pool holds of a prompt, and return when the offer has ended."""
+        with self.agent.offer(name=name) as offer:
+            fitting = tokens[: self.info.context - 1]
+            keys = block_keys(scope.root(), fitting, self.info.block_tokens, scope.lookahead)
             held = await self.engine.hold(keys)
 
             def release(_: object) -> None:
                 if offer.wait() is OfferOutcome.READ:
-                    held.spare_from = job.spare_from
+                    held.spare_from = spare_from
                 held.release()
 
             offer.add_done_callback(release)
             if not held.tokens:
                 offer.cancel("it no longer holds the prefix")
                 return
-            key = prompt_key(scope.root(), job.prompt.tokens)
+            key = prompt_key(scope.root(), tokens)
             offer.update(held.tables, tokens=held.tokens, key=key)
             offer.ready(after=_WRITTEN)
             await offer

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 
 from kvfabric.base import net
-from kvfabric.base.errors import check_choice
-from kvfabric.base.secret import check_may_listen
+from kvfabric.base.errors import UsageError, check_choice
+from kvfabric.base.secret import check_may_listen, control_secret
 from kvfabric.base.settings import flag
 from kvfabric.cache.options import CacheOptions, Lanes
 
@@ -43,6 +43,7 @@ class WorkerOptions:
     router: str | None = None
     id: str | None = None
     url: str | None = None
+    peer_port: Annotated[int, msgspec.Meta(gt=0, lt=1 << 16)] | None = None
     recompute: bool = True
     kv_lease_duration: Seconds = 30.0
     stall_timeout: Seconds = 60.0
@@ -54,6 +55,11 @@ class WorkerOptions:
         net.parse_ports(self.data_ports)  # raises for a bad range
         routes_for(self.transport, self.require_lane, self.encrypt)
         check_may_listen(net.reachable_address(self.host), insists=self.encrypt)
+        if self.peer_port and not control_secret():
+            raise UsageError(
+                "`peer_port` needs a cluster secret, since a request can name any address as a "
+                "peer. Give every worker the same KVFABRIC_SECRET or KVFABRIC_SECRET_FILE."
+            )
 
     @property
     def lanes(self) -> Lanes:

@@ -19,13 +19,14 @@ from kvfabric.cache.load import Found, Loading, PrefillCost
 from kvfabric.cache.service.peers import Borrower
 from kvfabric.cache.service.worker_cache import WorkerCache
 from kvfabric.control.handoff import Terms
-from kvfabric.control.records import FallbackCause, Receipt
+from kvfabric.control.records import FallbackCause, Receipt, Ticket
 from kvfabric.control.routing import Fetch
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.load import KVLoad
 from kvfabric.handoff.tickets import stated_terms
 from kvfabric.kv.keys import Scope, prompt_key
 from kvfabric.scheduler.scheduler import PEER, POOL
+from kvfabric.worker.peer_port import PeerPorts
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,13 @@ class RemoteSource(NamedTuple):
     load: KVLoad
     ticket: bytes
     key: bytes
-    failure: str | None = None
-    """Set if the load is known to fail, and the engine may not recompute."""
+
+
+class FailedSource(NamedTuple):
+    """A prefill worker's tokens will not come, and the engine may not recompute them."""
+
+    tokens: range
+    failure: str
 
 
 class TierSource(NamedTuple):
@@ -54,7 +60,16 @@ class TierSource(NamedTuple):
     loading: Loading
 
 
-Source = RemoteSource | TierSource
+Source = RemoteSource | FailedSource | TierSource
+
+
+class Named(NamedTuple):
+    """Says which peer port has the ticket to a prompt's first `tokens`, or to some of them."""
+
+    address: str
+    tokens: int
+    offer: str | None = None
+    """The name of a prefill worker's offer."""
 
 
 class Services(NamedTuple):
@@ -65,6 +80,7 @@ class Services(NamedTuple):
     agent: KVAgent
     cache: WorkerCache
     borrower: Borrower
+    peer_ports: PeerPorts
     prefill_cost: Callable[[], PrefillCost]
     """Only the worker's loop may call this."""
     on_transfer: Callable[[Receipt, bool], None]
@@ -86,7 +102,7 @@ class KVRequest:
     lease. Tiers, and a peer's, are asked for the first `loadable_tokens`. Unless it
     `may_recompute`, a handoff that has failed stays the request's source, so that the engine's own
     policy ends the request. A prefiller's offer is checked against `handoff_scope`, if that differs
-    from the `scope` of what is cached.
+    from the `scope` of what is cached. A worker that is only `Named` is first asked for a ticket.
     """
 
     def __init__(
@@ -97,8 +113,8 @@ class KVRequest:
         tokens: Sequence[int],
         loadable_tokens: int,
         *,
-        prefiller: Fetch | None = None,
-        peer: Fetch | None = None,
+        prefiller: Fetch | Named | None = None,
+        peer: Fetch | Named | None = None,
         may_recompute: bool = True,
         handoff_scope: Scope | None = None,
     ) -> None:
@@ -115,7 +131,7 @@ class KVRequest:
         self._search: _TierSearch | None = None
         self._stale_searches = 0
         self._may_use_tiers = bool(services.cache.tiers)
-        self._handoff = Receipt(prefill=prefiller.ticket.producer if prefiller else None)
+        self._handoff = Receipt()
         self._hits: Counter[str] = Counter()
         self._own = Receipt()
         """The fallbacks of all sources."""
@@ -123,18 +139,73 @@ class KVRequest:
         self._miss: str | None = None
         self.shared_tokens = 0
         """The tiers' chunks of the prompt reach this far, with or without a checkpoint there."""
-        self._lender = peer if peer and peer.ticket.is_of_a_cache else None
+        self._lender: Fetch | None = None
         """A peer whose tiers are still to be searched or loaded."""
-        fetch = prefiller or (None if self._lender else peer)
-        if fetch is not None:
-            ticket = fetch.ticket.encode()
-            offered_scope = handoff_scope if prefiller and handoff_scope else scope
-            key = prompt_key(offered_scope.root(), tokens, fetch.tokens)
-            load = services.agent.load(ticket, key=key)
-            self._remote = RemoteSource(range(fetch.tokens), load, ticket, key)
-            stated = stated_terms(fetch.ticket, key)
-            if prefiller and stated and stated.tokens == fetch.tokens:
+        self._offered_scope = handoff_scope if prefiller and handoff_scope else scope
+        self._named: Named | None = None
+        self._referral: Future[RemoteSource | Fetch | str] | None = None
+        """What the named worker's ticket has come to, or why there is none."""
+        other = prefiller or peer
+        if isinstance(other, Fetch):
+            self._take_on(self._open(other))
+        elif other is not None:
+            self._named = other
+            if prefiller:  # A peer is asked later, when it is known what the pool lacks.
+                self._referral = services.loop.submit(self._get_referral(other, 0))
+
+    # ---- another worker's ticket ----
+
+    def _open(self, fetch: Fetch) -> RemoteSource | Fetch:
+        """Ask for the lease of an offer. Tiers have none. Any thread may call this."""
+        if fetch.ticket.is_of_a_cache and not self.is_handoff:
+            return fetch
+        ticket = fetch.ticket.encode()
+        key = prompt_key(self._offered_scope.root(), self._tokens, fetch.tokens)
+        load = self._services.agent.load(ticket, key=key)
+        return RemoteSource(range(fetch.tokens), load, ticket, key)
+
+    def _take_on(self, opened: RemoteSource | Fetch) -> None:
+        if isinstance(opened, Fetch):
+            self._lender = opened
+            return
+        self._remote = opened
+        if self.is_handoff:
+            ticket = Ticket.decode(opened.ticket)
+            self._handoff.prefill = ticket.producer
+            stated = stated_terms(ticket, opened.key)
+            if stated and stated.tokens == opened.tokens.stop:
                 self._finished_prefill = stated
+
+    async def _get_referral(self, named: Named, cached: int) -> RemoteSource | Fetch | str:
+        """It opens the ticket at once, as the lease would lapse while the request is queued."""
+        ports, (address, tokens, offer) = self._services.peer_ports, named
+        try:
+            if offer is not None:
+                ticket = await ports.offer(address, offer)
+            else:
+                tokens = min(tokens, self._loadable_tokens + self._scope.lookahead)
+                ticket = await ports.prefix(address, self._scope, self._tokens, tokens, cached)
+            if ticket is not None:
+                return self._open(Fetch(ticket, tokens))
+            cause = "it no longer holds the prefix"
+        except Exception as error:  # On the engine's thread it would end every request.
+            cause = describe(error)
+        return f"{self._services.worker_id} cannot read from {address}: {cause}"
+
+    def _ask_named(self, cached: int) -> "FailedSource | Future[Any] | None":
+        named = self._named
+        if named is None or cached >= min(named.tokens, self._loadable_tokens):
+            return None
+        if self._referral is None:
+            self._referral = self._services.loop.submit(self._get_referral(named, cached))
+        if not self._referral.done():
+            return self._referral
+        outcome = self._referral.result()
+        if isinstance(outcome, str):
+            return self._fail_remote(range(cached, named.tokens), outcome)
+        self._named = self._referral = None
+        self._take_on(outcome)
+        return None
 
     # ---- choosing ----
 
@@ -145,7 +216,7 @@ class KVRequest:
         done. No blocks need to be set aside until then, however long a prefill worker's queue is.
         A finished prefill is a source at once. The load into the blocks checks its offer.
         """
-        return self._ask_remote(cached) or self._ask_tiers(cached)
+        return self._ask_named(cached) or self._ask_remote(cached) or self._ask_tiers(cached)
 
     async def wait_for_source(self, cached: int) -> Source | None:
         """Do what `next_source` does, for an engine that runs on an event loop."""
@@ -167,27 +238,25 @@ class KVRequest:
     @property
     def awaits_another_worker(self) -> bool:
         """True until the load from a prefill worker or a peer has ended."""
-        return self._remote is not None or self._lender is not None
+        return any(each is not None for each in (self._named, self._remote, self._lender))
 
     def awaited_offer(self, cached: int) -> "Future[Any] | None":
         """Return what `next_source` would wait for with that many tokens cached, and with fewer."""
+        if self._named is not None and cached < self._named.tokens:
+            return self._referral
         remote = self._remote
         if remote is None or cached >= remote.tokens.stop or self._finished_prefill is not None:
             return None
         return remote.load.offered
 
-    def _ask_remote(self, cached: int) -> "RemoteSource | Future[Any] | None":
+    def _ask_remote(self, cached: int) -> "RemoteSource | FailedSource | Future[Any] | None":
         remote = self._remote
         if remote is None or cached >= remote.tokens.stop:
             return None
         wanted = remote._replace(tokens=range(cached, remote.tokens.stop))
         offered = remote.load.offered
         if remote.load.done():
-            cause = _error_of(remote.load)
-            if self.is_handoff and not self._may_recompute:
-                return wanted._replace(failure=cause)
-            self.record_failure(wanted, cause)
-            return None
+            return self._fail_remote(wanted.tokens, _error_of(remote.load))
         if self._finished_prefill is not None:
             return wanted
         if not offered.done() or offered.exception():
@@ -196,6 +265,13 @@ class KVRequest:
             return wanted
         lent = range(cached, min(remote.tokens.stop, offered.result().tokens))
         return remote._replace(tokens=lent) if lent else None
+
+    def _fail_remote(self, tokens: range, cause: str) -> FailedSource | None:
+        source = FailedSource(tokens, cause)
+        if self.is_handoff and not self._may_recompute:
+            return source
+        self.record_failure(source, cause)
+        return None
 
     def _ask_tiers(self, cached: int) -> "TierSource | Future[Any] | None":
         chunk_tokens = self._services.cache.form.chunk_tokens
@@ -266,6 +342,7 @@ class KVRequest:
 
     def record_loaded(self, source: Source, receipts: Sequence[Receipt] = ()) -> None:
         """Record that a source's tokens are in the pool. A remote one has each rank's receipt."""
+        assert not isinstance(source, FailedSource)
         if isinstance(source, TierSource):
             for fault in source.loading.faults:
                 self._own.add_fallback(FallbackCause.TIER_FAILED, fault)
@@ -301,16 +378,17 @@ class KVRequest:
             self._give_up_on_tiers()
             self._fall_back(self._own, FallbackCause.TIER_FAILED, cause)
             return
-        receipt = _sum_of(receipts, source.load.receipt)
+        remote = source if isinstance(source, RemoteSource) else self._remote
+        receipt = _sum_of(receipts, remote.load.receipt if remote else Receipt())
         receipt.transferred_tokens = 0
         kind = FallbackCause.HANDOFF_FAILED if self.is_handoff else FallbackCause.PEER_FAILED
         self._fall_back(receipt, kind, cause)
         self._settle_remote(receipt, failed=True)
 
-    def refuse_handoff(self, cause: str) -> None:
-        """Record that the request asked for a handoff which cannot even be tried."""
+    def refuse(self, kind: FallbackCause, cause: str) -> None:
+        """Record that the request asked for a handoff, or a peer's prefix, that cannot be tried."""
         receipt = Receipt()
-        self._fall_back(receipt, FallbackCause.HANDOFF_FAILED, cause)
+        self._fall_back(receipt, kind, cause)
         self._settle_remote(receipt, failed=True)
 
     def give_up_on_peer(self, cause: str) -> None:
@@ -349,6 +427,11 @@ class KVRequest:
         if self._remote is not None:
             self._remote.load.cancel(wait=False)
             self._remote = None
+        if (
+            self._referral is not None
+        ):  # Otherwise the offer's blocks would be held until it lapses.
+            self._referral.add_done_callback(_release_referred)
+        self._named = self._referral = None
 
     def stop_loading(self) -> None:
         """Give up every source that has not been loaded. Every request must come to this."""
@@ -395,6 +478,11 @@ class KVRequest:
             hits[place] = min(tokens, left)
             left -= hits[place]
         return {place: tokens for place, tokens in hits.items() if tokens}
+
+
+def _release_referred(referral: "Future[RemoteSource | Fetch | str]") -> None:
+    if not referral.cancelled() and isinstance(source := referral.result(), RemoteSource):
+        source.load.cancel(wait=False)
 
 
 def _error_of(load: KVLoad) -> str:

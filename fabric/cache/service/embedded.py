@@ -31,7 +31,7 @@ class EmbeddedCache(Cache):
         await self._user.use_slab(SharedSlab(self.slab.file) if self.tiers else None)
 
     def ticket(self) -> Ticket | None:
-        """Only a router asks for this, so an engine that has none opens no port for borrowers."""
+        """An engine opens its port for borrowers only once a router or a peer asks for this."""
         if self._may_lend:
             self._may_lend = False
             try:

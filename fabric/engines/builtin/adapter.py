@@ -237,7 +237,7 @@ class BuiltinAdapter:
         while source := await request.wait_for_source(sequence.computed):
             if isinstance(source, RemoteSource):
                 await self._load_from_worker(sequence, request, source)
-            else:
+            elif isinstance(source, TierSource):
                 await self._load_from_tiers(sequence, request, source)
         request.begin_computing(sequence.computed)
 

@@ -47,6 +47,7 @@ from kvfabric.scheduler.scheduler import Load
 from kvfabric.worker.adapter import HeldBlocks, Send, pending_hold
 from kvfabric.worker.kv_worker import KVWorker, describe_worker
 from kvfabric.worker.options import WorkerOptions
+from kvfabric.worker.peer_port import PeerPort
 
 log = logging.getLogger(__name__)
 
@@ -97,13 +98,16 @@ class VllmAdapter:
         worker = self.worker
         self.loads = LoadTracker(len(ranks), self.slab_server)
         self.index = BlockIndex(worker)
-        self.lists_prefixes = settings.router is not None and self.shares_prefixes
+        self.lists_prefixes = bool(settings.router or settings.peer_port) and self.shares_prefixes
         if self.lists_prefixes:
             self.index.subscribe(manager.block_pool)
         health = EngineHealth([rank.pulse for rank in ranks], self.is_busy, settings.stall_timeout)
         self.server = EngineServer(worker, health, settings, server_arguments().api_key[0])
         worker.loop.spawn(worker.run())
         worker.loop.spawn(self.slab_server.run())
+        if settings.peer_port is not None:
+            port = settings.peer_port + (config.parallel_config.data_parallel_rank_local or 0)
+            worker.loop.spawn(PeerPort(worker, settings.host, port).run())
         if settings.router is not None:
             worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))
 

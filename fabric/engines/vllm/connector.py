@@ -100,7 +100,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         config, _, settings = self._configs
         check_deployment(config, settings, ranks, network_namespace())
         manager = self._kv_cache_manager
-        weights = EngineScope(config, settings.weights_revision, ranks)
+        weights = EngineScope(config, settings, ranks)
         self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, weights)
         self._open_side = self._scheduler_side
         watch_engine(manager, self._scheduler_side)

@@ -10,7 +10,7 @@ import msgspec
 
 from kvfabric.cache.store.retention import Effect, Wish
 from kvfabric.control.routing import Retention
-from kvfabric.engines.vllm.identity.scope import our_params
+from kvfabric.engines.vllm.params import our_params
 from kvfabric.kv.keys import Scope
 
 try:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvfabric.base.errors import KVFabricError
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import own_prefill_id
+from kvfabric.engines.vllm.params import own_prefill_id
 from kvfabric.engines.vllm.pool.checkpoints import Checkpoints
 from kvfabric.engines.vllm.pool.index import Tail
 from kvfabric.engines.vllm.step_fence import StepFence

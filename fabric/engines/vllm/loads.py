@@ -11,12 +11,12 @@ from kvfabric.base.errors import KVFabricError, describe
 from kvfabric.cache.load import PrefillCost
 from kvfabric.cache.ranks import SlabClient, SlabServer, TierTicket
 from kvfabric.control.records import Receipt
-from kvfabric.engines.vllm.identity.scope import has_flag, job_id
+from kvfabric.engines.vllm.params import has_prefiller, job_id
 from kvfabric.handoff.agent import KVAgent
 from kvfabric.handoff.handle import TaskHandle
 from kvfabric.kv.block_table import BlockIds
 from kvfabric.scheduler.rate import MEASURED_TOKENS, Rate
-from kvfabric.worker.request import KVRequest, RemoteSource, Source
+from kvfabric.worker.request import FailedSource, KVRequest, RemoteSource, Source
 
 
 class PrefillQueue:
@@ -37,7 +37,7 @@ class PrefillQueue:
         self.requests[request.request_id] = request
         if job_id(request) is None:
             self.not_routed.add(request.request_id)
-        if not has_flag(request, "do_remote_prefill"):
+        if not has_prefiller(request):
             self._uncomputed[request.request_id] = 0
             self.count(request, 0)
 
@@ -108,7 +108,9 @@ class LoadTracker:
         """Return the order for the ranks to load a source into those blocks."""
         name, tokens = request.name, source.tokens
         if isinstance(source, RemoteSource):
-            load = RankLoad(name, source.ticket, blocks, tokens, source.key, source.failure)
+            load = RankLoad(name, source.ticket, blocks, tokens, source.key)
+        elif isinstance(source, FailedSource):
+            load = RankLoad(name, b"", blocks, tokens, failure=source.failure)
         else:
             load = RankLoad(
                 name, self._slab_server.begin(source.loading, tokens.start), blocks, tokens

@@ -14,8 +14,9 @@ from vllm.v1.request import RequestStatus
 
 from kvfabric.control.records import Ticket
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import has_flag, has_tokens, job_id
+from kvfabric.engines.vllm.identity.scope import has_tokens
 from kvfabric.engines.vllm.identity.weights import Stamp
+from kvfabric.engines.vllm.params import has_decoder, offer_name, reads_reply
 from kvfabric.engines.vllm.pool.tables import GrowingTable
 from kvfabric.handoff.offer import KVOffer
 from kvfabric.kv.block_table import BlockIds
@@ -31,7 +32,7 @@ class _OpenOffer(NamedTuple):
     key: bytes
     stamp: Stamp
     streams: bool
-    """Only our router tells the decoder the ticket before the prefill has ended."""
+    """Only the decoder of an offer with a name knows of it before the prefill has ended."""
     tables: list[GrowingTable]
 
 
@@ -42,7 +43,7 @@ class Offers:
         self._adapter = adapter
         self._holder = adapter.holder
         self._prefills: dict[str, _OpenOffer] = {}
-        self._open_jobs: set[str] = set()
+        self._open_names: set[str] = set()
         self._finished: list[bytes] = []
         self._unfreed: dict[str, tuple[Any, KVOffer]] = {}
         """The requests that have ended, and whose blocks vLLM keeps for their offers."""
@@ -51,21 +52,24 @@ class Offers:
 
     def on_new_request(self, request: Any, stamp: Stamp, prompt: "array[int]") -> None:
         """Begin the request's offer, if it needs one. That may shorten it, and its `prompt`."""
-        if not has_flag(request, "do_remote_decode"):
+        if not has_decoder(request):
             return
-        # Two requests that claim one job would cancel each other, so the second gets no name.
-        job = None if job_id(request) in self._open_jobs else job_id(request)
-        offer = self._adapter.agent.offer(name=job)
-        if job is not None:
-            self._open_jobs.add(job)
-            offer.add_done_callback(lambda _: self._open_jobs.discard(job))
+        # Two requests that claim one name would cancel each other, so the second gets none.
+        name = offer_name(request)
+        name = None if name in self._open_names else name
+        if name is None and not reads_reply(request):  # Nobody could learn its ticket.
+            return
+        offer = self._adapter.agent.offer(name=name)
+        if name is not None:
+            self._open_names.add(name)
+            offer.add_done_callback(lambda _: self._open_names.discard(name))
         if not (self._adapter.hands_over and has_tokens(request) and self._shorten(request)):
             offer.cancel("the prompt cannot be handed over", wait=False)
             return
         del prompt[request.num_prompt_tokens :]
         key = prompt_key(stamp.handoff_scope.root(), prompt)
         # Which files vLLM has read during a step is known only after that step.
-        streams = job is not None and not stamp.may_read_files
+        streams = name is not None and not stamp.may_read_files
         tables = self._holder.growing_tables()
         self._prefills[request.request_id] = _OpenOffer(offer, key, stamp, streams, tables)
 

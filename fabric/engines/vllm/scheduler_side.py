@@ -1,30 +1,32 @@
 """The connector in vLLM's scheduler: it turns vLLM's hooks into the steps of each `KVRequest`."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-import msgspec
 from vllm.v1.request import RequestStatus
 
+from kvfabric.base.errors import UsageError
 from kvfabric.base.event_loop import EventLoop
-from kvfabric.control.records import Receipt, Ticket
+from kvfabric.control.records import FallbackCause, Receipt
 from kvfabric.control.routing import Fetch
 from kvfabric.engines.vllm.adapter import VllmAdapter
-from kvfabric.engines.vllm.identity.scope import (
-    has_flag,
-    has_tokens,
-    job_id,
-    our_params,
-    own_prefill_id,
-)
+from kvfabric.engines.vllm.identity.scope import has_tokens
 from kvfabric.engines.vllm.identity.weights import EngineScope, Stamp
 from kvfabric.engines.vllm.keeping import Keeper
 from kvfabric.engines.vllm.metadata import RankHandshake, StepOrders
 from kvfabric.engines.vllm.offers import Offers
+from kvfabric.engines.vllm.params import (
+    has_prefiller,
+    job_id,
+    our_params,
+    own_prefill_id,
+    peer_of,
+    prefiller_of,
+)
 from kvfabric.engines.vllm.patches.continuation import is_continued
 from kvfabric.engines.vllm.patches.parking import Parking
 from kvfabric.engines.vllm.server.sleep import Sleep
@@ -32,7 +34,7 @@ from kvfabric.engines.vllm.server.stats import Stats
 from kvfabric.engines.vllm.step_fence import StepFence
 from kvfabric.kv.keys import token_range
 from kvfabric.worker.options import WorkerOptions
-from kvfabric.worker.request import KVRequest, RemoteSource, Source
+from kvfabric.worker.request import KVRequest, Named, Source, TierSource
 
 _Phase = Enum("_Phase", ["LOADING", "PREFILLING", "DECODING"])
 
@@ -45,7 +47,7 @@ class _Tracked:
     prompt: "array[int]"
     kv: KVRequest
     stamp: Stamp
-    ticket: Ticket | None
+    ticket: Hashable
     leader: "_Tracked | None"
     """The `n` choices of a request share a ticket. One loads, and the others hit its blocks."""
     has_receipt: bool
@@ -85,6 +87,13 @@ class _Tracked:
         return written if has_run and may_be_kept else 0
 
 
+def _ticket_of(request: Any, fetch: Fetch | Named) -> Hashable:
+    """Return what a request's choices share. A peer's address alone is shared by far more."""
+    if isinstance(fetch, Fetch):
+        return fetch.ticket
+    return fetch.address, fetch.offer or tuple(request.block_hashes[-1:])
+
+
 class SchedulerSide:
     """Follows each request through vLLM's scheduler. It belongs to that scheduler's thread."""
 
@@ -113,7 +122,7 @@ class SchedulerSide:
         self.weights = weights
         self.sleep = Sleep(self.adapter, self._keeper, self.offers, ranks)
         self._tracked: dict[str, _Tracked] = {}
-        self._leaders: dict[Ticket, _Tracked] = {}
+        self._leaders: dict[Hashable, _Tracked] = {}
         self._step = StepOrders()
         self.parking = Parking()
         self._parked_under = weights.scope, self._worker.adapters
@@ -130,9 +139,11 @@ class SchedulerSide:
         self.offers.on_new_request(request, stamp, prompt)
         try:
             tracked = self._track(request, prompt, stamp, self._fetch_of(request))
-        except msgspec.ValidationError:
+        except UsageError as error:
             tracked = self._track(request, prompt, stamp, None)
-            tracked.kv.refuse_handoff("its kv_transfer_params are not from KVFabricConnector")
+            is_handoff = has_prefiller(request)
+            kind = FallbackCause.HANDOFF_FAILED if is_handoff else FallbackCause.PEER_FAILED
+            tracked.kv.refuse(kind, str(error))
         if not has_tokens(request) or request.skip_reading_external_kv:
             tracked.kv.stop_loading()
         self._tracked[request.request_id] = tracked
@@ -145,12 +156,12 @@ class SchedulerSide:
             self.parking.park(request, awaited)
 
     def _track(
-        self, request: Any, tokens: "array[int]", stamp: Stamp, fetch: Fetch | None
+        self, request: Any, tokens: "array[int]", stamp: Stamp, fetch: Fetch | Named | None
     ) -> _Tracked:
-        ticket = fetch.ticket if fetch else None
+        ticket = fetch and _ticket_of(request, fetch)
         leader = self._leaders.get(ticket) if ticket else None
         own_fetch = None if leader else fetch
-        is_handoff = has_flag(request, "do_remote_prefill")
+        is_handoff = has_prefiller(request)
         # vLLM must run the last token to sample. For our own prefills it steps back for that.
         may_load_all = own_prefill_id(request) and self.adapter.steps_back
         kv = KVRequest(
@@ -169,16 +180,12 @@ class SchedulerSide:
             self._leaders[ticket] = tracked
         return tracked
 
-    def _fetch_of(self, request: Any) -> Fetch | None:
+    def _fetch_of(self, request: Any) -> Fetch | Named | None:
         """Return the prefill worker's offer or the peer's prefix that the request names."""
-        params = our_params(request)
-        if has_flag(request, "do_remote_prefill"):
-            ticket = msgspec.convert(params.get("ticket"), Ticket)
+        if has_prefiller(request):
             tokens = max(request.num_prompt_tokens - self.adapter.held_back_tokens, 0)
-            return Fetch(ticket, tokens)
-        if params.get("fetch") and self.adapter.shares_prefixes:
-            return msgspec.convert(params["fetch"], Fetch)
-        return None
+            return prefiller_of(request, tokens)
+        return peer_of(request) if self.adapter.shares_prefixes else None
 
     def may_load(self, request: Any) -> bool:
         """Tell whether the request might wait for KV from outside vLLM."""
@@ -194,7 +201,8 @@ class SchedulerSide:
             tracked.kv.stop_loading()
         if not tracked.stamp.is_current():
             if tracked.kv.is_handoff and tracked.kv.awaits_another_worker:
-                tracked.kv.refuse_handoff("the weights changed, or the cache was reset")
+                cause = "the weights changed, or the cache was reset"
+                tracked.kv.refuse(FallbackCause.HANDOFF_FAILED, cause)
             tracked.kv.stop_loading()
             if tracked.stamp.salt_for_pool():  # The `computed` tokens are of the old weights.
                 return None
@@ -223,7 +231,7 @@ class SchedulerSide:
         return tuple(sorted({group.group_id for group in groups}))
 
     def _is_handoff(self, tracked: _Tracked) -> bool:
-        return tracked.kv.is_handoff and isinstance(tracked.source, RemoteSource)
+        return tracked.kv.is_handoff and not isinstance(tracked.source, TierSource | None)
 
     def on_allocated(self, request: Any, external_tokens: int) -> None:
         """Have the ranks fill the blocks that vLLM has just set aside."""
@@ -233,7 +241,7 @@ class SchedulerSide:
             return
         source = tracked.source
         is_all_state = all(group.kind == "state" for group in self.adapter.groups)
-        if is_all_state and isinstance(source, RemoteSource):
+        if is_all_state and not isinstance(source, TierSource):
             source = source._replace(tokens=range(source.tokens.stop))  # A state has no parts.
         blocks = self._holder.blocks_of(request, with_uncached=self._is_handoff(tracked))
         tables = self._holder.tables(blocks, source.tokens)

@@ -192,7 +192,7 @@ def test_the_count_of_queued_tokens_follows_steps_loads_and_preemptions(start):
         left = [
             max(each.num_prompt_tokens - each.num_computed_tokens, 0)
             for each in engine.scheduler.requests.values()
-            if not loads.has_flag(each, "do_remote_prefill")
+            if not loads.has_prefiller(each)
         ]
         assert abs(engine.side.adapter.prefill_cost()[0] - sum(left)) <= len(left)
         return all(each.is_finished() for each in requests)

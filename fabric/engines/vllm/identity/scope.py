@@ -1,4 +1,4 @@
-"""Reading vLLM's requests: their scopes, which its own block hashes leave out, and parameters."""
+"""The scopes of an engine and of its requests, which vLLM's own block hashes leave out."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ import msgspec
 from vllm import envs
 
 from kvfabric.control.routing import SALT_IN_XARGS, Prompt
+from kvfabric.engines.vllm.params import as_name, our_params
 from kvfabric.engines.vllm.patches.configured import as_configured
 from kvfabric.kv.identity import side_files
 from kvfabric.kv.identity.weights import identity, unreadable
@@ -137,13 +138,13 @@ def _rare_options(config: Any, decided: dict[str, bool]) -> list[tuple[str, Any]
     return [(name, value) for name, value in options.items() if value]
 
 
-def request_scope(request: Any, scope: Scope, adapter: str | None, media: tuple[str, ...]) -> Scope:
-    """Return the engine's scope, narrowed to a request's salt, tenant, adapter and media."""
-    return msgspec.structs.replace(_sharing_of(request).scope(scope), adapter=adapter, media=media)
+def sharing_of(request: Any, *, has_router: bool) -> Prompt:
+    """Return the salt, tenant and lossiness. Our router names them, and folds them into one.
 
-
-def _sharing_of(request: Any) -> Prompt:
-    """Return the salt, tenant and lossiness. Our router names them, and folds them into one."""
+    Behind any other router they are a client's own words, and only its salt counts.
+    """
+    if not has_router:
+        return Prompt([], request.cache_salt)
     try:
         told = msgspec.convert({**our_params(request)["scope"], "tokens": []}, Prompt)
     except (KeyError, TypeError, msgspec.ValidationError):
@@ -154,36 +155,9 @@ def _sharing_of(request: Any) -> Prompt:
 def salt_in_xargs(request: Any) -> str | None:
     """Return the salt that our router has sent by a route without `cache_salt`, as for audio."""
     xargs = request.sampling_params and request.sampling_params.extra_args
-    return _name(xargs.get(SALT_IN_XARGS)) if xargs else None
+    return as_name(xargs.get(SALT_IN_XARGS)) if xargs else None
 
 
 def has_tokens(request: Any) -> bool:
     """Tell whether the prompt is tokens. One of embeddings has no key, and is never shared."""
     return bool(request.prompt_token_ids) and request.prompt_embeds is None
-
-
-def our_params(request: Any) -> dict[str, Any]:
-    """Return our part of the request's `kv_transfer_params`."""
-    params = request.kv_transfer_params
-    ours = params.get("kvfabric") if isinstance(params, dict) else None
-    return ours if isinstance(ours, dict) else {}
-
-
-def has_flag(request: Any, name: str) -> bool:
-    """Tell whether `kv_transfer_params` has that flag of vLLM's, such as `do_remote_decode`."""
-    params = request.kv_transfer_params
-    return isinstance(params, dict) and bool(params.get(name))
-
-
-def job_id(request: Any) -> str | None:
-    """Return the name of the request's job, if it came from our router."""
-    return _name(our_params(request).get("job"))
-
-
-def own_prefill_id(request: Any) -> str | None:
-    """Return the name that we gave the request, if this worker has posted it itself."""
-    return _name(our_params(request).get("hold"))
-
-
-def _name(value: object) -> str | None:
-    return value if isinstance(value, str) and value else None

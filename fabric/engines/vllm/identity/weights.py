@@ -9,11 +9,12 @@ import msgspec
 
 from kvfabric.engines.vllm.identity.lora import LoraVersions
 from kvfabric.engines.vllm.identity.media import Media
-from kvfabric.engines.vllm.identity.scope import loaded_at, request_scope, salt_in_xargs, scope_of
+from kvfabric.engines.vllm.identity.scope import loaded_at, salt_in_xargs, scope_of, sharing_of
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.kv.identity.updates import WeightUpdates
 from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
+from kvfabric.worker.options import WorkerOptions
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,9 @@ log = logging.getLogger(__name__)
 class EngineScope:
     """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, config: Any, named: str | None, ranks: list[RankHandshake]) -> None:
-        self._named = named
+    def __init__(self, config: Any, settings: WorkerOptions, ranks: list[RankHandshake]) -> None:
+        self._named = named = settings.weights_revision
+        self.has_router = settings.router is not None
         decided: dict[str, bool] = {}
         for rank in ranks:  # A pipeline stage may have none of the layers that use a setting.
             decided |= {name: decided.get(name) or value for name, value in rank.decided.items()}
@@ -102,7 +104,9 @@ class Stamp:
         adapter = None
         if self._lora_version is not None:
             adapter = self._lora_version.content or private_revision()
-        self.scope = request_scope(request, weights.scope, adapter, weights.media.names(request))
+        shared = sharing_of(request, has_router=weights.has_router).scope(weights.scope)
+        media = weights.media.names(request)
+        self.scope = msgspec.structs.replace(shared, adapter=adapter, media=media)
         self.handoff_scope = msgspec.structs.replace(
             self.scope, revision=weights.handoff_scope.revision
         )

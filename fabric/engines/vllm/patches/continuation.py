@@ -240,7 +240,7 @@ def _serve_first(queue: Any, outputs: list[Any]) -> None:
 
 
 def _catching_up(original: Callable[..., Any]) -> Callable[..., Any]:
-    from kvfabric.engines.vllm.identity.scope import our_params
+    from kvfabric.engines.vllm.params import our_params
 
     @functools.wraps(original)
     def grammar_bitmask(

@@ -1,5 +1,6 @@
 """Transfer figures for vLLM's log and its /metrics."""
 
+import math
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -16,13 +17,15 @@ _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10]
 
 @dataclass
 class Stats(KVConnectorStats):
-    """Collects loads. `data["loads"]` has a [lane, bytes, seconds, failed, fallbacks] for each."""
+    """Each row of `data["loads"]` is [lane, bytes, seconds, failed, fallbacks, streamed]."""
 
     def record(self, receipt: Receipt, failed: bool) -> None:
         """Count one load from another worker."""
         lane = f"{receipt.transport}:{receipt.lane}" if receipt.lane else "none"
         row = [lane, receipt.bytes, receipt.transfer_ms / 1e3, failed, len(receipt.fallbacks)]
-        self.data.setdefault("loads", []).append(row)
+        steps = receipt.timeline_ms
+        is_streamed = not failed and steps.get("first_read", math.inf) < steps.get("prefilled", 0)
+        self.data.setdefault("loads", []).append([*row, is_streamed])
 
     def reset(self) -> None:
         self.data.clear()
@@ -34,10 +37,11 @@ class Stats(KVConnectorStats):
         return Stats({"loads": self.data.get("loads", []) + other.data.get("loads", [])})
 
     def reduce(self) -> dict[str, Any]:
-        lanes, sizes, seconds, failed, _ = zip(*self.data["loads"], strict=True)
+        lanes, sizes, seconds, failed, _, streamed = zip(*self.data["loads"], strict=True)
         return {
             "Loads": len(lanes),
             "Failed loads": sum(failed),
+            "Streamed loads": sum(streamed),
             "Lanes": "+".join(sorted(set(lanes))),
             "MB": round(sum(sizes) / 1e6, 3),
             "Median transfer time (ms)": round(median(seconds) * 1e3, 3),
@@ -63,13 +67,17 @@ class ConnectorMetrics(KVConnectorPromMetrics):
             histogram, "transfer_seconds", "Time spent reading a load.", "lane", buckets=_SECONDS
         )
         self._failures = metric(counter, "failed_loads", "Loads whose KV was discarded.")
+        self._streamed = metric(counter, "streamed_loads", "Loads begun while the prefill ran.")
         self._fallbacks = metric(counter, "fallbacks", "Slower paths taken.")
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         labels = self.per_engine_labelvalues[engine_idx]
-        for lane, size, seconds, failed, fallbacks in transfer_stats_data.get("loads", []):
+        for lane, size, seconds, failed, fallbacks, streamed in transfer_stats_data.get(
+            "loads", []
+        ):
             self._failures.labels(*labels).inc(failed)
             self._fallbacks.labels(*labels).inc(fallbacks)
+            self._streamed.labels(*labels).inc(streamed)
             if size:
                 self._bytes.labels(*labels, lane).inc(size)
                 self._seconds.labels(*labels, lane).observe(seconds)

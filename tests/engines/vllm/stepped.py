@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig, LoRAConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, LoRAConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.utils.hashing import sha256
@@ -93,6 +93,7 @@ class SteppedEngine:
         most_requests=8,
         policy="fcfs",
         loras=None,
+        events=None,
         **settings,
     ):
         # With a router the connector lists its prefixes. It never joins, as no server answers.
@@ -110,6 +111,8 @@ class SteppedEngine:
             max_num_batched_tokens=step_tokens,
             enforce_eager=True,
             kv_transfer_config=transfer,
+            kv_events_config=events
+            and KVEventsConfig(enable_kv_cache_events=True, endpoint=events),
             hf_overrides={"num_attention_heads": 8, "num_key_value_heads": heads},
         ).create_engine_config()
         config.lora_config = loras and LoRAConfig(max_cpu_loras=loras)
@@ -185,7 +188,17 @@ class SteppedEngine:
             {divmod(at, self.ranks): half.get_handshake_metadata() for at, half in halves}
         )
 
-    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None, priority=0):
+    def add(
+        self,
+        prompt,
+        max_tokens=1,
+        params=None,
+        salt=None,
+        lora=None,
+        xargs=None,
+        priority=0,
+        hints=None,
+    ):
         name = f"request-{next(_numbers)}"
         extra = {"kv_transfer_params": params} if params else xargs
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
@@ -198,6 +211,7 @@ class SteppedEngine:
             lora_request=lora,
             priority=priority,
             block_hasher=self._hasher,
+            kv_hints=hints,
         )
         self.scheduler.add_request(request)
         self.tokens[name], self.computed[name] = list(request.prompt_token_ids), 0
@@ -263,6 +277,7 @@ class SteppedEngine:
         return len(self.pool.blocks) - 1 - self.pool.get_num_free_blocks()
 
     def close(self):
+        self.scheduler.kv_event_publisher.shutdown()
         for half in (self.scheduler.connector, *self.halves):
             half.shutdown()
 

@@ -2,19 +2,31 @@
 
 import asyncio
 import copy
-from typing import Self
+from typing import NamedTuple, Self
+
+import msgspec
 
 from kvfabric.base.event_loop import EventLoop
 from kvfabric.base.lifecycle import until_cancelled
+from kvfabric.cache.backends.tier import TierFailed
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import Finder
 from kvfabric.cache.options import CacheOptions
 from kvfabric.cache.save import Saver, slots_for_saves
 from kvfabric.cache.slab import Slab, room_for
 from kvfabric.cache.store.host_store import HostRunner, HostStore
-from kvfabric.cache.store.runner import OnHints, TierRunner
+from kvfabric.cache.store.runner import SYNC_TIMEOUT_S, OnHints, TierRunner
 from kvfabric.cache.store.store import Store
 from kvfabric.control.routing import TierUse
+
+
+class Labels(NamedTuple):
+    """The labels of some entries, ready to be passed on."""
+
+    hints: bytes
+    """Those of the entries, packed."""
+    labels: bytes
+    """An encoded list of `Label`."""
 
 
 class TierStack:
@@ -86,6 +98,14 @@ class Cache(TierStack):
         twin = copy.copy(self)
         twin._make_saver()
         return twin
+
+    async def labels(self, tier: str, hints: bytes) -> Labels:
+        """Return the labels that a tier has for some packed hints, or raise TierFailed."""
+        runner = self.tiers.get(tier)
+        if runner is None or runner.is_backing_off:
+            raise TierFailed(f"the {tier} tier cannot be asked now")
+        found = await runner.look_up(SYNC_TIMEOUT_S, Store.labels_of, hints, self.form.layout)
+        return Labels(b"".join(label.hint[:8] for label in found), msgspec.msgpack.encode(found))
 
     def rates(self) -> dict[str, float]:
         """Return how many tokens a second each tier loads, for those that have been measured."""

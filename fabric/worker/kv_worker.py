@@ -81,6 +81,7 @@ class KVWorker:
         self.facts = pool
         self.loop = EventLoop(asyncio.get_running_loop())
         self.events = KVEventBuffer()
+        self._tier_followers = [self.events]
         self.index = PoolIndex(self.events, has_checkpoints=info.has_checkpoints)
         self.catalog = self.index.catalog
         self.changed = asyncio.Event()
@@ -134,6 +135,11 @@ class KVWorker:
             self.changed.set()
 
         self.loop.post(tell_routers)
+
+    def follow_tiers(self) -> KVEventBuffer:
+        """Return one more record of the tiers' changes. Call this on the loop, before `run`."""
+        self._tier_followers.append(KVEventBuffer())
+        return self._tier_followers[-1]
 
     def _on_transfer(self, receipt: Receipt, failed: bool) -> None:
         self.on_transfer(receipt, failed)
@@ -225,7 +231,8 @@ class KVWorker:
 
     def on_hints(self, tier: str, added: Collection[int], removed: Collection[int]) -> None:
         """Note a tier's changes for the next report."""
-        self.events.note_hints(tier, added, removed)
+        for follower in self._tier_followers:
+            follower.note_hints(tier, added, removed)
 
     def on_tiers_changed(self) -> None:
         """Tell the routers soon."""
@@ -233,7 +240,8 @@ class KVWorker:
 
     def on_tiers_lost(self) -> None:
         """Forget what the tiers held. The pins come back with them."""
-        self.events.forget_tiers()
+        for follower in self._tier_followers:
+            follower.forget_tiers()
         self.release_all()
         self.changed.set()
 

@@ -16,6 +16,8 @@ class KVEventBuffer:
     def __init__(self) -> None:
         self._held: defaultdict[str, set[int]] = defaultdict(set)
         self._changed: defaultdict[str, set[int]] = defaultdict(set)
+        self._is_followed = False
+        """Changes would pile up for ever in a worker that has no router."""
 
     def note(self, tier: str, key: Key, is_held: bool) -> None:
         """Record that a tier now holds a prefix, or no longer does."""
@@ -26,25 +28,37 @@ class KVEventBuffer:
             self._held[tier].remove(hint)
         else:
             return
-        self._changed[tier].add(hint)
+        self._note_changed(tier, [hint])
 
     def note_hints(self, tier: str, added: Collection[int], removed: Collection[int]) -> None:
         """Record many changes of a tier, with no Python for each."""
         self._held[tier].difference_update(removed)
         self._held[tier].update(added)
-        self._changed[tier].update(added, removed)
+        self._note_changed(tier, added, removed)
+
+    def _note_changed(self, tier: str, *hints: Collection[int]) -> None:
+        if self._is_followed:
+            self._changed[tier].update(*hints)
 
     def forget_tiers(self) -> None:
         """Record that every tier below the pool has lost all that it held."""
         for tier in self._held.keys() - {POOL}:
-            self._changed[tier].update(self._held.pop(tier))
+            self._note_changed(tier, self._held.pop(tier))
 
     def everything(self) -> dict[str, Change]:
         """Return all that each tier holds."""
         return {tier: Change(_pack(held), b"") for tier, held in self._held.items()}
 
+    def start_over(self) -> None:
+        """Have `changes` begin with `everything` again."""
+        self._is_followed = False
+        self._changed.clear()
+
     def changes(self) -> dict[str, Change]:
         """Return each tier's changes since the last call."""
+        if not self._is_followed:
+            self._is_followed = True
+            return self.everything()
         changed, self._changed = self._changed, defaultdict(set)
         changes = {}
         for tier, hints in changed.items():

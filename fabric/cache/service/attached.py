@@ -17,6 +17,7 @@ from kvfabric.base.errors import KVFabricError, ProtocolError, UsageError, descr
 from kvfabric.base.event_loop import EventLoop, in_new_thread, until_readable
 from kvfabric.base.lifecycle import run_until_first_ends
 from kvfabric.cache.backends.tier import TierFailed
+from kvfabric.cache.cache import Labels
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import UNMEASURED, Found, PrefillCost
 from kvfabric.cache.manage.tree_actions import TREE_ACTIONS
@@ -276,6 +277,11 @@ class AttachedCache:
 
     def ticket(self) -> Ticket | None:
         return self._status.ticket if self._may_lend else None
+
+    async def labels(self, tier: str, hints: bytes) -> Labels:
+        if self._attachment is None:
+            raise TierFailed(f"{_NAME} has gone")
+        return await self._attachment.calls.ask(m.GetLabels(tier, hints), Labels)
 
     # ---- loading and saving ----
 

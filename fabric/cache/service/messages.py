@@ -188,6 +188,13 @@ class Hints(_Tagged, frozen=True):
     removed: bytes
 
 
+class GetLabels(_Tagged, frozen=True):
+    """Asks for what `Cache.labels` does."""
+
+    tier: str
+    hints: bytes
+
+
 # ---- the controller. The service keeps an engine's pins, and so calls on its pool ----
 
 
@@ -236,6 +243,7 @@ class ReleaseHold(_Tagged, frozen=True):
 
 Request = (
     Find | NextPart | EndSearch | Stale
-    | Extend | Save | CopyOut | EndSaving | ReleaseSessions | Flush | Status | Hints
+    | Extend | Save | CopyOut | EndSaving | ReleaseSessions | Flush
+    | Status | Hints | GetLabels
     | Act | KeepPins | NewPoolFacts | ActOnPool | CountInPool | Warm | ReleaseHold
 )  # fmt: skip

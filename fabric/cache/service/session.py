@@ -148,6 +148,8 @@ class Session:
             case m.Flush():
                 await self.flush()
                 self._send_status()
+            case m.GetLabels():
+                return await self._cache.labels(request.tier, request.hints)
             case m.Act():
                 rows = await self._admin.handle(request.job)
                 self._send_status()

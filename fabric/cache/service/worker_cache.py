@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
+from kvfabric.cache.cache import Labels
 from kvfabric.cache.format.chunks import Form
 from kvfabric.cache.load import UNMEASURED, Found, PrefillCost
 from kvfabric.cache.manage.pool import ManagedPool
@@ -76,6 +77,8 @@ class WorkerCache(Protocol):
     def use(self) -> dict[str, TierUse]: ...
 
     def rates(self) -> dict[str, float]: ...
+
+    async def labels(self, tier: str, hints: bytes) -> Labels: ...
 
     async def find(
         self, scope: Scope, tokens: Sequence[int], have: int, prefill: PrefillCost = UNMEASURED

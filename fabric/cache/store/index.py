@@ -251,6 +251,12 @@ class Index:
         query = "SELECT note FROM entries JOIN notes ON entry = entries.rowid WHERE name = ?"
         return next((note for (note,) in self._run(query, [name])), None)
 
+    def sealed_labels(self, handles: Sequence[int], layout: int) -> list[tuple[str, bytes]]:
+        """Return the name and the sealed label of each exact entry with one of those handles."""
+        query = f"""SELECT name, note FROM entries JOIN notes ON entry = entries.rowid
+            WHERE handle IN {_LISTED} AND layout = ? AND {_IS_EXACT}"""
+        return self._run(query, [json.dumps(handles), layout])
+
     def entry_with_page(self, number: int) -> Entry | None:
         """Return the entry that has a page. Of several, it is the one that was added last."""
         query = f"SELECT {_ENTRY} FROM pages JOIN entries ON entry = entries.rowid WHERE number = ?"

@@ -4,6 +4,7 @@ Eviction is decided in two steps. `Store._evict` says how many bytes must go, fo
 storage or for a trim. `Index.evict` then picks the entries.
 """
 
+import contextlib
 import logging
 import secrets
 import threading
@@ -180,6 +181,16 @@ class Store:
         """Return an entry's label from the index, without asking the tier."""
         sealed = self.index.sealed_label(name)
         return None if sealed is None else self.seal.unpack_label(name, sealed)
+
+    def labels_of(self, hints: bytes, layout: str) -> list[Label]:
+        """Return the labels that the index has for some packed hints, without asking the tier."""
+        wanted = {hints[at : at + 8] for at in range(0, len(hints), 8)}
+        handles = [self.seal.number(hint[:HANDLE_BYTES]) for hint in wanted]
+        labels = []
+        for name, sealed in self.index.sealed_labels(handles, self.number_of(layout)):
+            with contextlib.suppress(Damaged):
+                labels.append(self.seal.unpack_label(name, sealed))
+        return [label for label in labels if label.hint[:8] in wanted]
 
     def entry_with_page(self, page_id: bytes) -> Entry | None:
         """Return the entry whose label lists that page, without asking the tier."""

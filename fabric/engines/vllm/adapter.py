@@ -151,8 +151,8 @@ class VllmAdapter:
         pool = PoolFacts(weights.scope, unit, *self.holder.room_for_pins(model.max_model_len))
         self.slab_server = SlabServer(form, _addresses_of(ranks), settings.lanes)
         worker = self.worker = KVWorker(self, self.agent, info, pool, settings, form)
-        weights.on_new_scope = lambda scope: worker.set_scope(scope, weights.handoff_scope)
-        weights.loras.on_change = lambda adapters: setattr(worker, "adapters", adapters)
+        weights.on_new_scope.append(lambda scope: worker.set_scope(scope, weights.handoff_scope))
+        weights.loras.on_change.append(lambda adapters: setattr(worker, "adapters", adapters))
 
     def _with_usable_tiers(self, settings: WorkerOptions) -> WorkerOptions:
         """Refuse tiers that must not be used. Host memory, which comes unasked, is left out."""

@@ -27,7 +27,9 @@ from kvfabric.engines.vllm.params import (
     peer_of,
     prefiller_of,
 )
+from kvfabric.engines.vllm.patches import kv_events
 from kvfabric.engines.vllm.patches.continuation import is_continued
+from kvfabric.engines.vllm.patches.install import is_on
 from kvfabric.engines.vllm.patches.parking import Parking
 from kvfabric.engines.vllm.server.sleep import Sleep
 from kvfabric.engines.vllm.server.stats import Stats
@@ -107,7 +109,13 @@ class SchedulerSide:
         weights: EngineScope,
     ) -> None:
         async def make_adapter() -> VllmAdapter:
-            return VllmAdapter(config, cache_config, settings, manager, ranks, weights)
+            adapter = VllmAdapter(config, cache_config, settings, manager, ranks, weights)
+            if kv_events.are_published(config) and is_on(kv_events.PUBLISHING) and adapter.groups:
+                from kvfabric.engines.vllm.events.tiers import TierEvents  # Only if vLLM fits it.
+
+                events = TierEvents(kv_events.publisher_of(config), adapter, manager, weights)
+                adapter.worker.loop.spawn(events.run())
+            return adapter
 
         self._loop = EventLoop()  # No message has to wait for an engine step.
         self.adapter = self._loop.run(make_adapter())
@@ -204,7 +212,7 @@ class SchedulerSide:
                 cause = "the weights changed, or the cache was reset"
                 tracked.kv.refuse(FallbackCause.HANDOFF_FAILED, cause)
             tracked.kv.stop_loading()
-            if tracked.stamp.salt_for_pool():  # The `computed` tokens are of the old weights.
+            if tracked.stamp.tag_for_pool():  # The `computed` tokens are of the old weights.
                 return None
         source = tracked.awaited_leader() or tracked.kv.next_source(computed)
         if isinstance(source, Future):

@@ -8,14 +8,14 @@ import contextlib
 import hashlib
 import json
 import logging
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.lora.utils import get_adapter_absolute_path
 
+from kvfabric.engines.vllm.identity.tags import TAG_BYTES, new_tag
 from kvfabric.kv.identity.files import FileState, digest_of
 
 log = logging.getLogger(__name__)
@@ -80,23 +80,34 @@ class LoraVersion:
     """Names the weights in keys. It is None if they cannot be known."""
     is_loaded: bool
     """True if vLLM was seen to load these very files."""
-    salt: str = field(default_factory=lambda: secrets.token_hex(16))
+    tag: bytes = field(default_factory=new_tag)
     """Keeps its blocks apart from earlier ones in vLLM's pool, which knows only the path."""
+
+
+class Lora(NamedTuple):
+    """An adapter, as vLLM's block hashes and KV events know it."""
+
+    name: str
+    number: int
+    path: str
+    tag: bytes
 
 
 class LoraVersions:
     """Follows the adapters of one engine. It belongs to vLLM's scheduler thread.
 
     An adapter's files are hashed when vLLM loads them. A request at most looks at their times.
+    If it `tags_all`, any adapter's blocks can be found in the pool by their tag.
     """
 
-    def __init__(self, lora_config: Any) -> None:
+    def __init__(self, lora_config: Any, *, tags_all: bool) -> None:
         self._config = lora_config
+        self._tags_all = tags_all
         self._versions: dict[int, LoraVersion] = {}
         self._first_versions: dict[tuple[str, str], LoraVersion] = {}
         self._ids: dict[str, int] = {}
-        self.on_change: Callable[[dict[str, str]], None] = lambda adapters: None
-        """Called with the content of all adapters by name. What is not known is empty."""
+        self.on_change: list[Callable[[dict[str, str]], None]] = []
+        """Each gets the content of all adapters by name. What is not known is empty."""
 
     def may_read_files(self, lora: Any) -> bool:
         """Tell whether vLLM might read the adapter's files in the course of a step."""
@@ -117,11 +128,25 @@ class LoraVersions:
             return self._record(lora, _Files(lora.lora_path), None, is_loaded=False)
         return version
 
-    def salt_of(self, lora: Any) -> str:
-        """Return the adapter's salt for vLLM's pool. The first weights at a path need none."""
-        version = self._versions[lora.lora_int_id]
-        first = self._first_versions.setdefault((lora.lora_name, lora.lora_path), version)
-        return "" if version is first else version.salt
+    def tag_of(self, lora: Any) -> bytes:
+        """Return the tag for the block hashes of an adapter's requests."""
+        return self._tag(lora.lora_name, lora.lora_path, self._versions[lora.lora_int_id])
+
+    def _tag(self, name: str, path: str, version: LoraVersion) -> bytes:
+        """The first weights at a path need none. Other connectors then share them by the hashes."""
+        if self._first_versions.setdefault((name, path), version) is not version:
+            return version.tag
+        return bytes.fromhex(version.content or "")[:TAG_BYTES] if self._tags_all else b""
+
+    def by_content(self) -> dict[str, Lora]:
+        """Return the adapters whose weights are known."""
+        known = {}
+        for name, number in self._ids.items():
+            version = self._versions[number]
+            if version.content is not None:
+                path = version.files.lora_path
+                known[version.content] = Lora(name, number, path, self._tag(name, path, version))
+        return known
 
     @contextlib.contextmanager
     def adding(self, lora: Any) -> Iterator[None]:
@@ -155,8 +180,9 @@ class LoraVersions:
         self._publish()
 
     def _publish(self) -> None:
-        versions = self._versions
-        self.on_change({name: versions[each].content or "" for name, each in self._ids.items()})
+        contents = {name: self._versions[each].content or "" for name, each in self._ids.items()}
+        for tell in self.on_change:
+            tell(contents)
 
     def _record(
         self, lora: Any, files: _Files, digest: str | None, *, is_loaded: bool

@@ -1,7 +1,6 @@
 """The scope of a vLLM engine's KV, as its weights change and its caches are reset."""
 
 import logging
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,9 @@ import msgspec
 from kvfabric.engines.vllm.identity.lora import LoraVersions
 from kvfabric.engines.vllm.identity.media import Media
 from kvfabric.engines.vllm.identity.scope import loaded_at, salt_in_xargs, scope_of, sharing_of
+from kvfabric.engines.vllm.identity.tags import new_tag, set_tag
 from kvfabric.engines.vllm.metadata import RankHandshake
+from kvfabric.engines.vllm.patches.kv_events import are_published
 from kvfabric.kv.identity.updates import WeightUpdates
 from kvfabric.kv.identity.weights import private_revision
 from kvfabric.kv.keys import Scope
@@ -33,11 +34,11 @@ class EngineScope:
         """The scope of all that is cached: in the pool, in the tiers, and for peers."""
         self.handoff_scope = self._first_scope
         """A reset leaves this one alone, since a handoff's KV is not from before the reset."""
-        self.salt = ""
+        self.tag = b""
         """Keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
-        self.loras = LoraVersions(config.lora_config)
+        self.loras = LoraVersions(config.lora_config, tags_all=are_published(config))
         self.media = Media(config, loaded_at(config))
-        self.on_new_scope: Callable[[Scope], None] = lambda scope: None
+        self.on_new_scope: list[Callable[[Scope], None]] = []
         self._updates = WeightUpdates()
         self._new_scope: Scope | None = None
         """The scope that was last taken on, until a request comes for it."""
@@ -58,7 +59,7 @@ class EngineScope:
 
     def on_update(self, cause: str) -> None:
         """Record that the weights may be about to change, to something that nobody has named."""
-        if self._updates.version is not None or not self.salt:
+        if self._updates.version is not None or not self.tag:
             log.warning(
                 "the weights may have changed, because of %s. Their KV is not shared beyond this "
                 "process, nor handed over. To share it, start vLLM with "
@@ -80,13 +81,14 @@ class EngineScope:
         self._follow_update()
 
     def _follow_update(self) -> None:
-        self.salt = secrets.token_hex(16)
+        self.tag = new_tag()
         self.handoff_scope = self._updates.scope(self._first_scope, self._named)
         self._take_on(self.handoff_scope)
 
     def _take_on(self, scope: Scope) -> None:
         self.scope = self._new_scope = scope
-        self.on_new_scope(scope)
+        for tell in self.on_new_scope:
+            tell(scope)
 
 
 class Stamp:
@@ -96,8 +98,9 @@ class Stamp:
         self._weights = weights
         self._request = request
         if request.cache_salt is None and salt_in_xargs(request):
-            self._set_salt(salt_in_xargs(request))
-        self._own_salt = request.cache_salt
+            request.cache_salt = salt_in_xargs(request)
+            request.block_hashes.clear()
+            request.update_block_hashes()
         self._engine_scope = weights.scope
         self._lora = request.lora_request
         self._lora_version = weights.loras.current(self._lora) if self._lora else None
@@ -110,7 +113,7 @@ class Stamp:
         self.handoff_scope = msgspec.structs.replace(
             self.scope, revision=weights.handoff_scope.revision
         )
-        self.salt_for_pool()
+        self.tag_for_pool()
 
     @property
     def may_read_files(self) -> bool:
@@ -127,22 +130,11 @@ class Stamp:
         is_known = self._lora_version is None or self._lora_version.content is not None
         return is_known and self.is_current()
 
-    def salt_for_pool(self) -> bool:
+    def tag_for_pool(self) -> bool:
         """Keep a request that has no blocks from hitting those of other weights in vLLM's pool.
 
         vLLM's hashes leave the weights out, and it may not have been told to reset its pool, or
         may have failed to. Return True if the request's hashes have changed.
         """
-        suffix = self._weights.salt
-        if self._lora is not None:
-            suffix += self._weights.loras.salt_of(self._lora)
-        salt = f"{self._own_salt or ''}:{suffix}" if suffix else self._own_salt
-        if salt == self._request.cache_salt:
-            return False
-        self._set_salt(salt)
-        return True
-
-    def _set_salt(self, salt: str | None) -> None:
-        self._request.cache_salt = salt
-        self._request.block_hashes.clear()
-        self._request.update_block_hashes()
+        of_adapter = self._weights.loras.tag_of(self._lora) if self._lora else b""
+        return set_tag(self._request, self._weights.tag + of_adapter)

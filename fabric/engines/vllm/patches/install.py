@@ -30,7 +30,8 @@ PATCHES = (
     engine.DRAINING,
     engine.PARKING,
     configured.PATCH,
-    kv_events.PATCH,
+    kv_events.LISTING,
+    kv_events.PUBLISHING,
     continuation.PATCH,
     failure_policy.PATCH,
 )

@@ -90,7 +90,7 @@ _OF_REQUESTS = (
         """request_id status prompt_token_ids prompt_embeds all_token_ids _all_token_ids max_tokens
         num_tokens num_prompt_tokens num_output_tokens num_computed_tokens num_in_flight_tokens
         sampling_params kv_transfer_params cache_salt lora_request mm_features block_hashes
-        shared_prefix_boundary skip_reading_external_kv""",
+        _block_hasher shared_prefix_boundary skip_reading_external_kv""",
         [
             "update_block_hashes()",
             "truncate_block_hashes(hash_block_size, num_hash_lookahead_tokens)",
@@ -186,7 +186,7 @@ _OF_THE_ENGINE = (
     Needs(
         "vllm.config:VllmConfig",
         """instance_id model_config cache_config parallel_config load_config lora_config
-        speculative_config kv_transfer_config num_hash_lookahead_tokens
+        speculative_config kv_transfer_config kv_events_config num_hash_lookahead_tokens
         num_prefill_lookahead_tokens""",
         ["try_verify_and_update_config()"],
     ),

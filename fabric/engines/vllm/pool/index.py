@@ -58,7 +58,7 @@ class BlockIndex:
 
     def subscribe(self, block_pool: Any) -> None:
         """Follow the pool's evictions. An index that cannot follow them stays empty."""
-        if is_on(kv_events.PATCH):
+        if is_on(kv_events.LISTING):
             post = self._worker.loop.post
             self._event_name = kv_events.watch_pool(
                 block_pool, partial(post, self._forget), partial(post, self.forget_lost)

@@ -26,6 +26,14 @@ def eventually(condition, timeout=30):
     return result
 
 
+def comes_to(read, wanted, timeout=30):
+    """Like `eventually`, but a failure shows what was read last."""
+    deadline = time.monotonic() + timeout
+    while (value := read()) != wanted:
+        assert time.monotonic() < deadline, f"{value} never came to be {wanted}"
+        time.sleep(0.03)
+
+
 async def until(condition, timeout=30):
     async with asyncio.timeout(timeout):
         while not condition():

@@ -27,6 +27,7 @@ from kvfabric.base.net import listen_for_peers
 from kvfabric.control.channel import RouterSocket
 from kvfabric.control.routing import Cancel, Expect
 from kvfabric.worker.routers import MAX_JOBS, Routers
+from scripts.experiments.kv_events import events
 from tests.engines.vllm.conftest import SHAPE
 from tests.engines.vllm.full_size import (
     FullSizeEngine,
@@ -300,7 +301,7 @@ def prefills(model: str) -> None:
 def main(names: list[str]) -> None:
     """Run the named parts, or all."""
     parts: dict[str, Callable[[str], None]] = {
-        each.__name__: each for each in (waiting, burst, turns, prefills)
+        each.__name__: each for each in (waiting, burst, turns, prefills, events)
     }
     if not parts.keys() >= set(names):
         sys.exit(f"Name none, or some of: {', '.join(parts)}")

@@ -19,7 +19,7 @@ from tests.engines.vllm.hybrid import HybridEngine
 from tests.engines.vllm.subscribing import Subscriber, hashing_on_a_thread  # noqa: F401
 from tests.engines.vllm.test_scheduler import prompt_of
 from tests.engines.vllm.test_weights import PROMPT, added, reused, settle, update
-from tests.support import eventually
+from tests.support import comes_to, eventually
 
 EVERYWHERE = {"GPU": 96, "CPU": 96}
 quickly = pytest.mark.usefixtures("hashing_on_a_thread")
@@ -57,9 +57,7 @@ def start(model, stack, subscribe):
 
 
 def expect(subscriber, scores, prompt=PROMPT, **how):
-    with contextlib.suppress(AssertionError):
-        eventually(lambda: subscriber.scores(prompt, **how) == scores, 10)
-    assert subscriber.scores(prompt, **how) == scores
+    comes_to(lambda: subscriber.scores(prompt, **how), scores)
 
 
 def clear(engine, tier):

@@ -87,6 +87,10 @@ class Services(NamedTuple):
     """Gets the receipt of each load from another worker, and whether the load failed."""
 
 
+_Referred = RemoteSource | Fetch | str
+"""What a named worker's ticket has come to, or why there is none."""
+
+
 class _TierSearch(NamedTuple):
     first_chunk: int
     result: "Future[Found]"
@@ -143,15 +147,14 @@ class KVRequest:
         """A peer whose tiers are still to be searched or loaded."""
         self._offered_scope = handoff_scope if prefiller and handoff_scope else scope
         self._named: Named | None = None
-        self._referral: Future[RemoteSource | Fetch | str] | None = None
-        """What the named worker's ticket has come to, or why there is none."""
+        self._referral: Future[_Referred] | None = None
         other = prefiller or peer
         if isinstance(other, Fetch):
             self._take_on(self._open(other))
         elif other is not None:
             self._named = other
             if prefiller:  # A peer is asked later, when it is known what the pool lacks.
-                self._referral = services.loop.submit(self._get_referral(other, 0))
+                self._referral = self._begin_referral(other, 0)
 
     # ---- another worker's ticket ----
 
@@ -176,7 +179,16 @@ class KVRequest:
             if stated and stated.tokens == opened.tokens.stop:
                 self._finished_prefill = stated
 
-    async def _get_referral(self, named: Named, cached: int) -> RemoteSource | Fetch | str:
+    def _begin_referral(self, named: Named, cached: int) -> "Future[_Referred]":
+        result = Future[_Referred]()
+
+        async def get() -> None:
+            result.set_result(await self._get_referral(named, cached))
+
+        self._services.loop.spawn(get())
+        return result
+
+    async def _get_referral(self, named: Named, cached: int) -> _Referred:
         """It opens the ticket at once, as the lease would lapse while the request is queued."""
         ports, (address, tokens, offer) = self._services.peer_ports, named
         try:
@@ -197,7 +209,7 @@ class KVRequest:
         if named is None or cached >= min(named.tokens, self._loadable_tokens):
             return None
         if self._referral is None:
-            self._referral = self._services.loop.submit(self._get_referral(named, cached))
+            self._referral = self._begin_referral(named, cached)
         if not self._referral.done():
             return self._referral
         outcome = self._referral.result()
@@ -427,9 +439,7 @@ class KVRequest:
         if self._remote is not None:
             self._remote.load.cancel(wait=False)
             self._remote = None
-        if (
-            self._referral is not None
-        ):  # Otherwise the offer's blocks would be held until it lapses.
+        if self._referral is not None:  # Its blocks would otherwise be held until the offer lapses.
             self._referral.add_done_callback(_release_referred)
         self._named = self._referral = None
 
@@ -480,8 +490,8 @@ class KVRequest:
         return {place: tokens for place, tokens in hits.items() if tokens}
 
 
-def _release_referred(referral: "Future[RemoteSource | Fetch | str]") -> None:
-    if not referral.cancelled() and isinstance(source := referral.result(), RemoteSource):
+def _release_referred(referral: "Future[_Referred]") -> None:
+    if isinstance(source := referral.result(), RemoteSource):
         source.load.cancel(wait=False)
 
 

@@ -37,11 +37,11 @@ def _advertise_peer_port() -> None:
     def with_our_tier(engine_args: Any, worker_type: Any, dp_range: Any = (0, 1)) -> Any:
         ours = _our_settings(engine_args.kv_transfer_config)
         if "peer_port" in ours:
-            _, ranks = dp_range
+            first, ranks = dp_range
             tier = {
                 "router_capabilities": [hints.KV_HINT_TRANSFER_CAPABILITY_KEY],
                 "control_advertise_host": net.resolve(ours.get("host", net.LOOPBACK)),
-                "control_ports": [ours["peer_port"] + rank for rank in range(ranks)],
+                "control_ports": [ours["peer_port"] + first + rank for rank in range(ranks)],
             }
             transfer = SimpleNamespace(kv_connector_extra_config={"secondary_tiers": [tier]})
             engine_args = SimpleNamespace(kv_transfer_config=transfer)

@@ -106,7 +106,7 @@ class VllmAdapter:
         worker.loop.spawn(worker.run())
         worker.loop.spawn(self.slab_server.run())
         if settings.peer_port is not None:
-            port = settings.peer_port + (config.parallel_config.data_parallel_rank_local or 0)
+            port = settings.peer_port + config.parallel_config.data_parallel_index
             worker.loop.spawn(PeerPort(worker, settings.host, port).run())
         if settings.router is not None:
             worker.loop.spawn(self.server.join(settings.router, needed_processes(config)))

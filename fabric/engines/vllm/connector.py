@@ -27,7 +27,11 @@ from kvfabric.engines.vllm.patches.engine import unwatch_engine, watch_engine
 from kvfabric.engines.vllm.pool.groups import LayerGroup, layer_groups_of, layers_of_all_stages
 from kvfabric.engines.vllm.pool.modules import Modules
 from kvfabric.engines.vllm.scheduler_side import SchedulerSide
-from kvfabric.engines.vllm.server.deployment import check_deployment, settings_for
+from kvfabric.engines.vllm.server.deployment import (
+    check_deployment,
+    is_only_connector,
+    settings_for,
+)
 from kvfabric.engines.vllm.server.stats import ConnectorMetrics, Stats
 from kvfabric.engines.vllm.worker_side import RankCache, WorkerSide
 from kvfabric.transports.gpu import nvlink
@@ -54,6 +58,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         self._open_side: SchedulerSide | WorkerSide | None = None
         if is_scheduler and settings.recompute:
             log.info('a failed load is recomputed. To fail it instead, set "recompute": false.')
+        self._is_alone = is_only_connector(vllm_config)
         self._configs = vllm_config, kv_cache_config, settings
 
     @classmethod
@@ -100,7 +105,7 @@ class KVFabricConnector(KVConnectorBase_V1, SupportsHMA):
         config, _, settings = self._configs
         check_deployment(config, settings, ranks, network_namespace())
         manager = self._kv_cache_manager
-        weights = EngineScope(config, settings, ranks)
+        weights = EngineScope(config, settings, ranks, is_only_connector=self._is_alone)
         self._scheduler_side = SchedulerSide(*self._configs, manager, ranks, weights)
         self._open_side = self._scheduler_side
         watch_engine(manager, self._scheduler_side)

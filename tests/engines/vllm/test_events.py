@@ -13,9 +13,12 @@ from vllm.v1.engine.core import EngineCore
 
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.engines.vllm.events import tiers
+from kvfabric.engines.vllm.identity.weights import EngineScope
+from kvfabric.engines.vllm.patches import failure_policy
 from tests.cache.engines import Service
 from tests.engines.vllm.adapters import train
 from tests.engines.vllm.hybrid import HybridEngine
+from tests.engines.vllm.stepped import run
 from tests.engines.vllm.subscribing import Subscriber, hashing_on_a_thread  # noqa: F401
 from tests.engines.vllm.test_scheduler import prompt_of
 from tests.engines.vllm.test_weights import PROMPT, added, reused, settle, update
@@ -60,8 +63,8 @@ def expect(subscriber, scores, prompt=PROMPT, **how):
     comes_to(lambda: subscriber.scores(prompt, **how), scores)
 
 
-def clear(engine, tier):
-    engine.worker.loop.run(engine.worker.admin.handle(Manage("", "clear", tier=tier)))
+def clear(engine, tier, **more):
+    engine.worker.loop.run(engine.worker.admin.handle(Manage("", "clear", tier=tier, **more)))
 
 
 def blocks_in(events, medium):
@@ -197,6 +200,56 @@ def test_after_new_weights_a_prompt_matches_under_the_hashes_of_a_plain_vllm(sta
 
 
 @quickly
+@pytest.mark.parametrize("salt", [None, "pepper"])
+@pytest.mark.parametrize("neighbour", ["another connector", "routed experts"])
+def test_new_weights_have_a_new_salt_and_new_hashes_where_a_neighbour_goes_by_those(
+    start, monkeypatch, neighbour, salt
+):
+    if neighbour == "another connector":
+        monkeypatch.setattr(failure_policy, "outermost_transfer_config", lambda _: mock.Mock())
+    else:
+        begin = EngineScope.__init__
+
+        def with_routed_experts(self, config, *more, **keywords):
+            with mock.patch.object(config.aux_output_config, "enable_return_routed_experts", True):
+                begin(self, config, *more, **keywords)
+
+        monkeypatch.setattr(EngineScope, "__init__", with_routed_experts)
+    engine = start()
+    settle(engine, old := engine.add(PROMPT, salt=salt))
+    update(engine)
+    expect(engine.heard, {}, salt=salt)
+    settle(engine, new := engine.add(PROMPT, salt=salt))
+    assert new.cache_salt != old.cache_salt
+    assert new.block_hashes[0][-8:] != old.block_hashes[0][-8:]
+    assert len(new.block_hashes[0]) == len(old.block_hashes[0])
+    expect(engine.heard, EVERYWHERE, salt=salt)
+    pool, host = (blocks_in(engine.heard.events, medium) for medium in ("GPU", "CPU"))
+    assert host.items() <= pool.items()
+
+
+@quickly
+def test_a_request_that_waits_through_two_updates_hits_neithers_blocks(start):
+    engine = start(most_requests=1)
+    update(engine)
+    running, waiting = engine.add(PROMPT, 20), engine.add(PROMPT, 40)
+    run([engine], lambda: running.num_output_tokens)
+    update(engine)
+    settle(engine, waiting)
+    assert engine.computed[waiting.request_id] == 100 + 39
+    settle(engine, turn := engine.add(waiting.all_token_ids[:]))
+    assert engine.computed[turn.request_id] == 140 - 128
+
+
+@quickly
+def test_labels_that_are_amiss_hold_no_others_up(start):
+    engine = start()
+    engine.worker.loop.post(engine.worker.on_hints, "host", range(2 * tiers.LABELS_AT_ONCE), ())
+    reused(engine)
+    expect(engine.heard, EVERYWHERE)
+
+
+@quickly
 def test_whole_hashes_are_the_same_in_each_medium_too(start, monkeypatch):
     monkeypatch.setenv("VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES", "0")
     engine = start()
@@ -256,9 +309,14 @@ def test_a_hashing_process_that_dies_is_replaced_and_none_outlives_its_engine(st
     reused(engine)
     eventually(lambda: engine.heard.scores(PROMPT) == EVERYWHERE, 120)
     (process,) = hashing_processes()
+    reused(engine, salt="goes")
+    expect(engine.heard, EVERYWHERE, salt="goes")
     process.kill()
-    reused(engine, salt="meanwhile")
-    eventually(lambda: engine.heard.scores(PROMPT, "meanwhile") == EVERYWHERE, 120)
+    clear(engine, "host", salt="goes")
+    reused(engine, salt="comes")
+    eventually(lambda: engine.heard.scores(PROMPT, "comes") == EVERYWHERE, 120)
+    expect(engine.heard, {"GPU": 96}, salt="goes")
+    expect(engine.heard, EVERYWHERE)
     clear(engine, "host")
     expect(engine.heard, {"GPU": 96})
     stack.close()

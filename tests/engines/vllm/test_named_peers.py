@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+import torch
 from vllm.v1.engine import FinishReason
 from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 
@@ -14,7 +15,7 @@ from kvfabric.base.errors import UsageError
 from kvfabric.control.routing import Prompt
 from kvfabric.worker import peer_port
 from tests.engines.vllm.hybrid import HybridEngine
-from tests.engines.vllm.stepped import run
+from tests.engines.vllm.stepped import LAYERS, run
 from tests.engines.vllm.test_hybrid import HOST, computed, empty_pool, settle
 from tests.engines.vllm.test_scheduler import finish, loads, prompt_of
 from tests.support import eventually, free_port
@@ -67,8 +68,8 @@ def test_a_decoder_reads_while_its_named_prefiller_runs(make, layers, first):
         assert not decoder.blocks_in_use
         prefiller.add(PROMPT, params=for_prefiller())
     prefiller.step()
-    run([decoder], lambda: decoder.blocks_in_use)
-    time.sleep(0.3)
+    # The prefiller stands still after the first of its three steps.
+    run([decoder], lambda: decoder.caches[0][LAYERS[0]].view(torch.int32).any())
     finish(engines, request, PROMPT, computed=1)
     steps = receipts[0].timeline_ms
     assert steps["first_read"] < steps["prefilled"]
@@ -118,6 +119,21 @@ def test_a_prefiller_that_is_not_there_follows_the_policy(make, monkeypatch, cap
         run([decoder], request.is_finished)
         assert decoder.replies[request.request_id].finish_reason == FinishReason.ERROR
     assert f"127.0.0.1:{port}: no worker with our secret answers there" in caplog.text
+
+
+def test_each_data_parallel_rank_has_a_port_of_its_own(make, monkeypatch):
+    port, plan = free_port(), HybridEngine._layers
+
+    def as_rank_3(engine, spec):
+        engine.config.parallel_config.data_parallel_index = 3
+        return plan(engine, spec)
+
+    decoder = make(role="kv_consumer")
+    monkeypatch.setattr(HybridEngine, "_layers", as_rank_3)
+    prefiller = make(role="kv_producer", peer_port=port - 3)
+    prefiller.add(PROMPT, params=for_prefiller())
+    request = decoder.add(PROMPT, 4, {"remote_prefiller": remote(port)})
+    finish([prefiller, decoder], request, PROMPT, computed=1)
 
 
 # ---- a peer's prefix ----

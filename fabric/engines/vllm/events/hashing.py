@@ -14,7 +14,7 @@ from vllm.v1.request import Request
 from kvfabric.cache.format.chunks import Label
 from kvfabric.engines.vllm.events.messages import Hashing
 from kvfabric.engines.vllm.identity.lora import Lora
-from kvfabric.engines.vllm.identity.tags import set_tag
+from kvfabric.engines.vllm.identity.tags import salted, show_own_salt, tag_hashes
 
 _DYNAMOS_SALT = "dynamo-cache-salt:"
 
@@ -51,6 +51,7 @@ class Hasher:
     def describe(self, label: Label, origin: Origin) -> tuple[Any, bytes]:
         """Return the event that stores a chunk's blocks, and the `parent` of the next chunk."""
         size, lora = self._hashing.block_tokens, origin.lora
+        tags_hashes = self._hashing.tags_hashes
         # A block of any tokens stands for all before the chunk, since its hash is given.
         before = size if origin.parent else 0
         request = Request(
@@ -59,18 +60,21 @@ class Hasher:
             self._sampling,
             None,
             lora_request=lora and LoRARequest(lora.name, lora.number, lora.path),
-            cache_salt=origin.salt,
+            cache_salt=origin.salt if tags_hashes else salted(origin.salt, origin.tag),
             block_hasher=self._hasher,
             block_hashes=[origin.parent] * (before // self._hashing.hash_block_tokens),
         )
         last_hash = request.block_hashes[-1]
-        set_tag(request, origin.tag)
+        if tags_hashes:
+            tag_hashes(request, origin.tag)
         blocks = (before + label.token_count) // size
         self._pool.emit_cached_block_events(request, blocks, size, self._hashing.group)
         (theirs,) = self._pool.take_events()
         event = without_first(_Stored(**msgspec.structs.asdict(theirs)), before // size)
         event.kv_cache_spec_kind = self._hashing.kind
         event.kv_cache_spec_sliding_window = self._hashing.window
+        if not tags_hashes:
+            show_own_salt(event)
         if origin.salt and origin.salt.startswith(_DYNAMOS_SALT):
             event.cache_salt = origin.salt.removeprefix(_DYNAMOS_SALT)
         return event, last_hash

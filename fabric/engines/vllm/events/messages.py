@@ -5,6 +5,9 @@ import msgspec
 from kvfabric.engines.vllm.identity.lora import Lora
 from kvfabric.kv.keys import Scope
 
+Blocks = dict[str, list[int | bytes]]
+"""Published block hashes, by medium."""
+
 
 class Hashing(msgspec.Struct, frozen=True):
     """How the engine hashes its blocks, and describes those of its main KV group."""
@@ -17,6 +20,7 @@ class Hashing(msgspec.Struct, frozen=True):
     group: int
     kind: str
     window: int | None
+    tags_hashes: bool
 
 
 class Weights(msgspec.Struct, frozen=True):
@@ -55,3 +59,7 @@ class Batch(msgspec.Struct, frozen=True):
 
     events: list[msgspec.Raw]
     has_more: bool
+    announced: bytes
+    """The blocks that they store, as an encoded `Blocks`. The engine keeps it for a successor."""
+    is_all: bool
+    """True if `announced` has every block that a subscriber may know, and replaces the earlier."""

@@ -8,11 +8,13 @@ import contextlib
 import signal
 import sys
 from multiprocessing.connection import Connection
+from typing import Any
 
 import msgspec
+from vllm.distributed.kv_events import BlockStored
 
 from kvfabric.engines.vllm.events.hashing import Hasher
-from kvfabric.engines.vllm.events.messages import Batch, Hashing, Update
+from kvfabric.engines.vllm.events.messages import Batch, Blocks, Hashing, Update
 from kvfabric.engines.vllm.events.tree import ChunkTree
 
 TOKENS_A_BATCH = 16_384
@@ -22,8 +24,11 @@ TOKENS_A_BATCH = 16_384
 def serve(engine: "Connection[bytes, bytes]") -> None:
     """Answer the engine, until its connection raises."""
     encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
-    hashing, is_successor = decode(engine.recv_bytes(), type=tuple[Hashing, bool])
-    tree = ChunkTree(Hasher(hashing), is_successor=is_successor)
+    hashing, inherited = decode(engine.recv_bytes(), type=tuple[Hashing, list[bytes]])
+    tree = ChunkTree(Hasher(hashing))
+    for each in inherited:
+        tree.doubt(decode(each, type=Blocks))
+    kept_blocks = tree.block_count
     engine.send_bytes(b"")
     last: Update | None = None
     while True:
@@ -39,7 +44,20 @@ def serve(engine: "Connection[bytes, bytes]") -> None:
         last = update
         events = tree.take_events(max(TOKENS_A_BATCH // hashing.block_tokens, 1))
         encoded = [msgspec.Raw(encode(event)) for event in events]
-        engine.send_bytes(encode(Batch(encoded, tree.has_events)))
+        stored = _stored_by(events)
+        kept_blocks += sum(map(len, stored.values()))
+        is_all = kept_blocks > 2 * tree.block_count
+        if is_all:
+            stored, kept_blocks = tree.announced(), tree.block_count
+        engine.send_bytes(encode(Batch(encoded, tree.has_events, encode(stored), is_all)))
+
+
+def _stored_by(events: list[Any]) -> Blocks:
+    stored: Blocks = {}
+    for event in events:
+        if isinstance(event, BlockStored):
+            stored.setdefault(event.medium, []).extend(event.block_hashes)
+    return stored
 
 
 if __name__ == "__main__":

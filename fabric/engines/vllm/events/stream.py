@@ -17,6 +17,7 @@ from vllm.distributed.kv_events import (
 )
 
 from kvfabric.engines.vllm.events.messages import Weights
+from kvfabric.engines.vllm.identity.tags import show_own_salt
 from kvfabric.engines.vllm.identity.weights import EngineScope
 
 
@@ -55,6 +56,9 @@ class EventStream:
         if events and not self._has_pool_events:
             with self._turn:
                 self._has_pool_events = True
+        if not self._scope.tags_hashes:
+            for event in filter(BlockStored.__instancecheck__, events):
+                show_own_salt(event)
         return events
 
     def _reset(self) -> bool:

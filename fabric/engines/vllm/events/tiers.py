@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import subprocess
 import sys
+import time
 from array import array
 from collections import defaultdict
 from itertools import islice
@@ -31,6 +32,9 @@ TICK_S = 0.1
 JOINING_TICKS = 3
 """A subscription comes a moment after its connection. What is sent before it is lost."""
 LABELS_AT_ONCE = 256
+AMISS_S = 5.0
+"""A label that a tier has not given is asked for again after this long."""
+FIRST_RETRY_S = 1.0
 LONGEST_RETRY_S = 60.0
 
 
@@ -80,7 +84,12 @@ class TierEvents:
         self._held = adapter.worker.follow_tiers()
         self._unlabelled: defaultdict[str, set[int]] = defaultdict(set)
         """The hints that each tier has gained, until the process has their labels."""
+        self._amiss: defaultdict[str, set[int]] = defaultdict(set)
+        self._amiss_until = 0.0
+        self._announced: list[bytes] = []
+        """With these, a new process can withdraw what has gone since the last one died."""
         self._joins = 0
+        self._tags_hashes = weights.tags_hashes
 
     async def run(self) -> None:
         """Publish until cancelled."""
@@ -102,17 +111,19 @@ class TierEvents:
         # vLLM seeds its hashes only after it has made the connector.
         while not (self._cache.tiers and hasattr(kv_cache_utils, "NONE_HASH")):
             await asyncio.sleep(TICK_S)
-        retry_s, is_successor = 1.0, False
+        retry_s = FIRST_RETRY_S
         while True:
+            started = time.monotonic()
             try:
                 with contextlib.closing(_HashingProcess()) as process:
-                    await process.ask((self._hashing(), is_successor))
+                    await process.ask((self._hashing(), self._announced))
                     log.info("publishing the tiers as KV events")
-                    retry_s, is_successor = 1.0, True
                     await self._publish_with(process)
             except (EOFError, OSError) as error:
                 cause = describe(error) if isinstance(error, OSError) else "it has exited"
                 log.warning("the process that hashes KV events starts again, as %s", cause)
+            if time.monotonic() > started + LONGEST_RETRY_S:
+                retry_s = FIRST_RETRY_S
             await asyncio.sleep(retry_s)
             retry_s = min(2 * retry_s, LONGEST_RETRY_S)
 
@@ -128,11 +139,13 @@ class TierEvents:
             group=self._group,
             kind=kind,
             window=window,
+            tags_hashes=self._tags_hashes,
         )
 
     async def _publish_with(self, process: _HashingProcess) -> None:
         self._held.start_over()
         self._unlabelled.clear()
+        self._amiss.clear()
         told: tuple[Weights | None, int, int] = None, 0, 0
         has_more = False
         while True:
@@ -144,14 +157,22 @@ class TierEvents:
             update = Update(changes, None if weights is told[0] else weights, clears, self._joins)
             told = weights, clears, self._joins
             batch = msgspec.msgpack.decode(await process.ask(update), type=Batch)
+            if batch.is_all:
+                self._announced.clear()
+            self._announced += [batch.announced] if batch.events or batch.is_all else []
             self._stream.publish_tiers(batch.events, clears)
             has_more = batch.has_more
 
     async def _changes(self) -> list[TierChange]:
-        """Return the tiers' losses, and some of their gains. A label that is amiss is left due."""
+        """Return the tiers' losses, and some of their gains."""
+        if time.monotonic() > self._amiss_until:
+            self._amiss_until = time.monotonic() + AMISS_S
+            for tier in list(self._amiss):
+                self._unlabelled[tier] |= self._amiss.pop(tier)
         changes = []
         for tier, change in self._held.changes().items():
-            self._unlabelled[tier].difference_update(array("q", change.removed))
+            for hints in self._unlabelled[tier], self._amiss[tier]:
+                hints.difference_update(array("q", change.removed))
             self._unlabelled[tier].update(array("q", change.added))
             changes += [TierChange(tier, removed=change.removed)] if change.removed else []
         for tier, hints in self._unlabelled.items():
@@ -159,6 +180,7 @@ class TierEvents:
                 with contextlib.suppress(KVFabricError):
                     asked = array("q", islice(hints, LABELS_AT_ONCE))
                     found = await self._cache.labels(tier, asked.tobytes())
-                    hints.difference_update(array("q", found.hints))
-                    changes += [TierChange(tier, found.labels)] if found.hints else []
+                    hints.difference_update(asked)
+                    self._amiss[tier] |= set(asked).difference(array("q", found.hints))
+                    changes.append(TierChange(tier, found.labels))
         return changes

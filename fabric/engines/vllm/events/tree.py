@@ -17,7 +17,7 @@ from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE
 from kvfabric.cache.format.chunks import Label
 from kvfabric.cache.store.host_store import HOST
 from kvfabric.engines.vllm.events.hashing import Hasher, Origin, without_first
-from kvfabric.engines.vllm.events.messages import TierChange, Weights
+from kvfabric.engines.vllm.events.messages import Blocks, TierChange, Weights
 from kvfabric.kv.keys import Key, hint_of
 
 _labels = msgspec.msgpack.Decoder(list[Label])
@@ -39,14 +39,10 @@ class _Chunk:
 
 
 class ChunkTree:
-    """Follows the tiers' chunks, and what has been announced of them.
+    """Follows the tiers' chunks, and what has been announced of them."""
 
-    One that `is_successor` does not know what an earlier tree has announced.
-    """
-
-    def __init__(self, hasher: Hasher, *, is_successor: bool = False) -> None:
+    def __init__(self, hasher: Hasher) -> None:
         self._hasher = hasher
-        self._is_successor = is_successor
         self._weights: Weights | None = None
         self._by_hint: dict[int, _Chunk] = {}
         self._by_key: dict[Key, _Chunk] = {}
@@ -96,15 +92,28 @@ class ChunkTree:
 
     def on_cleared(self) -> None:
         """Announce everything again, as the subscribers have forgotten it."""
-        self._is_successor = False
         self._doubtful.clear()
         self._start_over()
 
     def on_joined(self) -> None:
         """Announce everything again, as some subscriber has not heard it."""
-        for medium, users in self._users.items():
-            self._doubtful[medium].update(users)
+        self.doubt(self.announced())
         self._start_over()
+
+    def doubt(self, blocks: Blocks) -> None:
+        """Take it that subscribers may know these blocks. They are withdrawn, or announced anew."""
+        for medium, hashes in blocks.items():
+            self._doubtful[medium].update(hashes)
+
+    def announced(self) -> Blocks:
+        """Return all the blocks that a subscriber may know."""
+        media = {*self._users, *self._doubtful}
+        return {each: [*self._users[each], *self._doubtful.get(each, ())] for each in media}
+
+    @property
+    def block_count(self) -> int:
+        """Count the blocks that `announced` has."""
+        return sum(map(len, [*self._users.values(), *self._doubtful.values()]))
 
     def _start_over(self) -> None:
         self._users.clear()
@@ -178,7 +187,7 @@ class ChunkTree:
         shared = len(list(takewhile(users.__contains__, hashes)))
         users.update(hashes)
         new, doubtful = hashes[shared:], self._doubtful.get(medium, set())
-        if new and (self._is_successor or not doubtful.isdisjoint(new)):
+        if not doubtful.isdisjoint(new):
             doubtful.difference_update(new)
             yield self._hasher.removal(new[::-1], medium)
         if new:

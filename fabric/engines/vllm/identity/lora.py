@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from vllm.lora.utils import get_adapter_absolute_path
 
-from kvfabric.engines.vllm.identity.tags import TAG_BYTES, new_tag
+from kvfabric.engines.vllm.identity.tags import new_tag
 from kvfabric.kv.identity.files import FileState, digest_of
 
 log = logging.getLogger(__name__)
@@ -129,14 +129,13 @@ class LoraVersions:
         return version
 
     def tag_of(self, lora: Any) -> bytes:
-        """Return the tag for the block hashes of an adapter's requests."""
+        """Return the tag of an adapter's requests."""
         return self._tag(lora.lora_name, lora.lora_path, self._versions[lora.lora_int_id])
 
     def _tag(self, name: str, path: str, version: LoraVersion) -> bytes:
-        """The first weights at a path need none. Other connectors then share them by the hashes."""
-        if self._first_versions.setdefault((name, path), version) is not version:
-            return version.tag
-        return bytes.fromhex(version.content or "")[:TAG_BYTES] if self._tags_all else b""
+        """The first weights at a path need none."""
+        is_first = self._first_versions.setdefault((name, path), version) is version
+        return b"" if is_first and not self._tags_all else version.tag
 
     def by_content(self) -> dict[str, Lora]:
         """Return the adapters whose weights are known."""

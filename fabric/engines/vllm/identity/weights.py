@@ -9,7 +9,7 @@ import msgspec
 from kvfabric.engines.vllm.identity.lora import LoraVersions
 from kvfabric.engines.vllm.identity.media import Media
 from kvfabric.engines.vllm.identity.scope import loaded_at, salt_in_xargs, scope_of, sharing_of
-from kvfabric.engines.vllm.identity.tags import new_tag, set_tag
+from kvfabric.engines.vllm.identity.tags import new_tag, salted, set_salt, tag_hashes
 from kvfabric.engines.vllm.metadata import RankHandshake
 from kvfabric.engines.vllm.patches.kv_events import are_published
 from kvfabric.kv.identity.updates import WeightUpdates
@@ -23,7 +23,14 @@ log = logging.getLogger(__name__)
 class EngineScope:
     """Names the weights that the engine has now. It belongs to vLLM's scheduler thread."""
 
-    def __init__(self, config: Any, settings: WorkerOptions, ranks: list[RankHandshake]) -> None:
+    def __init__(
+        self,
+        config: Any,
+        settings: WorkerOptions,
+        ranks: list[RankHandshake],
+        *,
+        is_only_connector: bool,
+    ) -> None:
         self._named = named = settings.weights_revision
         self.has_router = settings.router is not None
         decided: dict[str, bool] = {}
@@ -36,7 +43,11 @@ class EngineScope:
         """A reset leaves this one alone, since a handoff's KV is not from before the reset."""
         self.tag = b""
         """Keeps the blocks of these weights apart from earlier ones in vLLM's pool."""
-        self.loras = LoraVersions(config.lora_config, tags_all=are_published(config))
+        # Another connector may go by the salt, and vLLM keeps routed experts by the last 64 bits.
+        is_salt_needed = not is_only_connector or config.aux_output_config.enabled
+        self.tags_hashes = are_published(config) and not is_salt_needed
+        """If this is false, tags go into the salt."""
+        self.loras = LoraVersions(config.lora_config, tags_all=self.tags_hashes)
         self.media = Media(config, loaded_at(config))
         self.on_new_scope: list[Callable[[Scope], None]] = []
         self._updates = WeightUpdates()
@@ -98,9 +109,8 @@ class Stamp:
         self._weights = weights
         self._request = request
         if request.cache_salt is None and salt_in_xargs(request):
-            request.cache_salt = salt_in_xargs(request)
-            request.block_hashes.clear()
-            request.update_block_hashes()
+            set_salt(request, salt_in_xargs(request))
+        self._own_salt = request.cache_salt
         self._engine_scope = weights.scope
         self._lora = request.lora_request
         self._lora_version = weights.loras.current(self._lora) if self._lora else None
@@ -136,5 +146,8 @@ class Stamp:
         vLLM's hashes leave the weights out, and it may not have been told to reset its pool, or
         may have failed to. Return True if the request's hashes have changed.
         """
-        of_adapter = self._weights.loras.tag_of(self._lora) if self._lora else b""
-        return set_tag(self._request, self._weights.tag + of_adapter)
+        weights = self._weights
+        tag = weights.tag + (weights.loras.tag_of(self._lora) if self._lora else b"")
+        if weights.tags_hashes:
+            return tag_hashes(self._request, tag)
+        return set_salt(self._request, salted(self._own_salt, tag))

@@ -186,10 +186,11 @@ _OF_THE_ENGINE = (
     Needs(
         "vllm.config:VllmConfig",
         """instance_id model_config cache_config parallel_config load_config lora_config
-        speculative_config kv_transfer_config kv_events_config num_hash_lookahead_tokens
-        num_prefill_lookahead_tokens""",
+        speculative_config kv_transfer_config kv_events_config aux_output_config
+        num_hash_lookahead_tokens num_prefill_lookahead_tokens""",
         ["try_verify_and_update_config()"],
     ),
+    Needs("vllm.config:AuxOutputConfig", "enabled"),
     Needs("vllm.config:ModelConfig", "is_prefix_caching_supported"),
     Needs("vllm.config:SchedulerConfig", "enable_chunked_prefill"),
     Needs(

@@ -76,6 +76,13 @@ def settings_for(config: Any, *, is_scheduler: bool) -> WorkerOptions:
     return options
 
 
+def is_only_connector(config: Any) -> bool:
+    """Tell whether ours is known to be the engine's one connector. Call it as `settings_for`."""
+    transfer = config.kv_transfer_config
+    is_known = is_on(failure_policy.PATCH)
+    return is_known and failure_policy.outermost_transfer_config(transfer) is transfer
+
+
 def _given_values(extra_config: dict[str, Any]) -> dict[str, Any]:
     names = {field.name for field in settings.fields_of(WorkerOptions)} - _VLLMS_OWN
     for name in extra_config.keys() - names - _FOR_NIXL:

@@ -1,9 +1,9 @@
-"""Every wrap of Dynamo. They run in its worker's main process, which the engines are not in."""
+"""Every wrap of Dynamo. They are for its worker's main process, which the engines are not in."""
 
 import functools
 import pkgutil
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from kvfabric.base import net, settings
 from kvfabric.engines.vllm.patches.patch import Needs, Patch
@@ -77,14 +77,25 @@ FETCHING = Patch(
 )
 
 
-def supply_lost_name() -> None:
-    """Let Dynamo 1.6 be imported. It asks for a function that vLLM has dropped since 0.32."""
-    utilities = pkgutil.resolve_name("vllm.v1.engine.utils")
+class _Lost(type):
+    """The type of what stands in for a name that vLLM has dropped. Any use of it fails clearly."""
 
-    def get_engine_zmq_addresses(*_: object) -> None:
+    def __call__(cls, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
-            "this Dynamo cannot start several embedding processes on this vLLM. "
-            "Start one for each worker, or upgrade Dynamo."
+            f"this feature of Dynamo needs {cls.__name__}, which this vLLM no longer has."
         )
 
-    vars(utilities).setdefault("get_engine_zmq_addresses", get_engine_zmq_addresses)
+    __instancecheck__ = __call__
+
+
+_LOST_NAMES = {
+    "vllm.v1.engine.utils": ["get_engine_zmq_addresses"],  # For 1.6's embedding processes.
+    "vllm.v1.kv_cache_interface": ["FullAttentionSpec", "SlidingWindowSpec"],  # 1.7's benchmark.
+}
+
+
+def supply_lost_names() -> None:
+    """Let Dynamo be imported, although it was written for an older vLLM."""
+    for module, names in _LOST_NAMES.items():
+        for name in names:
+            vars(pkgutil.resolve_name(module)).setdefault(name, _Lost(name, (), {}))

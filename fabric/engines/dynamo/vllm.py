@@ -22,7 +22,7 @@ def prepare() -> None:
         check_version()
     except PackageNotFoundError as error:
         raise UsageError(f"{error.name} is not installed in this environment.") from None
-    patches.supply_lost_name()
+    patches.supply_lost_names()
     for patch in patches.BY_NAME, patches.FETCHING:
         misfits = "; ".join(patch.misfits())
         if not misfits:
@@ -42,3 +42,5 @@ if __name__ == "__main__":
     except UsageError as error:
         sys.exit(f"kvfabric: {error}")
     runpy.run_module("dynamo.vllm", run_name="__main__")
+elif __name__ == "__mp_main__":  # An engine that was spawned may import Dynamo's scheduler.
+    patches.supply_lost_names()

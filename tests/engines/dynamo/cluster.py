@@ -46,6 +46,8 @@ class Module(Command):
 
 
 class Worker(Module):
+    """With forward-pass metrics, Dynamo gives vLLM a scheduler class of its own."""
+
     def __init__(self, model, env, role, *flags, **settings):
         port = free_port()
         transfer = {"kv_connector": "KVFabricConnector", "kv_role": role}
@@ -56,7 +58,7 @@ class Worker(Module):
             "--kv-transfer-config", json.dumps(transfer | {"kv_connector_extra_config": settings}),
             "--kv-events-config", json.dumps(events),
             env=env | python_path_with(Path(__file__).parent / "stand_ins")
-            | {"DYN_SYSTEM_PORT": str(port)},
+            | {"DYN_SYSTEM_PORT": str(port), "DYN_FORWARDPASS_METRIC_PORT": str(free_port())},
         )  # fmt: skip
 
     def empty_pool(self):

@@ -11,7 +11,7 @@ import pytest
 
 from tests.cache.engines import Service
 from tests.engines.dynamo.cluster import Frontend, Router, Worker, on_one_machine
-from tests.engines.vllm.servers import counting, greedy, metric
+from tests.engines.vllm.servers import SPAWNING, counting, greedy, metric
 from tests.models import random_prompt
 from tests.support import comes_to, free_port
 
@@ -34,7 +34,9 @@ def disaggregated(model, plain, host_cache, tmp_path_factory):
     mode = "--disaggregation-mode"
     with (
         Frontend(env) as frontend,
-        Worker(model, env, "kv_producer", mode, "prefill", cache_service=host_cache) as prefiller,
+        Worker(
+            model, env | SPAWNING, "kv_producer", mode, "prefill", cache_service=host_cache
+        ) as prefiller,
         Worker(model, env, "kv_consumer", mode, "decode", cache_service="off") as decoder,
         ThreadPoolExecutor() as threads,
     ):

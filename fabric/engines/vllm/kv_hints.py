@@ -11,12 +11,10 @@ import msgspec
 from kvfabric.cache.store.retention import Effect, Wish
 from kvfabric.control.routing import Retention
 from kvfabric.engines.vllm.params import our_params
+from kvfabric.engines.vllm.patches import hints
+from kvfabric.engines.vllm.patches.install import is_on
+from kvfabric.engines.vllm.patches.versions import has_release
 from kvfabric.kv.keys import Scope
-
-try:
-    from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
-except ImportError:  # A release whose own CPU tier obeys no hints.
-    parse_cpu_actions = None
 
 
 @dataclass
@@ -49,7 +47,9 @@ def asked_by(request: Any, scope: Scope) -> Asked:
     """Read a request's hints, and ignore those that are malformed."""
     asked = Asked(owner=(scope.tenant, scope.salt))
     envelope = getattr(request, "kv_hints", None)
-    if envelope is not None and parse_cpu_actions is not None:
+    if envelope is not None and has_release(hints.SINCE) and is_on(hints.PATCH):
+        from vllm.v1.kv_offload.cpu.hints import parse_cpu_actions
+
         actions = parse_cpu_actions(envelope, request.session_id)
         asked.message_id = envelope.message_id
         asked.is_unsaved = actions.invalidate_request

@@ -105,15 +105,20 @@ class Router:
         self._loop = EventLoop()
         self._runtime, self._router = self._loop.run(join())
 
-    def scores(self, prompt, salt=None):
-        """Return the tokens in the pool, and in it or the host tier, of each worker with any."""
-
+    def _rows(self, prompt, salt=None):
         async def ask():
             return await self._router.get_overlap_scores(prompt, cache_namespace=salt)
 
+        return self._loop.run(ask())["workers"]
+
+    def worker_ids(self):
+        return {row["worker_id"] for row in self._rows([0] * BLOCK)}
+
+    def scores(self, prompt, salt=None):
+        """Return the tokens in the pool, and in it or the host tier, of each worker with any."""
         return {
             row["worker_id"]: (BLOCK * row["device_blocks"], BLOCK * row["host_pinned_blocks"])
-            for row in self._loop.run(ask())["workers"]
+            for row in self._rows(prompt, salt)
             if row["host_pinned_blocks"]
         }
 

@@ -13,12 +13,16 @@ from tests.cache.engines import Service
 from tests.engines.dynamo.cluster import Frontend, Router, Worker, on_one_machine
 from tests.engines.vllm.servers import SPAWNING, counting, greedy, metric
 from tests.models import random_prompt
-from tests.support import comes_to, free_port
+from tests.support import comes_to, eventually, free_port
 
 pytestmark = pytest.mark.timeout(900)
 
 TOKEN_BYTES = 4096
 PROMPTS = [random_prompt(length, seed=length) for length in (5, 100, 600, 1500)]
+
+
+def from_peers(worker):
+    return metric(worker.url, "vllm:kvfabric_transfer_bytes_total")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +50,7 @@ def disaggregated(model, plain, host_cache, tmp_path_factory):
             answers = [tokens for tokens, _ in threads.map(frontend.greedy, PROMPTS)]
         return SimpleNamespace(
             answers=answers,
-            bytes=metric(decoder.url, "vllm:kvfabric_transfer_bytes_total"),
+            bytes=from_peers(decoder),
             failures=metric(decoder.url, "vllm:kvfabric_failed_loads_total"),
         )
 
@@ -74,8 +78,7 @@ def cached(model, host_cache, disaggregated, tmp_path_factory):
         # Neither has run a step, and one's host held this before it started.
         comes_to(lambda: list(router.scores(PROMPTS[-1]).values()), [(0, 1280)], 180)
         (workers[0].id,) = router.scores(PROMPTS[-1])
-        instances = frontend.http.get("/health").json()["instances"]
-        (workers[1].id,) = {each["instance_id"] for each in instances} - {workers[0].id}
+        (workers[1].id,) = eventually(lambda: router.worker_ids() - {workers[0].id})
         yield SimpleNamespace(frontend=frontend, router=router, workers=workers)
 
 
@@ -95,15 +98,17 @@ def test_a_prefix_in_one_host_tier_is_scored_routed_and_hit_until_it_is_evicted(
     cached.frontend.greedy(prefix, backend_instance_id=worker.id, **salt)
     leave_in_host_tier(cached, worker, prefix, *salt.values())
     assert not cached.router.scores(prefix, "another salt")
+    before = from_peers(worker)
     for seed in range(4):  # A router that saw nothing would choose at random.
         prompt = prefix + random_prompt(50, seed)
         with counting(worker.url, transferred=1024, computed=56):
             assert cached.frontend.greedy(prompt, **salt) == (greedy(plain, prompt), worker.id)
         leave_in_host_tier(cached, worker, prefix, *salt.values())
-    assert not metric(worker.url, "vllm:kvfabric_transfer_bytes_total"), "no peer had a part in it"
+    assert from_peers(worker) == before
 
     for seed in range(12):  # These overfill the pool, and the tier four times.
-        cached.frontend.greedy(random_prompt(2000, 100 + seed), 1, backend_instance_id=worker.id)
+        other = random_prompt(2000, 100 * (number + 1) + seed)
+        cached.frontend.greedy(other, 1, backend_instance_id=worker.id)
     comes_to(lambda: cached.router.scores(prefix, *salt.values()), {})
     with counting(worker.url, transferred=0, computed=1030):
         cached.frontend.greedy(prefix, backend_instance_id=worker.id, **salt)
@@ -115,8 +120,8 @@ def test_a_worker_loads_the_prefix_from_the_peer_that_dynamo_names(cached, plain
     prompt = random_prompt(1030, seed=10 + number)
     cached.frontend.greedy(prompt, backend_instance_id=lender.id)
     leave_in_host_tier(cached, lender, prompt)
-    before = metric(borrower.url, "vllm:kvfabric_transfer_bytes_total")
+    before = from_peers(borrower)
     with counting(borrower.url, transferred=1024, computed=6):
         tokens, _ = cached.frontend.greedy(prompt, backend_instance_id=borrower.id)
     assert tokens == greedy(plain, prompt)
-    assert metric(borrower.url, "vllm:kvfabric_transfer_bytes_total") - before == 1024 * TOKEN_BYTES
+    assert from_peers(borrower) - before == 1024 * TOKEN_BYTES

@@ -188,17 +188,7 @@ class SteppedEngine:
             {divmod(at, self.ranks): half.get_handshake_metadata() for at, half in halves}
         )
 
-    def add(
-        self,
-        prompt,
-        max_tokens=1,
-        params=None,
-        salt=None,
-        lora=None,
-        xargs=None,
-        priority=0,
-        hints=None,
-    ):
+    def add(self, prompt, max_tokens=1, params=None, salt=None, lora=None, xargs=None, priority=0):
         name = f"request-{next(_numbers)}"
         extra = {"kv_transfer_params": params} if params else xargs
         sampling = SamplingParams(max_tokens=max_tokens, ignore_eos=True, extra_args=extra)
@@ -211,7 +201,6 @@ class SteppedEngine:
             lora_request=lora,
             priority=priority,
             block_hasher=self._hasher,
-            kv_hints=hints,
         )
         self.scheduler.add_request(request)
         self.tokens[name], self.computed[name] = list(request.prompt_token_ids), 0

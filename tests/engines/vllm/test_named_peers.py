@@ -3,7 +3,9 @@
 import contextlib
 import socket
 import time
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import pytest
@@ -14,6 +16,7 @@ from vllm.v1.kv_hints import KvHintAction, KvHintsEnvelope
 from kvfabric.base.errors import UsageError
 from kvfabric.control.routing import Prompt
 from kvfabric.worker import peer_port
+from tests.engines.vllm import stepped
 from tests.engines.vllm.hybrid import HybridEngine
 from tests.engines.vllm.stepped import LAYERS, run
 from tests.engines.vllm.test_hybrid import HOST, computed, empty_pool, settle
@@ -155,11 +158,12 @@ def test_a_named_peer_lends_from_wherever_it_has_the_prefix(make, layers, place)
 
 @pytest.mark.parametrize("field", ["kv_hints", "kv_transfer_params"])
 def test_dynamos_fetch_is_obeyed_also_by_a_prefiller(make, field):
-    peer, engine = make(), make(role="kv_producer")
+    peer, engine = make(), make(role="kv_producer", **HOST)
     computed(peer, PROMPT)
     hint, params = kv_hint(f"tcp://127.0.0.1:{peer.port}"), {"do_remote_decode": True}
     if field == "kv_hints":
-        request = engine.add(PROMPT, params=params, hints=hint)
+        with mock.patch.object(stepped, "Request", partial(stepped.Request, kv_hints=hint)):
+            request = engine.add(PROMPT, params=params)
     else:
         request = engine.add(PROMPT, params=params | {"kv_hint": msgspec.to_builtins(hint)})
     run([peer, engine], request.is_finished)

@@ -13,6 +13,7 @@ from kvfabric.engines.vllm.patches import (
     continuation,
     engine,
     failure_policy,
+    hints,
     interface,
     kv_events,
 )
@@ -32,6 +33,7 @@ PATCHES = (
     configured.PATCH,
     kv_events.LISTING,
     kv_events.PUBLISHING,
+    hints.PATCH,
     continuation.PATCH,
     failure_policy.PATCH,
 )

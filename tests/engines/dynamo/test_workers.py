@@ -85,8 +85,15 @@ def cached(model, host_cache, disaggregated, tmp_path_factory):
 def leave_in_host_tier(cached, worker, prefix, salt=None):
     """Take a prefix that has just run out of the worker's pool."""
     comes_to(lambda: cached.router.scores(prefix, salt), {worker.id: (1024, 1024)})
-    worker.empty_pool()
-    comes_to(lambda: cached.router.scores(prefix, salt), {worker.id: (0, 1024)}, 180)
+
+    def scores_after_a_reset():
+        # vLLM refuses one while a save holds blocks, and Dynamo does not say so.
+        if cached.router.scores(prefix, salt) == {worker.id: (1024, 1024)}:
+            worker.empty_pool()
+            time.sleep(1)
+        return cached.router.scores(prefix, salt)
+
+    comes_to(scores_after_a_reset, {worker.id: (0, 1024)}, 180)
     time.sleep(0.5)  # The frontend has a router of its own.
 
 

@@ -181,7 +181,7 @@ async def test_thousands_of_loads_start_and_renew_in_many_turns_of_the_loop(monk
         while asked.total() < 2000:
             turn[0] += 1
             await asyncio.sleep(0)
-    assert max(asked.values()) <= 250
+        assert max(asked.values()) <= 250  # While the pair closes, nobody counts the turns.
 
 
 async def test_an_offer_of_a_block_outside_the_pool_is_refused():

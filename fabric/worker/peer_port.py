@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from kvfabric.base.errors import HandoffError
 from kvfabric.base.net import listen, reachable_address
+from kvfabric.cache.service.calls import SILENT_TICKS, TICK_S
 from kvfabric.control.channel import DealerSocket, RouterSocket, Sender
 from kvfabric.control.frames import Message
 from kvfabric.control.peers import Referral, WhichOffer, WhichPrefix
@@ -24,11 +25,8 @@ from kvfabric.kv.keys import Scope, block_keys, packed_range
 if TYPE_CHECKING:  # It has a `PeerPorts`.
     from kvfabric.worker.kv_worker import KVWorker
 
-TICK_S = 0.5
-SILENT_TICKS = 5
-"""An address that says nothing for longer is dead, or has not proved the secret."""
 SHUNNED_TICKS = 10
-"""Requests that name it then fail at once for this long."""
+"""A silent address is dead, or has not proved the secret. Requests for it fail for this long."""
 IDLE_TICKS = 120
 MOST_UNPROVED = 128
 """Only so many addresses that have never answered are tried or shunned at a time."""

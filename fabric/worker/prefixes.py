@@ -28,7 +28,8 @@ class KVEventBuffer:
             self._held[tier].remove(hint)
         else:
             return
-        self._note_changed(tier, [hint])
+        if self._is_followed:
+            self._changed[tier].add(hint)
 
     def note_hints(self, tier: str, added: Collection[int], removed: Collection[int]) -> None:
         """Record many changes of a tier, with no Python for each."""

@@ -136,10 +136,7 @@ def _address_in(remote: object, name: str) -> str:
 def _peer_port(host: str, port: int) -> str:
     address = join_address(str(_ip_address(host)), port)
     if not control_secret():
-        raise UsageError(
-            f"without a cluster secret, {address} cannot prove that it is a worker. "
-            "Give every worker the same KVFABRIC_SECRET."
-        )
+        raise _unprovable(address)
     return address
 
 
@@ -147,11 +144,15 @@ def _checked(fetch: Fetch) -> Fetch:
     """A worker without a secret listens on loopback, unless it has been told to be insecure."""
     host = _ip_address(split_address(fetch.ticket.address[:100])[0])
     if not (control_secret() or is_insecure() or host.is_loopback):
-        raise UsageError(
-            f"without a cluster secret, {host} cannot prove that it is a worker. "
-            "Give every worker the same KVFABRIC_SECRET."
-        )
+        raise _unprovable(str(host))
     return fetch
+
+
+def _unprovable(address: str) -> UsageError:
+    return UsageError(
+        f"without a cluster secret, {address} cannot prove that it is a worker. "
+        "Give every worker the same KVFABRIC_SECRET."
+    )
 
 
 def _ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

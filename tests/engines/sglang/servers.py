@@ -87,3 +87,12 @@ def store(server, prompt, **more):
 def flush(server):
     """Empty SGLang's own pools. It refuses while it is busy."""
     eventually(lambda: server.http.post("/flush_cache").status_code == 200)
+
+
+def update(server, model, version=None):
+    """Replace the weights. SGLang may be busy after its last answer, and then skips the flush."""
+    request = {"model_path": model, "weight_version": version}
+    answer = server.http.post("/update_weights_from_disk", json=request).json()
+    if not answer["success"]:
+        assert "Weights were updated, but the cache was not flushed" in answer["message"], answer
+        flush(server)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.cache.entries import SECRET
 from tests.e2e.processes import Up
-from tests.engines.sglang.servers import Shared, flush, generate, sglang, store
+from tests.engines.sglang.servers import Shared, flush, generate, sglang, store, update
 from tests.engines.vllm.servers import metric
 from tests.models import LLAMA, random_prompt, reference_tokens, save_tiny_model
 from tests.redis_server import RedisServer
@@ -149,11 +149,6 @@ def test_the_controller_lists_and_clears_the_entries(servers, folder, tiny_model
         assert sum(row["tokens"] for row in cluster.cache.clear(all=True)["cleared"]) >= 896
     flush(first)
     assert generate(first, prompt) == (expected, 0)
-
-
-def update(server, model, version=None):
-    request = {"model_path": model, "weight_version": version}
-    assert server.http.post("/update_weights_from_disk", json=request).json()["success"]
 
 
 def test_a_restart_keeps_the_prefix_and_a_weight_update_does_not(servers, pair, tmp_path):

@@ -21,8 +21,9 @@ def new_tag() -> bytes:
 
 
 def salted(salt: str | None, tag: bytes) -> str | None:
-    """Return a request's own salt, extended by a tag."""
-    return f"{salt or ''}{_MARK}{tag.hex()}" if tag else salt
+    """Return a request's own salt, extended by a tag. The last mark in the result is ours."""
+    own = salt or ""
+    return f"{own}{_MARK}{tag.hex()}" if tag or _MARK in own else salt
 
 
 def set_salt(request: Any, salt: str | None) -> bool:

@@ -53,6 +53,12 @@ class Indexed(SteppedEngine):
         workers = self._http.get("/workers").json()
         return next(w["status"] for w in workers if w["instance_id"] == self._name["instance_id"])
 
+    def wait_until_heard(self):
+        """The pool's events are lost until the indexer has subscribed. The tiers' come again."""
+        probe = prompt_of(CHUNK + 1, "probe")
+        settle(self, self.add(probe))
+        comes_to(lambda: self.indexed(probe)[1], CHUNK)
+
     def close(self):
         self._http.post("/unregister", json=self._name)
         super().close()
@@ -135,7 +141,10 @@ def test_the_indexer_agrees_with_lookup_through_saves_evictions_resets_and_resta
 def two(model, indexer):
     with contextlib.ExitStack() as stack:
         made = (Indexed(model, indexer, host_cache="1MiB", loras=2, blocks=20) for _ in range(2))
-        yield [stack.enter_context(contextlib.closing(each)) for each in made]
+        engines = [stack.enter_context(contextlib.closing(each)) for each in made]
+        for engine in engines:
+            engine.wait_until_heard()
+        yield engines
 
 
 @pytest.mark.parametrize("change", ["weights", "adapter"])

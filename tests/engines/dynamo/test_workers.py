@@ -86,15 +86,20 @@ def leave_in_host_tier(cached, worker, prefix, salt=None):
     """Take a prefix that has just run out of the worker's pool."""
     comes_to(lambda: cached.router.scores(prefix, salt), {worker.id: (1024, 1024)})
 
+    next_reset = 0
+
     def scores_after_a_reset():
-        # vLLM refuses one while a save holds blocks, and Dynamo does not say so.
-        if cached.router.scores(prefix, salt) == {worker.id: (1024, 1024)}:
+        # vLLM refuses one while a save holds blocks, and Dynamo does not say so. A needless
+        # second one would hide the tiers from the routers for a moment.
+        nonlocal next_reset
+        scores = cached.router.scores(prefix, salt)
+        if scores == {worker.id: (1024, 1024)} and time.monotonic() > next_reset:
             worker.empty_pool()
-            time.sleep(1)
-        return cached.router.scores(prefix, salt)
+            next_reset = time.monotonic() + 10
+        return scores
 
     comes_to(scores_after_a_reset, {worker.id: (0, 1024)}, 180)
-    time.sleep(0.5)  # The frontend has a router of its own.
+    time.sleep(1.5)  # The frontend has a router of its own, which we cannot watch.
 
 
 @pytest.mark.parametrize(("number", "salt"), [(0, {}), (1, {"cache_salt": "pepper"})])

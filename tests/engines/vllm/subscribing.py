@@ -40,7 +40,7 @@ class Subscriber:
         self._socket.subscribe(b"")
         self._socket.connect(endpoint)
         self.events = []
-        self._stores = Counter()
+        self.stores = Counter()
         self._prefixes = {}
 
     def close(self):
@@ -56,11 +56,11 @@ class Subscriber:
 
     def _take(self, event):
         if isinstance(event, BlockRemoved):
-            self._stores -= Counter((event.medium, each) for each in event.block_hashes)
+            self.stores -= Counter((event.medium, each) for each in event.block_hashes)
         elif not isinstance(event, BlockStored):
-            self._stores.clear()
+            self.stores.clear()
         elif event.group_idx == 0:
-            known = {each for _, each in self._stores}
+            known = {each for _, each in self.stores}
             if event.parent_block_hash not in {None, *known}:
                 return
             first = event.lora_name, (event.extra_keys or [None])[0], ()
@@ -68,13 +68,13 @@ class Subscriber:
             for number, each in enumerate(event.block_hashes, 1):
                 own = event.token_ids[: number * event.block_size]
                 self._prefixes[each] = lora, keys, (*tokens, *own)
-                self._stores[event.medium, each] += 1
+                self.stores[event.medium, each] += 1
 
     def scores(self, prompt, salt=None, lora=None):
         """Count the prompt's leading tokens in each medium that has any."""
         self.catch_up()
         keys = tuple(filter(None, (lora, salt))) or None
-        held = {(medium, self._prefixes[each]) for medium, each in self._stores}
+        held = {(medium, self._prefixes[each]) for medium, each in self.stores}
         scores = Counter()
         for medium in "GPU", "CPU", "STORAGE":
             while (medium, (lora, keys, tuple(prompt[: scores[medium] + 16]))) in held:

@@ -8,11 +8,12 @@ from unittest import mock
 
 import psutil
 import pytest
-from vllm.distributed.kv_events import AllBlocksCleared, BlockStored, EventPublisherFactory
+from vllm.distributed.kv_events import BlockStored, EventPublisherFactory
 from vllm.v1.engine.core import EngineCore
 
 from kvfabric.control.routing import Manage, Prompt
 from kvfabric.engines.vllm.events import tiers
+from kvfabric.engines.vllm.identity.tags import salted
 from kvfabric.engines.vllm.identity.weights import EngineScope
 from kvfabric.engines.vllm.patches import failure_policy
 from tests.cache.engines import Service
@@ -129,16 +130,13 @@ def test_a_block_that_two_chunks_share_stays_until_both_have_gone(start):
     settle(engine, engine.add(sibling))
     assert engine.scheduler.reset_prefix_cache()
     expect(engine.heard, {"CPU": 96}, sibling)
+    expect(engine.heard, {"CPU": 96})
+    assert set(engine.heard.stores.values()) == {1}, "Dynamo's indexer does not count"
     cache = engine.worker.cache
     cache.host.delete(cache.host.names_of(cache.form.chain(engine.worker.scope, PROMPT).keys[1:]))
     engine.worker.loop.run(cache.tiers["host"].catch_up())
     expect(engine.heard, {"CPU": 48})
     expect(engine.heard, {"CPU": 96}, sibling)
-    since_reset = itertools.takewhile(
-        lambda event: not isinstance(event, AllBlocksCleared), reversed(engine.heard.events)
-    )
-    stored = [h for each in since_reset if isinstance(each, BlockStored) for h in each.block_hashes]
-    assert len(stored) == len(set(stored)), "Dynamo's indexer does not count"
 
 
 @quickly
@@ -229,6 +227,18 @@ def test_new_weights_have_a_new_salt_and_new_hashes_where_a_neighbour_goes_by_th
 
 
 @quickly
+def test_a_salt_that_looks_tagged_is_published_as_it_is(start, monkeypatch):
+    monkeypatch.setattr(failure_policy, "outermost_transfer_config", lambda _: mock.Mock())
+    engine, salt = start(), salted("pepper", b"tag")
+    for _ in range(2):
+        reused(engine, salt=salt)
+        expect(engine.heard, EVERYWHERE, salt=salt)
+        expect(engine.heard, {}, salt="pepper")
+        update(engine)
+        expect(engine.heard, {}, salt=salt)
+
+
+@quickly
 def test_a_request_that_waits_through_two_updates_hits_neithers_blocks(start):
     engine = start(most_requests=1)
     update(engine)
@@ -299,9 +309,11 @@ def test_a_users_own_publisher_gets_vllms_own_classes(start, monkeypatch):
 
 
 def hashing_processes():
-    module = f"{tiers.__package__}.process"
-    children = psutil.Process().children()
-    return [each for each in children if each.status() != "zombie" and module in each.cmdline()]
+    def is_hashing(process):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Which a zombie raises too.
+            return f"{tiers.__package__}.process" in process.cmdline()
+
+    return list(filter(is_hashing, psutil.Process().children()))
 
 
 def test_a_hashing_process_that_dies_is_replaced_and_none_outlives_its_engine(start, stack):

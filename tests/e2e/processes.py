@@ -71,6 +71,14 @@ class Client:
     def wait_for(self, *names, timeout=120):
         eventually(lambda: set(self.workers()) == set(names), timeout)
 
+    def wait_for_reports(self):
+        """An answer can overtake its worker's report of what the request has left in the cache.
+
+        A lookup is a job at each worker, which reports when that ends, and so before the next.
+        """
+        for _ in range(2):
+            self.cache.lookup(tokens=[1])
+
     def wait_until_idle(self):
         def is_idle():
             return not any(

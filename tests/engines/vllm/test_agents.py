@@ -79,6 +79,7 @@ class Router(Client):
 
     def send(self, session, *, max_tokens=2, **fields):
         """Send the session as it stands. The usage, /decisions and /metrics must agree on it."""
+        self.wait_for_reports()
         before = self.counters()
         body = session.body(max_tokens) | {"model": self.model} | fields
         if body.get("stream") and isinstance(session, Chat):
@@ -276,6 +277,7 @@ def turn_over(router):
 
 def through_sdk(router, session, **hints):
     """Send the session as its API's own client does."""
+    router.wait_for_reports()
     before = router.counters()
     body = session.body() | {"model": router.model} | hints
     body["extra_body"] = {"temperature": body.pop("temperature")}

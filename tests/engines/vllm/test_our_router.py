@@ -102,6 +102,7 @@ def test_cached_prefixes_are_reported_and_draw_their_requests(cluster):
     prefix = random_prompt(640, 1)
     first = cluster.complete([*prefix, 1])[1]
     cluster.wait_until_idle()
+    cluster.wait_for_reports()
     _, receipt, cached = cluster.complete([*prefix, 2, 3])
     assert (cached, receipt["transferred_tokens"], receipt["decode"]) == (640, 2, first["decode"])
     assert cluster.last_decision()["cached_tokens"] == 640

@@ -57,6 +57,7 @@ def test_the_router_expects_what_an_adapter_hits(fleet, plain):
     eventually(lambda: control(fleet, "lookup", tokens=prompt, model="tuned")["cached_tokens"], 10)
     assert control(fleet, "lookup", tokens=prompt)["cached_tokens"] == 0
     for model, hit in (("tuned", 512), (fleet.model, 0)):
+        fleet.wait_for_reports()
         tokens, _, cached = fleet.complete(prompt, model=model)
         assert tokens == greedy(plain, prompt, model=model)
         assert fleet.last_decision()["cached_tokens"] == cached == hit

@@ -137,6 +137,7 @@ def test_a_block_that_two_chunks_share_stays_until_both_have_gone(start):
     engine.worker.loop.run(cache.tiers["host"].catch_up())
     expect(engine.heard, {"CPU": 48})
     expect(engine.heard, {"CPU": 96}, sibling)
+    assert set(engine.heard.stores.values()) == {1}
 
 
 @quickly

@@ -67,6 +67,11 @@ class Spans:
         spans._table, spans._count, spans.nbytes, spans._remote_end, spans._local_end = measured
         return spans
 
+    def folded(self) -> Self:
+        """Return a flat list's spans as a grid, if a pattern repeats or most have one stride."""
+        measured = _core.folded(self._table)
+        return self._of_table(measured) if measured else self
+
     def __len__(self) -> int:
         return self._count
 

@@ -129,3 +129,59 @@ def test_neighbours_merge_on_whichever_axis_they_lie(blocks, count, order):
 def test_a_bad_grid_is_refused_with_its_cause(axes, length, cause):
     with pytest.raises(UsageError, match=cause):
         Spans.grid(*axes, length=length)
+
+
+def flat_lists():
+    random = np.random.default_rng(0)
+    pages, tokens, layers = random.permutation(999)[:201], np.arange(16), np.arange(56)[::-1, None]
+    singles = np.delete(np.arange(4004), [17, 900, 901, 2500, 2501, 2502, 3999, 4000, 4001])[:3989]
+    return {
+        "tokens in pages": (
+            (pages[:, None] * 4096 + tokens * 256).ravel(),
+            (np.sort(pages)[:, None] * 8192 + tokens * 512).ravel(),
+            256,
+        ),
+        "runs in layers": (
+            ((layers << 24) + pages * 4096).ravel(),
+            ((layers[::-1] << 25) + pages[::-1] * 8192).ravel(),
+            np.tile(random.integers(1, 4000, 201), 56),
+        ),
+        "stretches of single tokens": (singles * 256, singles[::-1] * 512, 256),
+    }
+
+
+def sorted_rows(spans):
+    return sorted(spans.rows().tolist())
+
+
+@pytest.mark.parametrize("name", flat_lists())
+def test_folding_finds_the_grid_in_a_flat_list(name):
+    flat = Spans(*flat_lists()[name])
+    folded = flat.folded()
+    assert sorted_rows(folded) == sorted_rows(flat) and folded.nbytes == flat.nbytes
+    assert (folded._remote_end, folded._local_end) == (flat._remote_end, flat._local_end)
+    requests = [
+        sum(len(part.request()) for part in each.slices(1 << 30)) for each in (flat, folded)
+    ]
+    assert requests[1] < requests[0] / 5
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_folding_never_changes_the_spans(seed):
+    """Each list is regular but for a few entries, which must not be folded away."""
+    random = np.random.default_rng(seed)
+    outer, inner = random.integers(1, 70, 2)
+
+    def offsets():
+        within = (
+            np.arange(inner) * 300 if random.random() < 0.7 else random.permutation(inner) * 300
+        )
+        starts = np.arange(outer) if random.random() < 0.5 else random.permutation(outer)
+        return (starts[:, None] * inner * 300 + within).ravel()[:: random.choice([1, -1])]
+
+    lengths = np.tile(random.integers(1, 200, inner) if seed % 3 == 0 else [100] * inner, outer)
+    columns = [offsets(), offsets(), lengths]
+    for _ in range(random.integers(0, 4)):
+        columns[random.integers(3)][random.integers(outer * inner)] += 1
+    flat = Spans(*columns)
+    assert sorted_rows(flat.folded()) == sorted_rows(flat)

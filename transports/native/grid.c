@@ -48,18 +48,6 @@ grid_t *grid_copy(const grid_t *grid, fault_t *fault)
     return copy;
 }
 
-/* Appends a run, or lengthens the last one if they touch on both sides. Returns the new count. */
-static inline size_t add_run(span_t *runs, size_t count, span_t span)
-{
-    span_t *last = runs + (count ? count - 1 : 0);
-    if (count && last->remote + last->length == span.remote && last->local + last->length == span.local) {
-        last->length += span.length;
-        return count;
-    }
-    runs[count] = span;
-    return count + 1;
-}
-
 grid_t *grid_of_spans(columns_t columns, const int64_t *lengths, bool one_length, fault_t *fault)
 {
     grid_t *grid = grid_new(columns.count, 0, NULL, fault);

@@ -109,6 +109,16 @@ static PyObject *table_of_grids(PyObject *module, PyObject *args)
     return wrap_grids(grids, &fault);
 }
 
+static PyObject *folded(PyObject *module, PyObject *capsule)
+{
+    table_t *table;
+    if (!to_table(capsule, &table))
+        return NULL;
+    fault_t fault = {OK};
+    grid_t *grids = table->grids && !table->grids->next ? grid_fold(table->grids, &fault) : NULL;
+    return grids || fault.outcome != OK ? wrap_grids(grids, &fault) : Py_NewRef(Py_None);
+}
+
 static PyObject *rows(PyObject *module, PyObject *capsule)
 {
     table_t *table;
@@ -257,6 +267,7 @@ PyMethodDef span_functions[] = {
     {"memory_map", memory_map, METH_VARARGS, NULL},
     {"table_of_spans", table_of_spans, METH_VARARGS, NULL},
     {"table_of_grids", table_of_grids, METH_VARARGS, NULL},
+    {"folded", folded, METH_O, NULL},
     {"rows", rows, METH_O, NULL},
     {"addresses", addresses, METH_VARARGS, NULL},
     {"cut", cut, METH_VARARGS, NULL},

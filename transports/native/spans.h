@@ -90,6 +90,23 @@ void grid_swap_sides(grid_t *grid);
 
 static inline uint64_t grid_spans(const grid_t *grid) { return grid->run_count * grid->repeats; }
 
+/* Appends a run, or lengthens the last one if they touch on both sides. Returns the new count. */
+static inline size_t add_run(span_t *runs, size_t count, span_t span)
+{
+    span_t *last = runs + (count ? count - 1 : 0);
+    if (count && last->remote + last->length == span.remote && last->local + last->length == span.local) {
+        last->length += span.length;
+        return count;
+    }
+    runs[count] = span;
+    return count + 1;
+}
+
+/* ---- fold.c ---- */
+
+/* Returns one or two grids with the same spans as a flat list. NULL without a fault: it has no pattern. */
+grid_t *grid_fold(const grid_t *flat, fault_t *fault);
+
 /* ---- table.c: the immutable grids of one read, and cutting them into slices ---- */
 
 typedef struct {

@@ -1,16 +1,22 @@
 """Reduces tensors, arrays and buffers to what transports need: addresses and sizes."""
 
 import ctypes
+import mmap
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvfabric.base.errors import LaneUnavailable, UsageError
 from kvfabric.transports import _core
+from kvfabric.transports.gpu.driver import gpu_at
+
+_ADDRESS_SPACE = 1 << 63
+_MS_ASYNC = 1
 
 Place = tuple[int, int]
 """A place is the address and the size of one buffer."""
@@ -30,6 +36,19 @@ class Memory:
     writable: bool = True
     owner: Any = field(default=None, repr=False)
     _list: tuple["Memory", ...] = field(default=(), repr=False, kw_only=True)
+
+    @classmethod
+    def at(cls, address: int, size: int) -> Self:
+        """Describe the memory behind a bare pointer. CUDA's driver tells where it lies."""
+        address, size = operator.index(address), operator.index(size)
+        if not (address > 0 and 0 < size < _ADDRESS_SPACE - address):
+            raise UsageError(f"cannot register {size} bytes at {address:#x}")
+        gpu = gpu_at(address)
+        if not (_is_mapped(address, size) if gpu is None else gpu_at(address + size - 1) == gpu):
+            raise UsageError(
+                f"the {size} bytes at {address:#x} are not all in host memory, nor on one CUDA GPU"
+            )
+        return cls(address, size, gpu)
 
     @property
     def buffers(self) -> tuple["Memory", ...]:
@@ -56,6 +75,13 @@ class Memory:
     @cached_property
     def _map(self) -> "_core.MemoryMap":
         return memory_map(self.places)
+
+
+def _is_mapped(address: int, size: int) -> bool:
+    """With MS_ASYNC, msync does nothing but look for holes in the range."""
+    within = address % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(address - within), ctypes.c_size_t(within + size)
+    return not ctypes.CDLL(None).msync(start, length, _MS_ASYNC)
 
 
 def memory_map(places: Iterable[Place]) -> "_core.MemoryMap":

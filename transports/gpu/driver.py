@@ -81,12 +81,32 @@ def gpu_name(ordinal: int) -> str:
     return f"GPU-{uuid.UUID(bytes=ctypes.string_at(identity.getPtr(), 16))}"
 
 
+def _is_loaded() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def gpu_at(address: int) -> int | None:
+    """Return the ordinal of the GPU whose memory has that address. Pinned memory is the host's."""
+    if not _is_loaded():
+        return None
+    cuda = driver()
+    names = cuda.CUpointer_attribute
+    wanted = [names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, names.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    # Unlike cuPointerGetAttribute, this takes any address. It fails if nothing has started CUDA.
+    status, values = cuda.cuPointerGetAttributes(len(wanted), wanted, address)
+    is_on_gpu = not status and values[0] == cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    return int(values[1]) if is_on_gpu else None
+
+
 def ordinal_if_in_use(name: str) -> int | None:
     """Return the ordinal of the GPU with that UUID, if this process already has a context on it."""
     try:
-        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-        count = call(driver().cuDeviceGetCount)
-    except (OSError, LaneUnavailable):
+        count = call(driver().cuDeviceGetCount) if _is_loaded() else 0
+    except LaneUnavailable:
         return None
     for ordinal in range(count):
         handle = call(driver().cuDeviceGet, ordinal)

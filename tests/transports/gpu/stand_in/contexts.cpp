@@ -42,7 +42,7 @@ CUresult violate(const char *what, CUresult status)
     return status;
 }
 
-static int gpu_with_ordinal(int ordinal)
+int gpu_with_ordinal(int ordinal)
 {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     return visible && strcmp(visible, "1,0") == 0 ? 1 - ordinal : ordinal;

@@ -157,6 +157,23 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address)
+{
+    CALL();
+    LOCKED();
+    auto *found = range_at(address);
+    bool is_on_gpu = found && found->second.gpu >= 0, is_pinned = find_in(pins, address);
+    for (unsigned i = 0; i < count; i++) {
+        if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            *(unsigned *)values[i] = is_on_gpu ? CU_MEMORYTYPE_DEVICE : is_pinned ? CU_MEMORYTYPE_HOST : 0;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+            *(int *)values[i] = is_on_gpu ? gpu_with_ordinal(found->second.gpu) : is_pinned ? 0 : CU_DEVICE_INVALID;
+        else
+            return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
 // ---- cudaMalloc's memory between processes ----
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base)

@@ -38,6 +38,7 @@ void count_call(const char *name);
     return violate("a call needs a current context", CUDA_ERROR_INVALID_CONTEXT)
 
 CUcontext current_context();
+int gpu_with_ordinal(int ordinal); // It is its own inverse.
 CUresult violate(const char *what, CUresult status = CUDA_ERROR_INVALID_VALUE);
 bool is_reachable(int gpu, uint64_t address, uint64_t size, bool for_writing);
 bool is_pinned_table(const void *address);

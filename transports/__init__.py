@@ -4,7 +4,8 @@ Start at `endpoint.py`. An `Endpoint` registers memory as a `Region`, and opens 
 peer's region. `Connection.read` takes `Spans` and returns a `Read`. A transport, such as `ucx`,
 offers one or more lanes, such as `rdma`; the pair `ucx:rdma` is called a route. The transports
 in `lanes/` implement `interface.py`, as plug-ins do, and build their links from `native_link.py`,
-`blocking.py` or `gpu/copier.py`. The manual's page is docs/transports.md.
+`blocking.py` or `gpu/copier.py`. `writes/` builds writes by address on all this. The manual's page
+is docs/transports.md.
 """
 
 from kvfabric.base.errors import (
@@ -25,6 +26,7 @@ from kvfabric.transports.native_link import MemoryLink, StreamLink, serve_stream
 from kvfabric.transports.region import Region
 from kvfabric.transports.shared_memory import allocate
 from kvfabric.transports.spans import Spans
+from kvfabric.transports.writes.engine import TransferEngine
 
 __all__ = [
     "BlockingLink",
@@ -42,6 +44,7 @@ __all__ = [
     "StreamLink",
     "Transfer",
     "TransferCancelled",
+    "TransferEngine",
     "TransferError",
     "TransferTimeout",
     "Transport",

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvfabric.transports.interface import Fault
 from kvfabric.transports.lanes.encrypted import Sealing
+from kvfabric.transports.writes.reader import Lease
 
 Table = NewType("Table", object)
 MemoryMap = NewType("MemoryMap", object)
@@ -19,6 +20,7 @@ Reader = NewType("Reader", object)
 Copier = NewType("Copier", object)
 Lane = NewType("Lane", object)
 UcxRegion = NewType("UcxRegion", object)
+WriteChannel = NewType("WriteChannel", object)
 
 Column = NDArray[np.int64]
 Measured = tuple[Table, int, int, int, int]
@@ -29,6 +31,7 @@ WIRE_SPANS: int
 WIRE_WORDS: int
 MAX_BUFFERS: int
 RING_BYTES: int
+WRITE_ENTRIES: int
 
 # ---- spans and memory. Bad input raises ValueError. ----
 
@@ -43,6 +46,9 @@ def table_of_spans(remote: Column, local: Column, length: Column, /) -> Measured
 
 def table_of_grids(grids: list[tuple[list[tuple[Column, Column]], int]], /) -> Measured:
     """Check and merge grids. Each grid is given as its axes and the length of its spans."""
+
+def folded(table: Table, /) -> Measured | None:
+    """Return a flat list as grids, or None if it has no pattern."""
 
 def rows(table: Table, /) -> bytes:
     """List the table's spans as (remote, local, length) rows of 64-bit integers."""
@@ -93,6 +99,40 @@ def stream_reader(
 def stream_serve(socket: int, memory: MemoryMap, sealing: Sealing | None, /) -> None: ...
 def callback_reader(move: Callable[[Measured, int, float], Fault | None], /) -> Reader:
     """`move` gets a slice, the `memory_id` of its destination, and the seconds that are left."""
+
+# ---- writes by address ----
+
+def locate(
+    ours: bytes,
+    theirs: bytes,
+    sources: list[int] | Column,
+    targets: list[int] | Column,
+    lengths: list[int] | Column,
+    count: int,
+    /,
+) -> list[tuple[int, int, Measured]]:
+    """Return a flat table for each pair of regions. Raise LookupError for an unknown address."""
+
+def write_channel(socket: int, sealing: Sealing, /) -> WriteChannel: ...
+def write_ask(
+    channel: WriteChannel,
+    link: tuple[int, int, bool],
+    slice: Table | None,
+    deadline_ns: int,
+    lead_ns: int,
+    /,
+) -> tuple[int, str, int]:
+    """Return the verdict, its text, and at least how far the reader's clock is ahead of ours."""
+
+def write_serve(
+    channel: WriteChannel,
+    find: Callable[[int, int, bool, Lease | None, float], Lease | str | None],
+    /,
+) -> None:
+    """`find` gets a link's key, its last lease if that has failed, and the seconds that are left.
+
+    It returns a lease, or why there is none, or None if it does not know one of the regions.
+    """
 
 # ---- GPUs ----
 

@@ -121,6 +121,20 @@ class Connection:
         fence = None if after is None and gpu is None else fence_for(after, gpu)
         return Read(self, spans, timeout, fence)
 
+    def _lend(self, broken: Opened | None, timeout: float) -> Opened:
+        """Return the link to a caller that reads from it directly, and has found `broken` so.
+
+        Each of its reads has at most `timeout` seconds. If the link has `skipped` a lane, the
+        caller must ask again after `FIRST_BACKOFF_S`, so that a faster one can take over.
+        """
+        if broken is not None:
+            self._reopen(broken, timeout)
+        now = time.monotonic()
+        self._latest_deadline = max(self._latest_deadline, now + FIRST_BACKOFF_S + timeout)
+        if self._current.skipped and now > self._next_probe:
+            self._start_probe()
+        return self._current
+
     def _reopen(self, broken: Opened, timeout: float) -> Opened:
         """Replace a broken link, unless another read has replaced it already."""
         with self._reopening:

@@ -43,6 +43,10 @@ class Link(ABC):
     def close(self) -> None:
         """End all reads, and return once none can write. This may be called more than once."""
 
+    def _carrier(self, is_scattered: bool) -> tuple["Link", bool]:
+        """Return the link that this one hands such reads to, and whether that may yet change."""
+        return self, False
+
 
 class Transport(ABC):
     """A transport serves memory and opens links, over one or more lanes.

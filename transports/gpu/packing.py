@@ -18,6 +18,11 @@ SMALLEST_PACKED_READ = MIB
 """For less, the two kernels and the request to the source take longer than the gets would."""
 
 
+def is_scattered(spans: Spans) -> bool:
+    """Tell whether a NIC would move these spans faster if they were packed."""
+    return SMALLEST_PACKED_READ <= spans.nbytes < len(spans) * SMALLEST_DIRECT_SPAN
+
+
 class PackingLink(Link):
     """Gives each read to a direct link, or to a staged one on the same lane.
 
@@ -35,11 +40,15 @@ class PackingLink(Link):
         self._lock = threading.Lock()
 
     def read(self, spans: Spans, into: Memory, timeout: float) -> Transfer:
-        if SMALLEST_PACKED_READ <= spans.nbytes < len(spans) * SMALLEST_DIRECT_SPAN:
+        link, _ = self._carrier(is_scattered(spans))
+        return link.read(spans, into, timeout)
+
+    def _carrier(self, is_scattered: bool) -> tuple[Link, bool]:
+        if is_scattered:
             if self._staged is not None:
-                return self._staged.read(spans, into, timeout)
+                return self._staged, False
             self._start_opening()
-        return self._direct.read(spans, into, timeout)
+        return self._direct, is_scattered
 
     def _start_opening(self) -> None:
         with self._lock:

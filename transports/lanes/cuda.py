@@ -152,6 +152,9 @@ class _LinkToAnyGpu(Link):
         link = self._link or self._connect(into)
         return link.read(spans, into, timeout)
 
+    def _carrier(self, is_scattered: bool) -> tuple[Link, bool]:
+        return self._link or self, False
+
     def _connect(self, into: Memory) -> CopierLink:
         assert into.gpu is not None
         with self._connecting:

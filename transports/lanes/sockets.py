@@ -91,12 +91,17 @@ class Listener(Generic[Shared]):
     """A listener admits each connection that presents a known token, and serves it.
 
     It accepts on one thread, and runs `serve(connection, item)` on a new thread for each
-    connection, with the item that the token names. Any thread may call its methods.
+    connection, with the item that the token names. Any thread may call its methods. `refusal` is
+    what it logs of a connection with any other token.
     """
 
     def __init__(
-        self, listening: socket.socket, serve: Callable[[socket.socket, Shared], None]
+        self,
+        listening: socket.socket,
+        serve: Callable[[socket.socket, Shared], None],
+        refusal: str = "its token names no region",
     ) -> None:
+        self._refusal = refusal
         self.address = listening.getsockname()
         self._listening = listening
         self._serve = serve
@@ -108,9 +113,9 @@ class Listener(Generic[Shared]):
         self._acceptor = threading.Thread(target=self._accept, name="kvfabric-accept", daemon=True)
         self._acceptor.start()
 
-    def share(self, owner: object, item: Shared) -> bytes:
-        """Return a new token that gives access to `item` until its owner is withdrawn."""
-        token = secrets.token_bytes(TOKEN_BYTES)
+    def share(self, owner: object, item: Shared, token: bytes | None = None) -> bytes:
+        """Return a token, by default new, that gives `item` until its owner is withdrawn."""
+        token = token or secrets.token_bytes(TOKEN_BYTES)
         with self._lock:
             self._shared[token] = owner, item
         return token
@@ -148,7 +153,7 @@ class Listener(Generic[Shared]):
                 if hmac.compare_digest(_proof(token, challenge) if challenge else token, given)
             ]
             if not known:
-                raise LaneUnavailable("its token names no region")
+                raise LaneUnavailable(self._refusal)
             owner, item = self._shared[known[0]]
             self._owners[connection] = owner
         return item
@@ -184,7 +189,7 @@ class Listener(Generic[Shared]):
         except ConnectionError:
             pass
         except Exception as error:
-            log.warning("dropped a reader: %s", describe(error))
+            log.warning("dropped a peer: %s", describe(error))
         finally:
             with self._lock:
                 del self._threads[connection]

@@ -28,4 +28,4 @@ PyObject *wrap_memory(memory_t *memory, const fault_t *fault);
 /* A reader holds `keep`, which is what its threads use, until they have ended. */
 PyObject *wrap_reader(reader_t *reader, PyObject *keep, const fault_t *fault);
 
-extern PyMethodDef span_functions[], lane_functions[], ucx_functions[], gpu_functions[];
+extern PyMethodDef span_functions[], lane_functions[], ucx_functions[], gpu_functions[], write_functions[];

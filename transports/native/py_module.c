@@ -2,6 +2,7 @@
 #include "py.h"
 
 #include "gpu.h"
+#include "writes.h"
 
 #define FOREVER 1e9 /* seconds */
 
@@ -148,6 +149,7 @@ PyMODINIT_FUNC PyInit__core(void)
                    PyModule_AddFunctions(module, lane_functions) || PyModule_AddFunctions(module, ucx_functions) ||
                    PyModule_AddFunctions(module, gpu_functions) || PyModule_AddIntMacro(module, WIRE_SPANS) ||
                    PyModule_AddIntMacro(module, WIRE_WORDS) || PyModule_AddIntMacro(module, MAX_BUFFERS) ||
+                   PyModule_AddFunctions(module, write_functions) || PyModule_AddIntMacro(module, WRITE_ENTRIES) ||
                    PyModule_AddIntConstant(module, "RING_BYTES", SLOTS * SLOT_BYTES)))
         Py_CLEAR(module);
     return module;

@@ -1,0 +1,1 @@
+"""Writes by address, for engines that were built around RDMA writes. Start at `engine.py`."""

@@ -1,11 +1,13 @@
-"""Our SGLang plug-in, which hooks the calls that a storage backend must know of."""
+"""Our SGLang plug-in, which hooks what a storage backend must know of, and mounts our engine."""
 
+import os
 from functools import cache
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from kvfabric.engines.sglang.clearing import without_clears
 from kvfabric.engines.sglang.identity import on_download
+from kvfabric.engines.sglang.transfer import mount as transfer
 from kvfabric.engines.sglang.weights import WEIGHTS
 
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -37,6 +39,8 @@ def watch() -> None:
     """Register the hooks. SGLang calls this as a plug-in, since a backend may be attached late."""
     for hook in HOOKS:
         HookRegistry.register(*hook)
+    if os.environ.get(transfer.SETTING) == "kvfabric":
+        transfer.mount()
 
 
 def is_watching() -> bool:

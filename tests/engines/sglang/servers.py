@@ -8,6 +8,7 @@ from pathlib import Path
 from sglang import __file__ as sglang_file
 
 from tests.engines.vllm.servers import Http, metric
+from tests.models import LLAMA
 from tests.support import eventually
 
 MANUAL = Path(__file__).parents[3] / "docs" / "sglang.md"
@@ -24,17 +25,31 @@ QUICK = {
     "SGLANG_DISABLED_MODEL_ARCHS": ",".join(MODELS - {"llama", "deepseek_v2"}),
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
 }
+MLA = LLAMA | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": None,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 1.0},  # for SGLang's CPU
+}
 
 
-def sglang(model, *more, **settings):
+def sglang(model, *more, env=None, port=None, **settings):
     """With no settings it is a plain server. They replace the manual's tier."""
-    command = re.search(r"```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    command = re.search(r"```sh\n(python .*?)```", MANUAL.read_text(), re.DOTALL)[1]
     program, *words, config = shlex.split(command.replace("\\\n", "").replace("MODEL", model))
     if settings:
         words += [json.dumps(json.loads(config) | {"disk_cache": None} | settings), *PATIENT]
     else:
         words = words[: words.index("--enable-hierarchical-cache")]
-    return Http(program, model, *words, *ON_CPU, *more, env=QUICK)
+    return Http(program, model, *words, *ON_CPU, *more, env=QUICK | (env or {}), port=port)
 
 
 class Shared:

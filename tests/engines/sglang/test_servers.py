@@ -7,7 +7,7 @@ import pytest
 
 from tests.cache.entries import SECRET
 from tests.e2e.processes import Up
-from tests.engines.sglang.servers import Shared, flush, generate, sglang, store, update
+from tests.engines.sglang.servers import MLA, Shared, flush, generate, sglang, store, update
 from tests.engines.vllm.servers import metric
 from tests.models import LLAMA, random_prompt, reference_tokens, save_tiny_model
 from tests.redis_server import RedisServer
@@ -20,20 +20,6 @@ PROMPTS = {
     "branch": random_prompt(LENGTH, 1)[:400] + random_prompt(100, 2),
     "damaged": random_prompt(LENGTH, 3),
     "redis": random_prompt(LENGTH, 4),
-}
-MLA = LLAMA | {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 32,
-    "q_lora_rank": None,
-    "qk_rope_head_dim": 16,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 16,
-    "first_k_dense_replace": 3,
-    "moe_layer_freq": 1,
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 1.0},  # for SGLang's CPU
 }
 
 

@@ -20,8 +20,8 @@ SPAWNING = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 
 
 class Http(Command, Client):
-    def __init__(self, program, model, *arguments, env=None):
-        port = free_port()
+    def __init__(self, program, model, *arguments, env=None, port=None):
+        port = port or free_port()
         address = ["--host", "127.0.0.1", "--port", port]
         Command.__init__(self, *arguments, *address, program=[BIN / program], env=env)
         Client.__init__(self, port, model)

@@ -28,9 +28,14 @@ from tests.transports.gpu import emulated
 from tests.transports.peer import contents_of, pattern, pools_of, python_path
 
 ROOT = Path(__file__).parents[2]
-EMBEDDING, PLUG_IN = re.findall(
+EMBEDDING, WRITES, PLUG_IN = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/transports.md").read_text(), re.DOTALL
 )
+
+
+def test_writes_by_address(capsys):
+    exec(WRITES, {})
+    assert capsys.readouterr().out == "sent shm cma 8256\n"
 
 
 @pytest.mark.parametrize("kind", ["numpy", "torch"])

@@ -32,6 +32,7 @@ WIRE_WORDS: int
 MAX_BUFFERS: int
 RING_BYTES: int
 WRITE_ENTRIES: int
+WRITE_GRACE_NS: int
 
 # ---- spans and memory. Bad input raises ValueError. ----
 

@@ -15,6 +15,7 @@ from kvfabric.transports import Endpoint, Spans, TransferCancelled
 from kvfabric.transports.lanes import nics
 from tests.handoff.test_handoff import Case
 from tests.transports.peer import Peer, own_ports
+from tests.transports.writes.sides import FarSide, Side, sglang_calls, write_and_check
 
 pytestmark = pytest.mark.skipif(
     os.environ.get("CONFORMANCE_ROUTES") != "ucx:rdma", reason="scripts/test-rdma runs it"
@@ -115,3 +116,12 @@ async def test_a_leased_handoff_on_auto_crosses_the_nic(monkeypatch):
     assert (receipt.transport, receipt.lane, offer.wait(0)) == ("ucx", "rdma", "read")
     assert sum(packets_since(before).values()) >= receipt.bytes / 4096 == case.kv.size / 4096
     assert "torch" not in sys.modules
+
+
+def test_writes_by_address(monkeypatch):
+    monkeypatch.setenv("KVFABRIC_INSECURE", "1")
+    options = {"transport": "ucx:rdma", "host": HOST}
+    with Side(seed=1, **options) as writer, FarSide(**options) as reader:
+        for call in sglang_calls(3).values():
+            write_and_check(writer, reader, *call)
+        assert list(reader.totals()) == [("received", "rdma")]

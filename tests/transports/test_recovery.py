@@ -10,6 +10,7 @@ from kvfabric.transports import Endpoint, Spans, allocate, connection
 from kvfabric.transports.lanes.shm import ShmTransport
 from tests.support import eventually
 from tests.transports.peer import pattern
+from tests.transports.writes.sides import Side, write_and_check
 
 SIZE = 4 << 20
 WHOLE = Spans(0, 0, SIZE)
@@ -82,3 +83,16 @@ def test_a_read_whose_link_another_read_has_replaced_is_made_again():
         connection._reopen(connection._current, 5)
         read.wait()
     assert read.retried and target.all()
+
+
+def test_writes_return_to_the_lane_too(lane):
+    options = {"devices": ["shared"], "transport": "shm:mapped,tcp:tcp"}
+    with Side(seed=1, **options) as writer, Side(**options) as reader:
+
+        def lanes_so_far():
+            write_and_check(writer, reader, [0], [0], SIZE)
+            return {lane for _, lane in reader.totals()}
+
+        assert lanes_so_far() == {"tcp"}
+        lane.is_down = False
+        eventually(lambda: lanes_so_far() == {"tcp", "mapped"})

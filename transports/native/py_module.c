@@ -150,6 +150,7 @@ PyMODINIT_FUNC PyInit__core(void)
                    PyModule_AddFunctions(module, gpu_functions) || PyModule_AddIntMacro(module, WIRE_SPANS) ||
                    PyModule_AddIntMacro(module, WIRE_WORDS) || PyModule_AddIntMacro(module, MAX_BUFFERS) ||
                    PyModule_AddFunctions(module, write_functions) || PyModule_AddIntMacro(module, WRITE_ENTRIES) ||
+                   PyModule_AddIntMacro(module, WRITE_GRACE_NS) ||
                    PyModule_AddIntConstant(module, "RING_BYTES", SLOTS * SLOT_BYTES)))
         Py_CLEAR(module);
     return module;

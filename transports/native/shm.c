@@ -20,14 +20,14 @@ static bool copy_through_kernel(const peer_t *peer, const slice_t *slice, fault_
 {
     struct iovec ours[MAX_IOVECS], theirs[MAX_IOVECS];
     for (walk_t walk = walk_start(slice->grid); walk.rest.length;) {
-        if (now_ns() > slice->job->deadline) { /* as after a freeze */
-            *fault = FAULT_DEADLINE;
-            return false;
-        }
         size_t count = walk_take_pairs(&walk, peer->remote, slice->job->local, theirs, ours, MAX_IOVECS);
         ssize_t bytes = 0;
         for (size_t i = 0; i < count; i++)
             bytes += ours[i].iov_len;
+        if (now_ns() > slice->job->deadline) { /* as after a freeze */
+            *fault = FAULT_DEADLINE;
+            return false;
+        }
         ssize_t copied = process_vm_readv(peer->pid, ours, count, theirs, count, 0);
         if (copied != bytes)
             return explain_failure(copied < 0 ? errno : EFAULT, fault);

@@ -7,9 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A reader that runs answers this soon after the deadline, if only to say that it is draining. */
-#define GRACE_NS 2000000000
-
 typedef struct {
     link_key_t key;
     int64_t deadline;
@@ -72,7 +69,7 @@ static verdict_t send_request(write_channel_t *channel, header_t header, const g
 answer_t write_ask(write_channel_t *channel, link_key_t key, const grid_t *grid, int64_t our_deadline,
                    int64_t their_deadline)
 {
-    int64_t until = our_deadline + GRACE_NS;
+    int64_t until = our_deadline + WRITE_GRACE_NS;
     verdict_t verdict = send_request(channel, (header_t){key, their_deadline}, grid, until);
     if (verdict == NOT_WRITTEN)
         return (answer_t){CUT, .text = "no memory for a request"};
@@ -88,7 +85,7 @@ answer_t write_ask(write_channel_t *channel, link_key_t key, const grid_t *grid,
         answer.text[sizeof answer.text - 1] = 0;
         if (answer.verdict != DRAINING)
             return answer;
-        until = greater(until, now_ns() + GRACE_NS);
+        until = greater(until, now_ns() + WRITE_GRACE_NS);
     }
     return (answer_t){verdict};
 }

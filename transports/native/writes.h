@@ -4,6 +4,8 @@
 
 /* A request has at most this many runs, and as many shifts on each axis. */
 #define WRITE_ENTRIES (1 << 20)
+/* A reader that runs answers this soon after the deadline, if only to say that it is draining. */
+#define WRITE_GRACE_NS 2000000000
 
 typedef struct { int socket; seals_t seals; } write_channel_t;
 

@@ -77,6 +77,7 @@ class TransferEngine:
     def unregister(self, addresses: Iterable[int]) -> None:
         """Withdraw the buffers that start there. Afterwards no write touches them."""
         self._buffers.remove(set(addresses))
+        self._writer.wait_for_readers()
 
     def write(
         self,
@@ -85,12 +86,13 @@ class TransferEngine:
         targets: ArrayLike,
         lengths: ArrayLike,
         *,
-        timeout: float = 20.0,
+        timeout: float = 30.0,
     ) -> None:
         """Copy `lengths[i]` bytes from our address `sources[i]` to the peer's `targets[i]`.
 
-        Raise TransferError unless every byte has arrived. Either way, nothing copies afterwards.
-        Each GiB may take `timeout` seconds. With no spans, it only asks whether the peer answers.
+        Raise TransferError unless every byte has arrived. Either way, nothing copies afterwards,
+        but for the slices that a frozen peer's threads have in hand. With no spans, it only asks
+        whether the peer answers.
         """
         if not 0 < timeout <= LONGEST_TIMEOUT_S:
             raise UsageError(f"the timeout must be positive and at most a day, not {timeout}")
@@ -114,6 +116,7 @@ class TransferEngine:
                 endpoint.close()
             self._reader.close()
             self._writer.close()
+            self._writer.wait_for_readers()
 
     def __enter__(self) -> Self:
         return self

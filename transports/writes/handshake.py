@@ -21,7 +21,7 @@ from kvfabric.transports.lanes.sockets import TOKEN_BYTES
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 32 * MIB
-_MARK = "/kvfabric-"
+_SCHEME = "kvfabric://"
 
 Message = TypeVar("Message")
 
@@ -41,13 +41,13 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Read an address, or raise UsageError."""
-        place, _, instance = text.partition(_MARK)
-        if not instance:
+        place, _, instance = text.removeprefix(_SCHEME).partition("/")
+        if not (text.startswith(_SCHEME) and instance):
             raise UsageError(f"the peer {text!r} does not use kvfabric's engine, and we do")
         return cls(*split_address(place), instance)
 
     def __str__(self) -> str:
-        return f"{join_address(self.host, self.port)}{_MARK}{self.instance}"
+        return f"{_SCHEME}{join_address(self.host, self.port)}/{self.instance}"
 
 
 class Hello(msgspec.Struct, frozen=True):

@@ -24,7 +24,6 @@ from kvfabric.base.errors import (
     UsageError,
     describe,
 )
-from kvfabric.base.sizes import GIB
 from kvfabric.transports import _core
 from kvfabric.transports.gpu.packing import is_scattered
 from kvfabric.transports.lanes import tcp
@@ -35,10 +34,8 @@ from kvfabric.transports.writes.handshake import VERSION, Address, Handshake, He
 
 log = logging.getLogger(__name__)
 
-REQUEST_BYTES = GIB
-"""A write is cut into requests of this size, and each has a deadline of its own."""
-ATTEMPTS = 8
-"""A write starts over, this often at most, if its channel is cut or a region changes under it."""
+MOST_CUTS = 4
+"""A write starts over if its channel is cut, but only this often."""
 _DRIFT = 1e-3
 """Two clocks part by less than this share of the time. NTP slews each by half as much at most."""
 _REDIAL_S = 0.05
@@ -54,10 +51,6 @@ class Verdict(enum.IntEnum):
     OUTDATED = 2
     SILENT = 3
     CUT = 4
-
-
-class _Refused(TransferError):
-    """The peer has gone, or will have none of our writes. Either way it reads nothing."""
 
 
 class _Lead(NamedTuple):
@@ -81,23 +74,23 @@ class _Channel:
     """If so, the reader may still be at work on its last request."""
 
 
-class _Deadline:
-    """A call's deadline, which moves on with each request that has ended in time."""
+@dataclass(eq=False)
+class _Call:
+    """One write. Its times are nanoseconds on our clock."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout_ns = int(timeout * 1e9)
-        self.ns = time.monotonic_ns() + self.timeout_ns
+    peer: str
+    columns: Columns
+    timeout: int
+    deadline: int
+    source: int | None = None
+    """The region of ours that the peer may be reading for it."""
+    has_begun: bool = False
 
     def seconds_left(self) -> float:
-        return (self.ns - time.monotonic_ns()) / 1e9
+        return (self.deadline - time.monotonic_ns()) / 1e9
 
-    def renew(self) -> None:
-        now = time.monotonic_ns()
-        if now < self.ns:
-            self.ns = now + self.timeout_ns
-
-    def passed(self) -> TransferTimeout:
-        return TransferTimeout(f"it did not answer within {self.timeout_ns / 1e9:g} s")
+    def timed_out(self) -> TransferTimeout:
+        return TransferTimeout(f"it did not answer within {self.timeout / 1e9:g} s")
 
 
 class Writer:
@@ -110,85 +103,87 @@ class Writer:
         self._numbers = itertools.count()
         self._idle: dict[str, list[_Channel]] = {}
         self._logged: dict[str, set[str]] = {}
-        self._lock = threading.Lock()
+        self._calls: set[_Call] = set()
+        self._lock = threading.Condition()
         self._is_closed = False
         self.totals: dict[str, tuple[int, int]] = {}
         """The bytes and nanoseconds of each route."""
 
     def write(self, peer: str, columns: Columns, timeout: float) -> None:
         """Do as `TransferEngine.write` says."""
-        deadline = _Deadline(timeout)
-        channel = self._take(peer)
-        must_open = channel is None
+        timeout_ns = int(timeout * 1e9)
+        call = _Call(peer, columns, timeout_ns, time.monotonic_ns() + timeout_ns)
+        channel = self._begin(call)
+        must_open, cuts = False, 0
         try:
-            for attempts_left in reversed(range(ATTEMPTS + 1)):
+            while True:
                 if channel is None or must_open or channel.ours is not self._buffers.directory:
                     old, channel, must_open = channel, None, True
-                    channel = self._open_in_place_of(old, peer, deadline)
-                if not attempts_left:
-                    raise TransferError("its connection or its regions keep changing")
-                if self._attempt(peer, channel, columns, deadline, is_new=must_open):
+                    cuts += bool(old and old.is_cut)
+                    channel = self._open_in_place_of(old, call)
+                    self._may_read(call, None)
+                if cuts > MOST_CUTS:
+                    raise TransferError("its connection keeps breaking")
+                if self._attempt(call, channel, is_new=must_open):
                     return
                 must_open = True
         except TransferError as error:
             kind = TransferTimeout if isinstance(error, TransferTimeout) else TransferError
             raise kind(f"a write to {peer} failed: {error}") from None
         finally:
-            if channel is not None:
-                self._put_back(peer, channel)
+            self._end(call, channel)
 
-    def _attempt(
-        self, peer: str, channel: _Channel, columns: Columns, deadline: _Deadline, *, is_new: bool
-    ) -> bool:
+    def _attempt(self, call: _Call, channel: _Channel, *, is_new: bool) -> bool:
         """Return whether all has been written. If not, a new channel may do better."""
         try:
-            tables = _locate(channel, columns)
+            tables = _locate(channel, call.columns)
         except LookupError as error:
-            if is_new:
-                raise UsageError(f"cannot write to {peer}: {error}") from None
-            return False
-        must_greet = not (tables and _knows_clock(channel, deadline))
-        if must_greet and self._ask(channel, (0, 0, False), None, deadline) is None:
+            if not is_new:
+                return False
+            if call.has_begun:
+                raise TransferError(f"a buffer was withdrawn under it, and {error}") from None
+            raise UsageError(f"cannot write to {call.peer}: {error}") from None
+        must_greet = not (tables and _knows_clock(channel, call))
+        if must_greet and self._ask(call, channel, (0, 0, False), None) is None:
             return False
         for source, target, table in tables:
-            for part in Spans._of_table(table).folded().slices(REQUEST_BYTES, _core.WRITE_ENTRIES):
+            spans = Spans._of_table(table).folded()
+            for part in spans.slices(spans.nbytes, _core.WRITE_ENTRIES):
+                if not self._may_read(call, source):
+                    return False
                 began = time.monotonic_ns()
-                route = self._ask(channel, (source, target, is_scattered(part)), part, deadline)
+                route = self._ask(call, channel, (source, target, is_scattered(part)), part)
                 if route is None:
                     return False
-                deadline.renew()
-                self._count(peer, route, part.nbytes, time.monotonic_ns() - began)
+                self._count(call.peer, route, part.nbytes, time.monotonic_ns() - began)
         return True
 
     def _ask(
-        self,
-        channel: _Channel,
-        link: tuple[int, int, bool],
-        part: Spans | None,
-        deadline: _Deadline,
+        self, call: _Call, channel: _Channel, link: tuple[int, int, bool], part: Spans | None
     ) -> str | None:
         """Make one request, and return its route. None means that it needs a new channel."""
         now = time.monotonic_ns()
-        if now >= deadline.ns:
-            raise deadline.passed()
+        if now >= call.deadline:
+            raise call.timed_out()
         known = channel.lead or _Lead(0, now)
-        lead = known.ns - int((deadline.ns - known.when) * _DRIFT)
+        lead = known.ns - int((call.deadline - known.when) * _DRIFT)
         table = None if part is None else part._table
         channel.is_cut = True
-        verdict, text, lead = _core.write_ask(channel.native, link, table, deadline.ns, lead)
+        verdict, text, lead = _core.write_ask(channel.native, link, table, call.deadline, lead)
+        call.has_begun |= part is not None
         if verdict == Verdict.CUT:
             return None
         if verdict == Verdict.SILENT:
-            raise deadline.passed()
+            raise call.timed_out()
         channel.is_cut = False
         # An answer that has lain unread, as in a frozen process, makes the lead look too small.
-        is_fresh = part is None or time.monotonic_ns() - now < deadline.timeout_ns / 4
+        is_fresh = part is None or time.monotonic_ns() - now < call.timeout / 4
         channel.lead = _Lead(lead, now) if is_fresh else None
         if verdict == Verdict.WRITTEN:
             return text
         if verdict == Verdict.OUTDATED or channel.ours is not self._buffers.directory:
             return None
-        is_late = deadline.seconds_left() < deadline.timeout_ns / 1e10
+        is_late = call.deadline - time.monotonic_ns() < call.timeout / 10
         raise (TransferTimeout if is_late else TransferError)(f"its read ended: {text}")
 
     def _count(self, peer: str, route: str, moved: int, nanoseconds: int) -> None:
@@ -200,45 +195,71 @@ class Writer:
                 logged.add(route)
                 log.info("kvfabric writes to %s over %s", peer, route)
 
-    # ---- channels ----
+    # ---- calls under way ----
 
-    def _take(self, peer: str) -> _Channel | None:
+    def _begin(self, call: _Call) -> _Channel | None:
         with self._lock:
             if self._is_closed:
                 raise UsageError("the engine is closed")
-            idle = self._idle.get(peer)
+            self._calls.add(call)
+            idle = self._idle.get(call.peer)
             return idle.pop() if idle else None
 
-    def _put_back(self, peer: str, channel: _Channel) -> None:
+    def _may_read(self, call: _Call, source: int | None) -> bool:
+        """Note which region the peer reads next. Return False if that has been withdrawn."""
         with self._lock:
-            if channel.is_cut or self._is_closed:
-                channel.socket.close()
-            else:
-                self._idle.setdefault(peer, []).append(channel)
+            is_open = source in self._buffers.directory.regions
+            call.source = source if is_open else None
+            self._lock.notify_all()
+            return is_open
 
-    def _open_in_place_of(self, old: _Channel | None, peer: str, deadline: _Deadline) -> _Channel:
+    def _end(self, call: _Call, channel: _Channel | None) -> None:
+        with self._lock:
+            self._calls.remove(call)
+            self._lock.notify_all()
+            if channel and (channel.is_cut or self._is_closed):
+                channel.socket.close()
+            elif channel:
+                self._idle.setdefault(call.peer, []).append(channel)
+
+    def wait_for_readers(self) -> None:
+        """Return once no peer reads a region that has been withdrawn."""
+
+        def are_done() -> bool:
+            regions = self._buffers.directory.regions
+            return all(call.source is None or call.source in regions for call in self._calls)
+
+        with self._lock:
+            self._lock.wait_for(are_done)
+
+    # ---- channels ----
+
+    def _open_in_place_of(self, old: _Channel | None, call: _Call) -> _Channel:
         """Even if this raises, the read of a channel that was cut has ended, or is out of time."""
         self._forget_the_dead()
+        may_read = bool(old and old.is_cut)
+        grace_s = _core.WRITE_GRACE_NS / 1e9 if may_read else 0
         with old.socket if old else contextlib.nullcontext():
-            while True:
+            while (seconds := call.seconds_left() + grace_s) > 0:
                 try:
-                    return self._open(peer, old, deadline)
-                except (OSError, ProtocolError) as error:
-                    if deadline.seconds_left() <= 0:
-                        raise deadline.passed() from None
-                    if not (old and old.is_cut):
+                    return self._open(call.peer, old, seconds)
+                except TimeoutError:
+                    pass
+                except (OSError, ProtocolError, LaneUnavailable) as error:
+                    if not may_read:
                         raise TransferError(describe(error)) from None
-                time.sleep(_REDIAL_S)
+                    time.sleep(_REDIAL_S)
+        raise call.timed_out()
 
-    def _open(self, peer: str, old: _Channel | None, deadline: _Deadline) -> _Channel:
+    def _open(self, peer: str, old: _Channel | None, seconds: float) -> _Channel:
         host, port, _ = Address.parse(peer)
         port_with_token = tcp.TcpAddress(host, port, b"", hidden_token=token())
         try:
-            connection = tcp.dial(port_with_token, max(deadline.seconds_left(), 1e-3))
+            connection = tcp.dial(port_with_token, seconds)
         except ConnectionRefusedError:
-            raise _Refused("it has gone") from None
+            raise TransferError("it has gone") from None
         except LaneUnavailable:
-            raise _Refused("it has another KVFABRIC_SECRET. Give both the same") from None
+            raise LaneUnavailable("it refuses us. Give both the same KVFABRIC_SECRET") from None
         with contextlib.ExitStack() as on_error:
             on_error.enter_context(connection)
             talk, ours = Handshake(connection, serves=False), self._buffers.directory
@@ -247,7 +268,7 @@ class Writer:
             talk.send(Hello(VERSION, self._address, peer, number, replaces, regions, self._verify))
             welcome = talk.receive(Welcome)
             if welcome.refusal:
-                raise _Refused(welcome.refusal)
+                raise TransferError(welcome.refusal)
             talk.send({each: ours.regions[each].region.descriptor for each in welcome.unknown})
             channel = _Channel(number, connection, talk.finish(), ours, welcome.entries)
             on_error.pop_all()
@@ -275,10 +296,10 @@ class Writer:
             self._idle.clear()
 
 
-def _knows_clock(channel: _Channel, deadline: _Deadline) -> bool:
+def _knows_clock(channel: _Channel, call: _Call) -> bool:
     """Tell whether allowing for drift would take only a small part of the call's time."""
     lead = channel.lead
-    return lead is not None and (deadline.ns - lead.when) * _DRIFT < deadline.timeout_ns / 20
+    return lead is not None and (call.deadline - lead.when) * _DRIFT < call.timeout / 20
 
 
 def _locate(channel: _Channel, columns: Columns) -> list[tuple[int, int, "_core.Measured"]]:

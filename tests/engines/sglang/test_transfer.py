@@ -71,6 +71,7 @@ def test_a_hook_that_sglang_could_not_apply_stops_the_start(mounted, missing):
     ("arguments", "variables", "cause"),
     [
         ({"disaggregation_transfer_backend": "nixl"}, {}, "cannot serve .* nixl"),
+        ({"enable_elastic_expert_backup": True}, {}, "--enable-elastic-expert-backup"),
         ({"device": "xpu"}, {}, "NVIDIA's GPUs"),
         ({}, {"KVFABRIC_TRANSPORT": "pigeon"}, "pigeon"),
         ({}, {"KVFABRIC_TRANSFER_TIMEOUT": "soon"}, "transfer_timeout"),

@@ -11,6 +11,7 @@ from kvfabric.transports.lanes.cuda import CudaTransport
 from kvfabric.transports.lanes.tcp import TcpTransport
 from tests.support import eventually
 from tests.transports.peer import contents_of, pattern, pool_of
+from tests.transports.writes.sides import Side, write_and_check
 
 SIZE = 8 << 20
 
@@ -86,3 +87,21 @@ def test_without_rings_small_spans_are_read_one_by_one(is_packed, monkeypatch, c
     assert not is_packed(4096)
     eventually(lambda: "stays a get of its own: no ring" in caplog.text)
     assert not is_packed(4096)
+
+
+def test_a_write_of_small_spans_is_packed_too(probe, monkeypatch):
+    for module in (endpoint, registry):
+        monkeypatch.setattr(module, "transport_class", lambda name: Nic)
+    leased = []
+
+    def destination(self, into, destination=StagedLink.destination):
+        leased.append(into.size)
+        return destination(self, into)
+
+    monkeypatch.setattr(StagedLink, "destination", destination)
+    options = {"devices": ["emulated"], "size": SIZE, "transport": "nic"}
+    with Side(seed=1, **options) as writer, Side(**options) as reader:
+        write_and_check(writer, reader, [0], [0], SIZE)
+        assert not leased
+        pages = np.arange(0, SIZE, 2048)
+        eventually(lambda: write_and_check(writer, reader, pages, pages, 1024) or SIZE in leased)

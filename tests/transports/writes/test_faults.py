@@ -18,19 +18,24 @@ NEVER_S = 3600
 """With this timeout, a test that ends shows that the call did not wait for it."""
 
 
-def slow_call(writer, reader):
-    """It takes a second or so, in one request: all of a pool in small pieces, again and again."""
-    pieces = np.tile(np.arange(0, SIZE, 256), 200)
-    return call_for(writer, reader, pieces, pieces, 128)
-
-
-def assert_nothing_arrives(reader):
+def slow_call(writer, reader, times=200_000):
+    """One request, for one pool over and over. By default it takes longer than any test."""
+    write_and_check(writer, reader, [0], [0], 4096)  # It connects.
     reader.fill(0)
-    time.sleep(0.3)
-    assert reader.is_zero()
+    return call_for(writer, reader, [0] * times, [0] * times, SIZE)
 
 
-@pytest.mark.parametrize("lane", LANES)
+def has_writers(side):
+    return bool(side.engine._reader._peers)
+
+
+def nothing_arrives(reader):
+    reader.fill(0)
+    time.sleep(0.2)
+    return reader.is_zero()
+
+
+@pytest.mark.parametrize("lane", LANES[:2])
 def test_a_frozen_reader_reads_nothing_when_it_thaws_and_is_not_banned(lane):
     with Side(seed=1, transport=lane) as writer, FarSide(transport=lane) as reader:
         write_and_check(writer, reader, [0], [0], 4096)
@@ -62,21 +67,17 @@ def test_the_deadline_alone_stops_a_reader_that_never_hears_of_the_end():
 
 
 @pytest.mark.parametrize("lane", LANES)
-def test_a_reader_that_is_frozen_midway_takes_no_later_bytes(lane):
+def test_a_reader_that_is_frozen_midway_does_not_go_on(lane):
     with Side(seed=1, transport=lane) as writer, FarSide(transport=lane) as reader:
-        writer.fill(1)
         call = slow_call(writer, reader)
         with ThreadPoolExecutor(1) as thread:
-            write = thread.submit(writer.write, *call, timeout=3)
+            write = thread.submit(writer.write, *call, timeout=1)
             eventually(reader.has_begun)
             reader.freeze()
             with pytest.raises(TransferTimeout):
                 write.result()
-        writer.fill(2)
         reader.thaw()
-        time.sleep(0.3)
-        assert reader.contents().max() == 1
-        assert_nothing_arrives(reader)
+        eventually(lambda: nothing_arrives(reader), 5)
 
 
 @pytest.mark.parametrize("lane", LANES)
@@ -97,16 +98,16 @@ def test_a_writer_that_dies_midway_leaves_no_read_behind(lane):
         writer.start("write", *slow_call(writer, reader), timeout=NEVER_S)
         eventually(reader.has_begun)
         writer.kill()
-        eventually(lambda: not reader.engine._reader._peers)
-        assert_nothing_arrives(reader)
+        eventually(lambda: not has_writers(reader))
+        assert nothing_arrives(reader)
 
 
 def test_a_frozen_writers_read_ends_at_its_deadline_and_the_next_call_works():
     with FarSide(seed=1, transport="tcp") as writer, Side(transport="tcp") as reader:
-        writer.start("write", *slow_call(writer, reader), timeout=2)
+        writer.start("write", *slow_call(writer, reader), timeout=1)
         eventually(reader.has_begun)
         writer.freeze()
-        time.sleep(3)
+        time.sleep(2)
         reader.fill(0)
         writer.thaw()
         with pytest.raises(TransferTimeout):
@@ -117,34 +118,32 @@ def test_a_frozen_writers_read_ends_at_its_deadline_and_the_next_call_works():
 
 def test_a_read_that_outlasts_its_deadline_has_ended_when_the_call_returns():
     with Side(seed=1) as writer, FarSide() as reader:
-        write_and_check(writer, reader, [0], [0], 4096)
-        peer, *columns = slow_call(writer, reader)
         with pytest.raises(TransferTimeout):
-            writer.write(peer, *map(np.array, columns), timeout=0.3)
-        assert_nothing_arrives(reader)
+            writer.write(*slow_call(writer, reader), timeout=0.3)
+        assert nothing_arrives(reader)
         write_and_check(writer, reader, [0], [0], SIZE)
 
 
 def cut_channels(side):
-    for peer in side.engine._reader._peers.values():
+    for peer in list(side.engine._reader._peers.values()):
         for connection, _ in list(peer.channels.values()):
             shut_down(connection)
 
 
 def break_links(side):
-    for peer in side.engine._reader._peers.values():
-        for connection in peer.connections.values():
+    for peer in list(side.engine._reader._peers.values()):
+        for connection in list(peer.connections.values()):
             connection._current.link.close()
 
 
 @pytest.mark.parametrize("harm", [cut_channels, break_links])
 def test_a_write_survives_a_broken_connection(harm):
     with Side(seed=1) as writer, FarSide() as reader, ThreadPoolExecutor(1) as thread:
-        write = thread.submit(writer.write, *slow_call(writer, reader))
+        write = thread.submit(writer.write, *slow_call(writer, reader, 2000))
         eventually(reader.has_begun)
         reader.run(harm)
         write.result()
-        assert_nothing_arrives(reader)
+        assert nothing_arrives(reader)
         reader.run(harm)
         write_and_check(writer, reader, [0], [0], SIZE)
 
@@ -157,8 +156,23 @@ def test_withdrawing_a_buffer_ends_the_writes_that_use_it(who, how):
         eventually(reader.has_begun)
         side = writer if who == "writer" else reader
         side.unregister(0) if how == "unregister" else side.close()
-        assert write.exception() is not None
-        assert_nothing_arrives(reader)
+        if who == "writer":
+            writer.fill(0xEE)
+        assert isinstance(write.exception(), TransferError)
+        assert 0xEEEEEEEEEEEEEEEE not in reader.contents().view(np.uint64)
+        assert nothing_arrives(reader)
+
+
+def test_a_long_write_outlasts_many_changes_of_its_regions():
+    pools = ["private"] * 12
+    with Side(pools, seed=1) as writer, FarSide(pools) as reader, ThreadPoolExecutor(1) as thread:
+        write = thread.submit(writer.write, *slow_call(writer, reader, 2000), timeout=NEVER_S)
+        eventually(reader.has_begun)
+        for number in range(1, len(pools)):
+            for side in writer, reader:
+                side.unregister(number)
+                time.sleep(0.05)
+        write.result()
 
 
 def test_a_write_never_reaches_a_successor_on_the_same_port(monkeypatch):

@@ -62,7 +62,7 @@ def test_every_kind_of_call_arrives_and_is_counted(options, lane, caplog):
 
 
 def test_a_long_write_is_cut_into_requests(near, far, monkeypatch):
-    monkeypatch.setattr(writer, "REQUEST_BYTES", 100_000)
+    monkeypatch.setattr(writer._core, "WRITE_ENTRIES", 7)
     for call in sglang_calls(3).values():
         write_and_check(near, far, *call)
 
@@ -192,7 +192,7 @@ def test_bad_registrations_are_refused(near):
 @pytest.mark.parametrize(
     ("theirs", "cause"),
     [
-        ({"env": {"KVFABRIC_SECRET": SECRET}}, "another KVFABRIC_SECRET"),
+        ({"env": {"KVFABRIC_SECRET": SECRET}}, "the same KVFABRIC_SECRET"),
         ({"verify": True}, "only one side has `verify`"),
         ({"transport": "shm"}, "no lane reaches the peer"),
     ],

@@ -30,8 +30,8 @@ class TransferOptions:
     require_lane: str | None = None
     encrypt: bool = False
     verify: bool = False
-    # After a failure, a decode server holds the request's pages for 30 s. This must be less.
-    transfer_timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 20.0
+    # After an abort, a decode server holds the request's pages for 30 s. This must be less.
+    transfer_timeout: Annotated[float, msgspec.Meta(gt=0, le=3600)] = 25.0
 
 
 class KVFabricTransferEngine(KVTransferEngine):

@@ -11,7 +11,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_device, get_disagg
+from sglang.srt.runtime_context import get_device, get_disagg, get_exec
 
 from kvfabric.base.errors import UsageError
 
@@ -61,6 +61,8 @@ def _check_server() -> None:
 def _at_start(start_shared_engine: Callable[..., None], **arguments: Any) -> None:
     """SGLang starts Mooncake's engine only if something besides prefill-decode wants it."""
     _check_hooks()
+    if get_exec().moe.enable_elastic_expert_backup:  # Its process loads no plug-ins.
+        raise UsageError(f"{SETTING}=kvfabric cannot run with --enable-elastic-expert-backup")
     if get_disagg().disaggregation_mode != "null":
         _check_server()
         _engine()  # A wrong setting stops the server now, before it loads the model.

@@ -42,6 +42,14 @@ def read_all(peer, transport="auto", **options):
     return connection
 
 
+def test_a_listener_on_loopback_never_begins_with_pacing():
+    with Endpoint("tcp:tcp") as endpoint:
+        endpoint.register(np.zeros(8, np.uint8))
+        listening = endpoint._transports["tcp"]._listeners["tcp"]._listening
+        name = listening.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+        assert name.rstrip(b"\0") == b"reno"
+
+
 def in_child(code, *arguments, env=None):
     """For what cannot be undone: a seccomp filter, or loading UCX."""
     preamble = "import sys; from tests.transports.test_endpoint import *\n"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvfabric.base.net import listen_for_peers
+from kvfabric.base.net import is_loopback, listen_for_peers
 from kvfabric.base.sizes import MIB
 from kvfabric.transports.interface import Link, Transport
 from kvfabric.transports.lanes import encrypted
@@ -42,13 +42,17 @@ def _is_within_host(connection: socket.socket) -> bool:
     return bool(connection.getsockname()[0] == connection.getpeername()[0])
 
 
+def _avoid_pacing(connection: socket.socket) -> None:
+    """Within one host nothing is congested, and BBR's pacing costs up to half of the speed."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
 def tune(connection: socket.socket) -> None:
     """Set the socket options that every data connection uses, on both of its ends."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if _is_within_host(connection):
-        # Within one host nothing is congested, and BBR's pacing costs a fifth of the speed.
-        with contextlib.suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        _avoid_pacing(connection)
     # A host that vanishes says nothing, and would hold a serving thread for ever.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
@@ -95,7 +99,10 @@ class TcpTransport(Transport):
 
     def register(self, memory: Memory, lane: str) -> bytes:
         if lane not in self._listeners:
-            self._listeners[lane] = Listener(listen_for_peers(self.host), partial(_serve, lane))
+            listening = listen_for_peers(self.host)
+            if is_loopback(self.host):  # A socket that has begun with BBR keeps its pacing timer.
+                _avoid_pacing(listening)
+            self._listeners[lane] = Listener(listening, partial(_serve, lane))
         address = share(self._listeners[lane], self.host, memory, hides=lane != "tcp")
         return msgspec.msgpack.encode(address)
 

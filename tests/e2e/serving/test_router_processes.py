@@ -63,6 +63,7 @@ def test_what_one_process_has_served_is_seen_through_the_other(running):
         body = {"prompt": PROMPT, "max_tokens": 1}
         request_id = running.http.post("/v1/completions", json=body).headers["x-request-id"]
     with paused(one):
+        running.wait_for_reports()
         tokens, _, cached = running.complete(PROMPT)
     assert (tokens, cached) == (reference_tokens(running.model, PROMPT, 8), 96)
 

@@ -40,8 +40,6 @@ def faults(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(tiny_model, faults, tmp_path_factory):
     faulty = SETTINGS | {"FAULTS": str(faults), "KVFABRIC_TRANSFER_TIMEOUT": "4"}
-    # A request that never reached the decode server would wait 300 s, before any write is made.
-    faulty["SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT"] = "30"
     tier = str(tmp_path_factory.mktemp("tier"))
     with (
         sglang(tiny_model, IDLE) as plain,
@@ -97,13 +95,21 @@ def test_a_prefix_from_our_hicache_backend_is_handed_over(servers):
 
 def in_mid_transfer(servers, faults, harm, mend=lambda: None):
     """Whatever is answered during the harm and after it must be right."""
-    router, plain, *_ = servers
-    victim, bystander = fresh_prompts([600, 300])
+    router, plain, prefill, _ = servers
+    victim, bystander = fresh_prompts([608, 304])
+
+    def computed():
+        return metric(prefill.url, "sglang:realtime_tokens_total", mode="prefill_compute")
+
+    before = computed()
     with ThreadPoolExecutor(2) as clients:
         with ordered(faults, "prolong"):
             answers = [clients.submit(tokens_or_none, router, victim)]
             eventually((faults / "under way").exists)
             answers.append(clients.submit(tokens_or_none, router, bystander))
+            # Until its two sides have met, which precedes its prefill, SGLang leaves a request
+            # whose other side fails to a timeout of 300 s, whatever the engine.
+            eventually(lambda: computed() > before + len(victim), 60)
             harm()
         mend()
         for prompt, answer in zip([victim, bystander], answers, strict=True):
